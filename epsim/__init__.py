@@ -1,0 +1,1 @@
+"""Will expert-parallel dispatch and combine run on this cluster, how fast, and why do they hang?"""
