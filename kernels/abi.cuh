@@ -1,0 +1,22 @@
+// The C interface, mirrored in epsim/gpu/abi.py. A function returns null, or a message that says what failed.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#define EPSIM_API extern "C" __attribute__((visibility("default"))) const char*
+
+namespace epsim {
+
+inline const char* message(cudaError_t status) {
+    return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+template <typename Args>
+const char* launch(void (*kernel)(Args), const Args* args, size_t args_bytes, int num_blocks, int num_threads,
+                   size_t shared_bytes, cudaStream_t stream) {
+    if (args_bytes != sizeof(Args)) return "the caller's arguments differ in size from the kernel's";
+    kernel<<<num_blocks, num_threads, shared_bytes, stream>>>(*args);
+    return message(cudaGetLastError());
+}
+
+}  // namespace epsim

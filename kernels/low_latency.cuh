@@ -1,0 +1,97 @@
+// What low-latency dispatch and combine share: send everything, signal every expert, wait for every signal.
+//
+// Calls alternate between two sets of buffers. A call zeroes the other set's signals before it sends its
+// own, and no peer can begin the next call without those, so nobody writes into a dirty set.
+#pragma once
+
+#include "warp.cuh"
+#include "world.cuh"
+
+namespace epsim {
+
+// Device times of one call. The caller zeroes them.
+struct Stamps {
+    unsigned long long start_ns, sent_ns, end_ns;
+};
+
+struct LowLatencyCall {
+    World world;
+    Signal* signals;       // [num_experts], in the symmetric buffer like the next three.
+    Signal* next_signals;  // The other set's.
+    char* send_slots;      // Staging for peers that are not mapped.
+    char* recv_slots;      // [num_experts][max_tokens]
+    int* num_blocks_sent;  // Zero between calls.
+    Stamps* stamps;        // May be null.
+    const int* topk_idx;   // [num_tokens][num_topk]; -1 is no expert.
+    int num_tokens;
+    int max_tokens;
+    int hidden;
+    int num_experts;
+    int num_topk;
+    int slot_bytes;
+
+    __device__ int num_local_experts() const { return num_experts / world.num_ranks; }
+
+    __device__ Vec* slot(char* slots, int group, int idx) const {
+        return reinterpret_cast<Vec*>(slots + (static_cast<size_t>(group) * max_tokens + idx) * slot_bytes);
+    }
+
+    // Room in shared memory for the offsets of all (local expert, source rank) pairs.
+    size_t offsets_bytes() const { return (num_experts + 1) * sizeof(int); }
+
+    // False if an earlier call stalled: its outputs, which may be this call's inputs, cannot be trusted.
+    __device__ bool begin() const {
+        if (blockIdx.x == 0) {
+            if (stamps && threadIdx.x == 0) stamps->start_ns = now_ns();
+            for (int i = threadIdx.x; i < num_experts; i += kNumThreads) next_signals[i] = 0;
+        }
+        return !world.watchdog.block_sees_stall();
+    }
+
+    // True in the one block that finishes sending last. Its signals are ordered after every block's sends.
+    template <bool kHasRemote>
+    __device__ bool finish_sending() const {
+        __syncthreads();
+        bool is_last = false;
+        if (threadIdx.x == 0) {
+            if constexpr (kHasRemote) remote::fence();
+            fence_gpu();  // Fences are cumulative, so only the last block pays for the system's scope.
+            is_last = atomicAdd(num_blocks_sent, 1) == gridDim.x - 1;
+            if (is_last) {
+                *num_blocks_sent = 0;
+                fence_system();
+                if (stamps) stamps->sent_ns = now_ns();
+            }
+        }
+        return __syncthreads_or(is_last);
+    }
+
+    __device__ void end() const {
+        __syncthreads();
+        if (stamps && threadIdx.x == 0) atomicMax(&stamps->end_ns, now_ns());
+    }
+};
+
+__device__ inline bool is_set(Signal signal) { return signal != 0; }
+
+// A message in the packed output, which is [local expert][num_ranks * max_tokens] with each expert's rows
+// grouped by source rank.
+struct PackedMessage {
+    int local_expert;
+    int src_rank;
+    int slot_idx;
+    size_t row;
+
+    // `offsets` counts the messages before each (local expert, source rank) pair.
+    __device__ PackedMessage(const LowLatencyCall& call, const int* offsets, int message_idx) {
+        const int num_ranks = call.world.num_ranks;
+        const int pair = find_range(offsets, call.num_experts, message_idx);
+        local_expert = pair / num_ranks;
+        src_rank = pair % num_ranks;
+        slot_idx = message_idx - offsets[pair];
+        const int first_pair = pair - src_rank;
+        row = static_cast<size_t>(first_pair) * call.max_tokens + (message_idx - offsets[first_pair]);
+    }
+};
+
+}  // namespace epsim

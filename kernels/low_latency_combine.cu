@@ -1,0 +1,135 @@
+// Low-latency combine: each expert's results go back to the slot [expert][token] of the token's own rank,
+// which sums them by weight in FP32 and stores BF16.
+
+#include "abi.cuh"
+#include "formats.cuh"
+#include "low_latency.cuh"
+
+namespace epsim {
+
+struct CombineArgs {
+    LowLatencyCall call;
+    const Vec* x;               // [packed row][hidden], BF16
+    const int* recv_src_idx;    // As dispatch wrote it, like the next.
+    const int* recv_offsets;
+    const float* topk_weights;  // [num_tokens][num_topk]
+    Vec* combined_x;            // [num_tokens][hidden], BF16
+};
+
+namespace {
+
+// How many of a token's results a lane loads before it adds any.
+constexpr int kResultsInFlight = 8;
+
+template <bool kHasRemote>
+__device__ void send_results(const CombineArgs& args, const int* offsets) {
+    const LowLatencyCall& call = args.call;
+    const int num_vecs = call.hidden / kBf16PerVec;
+    // Small pieces share the load out better, but a NIC wants a message in one put.
+    const int piece_vecs = kHasRemote ? num_vecs : kPieceVecs;
+    const int num_pieces = ceil_div(num_vecs, piece_vecs);
+    const int num_items = offsets[call.num_experts] * num_pieces;
+
+    for (int item = grid_warp_idx(); item < num_items; item += num_grid_warps()) {
+        const int message_idx = item / num_pieces;
+        const PackedMessage message(call, offsets, message_idx);
+        const int expert = call.world.rank * call.num_local_experts() + message.local_expert;
+        Vec* slot = call.slot(call.recv_slots, expert, __ldg(args.recv_src_idx + message.row));
+        Vec* mapped = call.world.mapped(slot, message.src_rank);
+        Vec* dst = kHasRemote && !mapped ? call.slot(call.send_slots, 0, message_idx) : mapped;
+
+        const int begin = item % num_pieces * piece_vecs;
+        warp_copy(args.x + message.row * num_vecs, begin, min(begin + piece_vecs, num_vecs),
+                  [&](int i, Vec value) { dst[i] = value; });
+
+        if constexpr (kHasRemote) {
+            if (mapped) continue;
+            fence_system();  // The NIC reads the staged copy.
+            __syncwarp();
+            remote::warp_put(slot, dst, num_vecs * kVecBytes, message.src_rank);
+        }
+    }
+}
+
+// Every local expert flags every rank, even one that sent it nothing.
+template <bool kHasRemote>
+__device__ void send_flags(const LowLatencyCall& call) {
+    const int num_local_experts = call.num_local_experts();
+    Signal* flags = call.signals + call.world.rank * num_local_experts;
+    for (int i = threadIdx.x; i < call.num_experts; i += kNumThreads)
+        call.world.signal<kHasRemote>(flags + i % num_local_experts, 1, i / num_local_experts);
+}
+
+// Each block reads all flags for itself, which saves a grid barrier.
+__device__ bool receive_flags(const LowLatencyCall& call) {
+    bool arrived = true;
+    for (int expert = threadIdx.x; arrived && expert < call.num_experts; expert += kNumThreads) {
+        const Stall what{Phase::kCombine, expert, expert / call.num_local_experts()};
+        Signal seen;
+        arrived = call.world.watchdog.wait(call.signals + expert, seen, what, is_set);
+    }
+    return __syncthreads_and(arrived);
+}
+
+// Vector `i` of a token's weighted sum.
+__device__ Vec weighted_sum(const CombineArgs& args, int token, int i) {
+    const LowLatencyCall& call = args.call;
+    const int* experts = call.topk_idx + token * call.num_topk;
+    const float* weights = args.topk_weights + token * call.num_topk;
+    float sums[kBf16PerVec] = {};
+
+    for (int first = 0; first < call.num_topk; first += kResultsInFlight) {
+        Vec results[kResultsInFlight];
+        unsigned chosen = 0;
+#pragma unroll
+        for (int j = 0; j < kResultsInFlight; ++j) {
+            const int expert = first + j < call.num_topk ? __ldg(experts + first + j) : -1;
+            results[j] = expert < 0 ? Vec{} : __ldcs(call.slot(call.recv_slots, expert, token) + i);
+            chosen |= (expert >= 0) << j;
+        }
+#pragma unroll
+        for (int j = 0; j < kResultsInFlight; ++j) {
+            const float weight = chosen >> j & 1 ? __ldg(weights + first + j) : 0.0f;
+            float values[kBf16PerVec];
+            unpack_bf16(results[j], values);
+#pragma unroll
+            for (int c = 0; c < kBf16PerVec; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
+        }
+    }
+    return pack_bf16(sums);
+}
+
+__device__ void reduce_results(const CombineArgs& args) {
+    const int num_vecs = args.call.hidden / kBf16PerVec;
+    const int num_strips = ceil_div(num_vecs, kWarpSize);
+    for (int item = grid_warp_idx(); item < args.call.num_tokens * num_strips; item += num_grid_warps()) {
+        const int token = item / num_strips;
+        if (const int i = item % num_strips * kWarpSize + lane_idx(); i < num_vecs)
+            args.combined_x[static_cast<size_t>(token) * num_vecs + i] = weighted_sum(args, token, i);
+    }
+}
+
+template <bool kHasRemote>
+__global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ CombineArgs args) {
+    extern __shared__ int offsets[];
+    const LowLatencyCall& call = args.call;
+    for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) offsets[i] = args.recv_offsets[i];
+    if (!call.begin()) return;  // Its barrier also publishes the offsets.
+
+    send_results<kHasRemote>(args, offsets);
+    if (call.finish_sending<kHasRemote>()) send_flags<kHasRemote>(call);
+
+    if (!receive_flags(call)) return;
+    reduce_results(args);
+    call.end();
+}
+
+}  // namespace
+
+EPSIM_API epsim_low_latency_combine(const CombineArgs* args, size_t args_bytes, cudaStream_t stream) {
+    const World& world = args->call.world;
+    return launch(world.has_remote_peers ? combine<true> : combine<false>, args, args_bytes, world.num_sms,
+                  kNumThreads, args->call.offsets_bytes(), stream);
+}
+
+}  // namespace epsim

@@ -1,0 +1,69 @@
+// The NVSHMEM transport: start-up, the symmetric buffer, and puts and signals to peers that are not mapped.
+// No other file includes NVSHMEM, and this one uses only its public interface.
+
+#include <nvshmem.h>
+#include <nvshmemx.h>
+
+#include <cstring>
+
+#include "abi.cuh"
+#include "world.cuh"
+
+namespace epsim {
+
+__device__ void remote::warp_put(void* dst, const void* src, size_t size_bytes, int dst_rank) {
+    nvshmemx_putmem_nbi_warp(dst, src, size_bytes, dst_rank);
+}
+
+__device__ void remote::fence() { nvshmem_fence(); }
+
+__device__ void remote::signal(Signal* dst, Signal value, int dst_rank) {
+    nvshmemx_signal_op(reinterpret_cast<uint64_t*>(dst), value, NVSHMEM_SIGNAL_SET, dst_rank);
+}
+
+constexpr size_t kUniqueIdBytes = 128;
+constexpr size_t kBufferAlignment = 128;
+static_assert(sizeof(nvshmemx_uniqueid_t) == kUniqueIdBytes);
+
+// One rank makes the id, and all ranks join with it.
+EPSIM_API epsim_make_unique_id(char* id_bytes) {
+    nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
+    if (nvshmemx_get_uniqueid(&id) != 0) return "nvshmemx_get_uniqueid failed";
+    std::memcpy(id_bytes, &id, kUniqueIdBytes);
+    return nullptr;
+}
+
+EPSIM_API epsim_join(const char* id_bytes, int rank, int num_ranks, int device) {
+    if (const char* error = message(cudaSetDevice(device))) return error;
+    nvshmemx_uniqueid_t id;
+    std::memcpy(&id, id_bytes, kUniqueIdBytes);
+    nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
+    if (nvshmemx_set_attr_uniqueid_args(rank, num_ranks, &id, &attributes) != 0 ||
+        nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes) != 0)
+        return "NVSHMEM did not start";
+    return nullptr;
+}
+
+// Collective. Gives each rank's copy of a new zeroed buffer, or null for a rank that is not mapped.
+EPSIM_API epsim_allocate(size_t size_bytes, void** peer_buffers) {
+    void* buffer = nvshmem_align(kBufferAlignment, size_bytes);
+    if (!buffer) return "NVSHMEM could not allocate the symmetric buffer";
+    for (int rank = 0; rank < nvshmem_n_pes(); ++rank)
+        peer_buffers[rank] = rank == nvshmem_my_pe() ? buffer : nvshmem_ptr(buffer, rank);
+    if (const char* error = message(cudaMemset(buffer, 0, size_bytes))) return error;
+    return message(cudaDeviceSynchronize());
+}
+
+// Collective.
+EPSIM_API epsim_free(void* buffer) {
+    nvshmem_free(buffer);
+    return nullptr;
+}
+
+// Collective.
+EPSIM_API epsim_leave() {
+    nvshmem_finalize();
+    return nullptr;
+}
+
+}  // namespace epsim
