@@ -1,0 +1,1 @@
+"""The program of one rank. Only this package imports torch, and only rank processes import it."""

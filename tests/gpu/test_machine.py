@@ -1,0 +1,56 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from epsim.errors import UnavailableError
+from epsim.gpu import detect
+from epsim.gpu.environment import passed_on, rank_environment
+
+
+def test_importing_needs_no_torch():
+    code = "import sys; sys.modules.update(torch=None, pynvml=None); import epsim.gpu"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_driver_is_the_reason(monkeypatch, tmp_path):
+    monkeypatch.setattr("epsim.gpu.machine._DRIVER", str(tmp_path / "libcuda.so.1"))
+    with pytest.raises(UnavailableError, match="no NVIDIA driver"):
+        detect.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "ep", "gpus", "busiest"),
+    [(1, 3, [0, 0, 0], 3), (8, 2, [0, 1], 1), (2, 4, [0, 0, 1, 1], 2), (3, 4, [0, 0, 1, 2], 2)],
+)
+def test_ranks_share_gpus_only_when_they_must(h100, num_gpus, ep, gpus, busiest):
+    host = replace(h100, num_gpus=num_gpus)
+    assert (host.gpus_of_ranks(ep), host.ranks_per_gpu(ep)) == (gpus, busiest)
+
+
+def test_tuning_variables_pass():
+    env = {"NVSHMEM_HCA_LIST": "^mlx5_0:1,mlx5_1", "NVSHMEM_REMOTE_TRANSPORT": "none"}
+    assert passed_on(env | {"NVSHMEM_QP_DEPTH": 2048}) == env | {"NVSHMEM_QP_DEPTH": "2048"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("LD_PRELOAD", "mine"),
+        ("PYTHONPATH", "mine"),
+        ("NVSHMEM_BOOTSTRAP_PLUGIN", "mine"),
+        ("NVSHMEM_DEBUG_FILE", "mine"),
+        ("NVSHMEM_REMOTE_TRANSPORT", "mine"),
+        ("NVSHMEM_HCA_LIST", "../mine"),
+    ],
+)
+def test_variables_that_name_code_or_files_do_not(h100, name, value):
+    assert rank_environment(h100, {name: value}).get(name) != value
+
+
+def test_only_the_scenario_tunes_nvshmem(h100, monkeypatch):
+    monkeypatch.setenv("NVSHMEM_DISABLE_P2P", "1")
+    env = rank_environment(h100, {"NVSHMEM_REMOTE_TRANSPORT": "ibrc"})
+    assert "NVSHMEM_DISABLE_P2P" not in env
+    assert env["NVSHMEM_REMOTE_TRANSPORT"] == "ibrc"
