@@ -1,0 +1,5 @@
+"""Max-min fair sharing of links: pure functions of arrays."""
+
+from epsim.fabric.finish import finish_times
+
+__all__ = ["finish_times"]

@@ -1,0 +1,81 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import epsim
+from epsim.fabric import finish_times
+
+
+def reference(capacities, routes, sizes):
+    """Textbook progressive filling in exact fractions, one link and one finish at a time."""
+    left = {flow: Fraction(size) for flow, size in enumerate(sizes) if size and max(routes[flow]) >= 0}
+    now, finish = Fraction(0), [0.0] * len(sizes)
+    while left:
+        spare, rates = [Fraction(capacity) for capacity in capacities], {}
+        while rising := left.keys() - rates.keys():
+            users = {link: [f for f in rising for hop in routes[f] if hop == link] for link in range(len(spare))}
+            share, tightest = min((spare[link] / len(flows), link) for link, flows in users.items() if flows)
+            for flow in set(users[tightest]):
+                rates[flow] = share
+                for link in filter(lambda link: link >= 0, routes[flow]):
+                    spare[link] -= share
+        step = min(left[flow] / rates[flow] for flow in left)
+        now += step
+        for flow in left:
+            finish[flow] = float(now)
+        left = {flow: rest for flow in left if (rest := left[flow] - step * rates[flow])}
+    return finish
+
+
+@st.composite
+def networks(draw):
+    capacities = draw(st.lists(st.integers(1, 20), min_size=1, max_size=8))
+    route = st.lists(st.integers(-1, len(capacities) - 1), min_size=3, max_size=3)
+    flows = draw(st.lists(st.tuples(route, st.integers(0, 1000)), min_size=1, max_size=20))
+    return capacities, [route for route, _ in flows], [size for _, size in flows]
+
+
+def test_a_finished_flow_leaves_its_share_to_the_other():
+    # 5 B/s each until 2 s, then the last 20 bytes at 10 B/s.
+    assert finish_times([10], [[0], [0]], [10, 30]) == pytest.approx([2, 4])
+
+
+def test_a_flow_held_back_elsewhere_leaves_its_share():
+    # The first gets 2 B/s on link 1, so the second gets 8 of link 0.
+    assert finish_times([10, 2], [[0, 1], [0, -1]], [20, 40]) == pytest.approx([10, 5])
+
+
+def test_no_flows():
+    assert finish_times([1], [], []).shape == (0,)
+
+
+@settings(max_examples=150)
+@given(networks())
+def test_exact_sharing_matches_the_reference(network):
+    assert finish_times(*network) == pytest.approx(reference(*network), rel=1e-7)
+
+
+@settings(max_examples=150)
+@given(networks(), st.sampled_from([0.001, 0.01, 0.05, 0.2]))
+def test_last_finish_is_within_the_tolerance(network, tolerance):
+    exact = finish_times(*network).max()
+    assert finish_times(*network, tolerance=tolerance).max() == pytest.approx(exact, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([0], [[0]], [1]), "capacities"),
+        (([np.nan], [[0]], [1]), "capacities"),
+        (([1], [[1]], [1]), "link indices"),
+        (([1], [[0]], [-1]), "sizes"),
+        (([1], [[0], [0]], [1]), "1 flows x hops"),
+        (([1], [[0], [0, 0]], [1, 1]), "padded"),
+    ],
+)
+def test_bad_arrays_are_refused(arguments, message):
+    with pytest.raises(epsim.InputError, match=message):
+        finish_times(*arguments)
