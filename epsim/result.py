@@ -57,3 +57,5 @@ class Result(_Record):
     predicted: "Result | None" = None
     """Beside a measured result: the simulation of the same machine."""
     agrees: bool | None = None
+    unmet: tuple[str, ...] = ()
+    """From the command line: each way in which the run fell short of its `[expect]`."""

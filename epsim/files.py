@@ -1,0 +1,86 @@
+"""Reading users' files as they are really saved, and writing files whole or not at all."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from epsim.errors import InputError
+
+MAX_FILE_BYTES = 64 * 2**20
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain newlines and spaces."""
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    text = _decode(raw)
+    if text is None or re.search(r"[\x00-\x08]", text):
+        raise InputError(f"{path}: this is a binary file; expected text")
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty")
+    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def _decode(raw: bytes) -> str | None:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            return raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return None
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """The keys of a TOML or JSON file. The content tells which, whatever the file is called."""
+    text = read_text(path)
+    is_json = text.lstrip().startswith("{")
+    try:
+        table: dict[str, Any] = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+    return table
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
+    return table
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` in one step, so that a failure leaves what was there."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def exists(path: Path) -> bool:
+    """Like `Path.exists`, and false for a name that no file could have."""
+    try:
+        return path.expanduser().exists()
+    except (OSError, RuntimeError):
+        return False

@@ -1,0 +1,83 @@
+"""A Hugging Face `config.json`, or the output of `print(config)`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from epsim.errors import InputError
+from epsim.files import read_text
+from epsim.schema import blamed_on
+from epsim.workload.model import Model
+
+Config = dict[str, Any]
+
+_EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_TOPK = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
+_HIDDEN = ("moe_latent_size", "hidden_size", "d_model")
+_LAYERS = ("num_hidden_layers", "n_layers")
+_MAX_COUNT = 2**20
+
+
+def read_model_config(path: Path) -> Model:
+    """Reads the file, or the `config.json` in a model's folder. Raises `InputError`, also for a dense model."""
+    path = path / "config.json" if path.is_dir() else path
+    text = read_text(path)
+    with blamed_on(path):
+        config = _flatten(_first_object(text))
+        hidden = _count(config, _HIDDEN)
+        if _count(config, _EXPERTS, default=0) < 2:
+            raise InputError(
+                f"this is a dense model, not a mixture of experts: none of {', '.join(_EXPERTS)} is above 1"
+            )
+        groups = _count(config, ("n_group",), default=1)
+        return Model(
+            hidden=hidden,
+            experts=_count(config, _EXPERTS),
+            topk=_count(config, _TOPK),
+            moe_layers=_moe_layers(config),
+            groups=groups,
+            topk_groups=_count(config, ("topk_group",), default=groups),
+        )
+
+
+def _first_object(text: str) -> Config:
+    if "{" not in text:
+        raise InputError("not a model's config.json: it holds no JSON object")
+    try:
+        config: Config = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}") from None
+    return config
+
+
+def _flatten(config: Config) -> Config:
+    """Multimodal models nest the language model, and DBRX its experts."""
+    for key in ("text_config", "ffn_config"):
+        if isinstance(config.get(key), dict):
+            config = config | config[key]
+    return config
+
+
+def _count(config: Config, keys: tuple[str, ...], default: int | None = None) -> int:
+    for key in keys:
+        if value := config.get(key):
+            digits = str(value).strip().removesuffix(".0")
+            if not (digits.isdecimal() and len(digits) < 9 and 0 < int(digits) <= _MAX_COUNT):
+                raise InputError(f"{key} = {value!r:.80}: expected a whole number from 1 to {_MAX_COUNT}")
+            return int(digits)
+    if default is None:
+        raise InputError(f"not a complete model config: it has none of {', '.join(keys)}")
+    return default
+
+
+def _moe_layers(config: Config) -> int:
+    if isinstance(pattern := config.get("hybrid_override_pattern"), str):
+        return pattern.count("E")
+    if isinstance(is_moe := config.get("moe_layer_freq"), list):
+        return sum(map(bool, is_moe))
+    first = _count(config, ("first_k_dense_replace",), default=0)
+    every = _count(config, ("moe_layer_freq",), default=1)
+    step = _count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
+    dense = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
+    layers = range(first, _count(config, _LAYERS, default=0))
+    return sum(layer % every == 0 and (layer + 1) % step == 0 and layer not in dense for layer in layers)

@@ -1,0 +1,1 @@
+"""Hardware as a networkx graph, and the routes through it."""

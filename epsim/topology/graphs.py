@@ -1,0 +1,77 @@
+"""From what a scenario says about its cluster to the graph."""
+
+import math
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+
+from epsim import shipped
+from epsim.errors import InputError
+from epsim.files import read_table
+from epsim.scenario import Cluster
+from epsim.schema import blamed_on
+from epsim.topology import parts
+from epsim.topology.custom import Wiring, as_table, wire_graph
+from epsim.topology.layout import Hosts, Layout, build_graph
+
+MAX_GPUS = 16384
+
+
+def presets() -> dict[str, str]:
+    """Each preset's name and title."""
+    names = parts.names_in(shipped.TOPOLOGIES)
+    return {name: read_table(shipped.TOPOLOGIES / f"{name}.toml")["title"] for name in names}
+
+
+def describe(cluster: Cluster) -> Layout | Wiring:
+    """The cluster's preset, file or graph, with the scenario's overrides."""
+    if isinstance(cluster.topology, nx.Graph):
+        where, beside, table = "the graph", Path(), as_table(cluster.topology)
+    elif isinstance(cluster.topology, str | PathLike):
+        where = fspath(cluster.topology)
+        path = parts.find(where, shipped.TOPOLOGIES, "cluster.topology")
+        beside, table = path.parent, read_table(path)
+    else:
+        raise InputError(f"cluster.topology = {cluster.topology!r:.80}: expected a preset, a file or a networkx graph")
+
+    overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu"})
+    with blamed_on(where):
+        table = _with_base(table)
+        if "gpu" in overrides:
+            overrides["gpu"] = parts.gpu(overrides["gpu"])
+        elif "gpu" in table:
+            table["gpu"] = parts.gpu(table["gpu"], beside=beside)
+        if "nic" in table:
+            nic = parts.nic(str(table.pop("nic")))
+            table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
+        if "device" not in table:
+            return Layout.parse(table | overrides)
+        if fixed := sorted(overrides.keys() - Hosts.model_fields.keys()):
+            raise InputError(f"cluster.{fixed[0]} cannot change a topology that lists its devices; edit those instead")
+        return Wiring.parse(table | overrides)
+
+
+def _with_base(table: dict[str, Any]) -> dict[str, Any]:
+    if "base" not in table:
+        return table
+    return read_table(parts.find(str(table.pop("base")), shipped.TOPOLOGIES, "base")) | table
+
+
+def graph_of(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
+    """The graph; a layout that leaves its number of nodes open gets enough for `num_gpus`."""
+    if isinstance(description, Wiring):
+        return wire_graph(description)
+    num_nodes = description.nodes or math.ceil(num_gpus / description.gpus_per_node)
+    if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
+        raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs, and as many NICs")
+    return build_graph(description, num_nodes)
+
+
+def cluster_graph(topology: str | PathLike[str], **settings: object) -> nx.DiGraph:
+    """The graph of a preset or file, to inspect, or to edit and give to a scenario as `cluster.topology`.
+
+    `settings` are the other keys of a scenario's `[cluster]`, such as `nodes`.
+    """
+    return graph_of(describe(Cluster.parse({"topology": topology, **settings}, "cluster")), num_gpus=1)

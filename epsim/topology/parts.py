@@ -1,0 +1,103 @@
+"""GPUs, NICs and links, read from `topologies/parts/`."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from epsim import shipped
+from epsim.errors import InputError, suggestion
+from epsim.files import exists, read_table
+from epsim.schema import Count, Format, NonNegative, Positive, Table, blamed_on, one_of
+
+PARTS = shipped.TOPOLOGIES / "parts"
+
+
+class Sourced(Table):
+    """A hardware constant with how far to trust it. Users' files may give the bare number instead."""
+
+    value: Any
+    basis: Annotated[str, one_of("datasheet", "measured", "fitted", "guessed")]
+    source: str
+
+
+sourced = BeforeValidator(lambda given: Sourced.parse(given).value if isinstance(given, dict) else given)
+
+
+class Gpu(Table):
+    """Rates are for one direction."""
+
+    format: Format = 1
+    name: str
+    """As the driver reports it."""
+    capability: Annotated[str, Field(pattern=r"^\d+\.\d$", coerce_numbers_to_str=True)]
+    family: Annotated[str, one_of("hopper", "blackwell")] = "hopper"
+    """Whose fitted constants it takes."""
+    orders_rdma_writes: bool = True
+    """`cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER."""
+    num_sms: Annotated[Count, Field(ge=2), sourced]
+    memory_gib: Annotated[Positive, sourced]
+    shared_memory_kib: Annotated[Count, sourced] = 227
+    hbm_gbytes_s: Annotated[Positive, sourced]
+    nvlink_gbytes_s: Annotated[NonNegative, sourced] = 0.0
+    pcie_gbytes_s: Annotated[Positive, sourced]
+
+    @property
+    def sm_version(self) -> int:
+        """90 for compute capability 9.0."""
+        return int(self.capability.replace(".", ""))
+
+
+class Nic(Table):
+    format: Format = 1
+    name: str
+    gbit: Annotated[Positive, sourced]
+    data_direct: bool = False
+
+
+class NetworkHops(Table):
+    nic_latency_us: Annotated[NonNegative, sourced]
+    spine_latency_us: Annotated[NonNegative, sourced]
+
+
+class Links(Table):
+    format: Format
+    nvlink_latency_us: Annotated[NonNegative, sourced]
+    pcie_latency_us: Annotated[NonNegative, sourced]
+    socket_latency_us: Annotated[NonNegative, sourced]
+    socket_gbytes_s: Annotated[Positive, sourced]
+    networks: dict[str, NetworkHops]
+
+
+def names_in(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.toml"))
+
+
+def find(name: str, folder: Path, what: str, *, beside: Path = Path()) -> Path:
+    """The shipped file of that name, or else the user's own."""
+    known, spelling = names_in(folder), name.strip().lower().replace("_", "-")
+    if spelling in known:
+        return folder / f"{spelling}.toml"
+    if name and exists(beside / name):
+        return beside / name
+    raise InputError(f"{what} {name!r} is neither a known name nor a file. {suggestion(spelling, known)}")
+
+
+def gpu(given: object, *, beside: Path = Path()) -> Gpu:
+    """A GPU from its name, its file or its keys."""
+    if not isinstance(given, str):
+        return Gpu.parse(given, "gpu")
+    path = find(given, PARTS / "gpus", "gpu", beside=beside)
+    table = read_table(path)
+    with blamed_on(path):
+        return Gpu.parse(table)
+
+
+def nic(name: str) -> Nic:
+    return Nic.parse(read_table(find(name, PARTS / "nics", "nic")))
+
+
+@cache
+def links() -> Links:
+    return Links.parse(read_table(PARTS / "links.toml"))

@@ -1,0 +1,1 @@
+"""Models, and which experts their tokens go to."""

@@ -1,0 +1,95 @@
+"""Seeded token routing: the experts that each token selects. Both backends take their routes from here."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from epsim.arrays import Floats, Ints
+from epsim.workload.shape import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    topk_idx: Ints
+    """Ranks x tokens x top-k. An element is a *selection*, and its flat index is its id."""
+    local_experts: int
+
+    @cached_property
+    def expert_ranks(self) -> Ints:
+        """The rank that holds each selection's expert."""
+        return self.topk_idx // self.local_experts
+
+
+def route(shape: Shape) -> Routing:
+    """Routes every rank's tokens. The experts must divide evenly among the ranks."""
+    rng = np.random.default_rng(shape.seed)
+    num_tokens = shape.ep * shape.tokens
+    if shape.routing == "balanced":
+        topk_idx = _balanced(shape, rng)
+    elif shape.skew or 2 * shape.topk > shape.topk_groups * shape.experts // shape.groups:
+        topk_idx = select_by_score(shape, num_tokens, rng)
+    else:
+        topk_idx = select_by_drawing(shape, num_tokens, rng)
+    return Routing(topk_idx.reshape(shape.ep, shape.tokens, shape.topk), shape.local_experts)
+
+
+def entry_owners(shape: Shape) -> Ints:
+    """For an Engram fetch, the rank that owns each entry asked for: ranks x requests."""
+    rng = np.random.default_rng(shape.seed)
+    requests = shape.tokens * shape.entries_per_token
+    if shape.routing == "balanced":
+        return np.tile(np.arange(requests) % shape.ep, (shape.ep, 1))
+    popularity = np.exp(_log_popularity(shape.ep, shape.skew, rng))
+    return rng.choice(shape.ep, (shape.ep, requests), p=popularity / popularity.sum())
+
+
+def _log_popularity(count: int, skew: float, rng: Generator) -> Floats:
+    """Zipf's law with exponent `skew`, in a random order."""
+    return -skew * np.log(rng.permutation(count) + 1.0)
+
+
+def _balanced(shape: Shape, rng: Generator) -> Ints:
+    """Deals selections to the ranks in turn, so a token goes to min(ep, topk) ranks and the loads are equal."""
+    turn, seat = np.divmod(np.arange(shape.ep * shape.tokens * shape.topk), shape.ep)
+    return rng.permutation(shape.ep)[seat] * shape.local_experts + turn % shape.local_experts
+
+
+def select_by_score(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
+    """As a router does: score all experts, keep the groups with the best top score, and take the best in them."""
+    bias = _log_popularity(shape.experts, shape.skew, rng)
+    topk_idx = np.empty((num_tokens, shape.topk), np.int64)
+    for chunk in np.array_split(topk_idx, 1 + num_tokens * shape.experts // 2**22):
+        # With Gumbel noise, the best scores are a draw by popularity without replacement.
+        scores = bias + rng.gumbel(size=(len(chunk), shape.experts))
+        grouped = scores.reshape(len(chunk), shape.groups, -1)
+        dropped = np.argsort(grouped.max(axis=2), axis=1)[:, : shape.groups - shape.topk_groups]
+        grouped[np.arange(len(chunk))[:, np.newaxis], dropped] = -np.inf
+        chunk[:] = np.argpartition(scores, -shape.topk, axis=1)[:, -shape.topk :]
+    return topk_idx
+
+
+def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
+    """The same distribution without skew, at a cost that does not grow with the number of experts.
+
+    Walking the experts from the best score down is drawing them at random, and skipping those already
+    taken and those that would open one group too many.
+    """
+    per_group = shape.experts // shape.groups
+    limited = shape.topk_groups < shape.groups
+    chosen = np.empty((shape.topk, num_tokens), np.int16)
+    opened = np.zeros(num_tokens, np.int16)
+    for k in range(shape.topk):
+        tokens = np.arange(num_tokens)
+        while len(tokens):
+            earlier = chosen[:k] if len(tokens) == num_tokens else chosen[:k].take(tokens, axis=1)
+            drawn = rng.integers(shape.experts, size=len(tokens), dtype=np.int16)
+            refused = (earlier == drawn).any(axis=0)
+            if limited:
+                opens = ~(earlier // per_group == drawn // per_group).any(axis=0)
+                refused |= opens & (opened[tokens] == shape.topk_groups)
+                opened[tokens] += opens & ~refused
+            chosen[k, tokens] = drawn
+            tokens = tokens[refused]
+    return np.ascontiguousarray(chosen.T, dtype=np.int64)
