@@ -1,0 +1,96 @@
+"""Words of memory that other ranks add to, and that actors wait on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import simpy
+
+from epsim.arrays import Bools, Floats, Ints
+from epsim.engine.clock import EPSILON_US, call_at
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    rank: int
+    words: Ints | slice
+    at_least: Ints | int
+    event: simpy.Event
+
+
+class Counters:
+    """A row of words on each rank.
+
+    An addition is applied as soon as its time is known, which may be before that time. Each word keeps the
+    time of its last change, and a waiter sleeps until then. So a thousand arrivals cost one event.
+    """
+
+    def __init__(self, env: simpy.Environment, num_ranks: int, num_words: int) -> None:
+        self._env, self.num_words = env, num_words
+        self.values = np.zeros((num_ranks, num_words), np.int64)
+        self._changed_us = np.zeros((num_ranks, num_words))
+        self._waiters: dict[int, list[_Waiter]] = {}
+
+    def add(self, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
+        """An address is `rank * num_words + word`."""
+        np.add.at(self.values.ravel(), addresses, amounts)
+        np.maximum.at(self._changed_us.ravel(), addresses, times_us)
+        if self._waiters:
+            for rank in np.flatnonzero(np.bincount(addresses // self.num_words)).tolist():
+                for waiter in self._waiters.pop(rank, ()):
+                    self._check(waiter)
+
+    def wait(self, rank: int, words: Ints | slice, at_least: Ints | int) -> simpy.Event:
+        waiter = _Waiter(rank, words, at_least, self._env.event())
+        self._check(waiter)
+        return waiter.event
+
+    def short_of(self, rank: int, words: Ints | slice, at_least: Ints | int) -> Bools:
+        return self.values[rank, words] < at_least
+
+    def _check(self, waiter: _Waiter) -> None:
+        if np.count_nonzero(self.short_of(waiter.rank, waiter.words, waiter.at_least)):
+            self._waiters.setdefault(waiter.rank, []).append(waiter)
+        elif (ready_us := self._changed_us[waiter.rank, waiter.words].max(initial=0)) > self._env.now + EPSILON_US:
+            # Checked again then, since a reset may come first.
+            call_at(self._env, float(ready_us), lambda: self._check(waiter))
+        else:
+            waiter.event.succeed()
+
+
+class Flags(Counters):
+    """Counters in symmetric memory, with a name for reports."""
+
+    def __init__(
+        self,
+        env: simpy.Environment,
+        num_ranks: int,
+        number: int,
+        name: str,
+        writers: Ints | Callable[[int], Ints],
+    ) -> None:
+        """`writers` gives the rank that is meant to write each word, if need be as a function of the reader."""
+        self.number, self.name = number, name
+        self.writers: Callable[[int], Ints] = writers if callable(writers) else lambda _: writers
+        super().__init__(env, num_ranks, len(self.writers(0)))
+        self.erased = np.zeros(self.values.shape, bool)
+        """Words that a reset cleared before anyone had waited for them."""
+        self._awaited = np.zeros(num_ranks, bool)
+        self._on_the_way: list[tuple[Ints, Ints | int, Floats]] = []
+
+    def add(self, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
+        self._on_the_way = [write for write in self._on_the_way if write[2].max() > self._env.now]
+        self._on_the_way.append((addresses, amounts, times_us))
+        super().add(addresses, amounts, times_us)
+
+    def mark_seen(self, rank: int) -> None:
+        self._awaited[rank] = True
+
+    def reset(self, rank: int) -> None:
+        """Zeroes a rank's words. An addition that is still on its way lands afterwards."""
+        later = np.zeros(self.num_words, np.int64)
+        for addresses, amounts, times_us in self._on_the_way:
+            own = (addresses // self.num_words == rank) & (times_us > self._env.now + EPSILON_US)
+            np.add.at(later, addresses[own] % self.num_words, np.broadcast_to(amounts, own.shape)[own])
+        self.erased[rank] = (self.values[rank] != later) & ~self._awaited[rank]
+        self.values[rank], self._awaited[rank] = later, False

@@ -1,0 +1,143 @@
+"""The fabric as one SimPy process that owns every flow's state as arrays."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import simpy
+
+from epsim.arrays import Bools, Floats, Ints, runs
+from epsim.engine.clock import EPSILON_US, NETWORK, Later
+from epsim.fabric.sharing import NO_LINK, Paths
+from epsim.fabric.stepping import Resolution, Step, busiest_link_time, next_step
+
+OnSent = Callable[[Ints, Floats], None]
+"""Takes flows, numbered within their `send`, and when their last bytes leave. That may be shortly ahead."""
+
+_ANNOUNCED = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """A rate that one rank's transfers share beside the links, such as what its kernel's SMs can copy."""
+
+    name: str
+    gbytes_s: float
+
+
+@dataclass(slots=True)
+class _Flows:
+    paths: Paths
+    remaining: Floats
+    sender: Ints
+    number: Ints
+
+    def select(self, chosen: Bools) -> "_Flows":
+        index = np.flatnonzero(chosen)
+        return _Flows(self.paths.select(index), self.remaining[index], self.sender[index], self.number[index])
+
+
+class Network:
+    def __init__(self, env: simpy.Environment, names: list[str], gbytes_s: Floats, resolution: Resolution) -> None:
+        self._env, self._resolution = env, resolution
+        self.names, self.capacities = list(names), gbytes_s * 1e3
+        self._carried = np.zeros_like(self.capacities)
+        self._limits: dict[tuple[int, Limit], int] = {}
+        self._senders: dict[int, OnSent] = {}
+        self._sender_ids = count()
+        self._arrivals: list[_Flows] = []
+        self._arrived = env.event()
+        self._longest_bound_us = 0.0
+        env.process(self._run())
+
+    @property
+    def patience_us(self) -> float:
+        """How long work that trickles in may be held back, so that it costs one solve and not one each."""
+        return self._resolution.slack * self._longest_bound_us
+
+    def link_for(self, rank: int, limit: Limit | None) -> int:
+        if limit is None:
+            return NO_LINK
+        if (rank, limit) not in self._limits:
+            link = self._limits[rank, limit] = len(self.names)
+            self.names.append(f"rank {rank} {limit.name}")
+            if link == len(self.capacities):
+                self.capacities = np.pad(self.capacities, (0, link // 2), constant_values=np.inf)
+                self._carried = np.pad(self._carried, (0, link // 2))
+            self.capacities[link] = limit.gbytes_s * 1e3
+        return self._limits[rank, limit]
+
+    def send(self, paths: Paths, size_bytes: Floats, on_sent: OnSent) -> None:
+        """Starts one flow for each size, which must be above zero."""
+        sender = next(self._sender_ids)
+        self._senders[sender] = on_sent
+        self._carried += paths.load(size_bytes, len(self._carried))
+        self._arrivals.append(_Flows(paths, size_bytes, np.full(len(size_bytes), sender), np.arange(len(size_bytes))))
+        if not self._arrived.triggered:
+            self._arrived.succeed()
+
+    def time_alone_us(self, link: int, size_bytes: float) -> float:
+        """Carries bytes on a link that nothing else is using, with no flow."""
+        self._carried[link] += size_bytes
+        return float(size_bytes / self.capacities[link])
+
+    def take_traffic(self) -> Floats:
+        """The bytes given to each link since this was last called."""
+        carried, self._carried = self._carried, np.zeros_like(self._carried)
+        return carried
+
+    def _run(self) -> Generator[simpy.Event, object, None]:
+        env, flows = self._env, None
+        while True:
+            if flows is None and not self._arrivals:
+                self._longest_bound_us = 0.0
+                self._senders.clear()
+                yield self._arrived
+            yield Later(env, env.now, NETWORK)
+            flows = self._admit(flows)
+            start_us, step = env.now, self._plan(flows)
+            end_us = start_us + step.duration
+            if not step.exact:
+                self._announce(flows, start_us + step.finish)
+            yield env.timeout(step.duration) | self._arrived
+            if env.now < end_us - EPSILON_US:
+                yield Later(env, min(start_us + self.patience_us, end_us), NETWORK)
+            if env.now < end_us - EPSILON_US:
+                flows.remaining = flows.remaining - step.sent * ((env.now - start_us) / step.duration)
+                continue
+            if step.exact:
+                self._announce(flows, start_us + step.finish)
+            flows.remaining = flows.remaining - step.sent
+            going = np.isinf(step.finish)
+            flows = flows.select(going) if going.any() else None
+
+    def _admit(self, flows: _Flows | None) -> _Flows:
+        parts = [flows, *self._arrivals] if flows else self._arrivals
+        self._arrivals, self._arrived = [], self._env.event()
+        if len(parts) == 1:
+            return parts[0]
+        return _Flows(
+            Paths.join([part.paths for part in parts]),
+            np.concatenate([part.remaining for part in parts]),
+            np.concatenate([part.sender for part in parts]),
+            np.concatenate([part.number for part in parts]),
+        )
+
+    def _plan(self, flows: _Flows) -> Step:
+        bound_us = busiest_link_time(self.capacities, flows.paths, flows.remaining)
+        self._longest_bound_us = max(self._longest_bound_us, bound_us)
+        length_us = self._resolution.step_length(bound_us, self._longest_bound_us)
+        return next_step(self.capacities, flows.paths, flows.remaining, length_us, self._resolution.slack)
+
+    def _announce(self, flows: _Flows, finish_us: Floats) -> None:
+        """A flow that ends inside a step is announced when the step begins, since no event marks its end.
+
+        If an arrival then cuts the step short, the flow keeps its time but goes on taking its share.
+        """
+        ending = np.flatnonzero(np.isfinite(finish_us) & (flows.sender != _ANNOUNCED))
+        senders = flows.sender[ending]
+        flows.sender[ending] = _ANNOUNCED
+        for start, length in zip(*runs(senders), strict=True):
+            own = ending[start : start + length]
+            self._senders[senders[start]](flows.number[own], finish_us[own])

@@ -1,0 +1,207 @@
+"""Send queues and the NICs that serve them. A NIC moves only what was rung."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import simpy
+
+from epsim.arrays import Bools, Floats, Ints, ranges, runs, sequence_numbers, stable_order
+from epsim.engine.clock import EPSILON_US, NICS, call_at
+from epsim.engine.ledger import NO_TOKENS, Ledger
+from epsim.engine.memory import Counters, Flags
+from epsim.engine.network import Network
+from epsim.errors import InputError
+from epsim.fabric.sharing import Paths
+from epsim.topology.placement import Topology
+
+# Work requests are the columns of one integer array, so that moving a million of them is one operation.
+QUEUE, INDEX, RING, SIZE, IS_GET, LIMIT, SERIAL, FLAGS, WORD, AMOUNT = range(10)
+NO_FLAGS = -1
+
+
+def blank_requests(count: int) -> Ints:
+    requests = np.zeros((AMOUNT + 1, count), np.int64)
+    requests[SERIAL], requests[FLAGS] = NO_TOKENS, NO_FLAGS
+    return requests
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """The devices that queues work with."""
+
+    env: simpy.Environment
+    topology: Topology
+    network: Network
+    ledger: Ledger
+    flags: list[Flags]
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    """Requests on the wire, grouped into one flow for each pair of ranks."""
+
+    requests: Ints
+    order: Ints
+    starts: Ints
+    lengths: Ints
+    landing_ranks: Ints
+    landing_delay_us: Floats
+    round_trip_us: Floats
+
+
+class QueuePairs:
+    """`per_peer` queues from every rank to every rank. Requests on one queue take effect in order.
+
+    Ranks with the same `mapped` number store straight into each other's memory: the order holds, but there
+    is no doorbell and no depth. Without `checks_credit`, a poster that laps the NIC overwrites its work.
+    `wiring[peer, qp]` is the rank that a queue is really connected to, where that is not `peer`.
+    """
+
+    def __init__(
+        self,
+        around: Surroundings,
+        *,
+        per_peer: int,
+        depth: int,
+        mapped: Ints | None,
+        checks_credit: bool,
+        wiring: Ints | None,
+    ) -> None:
+        self._around, self._num_ranks = around, around.topology.num_ranks
+        self.per_peer, self.depth, self.checks_credit = per_peer, depth, checks_credit
+        self._mapped, self._wiring = mapped, wiring
+        self.completed = Counters(around.env, self._num_ranks, self._num_ranks * per_peer)
+        self._reserved, self.rung, self._issued = np.zeros((3, self.completed.values.size), np.int64)
+        self._idle_from_us = np.zeros(self.completed.values.size)
+        self._posted: list[Ints] = []
+        self.unsent = blank_requests(0)
+        self.overwritten = blank_requests(0)
+        self.misdelivered = blank_requests(0)
+        self._next_service_us = np.inf
+
+    def queues(self, rank: int, peers: Ints | int, qp: Ints | int) -> Ints:
+        return np.asarray((rank * self._num_ranks + peers) * self.per_peer + qp)
+
+    def ends(self, queues: Ints) -> tuple[Ints, Ints, Ints]:
+        """The rank, peer and QP number of each queue."""
+        pairs = queues // self.per_peer
+        ranks = pairs // self._num_ranks
+        return ranks, pairs - ranks * self._num_ranks, queues - pairs * self.per_peer
+
+    def connected_to(self, queues: Ints) -> Ints:
+        ranks, peers, qps = self.ends(queues)
+        return peers if self._wiring is None else np.where(self.via_nic(ranks, peers), self._wiring[peers, qps], peers)
+
+    def via_nic(self, ranks: Ints | int, peers: Ints) -> Bools:
+        return np.ones(len(peers), bool) if self._mapped is None else self._mapped[ranks] != self._mapped[peers]
+
+    def post(self, requests: Ints) -> None:
+        self._posted.append(requests)
+        self._serve_at(self._around.env.now)
+
+    def ring(self, rank: int) -> None:
+        """Announces all that a rank has posted."""
+        self.rung.reshape(self._num_ranks, -1)[rank] = self.reserved[rank]
+        self._serve_at(self._around.env.now)
+
+    @property
+    def reserved(self) -> Ints:
+        """Slots handed out, as ranks x queues."""
+        if self._posted:
+            requests, self._posted = np.concatenate([self.unsent, *self._posted], axis=1), []
+            new = requests[:, self.unsent.shape[1] :]
+            new[INDEX] = self._reserved[new[QUEUE]] + sequence_numbers(new[QUEUE])
+            np.add.at(self._reserved, new[QUEUE], 1)
+            self.unsent = requests
+        return self._reserved.reshape(self._num_ranks, -1)
+
+    def _serve_at(self, time_us: float) -> None:
+        if time_us < self._next_service_us:
+            self._next_service_us = time_us
+            call_at(self._around.env, time_us, partial(self._serve, time_us), NICS)
+
+    def _serve(self, due_us: float) -> None:
+        """Sends what was rung on each queue that has nothing on the wire."""
+        if due_us != self._next_service_us:
+            return
+        self._next_service_us = np.inf
+        reserved, requests = self.reserved.ravel(), self.unsent
+        queues, index = requests[QUEUE], requests[INDEX]
+        ranks, peers, _ = self.ends(queues)
+        via_nic = self.via_nic(ranks, peers)
+        idle = self._idle_from_us[queues] <= self._around.env.now + EPSILON_US
+        rings = requests[RING] > 0
+        if self.checks_credit:
+            # A request is written, and can ring, only once its slot is free.
+            rings &= idle & (index < self._issued[queues] + self.depth)
+        # A ring announces the ringer's own slot and all before it, and none after.
+        np.maximum.at(self.rung, queues, (index + 1) * (rings | ~via_nic))
+
+        ready = idle & (index < self.rung[queues])
+        if not self.checks_credit and (lapped := ready & via_nic & (index + self.depth < reserved[queues])).any():
+            self.overwritten = np.hstack([self.overwritten, requests[:, lapped]])
+            requests[SERIAL, lapped], requests[FLAGS, lapped] = NO_TOKENS, NO_FLAGS
+        if ready.all():
+            self.unsent = blank_requests(0)
+        else:
+            self._serve_when_idle(self._idle_from_us[queues[~idle]])
+            self.unsent, requests = requests.compress(~ready, axis=1), requests.compress(ready, axis=1)
+            ranks, peers, via_nic = ranks[ready], peers[ready], via_nic[ready]
+        if requests.size:
+            self._issue(requests, ranks, peers, via_nic)
+
+    def _serve_when_idle(self, idle_from_us: Floats) -> None:
+        # Queues that fall idle close together are served together.
+        soonest_us = self._around.env.now + self._around.network.patience_us
+        self._serve_at(max(float(idle_from_us.min(initial=np.inf)), soonest_us))
+
+    def _issue(self, requests: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> None:
+        topology, queues = self._around.topology, requests[QUEUE]
+        np.add.at(self._issued, queues, 1)
+        self._idle_from_us[queues] = np.inf
+        if self._wiring is not None:
+            meant, peers = peers, self.connected_to(queues)
+            self.misdelivered = np.hstack([self.misdelivered, requests[:, peers != meant]])
+
+        pairs = (ranks * self._num_ranks + peers) * 2 + via_nic
+        order = stable_order(pairs)
+        starts, lengths = runs(pairs[order])
+        first = order[starts]
+        ranks, peers, via_nic = ranks[first], peers[first], via_nic[first]
+        if len(cut := np.flatnonzero(via_nic & ~topology.on_one_network(ranks, peers))):
+            raise InputError(f"rank {ranks[cut[0]]} sends to rank {peers[cut[0]]}, but no network joins them")
+        # Gets and puts to one peer in one instant share a flow, which goes the way of the first.
+        is_get = requests[IS_GET, first] > 0
+        sources, targets = np.where(is_get, peers, ranks), np.where(is_get, ranks, peers)
+        links = topology.routes(sources, targets, via_nic)
+        one_way_us = topology.links.latency_us[links].sum(axis=0)
+        batch = _Batch(requests, order, starts, lengths, targets, one_way_us * (1 + is_get), 2 * one_way_us)
+
+        size_bytes = np.add.reduceat(requests[SIZE, order], starts).astype(float)
+        if len(empty := np.flatnonzero(size_bytes == 0)):
+            self._deliver(batch, empty, np.full(len(empty), self._around.env.now))
+        if len(loaded := np.flatnonzero(size_bytes)):
+            limits = np.maximum.reduceat(requests[LIMIT, order], starts)
+            paths = Paths(np.vstack([links, limits]).take(loaded, axis=1))
+            self._around.network.send(
+                paths, size_bytes[loaded], lambda flows, sent_us: self._deliver(batch, loaded[flows], sent_us)
+            )
+
+    def _deliver(self, batch: _Batch, flows: Ints, sent_us: Floats) -> None:
+        lengths = batch.lengths[flows]
+        chosen = batch.order[ranges(batch.starts[flows], lengths)]
+        queues, serials, flag_numbers = (batch.requests[row].take(chosen) for row in (QUEUE, SERIAL, FLAGS))
+        landing_ranks = batch.landing_ranks[flows].repeat(lengths)
+        landing_us = (sent_us + batch.landing_delay_us[flows]).repeat(lengths)
+
+        if len(data := np.flatnonzero(serials != NO_TOKENS)):
+            self._around.ledger.land(serials[data], landing_ranks[data], landing_us[data])
+        for number in np.flatnonzero(np.bincount(flag_numbers + 1)[1:]):
+            flags, signals = self._around.flags[number], np.flatnonzero(flag_numbers == number)
+            words, amounts = (batch.requests[row].take(chosen[signals]) for row in (WORD, AMOUNT))
+            flags.add(landing_ranks[signals] * flags.num_words + words, amounts, landing_us[signals])
+        self.completed.add(queues, 1, (sent_us + batch.round_trip_us[flows]).repeat(lengths))
+        self._idle_from_us[queues] = sent_us.repeat(lengths)
+        if self.unsent.size:
+            self._serve_when_idle(sent_us)

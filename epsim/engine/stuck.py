@@ -1,0 +1,199 @@
+"""Explains a run in which nothing can move, from the wait-for graph: the cause first, then its victims.
+
+Each blocked wait either has a cause of its own, such as a request that was never rung, or leads to other
+ranks that are blocked too. Ranks from which no cause can be reached wait in a circle.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import networkx as nx
+import numpy as np
+
+from epsim.arrays import Bools, Ints
+from epsim.engine import queues
+from epsim.engine.actors import Blocked, CompletionWait, FlagWait, Rank, SmWait
+from epsim.engine.barriers import Meeting
+from epsim.engine.memory import Flags
+from epsim.engine.queues import QueuePairs
+from epsim.engine.world import World
+from epsim.result import Finding
+
+_LINES_SHOWN = 3
+_FIXES = {
+    "doorbell-not-rung": "Ring the doorbell with the last request on each QP. Waiting and flushing never ring.",
+    "qp-miswired": "Index the QP table in the order in which it was filled.",
+    "send-queue-overrun": "Deepen the send queue, or wait for a free slot before posting.",
+    "signal-erased": "Reset a flag only after its wait, and before any peer can write it again.",
+    "peer-never-signalled": "Make every rank take part in every call, even with no tokens.",
+    "collective-mismatch": "Make the same collective calls in the same order on every rank.",
+    "sms-exhausted": "Give the kernels that run together no more SMs than the GPU has.",
+    "circular-wait": "Break the circle: signal before waiting, or keep one order on every rank.",
+}
+
+
+@dataclass
+class _Cause:
+    lines: dict[str, None] = field(default_factory=dict)
+    """In order, and without repeats."""
+    waits: dict[int, tuple[Blocked, int]] = field(default_factory=dict)
+    """For each rank that it holds up directly: the wait, and the word or peer that is lacking."""
+
+
+class WaitForGraph:
+    def __init__(self, world: World, ranks: Sequence[Rank]) -> None:
+        self._world, self._ranks = world, ranks
+        self._is_blocked = np.array([bool(rank.blocked) for rank in ranks])
+        self._waits_on = np.zeros((len(ranks), len(ranks)), bool)
+        self._lacking: dict[int, tuple[Blocked, int]] = {}
+        self._causes: dict[str, _Cause] = {}
+        self._lost_signals: dict[Flags, list[tuple[str, QueuePairs, Ints]]] = {}
+        for blocked in (blocked for rank in ranks for blocked in rank.blocked):
+            self._follow(blocked)
+        self._find_circle()
+
+    def findings(self) -> list[Finding]:
+        return [self._finding(name, self._causes[name]) for name in _FIXES if name in self._causes]
+
+    def _blame(self, name: str, lines: Iterable[str], blocked: Blocked, lacking: int) -> None:
+        cause = self._causes.setdefault(name, _Cause())
+        cause.lines |= dict.fromkeys(lines)
+        cause.waits.setdefault(blocked.rank, (blocked, lacking))
+
+    def _follow(self, blocked: Blocked) -> None:
+        match blocked.on:
+            case FlagWait() as wait:
+                self._follow_flags(blocked, wait)
+            case CompletionWait(qps, words, at_least):
+                stuck = words[qps.completed.short_of(blocked.rank, words, at_least)]
+                # A rank's queues to itself tell the reader least.
+                stuck = stuck[np.argsort(stuck // qps.per_peer == blocked.rank, kind="stable")]
+                lines = _stranded(qps, qps.queues(blocked.rank, 0, stuck))
+                self._blame("doorbell-not-rung", lines, blocked, int(stuck[0]) // qps.per_peer)
+            case Meeting() as meeting:
+                self._follow_barrier(blocked, meeting)
+            case SmWait(kernel, num_sms):
+                free = self._world.sms[blocked.rank].level
+                line = f"rank {blocked.rank}: {kernel} needs {num_sms} SMs at once, and {free} are free"
+                self._blame("sms-exhausted", [line], blocked, blocked.rank)
+
+    def _follow_flags(self, blocked: Blocked, wait: FlagWait) -> None:
+        flags, rank = wait.flags, blocked.rank
+        words = np.arange(flags.num_words)[wait.words][flags.short_of(rank, wait.words, wait.at_least)]
+        self._lacking.setdefault(rank, (blocked, int(words[0])))
+        for name, qps, queue_of_word in self._signals_lost_to(flags):
+            if (lost := queue_of_word[rank, words] >= 0).any():
+                lines = _DESCRIBE[name](qps, np.unique(queue_of_word[rank, words[lost]]))
+                self._blame(name, lines, blocked, int(words[lost][0]))
+                words = words[~lost]
+        if (erased := flags.erased[rank, words]).any():
+            line = f"rank {rank} reset {flags.name} after {erased.sum()} of its signals had arrived, unread"
+            self._blame("signal-erased", [line], blocked, int(words[erased][0]))
+            words = words[~erased]
+        self._follow_peers(blocked, flags.writers(rank)[words], words, f"signalling {flags.name}")
+
+    def _signals_lost_to(self, flags: Flags) -> list[tuple[str, QueuePairs, Ints]]:
+        """For each way of losing a request, the queue that lost each word's signal, or -1."""
+        if flags not in self._lost_signals:
+            self._lost_signals[flags] = []
+            for qps in self._world.all_queue_pairs:
+                for name, requests in zip(_DESCRIBE, (qps.unsent, qps.misdelivered, qps.overwritten), strict=True):
+                    signals = requests[:, requests[queues.FLAGS] == flags.number]
+                    if signals.size:
+                        lost = np.full(flags.values.shape, -1)
+                        lost[qps.ends(signals[queues.QUEUE])[1], signals[queues.WORD]] = signals[queues.QUEUE]
+                        self._lost_signals[flags].append((name, qps, lost))
+        return self._lost_signals[flags]
+
+    def _follow_barrier(self, blocked: Blocked, meeting: Meeting) -> None:
+        own = meeting.arrivals[blocked.rank]
+        first, name = min(meeting.arrivals.items())
+        if odd := [rank for rank, other in sorted(meeting.arrivals.items()) if other != name]:
+            line = f"rank {first} is in {name} where rank {odd[0]} is in {meeting.arrivals[odd[0]]}"
+            self._blame("collective-mismatch", [line], blocked, odd[0])
+        elif len(absent := np.setdiff1d(meeting.ranks, list(meeting.arrivals))):
+            self._lacking.setdefault(blocked.rank, (blocked, int(absent[0])))
+            self._follow_peers(blocked, absent, absent, f"entering {own}")
+
+    def _follow_peers(self, blocked: Blocked, peers: Ints, lacking: Ints, duty: str) -> None:
+        # A peer that has gone on to a later call has left this one's duty undone, even if it is blocked there.
+        call = self._ranks[blocked.rank].call
+        gone = ~self._is_blocked[peers] | np.array([self._ranks[peer].call > call for peer in peers.tolist()], bool)
+        self._waits_on[blocked.rank, peers[~gone]] = True
+        if gone.any():
+            lines = (f"rank {peer} left {blocked.call} without {duty}" for peer in np.unique(peers[gone]))
+            self._blame("peer-never-signalled", lines, blocked, int(lacking[gone][0]))
+
+    def _held_up_by(self, ranks: Iterable[int]) -> Bools:
+        """Those ranks, and all that wait on them through any chain."""
+        held = np.zeros(len(self._ranks), bool)
+        newest = list(ranks)
+        while len(newest):
+            held[newest] = True
+            newest = np.flatnonzero(self._waits_on[:, newest].any(axis=1) & ~held).tolist()
+        return held
+
+    def _find_circle(self) -> None:
+        explained = self._held_up_by(rank for cause in self._causes.values() for rank in cause.waits)
+        if len(rest := np.flatnonzero(self._is_blocked & ~explained)):
+            others = self._waits_on & ~np.eye(len(self._ranks), dtype=bool)
+            edges = [(rank, int(others[rank].argmax()) if others[rank].any() else rank) for rank in rest.tolist()]
+            circle = [rank for rank, _ in nx.find_cycle(nx.DiGraph(edges))]
+            line = " waits on ".join(f"rank {rank}" for rank in [*circle, circle[0]])
+            for rank in circle:
+                self._blame("circular-wait", [line], *self._lacking[rank])
+
+    def _finding(self, name: str, cause: _Cause) -> Finding:
+        lines = list(cause.lines)[:_LINES_SHOWN]
+        if len(cause.lines) > len(lines):
+            lines.append(f"and {len(cause.lines) - len(lines)} more like these")
+        blocked, lacking = next(iter(cause.waits.values()))
+        behind = sorted(set(np.flatnonzero(self._held_up_by(cause.waits)).tolist()) - cause.waits.keys())
+        victims = f"Stuck on this in {blocked.call}: {name_ranks(sorted(cause.waits))}."
+        lines.append(victims + (f" Waiting on them in turn: {name_ranks(behind)}." if behind else ""))
+        signature = blocked.deadline.signature(blocked.rank, lacking) if blocked.deadline else ""
+        return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name])
+
+
+def overruns(world: World) -> list[Finding]:
+    """Requests that were overwritten in a run that finished all the same."""
+    for qps in world.all_queue_pairs:
+        if qps.overwritten.size:
+            lines = _overrun(qps, np.unique(qps.overwritten[queues.QUEUE])[:_LINES_SHOWN])
+            return [Finding(id="send-queue-overrun", message="\n".join(lines), fix=_FIXES["send-queue-overrun"])]
+    return []
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"{len(ranks)} ranks ({', '.join(map(str, ranks[:4]))}{', ...' if len(ranks) > 4 else ''})"
+
+
+def _names(qps: QueuePairs, chosen: Ints) -> list[str]:
+    return [f"rank {rank}, QP {qp} to rank {peer}" for rank, peer, qp in zip(*qps.ends(chosen), strict=True)]
+
+
+def _stranded(qps: QueuePairs, chosen: Ints) -> list[str]:
+    posted, rung = qps.reserved.ravel()[chosen].tolist(), qps.rung[chosen].tolist()
+    noun = "get" if qps.unsent[queues.IS_GET].all() else "request"
+    return [
+        f"{name}: {count} {noun}{'s' * (count != 1)} posted, doorbell rung up to {upto}, {count - upto} stranded"
+        for name, count, upto in zip(_names(qps, chosen), posted, rung, strict=True)
+    ]
+
+
+def _miswired(qps: QueuePairs, chosen: Ints) -> list[str]:
+    names, real_peers = _names(qps, chosen), qps.connected_to(chosen)
+    return [f"{name} is connected to rank {peer} instead" for name, peer in zip(names, real_peers, strict=True)]
+
+
+def _overrun(qps: QueuePairs, chosen: Ints) -> list[str]:
+    lost = [np.count_nonzero(qps.overwritten[queues.QUEUE] == queue) for queue in chosen]
+    return [
+        f"{name}: {count} requests were overwritten unsent in a queue of depth {qps.depth}"
+        for name, count in zip(_names(qps, chosen), lost, strict=True)
+    ]
+
+
+_DESCRIBE = {"doorbell-not-rung": _stranded, "qp-miswired": _miswired, "send-queue-overrun": _overrun}
