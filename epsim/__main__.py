@@ -1,0 +1,3 @@
+from epsim.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The `epsim` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from epsim.cli import build, listing, run
+from epsim.errors import InputError, UnavailableError
+
+app = typer.Typer(
+    help="Will expert-parallel dispatch and combine run on this cluster, how fast, and why do they hang?",
+    epilog="Exit status: 0 it works, 1 it does not, 2 bad input, 3 this machine lacks what was asked for.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run.run)
+app.command("list")(listing.list_all)
+app.command("build")(build.build)
+
+
+def main() -> None:
+    try:
+        app(prog_name="epsim")
+    except (InputError, UnavailableError) as error:
+        print(f"epsim: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 3)

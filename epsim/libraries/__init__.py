@@ -1,0 +1,19 @@
+"""One folder for each communication library. A folder whose `__init__` has `LIBRARY` is found by its name."""
+
+import pkgutil
+from importlib import import_module
+
+from epsim.errors import InputError, suggestion
+from epsim.libraries.library import AnyLibrary
+
+
+def names() -> list[str]:
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.ispkg)
+
+
+def find(name: str) -> AnyLibrary:
+    spelling = name.strip().lower().replace("_", "-")
+    if spelling not in names():
+        raise InputError(f"stack.library = {name!r}: not known. {suggestion(spelling, names())}")
+    library: AnyLibrary = import_module(f"{__name__}.{spelling.replace('-', '_')}").LIBRARY
+    return library

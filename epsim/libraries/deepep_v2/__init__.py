@@ -1,0 +1,20 @@
+"""DeepEP's second generation, `ElasticBuffer`, over NCCL's windows and GIN: 2.1.0 (dd758ca)."""
+
+from epsim.libraries.deepep_v2 import engram
+from epsim.libraries.deepep_v2.buffers import buffer_bytes
+from epsim.libraries.deepep_v2.defaults import complete
+from epsim.libraries.deepep_v2.rules import rules
+from epsim.libraries.deepep_v2.settings import Features, Options
+from epsim.libraries.library import Library
+
+LIBRARY = Library(
+    name="deepep-v2",
+    title="DeepEP V2, over NCCL",
+    versions=("2.1.0",),
+    options=Options,
+    features=Features,
+    complete=complete,
+    rules=rules,
+    buffer_bytes=buffer_bytes,
+    protocols={"engram": engram.protocol},
+)

@@ -1,0 +1,35 @@
+"""What epsim must know about a communication library."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from epsim.engine.world import Protocol, World
+from epsim.job import FeaturesT, Job, OptionsT
+from epsim.libraries.rules import Rule
+from epsim.topology.parts import Gpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Library(Generic[OptionsT, FeaturesT]):
+    name: str
+    title: str
+    versions: Sequence[str]
+    """The versions that were read, oldest first."""
+    default_version: Callable[[Gpu], str] | None = None
+    """Where the newest does not suit every GPU."""
+    options: type[OptionsT]
+    """The library's own arguments, by its own names."""
+    features: type[FeaturesT]
+    """Build switches and upstream fixes. A version selects these, and never an outcome."""
+    complete: Callable[[Job[OptionsT, FeaturesT]], Job[OptionsT, FeaturesT]]
+    """Fills in the options, features and data type that depend on the rest of the job."""
+    rules: Sequence[Rule[Job[OptionsT, FeaturesT]]]
+    """In the order in which the real library would trip over them."""
+    buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]
+    """GPU memory taken on each rank. Also asked of jobs that break rules."""
+    protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]
+    """By mode."""
+
+
+AnyLibrary = Library[Any, Any]

@@ -1,0 +1,12 @@
+"""Integer arithmetic for buffer layouts."""
+
+MIB = 2**20
+INT32_MAX = 2**31 - 1
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

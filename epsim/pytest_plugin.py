@@ -1,0 +1,91 @@
+"""Collects scenario files as tests: one item for each case and backend.
+
+Every pytest run in the environment loads this module, so it imports the rest of epsim only on finding a scenario.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from epsim.errors import InputError, UnavailableError
+
+_SCENARIO_TABLE = re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:')
+_SCENARIO_PARTNER = re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:')
+_EPSIM_WORD = re.compile(rb"\b(topology|ep|model|hidden)\b")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("epsim").addoption(
+        "--epsim-backend",
+        choices=("sim", "gpu", "both"),
+        default="both",
+        help="where scenarios run (default: both)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "sim: a scenario on the simulator")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and skips without one")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
+    if file_path.suffix in (".toml", ".json") and _looks_like_scenario(file_path):
+        return ScenarioFile.from_parent(parent, path=file_path)
+    return None
+
+
+def _looks_like_scenario(path: Path) -> bool:
+    """Not parsed, so that a scenario with a syntax error is an error and not passed over."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2**16).replace(b"\0", b"")
+    except OSError:
+        return False
+    return all(pattern.search(start) for pattern in (_SCENARIO_TABLE, _SCENARIO_PARTNER, _EPSIM_WORD))
+
+
+class ScenarioFile(pytest.File):
+    def collect(self) -> Iterator["ScenarioItem"]:
+        from epsim.runner import BACKENDS
+        from epsim.scenario import load
+
+        try:
+            cases = list(load(self.path).cases())
+        except InputError as error:
+            raise self.CollectError(str(error)) from None
+        chosen = self.config.getoption("epsim_backend")
+        for case in cases or [""]:
+            for backend in BACKENDS if chosen == "both" else [chosen]:
+                name = f"{case or self.path.stem}[{backend}]"
+                item = ScenarioItem.from_parent(self, name=name, case=case, backend=backend)
+                item.add_marker(backend)
+                yield item
+
+
+class ScenarioItem(pytest.Item):
+    """GPU items take turns, also across xdist workers, because the GPU backend holds a lock while it runs."""
+
+    def __init__(self, *, case: str, backend: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._case, self._backend = case, backend
+
+    def runtest(self) -> None:
+        from epsim.runner.suite import Suite
+        from epsim.scenario import load
+
+        suite = Suite(load(self.path), self._backend)
+        try:
+            misses = suite.unmet(self._case)
+        except UnavailableError as error:
+            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+        except InputError as error:
+            raise pytest.fail.Exception(f"{self.path}: {error}", pytrace=False) from None
+        if misses:
+            findings = [f"{found.id}: {found.message}\nfix: {found.fix}" for found in suite.result(self._case).findings]
+            pytest.fail("\n".join(misses + findings), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

@@ -1,0 +1,68 @@
+"""The scenario's library and versions."""
+
+from packaging.version import Version
+
+from epsim.errors import InputError
+from epsim.job import Software
+from epsim.libraries.library import AnyLibrary
+from epsim.result import Finding
+from epsim.scenario import Stack
+from epsim.topology.parts import Gpu
+
+DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
+NEWEST_READ = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
+
+# NCCL and NVSHMEM, from each release's wheel metadata. 2.8 pins no NVSHMEM, and 2.15's pins are reported.
+TORCH_PINS = {
+    "2.8": ("2.27.3", DEFAULT_NVSHMEM),
+    "2.9": ("2.27.5", "3.3.20"),
+    "2.10": ("2.27.5", "3.4.5"),
+    "2.11": ("2.28.9", "3.4.5"),
+    "2.12": ("2.29.7", "3.4.5"),
+    "2.13": ("2.29.7", "3.4.5"),
+    "2.14": ("2.30.7", "3.4.5"),
+    "2.15": ("2.30.7", "3.7.2"),
+}
+
+
+def choose_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Software, tuple[Finding, ...]]:
+    """The versions, and a warning for each that epsim has not read."""
+    nccl, nvshmem = _pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
+    default = library.default_version(gpu) if library.default_version else library.versions[-1]
+    version = Version(stack.version or default)
+    known = [read for read in map(Version, library.versions) if read <= version]
+    if not known:
+        raise InputError(f"stack.version = {stack.version!r}: {library.name} is modelled from {library.versions[0]} on")
+    warnings = [
+        _unread(name, stated, newest)
+        for name, newest in NEWEST_READ.items()
+        if (stated := getattr(stack, name)) and Version(stated) > Version(newest)
+    ]
+    if known[-1] != version:
+        warnings.append(_unread(library.name, str(version), str(known[-1])))
+    software = Software(
+        library=library.name,
+        version=known[-1],
+        nvshmem=Version(stack.nvshmem or nvshmem),
+        nccl=Version(stack.nccl or nccl),
+        env=stack.env,
+    )
+    return software, tuple(warnings)
+
+
+def _pins(torch: str) -> tuple[str, str]:
+    earlier = [pins for release, pins in TORCH_PINS.items() if Version(release).release <= Version(torch).release]
+    if not earlier:
+        raise InputError(
+            f"stack.torch = {torch!r}: pins are known from 2.8 on; give stack.nccl and stack.nvshmem instead"
+        )
+    return earlier[-1]
+
+
+def _unread(name: str, stated: str, nearest: str) -> Finding:
+    return Finding(
+        id="unknown-version",
+        severity="warning",
+        message=f"{name} {stated} is newer than the nearest version that epsim knows, and is taken to act as {nearest}",
+        fix="Check its release notes, and set stack.features for any fix that it has.",
+    )

@@ -1,0 +1,40 @@
+"""A scenario's cases, each run at most once and held to its `[expect]`."""
+
+from typing import Any
+
+from epsim.errors import InputError, suggestion
+from epsim.result import Result
+from epsim.runner import run
+from epsim.runner.expectations import unmet
+from epsim.scenario import Scenario
+from epsim.schema import blamed_on
+
+UNNAMED = ""
+"""The one case of a scenario that lists none."""
+
+
+class Suite:
+    def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None) -> None:
+        self.cases = scenario.cases() or {UNNAMED: scenario}
+        if only is not None and only not in self.cases:
+            raise InputError(f"there is no case {only!r}. {suggestion(only, scenario.cases())}")
+        self.title, self.chosen = scenario.title, list(self.cases) if only is None else [only]
+        self._backend = backend
+        self._results: dict[str, Result] = {}
+
+    def result(self, case: str) -> Result:
+        if case not in self._results:
+            with blamed_on(case and f"case {case!r}"):
+                self._results[case] = run(self.cases[case], self._backend)
+        return self._results[case]
+
+    def unmet(self, case: str) -> list[str]:
+        return unmet(self.cases[case].expect, self.result(case), self.result)
+
+    def as_json(self) -> dict[str, Any]:
+        documents = {
+            case: self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)} for case in self.chosen
+        }
+        if UNNAMED in documents:
+            return documents[UNNAMED]
+        return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}

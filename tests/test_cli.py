@@ -1,0 +1,74 @@
+import json
+import sys
+
+import pytest
+
+from epsim.cli import main
+from epsim.errors import UnavailableError
+
+QUESTION = ["run", "--topology", "h100-no-nic", "--model", "deepseek-v3", "--ep", "2"]
+
+
+@pytest.fixture
+def epsim(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["epsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_json_has_the_contracts_keys(epsim):
+    status, out, _ = epsim(*QUESTION, "--json")
+    result = json.loads(out)
+    assert (status, result["format"], result["outcome"], result["buffer_bytes"]) == (0, 1, "ok", 1908410496)
+    assert result["phases"]["combine"].keys() >= {"time_us", "kernel_us", "bottleneck"}
+
+
+def test_a_failing_scenario_exits_1_with_its_cause_and_fix(epsim):
+    status, out, _ = epsim(*QUESTION, "--set", "stack.nvshmem=3.10")
+    assert status == 1
+    assert out.index("qp-check-without-rdma") < out.index("num_rc_per_pe >=") < out.index("PR 695")
+
+
+def test_an_expected_hang_exits_0_and_an_unexpected_pass_exits_1(epsim):
+    status, out, _ = epsim("run", "doorbell/nccl_versions", "--json")
+    assert (status, [case["outcome"] for case in json.loads(out)["cases"]]) == (0, ["ok", "ok", "hang", "hang"])
+    status, out, _ = epsim("run", "nccl_versions", "--set", "stack.features.ring_last_get=true")
+    assert status == 1
+    assert "expected hang, got ok" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "workload.model is missing"),
+        (["run", "nothing.toml"], "neither a file nor"),
+        (["run", "nccl_versions", "--case", "nccl_2.32"], "Did you mean"),
+        ([*QUESTION, "--set", "stack.nccl"], "KEY=VALUE"),
+        ([*QUESTION, "--backend", "cuda"], "gpu, sim"),
+    ],
+)
+def test_bad_input_exits_2(epsim, arguments, message):
+    status, out, err = epsim(*arguments, "--json")
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_no_gpu_exits_3(epsim, monkeypatch):
+    def detect():
+        raise UnavailableError("no driver")
+
+    monkeypatch.setattr("epsim.gpu.detect", detect)
+    assert epsim(*QUESTION, "--backend", "gpu") == (3, "", "epsim: no driver\n")
+
+
+def test_a_title_stays_text(epsim, tmp_path):
+    (path := tmp_path / "a.toml").write_text('title = "[/bold] :smile: \\u001b[2J"')
+    assert epsim(*QUESTION, path)[1].startswith("[/bold] :smile:  [2J\n")
+
+
+def test_list_names_what_run_takes(epsim):
+    assert {"nvl72", "kimi-k2", "deepep-v2", "doorbell/ways_out"} <= set(epsim("list")[1].split())

@@ -1,0 +1,197 @@
+"""Times here are worked out by hand on `toy_world`: 1000 bytes/us, and 2 us from NIC to NIC."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from epsim.engine.ledger import Buffer
+from epsim.engine.network import Limit
+from epsim.engine.verbs import (
+    Barrier,
+    Compute,
+    Copy,
+    Deadline,
+    Flush,
+    Get,
+    Launch,
+    Put,
+    Reset,
+    Ring,
+    Signal,
+    Wait,
+)
+from epsim.engine.world import COARSE, EXACT
+from tests.helpers import ints, play, toy_world
+
+
+@pytest.fixture
+def world():
+    return toy_world(3)
+
+
+@pytest.fixture
+def qps(world):
+    return world.queue_pairs(per_peer=2, depth=4)
+
+
+@pytest.fixture
+def flag(world):
+    """One word, which the rank before writes."""
+    return world.flags("ready", writers=lambda rank: ints((rank - 1) % 3))
+
+
+def time_us(verdict):
+    assert verdict.outcome == "ok", verdict.findings
+    return pytest.approx(verdict.phases["call"].time_us)
+
+
+def cause(verdict):
+    return verdict.outcome, verdict.findings[0].id, verdict.findings[0].message
+
+
+def test_a_signal_arrives_after_the_data_on_its_qp(world, qps, flag):
+    verdict = play(world, [Put(qps, ints(1), 10_000), Signal(qps, ints(1), flag, 0)], [Wait(flag)])
+    assert time_us(verdict) == 10 + 2
+    assert verdict.phases["call"].bottleneck in ("nic0 out", "nic1 in")
+
+
+@pytest.mark.parametrize(("qp", "expected_us"), [(0, 10 + 2), (1, 1 + 2)])
+def test_a_later_signal_queues_only_on_its_own_qp(world, qps, flag, qp, expected_us):
+    sender = [Put(qps, ints(1), 10_000), Compute(1), Signal(qps, ints(1), flag, 0, qp=qp)]
+    assert time_us(play(world, sender, [Wait(flag)])) == expected_us
+
+
+def test_a_late_flow_takes_half_of_the_link(world, qps):
+    # Alone for 4 us; 6000 bytes each at half rate until 16; the last 4000 alone until 20; 4 for the round trip.
+    first, late = [Put(qps, ints(2), 10_000), Flush(qps)], [Compute(4), Put(qps, ints(2), 10_000), Flush(qps)]
+    assert time_us(play(world, first, late)) == 24
+
+
+def test_a_get_loads_the_way_back_and_takes_a_round_trip(world, qps):
+    verdict = play(world, [Get(qps, ints(1, 2), 5_000), Flush(qps)])
+    assert time_us(verdict) == 10 + 4
+    assert verdict.phases["call"].bottleneck == "nic0 in"
+
+
+def test_a_limit_slows_a_put(world, qps):
+    verdict = play(world, [Put(qps, ints(1), 1_000, limit=Limit("SMs", 0.1)), Flush(qps)])
+    assert time_us(verdict) == 10 + 4
+    assert verdict.phases["call"].bottleneck == "rank 0 SMs"
+
+
+def test_a_ring_covers_earlier_requests_and_no_later_ones(world, qps):
+    puts = Put(qps, ints(1, 1, 1), 8, ring=np.array([False, True, False]))
+    outcome, finding, message = cause(play(world, [puts, Flush(qps)]))
+    assert (outcome, finding) == ("hang", "doorbell-not-rung")
+    assert message.startswith("rank 0, QP 0 to rank 1: 3 requests posted, doorbell rung up to 2, 1 stranded")
+
+
+def test_nothing_moves_until_the_ring(world, qps):
+    assert time_us(play(world, [Put(qps, ints(1), 1_000, ring=False), Compute(50), Ring(qps), Flush(qps)])) == 55
+
+
+def test_a_ring_on_another_qp_does_not_help(world, qps):
+    verdict = play(world, [Put(qps, ints(1), 8, ring=False), Put(qps, ints(1), 8, qp=1), Flush(qps)])
+    assert verdict.outcome == "hang"
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(4, "ok"), (5, "hang")])
+def test_a_full_queue_with_nothing_rung_blocks_its_poster(world, qps, count, outcome):
+    puts = Put(qps, np.ones(count, int), 8, ring=np.arange(count) == count - 1)
+    assert play(world, [puts, Flush(qps)]).outcome == outcome
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(4, "ok"), (5, "corrupt")])
+def test_without_a_credit_check_a_full_queue_loses_requests(world, count, outcome):
+    qps, inbox = world.queue_pairs(depth=4, checks_credit=False), Buffer("inbox")
+    sender = [Put(qps, np.ones(count, int), 8, into=inbox, tokens=np.arange(count))]
+    verdict = play(world, sender, [Compute(9), Copy(0, 0, source=inbox)], destinations=[1] * count)
+    assert verdict.outcome == outcome
+    assert [finding.id for finding in verdict.findings] == ["send-queue-overrun", "wrong-tokens"] * (count > 4)
+
+
+@pytest.mark.parametrize(
+    ("peers", "tokens", "read_at_us", "message"),
+    [
+        ((1, 1), (0, 1), 3.9, "rank 1 read 0 of its 2 tokens"),
+        ((1,), (0,), 9, "rank 1 read 1 of its 2 tokens"),
+        ((1, 1, 1), (0, 1, 1), 9, "1 of them more than once"),
+        ((1, 1, 2), (0, 1, 1), 9, "read by the wrong rank"),
+    ],
+)
+def test_every_token_must_be_read_once_by_its_rank(world, qps, peers, tokens, read_at_us, message):
+    inbox = Buffer("inbox")
+    reader = [Compute(read_at_us), Copy(0, 0, source=inbox)]
+    sender = [Put(qps, ints(*peers), 1_000, into=inbox, tokens=ints(*tokens))]
+    verdict = play(world, sender, reader, reader, destinations=[1, 1])
+    assert verdict.outcome == "corrupt"
+    assert message in verdict.findings[0].message
+
+
+def test_the_cause_comes_before_its_victims(world, qps, flag):
+    unrung = [Signal(qps, ints(1), flag, 0, ring=False)]
+    relay = [Wait(flag), Signal(qps, ints(2), flag, 0)]
+    assert cause(play(world, unrung, relay, [Wait(flag)]))[2].splitlines() == [
+        "rank 0, QP 0 to rank 1: 1 request posted, doorbell rung up to 0, 1 stranded",
+        "Stuck on this in call: rank 1. Waiting on them in turn: rank 2.",
+    ]
+
+
+def test_a_rank_that_leaves_is_named(world, flag):
+    verdict = play(world, [], [Wait(flag, deadline=Deadline(1, lambda rank, word: f"{rank} lacks {word}"))])
+    assert cause(verdict)[:2] == ("timeout", "peer-never-signalled")
+    assert "rank 0 left call without signalling ready" in cause(verdict)[2]
+    assert verdict.findings[0].signature == "1 lacks 0"
+    assert verdict.phases["call"].time_us is None
+
+
+def test_a_circle_is_spelled_out(world, flag):
+    outcome, finding, message = cause(play(world, *[[Wait(flag)]] * 3))
+    assert (outcome, finding) == ("hang", "circular-wait")
+    assert message.startswith("rank 0 waits on rank 2 waits on rank 1 waits on rank 0")
+
+
+@pytest.mark.parametrize(("reset_at_us", "findings"), [(1, []), (3, ["signal-erased"])])
+def test_a_reset_erases_only_what_has_landed(world, qps, flag, reset_at_us, findings):
+    verdict = play(world, [Signal(qps, ints(1), flag, 0)], [Compute(reset_at_us), Reset(flag), Wait(flag)])
+    assert [finding.id for finding in verdict.findings] == findings
+
+
+@pytest.mark.parametrize(("late_s", "outcome"), [(0.9, "ok"), (1.1, "timeout")])
+def test_a_late_rank_trips_its_peers_deadline(world, qps, flag, late_s, outcome):
+    late = [Compute(late_s * 1e6), Signal(qps, ints(1), flag, 0)]
+    assert play(world, late, [Wait(flag, deadline=Deadline(1, lambda *_: ""))]).outcome == outcome
+
+
+def test_a_barrier_ends_one_latency_after_its_last_rank(world):
+    barrier = Barrier("entry", range(3), cost_us=0.5)
+    assert time_us(play(world, [barrier], [Compute(7), barrier], [barrier])) == 7 + 2 + 0.5
+
+
+def test_collectives_pair_by_position(world):
+    one, other = Barrier("one", range(2)), Barrier("other", range(2))
+    assert cause(play(world, [one, other], [other, one]))[:2] == ("hang", "collective-mismatch")
+
+
+@pytest.mark.parametrize(("num_sms", "outcome"), [(31, "ok"), (32, "hang")])
+def test_a_waiting_kernel_keeps_its_sms(world, qps, num_sms, outcome):
+    # 1 + 100 + 31 is all of an H100's 132.
+    own = world.flags("own", writers=ints(0))
+    waiter = Launch("waiter", [iter([Wait(own)])], num_sms=100)
+    helper = Launch("helper", [iter([Signal(qps, ints(0), own, 0)])], num_sms=num_sms)
+    assert play(world, [Launch("host", [iter([waiter]), iter([helper])], num_sms=1)]).outcome == outcome
+
+
+@given(st.integers(0, 1000))
+def test_coarse_steps_stay_near_exact_sharing(seed):
+    def all_to_all(resolution):
+        rng, world = np.random.default_rng(seed), toy_world(6, resolution=resolution)
+        qps = world.queue_pairs()
+        programs = [
+            [Compute(rng.uniform(0, 30)), Put(qps, np.arange(6), rng.integers(1, 40_000, 6)), Flush(qps)]
+            for _ in range(6)
+        ]
+        return play(world, *programs).phases["call"].time_us
+
+    assert all_to_all(COARSE) == pytest.approx(all_to_all(EXACT), rel=0.03)

@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import pytest
+
+SCENARIO = """
+[cluster]
+topology = "h100-no-nic"
+nodes = 2
+[workload]
+model = "deepseek-v3"
+ep = 16
+[[case]]
+name = "right"
+expect = { outcome = "abort", finding = "peer-needs-rdma" }
+[[case]]
+name = "other_reason"
+expect = { outcome = "abort", finding = "topk-too-large" }
+"""
+
+
+@pytest.fixture
+def collect(pytester):
+    # In this process numpy is loaded already, and pytester would unload it.
+    return lambda *arguments: pytester.runpytest_subprocess("-p", "no:cacheprovider", *arguments)
+
+
+def test_a_case_and_backend_is_an_item_and_foreign_files_are_left_alone(pytester, collect):
+    pytester.makefile(".toml", mine=SCENARIO, pyproject="[project]\nname = 'x'", bench="[workload]\nmodel = 1")
+    pytester.makefile(".json", config='{"hidden_size": 1}')
+    outcome = collect("-rs")
+    outcome.assert_outcomes(passed=1, failed=1, skipped=2)
+    outcome.stdout.fnmatch_lines(["*expected the finding topk-too-large, got peer-needs-rdma*", "SKIPPED*mine.toml*"])
+
+
+def test_a_mistyped_scenario_is_an_error(pytester, collect):
+    pytester.makefile(".toml", mine=SCENARIO.replace("nodes = 2", "nodes = "))
+    collect().assert_outcomes(errors=1)
+
+
+def test_loading_the_plugin_imports_nothing_heavy():
+    code = "import sys, epsim.pytest_plugin; sys.exit(bool({'numpy', 'pydantic', 'networkx'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
