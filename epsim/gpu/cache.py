@@ -24,9 +24,7 @@ def build(arch: str) -> list[Path]:
     """
     number = re.fullmatch(r"sm_([0-9]{2,3})", arch)
     if not number or int(number[1]) < OLDEST_ARCH:
-        raise InputError(
-            f"arch is {arch!r}, but must be sm_{OLDEST_ARCH} or later, such as sm_90 for Hopper."
-        )
+        raise InputError(f"arch is {arch!r}, but must be sm_{OLDEST_ARCH} or later, such as sm_90 for Hopper.")
     nvshmem = find_nvshmem()
     nvcc = find_nvcc(nvshmem.cuda_major)
     flags = _flags(arch, nvcc, nvshmem)
@@ -37,9 +35,7 @@ def build(arch: str) -> list[Path]:
 
     known = [name for name in nvcc.architectures() if int(name.removeprefix("sm_")) >= OLDEST_ARCH]
     if arch not in known:
-        raise InputError(
-            f"arch is {arch!r}, which nvcc {nvcc.version} does not know. {suggestion(arch, known)}"
-        )
+        raise InputError(f"arch is {arch!r}, which nvcc {nvcc.version} does not know. {suggestion(arch, known)}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
@@ -63,6 +59,7 @@ def _flags(arch: str, nvcc: Nvcc, nvshmem: Nvshmem) -> list[str]:
     return [
         *("-std=c++17", "-O3", "-lineinfo", "-shared", "-rdc=true"),
         f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}",
+        "-maxrregcount=64",  # All that a block of 1024 threads has, so the transport's functions must fit too.
         # torch carries its own copy of NVSHMEM's device library, whose symbols must not replace ours.
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xlinker=--exclude-libs=ALL,--no-undefined",

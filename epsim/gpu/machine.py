@@ -135,13 +135,10 @@ def _are_nvlink_peers(uuids: Sequence[str]) -> bool:
         try:
             gpus = [pynvml.nvmlDeviceGetHandleByUUID(name) for name in uuids]
             return all(
-                pynvml.nvmlDeviceGetP2PStatus(a, b, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-                == pynvml.NVML_P2P_STATUS_OK
+                pynvml.nvmlDeviceGetP2PStatus(a, b, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
                 for a, b in itertools.combinations(gpus, 2)
             )
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        raise UnavailableError(
-            f"NVML cannot tell how the GPUs are linked: {error}. Check nvidia-smi."
-        ) from error
+        raise UnavailableError(f"NVML cannot tell how the GPUs are linked: {error}. Check nvidia-smi.") from error

@@ -21,13 +21,13 @@ def verdict(trial: Trial, machine: Machine, reports: Sequence[Report], failure: 
     if outcome == "ok":
         phases = {name: _phase([report.times[name] for report in reports]) for name in _PHASES}
         notes.append(
-            f"epsim's own kernels over NVSHMEM {machine.nvshmem}, on {reports[0].num_sms} SMs a rank; "
-            f"median of {trial.num_repeats} calls."
+            f"epsim's own kernels over NVSHMEM {machine.nvshmem}, on {reports[0].num_sms} SMs a rank, "
+            f"median of {trial.num_repeats} calls"
         )
         dispatch_us, combine_us = (
             np.median(np.max([report.times[name].send_us for report in reports], axis=0)) for name in _PHASES
         )
-        notes.append(f"Sending took {dispatch_us:.1f} us of dispatch and {combine_us:.1f} us of combine.")
+        notes.append(f"sending took {dispatch_us:.1f} us of dispatch and {combine_us:.1f} us of combine")
     return Result(
         outcome=outcome,
         phases=phases,
@@ -86,9 +86,7 @@ def _failed(failure: Failure) -> Finding:
         )
     else:
         name, what = "gpu-rank-failed", f"exited with status {failure.status}"
-    output = (
-        "\n".join(("Its last lines:", *failure.last_lines)) if failure.last_lines else "It printed nothing."
-    )
+    output = "\n".join(("Its last lines:", *failure.last_lines)) if failure.last_lines else "It printed nothing."
     return Finding(
         id=name,
         message=f"Rank {failure.rank} {what}. {output}",
@@ -105,8 +103,8 @@ def _phase(ranks: Sequence[Times]) -> Phase:
 
 def _sharing(machine: Machine, ep: int) -> str:
     if machine.ranks_per_gpu(ep) == 1:
-        return f"Measured on {ep} x {machine.gpu_name}, a GPU to each rank."
+        return f"on {ep} x {machine.gpu_name}, a GPU to each rank"
     return (
-        f"Measured on {machine.num_gpus} x {machine.gpu_name}, shared by {ep} ranks under MPS. "
-        "Ranks on one GPU talk through its memory, not over a link."
+        f"on {machine.num_gpus} x {machine.gpu_name}, shared by {ep} ranks under MPS, "
+        "so ranks on one GPU talk through its memory and not over a link"
     )

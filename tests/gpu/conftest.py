@@ -9,10 +9,6 @@ from epsim.errors import UnavailableError
 from epsim.gpu import Machine, detect
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a real GPU, and skips without one")
-
-
 @pytest.fixture
 def machine():
     try:

@@ -156,9 +156,7 @@ def test_a_rank_can_say_what_the_machine_lacks(rank, h100, assert_nothing_is_lef
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
-def test_a_signal_to_the_caller_leaves_nothing(
-    rank, h100, tmp_path, eventually, assert_nothing_is_left, number
-):
+def test_a_signal_to_the_caller_leaves_nothing(rank, h100, tmp_path, eventually, assert_nothing_is_left, number):
     command = rank(f"pathlib.Path({str(tmp_path)!r}, f'started{{rank}}').touch(); sys.stdin.read()")
     caller = f"""
         import signal

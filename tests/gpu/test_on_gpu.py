@@ -1,5 +1,6 @@
 """The kernels themselves. A result is "ok" only if every rank's outputs matched the torch reference."""
 
+import shutil
 import signal
 import subprocess
 import textwrap
@@ -7,7 +8,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from epsim.gpu.backend import measure
+from epsim.gpu.backend import RANK_COMMAND, measure
 from epsim.gpu.shape import Shape
 from epsim.gpu.trial import Trial
 
@@ -23,9 +24,7 @@ def trial(ep, *, tokens=16, hidden=512, experts=24, topk=4, use_fp8=True, edit=n
 
 def failures(trials, machine):
     results = measure(list(trials.values()), machine)
-    return {
-        name: result.findings for name, result in zip(trials, results, strict=True) if result.outcome != "ok"
-    }
+    return {name: result.findings for name, result in zip(trials, results, strict=True) if result.outcome != "ok"}
 
 
 @pytest.fixture
@@ -67,6 +66,20 @@ def test_outputs_match_the_reference(machine, ep):
         "put and signal, bf16": trial(ep, use_fp8=False, map_peers=False),
     }
     assert failures(trials, machine) == {}
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_finds_nothing(machine, tmp_path):
+    trials = [
+        trial(2, tokens=37, hidden=2944, topk=11, edit=lambda routes: np.where(routes % 3, routes, -1)),
+        trial(2, tokens=37, hidden=2888, use_fp8=False, map_peers=False),
+    ]
+    # NVSHMEM probes the driver with calls that it expects to fail.
+    options = ["--report-api-errors", "no", "--kernel-name", "kns=epsim", "--log-file", f"{tmp_path}/%p.log"]
+    results = measure(trials, machine, command=["compute-sanitizer", *options, *RANK_COMMAND])
+    assert [result.outcome for result in results] == ["ok", "ok"]
+    summaries = [log.read_text().splitlines()[-1].strip("= ") for log in tmp_path.glob("*.log")]
+    assert summaries == ["ERROR SUMMARY: 0 errors"] * 2
 
 
 def test_wrong_outputs_are_corrupt(machine, faulty_rank):

@@ -51,9 +51,7 @@ class _Exchange:
     def check(self, inputs: list[Inputs]) -> Inputs:
         """Dispatches, applies the experts and combines, noting wrong outputs. Returns this rank's inputs."""
         group, packed, own = self.group, self.packed, inputs[self.group.rank]
-        reference.poison(
-            packed.x, packed.scales, packed.src_idx, packed.offsets, self.expert_x, self.combined
-        )
+        reference.poison(packed.x, packed.scales, packed.src_idx, packed.offsets, self.expert_x, self.combined)
 
         group.meet()  # So that a deadline measures the exchange, and not a peer's reference.
         self.buffer.dispatch(own.x, own.topk_idx, out=packed)

@@ -33,10 +33,8 @@ class Group:
         self.num_ranks = num_ranks
         self.device = torch.device("cuda", plan.gpus_of_ranks[rank])
         torch.cuda.set_device(self.device)
-        # Under MPS the driver reports this client's share.
-        self.num_sms: int = min(
-            plan.max_sms, torch.cuda.get_device_properties(self.device).multi_processor_count
-        )
+        # A site's own MPS daemon may give this process fewer SMs than the GPU has.
+        self.num_sms: int = min(plan.max_sms, torch.cuda.get_device_properties(self.device).multi_processor_count)
         self._store = store
         self._meetings = itertools.count()
         self._epochs = itertools.count(1)
@@ -67,9 +65,7 @@ class Group:
         yield abi.World(
             buffer=peers[self.rank],
             peer_buffers=peer_buffers.data_ptr(),
-            watchdog=abi.Watchdog(
-                self._stall.data_ptr(), self._cancelled.data_ptr(), round(deadline_s * 1e9)
-            ),
+            watchdog=abi.Watchdog(self._stall.data_ptr(), self._cancelled.data_ptr(), round(deadline_s * 1e9)),
             rank=self.rank,
             num_ranks=self.num_ranks,
             num_sms=self.num_sms,
@@ -81,9 +77,7 @@ class Group:
     def launch(self, name: str, args: ctypes.Structure) -> None:
         self._library.launch(name, args, torch.cuda.current_stream().cuda_stream)
 
-    def barrier(
-        self, world: abi.World, *, hold_s: float = 0.0, released_ns: torch.Tensor | None = None
-    ) -> None:
+    def barrier(self, world: abi.World, *, hold_s: float = 0.0, released_ns: torch.Tensor | None = None) -> None:
         """On the stream. It uses the first words of the buffer."""
         stamp = None if released_ns is None else released_ns.data_ptr()
         args = abi.BarrierArgs(world, world.buffer, next(self._epochs), round(hold_s * 1e9), stamp)
@@ -93,9 +87,7 @@ class Group:
         """Waits for this rank's kernels. Raises `StalledError` if one gave up."""
         phase, expert, src_rank, seen = self._stall.tolist()
         if phase:
-            raise StalledError(
-                Stall(phase=abi.STALL_PHASES[phase], expert=expert, src_rank=src_rank, seen=seen)
-            )
+            raise StalledError(Stall(phase=abi.STALL_PHASES[phase], expert=expert, src_rank=src_rank, seen=seen))
 
     def meet(self) -> None:
         """Waits on the host until every rank is here with an idle GPU."""

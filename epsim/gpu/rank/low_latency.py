@@ -80,9 +80,7 @@ class LowLatencyBuffer:
         )
         self._group.launch("low_latency_combine", args)
 
-    def _next_call(
-        self, topk_idx: torch.Tensor, slot_bytes: int, stamps: torch.Tensor | None
-    ) -> abi.LowLatencyCall:
+    def _next_call(self, topk_idx: torch.Tensor, slot_bytes: int, stamps: torch.Tensor | None) -> abi.LowLatencyCall:
         current, other = self._sets
         self._sets.reverse()
         base = self._world.buffer
