@@ -53,9 +53,7 @@ def print_rows(shape: Shape, result: Result, machine: Machine, copy_rate: float)
         rank_bytes = shape.max_tokens * (shape.token_bytes + 3 * shape.topk * message_bytes)
         share = machine.ranks_per_gpu(shape.ep) * rank_bytes / phase.time_us / copy_rate
         p10, p90 = phase.range_us
-        print(
-            f"{label} {name:8} {phase.time_us:8.1f} {p10:8.1f} {p90:8.1f} {phase.kernel_us:9.1f} {share:9.0%}"
-        )
+        print(f"{label} {name:8} {phase.time_us:8.1f} {p10:8.1f} {p90:8.1f} {phase.kernel_us:9.1f} {share:9.0%}")
 
 
 def main() -> int:
