@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epsim.engine.ledger import Buffer
+from epsim.engine.ledger import Buffer, Cargo
 from epsim.engine.network import Limit
 from epsim.engine.verbs import (
     Barrier,
@@ -105,7 +105,7 @@ def test_a_full_queue_with_nothing_rung_blocks_its_poster(world, qps, count, out
 @pytest.mark.parametrize(("count", "outcome"), [(4, "ok"), (5, "corrupt")])
 def test_without_a_credit_check_a_full_queue_loses_requests(world, count, outcome):
     qps, inbox = world.queue_pairs(depth=4, checks_credit=False), Buffer("inbox")
-    sender = [Put(qps, np.ones(count, int), 8, into=inbox, tokens=np.arange(count))]
+    sender = [Put(qps, np.ones(count, int), 8, cargo=Cargo(inbox, np.arange(count)))]
     verdict = play(world, sender, [Compute(9), Copy(0, 0, source=inbox)], destinations=[1] * count)
     assert verdict.outcome == outcome
     assert [finding.id for finding in verdict.findings] == ["send-queue-overrun", "wrong-tokens"] * (count > 4)
@@ -123,7 +123,7 @@ def test_without_a_credit_check_a_full_queue_loses_requests(world, count, outcom
 def test_every_token_must_be_read_once_by_its_rank(world, qps, peers, tokens, read_at_us, message):
     inbox = Buffer("inbox")
     reader = [Compute(read_at_us), Copy(0, 0, source=inbox)]
-    sender = [Put(qps, ints(*peers), 1_000, into=inbox, tokens=ints(*tokens))]
+    sender = [Put(qps, ints(*peers), 1_000, cargo=Cargo(inbox, ints(*tokens)))]
     verdict = play(world, sender, reader, reader, destinations=[1, 1])
     assert verdict.outcome == "corrupt"
     assert message in verdict.findings[0].message

@@ -12,6 +12,7 @@ from epsim.engine.barriers import Meeting
 from epsim.engine.clock import call_at
 from epsim.engine.memory import Flags
 from epsim.engine.queues import QueuePairs
+from epsim.engine.streams import OpenStream
 from epsim.engine.verbs import Deadline, Program
 from epsim.engine.world import World
 from epsim.fabric.sharing import NO_LINK, Paths
@@ -39,7 +40,7 @@ class SmWait:
     num_sms: int
 
 
-Awaited = FlagWait | CompletionWait | Meeting | SmWait
+Awaited = FlagWait | CompletionWait | Meeting | OpenStream | SmWait
 
 
 @dataclass(slots=True, eq=False)
@@ -89,9 +90,14 @@ class Rank:
                     yield world.env.timeout(time_us)
                 case verbs.Launch() as verb:
                     yield from self._launch(verb)
-                case verbs.Barrier(name, ranks, cost_us=cost_us, deadline=deadline):
-                    meeting = world.barriers.enter(rank, ranks, name, cost_us)
+                case verbs.Barrier(name, ranks, cost_us=cost_us, peer_atomics=atomics, deadline=deadline):
+                    meeting = world.barriers.enter(rank, ranks, name, cost_us, peer_atomics=atomics)
                     yield from self._block(meeting.passed, meeting, deadline)
+                case verbs.Stream(pipeline, deadline):
+                    meeting = world.barriers.enter(rank, range(world.topology.num_ranks), pipeline.name, None)
+                    yield from self._block(meeting.passed, meeting, deadline)
+                    flowing = world.streams.open(pipeline, meeting, self.call)
+                    yield from self._block(flowing.passed[rank], flowing, deadline)
                 case verbs.Reset(flags):
                     flags.reset(rank)
                 case verbs.Ring(qps):
@@ -124,9 +130,9 @@ class Rank:
             requests[queues.AMOUNT] = verb.add
         elif isinstance(verb, verbs.Transfer):
             requests[queues.SIZE], requests[queues.IS_GET] = verb.size_bytes, isinstance(verb, verbs.Get)
-            requests[queues.LIMIT] = self.world.network.link_for(self.rank, verb.limit)
-            if verb.into is not None and verb.tokens is not None:
-                requests[queues.SERIAL] = self.world.ledger.write(self.call, verb.into, verb.tokens, verb.counts)
+            requests[queues.LIMIT] = self.world.network.limit_link(self.rank, verb.limit)
+            if verb.cargo:
+                requests[queues.SERIAL] = self.world.ledger.write(self.call, verb.cargo, len(verb.peers))
         verb.qps.post(requests)
         if verb.qps.checks_credit:
             yield from self._drain(verb.qps, verb.qps.depth, None)
@@ -145,7 +151,7 @@ class Rank:
         env, network, topology = self.world.env, self.world.network, self.world.topology
         if verb.source is not None:
             verb.source.reads.append((self.rank, env.now, self.call))
-        hbm, limit = topology.hbm[self.rank], network.link_for(self.rank, verb.limit)
+        hbm, limit = topology.hbm[self.rank], network.limit_link(self.rank, verb.limit)
         hbm_bytes = (verb.read_bytes + verb.written_bytes) / 2
         if topology.ranks_per_gpu == 1 or not hbm_bytes:
             return env.timeout(

@@ -16,6 +16,8 @@ class Meeting:
     passed: simpy.Event
     arrivals: dict[int, str] = field(default_factory=dict)
     """The name of the barrier that each rank came to."""
+    lost_update: tuple[int, int] | None = None
+    """Two ranks between which an atomic was not atomic."""
 
 
 class Barriers:
@@ -24,8 +26,10 @@ class Barriers:
         self._entered = Counter[tuple[range, int]]()
         self._meetings: dict[tuple[range, int], Meeting] = {}
 
-    def enter(self, rank: int, ranks: range, name: str, cost_us: float) -> Meeting:
-        """All leave `cost_us` after the last one's signal could reach the farthest."""
+    def enter(
+        self, rank: int, ranks: range, name: str, cost_us: float | None, *, peer_atomics: bool = False
+    ) -> Meeting:
+        """All leave `cost_us` after the last one's signal could reach the farthest; with None, at once."""
         key = ranks, self._entered[ranks, rank]
         self._entered[ranks, rank] += 1
         if key not in self._meetings:
@@ -34,6 +38,10 @@ class Barriers:
         meeting.arrivals[rank] = name
         if len(meeting.arrivals) == len(ranks) and len(set(meeting.arrivals.values())) == 1:
             del self._meetings[key]
-            latency_us = self._topology.farthest_us(rank, np.array(ranks))
-            call_at(self._env, self._env.now + latency_us + cost_us, meeting.passed.succeed)
+            members, domain = np.array(ranks), self._topology.nvlink_domain
+            if peer_atomics and len(over_pcie := members[domain[members] != domain[ranks[0]]]):
+                meeting.lost_update = ranks[0], int(over_pcie[0])
+            else:
+                delay_us = 0.0 if cost_us is None else self._topology.farthest_us(rank, members) + cost_us
+                call_at(self._env, self._env.now + delay_us, meeting.passed.succeed)
         return meeting

@@ -9,6 +9,7 @@ from epsim.engine.clock import EPSILON_US
 from epsim.result import Finding
 
 NO_TOKENS = -1
+_UNREAD, _OTHER_CALL = -2, -3
 
 
 @dataclass(eq=False)
@@ -20,13 +21,15 @@ class Buffer:
     """Rank, time and call."""
 
 
-@dataclass(slots=True)
-class _Writes:
-    """The messages of one call into one buffer."""
+@dataclass(frozen=True, slots=True)
+class Cargo:
+    """The tokens that some messages carry, and where they go."""
 
-    serials: list[Ints] = field(default_factory=list)
-    tokens: list[Ints] = field(default_factory=list)
-    counts: list[Ints] = field(default_factory=list)
+    buffer: Buffer
+    tokens: Ints
+    """Their ids."""
+    carriers: Ints | None = None
+    """The message that carries each token, where it is not one a message."""
 
 
 class Ledger:
@@ -34,25 +37,20 @@ class Ledger:
 
     def __init__(self, num_ranks: int) -> None:
         self._num_ranks, self._num_messages = num_ranks, 0
-        self._writes: dict[tuple[int, Buffer], _Writes] = {}
+        self._writes: dict[tuple[int, Buffer], list[tuple[int, Cargo]]] = {}
         self._landings: list[tuple[Ints, Ints, Floats]] = []
 
-    def write(self, call: int, buffer: Buffer, tokens: Ints, counts: Ints | None) -> Ints:
-        """Serial numbers for messages that carry `counts` of the `tokens` each, or one."""
-        counts = np.ones(len(tokens), np.int64) if counts is None else counts
-        serials = np.arange(self._num_messages, self._num_messages + len(counts))
-        self._num_messages += len(counts)
-        writes = self._writes.setdefault((call, buffer), _Writes())
-        writes.serials.append(serials)
-        writes.tokens.append(tokens)
-        writes.counts.append(counts)
-        return serials
+    def write(self, call: int, cargo: Cargo, num_messages: int) -> Ints:
+        """The messages' serial numbers."""
+        first, self._num_messages = self._num_messages, self._num_messages + num_messages
+        self._writes.setdefault((call, cargo.buffer), []).append((first, cargo))
+        return np.arange(first, self._num_messages)
 
     def land(self, serials: Ints, ranks: Ints, times_us: Floats) -> None:
         self._landings.append((serials, ranks, times_us))
 
     def audit(self, calls: list[tuple[str, Ints]]) -> list[Finding]:
-        """`calls` gives each call's name, and the rank that must read each token id (-1 for an unused id)."""
+        """`calls` gives each call's name, and the rank that must read each token id."""
         landed_on, landed_us = np.zeros(self._num_messages, np.int64), np.full(self._num_messages, np.inf)
         for serials, ranks, times_us in self._landings:
             landed_on[serials], landed_us[serials] = ranks, times_us
@@ -62,12 +60,13 @@ class Ledger:
             for (writer, buffer), writes in self._writes.items():
                 if writer != call:
                     continue
-                serials, tokens, counts = map(np.concatenate, (writes.serials, writes.tokens, writes.counts))
-                reading_call = self._reading_calls(buffer, landed_on[serials], landed_us[serials])
-                reader = np.repeat(np.where(reading_call == call, landed_on[serials], -2), counts)
-                right = reader == destinations[tokens]
-                copies += np.bincount(tokens[right], minlength=len(copies))
-                strays += int(counts[reading_call >= 0].sum() - np.count_nonzero(right))
+                reading_calls = self._reading_calls(buffer, landed_on, landed_us)
+                readers = np.where(reading_calls == call, landed_on, np.where(reading_calls < 0, _UNREAD, _OTHER_CALL))
+                tokens = np.concatenate([cargo.tokens for _, cargo in writes])
+                reader = np.concatenate([_of_each_token(readers[first:], cargo) for first, cargo in writes])
+                if not (right := reader == destinations[tokens]).all():
+                    tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))
+                copies += np.bincount(tokens, minlength=len(copies))
             if finding := _wrong_tokens(name, destinations, copies, strays):
                 findings.append(finding)
         return findings
@@ -88,8 +87,12 @@ class Ledger:
         return calls
 
 
+def _of_each_token(of_each_message: Ints, cargo: Cargo) -> Ints:
+    return of_each_message[: len(cargo.tokens)] if cargo.carriers is None else of_each_message[cargo.carriers]
+
+
 def _wrong_tokens(call: str, destinations: Ints, copies: Ints, strays: int) -> Finding | None:
-    wrong = np.flatnonzero(copies != (destinations >= 0))
+    wrong = np.flatnonzero(copies != 1)
     if not len(wrong) and not strays:
         return None
     lines = []

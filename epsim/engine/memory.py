@@ -16,6 +16,8 @@ class _Waiter:
     words: Ints | slice
     at_least: Ints | int
     event: simpy.Event
+    lacks: tuple[int, int] = (0, 0)
+    """One word that was short when all were last checked, and its target. Until it is reached, the rest can wait."""
 
 
 class Counters:
@@ -38,7 +40,10 @@ class Counters:
         if self._waiters:
             for rank in np.flatnonzero(np.bincount(addresses // self.num_words)).tolist():
                 for waiter in self._waiters.pop(rank, ()):
-                    self._check(waiter)
+                    if self.values.item(rank, waiter.lacks[0]) < waiter.lacks[1]:
+                        self._waiters.setdefault(rank, []).append(waiter)
+                    else:
+                        self._check(waiter)
 
     def wait(self, rank: int, words: Ints | slice, at_least: Ints | int) -> simpy.Event:
         waiter = _Waiter(rank, words, at_least, self._env.event())
@@ -49,7 +54,10 @@ class Counters:
         return self.values[rank, words] < at_least
 
     def _check(self, waiter: _Waiter) -> None:
-        if np.count_nonzero(self.short_of(waiter.rank, waiter.words, waiter.at_least)):
+        short = self.short_of(waiter.rank, waiter.words, waiter.at_least)
+        if short.size and short[first := int(short.argmax())]:
+            word = first if isinstance(waiter.words, slice) else int(waiter.words[first])
+            waiter.lacks = word, waiter.at_least[first] if isinstance(waiter.at_least, np.ndarray) else waiter.at_least
             self._waiters.setdefault(waiter.rank, []).append(waiter)
         elif (ready_us := self._changed_us[waiter.rank, waiter.words].max(initial=0)) > self._env.now + EPSILON_US:
             # Checked again then, since a reset may come first.
@@ -76,11 +84,11 @@ class Flags(Counters):
         self.erased = np.zeros(self.values.shape, bool)
         """Words that a reset cleared before anyone had waited for them."""
         self._awaited = np.zeros(num_ranks, bool)
-        self._on_the_way: list[tuple[Ints, Ints | int, Floats]] = []
+        self._on_the_way: list[tuple[float, Ints, Ints | int, Floats]] = []
 
     def add(self, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
-        self._on_the_way = [write for write in self._on_the_way if write[2].max() > self._env.now]
-        self._on_the_way.append((addresses, amounts, times_us))
+        self._forget_landed()
+        self._on_the_way.append((float(times_us.max()), addresses, amounts, times_us))
         super().add(addresses, amounts, times_us)
 
     def mark_seen(self, rank: int) -> None:
@@ -89,8 +97,12 @@ class Flags(Counters):
     def reset(self, rank: int) -> None:
         """Zeroes a rank's words. An addition that is still on its way lands afterwards."""
         later = np.zeros(self.num_words, np.int64)
-        for addresses, amounts, times_us in self._on_the_way:
+        self._forget_landed()
+        for _, addresses, amounts, times_us in self._on_the_way:
             own = (addresses // self.num_words == rank) & (times_us > self._env.now + EPSILON_US)
             np.add.at(later, addresses[own] % self.num_words, np.broadcast_to(amounts, own.shape)[own])
         self.erased[rank] = (self.values[rank] != later) & ~self._awaited[rank]
         self.values[rank], self._awaited[rank] = later, False
+
+    def _forget_landed(self) -> None:
+        self._on_the_way = [write for write in self._on_the_way if write[0] > self._env.now]

@@ -39,7 +39,11 @@ class _Flows:
 
 
 class Network:
-    def __init__(self, env: simpy.Environment, names: list[str], gbytes_s: Floats, resolution: Resolution) -> None:
+    def __init__(
+        self, env: simpy.Environment, names: list[str], gbytes_s: Floats, never_full: Bools, resolution: Resolution
+    ) -> None:
+        """Links that are `never_full` are left out of the sharing, to save time."""
+        self._never_full = np.append(never_full, False)
         self._env, self._resolution = env, resolution
         self.names, self.capacities = list(names), gbytes_s * 1e3
         self._carried = np.zeros_like(self.capacities)
@@ -56,16 +60,20 @@ class Network:
         """How long work that trickles in may be held back, so that it costs one solve and not one each."""
         return self._resolution.slack * self._longest_bound_us
 
-    def link_for(self, rank: int, limit: Limit | None) -> int:
+    def add_link(self, name: str, capacity: float) -> int:
+        link = len(self.names)
+        self.names.append(name)
+        if link == len(self.capacities):
+            self.capacities = np.concatenate([self.capacities, np.full(link, np.inf)])
+            self._carried = np.concatenate([self._carried, np.zeros(link)])
+        self.capacities[link] = capacity
+        return link
+
+    def limit_link(self, rank: int, limit: Limit | None) -> int:
         if limit is None:
             return NO_LINK
         if (rank, limit) not in self._limits:
-            link = self._limits[rank, limit] = len(self.names)
-            self.names.append(f"rank {rank} {limit.name}")
-            if link == len(self.capacities):
-                self.capacities = np.pad(self.capacities, (0, link // 2), constant_values=np.inf)
-                self._carried = np.pad(self._carried, (0, link // 2))
-            self.capacities[link] = limit.gbytes_s * 1e3
+            self._limits[rank, limit] = self.add_link(f"rank {rank} {limit.name}", limit.gbytes_s * 1e3)
         return self._limits[rank, limit]
 
     def send(self, paths: Paths, size_bytes: Floats, on_sent: OnSent) -> None:
@@ -73,6 +81,7 @@ class Network:
         sender = next(self._sender_ids)
         self._senders[sender] = on_sent
         self._carried += paths.load(size_bytes, len(self._carried))
+        paths = paths.without(self._never_full)
         self._arrivals.append(_Flows(paths, size_bytes, np.full(len(size_bytes), sender), np.arange(len(size_bytes))))
         if not self._arrived.triggered:
             self._arrived.succeed()

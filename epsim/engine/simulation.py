@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from epsim.arrays import Floats
 from epsim.engine.actors import Rank
 from epsim.engine.stuck import WaitForGraph, name_ranks, overruns
-from epsim.engine.world import Protocol, World
+from epsim.engine.world import Call, Protocol, World
 from epsim.result import Finding, Outcome, Phase
 
 
@@ -19,8 +19,11 @@ class Verdict:
     """What each call put on each of the topology's links."""
 
 
-def simulate(world: World, protocol: Protocol) -> Verdict:
-    """Each call starts on all ranks together, as in a benchmark. A rank that is stuck stays behind."""
+def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Verdict:
+    """Each call starts on all ranks together, as in a benchmark. A rank that is stuck stays behind.
+
+    Without `audit` the tokens are not checked, for a caller that repeats a checked run with other constants.
+    """
     env, network = world.env, world.network
     ranks = [Rank(world, rank) for rank in range(world.topology.num_ranks)]
     phases, traffic_bytes = {}, {}
@@ -41,17 +44,17 @@ def simulate(world: World, protocol: Protocol) -> Verdict:
                 kernel_us=max(rank.kernel_us for rank in ranks),
                 bottleneck=network.names[(carried / network.capacities).argmax()] if carried.any() else None,
             )
-    outcome, findings = _judge(world, protocol, ranks)
+    outcome, findings = _judge(world, protocol.calls if audit else (), ranks)
     advised = [finding.model_copy(update={"fix": protocol.fixes.get(finding.id, finding.fix)}) for finding in findings]
     return Verdict(outcome, phases, advised, traffic_bytes)
 
 
-def _judge(world: World, protocol: Protocol, ranks: Sequence[Rank]) -> tuple[Outcome, list[Finding]]:
+def _judge(world: World, calls: Sequence[Call], ranks: Sequence[Rank]) -> tuple[Outcome, list[Finding]]:
     if late := [rank for rank in ranks if rank.overdue]:
         return "timeout", [_deadline_passed(late)]
     if blocked := [wait for rank in ranks for wait in rank.blocked]:
         return "timeout" if any(wait.deadline for wait in blocked) else "hang", WaitForGraph(world, ranks).findings()
-    findings = overruns(world) + world.ledger.audit([(call.name, call.destinations) for call in protocol.calls])
+    findings = overruns(world) + world.ledger.audit([(call.name, call.destinations) for call in calls])
     return "corrupt" if findings else "ok", findings
 
 

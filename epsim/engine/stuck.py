@@ -16,6 +16,7 @@ from epsim.engine.actors import Blocked, CompletionWait, FlagWait, Rank, SmWait
 from epsim.engine.barriers import Meeting
 from epsim.engine.memory import Flags
 from epsim.engine.queues import QueuePairs
+from epsim.engine.streams import OpenStream
 from epsim.engine.world import World
 from epsim.result import Finding
 
@@ -27,6 +28,8 @@ _FIXES = {
     "signal-erased": "Reset a flag only after its wait, and before any peer can write it again.",
     "peer-never-signalled": "Make every rank take part in every call, even with no tokens.",
     "collective-mismatch": "Make the same collective calls in the same order on every rank.",
+    "peer-atomic-lost": "Join the GPUs by NVLink, or use a protocol with no atomics on peers' memory.",
+    "credit-starved": "Make the ring larger than a chunk, and let every consumer return its credit.",
     "sms-exhausted": "Give the kernels that run together no more SMs than the GPU has.",
     "circular-wait": "Break the circle: signal before waiting, or keep one order on every rank.",
 }
@@ -72,6 +75,8 @@ class WaitForGraph:
                 self._blame("doorbell-not-rung", lines, blocked, int(stuck[0]) // qps.per_peer)
             case Meeting() as meeting:
                 self._follow_barrier(blocked, meeting)
+            case OpenStream() as stream:
+                self._blame("credit-starved", stream.starved(), blocked, blocked.rank)
             case SmWait(kernel, num_sms):
                 free = self._world.sms[blocked.rank].level
                 line = f"rank {blocked.rank}: {kernel} needs {num_sms} SMs at once, and {free} are free"
@@ -111,6 +116,11 @@ class WaitForGraph:
         if odd := [rank for rank, other in sorted(meeting.arrivals.items()) if other != name]:
             line = f"rank {first} is in {name} where rank {odd[0]} is in {meeting.arrivals[odd[0]]}"
             self._blame("collective-mismatch", [line], blocked, odd[0])
+        elif meeting.lost_update:
+            one, other = meeting.lost_update
+            line = f"{own} adds to peers' memory atomically, but ranks {one} and {other} are joined by PCIe, which"
+            line += " has no native atomics. Sooner or later an update is lost, and the count never completes"
+            self._blame("peer-atomic-lost", [line], blocked, other)
         elif len(absent := np.setdiff1d(meeting.ranks, list(meeting.arrivals))):
             self._lacking.setdefault(blocked.rank, (blocked, int(absent[0])))
             self._follow_peers(blocked, absent, absent, f"entering {own}")
@@ -152,7 +162,8 @@ class WaitForGraph:
         victims = f"Stuck on this in {blocked.call}: {name_ranks(sorted(cause.waits))}."
         lines.append(victims + (f" Waiting on them in turn: {name_ranks(behind)}." if behind else ""))
         signature = blocked.deadline.signature(blocked.rank, lacking) if blocked.deadline else ""
-        return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name])
+        inferred = name == "peer-atomic-lost"
+        return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name], inferred=inferred)
 
 
 def overruns(world: World) -> list[Finding]:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from epsim.arrays import Bools, Ints
-from epsim.engine.ledger import Buffer
+from epsim.engine.ledger import Buffer, Cargo
 from epsim.engine.memory import Flags
 from epsim.engine.network import Limit
+from epsim.engine.pipeline import Pipeline
 from epsim.engine.queues import QueuePairs
 
 
@@ -36,10 +37,7 @@ class Post:
 class Transfer(Post):
     size_bytes: Ints | int
     _: KW_ONLY
-    into: Buffer | None = None
-    tokens: Ints | None = None
-    """Ids of the tokens carried: one a message, or `counts` of them."""
-    counts: Ints | None = None
+    cargo: Cargo | None = None
     limit: Limit | None = None
 
 
@@ -121,6 +119,16 @@ class Barrier:
     ranks: range
     _: KW_ONLY
     cost_us: float = 0.0
+    peer_atomics: bool = False
+    """It counts arrivals by atomics on peers' memory, which only NVLink carries safely."""
+    deadline: Deadline | None = None
+
+
+@dataclass(slots=True)
+class Stream:
+    """Takes part in a pipeline, until this rank's last token has passed. It starts once every rank has come."""
+
+    pipeline: Pipeline
     deadline: Deadline | None = None
 
 
@@ -136,5 +144,5 @@ class Launch:
     """Its time is the call's `kernel_us`."""
 
 
-Verb = Put | Get | Signal | Ring | Flush | Wait | Reset | Copy | Compute | Barrier | Launch
+Verb = Put | Get | Signal | Ring | Flush | Wait | Reset | Copy | Compute | Barrier | Stream | Launch
 Program = Iterator[Verb]

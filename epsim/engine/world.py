@@ -13,11 +13,12 @@ from epsim.engine.ledger import Ledger
 from epsim.engine.memory import Flags
 from epsim.engine.network import Network
 from epsim.engine.queues import QueuePairs, Surroundings
+from epsim.engine.streams import Streams
 from epsim.engine.verbs import Program, Verb
 from epsim.fabric.stepping import Resolution
 from epsim.job import AnyJob
 
-COARSE = Resolution(step=0.2, shortest_step=0.02, slack=0.005)
+COARSE = Resolution(step=0.25, shortest_step=0.025, slack=0.005)
 EXACT = Resolution()
 
 Rewrite = Callable[[int, Verb], Verb | None]
@@ -31,7 +32,7 @@ class Call:
     name: str
     program: Callable[[int], Program]
     destinations: Ints
-    """The rank that must read each token id, or -1 for an id that is not sent."""
+    """The rank that must read each token id."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,20 @@ class Protocol:
 
 
 class World:
-    def __init__(self, job: AnyJob, *, resolution: Resolution = COARSE, rewrite: Rewrite | None = None) -> None:
+    def __init__(
+        self, job: AnyJob, *, resolution: Resolution = COARSE, by_chunk: bool = False, rewrite: Rewrite | None = None
+    ) -> None:
+        """`by_chunk` moves streams chunk by chunk and credit by credit, and not as one flow a lane."""
         self.env = simpy.Environment()
         self.topology, self.rewrite = job.topology, rewrite
         self.launch_us = job.constant(LAUNCH_US)
         links = job.topology.links
         efficiency = {kind: job.constant(EFFICIENCY[kind]) for kind in set(links.kinds[1:])}
         gbytes_s = links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds])
-        self.network = Network(self.env, links.names, gbytes_s, resolution)
+        self.network = Network(self.env, links.names, gbytes_s, self.topology.never_full(gbytes_s), resolution)
         self.ledger = Ledger(self.topology.num_ranks)
         self.barriers = Barriers(self.env, self.topology)
+        self.streams = Streams(self.env, self.topology, self.network, self.ledger, by_chunk=by_chunk)
         num_sms = self.topology.num_sms
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
         self.all_flags: list[Flags] = []

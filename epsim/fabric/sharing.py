@@ -23,6 +23,11 @@ class Paths:
         weights = None if self.weights is None else self.weights.take(index, axis=1)
         return Paths(self.links.take(index, axis=1), weights)
 
+    def without(self, unwanted: Bools) -> "Paths":
+        """Drops each hop at which every flow crosses an `unwanted` link. Links past its end are as its last."""
+        hops = ~unwanted.take(self.links, mode="clip").all(axis=1)
+        return Paths(self.links[hops], None if self.weights is None else self.weights[hops])
+
     def on_hops(self, amounts: Floats) -> Floats:
         """What `amounts`, one a flow, put on each hop."""
         if self.weights is None:

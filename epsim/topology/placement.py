@@ -7,7 +7,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
-from epsim.arrays import Bools, Ints, runs
+from epsim.arrays import Bools, Floats, Ints, runs
 from epsim.errors import InputError
 from epsim.topology.layout import Hosts
 from epsim.topology.links import Links
@@ -60,6 +60,13 @@ class Topology:
     @property
     def nics_per_node(self) -> int:
         return max(map(len, self.node_nics.values()), default=0)
+
+    @property
+    def gbit_per_gpu(self) -> float:
+        """The rate of the NICs in use, over the ranks."""
+        network = self.links.wires["network"]
+        links = [link for nic in set(self.nics) if nic in network for _, _, link in network.out_edges(nic, data="link")]
+        return float(8 * self.links.gbytes_s[links].sum() / self.num_ranks)
 
     @cached_property
     def nvlink_domain(self) -> Ints:
@@ -127,6 +134,24 @@ class Topology:
         for pairs, block in blocks:
             table[: len(block), pairs] = block
         return table
+
+    def never_full(self, gbytes_s: Floats) -> Bools:
+        """The PCIe links that carry only the traffic of NICs, and are faster than those NICs together."""
+        idle = np.isinf(gbytes_s)
+        if self.has_full_nvlink and all(self.nics):
+            links, nic_links = self._behind_nics
+            idle[links] = (np.bincount(links, gbytes_s[nic_links], len(idle)) <= gbytes_s)[links]
+        return idle
+
+    @cached_property
+    def _behind_nics(self) -> tuple[Ints, Ints]:
+        """Each PCIe link to or from a NIC, with the link to the NIC's leaf that carries the same traffic, or 0."""
+        hops, leaf_links = self._nic_hops, self._network.access
+        if not all(len(links) for links in leaf_links):
+            leaf_links = np.zeros((1, self.num_ranks), np.int64), np.zeros((1, self.num_ranks), np.int64)
+        pairs = [np.stack(np.broadcast_arrays(*way)).reshape(2, -1) for way in zip(hops, leaf_links, strict=True)]
+        links, nic_links = np.unique(np.hstack(pairs), axis=1)
+        return links, nic_links
 
     def _nic_routes(self, sources: Ints, targets: Ints) -> Ints:
         to_nic, from_nic = self._nic_hops

@@ -63,6 +63,11 @@ class Plane:
         self.island: Ints = np.where(islands[self._entry] < 0, alone, islands[self._entry])
         """Equal for the ranks that can reach each other."""
 
+    @property
+    def access(self) -> tuple[Ints, Ints]:
+        """Each rank's way up to its first switch, and back down. Every route of the rank takes one of them."""
+        return self._up, self._down
+
     def routes(self, sources: Ints, targets: Ints) -> Ints:
         """Hops x pairs. Pairs are dealt over equally short paths."""
         entries = self._entry[sources], self._entry[targets]

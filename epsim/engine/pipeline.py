@@ -1,0 +1,105 @@
+"""A pipeline: tokens that pass through bounded rings, perhaps by way of a forwarding rank.
+
+A *lane* is the tokens that move together, such as all from one rank to one node. In each *stage* a lane has one
+or more *legs*, each from one rank to another: more than one where a forwarder fans tokens out, or sums them.
+Every leg has a ring on each channel, and the channels split its tokens evenly.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from epsim.arrays import Floats, Ints
+from epsim.engine.ledger import Cargo
+from epsim.engine.network import Limit, Network
+from epsim.topology.placement import Topology
+
+
+@dataclass(frozen=True)
+class Legs:
+    lane: Ints
+    source: Ints
+    target: Ints
+    tokens: Ints
+    """How many; above zero."""
+
+    def reversed(self) -> "Legs":
+        return Legs(self.lane, self.target, self.source, self.tokens)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a rank's SMs do for each token, as bytes against a limit."""
+
+    limit: Limit
+    token_bytes: float
+
+
+@dataclass(frozen=True)
+class Stage:
+    legs: Legs
+    token_bytes: int
+    _: KW_ONLY
+    chunk: int
+    """Tokens sent at once. The sender waits for that many free slots."""
+    capacity: int | None = None
+    """Slots in each ring; None where the buffer fits the worst case, and there are no credits."""
+    via_nic: bool = False
+    """Else by stores into the peer's memory. A rank reaches itself without a NIC either way."""
+    sender: Work | None = None
+    receiver: Work | None = None
+    """Empties the ring. Before another stage, that stage's sender does."""
+
+    def starved(self, leg: int, *, in_use: int) -> str:
+        return (
+            f"ring from rank {self.legs.source[leg]} to rank {self.legs.target[leg]}: the sender needs {self.chunk}"
+            f" free slots, and has credit for {(self.capacity or 0) - in_use} of {self.capacity}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    name: str
+    stages: Sequence[Stage]
+    _: KW_ONLY
+    channels: int
+    cargo: Cargo
+    """Its carriers are the last stage's legs."""
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One thing that happens to a stage's tokens, sending or receiving, as loads on links."""
+
+    stage: Stage
+    links: Ints
+    """Hops x legs."""
+    token_bytes: Floats
+    """For each row of `links`."""
+    latency_us: Floats
+    receives: bool
+
+    @property
+    def waits_for_full_chunk(self) -> bool:
+        """A chunk is one RDMA write. Stores go as tokens come."""
+        return self.stage.via_nic and not self.receives
+
+
+def hops_of(pipeline: Pipeline, topology: Topology, network: Network) -> list[Hop]:
+    def limit_links(work: Work, ranks: Ints) -> Ints:
+        return np.array([network.limit_link(rank, work.limit) for rank in range(topology.num_ranks)])[ranks]
+
+    hops = []
+    for stage in pipeline.stages:
+        legs = stage.legs
+        links = topology.routes(legs.source, legs.target, stage.via_nic & (legs.source != legs.target))
+        latency_us, token_bytes = topology.links.latency_us[links].sum(axis=0), np.full(len(links), stage.token_bytes)
+        if stage.sender:
+            links = np.vstack([links, limit_links(stage.sender, legs.source)])
+            token_bytes = np.append(token_bytes, stage.sender.token_bytes)
+        hops.append(Hop(stage, links, token_bytes.astype(float), latency_us, receives=False))
+        if stage.receiver:
+            links = limit_links(stage.receiver, legs.target)[np.newaxis]
+            hops.append(Hop(stage, links, np.array([stage.receiver.token_bytes]), 0 * latency_us, receives=True))
+    return hops
