@@ -1,27 +1,52 @@
 """The model's constants. Each is declared beside the code that uses it, and belongs to a part or a kernel."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
+
+FAMILIES = ("hopper", "blackwell")
 
 
 @dataclass(frozen=True)
 class Constant:
     name: str
     meaning: str
-    _: KW_ONLY
     unit: str
     initial: float
+    """A first estimate: where a fit starts, and what holds where no measurement bears on it."""
     bounds: tuple[float, float]
     by_family: bool = False
     """It has one value for each family of GPUs."""
 
+    @property
+    def power(self) -> int:
+        """Time grows as the constant to this power: 1 for a time, and -1 for a rate or a share."""
+        return 1 if self.unit == "us" else -1
 
-LAUNCH_US = Constant("gpu.launch_us", "Starting a kernel", unit="us", initial=3.0, bounds=(1.0, 10.0))
+    def key(self, family: str) -> str:
+        return f"{self.name}.{family}" if self.by_family else self.name
+
+
+def per_phase(
+    name: str,
+    meaning: str,
+    unit: str,
+    initial: tuple[float, float],
+    bounds: tuple[float, float],
+    by_family: bool = False,
+) -> dict[str, Constant]:
+    """One constant for dispatch and one for combine. `name` has a `{}` for the phase."""
+    return {
+        phase: Constant(name.format(phase), meaning, unit, value, bounds, by_family)
+        for phase, value in zip(("dispatch", "combine"), initial, strict=True)
+    }
+
+
+LAUNCH_US = Constant("gpu.launch_us", "Starting a kernel", "us", 3.0, (1.0, 10.0))
+STRAGGLE_US = Constant(
+    "gpu.straggle_us", "How much later the last rank starts, as the ranks double", "us", 1.5, (0.1, 6.0), by_family=True
+)
 EFFICIENCY = {
-    kind: Constant(f"{kind}.efficiency", meaning, unit="of nominal", initial=initial, bounds=(0.5, 1.0))
-    for kind, meaning, initial in (
-        ("hbm", "What a copy gets of the memory's rate", 0.85),
-        ("nvlink", "Payload that NVLink carries", 0.75),
-        ("pcie", "Payload that PCIe carries", 0.87),
-        ("network", "Payload that InfiniBand or RoCE carries", 0.95),
-    )
+    "hbm": Constant("hbm.efficiency", "What a copy gets of the memory's rate", "share", 0.85, (0.6, 0.95)),
+    "nvlink": Constant("nvlink.efficiency", "Payload over nominal rate", "share", 0.72, (0.6, 0.9), by_family=True),
+    "pcie": Constant("pcie.efficiency", "Payload over nominal rate", "share", 0.87, (0.85, 0.9)),
+    "network": Constant("network.efficiency", "Payload over a NIC's nominal rate", "share", 0.95, (0.8, 0.99)),
 }

@@ -1,12 +1,13 @@
 """Seeded token routing: the experts that each token selects. Both backends take their routes from here."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.random import Generator
 
 from epsim.arrays import Floats, Ints
+from epsim.workload.copies import Copies, copies_of, firsts
 from epsim.workload.shape import Shape
 
 
@@ -15,13 +16,34 @@ class Routing:
     topk_idx: Ints
     """Ranks x tokens x top-k. An element is a *selection*, and its flat index is its id."""
     local_experts: int
+    _node_counts: dict[int, Ints] = field(default_factory=dict)
 
     @cached_property
     def expert_ranks(self) -> Ints:
         """The rank that holds each selection's expert."""
         return self.topk_idx // self.local_experts
 
+    @cached_property
+    def per_selection(self) -> Copies:
+        return copies_of(self.expert_ranks)
 
+    @cached_property
+    def per_rank(self) -> Copies:
+        """A token goes once to a rank, however many of its experts it selects."""
+        return copies_of(self.expert_ranks, firsts(self.expert_ranks))
+
+    def node_counts(self, ranks_per_node: int) -> Ints:
+        """Ranks x nodes: how many of a rank's tokens select an expert on each node."""
+        if ranks_per_node == 1:
+            return self.per_rank.counts
+        if ranks_per_node not in self._node_counts:
+            nodes = self.expert_ranks // ranks_per_node
+            counts = copies_of(nodes, firsts(nodes)).counts
+            self._node_counts[ranks_per_node] = counts[:, : len(counts) // ranks_per_node]
+        return self._node_counts[ranks_per_node]
+
+
+@lru_cache(maxsize=1)
 def route(shape: Shape) -> Routing:
     """Routes every rank's tokens. The experts must divide evenly among the ranks."""
     rng = np.random.default_rng(shape.seed)
@@ -90,6 +112,6 @@ def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
                 opens = ~(earlier // per_group == drawn // per_group).any(axis=0)
                 refused |= opens & (opened[tokens] == shape.topk_groups)
                 opened[tokens] += opens & ~refused
-            chosen[k, tokens] = drawn
+            chosen[k][tokens] = drawn
             tokens = tokens[refused]
     return np.ascontiguousarray(chosen.T, dtype=np.int64)

@@ -4,25 +4,33 @@ There is no handshake, credit, forwarding or deduplication: a token goes straigh
 selects. A count or flag follows on the same QP for every expert, so every rank waits on every rank.
 """
 
+from itertools import chain
+
 import numpy as np
 
-from epsim.arrays import sequence_numbers, stable_order
-from epsim.constants import Constant
-from epsim.engine.ledger import Buffer
+from epsim.arrays import Ints, sequence_numbers
+from epsim.constants import Constant, per_phase
+from epsim.engine.ledger import Buffer, Cargo
+from epsim.engine.network import Limit
 from epsim.engine.verbs import Compute, Copy, Deadline, Launch, Program, Put, Reset, Signal, Wait
 from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import HEADER_BYTES
 from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.forwarding import copy_us, sm_limit, straggle_us
 from epsim.libraries.sizes import ceil_div
 
 PUTS_PER_RING = 4
-FIXED_US = Constant(
-    "deepep-v1.low_latency.fixed_us",
-    "Counting, grid barriers and polling",
-    unit="us",
-    initial=10.0,
-    bounds=(1.0, 30.0),
+
+_KERNEL = "deepep-v1.low_latency."
+START_US = per_phase(_KERNEL + "{}.start_us", "Set-up, grid barriers and polling", "us", (3, 4), (0.2, 20))
+EXPERT_US = Constant(_KERNEL + "expert_us", "Counting for, and signalling, one expert", "us", 0.015, (0.001, 0.1), True)
+RDMA_US = per_phase(_KERNEL + "{}.rdma_us", "Staging, posting and ringing the first write", "us", (4, 8), (0.5, 30))
+TOKEN_US = Constant(_KERNEL + "dispatch.token_us", "A block's turn on a token, less its bytes", "us", 1.6, (0.3, 5))
+CAST_RATE = Constant(_KERNEL + "dispatch.cast_gbytes_s", "A block reads and casts a token", "GB/s", 12, (2, 100))
+PACK_RATE = Constant(_KERNEL + "dispatch.pack_gbytes_s", "A block packs received tokens", "GB/s", 20, (5, 100))
+RETURN_RATE = Constant(
+    _KERNEL + "combine.send_gbytes_s", "The kernel sends tokens back", "GB/s", 500, (150, 2000), True
 )
 
 
@@ -36,71 +44,84 @@ def num_blocks(job: V1Job) -> int:
 
 class LowLatency:
     def __init__(self, job: V1Job, world: World) -> None:
-        self._job, self._shape = job, job.workload
+        self._job, self._shape, self._copies = job, job.workload, job.routing.per_selection
         shape, experts = job.workload, np.arange(job.workload.experts)
-        self._qps = transport.low_latency_queue_pairs(job, world)
+        self._qps = transport.queue_pairs(job, world, used=shape.local_experts, mapped=transport.mapped_peers(job))
         # Calls take the two sets of buffers in turn, so dispatch always has one and combine the other.
         self._counts = world.flags("the dispatch counts", writers=experts % shape.ep)
         self._flags = world.flags("the combine flags", writers=experts // shape.local_experts)
         self._dispatched, self._combined = Buffer("dispatch"), Buffer("combine")
 
         selected = job.routing.topk_idx.ravel()
-        self._per_rank = shape.tokens * shape.topk
-        self._source = np.arange(shape.ep).repeat(self._per_rank)
-        self._owner = job.routing.expert_ranks.ravel()
-        self._qp = selected - self._owner * shape.local_experts
-        self._rings = (sequence_numbers(self._source * shape.experts + selected) + 1) % PUTS_PER_RING == 0
-        self._received = np.split(stable_order(self._owner), np.bincount(self._owner, minlength=shape.ep).cumsum())
+        self._qp = selected - self._copies.target * shape.local_experts
+        slots = sequence_numbers(self._copies.source * shape.experts + selected)
+        self._rings = slots % PUTS_PER_RING == PUTS_PER_RING - 1
         self._every_rank, self._every_qp = np.divmod(experts, shape.local_experts)
+        self._message_bytes = HEADER_BYTES + shape.hidden_bytes + shape.scale_bytes
+        self._num_blocks = num_blocks(job)
+        self._start_us = {phase: self._first_write_us(phase) for phase in START_US}
 
     def calls(self) -> list[Call]:
-        return [Call("dispatch", self.dispatch, self._owner), Call("combine", self.combine, self._source)]
+        return [
+            Call("dispatch", self.dispatch, self._copies.target),
+            Call("combine", self.combine, self._copies.source),
+        ]
 
     def dispatch(self, rank: int) -> Program:
-        yield Launch("dispatch", [self._dispatch(rank)], num_sms=num_blocks(self._job), main=True)
+        return self._kernels("dispatch", self._send_tokens(rank), self._receive_tokens(rank))
 
     def combine(self, rank: int) -> Program:
-        yield Launch("combine", [self._combine(rank)], num_sms=num_blocks(self._job), main=True)
+        return self._kernels("combine", self._return_tokens(rank), self._sum_tokens())
 
-    def _dispatch(self, rank: int) -> Program:
-        shape, own = self._shape, np.arange(rank * self._per_rank, (rank + 1) * self._per_rank)
-        message_bytes = HEADER_BYTES + shape.hidden_bytes + shape.scale_bytes
-        yield Compute(self._job.constant(FIXED_US))
-        yield Put(
-            self._qps,
-            self._owner[own],
-            message_bytes,
-            qp=self._qp[own],
-            ring=self._rings[own],
-            into=self._dispatched,
-            tokens=own,
-        )
+    def _kernels(self, name: str, send: Program, receive: Program) -> Program:
+        """With the hook, receiving is a second kernel, and no SM is held in between."""
+        for phases in (send, receive) if self._job.options.return_recv_hook else [chain(send, receive)]:
+            yield Launch(name, [phases], num_sms=self._num_blocks, main=True)
+
+    def _send_tokens(self, rank: int) -> Program:
+        job, shape = self._job, self._shape
+        token_us = job.constant(TOKEN_US) + copy_us(2 * shape.hidden, job.constant(CAST_RATE))
+        blocks = sm_limit("SMs casting", self._num_blocks, shape.topk * self._message_bytes, token_us=token_us)
+        yield Compute(self._start_us["dispatch"] + token_us)
+        yield self._put(self._copies.sent_by[rank], self._copies.target, self._message_bytes, self._dispatched, blocks)
         yield Reset(self._flags)
         yield Signal(self._qps, self._every_rank, self._counts, self._every_qp * shape.ep + rank, qp=self._every_qp)
 
+    def _receive_tokens(self, rank: int) -> Program:
         yield Wait(self._counts, deadline=self._deadline("dispatch"))
-        received_bytes = len(self._received[rank]) * message_bytes
-        yield Copy(received_bytes, received_bytes, source=self._dispatched)
+        size_bytes = len(self._copies.held_by[rank]) * self._message_bytes
+        blocks = Limit("SMs packing", self._num_blocks * self._job.constant(PACK_RATE))
+        yield Copy(size_bytes, size_bytes, source=self._dispatched, limit=blocks)
 
-    def _combine(self, rank: int) -> Program:
-        shape, held = self._shape, self._received[rank]
-        token_bytes = 2 * shape.hidden
-        yield Compute(self._job.constant(FIXED_US))
-        yield Put(
-            self._qps,
-            self._source[held],
-            token_bytes,
-            qp=self._qp[held],
-            ring=self._rings[held],
-            into=self._combined,
-            tokens=held,
-        )
+    def _return_tokens(self, rank: int) -> Program:
+        kernel = Limit("SMs returning tokens", self._job.constant(RETURN_RATE))
+        yield Compute(self._start_us["combine"])
+        yield self._put(self._copies.held_by[rank], self._copies.source, self._result_bytes, self._combined, kernel)
         yield Reset(self._counts)
-        own_experts = rank * shape.local_experts + self._every_qp
+        own_experts = rank * self._shape.local_experts + self._every_qp
         yield Signal(self._qps, self._every_rank, self._flags, own_experts, qp=self._every_qp)
 
+    def _sum_tokens(self) -> Program:
+        shape = self._shape
         yield Wait(self._flags, deadline=self._deadline("combine"))
-        yield Copy(self._per_rank * token_bytes, shape.tokens * token_bytes, source=self._combined)
+        yield Copy(
+            shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=self._combined
+        )
+
+    def _put(self, ids: Ints, peers: Ints, size_bytes: int, buffer: Buffer, limit: Limit) -> Put:
+        cargo = Cargo(buffer, ids)
+        return Put(self._qps, peers[ids], size_bytes, qp=self._qp[ids], ring=self._rings[ids], cargo=cargo, limit=limit)
+
+    @property
+    def _result_bytes(self) -> int:
+        """LogFMT is taken to compress every block, to 10 bits a value and a scale."""
+        hidden = self._shape.hidden
+        return hidden * 10 // 8 + hidden // 32 if self._job.options.use_logfmt else 2 * hidden
+
+    def _first_write_us(self, phase: str) -> float:
+        job = self._job
+        local_us = straggle_us(job) + job.constant(START_US[phase]) + job.workload.experts * job.constant(EXPERT_US)
+        return local_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)
 
     def _deadline(self, call: str) -> Deadline | None:
         def warning(rank: int, word: int) -> str:

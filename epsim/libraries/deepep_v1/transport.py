@@ -13,6 +13,7 @@ TIMEOUT_S = 100.0
 FIXES = {
     "qp-miswired": "From 3.5.19 NVSHMEM fills its QP table in another order than DeepEP reads it. Use NVSHMEM 3.4.5,"
     " or apply DeepEP PR 696 (features.follows_qp_table_layout).",
+    "peer-atomic-lost": 'DeepEP\'s normal kernels need NVLink. Use a plain NCCL all-to-all (library = "nccl").',
     "send-queue-overrun": "Set NVSHMEM_QP_DEPTH to at least 2 x (max_tokens + 1).",
 }
 
@@ -31,17 +32,16 @@ def needs_rdma(job: V1Job) -> bool:
     return bool(np.ptp(mapped_peers(job)))
 
 
-def low_latency_queue_pairs(job: V1Job, world: World) -> QueuePairs:
-    """A QP for each of a peer's experts. Posting never checks for a free slot, to save latency."""
-    num_ranks, num_qps, used = job.workload.ep, job.options.num_qps_per_rank, job.workload.local_experts
-    wiring = None
+def queue_pairs(job: V1Job, world: World, *, used: int, mapped: Ints, ranks_per_pe: int = 1) -> QueuePairs:
+    """The first `used` QPs to each peer. Posting never checks for a free slot, to save latency.
+
+    In normal mode each rail is an NVSHMEM job of its own, in which a node of `ranks_per_pe` ranks is one PE.
+    """
+    num_qps, wiring = job.options.num_qps_per_rank, None
     if nvshmem.fills_qp_table_by_qp(job) and not job.features.follows_qp_table_layout:
-        entries = np.arange(num_ranks)[:, np.newaxis] * num_qps + np.arange(used)
-        wiring = nvshmem.peer_of_table_entry(job, entries, num_pes=num_ranks, num_qps=num_qps)
-    return world.queue_pairs(
-        per_peer=used,
-        depth=nvshmem.rounded_qp_depth(job),
-        mapped=mapped_peers(job),
-        checks_credit=False,
-        wiring=wiring,
-    )
+        pes, rail = np.divmod(np.arange(job.workload.ep)[:, np.newaxis], ranks_per_pe)
+        entries = pes * num_qps + np.arange(used) % num_qps
+        real_pes = nvshmem.peer_of_table_entry(job, entries, num_pes=len(pes) // ranks_per_pe, num_qps=num_qps)
+        wiring = real_pes * ranks_per_pe + rail
+    depth = nvshmem.rounded_qp_depth(job)
+    return world.queue_pairs(per_peer=used, depth=depth, mapped=mapped, checks_credit=False, wiring=wiring)

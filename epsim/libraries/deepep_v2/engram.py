@@ -7,7 +7,7 @@ a second kernel waits for the gets with no deadline. Every get goes through the 
 import numpy as np
 
 from epsim.arrays import Ints, sequence_numbers
-from epsim.engine.ledger import Buffer
+from epsim.engine.ledger import Buffer, Cargo
 from epsim.engine.verbs import Copy, Flush, Get, Launch, Program
 from epsim.engine.world import Call, Protocol, World
 from epsim.libraries import gin
@@ -57,8 +57,7 @@ class Engram:
             self._job.workload.hidden_bytes,
             qp=self._contexts[order],
             ring=rings[order],
-            into=self._fetched,
-            tokens=rank * self._num_requests + order,
+            cargo=Cargo(self._fetched, rank * self._num_requests + order),
         )
         yield from gin.flush_async(self._job, self._qps, peers[firsts], self._contexts[firsts])
 

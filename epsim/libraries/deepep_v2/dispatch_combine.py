@@ -1,0 +1,128 @@
+"""V2's dispatch and combine (`impls/`), direct or hybrid.
+
+Buffers fit the worst case, so there are no rings and no credits, and barriers guard their reuse. The main
+kernel leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
+"""
+
+import numpy as np
+
+from epsim.constants import Constant
+from epsim.engine.ledger import Buffer
+from epsim.engine.network import Limit
+from epsim.engine.pipeline import Pipeline, Stage, Work
+from epsim.engine.verbs import Barrier, Compute, Copy, Deadline, Flush, Launch, Program, Signal, Stream, Wait
+from epsim.engine.world import Call, Protocol, World
+from epsim.libraries.deepep_v2 import layout
+from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.forwarding import put_copies, rails, straggle_us
+
+TIMEOUT_S = 100.0
+TOKENS_PER_TAIL = {"dispatch": 6, "combine": 3}
+_ENTRY_TAGS = {("dispatch", False): 2, ("combine", False): 4, ("dispatch", True): 6, ("combine", True): 8}
+
+START_US = Constant("deepep-v2.start_us", "Set-up and grid barriers", "us", 8, (2, 30))
+CPU_SYNC_US = Constant("deepep-v2.cpu_sync_us", "The host sees the counts and allocates the output", "us", 20, (5, 60))
+SM_RATE = Constant("deepep-v2.sm_gbytes_s", "An SM stores tokens by TMA", "GB/s", 28, (15, 60), by_family=True)
+
+
+class DispatchCombine:
+    def __init__(self, job: V2Job, world: World) -> None:
+        self._job, self._ranks, self._scale_up = job, range(job.workload.ep), layout.scale_up(job)
+        self._hybrid = self._scale_up < job.workload.ep
+        self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
+        self._counts = world.flags("the notify counts", writers=np.array(self._ranks))
+        self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
+        self._token_bytes = {"dispatch": layout.dispatch_token_bytes(job), "combine": layout.combine_token_bytes(job)}
+        self._sms = Limit("SMs storing", job.options.num_sms * job.constant(SM_RATE))
+        # Expanded tokens go home one for each expert, unless a rank may sum its own first.
+        unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._hybrid
+        self._copies = {
+            "dispatch": job.routing.per_rank,
+            "combine": job.routing.per_selection if unsummed else job.routing.per_rank,
+        }
+        self._pipelines = {phase: self._pipeline(phase) for phase in self._buffers} if self._hybrid else {}
+
+    def calls(self) -> list[Call]:
+        return [
+            Call("dispatch", self.dispatch, self._copies["dispatch"].target),
+            Call("combine", self.combine, self._copies["combine"].source),
+        ]
+
+    def dispatch(self, rank: int) -> Program:
+        job = self._job
+        yield Launch("dispatch", [self._main("dispatch", rank)], num_sms=job.options.num_sms, main=True)
+        if job.options.do_cpu_sync:
+            yield Compute(job.constant(CPU_SYNC_US))
+        rows = job.routing.per_selection if job.options.do_expand else job.routing.per_rank
+        yield self._epilogue("dispatch", job.routing.per_rank.counts[:, rank].sum(), rows.counts[:, rank].sum())
+
+    def combine(self, rank: int) -> Program:
+        job = self._job
+        yield Launch("combine", [self._main("combine", rank)], num_sms=job.options.num_sms, main=True)
+        summed_on_nodes = self._hybrid and job.options.allow_multiple_reduction
+        counts = job.routing.node_counts(self._scale_up) if summed_on_nodes else self._copies["combine"].counts
+        yield self._epilogue("combine", counts[rank].sum(), job.workload.tokens)
+
+    def _main(self, phase: str, rank: int) -> Program:
+        tag = _ENTRY_TAGS[phase, self._hybrid]
+        notifies = phase == "dispatch" and not self._job.workload.cached_handle
+        yield Compute(straggle_us(self._job) + self._job.constant(START_US))
+        yield self._barrier(tag, self._ranks)
+        # Counts travel while the tokens do.
+        if notifies:
+            yield Signal(self._qps, np.array(self._ranks), self._counts, rank)
+        if self._hybrid:
+            yield Stream(self._pipelines[phase], _deadline(_RING_TIMEOUTS[phase]))
+        else:
+            copies, token_bytes, buffer = self._copies[phase], self._token_bytes[phase], self._buffers[phase]
+            yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sms, back=phase == "combine")
+        if notifies:
+            yield Wait(self._counts, deadline=_deadline("DeepEP notify timeout"))
+        if not self._hybrid:
+            yield Flush(self._qps)
+            yield self._barrier(tag + 1, self._ranks)
+        elif phase == "dispatch":
+            first = rank - rank % self._scale_up
+            yield self._barrier(tag + 1, range(first, first + self._scale_up))
+
+    def _epilogue(self, phase: str, tokens_read: int, rows_written: int) -> Launch:
+        token_bytes = self._token_bytes[phase]
+        copy = Copy(tokens_read * token_bytes, rows_written * token_bytes, source=self._buffers[phase])
+        return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
+
+    def _barrier(self, tag: int, ranks: range) -> Barrier:
+        domain = self._job.topology.nvlink_domain
+        kind = "NVLink" if domain[ranks[0]] == domain[ranks[-1]] else "Gin"
+        return Barrier(f"barrier {tag}", ranks, deadline=_deadline(f"DeepEP {kind} barrier timeout, tag: {tag}"))
+
+    def _pipeline(self, phase: str) -> Pipeline:
+        job, token_bytes, chunk = self._job, self._token_bytes[phase], TOKENS_PER_TAIL[phase]
+        routes, buffer, stores = rails(job.routing, self._scale_up), self._buffers[phase], Work(self._sms, token_bytes)
+        if phase == "dispatch":
+            cargo = routes.dispatched(buffer)
+            stages = [
+                Stage(routes.trunks, token_bytes, chunk=chunk, via_nic=True),
+                Stage(routes.branches, token_bytes, chunk=chunk, sender=stores),
+            ]
+        else:
+            cargo = routes.combined(buffer)
+            trunks = routes.trunks if job.options.allow_multiple_reduction else routes.unsummed_trunks
+            stages = [
+                Stage(routes.branches.reversed(), token_bytes, chunk=chunk, sender=stores),
+                Stage(trunks.reversed(), token_bytes, chunk=chunk, via_nic=True),
+            ]
+        return Pipeline(phase, stages, channels=job.options.num_sms * layout.channels_per_sm(job), cargo=cargo)
+
+
+_RING_TIMEOUTS = {
+    "dispatch": "DeepEP hybrid dispatch (forwarding) timeout",
+    "combine": "DeepEP combine (scale-out wait all) timeout",
+}
+
+
+def _deadline(line: str) -> Deadline:
+    return Deadline(TIMEOUT_S, lambda *_: f"{line}, ...")
+
+
+def protocol(job: V2Job, world: World) -> Protocol:
+    return Protocol(DispatchCombine(job, world).calls())
