@@ -65,6 +65,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def check_writable(path: Path) -> None:
+    """For a command to refuse before its work, and not after it."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written: it is a folder, or its folder is missing or read-only")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one step, so that a failure leaves what was there."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

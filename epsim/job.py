@@ -1,12 +1,12 @@
 """What both backends take: a scenario with nothing left out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 from packaging.version import Version
 
+from epsim.calibration import Calibration, shipped_calibration
 from epsim.constants import Constant
 from epsim.errors import InputError
 from epsim.result import Finding
@@ -50,13 +50,18 @@ class Job(Generic[OptionsT, FeaturesT]):
     features: FeaturesT
     stated: Scenario
     warnings: tuple[Finding, ...] = ()
+    calibration: Calibration = field(default_factory=shipped_calibration)
+    constants_used: dict[str, Constant] = field(default_factory=dict, init=False)
+    """Those that have been asked for, which are the ones that a fit must try."""
 
-    @cached_property
+    @property
     def routing(self) -> Routing:
         return route(self.workload)
 
     def constant(self, constant: Constant) -> float:
-        return constant.initial
+        key = constant.key(self.topology.gpu.family)
+        self.constants_used[key] = constant
+        return self.calibration.constants.get(key, constant.initial)
 
     # With these a library chooses what a careful operator would. What the scenario states always stands.
 

@@ -37,6 +37,7 @@ class Cluster(Table):
     nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     gpu: Name | None = None
     gpus_per_node: Annotated[PerNode, Field(gt=0)] | None = None
+    nodes_per_nvlink_domain: Count | None = None
     ranks_per_gpu: Count | None = None
     nics_per_node: PerNode | None = None
     nic_gbit: Positive | None = None
@@ -44,6 +45,7 @@ class Cluster(Table):
     oversubscription: Annotated[Positive, Field(ge=1)] | None = None
     imex_channel: bool | None = None
     data_direct: bool | None = None
+    gpudirect_rdma: bool | None = None
 
 
 class Stack(Table):
@@ -96,6 +98,8 @@ class Scenario(Table):
 
     format: Format = 1
     title: str = ""
+    calibration: Name | None = None
+    """A file written by `epsim calibrate`, in place of the shipped one."""
     cluster: Cluster = Field(default_factory=Cluster)
     stack: Stack = Field(default_factory=Stack)
     workload: Workload = Field(default_factory=Workload)
@@ -154,10 +158,10 @@ def load(path: str | PathLike[str]) -> Scenario:
 
 
 def _anchor_files(part: object, folder: Path) -> None:
-    for section, key in (("cluster", "topology"), ("cluster", "gpu"), ("workload", "model")):
-        table = part.get(section) if isinstance(part, dict) else None
+    for section, key in (("cluster", "topology"), ("cluster", "gpu"), ("workload", "model"), ("", "calibration")):
+        table = part.get(section) if section and isinstance(part, dict) else part
         name = table.get(key) if isinstance(table, dict) else None
-        if table and isinstance(name, str) and set(name) & set("./") and exists(folder / name):
+        if isinstance(table, dict) and isinstance(name, str) and set(name) & set("./") and exists(folder / name):
             table[key] = str((folder / name).resolve())
 
 

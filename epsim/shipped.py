@@ -8,3 +8,6 @@ _ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.
 KERNELS = _ROOT / "kernels"
 SCENARIOS = _ROOT / "scenarios"
 TOPOLOGIES = _ROOT / "topologies"
+
+CALIBRATION = _PACKAGE / "data" / "calibration.json"
+MEASUREMENTS = _PACKAGE / "data" / "published.csv"

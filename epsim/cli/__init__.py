@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from epsim.cli import build, listing, run
+from epsim.cli import accuracy, build, listing, run
 from epsim.errors import InputError, UnavailableError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("list")(listing.list_all)
+app.command("validate")(accuracy.validate)
+app.command("calibrate")(accuracy.calibrate)
 app.command("build")(build.build)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,9 @@ import typer
 from epsim.errors import InputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+CalibrationFile = Annotated[
+    Path | None, typer.Option("--calibration", help="A file from `epsim calibrate`, in place of the shipped one.")
+]
 
 
 def print_json(document: object) -> None:

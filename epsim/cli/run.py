@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Json, parse_settings, print_json
+from epsim.cli.options import CalibrationFile, Json, parse_settings, print_json
 
 
 def run(
@@ -22,6 +22,7 @@ def run(
     ] = None,
     case: Annotated[str | None, Option(help="Run only this case of the scenario.")] = None,
     backend: Annotated[str, Option(help="sim, or gpu to run on this machine beside the prediction.")] = "sim",
+    calibration: CalibrationFile = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="Also print every value that was filled in.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -38,6 +39,7 @@ def run(
         "workload.mode": mode,
         "workload.ep": ep,
         "workload.tokens": tokens,
+        "calibration": calibration,
     }
     settings = {key: value for key, value in flags.items() if value is not None} | parse_settings(assignments or [])
     stated = Scenario() if scenario is None else load(find_scenario(scenario))

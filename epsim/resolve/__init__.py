@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from epsim import libraries
+from epsim.calibration import read_calibration
 from epsim.errors import InputError
 from epsim.job import AnyJob, Job
 from epsim.resolve.cluster import place_ranks
@@ -30,6 +31,7 @@ def resolve(scenario: Scenario) -> AnyJob:
         features=library.features.parse(stack.features, "stack", "features"),
         stated=scenario,
         warnings=warnings,
+        calibration=read_calibration(scenario.calibration),
     )
     return library.complete(job)
 

@@ -1,0 +1,53 @@
+"""A calibration file: fitted constants, what was measured to fit them, and how well held-out series were predicted."""
+
+from functools import cache
+from pathlib import Path
+
+from epsim import shipped
+from epsim.files import read_table, write_text
+from epsim.schema import Format, Natural, NonNegative, Positive, Table, blamed_on
+
+
+class Errors(Table):
+    """Of |predicted / measured - 1|."""
+
+    rows: Natural
+    median: NonNegative
+    p90: NonNegative
+
+
+class Coverage(Table):
+    """The range of each quantity among the measurements of one kind of run."""
+
+    kind: str
+    networks: tuple[str, ...] = ()
+    spans: dict[str, tuple[Positive, Positive]]
+
+
+class Calibration(Table):
+    format: Format = 1
+    fitted_on: tuple[str, ...] = ()
+    constants: dict[str, Positive]
+    """Any that is missing keeps its first estimate."""
+    coverage: tuple[Coverage, ...] = ()
+    series_left_out: dict[str, Errors] = {}
+    """For "all", and for each library and mode."""
+    teams_left_out: dict[str, Errors] = {}
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=1) + "\n")
+
+
+def read_calibration(path: Path | str | None) -> Calibration:
+    """The user's file, or with None the shipped one."""
+    if path is None:
+        return shipped_calibration()
+    path = Path(path)
+    table = read_table(path)
+    with blamed_on(path):
+        return Calibration.parse(table)
+
+
+@cache
+def shipped_calibration() -> Calibration:
+    return read_calibration(shipped.CALIBRATION)
