@@ -15,6 +15,8 @@ QP_DEPTHS = range(128, 32768 + 1)
 
 def usable_nics(job: AnyJob) -> list[int]:
     """The NICs of a node that `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX` leave. NIC i is `mlx5_i`."""
+    if not job.topology.hosts.gpudirect_rdma:
+        return []
     listed = job.stack.env.get("NVSHMEM_HCA_LIST", "")
     names = set(re.findall(r"([^\s,:^]+)[^,]*", listed))
     prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX") or "mlx5"
@@ -27,6 +29,14 @@ def usable_nics(job: AnyJob) -> list[int]:
 
 def has_ibgda(job: AnyJob) -> bool:
     return all(job.topology.nics)
+
+
+def no_nic_reason(job: AnyJob) -> str:
+    if not job.topology.nics_per_node or usable_nics(job):
+        return "there is no RDMA NIC"
+    if not job.topology.hosts.gpudirect_rdma:
+        return "NVSHMEM finds neither DMA-BUF nor a peer-memory module"
+    return "NVSHMEM_HCA_LIST or NVSHMEM_HCA_PREFIX hides every NIC"
 
 
 def num_rc_per_pe(job: AnyJob, requested: int) -> int:

@@ -1,8 +1,8 @@
 """Rules: what a real library checks before or as it runs. A failure that it does not check is the engine's."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
 from packaging.specifiers import SpecifierSet
 
@@ -18,7 +18,11 @@ def verbatim(job: AnyJob, text: str) -> str:
     return text
 
 
-@dataclass(frozen=True, kw_only=True)
+def always(job: AnyJob) -> bool:
+    return True
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Rule(Generic[JobT]):
     id: str
     must_hold: str
@@ -32,13 +36,15 @@ class Rule(Generic[JobT]):
     source: str
     versions: str
     """Of the library, such as ">=2"."""
-    modes: Sequence[str]
-    """Empty for all."""
+    stage: str
+    """Where the library checks it, such as "Intranode kernels"."""
+    applies: Callable[[JobT], bool]
+    """Whether a job gets to that stage."""
     severity: Severity
     inferred: bool
 
     def check(self, job: JobT) -> Finding | None:
-        if self.modes and job.workload.mode not in self.modes:
+        if not self.applies(job):
             return None
         if self.versions and not SpecifierSet(self.versions).contains(job.stack.version, prereleases=True):
             return None
@@ -56,11 +62,11 @@ class Rule(Generic[JobT]):
 
 
 class Rules(list[Rule[JobT]], Generic[JobT]):
-    """The rules of one upstream file or mode, in the order in which they are declared."""
+    """The rules of one stage of a job, in the order in which they are declared."""
 
-    def __init__(self, *, source: str, modes: Sequence[str] = ()) -> None:
+    def __init__(self, stage: str, *, source: str, applies: Callable[[JobT], bool] = always) -> None:
         super().__init__()
-        self._source, self._modes = source, modes
+        self._stage, self._source, self._applies = stage, source, applies
 
     def add(
         self,
@@ -71,13 +77,12 @@ class Rules(list[Rule[JobT]], Generic[JobT]):
         fix: str,
         source: str = "",
         versions: str = "",
-        modes: Sequence[str] = (),
         severity: Severity = "fatal",
         inferred: bool = False,
-    ) -> Callable[[Callable[[JobT], str | None]], None]:
+    ) -> Callable[[Callable[[JobT], str | None]], Rule[JobT]]:
         """Declares the decorated function as a rule. Its docstring says what must hold."""
 
-        def declare(broken: Callable[[JobT], str | None]) -> None:
+        def declare(broken: Callable[[JobT], str | None]) -> Rule[JobT]:
             self.append(
                 Rule(
                     id=id,
@@ -88,13 +93,20 @@ class Rules(list[Rule[JobT]], Generic[JobT]):
                     fix=fix,
                     source=source or self._source,
                     versions=versions,
-                    modes=modes or self._modes,
+                    stage=self._stage,
+                    applies=self._applies,
                     severity=severity,
                     inferred=inferred,
                 )
             )
+            return self[-1]
 
         return declare
+
+    def adopt(self, shared: Rule[Any], printer: Printer = verbatim, text: str = "", **changes: Any) -> None:
+        """Declares a rule that several libraries or stages have, with the line that this one prints."""
+        changes = {"text": text or shared.text, "source": shared.source or self._source, **changes}
+        self.append(replace(shared, stage=self._stage, applies=self._applies, printer=printer, **changes))
 
 
 def check_all(rules: Iterable[Rule[JobT]], job: JobT) -> list[Finding]:

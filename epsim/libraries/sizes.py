@@ -1,6 +1,6 @@
 """Integer arithmetic for buffer layouts."""
 
-MIB = 2**20
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 INT32_MAX = 2**31 - 1
 
 

@@ -19,6 +19,8 @@ class Hosts(Table):
     network: Network = "infiniband"
     imex_channel: bool = False
     data_direct: bool = False
+    gpudirect_rdma: bool = True
+    """GPU memory can be registered with a NIC, through DMA-BUF or a peer-memory module that is detected."""
 
 
 class Layout(Hosts):
@@ -29,6 +31,7 @@ class Layout(Hosts):
     nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     gpus_per_node: Annotated[PerNode, Field(gt=0)] = 8
     sockets_per_node: Annotated[PerNode, Field(gt=0)] = 2
+    peer_access_across_sockets: bool = True
     pcie_switches_per_node: Annotated[PerNode, Field(gt=0)] = 4
     nvswitches: PerNode = 4
     """In each NVLink domain; 0 for none."""
@@ -70,7 +73,7 @@ def _add_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
 
     sockets = add("socket", "socket", layout.sockets_per_node, [])
     for index, socket in enumerate(sockets):
-        for other in sockets[:index]:
+        for other in sockets[:index] if layout.peer_access_across_sockets else ():
             _connect(graph, socket, other, links.socket_gbytes_s, links.socket_latency_us)
     switches = add("pcie_switch", "pcie", min(layout.pcie_switches_per_node, layout.gpus_per_node), sockets)
     gpus = add("gpu", "gpu", layout.gpus_per_node, switches)

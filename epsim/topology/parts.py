@@ -41,6 +41,8 @@ class Gpu(Table):
     shared_memory_kib: Annotated[Count, sourced] = 227
     hbm_gbytes_s: Annotated[Positive, sourced]
     nvlink_gbytes_s: Annotated[NonNegative, sourced] = 0.0
+    nvlink_listed_gbytes_s: Annotated[NonNegative, sourced] = 0.0
+    """The sum of the link rates that `nvidia-smi nvlink -s` lists, where it is not `nvlink_gbytes_s`."""
     pcie_gbytes_s: Annotated[Positive, sourced]
 
     @property

@@ -1,6 +1,6 @@
 """DeepEP's first generation, `Buffer`, over NVSHMEM: tag v1.2.1 (9af0e0d), and the legacy code in 2.1.0 (dd758ca)."""
 
-from epsim.libraries.deepep_v1 import low_latency
+from epsim.libraries.deepep_v1 import low_latency, normal
 from epsim.libraries.deepep_v1.buffers import buffer_bytes
 from epsim.libraries.deepep_v1.defaults import complete
 from epsim.libraries.deepep_v1.rules import RULES
@@ -17,5 +17,5 @@ LIBRARY = Library(
     complete=complete,
     rules=RULES,
     buffer_bytes=buffer_bytes,
-    protocols={"low_latency": low_latency.protocol},
+    protocols={"normal": normal.protocol, "low_latency": low_latency.protocol},
 )

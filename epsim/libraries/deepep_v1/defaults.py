@@ -2,23 +2,39 @@
 
 from dataclasses import replace
 
+from packaging.version import Version
+
 from epsim.libraries import nvshmem
-from epsim.libraries.deepep_v1.buffers import low_latency_rdma_bytes
+from epsim.libraries.deepep_v1.buffers import hinted_sizes
 from epsim.libraries.deepep_v1.settings import V1Job
 
 
 def complete(job: V1Job) -> V1Job:
-    topology, shape = job.topology, job.workload
+    job = _with_build(job)
+    topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
     if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node:
         job = replace(job, topology=topology.using_nics(usable))
-    depth = min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])
-    return (
-        job.fill_features(low_latency_timeout=job.stack.version.major >= 2)
-        .fill_dtype("fp8")
-        .fill_env(NVSHMEM_QP_DEPTH=str(depth))
-        .fill_options(
-            allow_mnnvl=topology.nvlink_spans_nodes,
-            num_qps_per_rank=max(shape.local_experts, 1),
-            num_rdma_bytes=low_latency_rdma_bytes(shape.max_tokens, shape.hidden, shape.experts),
-        )
+    if low_latency:
+        job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
+    job = job.fill_dtype("fp8" if job.features.built_with_sm90 else "bf16")
+    job = job.fill_options(allow_mnnvl=topology.nvlink_spans_nodes)
+    nvl_bytes, rdma_bytes = hinted_sizes(job)
+    return job.fill_options(
+        low_latency_mode=low_latency,
+        use_fabric=job.options.allow_mnnvl and job.features.has_use_fabric,
+        num_qps_per_rank=max(shape.local_experts, 1) if low_latency else job.options.num_sms,
+        num_nvl_bytes=nvl_bytes,
+        num_rdma_bytes=rdma_bytes,
+        **({"round_scale": True} if job.options.use_ue8m0 else {}),
     )
+
+
+def _with_build(job: V1Job) -> V1Job:
+    suits_sm90 = job.topology.gpu.sm_version >= 90 and not job.stack.switch("DISABLE_SM90_FEATURES")
+    job = job.fill_features(built_with_sm90=suits_sm90)
+    job = job.fill_features(built_with_nvshmem=job.features.built_with_sm90)
+    if job.stated.stack.version is None and not (job.features.built_with_sm90 and job.features.built_with_nvshmem):
+        # The last release that can be built without either.
+        job = replace(job, stack=replace(job.stack, version=Version("1.2.1")))
+    recent = job.stack.version.major >= 2
+    return job.fill_features(low_latency_timeout=recent, has_use_fabric=recent, has_hidden_3072=recent)

@@ -1,23 +1,82 @@
 """DeepEP V1's arguments and build switches."""
 
+from pydantic import Field
+
 from epsim.job import Job
 from epsim.schema import Count, Natural, Table
 
 
-class Options(Table):
-    num_qps_per_rank: Count = 24
+class ChunkOptions(Table):
+    num_max_nvl_chunked_send_tokens: Natural | None = None
+    """Tokens in an NVLink chunk. Default: DeepEP's table for the version and `ep`."""
+    num_max_nvl_chunked_recv_tokens: Natural | None = None
+    """Slots in an NVLink ring. Default: the same table."""
+    num_max_rdma_chunked_send_tokens: Natural | None = None
+    """Tokens in an RDMA chunk. Default: the same table."""
+    num_max_rdma_chunked_recv_tokens: Natural | None = None
+    """Slots in an RDMA ring, which DeepEP rounds up to whole chunks. Default: the same table."""
+
+
+class Options(ChunkOptions):
+    dispatch: ChunkOptions = Field(default_factory=ChunkOptions)
+    """Chunk options for dispatch alone."""
+    combine: ChunkOptions = Field(default_factory=ChunkOptions)
+    """Chunk options for combine alone."""
+    num_sms: Count = 20
+    """SMs for the normal kernels, two to a channel."""
+    num_worst_tokens: Natural = 0
+    """Above 0, intranode dispatch allocates this many rows and skips the CPU wait."""
+    allow_nvlink_for_normal_mode: bool = True
+    """False selects the PCIe path of the hybrid-ep branch (PR 375), which sends everything through the NIC."""
+    low_latency_mode: bool = False
+    """The buffer serves low-latency calls. Default: in that mode."""
+    num_nvl_bytes: Natural = 0
+    """The NVLink buffer. Default: the size hint in normal mode, and 0 in low-latency mode."""
     num_rdma_bytes: Natural = 0
+    """The RDMA buffer. Default: the size hint."""
+    num_qps_per_rank: Count = 24
+    """QPs to each peer. Default: one for each local expert, or in normal mode for each SM."""
     allow_nvlink_for_low_latency_mode: bool = True
+    """False sends to every other rank by RDMA."""
     allow_mnnvl: bool = False
+    """NVSHMEM may use NVLink between hosts. Default: where NVLink spans hosts."""
+    use_fabric: bool = False
+    """Memory is shared by fabric handles, not CUDA IPC. Default: as `allow_mnnvl`, where the build has it."""
+    return_recv_hook: bool = False
+    """A low-latency call only sends, and its hook receives."""
+    async_finish: bool = False
+    """The call returns an event to wait on."""
+    use_logfmt: bool = False
+    """Low-latency combine sends 10 bits a value."""
+    zero_copy: bool = False
+    """The experts write straight into low-latency combine's send buffer."""
+    round_scale: bool = False
+    """FP8 scales are powers of two. Default: as `use_ue8m0`."""
+    use_ue8m0: bool = False
+    """FP8 scales are returned as UE8M0."""
 
 
 class Features(Table):
+    built_with_sm90: bool = True
+    """False is the Ampere build, `DISABLE_SM90_FEATURES=1`: no TMA or FP8. Default: on Hopper and later."""
+    built_with_nvshmem: bool = True
+    """False leaves only the intranode kernels. Default: as `built_with_sm90`."""
+    caller_checks_sm90: bool = True
+    """NeMo Automodel PR 1275: the caller skips the RDMA size hint when `is_sm90_compiled()` is false."""
     skip_qp_check_without_rdma: bool = False
     """PR 695: the QP count is checked only if some peer has no P2P mapping."""
     follows_qp_table_layout: bool = False
     """29d31c0 and PR 696: the QP table is indexed as the NVSHMEM in use fills it."""
     low_latency_timeout: bool = True
-    """c475ec6: low-latency waits end after 2e11 cycles."""
+    """c475ec6: low-latency waits end after 2e11 cycles. Default: from 2.1.0."""
+    has_use_fabric: bool = True
+    """9249c25: the buffer can be shared by fabric handles. Default: from 2.1.0."""
+    has_hidden_3072: bool = True
+    """73b6ea4: the low-latency kernels are compiled for hidden size 3072 too. Default: from 2.1.0."""
+    fits_grid_to_sms: bool = True
+    """1b92be8: a low-latency block takes as many experts as the GPU's SM count calls for, not always 3."""
+    max_topk: Count = 11
+    """`kNumMaxTopK` of the low-latency kernels, which was 9 before 9af0e0d."""
 
 
 V1Job = Job[Options, Features]

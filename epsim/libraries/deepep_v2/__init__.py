@@ -1,9 +1,9 @@
 """DeepEP's second generation, `ElasticBuffer`, over NCCL's windows and GIN: 2.1.0 (dd758ca)."""
 
-from epsim.libraries.deepep_v2 import engram
+from epsim.libraries.deepep_v2 import dispatch_combine, engram
 from epsim.libraries.deepep_v2.buffers import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import complete
-from epsim.libraries.deepep_v2.rules import rules
+from epsim.libraries.deepep_v2.rules import RULES
 from epsim.libraries.deepep_v2.settings import Features, Options
 from epsim.libraries.library import Library
 
@@ -14,7 +14,11 @@ LIBRARY = Library(
     options=Options,
     features=Features,
     complete=complete,
-    rules=rules,
+    rules=RULES,
     buffer_bytes=buffer_bytes,
-    protocols={"engram": engram.protocol},
+    protocols={
+        "normal": dispatch_combine.protocol,
+        "low_latency": dispatch_combine.protocol,
+        "engram": engram.protocol,
+    },
 )

@@ -1,15 +1,19 @@
 """Checks in low-latency dispatch and combine."""
 
-from epsim.libraries import nvshmem
-from epsim.libraries.deepep_errors import device, host, python
+from epsim.libraries import common, nvshmem
+from epsim.libraries.deepep_errors import cuda, device, host, python
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import low_latency_layout_bytes
 from epsim.libraries.deepep_v1.low_latency import warp_groups_per_block
-from epsim.libraries.deepep_v1.rules.startup import no_nic_reason
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rules import Rules
+from epsim.libraries.sizes import ceil_div
 
-rules = Rules[V1Job](source="DeepEP dd758ca, internode_ll.cu and csrc/legacy/buffer.hpp", modes=["low_latency"])
+rules = Rules[V1Job](
+    "Low-latency mode",
+    source="DeepEP dd758ca, internode_ll.cu and csrc/legacy/buffer.hpp",
+    applies=lambda job: job.workload.mode == "low_latency",
+)
 
 _QP_CHECK = "ibgda_get_state()->num_rc_per_pe >= num_local_experts"
 _HIDDEN_SIZES = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
@@ -29,6 +33,12 @@ def _(job: V1Job) -> str | None:
     return f"NVSHMEM_QP_DEPTH is {depth}, and max_tokens needs {needed}" if depth < needed else None
 
 
+@rules.add("not-a-low-latency-buffer", host, "low_latency_mode", fix="Make the buffer with low_latency_mode = true.")
+def _(job: V1Job) -> str | None:
+    """The buffer was made with `low_latency_mode`."""
+    return None if job.options.low_latency_mode else "the buffer was made for normal mode only"
+
+
 @rules.add(
     "hidden-not-multiple-of-128",
     host,
@@ -40,28 +50,13 @@ def _(job: V1Job) -> str | None:
     return f"hidden size {job.workload.hidden} is no multiple of 128" if job.workload.hidden % 128 else None
 
 
-@rules.add(
-    "tokens-exceed-max",
+rules.adopt(
+    common.tokens_fit,
     host,
     "x.size(0) == topk_idx.size(0) and x.size(0) <= num_max_dispatch_tokens_per_rank",
     fix="Raise max_tokens (with the QP depth and the buffer), split the batch, or use normal mode.",
 )
-def _(job: V1Job) -> str | None:
-    """`tokens` is at most `max_tokens`."""
-    shape = job.workload
-    return f"{shape.tokens} tokens, with slots for {shape.max_tokens}" if shape.tokens > shape.max_tokens else None
-
-
-@rules.add(
-    "experts-not-divisible",
-    host,
-    "num_experts % num_ranks == 0",
-    fix="Change ep, or add redundant experts up to a multiple of it.",
-)
-def _(job: V1Job) -> str | None:
-    """`ep` divides `experts`."""
-    shape = job.workload
-    return f"{shape.experts} experts do not divide among {shape.ep} ranks" if shape.experts % shape.ep else None
+rules.adopt(common.experts_divide, host, "num_experts % num_ranks == 0")
 
 
 @rules.add(
@@ -77,6 +72,18 @@ def _(job: V1Job) -> str | None:
     return f"the layout takes {needed} bytes, and num_rdma_bytes is {given}" if needed > given else None
 
 
+def _negated(job: V1Job, condition: str) -> str:
+    """1.2.1 has a space after `not`."""
+    return host(job, f"not{' ' if job.stack.version.major < 2 else ''}({condition})")
+
+
+@rules.add("async-with-hook", _negated, "async and return_recv_hook", fix="Use one of the two.")
+def _(job: V1Job) -> str | None:
+    """`async_finish` and `return_recv_hook` are not both set."""
+    both = job.options.async_finish and job.options.return_recv_hook
+    return "a call can return an event or a hook, but not both" if both else None
+
+
 @rules.add(
     "slots-not-multiple-of-4",
     host,
@@ -89,23 +96,43 @@ def _(job: V1Job) -> str | None:
     return f"ep x max_tokens is {slots}, which is no multiple of 4" if slots % 4 else None
 
 
-@rules.add("fp8-hidden-not-multiple-of-512", host, "hidden % 512 == 0", fix="Pad the hidden size, or dispatch BF16.")
+rules.adopt(common.fp8_hidden_fits, host, "hidden % 512 == 0")
+
+
+@rules.add("ue8m0-without-rounding", host, "round_scale", fix="Set round_scale.")
 def _(job: V1Job) -> str | None:
-    """With FP8, `hidden` is a multiple of 512."""
-    shape = job.workload
-    odd = shape.dispatch_dtype == "fp8" and shape.hidden % 512
-    return f"FP8 needs a hidden size that is a multiple of 512, not {shape.hidden}" if odd else None
+    """`use_ue8m0` comes with `round_scale`."""
+    unrounded = job.options.use_ue8m0 and not job.options.round_scale
+    return "UE8M0 holds only scales that are powers of two" if unrounded else None
+
+
+@rules.add(
+    "no-warp-for-expert",
+    host,
+    "num_warp_groups > 0 and num_warps_per_group > 0",
+    fix="Use fewer experts, or normal mode.",
+)
+def _(job: V1Job) -> str | None:
+    """There are at most 32 experts for each SM."""
+    return _experts_per_sm_above(job, 32)
+
+
+def _experts_per_sm_above(job: V1Job, limit: int) -> str | None:
+    if warp_groups_per_block(job) <= limit:
+        return None
+    return f"{job.workload.experts} experts are over {limit} for each of {job.topology.gpu.num_sms} SMs"
 
 
 @rules.add(
     "topk-too-large",
     host,
     "num_topk <= kNumMaxTopK",
-    fix="Rebuild with a higher kNumMaxTopK, or use normal mode.",
+    fix="Rebuild with a higher kNumMaxTopK (features.max_topk), or use normal mode.",
 )
 def _(job: V1Job) -> str | None:
-    """`topk` is at most 11."""
-    return f"top-{job.workload.topk} is above the kernels' limit of 11" if job.workload.topk > 11 else None
+    """`topk` is at most 11 (`max_topk`)."""
+    topk, limit = job.workload.topk, job.features.max_topk
+    return f"top-{topk} is above the kernels' limit of {limit}" if topk > limit else None
 
 
 @rules.add(
@@ -117,10 +144,24 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """`hidden` is 2048, 2560, 4096, 5120, 6144, 7168 or 8192; 2.1.0 adds 3072."""
-    sizes = sorted((*_HIDDEN_SIZES, 3072) if job.stack.version.major >= 2 else _HIDDEN_SIZES)
+    sizes = sorted((*_HIDDEN_SIZES, 3072) if job.features.has_hidden_3072 else _HIDDEN_SIZES)
     if job.workload.hidden in sizes:
         return None
-    return f"the kernels are compiled for hidden sizes {', '.join(map(str, sizes))}, and not {job.workload.hidden}"
+    return f"the kernels are compiled for hidden sizes {common.listed(sizes, 'and')}, and not {job.workload.hidden}"
+
+
+@rules.add(
+    "cooperative-grid-exceeds-sms",
+    cuda,
+    "too many blocks in cooperative launch",
+    fix="Use DeepEP 1b92be8 or later (features.fits_grid_to_sms).",
+    source="DeepEP issue 77 and 1b92be8",
+)
+def _(job: V1Job) -> str | None:
+    """Without `fits_grid_to_sms`, there is an SM for every 3 experts."""
+    blocks, sms = ceil_div(job.workload.experts, 3), job.topology.gpu.num_sms
+    too_many = blocks > sms and not job.features.fits_grid_to_sms
+    return f"{blocks} blocks of 3 experts must all be resident on {sms} SMs" if too_many else None
 
 
 @rules.add(
@@ -131,10 +172,13 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """There are at most 14 experts for each SM."""
-    too_many = warp_groups_per_block(job) > 14
-    return (
-        f"{job.workload.experts} experts are over 14 for each of {job.topology.gpu.num_sms} SMs" if too_many else None
-    )
+    return _experts_per_sm_above(job, 14)
+
+
+@rules.add("too-few-experts", device, "num_sms > 1", fix="Use at least 2 experts.")
+def _(job: V1Job) -> str | None:
+    """There are at least 2 experts."""
+    return "one expert makes one block, and dispatch needs two" if job.workload.experts < 2 else None
 
 
 def _fails_qp_check(job: V1Job) -> bool:
@@ -157,8 +201,8 @@ def _(job: V1Job) -> str | None:
     if nvshmem.has_ibgda(job) or not _fails_qp_check(job):
         return None
     return (
-        f"IBGDA did not start, since {no_nic_reason(job)}, so NVSHMEM {job.stack.nvshmem} leaves num_rc_per_pe at 0."
-        f" Dispatch asks for {job.workload.local_experts} QPs"
+        f"IBGDA did not start, since {nvshmem.no_nic_reason(job)}, so NVSHMEM {job.stack.nvshmem}"
+        f" leaves num_rc_per_pe at 0. Dispatch asks for {job.workload.local_experts} QPs"
         + ("" if transport.needs_rdma(job) else ", though no peer needs one")
     )
 
@@ -169,3 +213,10 @@ def _(job: V1Job) -> str | None:
     if not (nvshmem.has_ibgda(job) and _fails_qp_check(job)):
         return None
     return f"{job.options.num_qps_per_rank} QPs for {job.workload.local_experts} local experts, which need one each"
+
+
+@rules.add("zero-copy-with-logfmt", _negated, "zero_copy and use_logfmt", fix="Use one of the two.")
+def _(job: V1Job) -> str | None:
+    """`zero_copy` and `use_logfmt` are not both set."""
+    both = job.options.zero_copy and job.options.use_logfmt
+    return "LogFMT compresses while it copies, and zero_copy leaves that copy out" if both else None

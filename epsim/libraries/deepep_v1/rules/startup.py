@@ -1,35 +1,57 @@
 """What stops NVSHMEM from starting, or DeepEP from using it."""
 
 import numpy as np
-from packaging.version import Version
 
-from epsim.libraries import nvshmem
+from epsim.libraries import common, domains, nvshmem
 from epsim.libraries.deepep_v1 import transport
+from epsim.libraries.deepep_v1.config import NODE_RANKS, path
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rules import Rules, verbatim
 
-rules = Rules[V1Job](source="NVSHMEM v3.4.5-0, transport.cpp and ibgda.cpp")
+rules = Rules[V1Job](
+    "NVSHMEM's start",
+    source="NVSHMEM v3.4.5-0, transport.cpp and ibgda.cpp",
+    applies=lambda job: path(job) != "intranode" and job.features.built_with_nvshmem,
+)
 
 
-def no_nic_reason(job: V1Job) -> str:
-    if job.topology.nics_per_node and not nvshmem.usable_nics(job):
-        return "NVSHMEM_HCA_LIST or NVSHMEM_HCA_PREFIX hides every NIC"
-    return "there is no RDMA NIC"
+def _needs_rdma(job: V1Job) -> bool:
+    return transport.needs_rdma(job) if path(job) == "low_latency" else job.workload.ep > 1
+
+
+def _first_unreachable(job: V1Job) -> tuple[int, int] | None:
+    if path(job) == "internode":
+        return domains.first_off_rail(job, NODE_RANKS)
+    mapped = transport.mapped_peers(job) if path(job) == "low_latency" else np.arange(job.workload.ep)
+    peer = domains.first_off_network(job, mapped)
+    return None if peer is None else (0, peer)
 
 
 @rules.add(
-    "nvshmem-header-moved",
+    "mnnvl-without-imex",
     verbatim,
     "",
-    fix="Build DeepEP against NVSHMEM 3.8 or earlier, or patch the include path. A newer host library still loads.",
-    source="wheel nvidia-nvshmem-cu13 3.9.1",
-    severity="warning",
+    fix=f"{common.IMEX_FIX}, or turn allow_mnnvl off to cross hosts by RDMA.",
+    source="CUDA 13.0 cuda.h, cuMemCreate",
     inferred=True,
 )
 def _(job: V1Job) -> str | None:
-    """NVSHMEM is older than 3.9.1, if DeepEP is to be compiled against it."""
-    moved = job.stack.nvshmem >= Version("3.9.1")
-    return "DeepEP V1 includes nvshmem_common_ibgda.h from where it was before NVSHMEM 3.9.1" if moved else None
+    """There is an IMEX channel if NVSHMEM is to use NVLink between hosts."""
+    used = job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL")
+    return common.nvlink_without_imex(job) if used else None
+
+
+@rules.add(
+    "peermem-not-detected",
+    verbatim,
+    "neither nv_peer_mem, or nvidia_peermem detected. Skipping transport.",
+    fix="Load nvidia_peermem or enable DMA-BUF, with an NVSHMEM that also probes /sys/module/nvidia_peermem.",
+    source="DeepEP PR 151; NVSHMEM 2d7d25f, ibgda.cpp",
+)
+def _(job: V1Job) -> str | None:
+    """Where RDMA is needed, NVSHMEM finds DMA-BUF or a peer-memory module."""
+    dropped = job.topology.nics_per_node and not job.topology.hosts.gpudirect_rdma
+    return "NVSHMEM cannot register GPU memory, so it drops the NICs" if dropped and _needs_rdma(job) else None
 
 
 @rules.add(
@@ -40,12 +62,10 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """Every peer is mapped by P2P or reachable by RDMA."""
-    mapped, ranks = transport.mapped_peers(job), np.arange(job.workload.ep)
-    cut = np.flatnonzero((mapped != mapped[0]) & ~job.topology.on_one_network(0, ranks))
-    if not len(cut):
+    if not (pair := _first_unreachable(job)):
         return None
-    reason = "no network joins their NICs" if nvshmem.has_ibgda(job) else no_nic_reason(job)
-    return f"rank 0 can reach rank {cut[0]} only by RDMA, and {reason}"
+    reason = "no network joins their NICs" if nvshmem.has_ibgda(job) else nvshmem.no_nic_reason(job)
+    return f"rank {pair[0]} can reach rank {pair[1]} only by RDMA, and {reason}"
 
 
 @rules.add(
@@ -56,5 +76,19 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """`NVSHMEM_QP_DEPTH`, rounded up to a power of two, is 128 to 32768 where RDMA is needed."""
-    refused = transport.needs_rdma(job) and nvshmem.rounded_qp_depth(job) not in nvshmem.QP_DEPTHS
+    refused = _needs_rdma(job) and nvshmem.rounded_qp_depth(job) not in nvshmem.QP_DEPTHS
     return f"IBGDA refuses a queue depth of {nvshmem.qp_depth(job)}" if refused else None
+
+
+@rules.add(
+    "cpu-doorbell-handler",
+    verbatim,
+    "",
+    fix="Let the GPU ring: set the driver's PeerMappingOverride=1 and EnableStreamMemOPs=1.",
+    source="DeepEP PR 677",
+    severity="warning",
+)
+def _(job: V1Job) -> str | None:
+    """`NVSHMEM_IBGDA_NIC_HANDLER` leaves the doorbell to the GPU."""
+    on_cpu = job.stack.env.get("NVSHMEM_IBGDA_NIC_HANDLER", "").lower().startswith("cpu") and _needs_rdma(job)
+    return "DeepEP is reported to hang when the CPU rings the doorbell, which is not modelled" if on_cpu else None

@@ -1,0 +1,210 @@
+"""Checks in the normal kernels for more than 8 ranks."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from epsim.libraries import common
+from epsim.libraries.deepep_errors import device, host, python
+from epsim.libraries.deepep_v1.buffers import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
+from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
+from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.rules import Rules
+from epsim.libraries.sizes import INT32_MAX
+
+rules = Rules[V1Job](
+    "Normal mode: internode",
+    source="DeepEP dd758ca, internode.cu and csrc/legacy/buffer.hpp",
+    applies=lambda job: path(job) == "internode",
+)
+
+_NODE_COUNTS = (2, 4, 8, 16, 18, 20)
+
+
+@rules.add(
+    "worst-tokens-across-nodes",
+    python,
+    "Internode dispatch does not support `num_worst_tokens > 0`",
+    fix="Leave num_worst_tokens at 0, or use deepep-v2 with do_cpu_sync = false.",
+)
+def _(job: V1Job) -> str | None:
+    """`num_worst_tokens` is 0."""
+    return "only intranode dispatch can skip the CPU wait" if job.options.num_worst_tokens else None
+
+
+@rules.add(
+    "rdma-buffer-too-small",
+    host,
+    "(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes",
+    fix="Take num_rdma_bytes from its size hint, which grows with ep.",
+)
+def rdma_rings_fit(job: V1Job) -> str | None:
+    """The RDMA rings fit `num_rdma_bytes`."""
+    return _overflow(job, rdma_ring_bytes, "num_rdma_bytes")
+
+
+@rules.add(
+    "buffer-too-small",
+    host,
+    "(nvl_clean_meta.first + nvl_clean_meta.second) * sizeof(int) <= num_nvl_bytes",
+    fix="Take num_nvl_bytes from get_nvl_buffer_size_hint.",
+)
+def _(job: V1Job) -> str | None:
+    """The NVLink rings fit `num_nvl_bytes`."""
+    return _overflow(job, nvl_ring_bytes, "num_nvl_bytes")
+
+
+def _overflow(job: V1Job, ring_bytes: Callable[[V1Job, str, int], int], option: str) -> str | None:
+    needed = max(ring_bytes(job, phase, wire_token_bytes(job, phase)) for phase in PHASES)
+    given = getattr(job.options, option)
+    return f"the rings take {needed} bytes, and {option} is {given}" if needed > given else None
+
+
+@rules.add(
+    "buffer-exceeds-int32",
+    host,
+    "num_rdma_bytes < std::numeric_limits<int>::max()",
+    fix="Lower num_sms or the rings' sizes, and give low-latency mode a buffer of its own.",
+)
+def offsets_fit_int32(job: V1Job) -> str | None:
+    """Both buffers are below 2 GiB, even if low-latency mode shares them."""
+    size = max(job.options.num_nvl_bytes, job.options.num_rdma_bytes)
+    return f"the normal kernels cannot address a buffer of {size} bytes" if size >= INT32_MAX else None
+
+
+@rules.add(
+    "unsupported-node-count",
+    host,
+    'false and "Unsupported RDMA ranks"',
+    fix="Choose one of those, or use low-latency mode or deepep-v2.",
+    source="DeepEP dd758ca, launch.cuh",
+)
+def _(job: V1Job) -> str | None:
+    """`ep` / 8 is 2, 4, 8, 16, 18 or 20; 2.1.0 adds 3, 6 and 12."""
+    counts = sorted((*_NODE_COUNTS, 3, 6, 12) if job.stack.version.major >= 2 else _NODE_COUNTS)
+    if num_rdma_ranks(job) in counts:
+        return None
+    return f"there are kernels for {common.listed(counts)} nodes of 8, and not for {job.workload.ep} ranks"
+
+
+@rules.add("too-many-experts-per-node", device, "num_rdma_experts <= num_threads", fix="Raise ep.")
+def _(job: V1Job) -> str | None:
+    """A node has at most 512 experts."""
+    count = job.workload.experts // num_rdma_ranks(job)
+    return f"{count} experts on a node are above the notify kernel's 512 threads" if count > 512 else None
+
+
+@rules.add(
+    "too-few-qps",
+    device,
+    "ibgda_get_state()->num_rc_per_pe == num_channels or ibgda_get_state()->num_rc_per_pe >= num_sms",
+    fix="Set num_qps_per_rank to num_sms.",
+)
+def _(job: V1Job) -> str | None:
+    """`num_qps_per_rank` is half of `num_sms`, or at least `num_sms`."""
+    qps, sms = job.options.num_qps_per_rank, job.options.num_sms
+    fits = qps == num_channels(job) or qps >= sms
+    return None if fits else f"{qps} QPs are neither one nor two for each of {num_channels(job)} channels"
+
+
+@rules.add(
+    "token-exceeds-tma-buffer",
+    device,
+    "num_bytes_per_token + sizeof(uint64_t) <= kNumTMABytesPerWarp",
+    fix="Combine sends BF16, so FP8 does not help. Use deepep-v2, or low-latency mode.",
+)
+def _(job: V1Job) -> str | None:
+    """A token with its metadata is at most 16376 bytes in both phases: hidden size 8192 fails."""
+    for phase in PHASES:
+        if (size := wire_token_bytes(job, phase)) + 8 > 16384:
+            return f"a {phase} token of {size} bytes does not fit a warp's 16 KiB with its barrier"
+    return None
+
+
+@rules.add(
+    "token-reaches-too-many-nodes",
+    device,
+    "num_topk_ranks <= kNumTopkRDMARanks",
+    fix="Limit each token's experts to 8 nodes (workload.groups and topk_groups).",
+)
+def _(job: V1Job) -> str | None:
+    """No token goes to more than 8 nodes. This depends on the routing."""
+    return beyond_eight_peers(job, NODE_RANKS, "nodes")
+
+
+def beyond_eight_peers(job: V1Job, ranks_per_peer: int, peers: str) -> str | None:
+    shape = job.workload
+    if min(shape.topk, shape.ep // ranks_per_peer) <= 8 or shape.experts % shape.ep:
+        return None
+    reached = np.sort(job.routing.expert_ranks // ranks_per_peer, axis=-1)
+    most = int(np.count_nonzero(np.diff(reached, axis=-1), axis=-1).max()) + 1
+    return f"a token goes to {most} {peers}, and the kernel keeps track of 8" if most > 8 else None
+
+
+@rules.add("too-few-sms", host, "num_channels * 2 > 3", fix="Use at least 4 SMs.")
+def _(job: V1Job) -> str | None:
+    """`num_sms` is at least 4."""
+    return f"combine needs 4 SMs, and has {job.options.num_sms}" if job.options.num_sms < 4 else None
+
+
+def _forwarder_warps(job: V1Job) -> int:
+    return max(24 // num_rdma_ranks(job), 1)
+
+
+def _ring_part(job: V1Job) -> int:
+    """Combine gives each node its own part of an NVLink ring, so that one cannot block another."""
+    return chunks(job, "combine").nvl_recv // num_rdma_ranks(job)
+
+
+@rules.add(
+    "combine-ring-not-divisible",
+    host,
+    "config.num_max_nvl_chunked_recv_tokens % num_rdma_ranks == 0",
+    fix="Make combine's NVLink ring a multiple of the node count.",
+)
+def _(job: V1Job) -> str | None:
+    """The node count divides combine's NVLink ring."""
+    ring, nodes = chunks(job, "combine").nvl_recv, num_rdma_ranks(job)
+    return f"combine's NVLink ring of {ring} does not divide among {nodes} nodes" if ring % nodes else None
+
+
+@rules.add(
+    "combine-chunk-exceeds-ring-part",
+    host,
+    "num_max_nvl_chunked_recv_tokens / num_rdma_ranks > std::max(...)",
+    fix="Enlarge combine's NVLink ring, or shrink its chunks.",
+)
+def _(job: V1Job) -> str | None:
+    """A node's part of that ring is larger than both of combine's chunks."""
+    config, part = chunks(job, "combine"), _ring_part(job)
+    chunk = max(config.rdma_send, config.nvl_send)
+    return f"combine has a chunk of {chunk} tokens, and {part} NVLink slots for each node" if part <= chunk else None
+
+
+@rules.add(
+    "combine-ring-part-too-small",
+    host,
+    "- num_warps_per_forwarder >= num_max_nvl_chunked_send_tokens",
+    fix="Enlarge combine's NVLink ring, or shrink its NVLink chunk.",
+)
+def _(job: V1Job) -> str | None:
+    """That part holds an NVLink chunk beside a token for each of a forwarder's max(24 / nodes, 1) warps."""
+    chunk, part, warps = chunks(job, "combine").nvl_send, _ring_part(job), _forwarder_warps(job)
+    if part - warps >= chunk:
+        return None
+    return f"{part} NVLink slots for each node do not hold a chunk of {chunk} beside {warps} warps' tokens"
+
+
+@rules.add(
+    "combine-rdma-chunk-too-small",
+    host,
+    "num_max_rdma_chunked_send_tokens >= num_warps_per_forwarder",
+    fix="Raise combine's num_max_rdma_chunked_send_tokens.",
+)
+def _(job: V1Job) -> str | None:
+    """Combine's RDMA chunk has a token for each of those warps."""
+    chunk, warps = chunks(job, "combine").rdma_send, _forwarder_warps(job)
+    return f"combine's RDMA chunk has {chunk} tokens for {warps} warps" if chunk < warps else None
+
+
+rules.adopt(common.combine_hidden_fits, device, "hidden_int4 % 32 == 0")

@@ -1,0 +1,47 @@
+"""How hybrid-ep groups its ranks and chunks its tokens (`deep_ep/hybrid_ep_buffer.py`)."""
+
+from epsim.arrays import Ints
+from epsim.errors import InputError
+from epsim.libraries import domains
+from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.sizes import round_up
+
+DOMAIN_OVERRIDE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+_MIN_TOKENS = 512
+
+
+def uses_fabric_handles(job: HybridJob) -> bool:
+    """Without the fallback it trusts the device attribute, which says nothing of this process's rights."""
+    if not job.features.fabric_fallback:
+        return True
+    return job.topology.hosts.imex_channel and job.stack.switch("USE_MNNVL", default=True)
+
+
+def detected_domains(job: HybridJob) -> Ints:
+    """Equal for ranks that can import each other's fabric handle, or under CUDA IPC that share a hostname."""
+    topology = job.topology
+    return topology.nvlink_domain if uses_fabric_handles(job) and topology.nvlink_spans_nodes else topology.node
+
+
+def domain_size(job: HybridJob) -> int:
+    """The ranks in what hybrid-ep calls a node."""
+    return _count(job, DOMAIN_OVERRIDE, default=domains.sizes(detected_domains(job))[0])
+
+
+def spans_domains(job: HybridJob) -> bool:
+    return domain_size(job) < job.workload.ep
+
+
+def chunk_tokens(job: HybridJob, phase: str) -> int:
+    return _count(job, f"NUM_OF_TOKENS_PER_CHUNK_{phase.upper()}_API", default=64)
+
+
+def padded_tokens(job: HybridJob) -> int:
+    """The slots that the buffers keep for each rank."""
+    return round_up(max(job.workload.max_tokens, _MIN_TOKENS), chunk_tokens(job, "dispatch"))
+
+
+def _count(job: HybridJob, variable: str, *, default: int) -> int:
+    if not (count := job.stack.number(variable, default=default)):
+        raise InputError(f"stack.env.{variable} = {job.stack.env[variable]!r}: expected 1 or more")
+    return count

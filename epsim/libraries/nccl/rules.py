@@ -1,0 +1,36 @@
+"""What a plain all-to-all needs. NCCL itself runs nearly anywhere."""
+
+from epsim.libraries import common, domains
+from epsim.libraries.nccl.buffers import buffer_bytes
+from epsim.libraries.nccl.settings import NcclJob
+from epsim.libraries.rules import Rules, verbatim
+
+rules = Rules[NcclJob]("Communicator and calls", source="the caller, which gives every rank as many experts")
+
+rules.adopt(common.nccl_has_imex)
+
+
+@rules.add(
+    "tcp-not-modelled",
+    verbatim,
+    "",
+    fix="Give every rank an RDMA NIC on one network, or keep to GPUs with peer access.",
+    source="a limit of epsim, not of NCCL",
+)
+def _(job: NcclJob) -> str | None:
+    """Every peer is mapped by P2P or reachable by RDMA."""
+    mapped = domains.as_nccl_sees(job, job.topology.peer_domain)
+    if job.stack.switch("NCCL_IB_DISABLE") and (pair := domains.first_split(mapped, job.workload.ep)):
+        peer: int | None = pair[1]
+    else:
+        peer = domains.first_off_network(job, mapped)
+    if peer is None:
+        return None
+    return (
+        f"neither P2P nor RDMA joins ranks 0 and {peer}. NCCL would fall back to TCP, or in one host to shared memory,"
+        " which is far slower and which epsim does not model"
+    )
+
+
+rules.adopt(common.experts_divide)
+rules.adopt(common.buffers_fit_gpu(buffer_bytes))

@@ -1,0 +1,15 @@
+"""TensorRT-LLM's one-sided all-to-all has no arguments or build switches that epsim models."""
+
+from epsim.job import Job
+from epsim.schema import Table
+
+
+class Options(Table):
+    pass
+
+
+class Features(Table):
+    pass
+
+
+TrtllmJob = Job[Options, Features]
