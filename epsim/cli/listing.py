@@ -1,13 +1,22 @@
 """`epsim list`."""
 
+from typing import Annotated
+
+import typer
+
 from epsim.cli.options import Json, print_json
 
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library's options and rules as Markdown.")]
 
-def list_all(as_json: Json = False) -> None:
-    """List the topologies, models, libraries and scenarios that come with epsim."""
+
+def list_all(as_json: Json = False, markdown: Markdown = False) -> None:
+    """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
     from epsim.report.catalogue import catalogue, print_catalogue
+    from epsim.report.reference import library_reference
 
     if as_json:
         print_json(catalogue())
+    elif markdown:
+        print(library_reference(), end="")
     else:
         print_catalogue()

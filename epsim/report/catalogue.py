@@ -6,9 +6,12 @@ from typing import Any
 from epsim import libraries
 from epsim.files import read_table
 from epsim.report.console import show, table
+from epsim.report.support import MODEL, RUNS, WIDTHS, summary, support
 from epsim.scenario import shipped_scenarios
 from epsim.topology.graphs import presets
 from epsim.workload.model import PRESETS
+
+_RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source", "inferred")
 
 
 def catalogue() -> dict[str, Any]:
@@ -20,6 +23,10 @@ def catalogue() -> dict[str, Any]:
                 "title": library.title,
                 "versions": library.versions,
                 "modes": list(library.protocols),
+                "options": list(library.options.model_fields),
+                "features": list(library.features.model_fields),
+                "support": support(library),
+                "rules": [{key: getattr(rule, key) for key in _RULE_KEYS} for rule in library.rules],
             }
             for library in map(libraries.find, libraries.names())
         },
@@ -46,3 +53,19 @@ def print_catalogue() -> None:
         for name, text in rows.items():
             grid.add_row(name, text)
         show(grid, "")
+    _print_support(known["libraries"])
+
+
+def _print_support(entries: dict[str, Any]) -> None:
+    grid = table("library", "mode", f"{MODEL} at ep {' and '.join(map(str, WIDTHS))}", "on")
+    for name, entry in entries.items():
+        modes_alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        for mode, by_topology in entry["support"].items():
+            answers = tuple((topology, summary(answer)) for topology, answer in by_topology.items())
+            modes_alike.setdefault(answers, []).append(mode)
+        for answers, modes in modes_alike.items():
+            labels = [name, ", ".join(modes)]
+            for answer in sorted({answer for _, answer in answers}, key=lambda answer: (answer != RUNS, answer)):
+                grid.add_row(*labels, answer, ", ".join(topology for topology, its in answers if its == answer))
+                labels = ["", ""]
+    show(grid, "", "`epsim list --markdown` prints each library's options, and each rule with its source.")

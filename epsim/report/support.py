@@ -1,0 +1,43 @@
+"""Which library runs on which preset, with nothing stated but the model and the number of ranks."""
+
+from collections.abc import Mapping
+
+from epsim.libraries.library import AnyLibrary
+from epsim.libraries.rules import check_all
+from epsim.resolve import resolve
+from epsim.runner.predict import predict
+from epsim.scenario import Scenario
+from epsim.topology.graphs import presets
+
+MODEL = "deepseek-v3"
+WIDTHS = (8, 16)
+"""One node, and two. On NVL72 they are two trays and four."""
+RUNS = "runs"
+
+
+def support(library: AnyLibrary) -> dict[str, dict[str, dict[int, str]]]:
+    """By mode, preset and `ep`: `RUNS`, or the id of the finding that stops it."""
+    topologies = presets()
+    return {
+        mode: {topology: {ep: _answer(library, mode, topology, ep) for ep in WIDTHS} for topology in topologies}
+        for mode in library.protocols
+    }
+
+
+def summary(answers: Mapping[int, str]) -> str:
+    narrow, wide = (answers[ep] for ep in WIDTHS)
+    return f"{RUNS} at {WIDTHS[0]}, then {wide}" if narrow == RUNS != wide else narrow
+
+
+def _answer(library: AnyLibrary, mode: str, topology: str, ep: int) -> str:
+    workload = {"model": MODEL, "mode": mode, "ep": ep}
+    scenario = Scenario.parse(
+        {"cluster": {"topology": topology}, "stack": {"library": library.name}, "workload": workload}
+    )
+    job = resolve(scenario)
+    findings = check_all(library.rules, job)
+    # Simulating every cell would take seconds. With these defaults only missing NVLink defeats a job that passes
+    # the rules, and a test holds the table to whole runs.
+    if not job.topology.has_full_nvlink:
+        findings += predict(resolve(scenario.override({"workload.tokens": 1}))).findings
+    return next((finding.id for finding in findings if finding.severity == "fatal"), RUNS)

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from epsim import libraries
+from epsim.report.reference import library_reference
+from epsim.report.support import support
+from tests.helpers import fatal, run
+
+V2_AND_HYBRID_EP = ("deepep-v2", "hybrid-ep")
+
+
+def expected(library, mode, topology, ep):
+    """What the hardware rules out, when nothing else is stated."""
+    if library == "trtllm":
+        in_one_domain = topology == "nvl72" or (ep == 8 and topology != "l20-pcie")
+        return "runs" if in_one_domain else "needs-one-nvlink-domain"
+    if topology in ("a100-ib", "l20-pcie") and library != "nccl":
+        if library in V2_AND_HYBRID_EP:
+            return "needs-sm90"
+        if mode == "low_latency":
+            return "needs-nvshmem"
+        return "caller-refuses-internode" if ep > 8 else "peer-atomic-lost" if topology == "l20-pcie" else "runs"
+    if topology == "h100-no-nic" and (ep > 8 or mode == "engram"):
+        return {"deepep-v2": "gin-unavailable", "nccl": "tcp-not-modelled"}.get(library, "peer-needs-rdma")
+    return "runs"
+
+
+@pytest.mark.parametrize("library", libraries.names())
+def test_defaults_fail_only_for_what_the_hardware_cannot_do(library):
+    for mode, by_topology in support(libraries.find(library)).items():
+        for topology, by_ep in by_topology.items():
+            for ep, listed in by_ep.items():
+                simulated = [*fatal(run(library=library, mode=mode, topology=topology, ep=ep, tokens=1)), "runs"][0]
+                assert listed == simulated == expected(library, mode, topology, ep), (mode, topology, ep)
+
+
+def test_the_page_is_current():
+    page = Path(__file__).parents[2] / "docs" / "libraries.md"
+    assert page.read_text() == library_reference(), "run: epsim list --markdown > docs/libraries.md"
