@@ -1,8 +1,7 @@
 """The model's constants. Each is declared beside the code that uses it, and belongs to a part or a kernel."""
 
-from dataclasses import dataclass
-
-FAMILIES = ("hopper", "blackwell")
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -15,14 +14,18 @@ class Constant:
     bounds: tuple[float, float]
     by_family: bool = False
     """It has one value for each family of GPUs."""
+    family_initials: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def power(self) -> int:
         """Time grows as the constant to this power: 1 for a time, and -1 for a rate or a share."""
         return 1 if self.unit == "us" else -1
 
-    def key(self, family: str) -> str:
-        return f"{self.name}.{family}" if self.by_family else self.name
+    def on(self, family: str) -> "Constant":
+        """The constant that holds on a GPU of that family."""
+        if not self.by_family:
+            return self
+        return replace(self, name=f"{self.name}.{family}", initial=self.family_initials.get(family, self.initial))
 
 
 def per_phase(
@@ -40,13 +43,13 @@ def per_phase(
     }
 
 
-LAUNCH_US = Constant("gpu.launch_us", "Starting a kernel", "us", 3.0, (1.0, 10.0))
+LAUNCH_US = Constant("gpu.launch_us", "Starting a kernel", "us", 3.0, (2.0, 10.0))
 STRAGGLE_US = Constant(
     "gpu.straggle_us", "How much later the last rank starts, as the ranks double", "us", 1.5, (0.1, 6.0), by_family=True
 )
 EFFICIENCY = {
-    "hbm": Constant("hbm.efficiency", "What a copy gets of the memory's rate", "share", 0.85, (0.6, 0.95)),
-    "nvlink": Constant("nvlink.efficiency", "Payload over nominal rate", "share", 0.72, (0.6, 0.9), by_family=True),
+    "hbm": Constant("hbm.efficiency", "What a copy gets of the memory's rate", "share", 0.85, (0.7, 0.92)),
+    "nvlink": Constant("nvlink.efficiency", "Payload over nominal rate", "share", 0.7, (0.6, 0.9), by_family=True),
     "pcie": Constant("pcie.efficiency", "Payload over nominal rate", "share", 0.87, (0.85, 0.9)),
     "network": Constant("network.efficiency", "Payload over a NIC's nominal rate", "share", 0.95, (0.8, 0.99)),
 }

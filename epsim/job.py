@@ -59,9 +59,9 @@ class Job(Generic[OptionsT, FeaturesT]):
         return route(self.workload)
 
     def constant(self, constant: Constant) -> float:
-        key = constant.key(self.topology.gpu.family)
-        self.constants_used[key] = constant
-        return self.calibration.constants.get(key, constant.initial)
+        constant = constant.on(self.topology.gpu.family)
+        self.constants_used[constant.name] = constant
+        return self.calibration.constants.get(constant.name, constant.initial)
 
     # With these a library chooses what a careful operator would. What the scenario states always stands.
 

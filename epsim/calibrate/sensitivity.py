@@ -78,3 +78,13 @@ def _probe(values: dict[str, float], rows: list[Row]) -> tuple[dict[str, Constan
         for key, phase in nudge.items():
             slopes[key] = np.maximum(gain_us, 0) * [phase in ("", row.phase) for row in rows]
     return used, base_us, slopes
+
+
+def constants_of(rows: Sequence[Row]) -> list[Constant]:
+    """Those that the rows bear on."""
+    used: dict[str, Constant] = {}
+    for group in runs(rows):
+        job = resolve(scenario_of(rows[group[0]]))
+        run_protocol(job, libraries.find(job.stack.library), audit=False)
+        used |= job.constants_used
+    return [used[name] for name in sorted(used)]

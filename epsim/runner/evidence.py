@@ -103,7 +103,7 @@ def assess(job: AnyJob, phases: dict[str, Phase]) -> tuple[bool, tuple[str, ...]
         below = above = max(GUESS, 1 + (error or 0))
         notes = (*reasons, "the range is a guess")
     else:
-        below = above = 1 + error
+        below, above = 1 + error, 1 / (1 - min(error, 0.5))
         notes = (f"9 in 10 held-out measurements came within {error:.0%}",)
     if not job.topology.has_full_nvlink:
         above = PCIE_COLLAPSE

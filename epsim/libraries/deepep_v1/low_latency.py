@@ -23,14 +23,15 @@ from epsim.libraries.sizes import ceil_div
 PUTS_PER_RING = 4
 
 _KERNEL = "deepep-v1.low_latency."
-START_US = per_phase(_KERNEL + "{}.start_us", "Set-up, grid barriers and polling", "us", (3, 4), (0.2, 20))
-EXPERT_US = Constant(_KERNEL + "expert_us", "Counting for, and signalling, one expert", "us", 0.015, (0.001, 0.1), True)
-RDMA_US = per_phase(_KERNEL + "{}.rdma_us", "Staging, posting and ringing the first write", "us", (4, 8), (0.5, 30))
-TOKEN_US = Constant(_KERNEL + "dispatch.token_us", "A block's turn on a token, less its bytes", "us", 1.6, (0.3, 5))
-CAST_RATE = Constant(_KERNEL + "dispatch.cast_gbytes_s", "A block reads and casts a token", "GB/s", 12, (2, 100))
+START_US = per_phase(_KERNEL + "{}.start_us", "Set-up, grid barriers and polling", "us", (2, 5), (0.5, 20))
+EXPERT_US = per_phase(_KERNEL + "{}.expert_us", "Signalling for one expert", "us", (0.02, 0.02), (0.001, 0.1), True)
+RDMA_US = per_phase(_KERNEL + "{}.rdma_us", "Staging and ringing the first write", "us", (5, 8), (0.5, 30))
+TOKEN_US = Constant(_KERNEL + "dispatch.token_us", "A block's turn on a token, less its bytes", "us", 1.5, (0.3, 5))
+CAST_RATE = Constant(_KERNEL + "dispatch.cast_gbytes_s", "A block reads and casts a token", "GB/s", 15, (2, 100))
 PACK_RATE = Constant(_KERNEL + "dispatch.pack_gbytes_s", "A block packs received tokens", "GB/s", 20, (5, 100))
-RETURN_RATE = Constant(
-    _KERNEL + "combine.send_gbytes_s", "The kernel sends tokens back", "GB/s", 500, (150, 2000), True
+BLOCK_RATE = Constant(_KERNEL + "combine.block_gbytes_s", "A block sends tokens back", "GB/s", 30, (10, 100), True)
+GRID_RATE = Constant(
+    _KERNEL + "combine.grid_gbytes_s", "All blocks together do", "GB/s", 300, (150, 2000), True, {"blackwell": 1000}
 )
 
 
@@ -94,7 +95,8 @@ class LowLatency:
         yield Copy(size_bytes, size_bytes, source=self._dispatched, limit=blocks)
 
     def _return_tokens(self, rank: int) -> Program:
-        kernel = Limit("SMs returning tokens", self._job.constant(RETURN_RATE))
+        gbytes_s = min(self._num_blocks * self._job.constant(BLOCK_RATE), self._job.constant(GRID_RATE))
+        kernel = Limit("SMs returning tokens", gbytes_s)
         yield Compute(self._start_us["combine"])
         yield self._put(self._copies.held_by[rank], self._copies.source, self._result_bytes, self._combined, kernel)
         yield Reset(self._counts)
@@ -120,7 +122,9 @@ class LowLatency:
 
     def _first_write_us(self, phase: str) -> float:
         job = self._job
-        local_us = straggle_us(job) + job.constant(START_US[phase]) + job.workload.experts * job.constant(EXPERT_US)
+        local_us = (
+            straggle_us(job) + job.constant(START_US[phase]) + job.workload.experts * job.constant(EXPERT_US[phase])
+        )
         return local_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)
 
     def _deadline(self, call: str) -> Deadline | None:

@@ -11,14 +11,14 @@ from epsim.engine.pipeline import Pipeline, Stage, Work
 from epsim.libraries.deepep_v1.buffers import wire_token_bytes
 from epsim.libraries.deepep_v1.config import chunks
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.forwarding import direct, rails
+from epsim.libraries.forwarding import copy_us, direct, rails
 
 _KERNEL = "deepep-v1.intranode.{}."
-SM_RATE = per_phase(_KERNEL + "sm_gbytes_s", "An SM copies or sums tokens", "GB/s", (55, 50), (20, 150), by_family=True)
+SM_RATE = per_phase(_KERNEL + "sm_gbytes_s", "An SM copies or sums tokens", "GB/s", (60, 60), (20, 150), by_family=True)
 SCAN_US = per_phase(_KERNEL + "scan_us", "A channel's turn on a token", "us", (0.2, 0.2), (0.01, 1), by_family=True)
-COPY_US = per_phase(_KERNEL + "copy_us", "One copy of a token, less its bytes", "us", (0.03, 0.03), (0.002, 0.3))
+COPY_US = per_phase(_KERNEL + "copy_us", "One copy of a token, less its bytes", "us", (0.05, 0.02), (0.002, 0.3))
 RDMA_SM_RATE = per_phase(
-    "deepep-v1.internode.{}.sm_gbytes_s", "An SM copies or sums tokens", "GB/s", (36, 28), (15, 80)
+    "deepep-v1.internode.{}.sm_gbytes_s", "An SM copies or sums tokens", "GB/s", (35, 25), (15, 80)
 )
 
 
@@ -35,7 +35,9 @@ def _direct(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
     legs, config, token_bytes = direct(job.routing).trunks, chunks(job, phase), wire_token_bytes(job, phase)
     sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
     scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
-    overhead_us = job.constant(COPY_US[phase]) + scans_per_copy * job.constant(SCAN_US[phase])
+    # Combine also writes each token's sum.
+    scan_us = job.constant(SCAN_US[phase]) + (copy_us(token_bytes, sm_gbytes_s) if phase == "combine" else 0.0)
+    overhead_us = job.constant(COPY_US[phase]) + scans_per_copy * scan_us
     work_bytes, gbytes_s = token_bytes + overhead_us * sm_gbytes_s * 1e3, job.options.num_sms // 2 * sm_gbytes_s
     return Stage(
         legs if phase == "dispatch" else legs.reversed(),

@@ -29,7 +29,8 @@ class DispatchCombine:
     def __init__(self, job: V2Job, world: World) -> None:
         self._job, self._ranks, self._scale_up = job, range(job.workload.ep), layout.scale_up(job)
         self._hybrid = self._scale_up < job.workload.ep
-        self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
+        self._domains = layout.nvlink_domains(job)
+        self._qps = world.queue_pairs(mapped=self._domains)
         self._counts = world.flags("the notify counts", writers=np.array(self._ranks))
         self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
         self._token_bytes = {"dispatch": layout.dispatch_token_bytes(job), "combine": layout.combine_token_bytes(job)}
@@ -91,8 +92,7 @@ class DispatchCombine:
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:
-        domain = self._job.topology.nvlink_domain
-        kind = "NVLink" if domain[ranks[0]] == domain[ranks[-1]] else "Gin"
+        kind = "NVLink" if self._domains[ranks[0]] == self._domains[ranks[-1]] else "Gin"
         return Barrier(f"barrier {tag}", ranks, deadline=_deadline(f"DeepEP {kind} barrier timeout, tag: {tag}"))
 
     def _pipeline(self, phase: str) -> Pipeline:

@@ -11,6 +11,7 @@ from epsim.engine.ledger import Buffer, Cargo
 from epsim.engine.verbs import Copy, Flush, Get, Launch, Program
 from epsim.engine.world import Call, Protocol, World
 from epsim.libraries import gin
+from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.workload.routing import entry_owners
 
@@ -33,7 +34,7 @@ class Engram:
         self._contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
         self._qps = world.queue_pairs(per_peer=int(self._contexts.max()) + 1, depth=QP_DEPTH)
         self._fetched = Buffer("fetched entries")
-        self._ranks_per_peer = job.topology.nvlink_domain_size if job.options.allow_hybrid_mode else 1
+        self._ranks_per_peer = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
 
     def call(self) -> Call:
         return Call("fetch", self.fetch, np.arange(self._job.workload.ep).repeat(self._num_requests))

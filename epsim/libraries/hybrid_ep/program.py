@@ -21,13 +21,14 @@ from epsim.libraries.hybrid_ep.settings import HybridJob
 PREPROCESSING_SMS = 108
 
 _KERNEL = "hybrid-ep."
-CALL_US = Constant(_KERNEL + "call_us", "The host's work and device synchronisation", "us", 60, (10, 150))
-DOMAINS_US = Constant(_KERNEL + "domains_us", "Synchronising domains, as they double", "us", 200, (20, 500))
+CALL_US = Constant(_KERNEL + "call_us", "The host's work and device synchronisation", "us", 70, (10, 150))
+DOMAINS_US = Constant(_KERNEL + "domains_us", "Synchronising domains, as they double", "us", 300, (20, 500))
+RDMA_START_US = Constant(_KERNEL + "rdma_start_us", "Blocks idle until their first remote chunk", "us", 200, (10, 500))
 SM_RATE = per_phase(
     _KERNEL + "{}.sm_gbytes_s", "An SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
 )
 SCAN_US = Constant(
-    _KERNEL + "dispatch.scan_us", "Checking a token against one rank of the domain", "us", 0.09, (0.01, 0.3)
+    _KERNEL + "dispatch.scan_us", "Checking a token against one rank of the domain", "us", 0.1, (0.01, 0.3)
 )
 
 
@@ -71,7 +72,10 @@ class HybridEp:
         job, num_domains = self._job, len(self._ranks) // self._domain_size
         cost_us = job.constant(DOMAINS_US) * math.log2(num_domains) if num_domains > 1 else 0.0
         yield Barrier(f"the sync before {phase}", self._ranks, cost_us=job.constant(CALL_US) + cost_us)
-        steps = Compute(straggle_us(job)), Stream(self._pipelines[phase])
+        steps = (
+            Compute(straggle_us(job) + (job.constant(RDMA_START_US) if num_domains > 1 else 0.0)),
+            Stream(self._pipelines[phase]),
+        )
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)
 
     def _device_copy(self, phase: str, rank: int, source: Buffer | None) -> Copy:

@@ -11,6 +11,7 @@ from epsim.engine.ledger import Buffer
 from epsim.engine.memory import Flags
 from epsim.engine.verbs import Compute, Copy, Launch, Program, Put, Signal, Wait
 from epsim.engine.world import Call, Protocol, World
+from epsim.libraries import domains
 from epsim.libraries.forwarding import put_copies, straggle_us
 from epsim.libraries.nccl.settings import NcclJob
 
@@ -23,7 +24,7 @@ CPU_SYNC_US = Constant("nccl.cpu_sync_us", "The host reads the counts and makes 
 class AllToAll:
     def __init__(self, job: NcclJob, world: World) -> None:
         self._job, self._copies, self._ranks = job, job.routing.per_selection, np.arange(job.workload.ep)
-        self._qps = world.queue_pairs(mapped=job.topology.peer_domain)
+        self._qps = world.queue_pairs(mapped=domains.as_nccl_sees(job, job.topology.peer_domain))
         self._done = {
             name: world.flags(f"the end of {name}", self._ranks) for name in ("counts", "dispatch", "combine")
         }

@@ -8,20 +8,21 @@ import numpy as np
 
 from epsim.constants import Constant, per_phase
 from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.verbs import Barrier, Compute, Copy, Flush, Get, Launch, Program
+from epsim.engine.verbs import Barrier, Compute, Copy, Flush, Get, Launch, Program, Signal, Wait
 from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.forwarding import put_copies, sm_limit, straggle_us
 from epsim.libraries.trtllm.settings import TrtllmJob
 
-START_US = per_phase("trtllm.{}.start_us", "Set-up and fences", "us", (1, 2), (0.1, 20))
+START_US = per_phase("trtllm.{}.start_us", "Set-up and fences", "us", (3, 1), (0.1, 20))
 COPY_US = per_phase("trtllm.{}.copy_us", "The first token's wait for each of its ranks", "us", (0.3, 1), (0.02, 3))
-TOKEN_US = Constant("trtllm.dispatch.token_us", "An SM's turn on a token", "us", 1.6, (0.3, 5))
+TOKEN_US = Constant("trtllm.dispatch.token_us", "An SM's turn on a token", "us", 1.5, (0.3, 5))
 
 
 class OneSided:
     def __init__(self, job: TrtllmJob, world: World) -> None:
         self._job, self._copies, self._ranks = job, job.routing.per_rank, range(job.workload.ep)
         self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
+        self._stored = world.flags("the barrier after dispatch", writers=np.array(self._ranks))
         self._dispatched, self._combined = Buffer("dispatch"), Buffer("combine")
         self._copies_per_token = len(self._copies.ids) / job.workload.ep / job.workload.tokens
 
@@ -46,8 +47,8 @@ class OneSided:
         )
         yield self._start("dispatch")
         yield put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, sms, back=False)
-        yield Flush(self._qps)
-        yield Barrier("the barrier after dispatch", self._ranks)
+        yield Signal(self._qps, np.array(self._ranks), self._stored, rank)
+        yield Wait(self._stored)
         # The experts use the tokens where they landed.
         yield Copy(0, 0, source=self._dispatched)
 
