@@ -12,6 +12,11 @@ from epsim.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
 
+_COLOUR = re.compile(r"(?:\x1b|\^\[|\ufffd|\u241b)\[[0-9;?]{0,40}[A-Za-z]|\x1b[\](][^\x07\n]{0,200}\x07|\x1b\(B")
+_FENCE = r"(?:```|~~~)[\w`~ -]{0,40}"
+_PROMPT = r"(?:(?:\([\w.-]{1,80}\) )?(?:\[?[\w.-]{1,80}@[\w.-]{1,80}[: ][^\n$#%]{0,200}[$#%]|\$|PS [A-Z]:[^\n>]*>))"
+_WRAPPING = re.compile(rf"^[ \t]*(?:{_FENCE}|{_PROMPT}(?: .*)?)$", re.MULTILINE)
+
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain newlines and spaces."""
@@ -23,11 +28,16 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     text = _decode(raw)
-    if text is None or re.search(r"[\x00-\x08]", text):
+    if text is None or re.search(r"[\x00-\x06]", text):
         raise InputError(f"{path}: this is a binary file; expected text")
     if not text.strip():
         raise InputError(f"{path}: the file is empty")
     return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def read_pasted(path: Path) -> str:
+    """A command's output, without colour codes, shell prompts or Markdown fences. Lines keep their numbers."""
+    return _WRAPPING.sub("", _COLOUR.sub("", read_text(path)))
 
 
 def _decode(raw: bytes) -> str | None:
@@ -50,13 +60,13 @@ def read_table(path: Path) -> dict[str, Any]:
     text = read_text(path)
     is_json = text.lstrip().startswith("{")
     try:
-        table: dict[str, Any] = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        table: dict[str, Any] = json.loads(text, object_pairs_hook=unique_keys) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}") from None
     return table
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:

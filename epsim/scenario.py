@@ -22,7 +22,7 @@ MAX_SELECTIONS = 2**27
 Name = Annotated[str, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
 Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
-RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed")]
+RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
 Network = Annotated[str, one_of("infiniband", "roce")]
 PerNode = Annotated[Natural, Field(le=128)]
 
@@ -76,6 +76,12 @@ class Workload(Table):
     seed: Natural | None = None
     entries_per_token: Count | None = None
     cached_handle: bool | None = None
+    expert_load: Name | None = None
+    placement: Name | None = None
+    layer: Natural | None = None
+    redundant_experts: Natural | None = None
+    rebalance: bool | None = None
+    padding_tokens: Natural | None = None
 
 
 class SlowerThan(Table):
@@ -91,6 +97,8 @@ class Expect(Table):
     max_time_us: Positive | None = None
     """A bound on all phases together."""
     slower_than: SlowerThan | None = None
+    tolerance: Positive | None = None
+    """On a GPU, how far a phase's predicted time may be from the measured one, as a share of it."""
 
 
 class Scenario(Table):
@@ -157,8 +165,18 @@ def load(path: str | PathLike[str]) -> Scenario:
     return scenario
 
 
+_FILE_KEYS = (
+    "calibration",
+    "cluster.topology",
+    "cluster.gpu",
+    "workload.model",
+    "workload.expert_load",
+    "workload.placement",
+)
+
+
 def _anchor_files(part: object, folder: Path) -> None:
-    for section, key in (("cluster", "topology"), ("cluster", "gpu"), ("workload", "model"), ("", "calibration")):
+    for section, _, key in (name.rpartition(".") for name in _FILE_KEYS):
         table = part.get(section) if section and isinstance(part, dict) else part
         name = table.get(key) if isinstance(table, dict) else None
         if isinstance(table, dict) and isinstance(name, str) and set(name) & set("./") and exists(folder / name):

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim.readers.model_config import read_model_config
+from epsim.workload.balancing import balance
 from epsim.workload.model import PRESETS, Model
 from epsim.workload.routing import select_by_drawing, select_by_score
-from tests.helpers import job
+from tests.helpers import job, run
 
 CONFIG = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2, "num_hidden_layers": 6}
 
@@ -81,7 +82,9 @@ def test_skew_follows_zipfs_law():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_layouts(tmp_path, config, changes, encoding):
     (tmp_path / "config.json").write_text(f"SomeConfig {json.dumps(config, indent=2)}", encoding, newline="\r\n")
-    assert read_model_config(tmp_path) == replace(Model(hidden=512, experts=16, topk=2, moe_layers=6), **changes)
+    assert read_model_config(tmp_path) == replace(
+        Model(hidden=512, experts=16, topk=2, moe_layers=6, num_layers=6), **changes
+    )
 
 
 @given(st.sampled_from(sorted(CONFIG)), st.none() | st.text() | st.floats() | st.integers() | st.lists(st.integers()))
@@ -110,5 +113,75 @@ def test_public_configs_read_as_labelled(shared):
             moe_layers=right["moe_layers"],
             groups=right["n_group"] or 1,
             topk_groups=right["topk_group"] or 1,
+            num_layers=right["num_layers"],
+            moe_intermediate_size=right["moe_intermediate_size"],
+            shared_experts=right["shared_experts"],
         )
         assert read_model_config(folder / name) == model == PRESETS.get(name.removesuffix(".json"), model)
+
+
+SMALL = {"model": None, "hidden": 2048, "experts": 8, "topk": 2, "ep": 4, "mode": "low_latency"}
+COUNTS = [[0] * 8, [1] * 8, [8, 4, 1, 1, 1, 1, 2, 2], [30, 10, 1, 1, 1, 1, 1, 1]]
+
+
+def saved(folder, value, name="load.json"):
+    (folder / name).write_text(json.dumps(value))
+    return str(folder / name)
+
+
+def test_counts_give_each_expert_its_share_in_the_median_layer(tmp_path):
+    loaded = job(**SMALL, tokens=8192, expert_load=saved(tmp_path, {"logical_count": COUNTS}))
+    assert loaded.workload.layer == 2
+    shares = np.bincount(loaded.routing.topk_idx.ravel()) / loaded.routing.topk_idx.size
+    assert shares == pytest.approx(np.array(COUNTS[2]) / 20, abs=0.03)
+    assert loaded.routing.max_over_mean_load == pytest.approx(12 / 5, rel=0.06)
+
+
+def test_recorded_routes_are_replayed_whole(tmp_path):
+    (path := tmp_path / "routes.jsonl").write_text('{"topk_ids": [0, 7]}\n{"topk_ids": [2, 3]}\n')
+    topk_idx = job(**SMALL, expert_load=path).routing.topk_idx.reshape(-1, 2)
+    assert [part.tolist() for part in np.unique(topk_idx, axis=0, return_counts=True)] == [[[0, 7], [2, 3]], [256, 256]]
+
+
+def test_rebalancing_and_replicas_even_the_load(tmp_path):
+    keys = SMALL | {"tokens": 4096, "expert_load": saved(tmp_path, COUNTS), "layer": 2}
+    # Packed in pairs, the best is 8 + 1 of a mean of 5. With four replicas, each rank can have about 5.
+    assert job(**keys, rebalance=True).routing.max_over_mean_load == pytest.approx(9 / 5, rel=0.06)
+    replicated = job(**keys, redundant_experts=4)
+    assert replicated.workload.experts == 12
+    assert replicated.routing.max_over_mean_load < 1.15
+    assert (distinct(replicated.routing.topk_idx) == 2).all()
+
+
+def test_balancing_gives_the_placement_in_eplbs_readme():
+    load = np.array([90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86.0])
+    slots = balance(load, slots=16, ranks=8, groups=4, nodes=2)
+    assert slots.tolist() == [5, 6, 5, 7, 8, 4, 3, 4, 10, 9, 10, 2, 0, 1, 11, 1]
+
+
+def test_a_placement_splits_an_experts_tokens_among_its_replicas(tmp_path):
+    placement = saved(tmp_path, {"physical_to_logical_map": [[0, 1, 2, 3, 4, 5, 6, 7, 0, 0, 0, 7]]})
+    logical = np.bincount(job(**SMALL).routing.topk_idx.ravel())
+    physical = np.bincount(job(**SMALL, placement=placement).routing.topk_idx.ravel())
+    assert physical[1:7].tolist() == logical[1:7].tolist()
+    assert physical[[0, 8, 9, 10]] == pytest.approx(logical[0] / 4, abs=1)
+
+
+def test_padding_rows_all_go_to_rank_0_and_are_extrapolated():
+    assert (job(ep=8, padding_tokens=28).routing.expert_ranks[:, 100:] == 0).all()
+    assert (run(ep=8).evidence, run(ep=8, padding_tokens=28).evidence) == ("calibrated", "extrapolated")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"layer": 0}, "layers are 1 to 3"),
+        ({"experts": 16}, "has 8 experts, and the model 16"),
+        ({"routing": "balanced"}, "need each other"),
+        ({"padding_tokens": 129}, "only 128 tokens"),
+        ({"mode": "engram"}, "has no experts"),
+    ],
+)
+def test_a_load_that_does_not_fit_is_refused(tmp_path, keys, message):
+    with pytest.raises(epsim.InputError, match=message):
+        job(**SMALL | keys, expert_load=saved(tmp_path, COUNTS))

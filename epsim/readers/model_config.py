@@ -1,11 +1,11 @@
 """A Hugging Face `config.json`, or the output of `print(config)`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from epsim.errors import InputError
-from epsim.files import read_text
+from epsim.files import read_pasted
+from epsim.readers.embedded_json import json_values
 from epsim.schema import blamed_on
 from epsim.workload.model import Model
 
@@ -15,15 +15,19 @@ _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_exp
 _TOPK = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
 _HIDDEN = ("moe_latent_size", "hidden_size", "d_model")
 _LAYERS = ("num_hidden_layers", "n_layers")
+_WIDTH = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
 _MAX_COUNT = 2**20
 
 
 def read_model_config(path: Path) -> Model:
     """Reads the file, or the `config.json` in a model's folder. Raises `InputError`, also for a dense model."""
     path = path / "config.json" if path.is_dir() else path
-    text = read_text(path)
+    text = read_pasted(path)
     with blamed_on(path):
-        config = _flatten(_first_object(text))
+        _, config = next(json_values(text))
+        if not isinstance(config, dict):
+            raise InputError("not a model's config.json: it holds no JSON object")
+        config = _flatten(config)
         hidden = _count(config, _HIDDEN)
         if _count(config, _EXPERTS, default=0) < 2:
             raise InputError(
@@ -37,17 +41,10 @@ def read_model_config(path: Path) -> Model:
             moe_layers=_moe_layers(config),
             groups=groups,
             topk_groups=_count(config, ("topk_group",), default=groups),
+            num_layers=_count(config, _LAYERS, default=0),
+            moe_intermediate_size=_count(config, _WIDTH, default=0),
+            shared_experts=_shared_experts(config),
         )
-
-
-def _first_object(text: str) -> Config:
-    if "{" not in text:
-        raise InputError("not a model's config.json: it holds no JSON object")
-    try:
-        config: Config = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {error}") from None
-    return config
 
 
 def _flatten(config: Config) -> Config:
@@ -68,6 +65,12 @@ def _count(config: Config, keys: tuple[str, ...], default: int | None = None) ->
     if default is None:
         raise InputError(f"not a complete model config: it has none of {', '.join(keys)}")
     return default
+
+
+def _shared_experts(config: Config) -> int:
+    # Llama 4 has one by its architecture, and Qwen states only its width.
+    has_one = str(config.get("model_type")).startswith("llama4") or config.get("shared_expert_intermediate_size")
+    return _count(config, ("n_shared_experts", "num_shared_experts"), default=int(bool(has_one)))
 
 
 def _moe_layers(config: Config) -> int:

@@ -1,6 +1,5 @@
 """Turns a scenario into a job: files and presets are read, and what was left out gets a careful operator's choice."""
 
-from dataclasses import asdict
 from typing import Any
 
 from epsim import libraries
@@ -8,9 +7,10 @@ from epsim.calibration import read_calibration
 from epsim.errors import InputError
 from epsim.job import AnyJob, Job
 from epsim.resolve.cluster import place_ranks
+from epsim.resolve.experts import choose_experts
 from epsim.resolve.stack import choose_software
 from epsim.resolve.workload import choose_mode, choose_model, choose_shape
-from epsim.scenario import Scenario
+from epsim.scenario import Scenario, Workload
 
 
 def resolve(scenario: Scenario) -> AnyJob:
@@ -21,11 +21,12 @@ def resolve(scenario: Scenario) -> AnyJob:
     library = libraries.find(stack.library or ("deepep-v2" if workload.mode == "engram" else "deepep-v1"))
     mode = choose_mode(workload, library)
     model = choose_model(workload, mode)
-    topology = place_ranks(scenario.cluster, workload.ep, model.experts)
+    experts = choose_experts(workload, model)
+    topology = place_ranks(scenario.cluster, experts.ep, experts.physical)
     software, warnings = choose_software(stack, library, topology.gpu)
     job: AnyJob = Job(
         topology=topology,
-        workload=choose_shape(workload, model, mode, topology.num_ranks),
+        workload=choose_shape(workload, model, experts, mode, topology),
         stack=software,
         options=library.options.parse(stack.options, "stack", "options"),
         features=library.features.parse(stack.features, "stack", "features"),
@@ -41,10 +42,11 @@ def filled_in(job: AnyJob) -> dict[str, Any]:
     stack, stated = job.stack, job.stated.model_dump(exclude_none=True, exclude={"cluster": {"topology"}})
     versions = {key: str(getattr(stack, key)) for key in ("library", "version", "nvshmem", "nccl")}
     options, features = (table.model_dump(exclude_unset=True) for table in (job.options, job.features))
+    shape = {key: value for key, value in vars(job.workload).items() if key in Workload.model_fields}
     chosen = {
         "cluster": {"nodes": job.topology.num_nodes},
         "stack": versions | {"env": stack.env, "options": options, "features": features},
-        "workload": {key: value for key, value in asdict(job.workload).items() if value or key == "seed"},
+        "workload": {key: value for key, value in shape.items() if value or (key in ("seed", "layer") and value == 0)},
     }
     stated_keys = _flatten(stated)
     return {key: value for key, value in _flatten(chosen).items() if key not in stated_keys}

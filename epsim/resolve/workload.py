@@ -7,7 +7,9 @@ from epsim.errors import InputError, suggestion
 from epsim.files import exists
 from epsim.libraries.library import AnyLibrary
 from epsim.readers.model_config import read_model_config
+from epsim.resolve.experts import Experts
 from epsim.scenario import MAX_EXPERTS, MAX_SELECTIONS, Workload
+from epsim.topology.placement import Topology
 from epsim.workload.model import ALIASES, PRESETS, Model
 from epsim.workload.shape import Shape
 
@@ -76,16 +78,28 @@ def _with_groups(model: Model, workload: Workload) -> Model:
     return replace(model, groups=groups, topk_groups=topk_groups)
 
 
-def choose_shape(workload: Workload, model: Model, mode: str, ep: int) -> Shape:
-    tokens = workload.tokens or min(DEFAULT_TOKENS[mode], workload.max_tokens or DEFAULT_TOKENS[mode])
-    limited = model.topk_groups < model.groups
-    routing = workload.routing or ("skewed" if workload.skew else "group_limited" if limited else "uniform")
+def _choose_routing(workload: Workload, model: Model) -> str:
+    natural = "skewed" if workload.skew else "group_limited" if model.topk_groups < model.groups else "uniform"
+    routing = workload.routing or ("recorded" if workload.expert_load else natural)
     if workload.skew and routing != "skewed":
         raise InputError(f'workload.skew = {workload.skew} needs routing = "skewed", not "{routing}"')
+    if (routing == "recorded") != bool(workload.expert_load):
+        raise InputError(f'workload.routing = "{routing}": workload.expert_load and "recorded" need each other')
+    if routing == "balanced" and (workload.placement or workload.redundant_experts or workload.rebalance):
+        raise InputError('workload.routing = "balanced" is even already; leave out the placement and rebalancing')
+    return routing
+
+
+def choose_shape(workload: Workload, model: Model, experts: Experts, mode: str, topology: Topology) -> Shape:
+    tokens = workload.tokens or min(DEFAULT_TOKENS[mode], workload.max_tokens or DEFAULT_TOKENS[mode])
+    routing, ep = _choose_routing(workload, model), topology.num_ranks
+    rebalanced = workload.rebalance or workload.redundant_experts
+    if (workload.padding_tokens or 0) > tokens:
+        raise InputError(f"workload.padding_tokens = {workload.padding_tokens}: a rank has only {tokens} tokens")
     if workload.entries_per_token and mode != "engram":
         raise InputError(f'workload.entries_per_token is for mode = "engram", not "{mode}"')
     entries_per_token = (workload.entries_per_token or 1) if mode == "engram" else 0
-    if (size := ep * max(tokens * (model.topk or entries_per_token), model.experts)) > MAX_SELECTIONS:
+    if (size := ep * max(tokens * (model.topk or entries_per_token), experts.physical)) > MAX_SELECTIONS:
         raise InputError(
             f"ep x tokens x topk is {size}, and the limit is {MAX_SELECTIONS}; lower workload.tokens or ep"
         )
@@ -95,7 +109,7 @@ def choose_shape(workload: Workload, model: Model, mode: str, ep: int) -> Shape:
         tokens=tokens,
         max_tokens=workload.max_tokens or tokens,
         hidden=model.hidden,
-        experts=model.experts,
+        experts=experts.physical,
         topk=model.topk,
         groups=model.groups,
         topk_groups=model.topk_groups,
@@ -104,4 +118,10 @@ def choose_shape(workload: Workload, model: Model, mode: str, ep: int) -> Shape:
         seed=workload.seed or 0,
         entries_per_token=entries_per_token,
         cached_handle=bool(workload.cached_handle),
+        padding_tokens=workload.padding_tokens or 0,
+        redundant_experts=experts.physical - model.experts,
+        layer=experts.layer,
+        load=experts.load,
+        slots=experts.slots,
+        balanced_over_nodes=-(-ep // topology.nvlink_domain_size) if rebalanced else 0,
     )

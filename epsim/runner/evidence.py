@@ -72,8 +72,10 @@ def why_extrapolated(job: AnyJob) -> list[str]:
                 reasons.append(f"{name} is {value:g}, and was measured at {measured} for this kind of run")
         if known.networks and topology.hosts.network not in known.networks:
             reasons.append(f"this kind of run was measured on {' and '.join(known.networks)} only")
-    if job.workload.skew:
-        reasons.append("no measurement has skewed routing")
+    if job.workload.is_uneven:
+        reasons.append("no measurement has skewed routing, padding or a placement of experts")
+    if job.workload.load and not job.workload.load.routes:
+        reasons.append("counts do not say which experts a token selects together, so it selects them independently")
     if topology.ranks_per_gpu > 1:
         reasons.append("ranks share a GPU")
     if not topology.has_full_nvlink:

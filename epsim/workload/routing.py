@@ -7,8 +7,12 @@ import numpy as np
 from numpy.random import Generator
 
 from epsim.arrays import Floats, Ints
+from epsim.workload.balancing import balance, to_physical
 from epsim.workload.copies import Copies, copies_of, firsts
 from epsim.workload.shape import Shape
+
+_WINDOW_TOKENS = 16384
+"""What rebalancing sees of a load that no file gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,12 @@ class Routing:
         """A token goes once to a rank, however many of its experts it selects."""
         return copies_of(self.expert_ranks, firsts(self.expert_ranks))
 
+    @property
+    def max_over_mean_load(self) -> float:
+        """The selections that the busiest rank serves, over the mean."""
+        load = np.bincount(self.expert_ranks.ravel(), minlength=len(self.topk_idx))
+        return float(load.max() / load.mean())
+
     def node_counts(self, ranks_per_node: int) -> Ints:
         """Ranks x nodes: how many of a rank's tokens select an expert on each node."""
         if ranks_per_node == 1:
@@ -46,15 +56,35 @@ class Routing:
 @lru_cache(maxsize=1)
 def route(shape: Shape) -> Routing:
     """Routes every rank's tokens. The experts must divide evenly among the ranks."""
+    topk_idx = _select(shape, shape.ep * shape.tokens).reshape(shape.ep, shape.tokens, shape.topk)
+    if shape.slots or shape.balanced_over_nodes:
+        topk_idx = to_physical(topk_idx, _slots(shape))
+    if shape.padding_tokens:
+        # Padding rows have equal scores, so each takes the first experts.
+        topk_idx[:, -shape.padding_tokens :] = np.arange(shape.topk)
+    return Routing(topk_idx, shape.local_experts)
+
+
+def _select(shape: Shape, num_tokens: int) -> Ints:
+    """Logical experts: tokens x top-k."""
     rng = np.random.default_rng(shape.seed)
-    num_tokens = shape.ep * shape.tokens
     if shape.routing == "balanced":
-        topk_idx = _balanced(shape, rng)
-    elif shape.skew or 2 * shape.topk > shape.topk_groups * shape.experts // shape.groups:
-        topk_idx = select_by_score(shape, num_tokens, rng)
-    else:
-        topk_idx = select_by_drawing(shape, num_tokens, rng)
-    return Routing(topk_idx.reshape(shape.ep, shape.tokens, shape.topk), shape.local_experts)
+        return _balanced(shape, rng)
+    if shape.load and shape.load.routes:
+        recorded = np.frombuffer(shape.load.routes, np.int16).reshape(-1, shape.topk)
+        return recorded[rng.permutation(max(num_tokens, len(recorded)))[:num_tokens] % len(recorded)].astype(np.int64)
+    if shape.load or shape.skew or 2 * shape.topk > shape.topk_groups * shape.logical_experts // shape.groups:
+        return select_by_score(shape, num_tokens, rng)
+    return select_by_drawing(shape, num_tokens, rng)
+
+
+def _slots(shape: Shape) -> Ints:
+    if shape.slots:
+        return np.array(shape.slots)
+    counts = np.zeros(shape.logical_experts)
+    seen = shape.load.counts if shape.load else np.bincount(_select(shape, _WINDOW_TOKENS).ravel())
+    counts[: len(seen)] = seen
+    return balance(counts, slots=shape.experts, ranks=shape.ep, groups=shape.groups, nodes=shape.balanced_over_nodes)
 
 
 def entry_owners(shape: Shape) -> Ints:
@@ -72,6 +102,15 @@ def _log_popularity(count: int, skew: float, rng: Generator) -> Floats:
     return -skew * np.log(rng.permutation(count) + 1.0)
 
 
+def _recorded_bias(counts: Floats, topk: int) -> Floats:
+    """Scores under which each expert gets its recorded share.
+
+    A token selects an expert at most once, so one of weight w is selected with a chance near 1 - exp(-w), not w.
+    """
+    chance = np.clip(counts * topk / counts.sum(), 1e-12, 1 - 1e-6)
+    return np.log(-np.log1p(-chance))
+
+
 def _balanced(shape: Shape, rng: Generator) -> Ints:
     """Deals selections to the ranks in turn, so a token goes to min(ep, topk) ranks and the loads are equal."""
     turn, seat = np.divmod(np.arange(shape.ep * shape.tokens * shape.topk), shape.ep)
@@ -80,11 +119,15 @@ def _balanced(shape: Shape, rng: Generator) -> Ints:
 
 def select_by_score(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
     """As a router does: score all experts, keep the groups with the best top score, and take the best in them."""
-    bias = _log_popularity(shape.experts, shape.skew, rng)
+    experts = shape.logical_experts
+    if shape.load:
+        bias = _recorded_bias(np.array(shape.load.counts), shape.topk)
+    else:
+        bias = _log_popularity(experts, shape.skew, rng)
     topk_idx = np.empty((num_tokens, shape.topk), np.int64)
-    for chunk in np.array_split(topk_idx, 1 + num_tokens * shape.experts // 2**22):
+    for chunk in np.array_split(topk_idx, 1 + num_tokens * experts // 2**22):
         # With Gumbel noise, the best scores are a draw by popularity without replacement.
-        scores = bias + rng.gumbel(size=(len(chunk), shape.experts))
+        scores = bias + rng.gumbel(size=(len(chunk), experts))
         grouped = scores.reshape(len(chunk), shape.groups, -1)
         dropped = np.argsort(grouped.max(axis=2), axis=1)[:, : shape.groups - shape.topk_groups]
         grouped[np.arange(len(chunk))[:, np.newaxis], dropped] = -np.inf
@@ -98,7 +141,7 @@ def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
     Walking the experts from the best score down is drawing them at random, and skipping those already
     taken and those that would open one group too many.
     """
-    per_group = shape.experts // shape.groups
+    per_group = shape.logical_experts // shape.groups
     limited = shape.topk_groups < shape.groups
     chosen = np.empty((shape.topk, num_tokens), np.int16)
     opened = np.zeros(num_tokens, np.int16)
@@ -106,7 +149,7 @@ def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
         tokens = np.arange(num_tokens)
         while len(tokens):
             earlier = chosen[:k] if len(tokens) == num_tokens else chosen[:k].take(tokens, axis=1)
-            drawn = rng.integers(shape.experts, size=len(tokens), dtype=np.int16)
+            drawn = rng.integers(shape.logical_experts, size=len(tokens), dtype=np.int16)
             refused = (earlier == drawn).any(axis=0)
             if limited:
                 opens = ~(earlier // per_group == drawn // per_group).any(axis=0)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from epsim.workload.load import LayerLoad
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
@@ -11,6 +13,7 @@ class Shape:
     max_tokens: int
     hidden: int
     experts: int
+    """The physical ones, with any replicas."""
     topk: int
     groups: int = 1
     topk_groups: int = 1
@@ -20,6 +23,23 @@ class Shape:
     seed: int = 0
     entries_per_token: int = 0
     cached_handle: bool = False
+    padding_tokens: int = 0
+    redundant_experts: int = 0
+    layer: int | None = None
+    load: LayerLoad | None = None
+    slots: tuple[int, ...] = ()
+    """A given placement: the logical expert of each physical one."""
+    balanced_over_nodes: int = 0
+    """Where the experts are rebalanced, the number of NVLink domains that they are packed onto."""
+
+    @property
+    def logical_experts(self) -> int:
+        return self.experts - self.redundant_experts
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether anything but chance decides the ranks' loads."""
+        return bool(self.skew or self.load or self.slots or self.balanced_over_nodes or self.padding_tokens)
 
     @property
     def local_experts(self) -> int:
