@@ -8,6 +8,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from epsim.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -37,7 +39,11 @@ def read_text(path: Path) -> str:
 
 def read_pasted(path: Path) -> str:
     """A command's output, without colour codes, shell prompts or Markdown fences. Lines keep their numbers."""
-    return _WRAPPING.sub("", _COLOUR.sub("", read_text(path)))
+    return _WRAPPING.sub("", plain(read_text(path)))
+
+
+def plain(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def _decode(raw: bytes) -> str | None:
@@ -92,6 +98,10 @@ def write_text(path: Path, text: str) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write_table(path: Path, table: dict[str, Any]) -> None:
+    write_text(path, json.dumps(table, indent=2) + "\n" if path.suffix == ".json" else tomli_w.dumps(table))
 
 
 def exists(path: Path) -> bool:

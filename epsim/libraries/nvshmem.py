@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from epsim.arrays import Ints
 from epsim.job import AnyJob
+from epsim.topology.placement import NicChoice
 
 UNSET = 0xFFFFFFFF
 """`NVSHMEMI_IBGDA_USCALAR_INVALID`, which the host's copy of the IBGDA state starts with."""
@@ -14,17 +15,30 @@ QP_DEPTHS = range(128, 32768 + 1)
 
 
 def usable_nics(job: AnyJob) -> list[int]:
-    """The NICs of a node that `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX` leave. NIC i is `mlx5_i`."""
+    """The NICs of a node that `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX` leave. Unless named, NIC i is `mlx5_i`."""
     if not job.topology.hosts.gpudirect_rdma:
         return []
-    listed = job.stack.env.get("NVSHMEM_HCA_LIST", "")
+    listed = job.stack.env.get("NVSHMEM_HCA_LIST") or job.stack.env.get("NVSHMEM_HCA_PE_MAPPING", "")
     names = set(re.findall(r"([^\s,:^]+)[^,]*", listed))
-    prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX") or "mlx5"
+    prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX", "")
+    devices = dict(enumerate(job.topology.hosts.nic_names))
     return [
         index
         for index in range(job.topology.nics_per_node)
-        if (name := f"mlx5_{index}").startswith(prefix) and (not names or (name in names) != listed.startswith("^"))
+        if (name := devices.get(index, f"mlx5_{index}")).startswith(prefix)
+        and (not names or (name in names) != listed.startswith("^"))
     ]
+
+
+def nic_choice(job: AnyJob, *, pe_is_alone_on_host: bool, named_per_process: bool) -> NicChoice:
+    """A PE that is its job's only one on a host knows of no neighbour, and so chooses just as they all do."""
+    if job.stack.switch("NVSHMEM_ENABLE_NIC_PE_MAPPING"):
+        return "first" if pe_is_alone_on_host else "by_local_rank"
+    return "nearest_first" if pe_is_alone_on_host and not named_per_process else "nearest_least_used"
+
+
+def cpu_rings_doorbell(job: AnyJob) -> bool:
+    return job.stack.env.get("NVSHMEM_IBGDA_NIC_HANDLER", "").lower().startswith("cpu")
 
 
 def has_ibgda(job: AnyJob) -> bool:

@@ -6,7 +6,7 @@ from epsim import libraries
 from epsim.calibration import read_calibration
 from epsim.errors import InputError
 from epsim.job import AnyJob, Job
-from epsim.resolve.cluster import place_ranks
+from epsim.resolve.cluster import assumptions, place_ranks
 from epsim.resolve.experts import choose_experts
 from epsim.resolve.stack import choose_software
 from epsim.resolve.workload import choose_mode, choose_model, choose_shape
@@ -31,7 +31,7 @@ def resolve(scenario: Scenario) -> AnyJob:
         options=library.options.parse(stack.options, "stack", "options"),
         features=library.features.parse(stack.features, "stack", "features"),
         stated=scenario,
-        warnings=warnings,
+        warnings=warnings + assumptions(topology),
         calibration=read_calibration(scenario.calibration),
     )
     return library.complete(job)

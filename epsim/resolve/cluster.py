@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from epsim.errors import InputError
+from epsim.result import Finding
 from epsim.scenario import MAX_RANKS, Cluster
 from epsim.topology.custom import Wiring
 from epsim.topology.graphs import describe, graph_of, presets
@@ -19,6 +20,14 @@ def place_ranks(cluster: Cluster, ep: int | None, experts: int) -> Topology:
         room = min(description.num_gpus * ranks_per_gpu, MAX_RANKS)
         ep = max((width for width in range(1, room + 1) if experts % width == 0), default=1)
     return _topology(description, ep, ranks_per_gpu)
+
+
+def assumptions(topology: Topology) -> tuple[Finding, ...]:
+    if not topology.hosts.assumed:
+        return ()
+    message = "; ".join(topology.hosts.assumed)
+    fix = "State those keys under [cluster], or add the listings that show them with `epsim inspect -o`."
+    return (Finding(id="assumed-hardware", severity="warning", message=message, fix=fix),)
 
 
 @lru_cache(maxsize=32)

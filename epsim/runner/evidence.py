@@ -76,6 +76,12 @@ def why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("no measurement has skewed routing, padding or a placement of experts")
     if job.workload.load and not job.workload.load.routes:
         reasons.append("counts do not say which experts a token selects together, so it selects them independently")
+    if any(line.startswith("gpu:") for line in topology.hosts.assumed):
+        reasons.append("the GPU model is assumed")
+    if job.stated.fault or job.stated.workload.calls:
+        reasons.append("no measurement has faults, or calls that overlap")
+    if _crosses_network(job) and topology.hosts.network_routing == "ecmp":
+        reasons.append("no measurement has ECMP, and this is one seed of its hash")
     if topology.ranks_per_gpu > 1:
         reasons.append("ranks share a GPU")
     if not topology.has_full_nvlink:
@@ -96,9 +102,13 @@ def held_out_error(calibration: Calibration, job: AnyJob) -> float | None:
     )
 
 
-def assess(job: AnyJob, phases: dict[str, Phase]) -> tuple[bool, tuple[str, ...], dict[str, Phase]]:
+def assess(
+    job: AnyJob, phases: dict[str, Phase], *, own_protocol: bool
+) -> tuple[bool, tuple[str, ...], dict[str, Phase]]:
     """Whether the times are calibrated, the notes that say why, and the phases with their ranges."""
     reasons, error = why_extrapolated(job), held_out_error(job.calibration, job)
+    if own_protocol:
+        reasons = ["a protocol of your own has only the links' and the launch's constants"]
     if error is None:
         reasons.append("the calibration has no held-out errors")
     if reasons or error is None:

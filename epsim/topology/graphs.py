@@ -9,12 +9,15 @@ import networkx as nx
 
 from epsim import shipped
 from epsim.errors import InputError
-from epsim.files import read_table
+from epsim.files import read_pasted, read_table
+from epsim.readers.listings import read_listings
 from epsim.scenario import Cluster
 from epsim.schema import blamed_on
 from epsim.topology import parts
 from epsim.topology.custom import Wiring, as_table, wire_graph
+from epsim.topology.host import HostLayout, host_graph
 from epsim.topology.layout import Hosts, Layout, build_graph
+from epsim.topology.surveyed import topology_table
 
 MAX_GPUS = 16384
 
@@ -29,10 +32,12 @@ def describe(cluster: Cluster) -> Layout | Wiring:
     """The cluster's preset, file or graph, with the scenario's overrides."""
     if isinstance(cluster.topology, nx.Graph):
         where, beside, table = "the graph", Path(), as_table(cluster.topology)
+    elif isinstance(cluster.topology, dict):
+        where, beside, table = "cluster.topology", Path(), dict(cluster.topology)
     elif isinstance(cluster.topology, str | PathLike):
         where = fspath(cluster.topology)
         path = parts.find(where, shipped.TOPOLOGIES, "cluster.topology")
-        beside, table = path.parent, read_table(path)
+        beside, table = path.parent, _read(path, cluster.gpu)
     else:
         raise InputError(f"cluster.topology = {cluster.topology!r:.80}: expected a preset, a file or a networkx graph")
 
@@ -46,11 +51,21 @@ def describe(cluster: Cluster) -> Layout | Wiring:
         if "nic" in table:
             nic = parts.nic(str(table.pop("nic")))
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
+        if isinstance(assumed := table.get("assumed"), list):
+            table["assumed"] = [line for line in assumed if str(line).partition(":")[0] not in overrides]
         if "device" not in table:
-            return Layout.parse(table | overrides)
+            return (HostLayout if "host" in table else Layout).parse(table | overrides)
         if fixed := sorted(overrides.keys() - Hosts.model_fields.keys()):
             raise InputError(f"cluster.{fixed[0]} cannot change a topology that lists its devices; edit those instead")
         return Wiring.parse(table | overrides)
+
+
+def _read(path: Path, gpu: str | None) -> dict[str, Any]:
+    """A topology file, or what `nvidia-smi` and its like printed."""
+    text = read_pasted(path)
+    with blamed_on(path):
+        survey = read_listings(text)
+    return topology_table(survey, gpu) if survey else read_table(path)
 
 
 def _with_base(table: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +81,8 @@ def graph_of(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
     num_nodes = description.nodes or math.ceil(num_gpus / description.gpus_per_node)
     if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
         raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs, and as many NICs")
+    if isinstance(description, HostLayout):
+        return host_graph(description, num_nodes)
     return build_graph(description, num_nodes)
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import networkx as nx
 from pydantic import Field
 
-from epsim.scenario import MAX_RANKS, Network, PerNode
-from epsim.schema import Count, Format, Positive, Table
+from epsim.scenario import MAX_RANKS, Network, NetworkRouting, PerNode
+from epsim.schema import Count, Format, Natural, Positive, Table
 from epsim.topology import parts
 from epsim.topology.parts import Gpu
 
@@ -17,10 +17,16 @@ class Hosts(Table):
 
     gpu: Gpu
     network: Network = "infiniband"
+    network_routing: NetworkRouting = "adaptive"
+    ecmp_seed: Natural = 0
     imex_channel: bool = False
     data_direct: bool = False
     gpudirect_rdma: bool = True
     """GPU memory can be registered with a NIC, through DMA-BUF or a peer-memory module that is detected."""
+    nic_names: tuple[str, ...] = ()
+    """Where NIC i is not `mlx5_i`."""
+    assumed: tuple[str, ...] = ()
+    """What the listings that it was made from did not say, each led by the key that states it."""
 
 
 class Layout(Hosts):
@@ -52,11 +58,11 @@ def build_graph(layout: Layout, num_nodes: int) -> nx.DiGraph:
     for node in range(num_nodes):
         _add_node(graph, layout, node)
     if layout.nics_per_node:
-        _add_network(graph, layout, num_nodes, layout.nic_gbit / 8)
+        add_network(graph, layout, num_nodes, layout.nic_gbit / 8)
     return graph
 
 
-def _connect(graph: nx.DiGraph, one: str, other: str, gbytes_s: float, latency_us: float) -> None:
+def connect(graph: nx.DiGraph, one: str, other: str, gbytes_s: float, latency_us: float) -> None:
     graph.add_edge(one, other, gbytes_s=gbytes_s, latency_us=latency_us)
     graph.add_edge(other, one, gbytes_s=gbytes_s, latency_us=latency_us)
 
@@ -68,13 +74,13 @@ def _add_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
         names = [f"node{node}/{label}{index}" for index in range(count)]
         graph.add_nodes_from(names, kind=kind, node=node)
         for index, name in enumerate(names if parents else ()):
-            _connect(graph, name, parents[index * len(parents) // count], gpu.pcie_gbytes_s, links.pcie_latency_us)
+            connect(graph, name, parents[index * len(parents) // count], gpu.pcie_gbytes_s, links.pcie_latency_us)
         return names
 
     sockets = add("socket", "socket", layout.sockets_per_node, [])
     for index, socket in enumerate(sockets):
         for other in sockets[:index] if layout.peer_access_across_sockets else ():
-            _connect(graph, socket, other, links.socket_gbytes_s, links.socket_latency_us)
+            connect(graph, socket, other, links.socket_gbytes_s, links.socket_latency_us)
     switches = add("pcie_switch", "pcie", min(layout.pcie_switches_per_node, layout.gpus_per_node), sockets)
     gpus = add("gpu", "gpu", layout.gpus_per_node, switches)
     add("nic", "nic", layout.nics_per_node, switches)
@@ -83,10 +89,10 @@ def _add_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
     for index in range(layout.nvswitches if gpu.nvlink_gbytes_s else 0):
         graph.add_node(nvswitch := f"{owner}/nvswitch{index}", kind="nvswitch")
         for name in gpus:
-            _connect(graph, name, nvswitch, gpu.nvlink_gbytes_s / layout.nvswitches, links.nvlink_latency_us)
+            connect(graph, name, nvswitch, gpu.nvlink_gbytes_s / layout.nvswitches, links.nvlink_latency_us)
 
 
-def _add_network(graph: nx.DiGraph, layout: Layout, num_nodes: int, nic_gbytes_s: float) -> None:
+def add_network(graph: nx.DiGraph, layout: Layout, num_nodes: int, nic_gbytes_s: float) -> None:
     """NIC i of every node in a pod shares a leaf. Each leaf reaches every spine."""
     hops = parts.links().networks[layout.network]
     ports = min(num_nodes, layout.nodes_per_leaf)
@@ -99,5 +105,5 @@ def _add_network(graph: nx.DiGraph, layout: Layout, num_nodes: int, nic_gbytes_s
             if leaf not in graph:
                 graph.add_node(leaf, kind="leaf")
                 for spine in spines:
-                    _connect(graph, leaf, spine, uplink_gbytes_s, hops.spine_latency_us)
-            _connect(graph, f"node{node}/nic{rail}", leaf, nic_gbytes_s, hops.nic_latency_us)
+                    connect(graph, leaf, spine, uplink_gbytes_s, hops.spine_latency_us)
+            connect(graph, f"node{node}/nic{rail}", leaf, nic_gbytes_s, hops.nic_latency_us)

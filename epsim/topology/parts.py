@@ -96,6 +96,12 @@ def gpu(given: object, *, beside: Path = Path()) -> Gpu:
         return Gpu.parse(table)
 
 
+def gpu_called(name: str) -> str | None:
+    """The shipped part for a GPU that the driver calls `name`."""
+    words = name.lower().replace("-", " ").split()
+    return next((part for part in names_in(PARTS / "gpus") if part in words), None)
+
+
 def nic(name: str) -> Nic:
     return Nic.parse(read_table(find(name, PARTS / "nics", "nic")))
 
