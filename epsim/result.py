@@ -54,8 +54,16 @@ class Result(_Record):
     findings: tuple[Finding, ...] = ()
     filled_in: dict[str, Any] = {}
     """The values chosen for what the scenario left out, by dotted key."""
+    seed: int | None = None
+    """The schedule that gave this outcome; None for program order."""
+    schedules: int = 0
+    """How many were tried."""
     predicted: "Result | None" = None
     """Beside a measured result: the simulation of the same machine."""
     agrees: bool | None = None
+    disagreements: tuple[str, ...] = ()
+    """Each way in which the prediction and the measurement differ."""
+    machine: dict[str, Any] = {}
+    """What a measured result was measured on."""
     unmet: tuple[str, ...] = ()
     """From the command line: each way in which the run fell short of its `[expect]`."""

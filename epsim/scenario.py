@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from epsim import shipped
 from epsim.errors import InputError, suggestion
+from epsim.faults import Fault
 from epsim.files import exists, read_table
 from epsim.result import Outcome
 from epsim.schema import Count, Format, Natural, NonNegative, Positive, Table, VersionText, blamed_on, one_of
@@ -24,6 +25,7 @@ Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
 Network = Annotated[str, one_of("infiniband", "roce")]
+NetworkRouting = Annotated[str, one_of("adaptive", "static", "ecmp")]
 PerNode = Annotated[Natural, Field(le=128)]
 
 
@@ -43,6 +45,9 @@ class Cluster(Table):
     nic_gbit: Positive | None = None
     network: Network | None = None
     oversubscription: Annotated[Positive, Field(ge=1)] | None = None
+    nodes_per_leaf: Count | None = None
+    network_routing: NetworkRouting | None = None
+    ecmp_seed: Natural | None = None
     imex_channel: bool | None = None
     data_direct: bool | None = None
     gpudirect_rdma: bool | None = None
@@ -57,6 +62,8 @@ class Stack(Table):
     env: dict[str, Annotated[str, BeforeValidator(_as_exported)]] = {}
     options: dict[str, Any] = {}
     features: dict[str, Any] = {}
+    unchecked: tuple[str, ...] = ()
+    """Ids of rules to switch off, as if the library did not assert them."""
 
 
 class Workload(Table):
@@ -76,6 +83,10 @@ class Workload(Table):
     seed: Natural | None = None
     entries_per_token: Count | None = None
     cached_handle: bool | None = None
+    calls: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
+    """Calls that each rank makes one after another, at its own pace."""
+    compute_us: Annotated[NonNegative, Field(le=1e10)] | None = None
+    """Between calls."""
     expert_load: Name | None = None
     placement: Name | None = None
     layer: Natural | None = None
@@ -111,6 +122,11 @@ class Scenario(Table):
     cluster: Cluster = Field(default_factory=Cluster)
     stack: Stack = Field(default_factory=Stack)
     workload: Workload = Field(default_factory=Workload)
+    fault: tuple[Fault, ...] = ()
+    schedule: Natural | None = None
+    """The seed of a schedule to run under, in place of program order."""
+    schedules: Count | None = None
+    """How many schedules to try, from that seed or 0, until one fails."""
     expect: Expect | None = None
     case: tuple[dict[str, Any], ...] = ()
 

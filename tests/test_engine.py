@@ -134,7 +134,8 @@ def test_the_cause_comes_before_its_victims(world, qps, flag):
     relay = [Wait(flag), Signal(qps, ints(2), flag, 0)]
     assert cause(play(world, unrung, relay, [Wait(flag)]))[2].splitlines() == [
         "rank 0, QP 0 to rank 1: 1 request posted, doorbell rung up to 0, 1 stranded",
-        "Stuck on this in call: rank 1. Waiting on them in turn: rank 2.",
+        "Stuck on this in call: rank 1.",
+        "Waiting on them in turn: rank 2.",
     ]
 
 

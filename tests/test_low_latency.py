@@ -14,7 +14,7 @@ def mutated(rewrite, **keys):
 
 
 def unring_last_signal_of_rank_3(rank, verb):
-    last = rank == 3 and isinstance(verb, Signal) and verb.flags.name == "the combine flags"
+    last = rank == 3 and isinstance(verb, Signal) and verb.flags.name == "signals 1"
     return replace(verb, ring=False) if last else verb
 
 

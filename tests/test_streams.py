@@ -57,5 +57,5 @@ def test_a_chunk_larger_than_its_ring_never_goes(by_chunk):
 
 
 def test_a_rank_that_stays_away_is_named(by_chunk):
-    verdict = stream(by_chunk, [ring(0, 2, chunk=10)], absent=[2])
-    assert "rank 2 left call without entering tokens" in verdict.findings[0].message
+    verdict = stream(by_chunk, [ring(0, 2, chunk=10)], absent=[0])
+    assert "rank 0 left call without entering tokens" in verdict.findings[0].message

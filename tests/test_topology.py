@@ -117,7 +117,7 @@ def test_unlike_spines_share_the_pairs():
     for ends in (("leaf7", "spine0"), ("spine0", "leaf7")):
         graph.remove_edge(*ends)
     topology = job(topology=graph, ep=16).topology
-    assert {names(topology, 0, target, True)[3] for target in (9, 10)} == {"leaf0 -> spine0", "leaf0 -> spine1"}
+    assert {names(topology, 0, target, True)[3] for target in (1, 9)} == {"leaf0 -> spine0", "leaf0 -> spine1"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Actors: SimPy processes that carry out a program's verbs on the devices."""
 
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +11,16 @@ from epsim.arrays import Ints
 from epsim.engine import queues, verbs
 from epsim.engine.barriers import Meeting
 from epsim.engine.clock import call_at
+from epsim.engine.ledger import NO_CALL, NO_TOKENS, Buffer
 from epsim.engine.memory import Flags
+from epsim.engine.pipeline import Tails
 from epsim.engine.queues import QueuePairs
 from epsim.engine.streams import OpenStream
-from epsim.engine.verbs import Deadline, Program
-from epsim.engine.world import World
+from epsim.engine.verbs import Deadline, Program, Verb
+from epsim.engine.world import Span, Turn, World
+from epsim.errors import InputError
 from epsim.fabric.sharing import NO_LINK, Paths
+from epsim.result import Finding
 
 Steps = Generator[simpy.Event, object, None]
 
@@ -25,6 +30,9 @@ class FlagWait:
     flags: Flags
     words: Ints | slice
     at_least: Ints | int
+
+    def lacking(self, rank: int) -> Ints:
+        return np.arange(self.flags.num_words)[self.words][self.flags.short_of(rank, self.words, self.at_least)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +56,22 @@ class Blocked:
     """An edge of the wait-for graph, before it is known who is at the other end."""
 
     rank: int
-    call: str
+    turn: Turn
+    verb: Verb
     on: Awaited
+    event: simpy.Event
     deadline: Deadline | None
     since_us: float
+
+
+@dataclass(slots=True)
+class Timing:
+    """One rank's part in one call."""
+
+    start_us: float
+    first_kernel_us: float | None = None
+    kernel_us: float = 0.0
+    end_us: float | None = None
 
 
 @dataclass
@@ -60,84 +80,132 @@ class Rank:
 
     world: World
     rank: int
-    call_name: str = ""
-    call: int = -1
-    kernel_us: float = 0.0
-    finish_us: float | None = 0.0
-    """When its last call ended; None while it is inside one."""
+    timings: list[Timing] = field(default_factory=list)
+    """For each call that it has begun."""
     blocked: list[Blocked] = field(default_factory=list)
     overdue: list[Blocked] = field(default_factory=list)
     """Waits that did end, but only after their deadline."""
+    masked: set[int] = field(default_factory=set)
+    """The ranks that it has given up on."""
+    died_in: str | None = None
 
-    def run_call(self, number: int, name: str, program: Program) -> Steps:
-        self.call, self.call_name, self.kernel_us, self.finish_us = number, name, 0.0, None
-        yield from self._run(program)
-        self.finish_us = self.world.env.now
-
-    def _run(self, program: Program) -> Steps:
-        world, rank = self.world, self.rank
-        for planned in program:
-            match world.rewrite(rank, planned) if world.rewrite else planned:
-                case verbs.Post() as verb:
-                    yield from self._post(verb)
-                case verbs.Wait(flags, words, at_least=at_least, deadline=deadline):
-                    wait = FlagWait(flags, slice(None) if words is None else words, at_least)
-                    yield from self._block(flags.wait(rank, wait.words, at_least), wait, deadline)
-                    flags.mark_seen(rank)
-                case verbs.Copy() as verb:
-                    yield self._copy(verb)
-                case verbs.Compute(time_us):
-                    yield world.env.timeout(time_us)
-                case verbs.Launch() as verb:
-                    yield from self._launch(verb)
-                case verbs.Barrier(name, ranks, cost_us=cost_us, peer_atomics=atomics, deadline=deadline):
-                    meeting = world.barriers.enter(rank, ranks, name, cost_us, peer_atomics=atomics)
-                    yield from self._block(meeting.passed, meeting, deadline)
-                case verbs.Stream(pipeline, deadline):
-                    meeting = world.barriers.enter(rank, range(world.topology.num_ranks), pipeline.name, None)
-                    yield from self._block(meeting.passed, meeting, deadline)
-                    flowing = world.streams.open(pipeline, meeting, self.call)
-                    yield from self._block(flowing.passed[rank], flowing, deadline)
-                case verbs.Reset(flags):
-                    flags.reset(rank)
-                case verbs.Ring(qps):
-                    qps.ring(rank)
-                case verbs.Flush(qps, deadline):
-                    yield from self._drain(qps, 0, deadline)
-                case None:
-                    pass
-                case other:
-                    raise TypeError(f"a program yielded {other!r}, which is not a verb")
-
-    def _block(self, event: simpy.Event, on: Awaited, deadline: Deadline | None) -> Steps:
+    def run(self, rounds: Iterable[tuple[simpy.Event, list[Turn]]]) -> Steps:
+        """Each round's calls follow its start. A rank that was held up joins late."""
         env = self.world.env
-        self.blocked.append(blocked := Blocked(self.rank, self.call_name, on, deadline, env.now))
+        for start, turns in rounds:
+            yield start
+            for turn in turns:
+                if turn.position and self.world.compute_us:
+                    yield env.timeout(self.world.compute_us)
+                self.timings.append(timing := Timing(env.now))
+                if not self.world.faults.skips(self.rank, turn.name):
+                    yield from self._run(turn.call.program(self.rank), turn)
+                timing.end_us = env.now
+
+    def give_up(self, blocked: Blocked) -> None:
+        """Ends a wait whose deadline masks the ranks that it lacks."""
+        assert isinstance(blocked.on, FlagWait)
+        self.masked.update(blocked.on.flags.writers(self.rank)[blocked.on.lacking(self.rank)].tolist())
+        blocked.on.flags.abandon(self.rank, blocked.event)
+        blocked.deadline = None
+        blocked.event.succeed()
+
+    def _run(self, program: Program, turn: Turn) -> Steps:
+        world = self.world
+        for planned in program:
+            for verb in world.in_place_of(planned, self.rank, turn):
+                if world.schedule and (stall_us := world.schedule.stall_us()):
+                    yield world.env.timeout(stall_us)
+                if self.died_in is not None:
+                    yield world.env.event()
+                yield from self._do(verb, turn)
+
+    def _do(self, verb: Verb, turn: Turn) -> Steps:
+        world, rank = self.world, self.rank
+        match verb:
+            case verbs.Post():
+                yield from self._post(verb, turn)
+            case verbs.Wait():
+                yield from self._wait(verb, turn)
+            case verbs.Read(flags, consume=consume):
+                if not (self.masked or flags.holds_one_each(rank)):
+                    message = f"in {turn.name}, rank {rank} uses {flags.name} while some are missing, or another call's"
+                    fix = "Wait for the words first, and keep peers from writing them again until they are read."
+                    world.misreads.append(Finding(id="wrong-counts", message=message, fix=fix))
+                flags.take(rank, slice(None), int(consume))
+            case verbs.Copy():
+                yield self._copy(verb, turn)
+            case verbs.Compute(time_us):
+                yield world.env.timeout(time_us) if math.isfinite(time_us) else world.env.event()
+            case verbs.Launch():
+                yield from self._launch(verb, turn)
+            case verbs.Barrier(name, ranks, cost_us=cost_us, communicator=group, peer_atomics=atomics):
+                meeting = world.barriers.enter(rank, ranks, name, cost_us, communicator=group, peer_atomics=atomics)
+                yield from self._block(verb, turn, meeting, meeting.passed, verb.deadline)
+            case verbs.Stream(pipeline, deadline):
+                meeting = world.barriers.enter(rank, range(world.topology.num_ranks), pipeline.name, None)
+                stream = world.streams.join(rank, pipeline, meeting, turn.number)
+                yield from self._block(verb, turn, stream, stream.passed[rank], deadline)
+            case verbs.Reset(Flags() as flags):
+                flags.reset(rank)
+            case verbs.Reset(Buffer() as buffer):
+                buffer.reads.append((rank, world.env.now, NO_CALL))
+            case verbs.Reset(Tails() as tails):
+                tails.clean_since_us[rank] = world.env.now
+            case verbs.Ring(qps):
+                qps.ring(rank)
+            case verbs.Flush(qps, deadline):
+                yield from self._drain(verb, turn, qps, 0, deadline)
+            case verbs.Background(program):
+                world.env.process(self._run(program, turn))
+            case verbs.Die():
+                self.died_in = turn.name
+            case _:
+                raise InputError(f"a program of {turn.name} yielded {verb!r}, which is not a verb")
+
+    def _block(self, verb: Verb, turn: Turn, on: Awaited, event: simpy.Event, deadline: Deadline | None) -> Steps:
+        env = self.world.env
+        self.blocked.append(blocked := Blocked(self.rank, turn, verb, on, event, deadline, env.now))
         yield event
         self.blocked.remove(blocked)
-        if deadline and env.now - blocked.since_us > deadline.seconds * 1e6:
+        if env.now > blocked.since_us:
+            self.world.timeline.append(Span(self.rank, turn.name, verbs.label(verb), blocked.since_us, env.now, True))
+        if blocked.deadline and env.now - blocked.since_us > blocked.deadline.seconds * 1e6:
             self.overdue.append(blocked)
 
-    def _post(self, verb: verbs.Post) -> Steps:
+    def _wait(self, verb: verbs.Wait, turn: Turn) -> Steps:
+        flags, at_least = verb.flags, verb.at_least
+        words: Ints | slice = slice(None) if verb.words is None else np.atleast_1d(verb.words)
+        if self.masked:
+            at_least = at_least * ~np.isin(flags.writers(self.rank)[words], list(self.masked))
+        event = flags.wait(self.rank, words, at_least)
+        yield from self._block(verb, turn, FlagWait(flags, words, at_least), event, verb.deadline)
+        flags.take(self.rank, words, at_least if verb.consume else 0)
+
+    def _post(self, verb: verbs.Put | verbs.Get | verbs.Signal, turn: Turn) -> Steps:
+        world = self.world
         if not len(verb.peers):
             return
         requests = queues.blank_requests(len(verb.peers))
-        requests[queues.QUEUE], requests[queues.RING] = (
-            verb.qps.queues(self.rank, verb.peers, verb.qp),
-            verb.ring,
-        )
+        requests[queues.QUEUE], requests[queues.RING] = verb.qps.queues(self.rank, verb.peers, verb.qp), verb.ring
         if isinstance(verb, verbs.Signal):
             requests[queues.FLAGS], requests[queues.WORD] = verb.flags.number, verb.words
-            requests[queues.AMOUNT] = verb.add
-        elif isinstance(verb, verbs.Transfer):
+            requests[queues.AMOUNT], requests[queues.PLAIN] = verb.add, not verb.atomic
+        else:
             requests[queues.SIZE], requests[queues.IS_GET] = verb.size_bytes, isinstance(verb, verbs.Get)
-            requests[queues.LIMIT] = self.world.network.limit_link(self.rank, verb.limit)
+            requests[queues.LIMIT] = world.network.limit_link(self.rank, verb.limit)
             if verb.cargo:
-                requests[queues.SERIAL] = self.world.ledger.write(self.call, verb.cargo, len(verb.peers))
+                requests[queues.SERIAL] = world.ledger.write(turn.number, verb.cargo, len(verb.peers), verb.late_us)
+            if isinstance(verb, verbs.Get) and verb.source:
+                stale = [verb.source.filled_in.get(peer) != turn.number for peer in verb.peers.tolist()]
+                requests[queues.SERIAL, stale] = NO_TOKENS
+        if world.schedule and verb.posters > 1:
+            requests = requests[:, world.schedule.slot_order(len(verb.peers), verb.posters)]
         verb.qps.post(requests)
         if verb.qps.checks_credit:
-            yield from self._drain(verb.qps, verb.qps.depth, None)
+            yield from self._drain(verb, turn, verb.qps, verb.qps.depth, None)
 
-    def _drain(self, qps: QueuePairs, outstanding: int, deadline: Deadline | None) -> Steps:
+    def _drain(self, verb: Verb, turn: Turn, qps: QueuePairs, outstanding: int, deadline: Deadline | None) -> Steps:
         """Waits until no send queue holds more than `outstanding` requests."""
         targets = qps.reserved[self.rank] - outstanding
         words = np.flatnonzero(targets > 0)
@@ -145,33 +213,36 @@ class Rank:
             words = words[qps.via_nic(self.rank, words // qps.per_peer)]
         if len(words):
             wait = CompletionWait(qps, words, targets[words])
-            yield from self._block(qps.completed.wait(self.rank, words, wait.at_least), wait, deadline)
+            yield from self._block(verb, turn, wait, qps.completed.wait(self.rank, words, wait.at_least), deadline)
 
-    def _copy(self, verb: verbs.Copy) -> simpy.Event:
+    def _copy(self, verb: verbs.Copy, turn: Turn) -> simpy.Event:
         env, network, topology = self.world.env, self.world.network, self.world.topology
         if verb.source is not None:
-            verb.source.reads.append((self.rank, env.now, self.call))
+            verb.source.reads.append((self.rank, env.now, turn.number))
+        if verb.target is not None:
+            verb.target.filled_in[self.rank] = turn.number
         hbm, limit = topology.hbm[self.rank], network.limit_link(self.rank, verb.limit)
         hbm_bytes = (verb.read_bytes + verb.written_bytes) / 2
         if topology.ranks_per_gpu == 1 or not hbm_bytes:
-            return env.timeout(
-                max(network.time_alone_us(hbm, hbm_bytes), network.time_alone_us(limit, verb.read_bytes))
-            )
+            times_us = network.time_alone_us(hbm, hbm_bytes), network.time_alone_us(limit, verb.read_bytes)
+            return env.timeout(max(times_us))
         # Ranks on one GPU contend for its memory.
         done, read_share = env.event(), verb.read_bytes / hbm_bytes
         paths = Paths(np.array([[hbm], [limit if read_share else NO_LINK]]), np.array([[1.0], [read_share or 1.0]]))
         network.send(paths, np.array([hbm_bytes]), lambda _, sent_us: call_at(env, sent_us[0], done.succeed))
         return done
 
-    def _launch(self, verb: verbs.Launch) -> Steps:
-        env, sms = self.world.env, self.world.sms[self.rank]
+    def _launch(self, verb: verbs.Launch, turn: Turn) -> Steps:
+        env, sms, timing = self.world.env, self.world.sms[self.rank], self.timings[turn.position]
         yield env.timeout(self.world.launch_us)
-        yield from self._block(sms.get(verb.num_sms), SmWait(verb.name, verb.num_sms), None)
-        start_us = env.now
+        yield from self._block(verb, turn, SmWait(verb.name, verb.num_sms), sms.get(verb.num_sms), None)
+        self.world.timeline.append(span := Span(self.rank, turn.name, verb.name, env.now, None, False))
+        timing.first_kernel_us = timing.first_kernel_us or env.now
         if len(verb.roles) == 1:
-            yield from self._run(verb.roles[0])
+            yield from self._run(verb.roles[0], turn)
         else:
-            yield env.all_of([env.process(self._run(role)) for role in verb.roles])
+            yield env.all_of([env.process(self._run(role, turn)) for role in verb.roles])
         sms.put(verb.num_sms)
+        span.end_us = env.now
         if verb.main:
-            self.kernel_us += env.now - start_us
+            timing.kernel_us += env.now - span.start_us

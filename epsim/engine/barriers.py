@@ -7,7 +7,8 @@ import numpy as np
 import simpy
 
 from epsim.engine.clock import call_at
-from epsim.topology.placement import Topology
+from epsim.engine.queues import Surroundings
+from epsim.errors import InputError
 
 
 @dataclass(eq=False)
@@ -16,32 +17,58 @@ class Meeting:
     passed: simpy.Event
     arrivals: dict[int, str] = field(default_factory=dict)
     """The name of the barrier that each rank came to."""
-    lost_update: tuple[int, int] | None = None
-    """Two ranks between which an atomic was not atomic."""
+    failure: tuple[str, str] | None = None
+    """Why it cannot pass though all have come: a finding's id and line."""
 
 
 class Barriers:
-    def __init__(self, env: simpy.Environment, topology: Topology) -> None:
-        self._env, self._topology = env, topology
-        self._entered = Counter[tuple[range, int]]()
-        self._meetings: dict[tuple[range, int], Meeting] = {}
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._entered = Counter[tuple[range, str, int]]()
+        self._meetings: dict[tuple[range, str, int], Meeting] = {}
 
     def enter(
-        self, rank: int, ranks: range, name: str, cost_us: float | None, *, peer_atomics: bool = False
+        self,
+        rank: int,
+        ranks: range,
+        name: str,
+        cost_us: float | None,
+        *,
+        communicator: str = "",
+        peer_atomics: bool = False,
     ) -> Meeting:
         """All leave `cost_us` after the last one's signal could reach the farthest; with None, at once."""
-        key = ranks, self._entered[ranks, rank]
-        self._entered[ranks, rank] += 1
+        env, key = self._around.env, (ranks, communicator, self._entered[ranks, communicator, rank])
+        if rank not in ranks or ranks[-1] >= self._around.topology.num_ranks:
+            raise InputError(f"rank {rank} enters {name}, which is for {ranks}")
+        self._entered[ranks, communicator, rank] += 1
         if key not in self._meetings:
-            self._meetings[key] = Meeting(ranks, self._env.event())
+            self._meetings[key] = Meeting(ranks, env.event())
         meeting = self._meetings[key]
         meeting.arrivals[rank] = name
         if len(meeting.arrivals) == len(ranks) and len(set(meeting.arrivals.values())) == 1:
             del self._meetings[key]
-            members, domain = np.array(ranks), self._topology.nvlink_domain
-            if peer_atomics and len(over_pcie := members[domain[members] != domain[ranks[0]]]):
-                meeting.lost_update = ranks[0], int(over_pcie[0])
-            else:
-                delay_us = 0.0 if cost_us is None else self._topology.farthest_us(rank, members) + cost_us
-                call_at(self._env, self._env.now + delay_us, meeting.passed.succeed)
+            delay_us = 0.0 if cost_us is None else cost_us + self._signal_all(meeting, rank, peer_atomics)
+            if not meeting.failure:
+                call_at(env, env.now + delay_us, meeting.passed.succeed)
         return meeting
+
+    def _signal_all(self, meeting: Meeting, last: int, peer_atomics: bool) -> float:
+        """The longest latency between the `last` rank to come and the others."""
+        topology, network, members = self._around.topology, self._around.network, np.array(meeting.ranks)
+        sources = np.concatenate([np.full(len(members), last), members])
+        targets = np.roll(sources, len(members))
+        links = topology.routes(sources, targets, topology.peer_domain[sources] != topology.peer_domain[targets])
+        stoppers = network.enter(sources, targets, links, np.zeros(len(sources)))
+        over_pcie = members[topology.nvlink_domain[members] != topology.nvlink_domain[members[0]]]
+        if stoppers.any():
+            first = stoppers.argmax()
+            meeting.failure = "link-cut", network.cut_line(stoppers[first], sources[first], targets[first])
+        elif peer_atomics and len(over_pcie):
+            meeting.failure = (
+                "peer-atomic-lost",
+                f"{meeting.arrivals[last]} adds to peers' memory atomically, but ranks {members[0]} and {over_pcie[0]}"
+                " are joined by PCIe, which has no native atomics. Sooner or later an update is lost, and the count"
+                " never completes",
+            )
+        return float(topology.links.latency_us[links].sum(axis=0).max())

@@ -11,15 +11,16 @@ from functools import partial
 from itertools import zip_longest
 
 import numpy as np
-import simpy
 
 from epsim.arrays import Floats, Ints, runs, sequence_numbers, stable_order
 from epsim.engine.clock import call_at
 from epsim.engine.network import Network
 from epsim.engine.pipeline import Hop, Pipeline
+from epsim.engine.queues import Surroundings
 from epsim.fabric.sharing import NO_LINK, Paths
 
-OnEnd = Callable[[Ints, Floats], None]
+OnEnd = Callable[[Ints, Floats, bool], None]
+"""Takes lanes, when they end, and whether their tokens are intact."""
 
 _BUNCHING = 0.6
 """The share of the other rings' work that a chunk waits behind: 1 in lockstep, 0 if they took turns perfectly."""
@@ -43,11 +44,9 @@ class _Pace:
 
 
 class Lanes:
-    def __init__(
-        self, env: simpy.Environment, network: Network, pipeline: Pipeline, hops: list[Hop], on_end: OnEnd
-    ) -> None:
-        self._env, self._network, self._on_end = env, network, on_end
-        self._stuck = [stage for stage in pipeline.stages if stage.chunk > (stage.capacity or np.inf)]
+    def __init__(self, around: Surroundings, pipeline: Pipeline, hops: list[Hop], on_end: OnEnd) -> None:
+        self._env, self._network, self._on_end = around.env, (network := around.network), on_end
+        self._absent, self._stuck = around.topology.num_ranks, _starved(pipeline)
         if self._stuck:
             return
         self._paces = paces = [_pace(hop, network, pipeline.channels) for hop in hops]
@@ -64,10 +63,14 @@ class Lanes:
         self._caps[capped] = [
             network.add_link(f"{pipeline.name} ring credits", 1 / max(us, 1e-3)) for us in bulk_us[capped]
         ]
-        self._start(0, np.arange(len(self._tokens)))
+
+    def join(self, rank: int) -> None:
+        self._absent -= 1
+        if not (self._absent or self._stuck):
+            self._start(0, np.arange(len(self._tokens)))
 
     def starved(self) -> list[str]:
-        return [stage.starved(leg, in_use=0) for stage in self._stuck for leg in range(len(stage.legs.lane))]
+        return self._stuck
 
     def _start(self, step: int, lanes: Ints) -> None:
         """A lane takes a step for each hop. That of its busiest hop is the bulk."""
@@ -86,7 +89,7 @@ class Lanes:
     def _sent(self, step: int, lanes: Ints, sent_us: Floats) -> None:
         landed_us = sent_us + self._paces[step].latency_us[lanes]
         if step + 1 == len(self._paces):
-            self._on_end(lanes, landed_us)
+            self._on_end(lanes, landed_us, True)
             return
         # Lanes that land close together go on together.
         order = np.argsort(landed_us)
@@ -95,6 +98,17 @@ class Lanes:
         for start, length in zip(*runs(((landed_us - landed_us[0]) // grain_us).astype(np.int64)), strict=True):
             own = slice(start, start + length)
             call_at(self._env, landed_us[own][-1], partial(self._start, step + 1, lanes[own]))
+
+
+def _starved(pipeline: Pipeline) -> list[str]:
+    """Rings that are smaller than a chunk, or that fill up behind a worker that never gets a token."""
+    lines = []
+    for stage, after in zip_longest(pipeline.stages, pipeline.stages[1:]):
+        if stage.capacity is not None and (stage.chunk > stage.capacity or (after and after.workers > after.chunk)):
+            room = stage.capacity // stage.chunk * stage.chunk
+            full = np.flatnonzero(stage.legs.tokens > room * pipeline.channels)
+            lines += [stage.starved(leg, in_use=room) for leg in full.tolist()]
+    return lines
 
 
 def _pace(hop: Hop, network: Network, channels: int) -> _Pace:
@@ -153,7 +167,7 @@ def _credit_bound_us(sender: _Pace, consumer: _Pace | None) -> Floats:
     stage, ends = sender.hop.stage, [sender, consumer] if consumer else [sender]
     if not stage.capacity or sender.hop.receives:
         return np.zeros_like(sender.busy_us)
-    window = stage.capacity // stage.chunk
+    window = max(stage.capacity // stage.chunk, 1)
     crossing_us = 2 * sender.latency_us * (np.ceil(sender.chunks / window) - 1)
     serving_us = np.sum([end.own_us + _BUNCHING * (end.busy_us - end.own_us) for end in ends], axis=0)
     return (crossing_us + serving_us / window) * (sender.chunks > window)

@@ -1,14 +1,16 @@
 """The record of every token written and every buffer read, and the check that each token arrived once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from epsim.arrays import Floats, Ints
 from epsim.engine.clock import EPSILON_US
+from epsim.errors import InputError
 from epsim.result import Finding
 
-NO_TOKENS = -1
+NO_TOKENS = NO_CALL = -1
 _UNREAD, _OTHER_CALL = -2, -3
 
 
@@ -18,7 +20,9 @@ class Buffer:
 
     name: str
     reads: list[tuple[int, float, int]] = field(default_factory=list)
-    """Rank, time and call."""
+    """Rank, time and call. One by no call overwrites the tokens."""
+    filled_in: dict[int, int] = field(default_factory=dict)
+    """The call in which each rank last filled it for its peers to get."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,37 +43,53 @@ class Ledger:
         self._num_ranks, self._num_messages = num_ranks, 0
         self._writes: dict[tuple[int, Buffer], list[tuple[int, Cargo]]] = {}
         self._landings: list[tuple[Ints, Ints, Floats]] = []
+        self._late: list[tuple[Ints, float]] = []
 
-    def write(self, call: int, cargo: Cargo, num_messages: int) -> Ints:
+    def write(self, call: int, cargo: Cargo, num_messages: int, late_us: float = 0.0) -> Ints:
         """The messages' serial numbers."""
         first, self._num_messages = self._num_messages, self._num_messages + num_messages
         self._writes.setdefault((call, cargo.buffer), []).append((first, cargo))
-        return np.arange(first, self._num_messages)
+        serials = np.arange(first, self._num_messages)
+        if late_us:
+            self._late.append((serials, late_us))
+        return serials
 
     def land(self, serials: Ints, ranks: Ints, times_us: Floats) -> None:
         self._landings.append((serials, ranks, times_us))
 
-    def audit(self, calls: list[tuple[str, Ints]]) -> list[Finding]:
-        """`calls` gives each call's name, and the rank that must read each token id."""
+    def audit(self, calls: list[tuple[str, Ints]], *, excused: Sequence[int] = ()) -> tuple[list[Finding], int]:
+        """`calls` gives each call's name, and the rank that must read each token id.
+
+        Tokens that `excused` ranks never sent or never read are not findings, and are counted instead.
+        """
         landed_on, landed_us = np.zeros(self._num_messages, np.int64), np.full(self._num_messages, np.inf)
         for serials, ranks, times_us in self._landings:
             landed_on[serials], landed_us[serials] = ranks, times_us
-        findings = []
+        for serials, late_us in self._late:
+            landed_us[serials] += late_us
+        findings, num_lost = [], 0
         for call, (name, destinations) in enumerate(calls):
+            written = {buffer: writes for (writer, buffer), writes in self._writes.items() if writer == call}
             copies, strays = np.zeros(len(destinations), np.int64), 0
-            for (writer, buffer), writes in self._writes.items():
-                if writer != call:
-                    continue
+            for buffer, writes in written.items():
                 reading_calls = self._reading_calls(buffer, landed_on, landed_us)
                 readers = np.where(reading_calls == call, landed_on, np.where(reading_calls < 0, _UNREAD, _OTHER_CALL))
-                tokens = np.concatenate([cargo.tokens for _, cargo in writes])
-                reader = np.concatenate([_of_each_token(readers[first:], cargo) for first, cargo in writes])
+                tokens = _joined([cargo.tokens for _, cargo in writes])
+                if len(tokens) and not 0 <= tokens.min() <= tokens.max() < len(destinations):
+                    raise InputError(f"{name} sends token ids outside its {len(destinations)} destinations")
+                reader = _joined([_of_each_token(readers[first:], cargo) for first, cargo in writes])
                 if not (right := reader == destinations[tokens]).all():
                     tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))
-                copies += np.bincount(tokens, minlength=len(copies))
+                np.add.at(copies, tokens, 1)
+            if excused:
+                lost = np.ones(len(destinations), bool)
+                for _, cargo in (write for writes in written.values() for write in writes):
+                    lost[cargo.tokens] = np.isin(destinations[cargo.tokens], excused)
+                num_lost += int(np.count_nonzero(lost & (copies == 0)))
+                copies[lost] = 1
             if finding := _wrong_tokens(name, destinations, copies, strays):
                 findings.append(finding)
-        return findings
+        return findings, num_lost
 
     def _reading_calls(self, buffer: Buffer, ranks: Ints, landed_us: Floats) -> Ints:
         """The call whose read took each message, or -1."""
@@ -85,6 +105,10 @@ class Ledger:
         for times_us, readers in reversed(turns):
             calls = np.where(landed_us <= times_us[ranks] + EPSILON_US, readers[ranks], calls)
         return calls
+
+
+def _joined(parts: list[Ints]) -> Ints:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _of_each_token(of_each_message: Ints, cargo: Cargo) -> Ints:

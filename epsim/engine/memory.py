@@ -50,6 +50,9 @@ class Counters:
         self._check(waiter)
         return waiter.event
 
+    def abandon(self, rank: int, event: simpy.Event) -> None:
+        self._waiters[rank] = [waiter for waiter in self._waiters[rank] if waiter.event is not event]
+
     def short_of(self, rank: int, words: Ints | slice, at_least: Ints | int) -> Bools:
         return self.values[rank, words] < at_least
 
@@ -70,16 +73,10 @@ class Flags(Counters):
     """Counters in symmetric memory, with a name for reports."""
 
     def __init__(
-        self,
-        env: simpy.Environment,
-        num_ranks: int,
-        number: int,
-        name: str,
-        writers: Ints | Callable[[int], Ints],
+        self, env: simpy.Environment, num_ranks: int, number: int, name: str, writers: Callable[[int], Ints]
     ) -> None:
-        """`writers` gives the rank that is meant to write each word, if need be as a function of the reader."""
-        self.number, self.name = number, name
-        self.writers: Callable[[int], Ints] = writers if callable(writers) else lambda _: writers
+        """`writers` gives, for a reader, the rank that is meant to write each of its words."""
+        self.number, self.name, self.writers = number, name, writers
         super().__init__(env, num_ranks, len(self.writers(0)))
         self.erased = np.zeros(self.values.shape, bool)
         """Words that a reset cleared before anyone had waited for them."""
@@ -91,7 +88,12 @@ class Flags(Counters):
         self._on_the_way.append((float(times_us.max()), addresses, amounts, times_us))
         super().add(addresses, amounts, times_us)
 
-    def mark_seen(self, rank: int) -> None:
+    def holds_one_each(self, rank: int) -> bool:
+        return bool(((self.values[rank] == 1) & (self._changed_us[rank] <= self._env.now + EPSILON_US)).all())
+
+    def take(self, rank: int, words: Ints | slice, amounts: Ints | int) -> None:
+        """Notes that a wait has seen the words."""
+        self.values[rank, words] -= amounts
         self._awaited[rank] = True
 
     def reset(self, rank: int) -> None:
@@ -101,7 +103,7 @@ class Flags(Counters):
         for _, addresses, amounts, times_us in self._on_the_way:
             own = (addresses // self.num_words == rank) & (times_us > self._env.now + EPSILON_US)
             np.add.at(later, addresses[own] % self.num_words, np.broadcast_to(amounts, own.shape)[own])
-        self.erased[rank] = (self.values[rank] != later) & ~self._awaited[rank]
+        self.erased[rank] |= (self.values[rank] != later) & ~self._awaited[rank]
         self.values[rank], self._awaited[rank] = later, False
 
     def _forget_landed(self) -> None:

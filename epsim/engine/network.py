@@ -9,8 +9,10 @@ import simpy
 
 from epsim.arrays import Bools, Floats, Ints, runs
 from epsim.engine.clock import EPSILON_US, NETWORK, Later
+from epsim.engine.schedule import Schedule
 from epsim.fabric.sharing import NO_LINK, Paths
 from epsim.fabric.stepping import Resolution, Step, busiest_link_time, next_step
+from epsim.topology.placement import Topology
 
 OnSent = Callable[[Ints, Floats], None]
 """Takes flows, numbered within their `send`, and when their last bytes leave. That may be shortly ahead."""
@@ -38,14 +40,32 @@ class _Flows:
         return _Flows(self.paths.select(index), self.remaining[index], self.sender[index], self.number[index])
 
 
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    link_bytes: Floats
+    pair_bytes: Floats
+    bottleneck: str | None
+    """The link or limit that was busy for longest."""
+
+
 class Network:
     def __init__(
-        self, env: simpy.Environment, names: list[str], gbytes_s: Floats, never_full: Bools, resolution: Resolution
+        self,
+        env: simpy.Environment,
+        topology: Topology,
+        gbytes_s: Floats,
+        cut: Bools,
+        resolution: Resolution,
+        schedule: Schedule | None,
     ) -> None:
-        """Links that are `never_full` are left out of the sharing, to save time."""
-        self._never_full = np.append(never_full, False)
-        self._env, self._resolution = env, resolution
-        self.names, self.capacities = list(names), gbytes_s * 1e3
+        self._env, self._resolution, self._schedule = env, resolution, schedule
+        self.names, self.capacities = list(topology.links.names), gbytes_s * 1e3
+        # These are left out of the sharing, to save time.
+        self._never_full = np.append(topology.never_full(gbytes_s), False)
+        self._cut = cut if cut.any() else None
+        self.used = np.zeros(len(cut), bool)
+        """The topology's links that something has tried to cross."""
+        self._pair_bytes = np.zeros((topology.num_ranks, topology.num_ranks))
         self._carried = np.zeros_like(self.capacities)
         self._limits: dict[tuple[int, Limit], int] = {}
         self._senders: dict[int, OnSent] = {}
@@ -76,13 +96,29 @@ class Network:
             self._limits[rank, limit] = self.add_link(f"rank {rank} {limit.name}", limit.gbytes_s * 1e3)
         return self._limits[rank, limit]
 
+    def enter(self, sources: Ints, targets: Ints, links: Ints, size_bytes: Floats) -> Ints:
+        """Notes messages between ranks, by `links` (hops x messages). Gives the cut link that stops each, or 0."""
+        np.add.at(self._pair_bytes.ravel(), sources * len(self._pair_bytes) + targets, size_bytes)
+        if self._cut is None:
+            return np.zeros(len(sources), np.int64)
+        stoppers = (links * self._cut[links]).max(axis=0)
+        self.used[stoppers] = True
+        return stoppers
+
+    def cut_line(self, link: int, source: int, target: int) -> str:
+        return f"the link {self.names[link]} is down, and rank {source} needs it to reach rank {target}"
+
     def send(self, paths: Paths, size_bytes: Floats, on_sent: OnSent) -> None:
         """Starts one flow for each size, which must be above zero."""
+        self._carried += paths.load(size_bytes, len(self._carried))
+        flows = np.arange(len(size_bytes))
+        if self._schedule:
+            alone_us = (paths.on_hops(size_bytes) / self.capacities[paths.links]).max(axis=0)
+            on_sent(flows, self._env.now + alone_us + self._schedule.delays_us(len(flows)))
+            return
         sender = next(self._sender_ids)
         self._senders[sender] = on_sent
-        self._carried += paths.load(size_bytes, len(self._carried))
-        paths = paths.without(self._never_full)
-        self._arrivals.append(_Flows(paths, size_bytes, np.full(len(size_bytes), sender), np.arange(len(size_bytes))))
+        self._arrivals.append(_Flows(paths.without(self._never_full), size_bytes, np.full(len(flows), sender), flows))
         if not self._arrived.triggered:
             self._arrived.succeed()
 
@@ -91,10 +127,13 @@ class Network:
         self._carried[link] += size_bytes
         return float(size_bytes / self.capacities[link])
 
-    def take_traffic(self) -> Floats:
-        """The bytes given to each link since this was last called."""
+    def take_traffic(self) -> Traffic:
+        """What was sent since this was last called."""
         carried, self._carried = self._carried, np.zeros_like(self._carried)
-        return carried
+        pair_bytes, self._pair_bytes = self._pair_bytes, np.zeros_like(self._pair_bytes)
+        self.used |= carried[: len(self.used)] > 0
+        bottleneck = self.names[(carried / self.capacities).argmax()] if carried.any() else None
+        return Traffic(carried[: len(self.used)], pair_bytes, bottleneck)
 
     def _run(self) -> Generator[simpy.Event, object, None]:
         env, flows = self._env, None

@@ -6,14 +6,16 @@ Every leg has a ring on each channel, and the channels split its tokens evenly.
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
 from epsim.arrays import Floats, Ints
 from epsim.engine.ledger import Cargo
-from epsim.engine.network import Limit, Network
-from epsim.topology.placement import Topology
+from epsim.engine.memory import Flags
+from epsim.engine.network import Limit
+from epsim.engine.queues import QueuePairs, Surroundings
+from epsim.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,27 @@ class Work:
     token_bytes: float
 
 
+@dataclass(eq=False)
+class Tails:
+    """The rings' tails, in their receivers' memory. Each rank must `Reset` its own before every use."""
+
+    name: str
+    clean_since_us: dict[int, float] = field(default_factory=dict)
+    """By rank; infinite once used."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Credits as atomic adds to flags on the sender, a chunk or more at a time. They may outlive the kernel.
+
+    A peer is one of `ranks_per_peer` ranks. A ring's word is channel x peers + peer, and its QP is channels + channel.
+    """
+
+    qps: QueuePairs
+    flags: Flags
+    ranks_per_peer: int
+
+
 @dataclass(frozen=True)
 class Stage:
     legs: Legs
@@ -50,6 +73,16 @@ class Stage:
     sender: Work | None = None
     receiver: Work | None = None
     """Empties the ring. Before another stage, that stage's sender does."""
+    workers: int = 1
+    """Warps of the sender that share each chunk. The stage before gets credit for the slowest of them."""
+    in_order: bool = True
+    """A ring's tail is never seen before its tokens."""
+    heads: Heads | None = None
+    """Else credits come back at once, and start from nothing in each call."""
+
+    def __post_init__(self) -> None:
+        if self.chunk < 1:
+            raise InputError(f"a ring's chunk is {self.chunk} tokens; it must be at least 1")
 
     def starved(self, leg: int, *, in_use: int) -> str:
         return (
@@ -66,6 +99,7 @@ class Pipeline:
     channels: int
     cargo: Cargo
     """Its carriers are the last stage's legs."""
+    tails: Tails | None = None
 
 
 @dataclass(frozen=True)
@@ -86,15 +120,20 @@ class Hop:
         return self.stage.via_nic and not self.receives
 
 
-def hops_of(pipeline: Pipeline, topology: Topology, network: Network) -> list[Hop]:
+def hops_of(pipeline: Pipeline, around: Surroundings) -> tuple[list[Hop], list[str]]:
+    """The hops, and a line for each leg that a cut link stops."""
+    topology, network = around.topology, around.network
+
     def limit_links(work: Work, ranks: Ints) -> Ints:
         return np.array([network.limit_link(rank, work.limit) for rank in range(topology.num_ranks)])[ranks]
 
-    hops = []
+    hops, cut_lines = [], []
     for stage in pipeline.stages:
         legs = stage.legs
         links = topology.routes(legs.source, legs.target, stage.via_nic & (legs.source != legs.target))
         latency_us, token_bytes = topology.links.latency_us[links].sum(axis=0), np.full(len(links), stage.token_bytes)
+        stoppers = network.enter(legs.source, legs.target, links, (legs.tokens * stage.token_bytes).astype(float))
+        cut_lines += [network.cut_line(stoppers[i], legs.source[i], legs.target[i]) for i in np.flatnonzero(stoppers)]
         if stage.sender:
             links = np.vstack([links, limit_links(stage.sender, legs.source)])
             token_bytes = np.append(token_bytes, stage.sender.token_bytes)
@@ -102,4 +141,4 @@ def hops_of(pipeline: Pipeline, topology: Topology, network: Network) -> list[Ho
         if stage.receiver:
             links = limit_links(stage.receiver, legs.target)[np.newaxis]
             hops.append(Hop(stage, links, np.array([stage.receiver.token_bytes]), 0 * latency_us, receives=True))
-    return hops
+    return hops, cut_lines

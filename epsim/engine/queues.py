@@ -11,12 +11,13 @@ from epsim.engine.clock import EPSILON_US, NICS, call_at
 from epsim.engine.ledger import NO_TOKENS, Ledger
 from epsim.engine.memory import Counters, Flags
 from epsim.engine.network import Network
+from epsim.engine.schedule import Schedule
 from epsim.errors import InputError
 from epsim.fabric.sharing import Paths
 from epsim.topology.placement import Topology
 
 # Work requests are the columns of one integer array, so that moving a million of them is one operation.
-QUEUE, INDEX, RING, SIZE, IS_GET, LIMIT, SERIAL, FLAGS, WORD, AMOUNT = range(10)
+QUEUE, INDEX, RING, SIZE, IS_GET, LIMIT, SERIAL, FLAGS, WORD, PLAIN, AMOUNT = range(11)
 NO_FLAGS = -1
 
 
@@ -28,13 +29,14 @@ def blank_requests(count: int) -> Ints:
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
-    """The devices that queues work with."""
+    """The devices that others work with."""
 
     env: simpy.Environment
     topology: Topology
     network: Network
     ledger: Ledger
     flags: list[Flags]
+    schedule: Schedule | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,22 +57,23 @@ class QueuePairs:
 
     Ranks with the same `mapped` number store straight into each other's memory: the order holds, but there
     is no doorbell and no depth. Without `checks_credit`, a poster that laps the NIC overwrites its work.
+    Without `hears_doorbells`, rings go somewhere that the NIC does not look.
     `wiring[peer, qp]` is the rank that a queue is really connected to, where that is not `peer`.
     """
 
     def __init__(
         self,
         around: Surroundings,
-        *,
         per_peer: int,
         depth: int,
         mapped: Ints | None,
         checks_credit: bool,
+        hears_doorbells: bool,
         wiring: Ints | None,
     ) -> None:
         self._around, self._num_ranks = around, around.topology.num_ranks
         self.per_peer, self.depth, self.checks_credit = per_peer, depth, checks_credit
-        self._mapped, self._wiring = mapped, wiring
+        self._mapped, self._hears_doorbells, self._wiring = mapped, hears_doorbells, wiring
         self.completed = Counters(around.env, self._num_ranks, self._num_ranks * per_peer)
         self._reserved, self.rung, self._issued = np.zeros((3, self.completed.values.size), np.int64)
         self._idle_from_us = np.zeros(self.completed.values.size)
@@ -78,9 +81,17 @@ class QueuePairs:
         self.unsent = blank_requests(0)
         self.overwritten = blank_requests(0)
         self.misdelivered = blank_requests(0)
+        self.severed = blank_requests(0)
+        self.cut_lines: dict[int, str] = {}
+        """For each queue that a cut link has stopped."""
+        self._ordered_us = np.zeros(self.completed.values.size)
         self._next_service_us = np.inf
 
     def queues(self, rank: int, peers: Ints | int, qp: Ints | int) -> Ints:
+        if np.size(peers) and not (
+            0 <= np.min(peers) <= np.max(peers) < self._num_ranks and np.max(qp) < self.per_peer
+        ):
+            raise InputError(f"rank {rank} posts beyond the {self._num_ranks} ranks or their {self.per_peer} QPs each")
         return np.asarray((rank * self._num_ranks + peers) * self.per_peer + qp)
 
     def ends(self, queues: Ints) -> tuple[Ints, Ints, Ints]:
@@ -102,7 +113,8 @@ class QueuePairs:
 
     def ring(self, rank: int) -> None:
         """Announces all that a rank has posted."""
-        self.rung.reshape(self._num_ranks, -1)[rank] = self.reserved[rank]
+        if self._hears_doorbells:
+            self.rung.reshape(self._num_ranks, -1)[rank] = self.reserved[rank]
         self._serve_at(self._around.env.now)
 
     @property
@@ -131,7 +143,7 @@ class QueuePairs:
         ranks, peers, _ = self.ends(queues)
         via_nic = self.via_nic(ranks, peers)
         idle = self._idle_from_us[queues] <= self._around.env.now + EPSILON_US
-        rings = requests[RING] > 0
+        rings = (requests[RING] > 0) & self._hears_doorbells
         if self.checks_credit:
             # A request is written, and can ring, only once its slot is free.
             rings &= idle & (index < self._issued[queues] + self.depth)
@@ -179,9 +191,15 @@ class QueuePairs:
         batch = _Batch(requests, order, starts, lengths, targets, one_way_us * (1 + is_get), 2 * one_way_us)
 
         size_bytes = np.add.reduceat(requests[SIZE, order], starts).astype(float)
+        stoppers = self._around.network.enter(sources, targets, links, size_bytes)
+        for flow in np.flatnonzero(stoppers):
+            lost = requests[:, order[starts[flow] : starts[flow] + lengths[flow]]]
+            line = self._around.network.cut_line(stoppers[flow], sources[flow], targets[flow])
+            self.severed, size_bytes[flow] = np.hstack([self.severed, lost]), -1
+            self.cut_lines |= dict.fromkeys(lost[QUEUE].tolist(), line)
         if len(empty := np.flatnonzero(size_bytes == 0)):
             self._deliver(batch, empty, np.full(len(empty), self._around.env.now))
-        if len(loaded := np.flatnonzero(size_bytes)):
+        if len(loaded := np.flatnonzero(size_bytes > 0)):
             limits = np.maximum.reduceat(requests[LIMIT, order], starts)
             paths = Paths(np.vstack([links, limits]).take(loaded, axis=1))
             self._around.network.send(
@@ -194,6 +212,12 @@ class QueuePairs:
         queues, serials, flag_numbers = (batch.requests[row].take(chosen) for row in (QUEUE, SERIAL, FLAGS))
         landing_ranks = batch.landing_ranks[flows].repeat(lengths)
         landing_us = (sent_us + batch.landing_delay_us[flows]).repeat(lengths)
+        completed_us = (sent_us + batch.round_trip_us[flows]).repeat(lengths)
+        if schedule := self._around.schedule:
+            return_us, own_us = completed_us - landing_us, landing_us + schedule.delays_us(len(chosen))
+            in_order_us = self._in_order(queues, own_us)
+            landing_us = np.where(self._may_overtake(batch.requests[:, chosen]), own_us, in_order_us)
+            completed_us = in_order_us + return_us
 
         if len(data := np.flatnonzero(serials != NO_TOKENS)):
             self._around.ledger.land(serials[data], landing_ranks[data], landing_us[data])
@@ -201,7 +225,21 @@ class QueuePairs:
             flags, signals = self._around.flags[number], np.flatnonzero(flag_numbers == number)
             words, amounts = (batch.requests[row].take(chosen[signals]) for row in (WORD, AMOUNT))
             flags.add(landing_ranks[signals] * flags.num_words + words, amounts, landing_us[signals])
-        self.completed.add(queues, 1, (sent_us + batch.round_trip_us[flows]).repeat(lengths))
+        self.completed.add(queues, 1, completed_us)
         self._idle_from_us[queues] = sent_us.repeat(lengths)
         if self.unsent.size:
             self._serve_when_idle(sent_us)
+
+    def _may_overtake(self, requests: Ints) -> Bools:
+        """Stores pass each other, as do plain writes under adaptive routing. An atomic, or a release, waits."""
+        ranks, peers, _ = self.ends(requests[QUEUE])
+        is_data, adaptive = requests[FLAGS] == NO_FLAGS, self._around.topology.hosts.network_routing == "adaptive"
+        return np.where(self.via_nic(ranks, peers), adaptive & (is_data | (requests[PLAIN] > 0)), is_data)
+
+    def _in_order(self, queues: Ints, own_us: Floats) -> Floats:
+        """When each request, and all before it on its queue, will have landed."""
+        in_order_us, latest_us = [], self._ordered_us
+        for queue, time_us in zip(queues.tolist(), own_us.tolist(), strict=True):
+            latest_us[queue] = time_us = max(time_us, latest_us.item(queue))
+            in_order_us.append(time_us)
+        return np.array(in_order_us)

@@ -1,70 +1,133 @@
 """Runs a protocol's calls to the end, and gives the verdict."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
 
 from epsim.arrays import Floats
-from epsim.engine.actors import Rank
-from epsim.engine.stuck import WaitForGraph, name_ranks, overruns
-from epsim.engine.world import Call, Protocol, World
+from epsim.engine import verbs
+from epsim.engine.actors import FlagWait, Rank
+from epsim.engine.clock import call_at
+from epsim.engine.network import Traffic
+from epsim.engine.stuck import WaitForGraph, overruns
+from epsim.engine.watchdogs import deadline_passed, late_rank, masking
+from epsim.engine.world import Protocol, Span, Turn, World
+from epsim.errors import InputError, suggestion
 from epsim.result import Finding, Outcome, Phase
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
     outcome: Outcome
-    phases: dict[str, Phase]
-    findings: list[Finding]
-    traffic_bytes: dict[str, Floats]
-    """What each call put on each of the topology's links."""
+    phases: dict[str, Phase] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    traffic_bytes: dict[str, Floats] = field(default_factory=dict)
+    """What each call put on each of the topology's links. Calls that overlap each get their mean."""
+    pair_bytes: dict[str, Floats] = field(default_factory=dict)
+    """Likewise from each rank to each rank."""
+    timeline: list[Span] = field(default_factory=list)
+    waits_on: list[tuple[int, int]] = field(default_factory=list)
+    """In a stuck run, each rank with each rank that it waits on."""
+    stuck_on_cause: list[int] = field(default_factory=list)
+    """The ranks that a cause holds up directly."""
 
 
 def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Verdict:
-    """Each call starts on all ranks together, as in a benchmark. A rank that is stuck stays behind.
+    """By default each call starts on all ranks together, as in a benchmark, once nothing else can move.
 
+    Calls that a scenario lists, and calls under a schedule, follow each other on each rank at its own pace.
     Without `audit` the tokens are not checked, for a caller that repeats a checked run with other constants.
     """
-    env, network = world.env, world.network
+    turns, verdict = _turns(protocol, world.call_names), Verdict("ok", timeline=world.timeline)
     ranks = [Rank(world, rank) for rank in range(world.topology.num_ranks)]
-    phases, traffic_bytes = {}, {}
-    for number, call in enumerate(protocol.calls):
-        start_us = env.now
-        for rank in ranks:
-            if rank.finish_us is not None:
-                env.process(rank.run_call(number, call.name, call.program(rank.rank)))
-        # SimPy returns when no event is left, whether or not an actor still waits.
-        env.run()
-        carried = network.take_traffic()
-        traffic_bytes[call.name] = carried[: len(world.topology.links.names)]
-        finishes_us = [rank.finish_us for rank in ranks if rank.finish_us is not None and not rank.overdue]
-        phases[call.name] = Phase()
-        if len(finishes_us) == len(ranks):
-            phases[call.name] = Phase(
-                time_us=max(finishes_us) - start_us,
-                kernel_us=max(rank.kernel_us for rank in ranks),
-                bottleneck=network.names[(carried / network.capacities).argmax()] if carried.any() else None,
-            )
-    outcome, findings = _judge(world, protocol.calls if audit else (), ranks)
-    advised = [finding.model_copy(update={"fix": protocol.fixes.get(finding.id, finding.fix)}) for finding in findings]
-    return Verdict(outcome, phases, advised, traffic_bytes)
+    rounds = [turns] if world.call_names or world.schedule else [[turn] for turn in turns]
+    starts, traffic = [world.env.event() for _ in rounds], []
+    for rank in ranks:
+        world.env.process(rank.run(zip(starts, rounds, strict=True)))
+    for start in starts:
+        start.succeed()
+        _run_dry(world, ranks)
+        traffic.append(world.network.take_traffic())
+    for together, sent in zip(rounds, traffic, strict=True):
+        for turn in together:
+            verdict.phases[turn.name] = Phase() if world.schedule else _phase(turn, ranks, sent)
+            verdict.traffic_bytes[turn.name] = sent.link_bytes / len(together)
+            verdict.pair_bytes[turn.name] = sent.pair_bytes / len(together)
+    _judge(verdict, world, turns if audit else [], ranks)
+    # Under a schedule a run may fail before it gets as far as a fault.
+    if verdict.outcome == "ok" or not world.schedule:
+        world.faults.check_all_fired(world.network.used)
+    verdict.findings = [
+        finding.model_copy(update={"fix": protocol.fixes.get(finding.id, finding.fix)}) for finding in verdict.findings
+    ]
+    return verdict
 
 
-def _judge(world: World, calls: Sequence[Call], ranks: Sequence[Rank]) -> tuple[Outcome, list[Finding]]:
-    if late := [rank for rank in ranks if rank.overdue]:
-        return "timeout", [_deadline_passed(late)]
-    if blocked := [wait for rank in ranks for wait in rank.blocked]:
-        return "timeout" if any(wait.deadline for wait in blocked) else "hang", WaitForGraph(world, ranks).findings()
-    findings = overruns(world) + world.ledger.audit([(call.name, call.destinations) for call in calls])
-    return "corrupt" if findings else "ok", findings
+def _turns(protocol: Protocol, names: Sequence[str] | None) -> list[Turn]:
+    calls, made = {call.name: call for call in protocol.calls}, Counter[str]()
+    turns: list[Turn] = []
+    for position, name in enumerate(names or [call.name for call in protocol.calls if not call.completes]):
+        if name not in calls:
+            raise InputError(f"workload.calls has {name!r}, which is not known. {suggestion(name, calls)}")
+        made[name] += 1
+        number = position
+        if first_half := calls[name].completes:
+            if made[name] > made[first_half]:
+                raise InputError(f"workload.calls has {name!r} with no {first_half!r} open before it")
+            number = [turn.position for turn in turns if turn.call.name == first_half][made[name] - 1]
+        turns.append(Turn(calls[name], f"{name} {made[name]}" if made[name] > 1 else name, position, number))
+    return turns
 
 
-def _deadline_passed(late: Sequence[Rank]) -> Finding:
-    first = late[0].overdue[0]
-    assert first.deadline is not None
-    return Finding(
-        id="deadline-passed",
-        message=f"Nothing is deadlocked, but a wait in {first.call} outlasts its limit of {first.deadline.seconds:g} s"
-        f" on {name_ranks([rank.rank for rank in late])}.",
-        signature=first.deadline.signature(first.rank, 0),
-        fix="Find the slow rank or link, which is seldom the one that reports this, or raise the limit.",
-    )
+def _run_dry(world: World, ranks: Sequence[Rank]) -> None:
+    """SimPy returns when no event is left, whether or not an actor still waits. Only then can a deadline pass."""
+    while True:
+        world.env.run()
+        due = [
+            (wait.since_us + wait.deadline.seconds * 1e6, rank, wait)
+            for rank in ranks
+            for wait in rank.blocked
+            if wait.deadline and wait.deadline.masks and isinstance(wait.on, FlagWait)
+        ]
+        if not due:
+            return
+        time_us, rank, wait = min(due, key=lambda entry: entry[0])
+        call_at(world.env, time_us, partial(rank.give_up, wait))
+
+
+def _phase(turn: Turn, ranks: Sequence[Rank], traffic: Traffic) -> Phase:
+    masked = set().union(*(rank.masked for rank in ranks))
+    live = [rank for rank in ranks if not (rank.died_in and rank.rank in masked)]
+    timings = [rank.timings[turn.position] for rank in live if len(rank.timings) > turn.position and not rank.overdue]
+    times_us = [timing.end_us - timing.start_us for timing in timings if timing.end_us is not None]
+    if len(times_us) < len(live):
+        return Phase()
+    kernel_us = max(timing.kernel_us for timing in timings)
+    return Phase(time_us=max(times_us), kernel_us=kernel_us, bottleneck=traffic.bottleneck)
+
+
+def _judge(verdict: Verdict, world: World, turns: Sequence[Turn], ranks: Sequence[Rank]) -> None:
+    blocked = [wait for rank in ranks for wait in rank.blocked]
+    masked = sorted(set().union(*(rank.masked for rank in ranks)))
+    unnoticed = [rank for rank in ranks if rank.died_in and rank.rank not in masked]
+    if any(rank.overdue for rank in ranks):
+        verdict.outcome, verdict.findings = "timeout", [deadline_passed(ranks)]
+    elif blocked:
+        graph = WaitForGraph(world, ranks)
+        verdict.outcome = "timeout" if any(wait.deadline for wait in blocked) else "hang"
+        verdict.findings, verdict.stuck_on_cause = graph.findings(), graph.stuck_on_cause()
+        verdict.waits_on = [(rank, peer) for rank, peer in np.argwhere(graph.waits_on).tolist()]
+        verdict.timeline += [Span(w.rank, w.turn.name, verbs.label(w.verb), w.since_us, None, True) for w in blocked]
+    elif unnoticed:
+        message = f"rank {unnoticed[0].rank} died in {unnoticed[0].died_in}, after its peers last needed it"
+        verdict.outcome, verdict.findings = "abort", [Finding(id="peer-died", message=message)]
+    else:
+        wrong, num_lost = world.ledger.audit([(turn.name, turn.call.destinations) for turn in turns], excused=masked)
+        verdict.findings = [*overruns(world), *world.misreads[:1], *world.streams.spoiled(), *wrong]
+        verdict.outcome = "corrupt" if verdict.findings else "ok"
+        verdict.findings += [masking(masked, num_lost)] if masked else []
+        if not (world.schedule or world.call_names):
+            verdict.findings += [finding for turn in turns if (finding := late_rank(ranks, turn))][:1]

@@ -22,6 +22,8 @@ from epsim.result import Finding
 
 _LINES_SHOWN = 3
 _FIXES = {
+    "peer-died": "Restart the group, or use a library that can mask a silent rank.",
+    "link-cut": "Mend the link, or keep the ranks off it.",
     "doorbell-not-rung": "Ring the doorbell with the last request on each QP. Waiting and flushing never ring.",
     "qp-miswired": "Index the QP table in the order in which it was filled.",
     "send-queue-overrun": "Deepen the send queue, or wait for a free slot before posting.",
@@ -47,7 +49,9 @@ class WaitForGraph:
     def __init__(self, world: World, ranks: Sequence[Rank]) -> None:
         self._world, self._ranks = world, ranks
         self._is_blocked = np.array([bool(rank.blocked) for rank in ranks])
-        self._waits_on = np.zeros((len(ranks), len(ranks)), bool)
+        self._is_dead = np.array([rank.died_in is not None for rank in ranks])
+        self._position = np.array([len(rank.timings) - 1 for rank in ranks])
+        self.waits_on = np.zeros((len(ranks), len(ranks)), bool)
         self._lacking: dict[int, tuple[Blocked, int]] = {}
         self._causes: dict[str, _Cause] = {}
         self._lost_signals: dict[Flags, list[tuple[str, QueuePairs, Ints]]] = {}
@@ -57,6 +61,9 @@ class WaitForGraph:
 
     def findings(self) -> list[Finding]:
         return [self._finding(name, self._causes[name]) for name in _FIXES if name in self._causes]
+
+    def stuck_on_cause(self) -> list[int]:
+        return sorted({rank for cause in self._causes.values() for rank in cause.waits})
 
     def _blame(self, name: str, lines: Iterable[str], blocked: Blocked, lacking: int) -> None:
         cause = self._causes.setdefault(name, _Cause())
@@ -71,12 +78,15 @@ class WaitForGraph:
                 stuck = words[qps.completed.short_of(blocked.rank, words, at_least)]
                 # A rank's queues to itself tell the reader least.
                 stuck = stuck[np.argsort(stuck // qps.per_peer == blocked.rank, kind="stable")]
-                lines = _stranded(qps, qps.queues(blocked.rank, 0, stuck))
-                self._blame("doorbell-not-rung", lines, blocked, int(stuck[0]) // qps.per_peer)
+                chosen = qps.queues(blocked.rank, stuck // qps.per_peer, stuck % qps.per_peer)
+                name = "link-cut" if _severed(qps, chosen) else "doorbell-not-rung"
+                self._blame(name, _DESCRIBE[name](qps, chosen), blocked, int(stuck[0]) // qps.per_peer)
             case Meeting() as meeting:
                 self._follow_barrier(blocked, meeting)
+            case OpenStream(meeting=meeting) if not meeting.passed.triggered:
+                self._follow_barrier(blocked, meeting)
             case OpenStream() as stream:
-                self._blame("credit-starved", stream.starved(), blocked, blocked.rank)
+                self._blame(*stream.why_stuck(), blocked, blocked.rank)
             case SmWait(kernel, num_sms):
                 free = self._world.sms[blocked.rank].level
                 line = f"rank {blocked.rank}: {kernel} needs {num_sms} SMs at once, and {free} are free"
@@ -84,7 +94,7 @@ class WaitForGraph:
 
     def _follow_flags(self, blocked: Blocked, wait: FlagWait) -> None:
         flags, rank = wait.flags, blocked.rank
-        words = np.arange(flags.num_words)[wait.words][flags.short_of(rank, wait.words, wait.at_least)]
+        words = wait.lacking(rank)
         self._lacking.setdefault(rank, (blocked, int(words[0])))
         for name, qps, queue_of_word in self._signals_lost_to(flags):
             if (lost := queue_of_word[rank, words] >= 0).any():
@@ -102,7 +112,9 @@ class WaitForGraph:
         if flags not in self._lost_signals:
             self._lost_signals[flags] = []
             for qps in self._world.all_queue_pairs:
-                for name, requests in zip(_DESCRIBE, (qps.unsent, qps.misdelivered, qps.overwritten), strict=True):
+                behind_cut = qps.unsent[:, np.isin(qps.unsent[queues.QUEUE], list(qps.cut_lines))]
+                ways = np.hstack([qps.severed, behind_cut]), qps.unsent, qps.misdelivered, qps.overwritten
+                for name, requests in zip(_DESCRIBE, ways, strict=True):
                     signals = requests[:, requests[queues.FLAGS] == flags.number]
                     if signals.size:
                         lost = np.full(flags.values.shape, -1)
@@ -116,22 +128,22 @@ class WaitForGraph:
         if odd := [rank for rank, other in sorted(meeting.arrivals.items()) if other != name]:
             line = f"rank {first} is in {name} where rank {odd[0]} is in {meeting.arrivals[odd[0]]}"
             self._blame("collective-mismatch", [line], blocked, odd[0])
-        elif meeting.lost_update:
-            one, other = meeting.lost_update
-            line = f"{own} adds to peers' memory atomically, but ranks {one} and {other} are joined by PCIe, which"
-            line += " has no native atomics. Sooner or later an update is lost, and the count never completes"
-            self._blame("peer-atomic-lost", [line], blocked, other)
+        elif meeting.failure:
+            self._blame(meeting.failure[0], meeting.failure[1:], blocked, meeting.ranks[-1])
         elif len(absent := np.setdiff1d(meeting.ranks, list(meeting.arrivals))):
             self._lacking.setdefault(blocked.rank, (blocked, int(absent[0])))
             self._follow_peers(blocked, absent, absent, f"entering {own}")
 
     def _follow_peers(self, blocked: Blocked, peers: Ints, lacking: Ints, duty: str) -> None:
         # A peer that has gone on to a later call has left this one's duty undone, even if it is blocked there.
-        call = self._ranks[blocked.rank].call
-        gone = ~self._is_blocked[peers] | np.array([self._ranks[peer].call > call for peer in peers.tolist()], bool)
-        self._waits_on[blocked.rank, peers[~gone]] = True
+        dead = self._is_dead[peers]
+        gone = ~dead & (~self._is_blocked[peers] | (self._position[peers] > blocked.turn.position))
+        self.waits_on[blocked.rank, peers[~(dead | gone)]] = True
+        if dead.any():
+            lines = (f"rank {peer} died in {self._ranks[peer].died_in}" for peer in np.unique(peers[dead]))
+            self._blame("peer-died", lines, blocked, int(lacking[dead][0]))
         if gone.any():
-            lines = (f"rank {peer} left {blocked.call} without {duty}" for peer in np.unique(peers[gone]))
+            lines = (f"rank {peer} left {blocked.turn.name} without {duty}" for peer in np.unique(peers[gone]))
             self._blame("peer-never-signalled", lines, blocked, int(lacking[gone][0]))
 
     def _held_up_by(self, ranks: Iterable[int]) -> Bools:
@@ -140,13 +152,13 @@ class WaitForGraph:
         newest = list(ranks)
         while len(newest):
             held[newest] = True
-            newest = np.flatnonzero(self._waits_on[:, newest].any(axis=1) & ~held).tolist()
+            newest = np.flatnonzero(self.waits_on[:, newest].any(axis=1) & ~held).tolist()
         return held
 
     def _find_circle(self) -> None:
-        explained = self._held_up_by(rank for cause in self._causes.values() for rank in cause.waits)
+        explained = self._held_up_by(self.stuck_on_cause())
         if len(rest := np.flatnonzero(self._is_blocked & ~explained)):
-            others = self._waits_on & ~np.eye(len(self._ranks), dtype=bool)
+            others = self.waits_on & ~np.eye(len(self._ranks), dtype=bool)
             edges = [(rank, int(others[rank].argmax()) if others[rank].any() else rank) for rank in rest.tolist()]
             circle = [rank for rank, _ in nx.find_cycle(nx.DiGraph(edges))]
             line = " waits on ".join(f"rank {rank}" for rank in [*circle, circle[0]])
@@ -154,13 +166,12 @@ class WaitForGraph:
                 self._blame("circular-wait", [line], *self._lacking[rank])
 
     def _finding(self, name: str, cause: _Cause) -> Finding:
-        lines = list(cause.lines)[:_LINES_SHOWN]
-        if len(cause.lines) > len(lines):
-            lines.append(f"and {len(cause.lines) - len(lines)} more like these")
+        lines = first_lines(list(cause.lines))
         blocked, lacking = next(iter(cause.waits.values()))
         behind = sorted(set(np.flatnonzero(self._held_up_by(cause.waits)).tolist()) - cause.waits.keys())
-        victims = f"Stuck on this in {blocked.call}: {name_ranks(sorted(cause.waits))}."
-        lines.append(victims + (f" Waiting on them in turn: {name_ranks(behind)}." if behind else ""))
+        lines.append(victims_line(blocked.turn.name, sorted(cause.waits)))
+        if behind:
+            lines.append(f"Waiting on them in turn: {name_ranks(behind)}.")
         signature = blocked.deadline.signature(blocked.rank, lacking) if blocked.deadline else ""
         inferred = name == "peer-atomic-lost"
         return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name], inferred=inferred)
@@ -181,17 +192,34 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"{len(ranks)} ranks ({', '.join(map(str, ranks[:4]))}{', ...' if len(ranks) > 4 else ''})"
 
 
+def first_lines(lines: list[str]) -> list[str]:
+    more = len(lines) - _LINES_SHOWN
+    return [*lines[:_LINES_SHOWN], f"and {more} more like these"] if more > 0 else lines
+
+
+def victims_line(call: str, ranks: Sequence[int]) -> str:
+    return f"Stuck on this in {call}: {name_ranks(ranks)}."
+
+
+def stranded_line(queue: Sequence[int], posted: int, rung: int, noun: str) -> str:
+    """`queue` is its rank, peer and QP number."""
+    counts = f"{posted} {noun}{'s' * (posted != 1)} posted, doorbell rung up to {rung}, {posted - rung} stranded"
+    return f"{_name(*queue)}: {counts}"
+
+
+def _name(rank: int, peer: int, qp: int) -> str:
+    return f"rank {rank}, QP {qp} to rank {peer}"
+
+
 def _names(qps: QueuePairs, chosen: Ints) -> list[str]:
-    return [f"rank {rank}, QP {qp} to rank {peer}" for rank, peer, qp in zip(*qps.ends(chosen), strict=True)]
+    return list(map(_name, *qps.ends(chosen)))
 
 
 def _stranded(qps: QueuePairs, chosen: Ints) -> list[str]:
     posted, rung = qps.reserved.ravel()[chosen].tolist(), qps.rung[chosen].tolist()
     noun = "get" if qps.unsent[queues.IS_GET].all() else "request"
-    return [
-        f"{name}: {count} {noun}{'s' * (count != 1)} posted, doorbell rung up to {upto}, {count - upto} stranded"
-        for name, count, upto in zip(_names(qps, chosen), posted, rung, strict=True)
-    ]
+    ends = zip(*qps.ends(chosen), strict=True)
+    return [stranded_line(queue, count, upto, noun) for queue, count, upto in zip(ends, posted, rung, strict=True)]
 
 
 def _miswired(qps: QueuePairs, chosen: Ints) -> list[str]:
@@ -207,4 +235,13 @@ def _overrun(qps: QueuePairs, chosen: Ints) -> list[str]:
     ]
 
 
-_DESCRIBE = {"doorbell-not-rung": _stranded, "qp-miswired": _miswired, "send-queue-overrun": _overrun}
+def _severed(qps: QueuePairs, chosen: Ints) -> list[str]:
+    return [qps.cut_lines[queue] for queue in chosen.tolist() if queue in qps.cut_lines]
+
+
+_DESCRIBE = {
+    "link-cut": _severed,
+    "doorbell-not-rung": _stranded,
+    "qp-miswired": _miswired,
+    "send-queue-overrun": _overrun,
+}

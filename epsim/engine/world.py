@@ -9,14 +9,17 @@ import simpy
 from epsim.arrays import Ints
 from epsim.constants import EFFICIENCY, LAUNCH_US
 from epsim.engine.barriers import Barriers
+from epsim.engine.faults import Faults
 from epsim.engine.ledger import Ledger
 from epsim.engine.memory import Flags
 from epsim.engine.network import Network
 from epsim.engine.queues import QueuePairs, Surroundings
+from epsim.engine.schedule import Schedule
 from epsim.engine.streams import Streams
 from epsim.engine.verbs import Program, Verb
 from epsim.fabric.stepping import Resolution
 from epsim.job import AnyJob
+from epsim.result import Finding
 
 COARSE = Resolution(step=0.25, shortest_step=0.025, slack=0.005)
 EXACT = Resolution()
@@ -31,8 +34,11 @@ class Call:
 
     name: str
     program: Callable[[int], Program]
-    destinations: Ints
+    """Gives a rank's program, afresh each time that the call is made."""
+    destinations: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """The rank that must read each token id."""
+    completes: str | None = None
+    """It is the second half of the oldest open call of that name, and is made only where a scenario lists it."""
 
 
 @dataclass(frozen=True)
@@ -42,30 +48,71 @@ class Protocol:
     """The library's own advice for a finding of the engine, by the finding's id."""
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A call in its place in a run."""
+
+    call: Call
+    name: str
+    """Such as "dispatch 2", for the second."""
+    position: int
+    number: int
+    """What its tokens are tagged with: its position, or that of the call that it completes."""
+
+
+@dataclass(slots=True)
+class Span:
+    """A kernel or a wait on one rank's timeline."""
+
+    rank: int
+    call: str
+    name: str
+    start_us: float
+    end_us: float | None
+    waiting: bool
+
+
 class World:
     def __init__(
-        self, job: AnyJob, *, resolution: Resolution = COARSE, by_chunk: bool = False, rewrite: Rewrite | None = None
+        self,
+        job: AnyJob,
+        *,
+        schedule: int | None = None,
+        resolution: Resolution = COARSE,
+        by_chunk: bool = False,
+        rewrite: Rewrite | None = None,
     ) -> None:
-        """`by_chunk` moves streams chunk by chunk and credit by credit, and not as one flow a lane."""
-        self.env = simpy.Environment()
-        self.topology, self.rewrite = job.topology, rewrite
+        """`by_chunk` moves streams chunk by chunk and credit by credit, as the seed of a `schedule` also does."""
+        self.env, self.topology, self._rewrite = simpy.Environment(0.0), job.topology, rewrite
+        self.schedule = None if schedule is None else Schedule(schedule)
         self.launch_us = job.constant(LAUNCH_US)
+        self.call_names, self.compute_us = job.stated.workload.calls, job.stated.workload.compute_us
+        self.faults = Faults(job.stated.fault, self.topology, self.launch_us)
+
         links = job.topology.links
         efficiency = {kind: job.constant(EFFICIENCY[kind]) for kind in set(links.kinds[1:])}
-        gbytes_s = links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds])
-        self.network = Network(self.env, links.names, gbytes_s, self.topology.never_full(gbytes_s), resolution)
+        gbytes_s = self.faults.slowed(links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds]))
+        self.network = Network(self.env, self.topology, gbytes_s, self.faults.cut(), resolution, self.schedule)
         self.ledger = Ledger(self.topology.num_ranks)
-        self.barriers = Barriers(self.env, self.topology)
-        self.streams = Streams(self.env, self.topology, self.network, self.ledger, by_chunk=by_chunk)
+        self._around = Surroundings(self.env, self.topology, self.network, self.ledger, [], self.schedule)
+        self.barriers = Barriers(self._around)
+        self.streams = Streams(self._around, by_chunk=by_chunk or schedule is not None)
         num_sms = self.topology.num_sms
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
-        self.all_flags: list[Flags] = []
         self.all_queue_pairs: list[QueuePairs] = []
+        self.timeline: list[Span] = []
+        self.misreads: list[Finding] = []
 
-    def flags(self, name: str, writers: Ints | Callable[[int], Ints]) -> Flags:
-        """A word on every rank for each of `writers`. See `Flags`."""
-        self.all_flags.append(Flags(self.env, self.topology.num_ranks, len(self.all_flags), name, writers))
-        return self.all_flags[-1]
+    def flags(self, name: str, writers: Ints | Sequence[int] | Callable[[int], Ints]) -> Flags:
+        """A word on every rank for each of `writers`: the rank that is meant to signal it.
+
+        Where that differs from reader to reader, give a function of the reader.
+        """
+        known = self._around.flags
+        fixed = np.asarray(() if callable(writers) else writers, np.int64)
+        writers_to = writers if callable(writers) else lambda _: fixed
+        known.append(Flags(self.env, self.topology.num_ranks, len(known), name, writers_to))
+        return known[-1]
 
     def queue_pairs(
         self,
@@ -74,18 +121,14 @@ class World:
         depth: int = 1024,
         mapped: Ints | None = None,
         checks_credit: bool = True,
+        hears_doorbells: bool = True,
         wiring: Ints | None = None,
     ) -> QueuePairs:
         """Send queues between all ranks. See `QueuePairs`."""
-        around = Surroundings(self.env, self.topology, self.network, self.ledger, self.all_flags)
-        self.all_queue_pairs.append(
-            QueuePairs(
-                around,
-                per_peer=per_peer,
-                depth=depth,
-                mapped=mapped,
-                checks_credit=checks_credit,
-                wiring=wiring,
-            )
-        )
-        return self.all_queue_pairs[-1]
+        qps = QueuePairs(self._around, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
+        self.all_queue_pairs.append(qps)
+        return qps
+
+    def in_place_of(self, verb: Verb, rank: int, turn: Turn) -> list[Verb]:
+        rewritten = self._rewrite(rank, verb) if self._rewrite else verb
+        return [] if rewritten is None else self.faults.in_place_of(rewritten, rank, turn.name)

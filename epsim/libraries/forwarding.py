@@ -8,12 +8,8 @@ import numpy as np
 
 from epsim.arrays import Ints
 from epsim.constants import STRAGGLE_US
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Legs
-from epsim.engine.queues import QueuePairs
-from epsim.engine.verbs import Put
 from epsim.job import AnyJob
+from epsim.protocol import Buffer, Cargo, Legs, Limit, Put, QueuePairs
 from epsim.workload.copies import Copies
 from epsim.workload.routing import Routing
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from epsim.engine.world import Protocol, World
-from epsim.job import FeaturesT, Job, OptionsT
+from epsim.job import AnyJob, FeaturesT, Job, OptionsT
 from epsim.libraries.rules import Rule
+from epsim.protocol import Protocol, World
 from epsim.topology.parts import Gpu
 
 
@@ -32,4 +32,5 @@ class Library(Generic[OptionsT, FeaturesT]):
     """By mode."""
 
 
+ProtocolOf = Callable[[AnyJob, World], Protocol]
 AnyLibrary = Library[Any, Any]

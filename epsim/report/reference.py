@@ -35,8 +35,9 @@ _LEFT_OUT = """\
 | A 32-bit remote offset that overflows (NCCL 7c308bfe) | It is in NCCL EP, which is not modelled |
 | An unroutable RoCE GID chosen by default (UCCL PR 803) | It is in UCCL-EP, which is not modelled |
 | Tensors' types, shapes and strides; an expert twice in one token | A scenario's are always well formed |
-| torch's deterministic mode; a second or different NCCL in the process | A scenario does not describe the process |
-| V1's shrink mode and its mask calls | Ranks do not fail or leave |
+| A second or different NCCL in the process | A scenario does not describe the process |
+| V1's calls that set and clear the mask | A scenario masks a rank only by timeout |
+| V2's check for torch's deterministic mode | A scenario states that mode only for V1 |
 | V2's separate SM count for combine; the size of Engram's table | A scenario has one SM count, and no table |
 | V2's 65 QPs on ConnectX-8 | A topology has a NIC's rate but not its model. State `num_allocated_qps = 65` |
 | hybrid-ep's fused permute | Its permute is not modelled |

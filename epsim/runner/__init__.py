@@ -1,6 +1,7 @@
 """Scenario in, result out, on either backend."""
 
 from epsim.errors import InputError, suggestion
+from epsim.libraries.library import ProtocolOf
 from epsim.resolve import resolve
 from epsim.result import Result
 from epsim.runner.predict import predict
@@ -9,16 +10,22 @@ from epsim.scenario import Scenario
 BACKENDS = ("sim", "gpu")
 
 
-def run(scenario: Scenario, backend: str = "sim") -> Result:
+def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolOf | None = None) -> Result:
     """Simulates the scenario, or with `backend="gpu"` runs it on this machine beside its prediction.
 
+    A `protocol` of your own takes the place of the library and its rules; see `epsim.protocol`.
     Raises `InputError` for a scenario that makes no sense, and `UnavailableError` if this machine cannot run it.
     """
-    match backend.lower():
-        case "sim":
-            return predict(resolve(scenario))
-        case "gpu":
-            from epsim.runner.measure import measure
+    if checked_backend(backend) == "sim":
+        return predict(resolve(scenario), protocol=protocol)
+    if protocol:
+        raise InputError("a protocol of your own runs only on the simulator")
+    from epsim.runner.measure import measure
 
-            return measure(scenario)
-    raise InputError(f"backend {backend!r} is not known. {suggestion(backend, BACKENDS)}")
+    return measure(scenario)
+
+
+def checked_backend(name: str) -> str:
+    if name.lower() not in BACKENDS:
+        raise InputError(f"backend {name!r} is not known. {suggestion(name, BACKENDS)}")
+    return name.lower()

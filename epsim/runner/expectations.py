@@ -14,8 +14,7 @@ def unmet(expect: Expect | None, result: Result, result_of: Callable[[str], Resu
     expect, misses = expect or Expect(), []
     if result.outcome != expect.outcome:
         misses.append(f"expected {expect.outcome}, got {result.outcome}")
-    if result.predicted and not result.agrees:
-        misses.append(f"predicted {result.predicted.outcome}, measured {result.outcome}")
+    misses += result.disagreements
     findings = [finding for finding in result.findings if expect.finding in (None, finding.id)]
     if expect.finding and not findings:
         found = ", ".join(finding.id for finding in result.findings) or "none"
@@ -40,4 +39,5 @@ def unmet(expect: Expect | None, result: Result, result_of: Callable[[str], Resu
 
 
 def _total_us(result: Result) -> float | None:
-    return sum(phase.time_us or 0.0 for phase in result.phases.values()) if result.outcome == "ok" else None
+    timed = all(phase.time_us is not None for phase in result.phases.values())
+    return sum(phase.time_us or 0.0 for phase in result.phases.values()) if result.outcome == "ok" and timed else None

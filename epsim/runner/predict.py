@@ -1,37 +1,84 @@
 """The simulation backend: the library's rules first, then its programs on the engine."""
 
+from collections.abc import Iterable
+
 from epsim import libraries
 from epsim.engine.simulation import Verdict, simulate
 from epsim.engine.world import World
+from epsim.errors import InputError, suggestion
 from epsim.job import AnyJob
-from epsim.libraries.library import AnyLibrary
+from epsim.libraries.library import AnyLibrary, ProtocolOf
 from epsim.libraries.rules import check_all
 from epsim.resolve import filled_in
-from epsim.result import Result
+from epsim.result import Finding, Result
 from epsim.runner.evidence import assess
 
 
-def predict(job: AnyJob, world: World | None = None) -> Result:
-    library = libraries.find(job.stack.library)
-    broken = check_all(library.rules, job)
+def predict(job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None) -> Result:
+    return predict_in_detail(job, world, protocol=protocol)[0]
+
+
+def predict_in_detail(
+    job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None
+) -> tuple[Result, Verdict]:
+    """The result, and the engine's own record. Where the scenario asks for schedules, of the first that fails."""
+    library, stated = libraries.find(job.stack.library), job.stated
+    broken = [] if protocol else _broken_rules(job, library)
+    seed, tried = None, 0
     if any(finding.severity == "fatal" for finding in broken):
-        verdict = Verdict("abort", phases={}, findings=[], traffic_bytes={})
+        verdict = Verdict("abort")
+    elif stated.schedule is not None and not stated.schedules:
+        seed, tried = stated.schedule, 1
+        verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
     else:
-        verdict = run_protocol(job, library, world)
-    calibrated, notes, phases = assess(job, verdict.phases)
+        verdict = run_protocol(job, library, world, protocol=protocol)
+        if verdict.outcome == "ok" and stated.schedules:
+            seeds = range(stated.schedule or 0, (stated.schedule or 0) + stated.schedules)
+            seed, verdict = first_failure(job, seeds, protocol) or (None, verdict)
+            tried = len(seeds) if seed is None else seeds.index(seed) + 1
+    calibrated, notes, phases = assess(job, verdict.phases, own_protocol=protocol is not None)
     findings = [*verdict.findings, *broken, *job.warnings]
-    return Result(
+    result = Result(
         outcome=verdict.outcome,
         phases=phases,
         evidence="calibrated" if calibrated else "extrapolated",
         evidence_notes=notes,
-        buffer_bytes=library.buffer_bytes(job),
+        buffer_bytes=None if protocol else library.buffer_bytes(job),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "fatal")),
         filled_in=filled_in(job),
+        seed=seed,
+        schedules=tried,
     )
+    return result, verdict
 
 
-def run_protocol(job: AnyJob, library: AnyLibrary, world: World | None = None, *, audit: bool = True) -> Verdict:
+def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
+    unchecked, known = job.stated.stack.unchecked, {rule.id for rule in library.rules}
+    for name in unchecked:
+        if name not in known:
+            raise InputError(f"stack.unchecked has {name!r}, no rule of {library.name}. {suggestion(name, known)}")
+    if unchecked and job.workload.experts % job.workload.ep:
+        raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
+    return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
+
+
+def first_failure(job: AnyJob, seeds: Iterable[int], protocol: ProtocolOf | None = None) -> tuple[int, Verdict] | None:
+    library = libraries.find(job.stack.library)
+    for seed in seeds:
+        verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
+        if verdict.outcome != "ok":
+            return seed, verdict
+    return None
+
+
+def run_protocol(
+    job: AnyJob,
+    library: AnyLibrary,
+    world: World | None = None,
+    *,
+    protocol: ProtocolOf | None = None,
+    audit: bool = True,
+) -> Verdict:
     """The engine's verdict, whatever the rules say."""
     world = world or World(job)
-    return simulate(world, library.protocols[job.workload.mode](job, world), audit=audit)
+    return simulate(world, (protocol or library.protocols[job.workload.mode])(job, world), audit=audit)

@@ -25,16 +25,20 @@ class Suite:
     def result(self, case: str) -> Result:
         if case not in self._results:
             with blamed_on(case and f"case {case!r}"):
-                self._results[case] = run(self.cases[case], self._backend)
+                self._results[case] = self._run(case)
         return self._results[case]
 
     def unmet(self, case: str) -> list[str]:
         return unmet(self.cases[case].expect, self.result(case), self.result)
 
     def as_json(self) -> dict[str, Any]:
-        documents = {
-            case: self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)} for case in self.chosen
-        }
+        documents = {case: self._document(case) for case in self.chosen}
         if UNNAMED in documents:
             return documents[UNNAMED]
         return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}
+
+    def _run(self, case: str) -> Result:
+        return run(self.cases[case], self._backend)
+
+    def _document(self, case: str) -> dict[str, Any]:
+        return self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)}

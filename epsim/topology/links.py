@@ -6,7 +6,6 @@ import networkx as nx
 import numpy as np
 
 _NETWORK = {"nic", "leaf", "spine"}
-_POOLED = {"nvswitch", "spine"}
 
 
 class Links:
@@ -21,11 +20,13 @@ class Links:
         """One graph for each kind of wire. Each edge has the `link` number."""
         self.hbm: dict[str, int] = {}
         self.names, self.kinds = ["no link"], ["none"]
+        self.ends: list[tuple[str, ...]] = [()]
         gbytes_s, latency_us = [np.inf], [0.0]
 
-        def add(name: str, kind: str, rate: float, latency: float) -> int:
+        def add(name: str, kind: str, rate: float, latency: float, ends: tuple[str, ...] = ()) -> int:
             self.names.append(name)
             self.kinds.append(kind)
+            self.ends.append(ends)
             gbytes_s.append(rate)
             latency_us.append(latency)
             return len(self.names) - 1
@@ -38,7 +39,7 @@ class Links:
                 gbytes_s[self.wires[wire].edges[ends]["link"]] += data["gbytes_s"]
             else:
                 name = _label(*ends, kinds[one], kinds[other])
-                self.wires[wire].add_edge(*ends, link=add(name, wire, data["gbytes_s"], data["latency_us"]))
+                self.wires[wire].add_edge(*ends, link=add(name, wire, data["gbytes_s"], data["latency_us"], ends))
         for name in (name for name, kind in kinds.items() if kind == "gpu"):
             # A copy reads and writes each byte.
             self.hbm[name] = add(f"{name} HBM", "hbm", graph.graph["gpu"].hbm_gbytes_s / 2, 0.0)
@@ -48,7 +49,7 @@ class Links:
 def _pools(graph: nx.DiGraph) -> dict[str, str]:
     twins = defaultdict(list)
     for name, kind in graph.nodes(data="kind"):
-        if kind in _POOLED:
+        if kind == "nvswitch" or (kind == "spine" and graph.graph["network_routing"] == "adaptive"):
             twins[kind, frozenset(graph[name])].append(name)
     pools: dict[str, str] = {}
     for names in twins.values():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
+from typing import Literal
 
 import networkx as nx
 import numpy as np
@@ -12,6 +13,8 @@ from epsim.errors import InputError
 from epsim.topology.layout import Hosts
 from epsim.topology.links import Links
 from epsim.topology.plane import Plane, along, padded
+
+NicChoice = Literal["nearest_least_used", "nearest_first", "by_local_rank", "first"]
 
 
 class Topology:
@@ -24,6 +27,7 @@ class Topology:
         *,
         ranks_per_gpu: int = 1,
         usable_nics: Collection[int] | None = None,
+        nic_choice: NicChoice = "nearest_least_used",
     ) -> None:
         """`usable_nics` limits each node to those of its NICs, counted from 0."""
         gpus = [name for name, kind in graph.nodes(data="kind") if kind == "gpu"]
@@ -42,10 +46,12 @@ class Topology:
         for name, data in graph.nodes(data=True):
             if data["kind"] == "nic":
                 self.node_nics.setdefault(data["node"], []).append(name)
-        self._usable_nics = usable_nics
+        self._usable_nics, self._nic_choice = usable_nics, nic_choice
 
-    def using_nics(self, usable_nics: Collection[int]) -> "Topology":
-        return Topology(self.graph, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, usable_nics=usable_nics)
+    def using_nics(self, usable_nics: Collection[int], nic_choice: NicChoice) -> "Topology":
+        return Topology(
+            self.graph, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, usable_nics=usable_nics, nic_choice=nic_choice
+        )
 
     @property
     def num_nodes(self) -> int:
@@ -107,11 +113,6 @@ class Topology:
         has_nic = np.array([nic is not None for nic in self.nics])
         return np.asarray((self._network.island[ranks] == self._network.island[peers]) & has_nic[peers])
 
-    def farthest_us(self, rank: int, peers: Ints) -> float:
-        """The longest latency from `rank` to any of `peers`."""
-        routes = self.routes(np.full(len(peers), rank), peers, self.peer_domain[peers] != self.peer_domain[rank])
-        return float(self.links.latency_us[routes].sum(axis=0).max())
-
     @cached_property
     def nics(self) -> list[str | None]:
         """The NIC that each rank uses."""
@@ -167,7 +168,8 @@ class Topology:
 
     @cached_property
     def _network(self) -> Plane:
-        return Plane(self.links.wires["network"], [nic or "" for nic in self.nics])
+        seed = self.hosts.ecmp_seed if self.hosts.network_routing == "ecmp" else None
+        return Plane(self.links.wires["network"], [nic or "" for nic in self.nics], hash_seed=seed)
 
     @cached_property
     def _nic_hops(self) -> tuple[Ints, Ints]:
@@ -176,9 +178,9 @@ class Topology:
 
     @cached_property
     def _ways_to_nics(self) -> list[list[str]]:
-        """Each rank takes its nearest NIC, and the least used of equally near ones."""
         pcie, users = self.links.wires["pcie"], Counter[str]()
         ways: list[list[str]] = []
+        first_rank: dict[int, int] = {}
         for gpu, node in zip(self.gpus, self.node.tolist(), strict=True):
             paths = nx.single_source_shortest_path(pcie, gpu) if gpu in pcie else {}
             nics = [
@@ -186,6 +188,12 @@ class Topology:
                 for index, nic in enumerate(self.node_nics.get(node, ()))
                 if nic in paths and (self._usable_nics is None or index in self._usable_nics)
             ]
-            ways.append(min((paths[nic] for nic in nics), key=lambda way: (len(way), users[way[-1]]), default=[]))
+            if self._nic_choice in ("first", "by_local_rank") and nics:
+                local_rank = len(ways) - first_rank.setdefault(node, len(ways))
+                nics = [nics[local_rank % len(nics) if self._nic_choice == "by_local_rank" else 0]]
+            shares = self._nic_choice == "nearest_least_used"
+            ways.append(
+                min((paths[nic] for nic in nics), key=lambda way: (len(way), shares * users[way[-1]]), default=[])
+            )
             users.update(ways[-1][-1:])
         return ways

@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 import networkx as nx
 import numpy as np
 
-from epsim.arrays import Ints
+from epsim.arrays import Ints, sequence_numbers
 
 _MAX_EQUAL_PATHS = 64
 
@@ -29,8 +29,12 @@ class Plane:
     Only the paths between switches are searched for, so the cost does not grow with ranks squared.
     """
 
-    def __init__(self, graph: nx.DiGraph, ports: Sequence[str]) -> None:
-        """`ports` names the device at which each rank joins `graph`; one that is not in it reaches nobody."""
+    def __init__(self, graph: nx.DiGraph, ports: Sequence[str], *, hash_seed: int | None = None) -> None:
+        """`ports` names the device at which each rank joins `graph`; one that is not in it reaches nobody.
+
+        Among equally short paths each pair takes one by a hash, given a seed. Else the target's port decides, as
+        static routing does, which spreads an all-to-all evenly.
+        """
         stubs = {
             port: switch
             for port in dict.fromkeys(ports)
@@ -45,6 +49,7 @@ class Plane:
         core.add_edges_from(edge for edge in graph.edges(data=True) if edge[0] in core and edge[1] in core)
         numbers = {entry: number for number, entry in enumerate(dict.fromkeys(way[-1] for way in ways_up))}
         self._entry = np.array([numbers[way[-1]] for way in ways_up])
+        self._port, self._hash_seed = sequence_numbers(self._entry), hash_seed
         self._first_path = np.zeros((len(numbers), len(numbers)), np.int32)
         self._num_paths = np.ones_like(self._first_path)
         paths: list[list[int]] = [[]]
@@ -69,10 +74,18 @@ class Plane:
         return self._up, self._down
 
     def routes(self, sources: Ints, targets: Ints) -> Ints:
-        """Hops x pairs. Pairs are dealt over equally short paths."""
+        """Hops x pairs."""
         entries = self._entry[sources], self._entry[targets]
-        path = self._first_path[entries] + (sources + targets) % self._num_paths[entries]
+        choice = self._port[targets] if self._hash_seed is None else _hash(sources, targets, self._hash_seed)
+        path = self._first_path[entries] + choice % self._num_paths[entries]
         return np.vstack([self._up.take(sources, 1), self._paths.take(path, 1), self._down.take(targets, 1)])
+
+
+def _hash(sources: Ints, targets: Ints, seed: int) -> Ints:
+    mixed = (sources << 16 | targets).astype(np.uint64) + np.uint64(seed << 32 & 2**64 - 1)
+    for _ in range(3):
+        mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed >> np.uint64(33)).astype(np.int64)
 
 
 def _walk_back(predecessors: dict[str, list[str]], target: str) -> Iterator[list[str]]:

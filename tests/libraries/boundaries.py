@@ -69,6 +69,9 @@ V1 = {
         edge("nvlink-check-skipped", "topology", "a100-ib", "l20-pcie"),
     ],
     ("Buffer", ("mode", "normal")): [
+        edge("deterministic-fill", "fills_new_tensors", False, True),
+        edge("deterministic-fill", "version", "1.2.1", "2.1.0", fills_new_tensors=True),
+        edge("shrink-unknown", "version", "2.1.0", "1.2.1", enable_shrink=True),
         edge("use-fabric-unknown", "version", "2.1.0", "1.2.1", use_fabric=True),
         edge("nvl-bytes-invalid", "num_nvl_bytes", GIB + 128, GIB + 64),
         edge("nvl-bytes-invalid", "num_nvl_bytes", 2 * GIB - 128, 2 * GIB, ep=16),
@@ -100,7 +103,6 @@ V1 = {
         edge("peer-needs-rdma", "allow_nvlink_for_normal_mode", True, False, mode="normal", ep=8, nics_per_node=0),
         edge("qp-depth-out-of-range", "NVSHMEM_QP_DEPTH", 32768, 32769),
         edge("qp-depth-out-of-range", "NVSHMEM_QP_DEPTH", 65, 64),
-        edge("cpu-doorbell-handler", "NVSHMEM_IBGDA_NIC_HANDLER", "gpu", "cpu"),
     ],
     ("Any kernel launch", ("mode", "normal")): [
         edge("built-for-wrong-arch", "TORCH_CUDA_ARCH_LIST", "9.0;10.0", "9.0", gpu="b300"),

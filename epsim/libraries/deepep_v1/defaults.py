@@ -12,8 +12,10 @@ from epsim.libraries.deepep_v1.settings import V1Job
 def complete(job: V1Job) -> V1Job:
     job = _with_build(job)
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
-    if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node:
-        job = replace(job, topology=topology.using_nics(usable))
+    by_rail = not low_latency and job.options.allow_nvlink_for_normal_mode
+    choice = nvshmem.nic_choice(job, pe_is_alone_on_host=by_rail, named_per_process=job.features.nic_per_process)
+    if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node or choice != "nearest_least_used":
+        job = replace(job, topology=topology.using_nics(usable, choice))
     if low_latency:
         job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
     job = job.fill_dtype("fp8" if job.features.built_with_sm90 else "bf16")

@@ -4,21 +4,38 @@ There is no handshake, credit, forwarding or deduplication: a token goes straigh
 selects. A count or flag follows on the same QP for every expert, so every rank waits on every rank.
 """
 
-from itertools import chain
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, cycle
 
 import numpy as np
 
 from epsim.arrays import Ints, sequence_numbers
 from epsim.constants import Constant, per_phase
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.network import Limit
-from epsim.engine.verbs import Compute, Copy, Deadline, Launch, Program, Put, Reset, Signal, Wait
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import HEADER_BYTES
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.forwarding import copy_us, sm_limit, straggle_us
 from epsim.libraries.sizes import ceil_div
+from epsim.protocol import (
+    Buffer,
+    Call,
+    Cargo,
+    Compute,
+    Copy,
+    Deadline,
+    Flags,
+    Launch,
+    Limit,
+    Program,
+    Protocol,
+    Put,
+    Reset,
+    Signal,
+    Wait,
+    World,
+)
 
 PUTS_PER_RING = 4
 
@@ -43,15 +60,26 @@ def num_blocks(job: V1Job) -> int:
     return min(ceil_div(job.workload.experts, warp_groups_per_block(job)), job.topology.num_sms)
 
 
+@dataclass(frozen=True)
+class _BufferSet:
+    """There are two, which calls take in turn, whether they dispatch or combine."""
+
+    signals: Flags
+    tokens: Buffer
+
+
 class LowLatency:
     def __init__(self, job: V1Job, world: World) -> None:
         self._job, self._shape, self._copies = job, job.workload, job.routing.per_selection
         shape, experts = job.workload, np.arange(job.workload.experts)
         self._qps = transport.queue_pairs(job, world, used=shape.local_experts, mapped=transport.mapped_peers(job))
-        # Calls take the two sets of buffers in turn, so dispatch always has one and combine the other.
-        self._counts = world.flags("the dispatch counts", writers=experts % shape.ep)
-        self._flags = world.flags("the combine flags", writers=experts // shape.local_experts)
-        self._dispatched, self._combined = Buffer("dispatch"), Buffer("combine")
+        # A word is local expert x ranks + source rank.
+        self._sets = [
+            _BufferSet(world.flags(f"signals {n}", experts % shape.ep), Buffer(f"buffer {n}")) for n in (0, 1)
+        ]
+        self._next_set = [cycle(self._sets) for _ in range(shape.ep)]
+        self._open_hooks = defaultdict[tuple[str, int], deque[Program]](deque)
+        self._hooks_are_listed = any(name.endswith("_hook") for name in world.call_names or ())
 
         selected = job.routing.topk_idx.ravel()
         self._qp = selected - self._copies.target * shape.local_experts
@@ -63,52 +91,65 @@ class LowLatency:
         self._start_us = {phase: self._first_write_us(phase) for phase in START_US}
 
     def calls(self) -> list[Call]:
-        return [
+        calls = [
             Call("dispatch", self.dispatch, self._copies.target),
             Call("combine", self.combine, self._copies.source),
         ]
+        hooks = [Call(f"{call.name}_hook", partial(self._hook, call.name), completes=call.name) for call in calls]
+        return calls + hooks * self._job.options.return_recv_hook
 
     def dispatch(self, rank: int) -> Program:
-        return self._kernels("dispatch", self._send_tokens(rank), self._receive_tokens(rank))
+        own = next(self._next_set[rank])
+        return self._kernels("dispatch", rank, self._send_tokens(rank, own), self._receive_tokens(rank, own))
 
     def combine(self, rank: int) -> Program:
-        return self._kernels("combine", self._return_tokens(rank), self._sum_tokens())
+        own = next(self._next_set[rank])
+        return self._kernels("combine", rank, self._return_tokens(rank, own), self._sum_tokens(own))
 
-    def _kernels(self, name: str, send: Program, receive: Program) -> Program:
+    def _kernels(self, name: str, rank: int, send: Program, receive: Program) -> Program:
         """With the hook, receiving is a second kernel, and no SM is held in between."""
-        for phases in (send, receive) if self._job.options.return_recv_hook else [chain(send, receive)]:
-            yield Launch(name, [phases], num_sms=self._num_blocks, main=True)
+        hooked = self._job.options.return_recv_hook
+        yield Launch(name, [send if hooked else chain(send, receive)], num_sms=self._num_blocks, main=True)
+        if hooked:
+            self._open_hooks[name, rank].append(receive)
+            if not self._hooks_are_listed:
+                yield from self._hook(name, rank)
 
-    def _send_tokens(self, rank: int) -> Program:
+    def _hook(self, name: str, rank: int) -> Program:
+        if waiting := self._open_hooks[name, rank]:
+            yield Launch(name, [waiting.popleft()], num_sms=self._num_blocks, main=True)
+
+    def _send_tokens(self, rank: int, own: _BufferSet) -> Program:
         job, shape = self._job, self._shape
         token_us = job.constant(TOKEN_US) + copy_us(2 * shape.hidden, job.constant(CAST_RATE))
         blocks = sm_limit("SMs casting", self._num_blocks, shape.topk * self._message_bytes, token_us=token_us)
         yield Compute(self._start_us["dispatch"] + token_us)
-        yield self._put(self._copies.sent_by[rank], self._copies.target, self._message_bytes, self._dispatched, blocks)
-        yield Reset(self._flags)
-        yield Signal(self._qps, self._every_rank, self._counts, self._every_qp * shape.ep + rank, qp=self._every_qp)
+        yield self._put(self._copies.sent_by[rank], self._copies.target, self._message_bytes, own.tokens, blocks)
+        yield from self._clean_and_signal(rank, own)
 
-    def _receive_tokens(self, rank: int) -> Program:
-        yield Wait(self._counts, deadline=self._deadline("dispatch"))
+    def _receive_tokens(self, rank: int, own: _BufferSet) -> Program:
+        yield Wait(own.signals, deadline=self._deadline("dispatch"))
         size_bytes = len(self._copies.held_by[rank]) * self._message_bytes
         blocks = Limit("SMs packing", self._num_blocks * self._job.constant(PACK_RATE))
-        yield Copy(size_bytes, size_bytes, source=self._dispatched, limit=blocks)
+        yield Copy(size_bytes, size_bytes, source=own.tokens, limit=blocks)
 
-    def _return_tokens(self, rank: int) -> Program:
+    def _return_tokens(self, rank: int, own: _BufferSet) -> Program:
         gbytes_s = min(self._num_blocks * self._job.constant(BLOCK_RATE), self._job.constant(GRID_RATE))
         kernel = Limit("SMs returning tokens", gbytes_s)
         yield Compute(self._start_us["combine"])
-        yield self._put(self._copies.held_by[rank], self._copies.source, self._result_bytes, self._combined, kernel)
-        yield Reset(self._counts)
-        own_experts = rank * self._shape.local_experts + self._every_qp
-        yield Signal(self._qps, self._every_rank, self._flags, own_experts, qp=self._every_qp)
+        yield self._put(self._copies.held_by[rank], self._copies.source, self._result_bytes, own.tokens, kernel)
+        yield from self._clean_and_signal(rank, own)
 
-    def _sum_tokens(self) -> Program:
+    def _sum_tokens(self, own: _BufferSet) -> Program:
         shape = self._shape
-        yield Wait(self._flags, deadline=self._deadline("combine"))
-        yield Copy(
-            shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=self._combined
-        )
+        yield Wait(own.signals, deadline=self._deadline("combine"))
+        yield Copy(shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=own.tokens)
+
+    def _clean_and_signal(self, rank: int, own: _BufferSet) -> Program:
+        """A peer needs these signals to end its call, so it cannot write to the other set before that is clean."""
+        yield Reset(self._sets[own is self._sets[0]].signals)
+        words, atomic = self._every_qp * self._shape.ep + rank, self._job.features.atomic_signals
+        yield Signal(self._qps, self._every_rank, own.signals, words, qp=self._every_qp, atomic=atomic)
 
     def _put(self, ids: Ints, peers: Ints, size_bytes: int, buffer: Buffer, limit: Limit) -> Put:
         cargo = Cargo(buffer, ids)
@@ -129,15 +170,13 @@ class LowLatency:
 
     def _deadline(self, call: str) -> Deadline | None:
         def warning(rank: int, word: int) -> str:
-            if call == "dispatch":
-                expert, source = divmod(word, self._shape.ep)
-            else:
-                source, expert = divmod(word, self._shape.local_experts)
+            expert, source = divmod(word, self._shape.ep)
             where = f"rank {rank}, local_expert_idx {expert}, src_rank {source}"
             return f"Warning: DeepEP timeout for {call} receive, {where}"
 
-        return Deadline(transport.TIMEOUT_S, warning) if self._job.features.low_latency_timeout else None
+        deadline = Deadline(transport.TIMEOUT_S, warning, masks=self._job.options.enable_shrink)
+        return deadline if self._job.features.low_latency_timeout else None
 
 
 def protocol(job: V1Job, world: World) -> Protocol:
-    return Protocol(LowLatency(job, world).calls(), transport.FIXES)
+    return Protocol(LowLatency(job, world).calls(), transport.fixes(job))

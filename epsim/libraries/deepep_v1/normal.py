@@ -8,13 +8,30 @@ import math
 import numpy as np
 
 from epsim.constants import Constant, per_phase
-from epsim.engine.ledger import Buffer
-from epsim.engine.memory import Flags
-from epsim.engine.verbs import Barrier, Compute, Copy, Deadline, Flush, Launch, Program, Reset, Signal, Stream, Wait
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.deepep_v1 import rings, transport
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.forwarding import straggle_us
+from epsim.protocol import (
+    Background,
+    Barrier,
+    Call,
+    Compute,
+    Copy,
+    Deadline,
+    Flags,
+    Flush,
+    Heads,
+    Launch,
+    Program,
+    Protocol,
+    Read,
+    Reset,
+    Signal,
+    Stream,
+    Tails,
+    Wait,
+    World,
+)
 
 NODE_RANKS = 8
 
@@ -33,17 +50,21 @@ class Normal:
         self._job, num_ranks = job, job.workload.ep
         self._node_ranks = min(num_ranks, NODE_RANKS) if job.options.allow_nvlink_for_normal_mode else 1
         self._num_nodes, self._channels = num_ranks // self._node_ranks, job.options.num_sms // 2
-        self._pipelines = {
-            phase: rings.pipeline(job, phase, self._node_ranks, Buffer(phase)) for phase in ("dispatch", "combine")
-        }
+        self._tails = Tails("the ring tails")
+        self._heads: Heads | None = None
         if self._num_nodes > 1:
             self._qps = transport.queue_pairs(
-                job, world, used=self._channels, mapped=np.arange(num_ranks), ranks_per_pe=self._node_ranks
+                job, world, used=2 * self._channels, mapped=np.arange(num_ranks), ranks_per_pe=self._node_ranks
             )
             self._counts = world.flags("the notify counts", writers=lambda rank: np.array(self._rail(rank)))
-            self._offsets = world.flags(
-                "the channel offsets", writers=lambda rank: np.tile(self._rail(rank), self._channels)
+            self._offsets, heads = (
+                world.flags(name, writers=lambda rank: np.tile(self._rail(rank), self._channels))
+                for name in ("the channel offsets", "the ring heads")
             )
+            self._heads = Heads(self._qps, heads, self._node_ranks)
+        self._pipelines = {
+            phase: rings.pipeline(job, phase, self._node_ranks, self._tails, self._heads) for phase in CALL_US
+        }
 
     def calls(self) -> list[Call]:
         copies = self._job.routing.per_rank
@@ -63,6 +84,9 @@ class Normal:
 
     def combine(self, rank: int) -> Program:
         yield Compute(self._job.constant(CALL_US["combine"]))
+        if self._job.features.fills_new_tensors:
+            # The output is allocated, and so filled on the compute stream, after this stream has waited for that.
+            yield Background(iter([Launch("fill", [iter([Reset(self._pipelines["combine"].cargo.buffer)])])]))
         yield Launch("cached_notify", [self._cached_notify(rank)])
         yield Launch("combine", [self._main("combine", rank)], num_sms=self._job.options.num_sms, main=True)
 
@@ -82,8 +106,10 @@ class Normal:
 
     def _clean(self, rank: int, deadline: Deadline | None) -> Program:
         """Zeroes the rings' state. The barriers after it keep peers from using that too soon."""
-        if self._num_nodes > 1:
+        yield Reset(self._tails)
+        if self._heads:
             yield Reset(self._offsets)
+            yield Reset(self._heads.flags)
         yield from self._barriers(rank, deadline)
 
     def _main(self, phase: str, rank: int) -> Program:
@@ -105,10 +131,12 @@ class Normal:
         peers, words = np.array(self._rail(rank))[node], qp * self._num_nodes + rank // self._node_ranks
         yield Signal(self._qps, peers, flags, words, qp=qp)
         yield Wait(flags, deadline=deadline)
+        yield Read(flags, consume=flags is self._counts)
 
     def _barriers(self, rank: int, deadline: Deadline | None) -> Program:
         if self._num_nodes > 1:
-            yield Flush(self._qps)
+            if self._job.features.drains_before_reset:
+                yield Flush(self._qps)
             cost_us = self._job.constant(RAIL_BARRIER_US) * math.log2(self._num_nodes)
             yield Barrier("the rail barrier", self._rail(rank), cost_us=cost_us, deadline=deadline)
         yield from self._node_barrier(rank, deadline)
@@ -135,4 +163,4 @@ class Normal:
 
 
 def protocol(job: V1Job, world: World) -> Protocol:
-    return Protocol(Normal(job, world).calls(), transport.FIXES)
+    return Protocol(Normal(job, world).calls(), transport.fixes(job))

@@ -4,14 +4,14 @@ A channel is two SMs. Within a node one sends and the other receives. Across nod
 both ends of the journey: it stages tokens for RDMA and takes those that were forwarded to it.
 """
 
+from dataclasses import replace
+
 from epsim.constants import per_phase
-from epsim.engine.ledger import Buffer
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Pipeline, Stage, Work
 from epsim.libraries.deepep_v1.buffers import wire_token_bytes
 from epsim.libraries.deepep_v1.config import chunks
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.forwarding import copy_us, direct, rails
+from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
 
 _KERNEL = "deepep-v1.intranode.{}."
 SM_RATE = per_phase(_KERNEL + "sm_gbytes_s", "An SM copies or sums tokens", "GB/s", (60, 60), (20, 150), by_family=True)
@@ -22,13 +22,20 @@ RDMA_SM_RATE = per_phase(
 )
 
 
-def pipeline(job: V1Job, phase: str, node_ranks: int, buffer: Buffer) -> Pipeline:
+def pipeline(job: V1Job, phase: str, node_ranks: int, tails: Tails, heads: Heads | None) -> Pipeline:
     if 1 < node_ranks < job.workload.ep:
         routes, stages = rails(job.routing, node_ranks), _internode(job, phase, node_ranks)
     else:
         routes, stages = direct(job.routing), [_direct(job, phase, via_nic=node_ranks == 1)]
-    cargo = routes.dispatched(buffer) if phase == "dispatch" else routes.combined(buffer)
-    return Pipeline(phase, stages, channels=job.options.num_sms // 2, cargo=cargo)
+    in_order = job.features.atomic_signals or job.topology.hosts.network_routing != "adaptive"
+    stages = [replace(stage, heads=heads, in_order=in_order) if stage.via_nic else stage for stage in stages]
+    cargo = routes.dispatched(Buffer(phase)) if phase == "dispatch" else routes.combined(Buffer(phase))
+    return Pipeline(phase, stages, channels=job.options.num_sms // 2, cargo=cargo, tails=tails)
+
+
+def forwarder_warps(num_nodes: int) -> int:
+    """Combine's warps for each destination node."""
+    return max(24 // num_nodes, 1)
 
 
 def _direct(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
@@ -81,5 +88,6 @@ def _internode(job: V1Job, phase: str, node_ranks: int) -> list[Stage]:
             via_nic=True,
             sender=forwarder,
             receiver=ends,
+            workers=forwarder_warps(job.workload.ep // node_ranks),
         ),
     ]

@@ -50,6 +50,8 @@ class Options(ChunkOptions):
     """Low-latency combine sends 10 bits a value."""
     zero_copy: bool = False
     """The experts write straight into low-latency combine's send buffer."""
+    enable_shrink: bool = False
+    """A low-latency wait that times out masks the silent rank and goes on. It needs `low_latency_timeout`."""
     round_scale: bool = False
     """FP8 scales are powers of two. Default: as `use_ue8m0`."""
     use_ue8m0: bool = False
@@ -77,6 +79,16 @@ class Features(Table):
     """1b92be8: a low-latency block takes as many experts as the GPU's SM count calls for, not always 3."""
     max_topk: Count = 11
     """`kNumMaxTopK` of the low-latency kernels, which was 9 before 9af0e0d."""
+    atomic_signals: bool = True
+    """458cdcb and 2d0cf41: counts, flags and tails are atomics, which adaptive routing cannot deliver early."""
+    drains_before_reset: bool = True
+    """b65b22e: the notify kernels wait for every QP before their first barrier."""
+    publishes_to_cpu_handler: bool = False
+    """PR 677: where the CPU rings the doorbell, the producer index is put where that thread looks."""
+    nic_per_process: bool = True
+    """PR 466: each process of normal mode names its own NIC, and does not leave NVSHMEM to break ties."""
+    fills_new_tensors: bool = False
+    """The caller has torch's deterministic mode on, with `fill_uninitialized_memory`."""
 
 
 V1Job = Job[Options, Features]

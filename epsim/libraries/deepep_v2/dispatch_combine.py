@@ -7,14 +7,30 @@ kernel leaves tokens in the buffer, and an epilogue kernel copies or sums them o
 import numpy as np
 
 from epsim.constants import Constant
-from epsim.engine.ledger import Buffer
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Pipeline, Stage, Work
-from epsim.engine.verbs import Barrier, Compute, Copy, Deadline, Flush, Launch, Program, Signal, Stream, Wait
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.libraries.forwarding import put_copies, rails, straggle_us
+from epsim.protocol import (
+    Barrier,
+    Buffer,
+    Call,
+    Compute,
+    Copy,
+    Deadline,
+    Flush,
+    Launch,
+    Limit,
+    Pipeline,
+    Program,
+    Protocol,
+    Read,
+    Signal,
+    Stage,
+    Stream,
+    Wait,
+    Work,
+    World,
+)
 
 TIMEOUT_S = 100.0
 TOKENS_PER_TAIL = {"dispatch": 6, "combine": 3}
@@ -79,6 +95,7 @@ class DispatchCombine:
             yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sms, back=phase == "combine")
         if notifies:
             yield Wait(self._counts, deadline=_deadline("DeepEP notify timeout"))
+            yield Read(self._counts, consume=True)
         if not self._hybrid:
             yield Flush(self._qps)
             yield self._barrier(tag + 1, self._ranks)
@@ -93,7 +110,7 @@ class DispatchCombine:
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:
         kind = "NVLink" if self._domains[ranks[0]] == self._domains[ranks[-1]] else "Gin"
-        return Barrier(f"barrier {tag}", ranks, deadline=_deadline(f"DeepEP {kind} barrier timeout, tag: {tag}"))
+        return Barrier(f"tag {tag}", ranks, deadline=_deadline(f"DeepEP {kind} barrier timeout, tag: {tag}"))
 
     def _pipeline(self, phase: str) -> Pipeline:
         job, token_bytes, chunk = self._job, self._token_bytes[phase], TOKENS_PER_TAIL[phase]
@@ -101,7 +118,7 @@ class DispatchCombine:
         if phase == "dispatch":
             cargo = routes.dispatched(buffer)
             stages = [
-                Stage(routes.trunks, token_bytes, chunk=chunk, via_nic=True),
+                Stage(routes.trunks, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering),
                 Stage(routes.branches, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
@@ -125,4 +142,5 @@ def _deadline(line: str) -> Deadline:
 
 
 def protocol(job: V2Job, world: World) -> Protocol:
-    return Protocol(DispatchCombine(job, world).calls())
+    fix = "Use DeepEP 099d5f2 or later, which asks for strict ordering (features.strict_ordering)."
+    return Protocol(DispatchCombine(job, world).calls(), {"tail-before-tokens": fix})

@@ -6,13 +6,11 @@ a second kernel waits for the gets with no deadline. Every get goes through the 
 
 import numpy as np
 
-from epsim.arrays import Ints, sequence_numbers
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.verbs import Copy, Flush, Get, Launch, Program
-from epsim.engine.world import Call, Protocol, World
+from epsim.arrays import Bools, Ints, sequence_numbers
 from epsim.libraries import gin
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.protocol import Buffer, Call, Cargo, Copy, Flush, Get, Launch, Program, Protocol, World
 from epsim.workload.routing import entry_owners
 
 QP_DEPTH = 1024
@@ -26,15 +24,25 @@ FIXES = {
 }
 
 
+def num_contexts(job: V2Job) -> int:
+    return job.options.num_qps or job.options.num_allocated_qps
+
+
+def peers_asked(job: V2Job) -> Ints:
+    """Ranks x requests. In hybrid mode a node's table is read through the rank on the reader's own rail."""
+    ranks_per_peer = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
+    rails = np.arange(job.workload.ep)[:, np.newaxis] % ranks_per_peer
+    return np.asarray(entry_owners(job.workload) // ranks_per_peer * ranks_per_peer + rails)
+
+
 class Engram:
     def __init__(self, job: V2Job, world: World) -> None:
-        self._job, self._owners = job, entry_owners(job.workload)
-        self._num_requests = self._owners.shape[1]
-        self._num_contexts = job.options.num_qps or job.options.num_allocated_qps
+        self._job, self._peers = job, peers_asked(job)
+        self._num_requests = self._peers.shape[1]
+        self._num_contexts = num_contexts(job)
         self._contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
         self._qps = world.queue_pairs(per_peer=int(self._contexts.max()) + 1, depth=QP_DEPTH)
         self._fetched = Buffer("fetched entries")
-        self._ranks_per_peer = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
 
     def call(self) -> Call:
         return Call("fetch", self.fetch, np.arange(self._job.workload.ep).repeat(self._num_requests))
@@ -45,33 +53,29 @@ class Engram:
         yield Launch("engram_fetch_wait", [self._wait()], num_sms=num_sms, main=True)
 
     def _issue(self, rank: int) -> Program:
-        peers = self._peers(rank)
-        sequence = sequence_numbers(peers * self._num_contexts + self._contexts)
+        peers = self._peers[rank]
+        queue = peers * self._num_contexts + self._contexts
+        sequence = sequence_numbers(queue)
         rings = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not gin.honours_aggregation(self._job))
-        firsts = np.flatnonzero(sequence == 0)
-        order = np.arange(self._num_requests)
-        if self._job.features.ring_last_get:
-            order, rings[firsts] = np.concatenate([np.flatnonzero(sequence), firsts]), True
-        yield Get(
-            self._qps,
-            peers[order],
-            self._job.workload.hidden_bytes,
-            qp=self._contexts[order],
-            ring=rings[order],
-            cargo=Cargo(self._fetched, rank * self._num_requests + order),
-        )
+        firsts, features = np.flatnonzero(sequence == 0), self._job.features
+        if features.ring_last_sequence_number:
+            rings |= sequence_numbers(queue[::-1])[::-1] == 0
+        # A get's sequence number and its slot come from separate atomics, so warps can take slots out of turn.
+        shared = np.flatnonzero(sequence > 0) if features.ring_last_get else np.arange(self._num_requests)
+        yield self._gets(rank, shared, peers, rings[shared], posters=WARPS_PER_BLOCK)
+        if features.ring_last_get:
+            yield self._gets(rank, firsts, peers, True, posters=1)
         yield from gin.flush_async(self._job, self._qps, peers[firsts], self._contexts[firsts])
+
+    def _gets(self, rank: int, requests: Ints, peers: Ints, rings: Bools | bool, *, posters: int) -> Get:
+        cargo, size_bytes = Cargo(self._fetched, rank * self._num_requests + requests), self._job.workload.hidden_bytes
+        contexts = self._contexts[requests]
+        return Get(self._qps, peers[requests], size_bytes, qp=contexts, ring=rings, posters=posters, cargo=cargo)
 
     def _wait(self) -> Program:
         yield Flush(self._qps)
         # The caller uses the entries where they landed.
         yield Copy(0, 0, source=self._fetched)
-
-    def _peers(self, rank: int) -> Ints:
-        """In hybrid mode a node's table is read through the rank on the reader's own rail."""
-        return np.asarray(
-            self._owners[rank] // self._ranks_per_peer * self._ranks_per_peer + rank % self._ranks_per_peer
-        )
 
 
 def protocol(job: V2Job, world: World) -> Protocol:

@@ -30,6 +30,10 @@ class Options(Table):
 class Features(Table):
     ring_last_get: bool = False
     """PR 752: Engram holds back each QP's first get, and posts it last with a ring."""
+    ring_last_sequence_number: bool = False
+    """PR 751, which was not merged: Engram counts each QP's gets first, and rings with the last by number."""
+    strict_ordering: bool = True
+    """099d5f2: the window is registered without PCIe relaxed ordering, so a signal cannot pass its data."""
     honours_disable_gin: bool = True
     """5616959: with `EP_DISABLE_GIN=1`, DeepEP does not check that GIN is available."""
     built_with_nccl: VersionText | None = None

@@ -9,14 +9,29 @@ import math
 import numpy as np
 
 from epsim.constants import Constant, per_phase
-from epsim.engine.ledger import Buffer
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Pipeline, Stage, Work
-from epsim.engine.verbs import Barrier, Compute, Copy, Flush, Launch, Program, Put, Stream
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.forwarding import copy_us, direct, rails, straggle_us
 from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.protocol import (
+    Barrier,
+    Buffer,
+    Call,
+    Compute,
+    Copy,
+    Launch,
+    Limit,
+    Pipeline,
+    Program,
+    Protocol,
+    Put,
+    Read,
+    Signal,
+    Stage,
+    Stream,
+    Wait,
+    Work,
+    World,
+)
 
 PREPROCESSING_SMS = 108
 
@@ -36,7 +51,7 @@ class HybridEp:
     def __init__(self, job: HybridJob, world: World) -> None:
         self._job, self._ranks, self._domain_size = job, range(job.workload.ep), layout.domain_size(job)
         self._qps = world.queue_pairs(mapped=np.array(self._ranks) // self._domain_size)
-        shape = job.workload
+        self._maps, shape = world.flags("the routing maps", writers=self._ranks), job.workload
         self._payload_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
         self._pipelines = {phase: self._pipeline(phase) for phase in self._payload_bytes}
 
@@ -46,7 +61,7 @@ class HybridEp:
 
     def dispatch(self, rank: int) -> Program:
         if not self._job.workload.cached_handle:
-            yield Launch("all_gather", [self._gather_routing_map()])
+            yield Launch("all_gather", [self._gather_routing_map(rank)])
             map_bytes = len(self._ranks) * self._map_bytes
             num_sms = min(PREPROCESSING_SMS, self._job.topology.num_sms)
             yield Launch("preprocess", [iter([Copy(map_bytes, 0)])], num_sms=num_sms)
@@ -63,10 +78,12 @@ class HybridEp:
     def _map_bytes(self) -> int:
         return self._job.workload.tokens * self._job.workload.experts
 
-    def _gather_routing_map(self) -> Program:
-        yield Put(self._qps, np.array(self._ranks), self._map_bytes)
-        yield Flush(self._qps)
+    def _gather_routing_map(self, rank: int) -> Program:
         yield Barrier("the routing map's all-gather", self._ranks)
+        yield Put(self._qps, np.array(self._ranks), self._map_bytes)
+        yield Signal(self._qps, np.array(self._ranks), self._maps, rank)
+        yield Wait(self._maps)
+        yield Read(self._maps, consume=True)
 
     def _kernel(self, phase: str) -> Program:
         job, num_domains = self._job, len(self._ranks) // self._domain_size

@@ -7,13 +7,25 @@ selection, sent, and sorted by expert; combine undoes each step. No published ti
 import numpy as np
 
 from epsim.constants import Constant
-from epsim.engine.ledger import Buffer
-from epsim.engine.memory import Flags
-from epsim.engine.verbs import Compute, Copy, Launch, Program, Put, Signal, Wait
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries import domains
 from epsim.libraries.forwarding import put_copies, straggle_us
 from epsim.libraries.nccl.settings import NcclJob
+from epsim.protocol import (
+    Barrier,
+    Buffer,
+    Call,
+    Compute,
+    Copy,
+    Flags,
+    Launch,
+    Program,
+    Protocol,
+    Put,
+    Read,
+    Signal,
+    Wait,
+    World,
+)
 
 NUM_SMS = 32
 
@@ -64,9 +76,12 @@ class AllToAll:
 
     def _exchange(self, rank: int, rows: Put, done: Flags) -> Program:
         yield Compute(straggle_us(self._job) + self._job.constant(START_US))
+        # A send waits until its receive is posted.
+        yield Barrier("all_to_all", range(len(self._ranks)))
         yield rows
         yield Signal(self._qps, self._ranks, done, rank)
         yield Wait(done)
+        yield Read(done, consume=True)
 
     def _shuffle(self, name: str, read: int, written: int, token_bytes: int, source: Buffer | None = None) -> Launch:
         copy = Copy(read * token_bytes, written * token_bytes, source=source)

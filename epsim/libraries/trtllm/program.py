@@ -7,11 +7,24 @@ taken to begin with one, and then to read and sum each token's results where the
 import numpy as np
 
 from epsim.constants import Constant, per_phase
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.verbs import Barrier, Compute, Copy, Flush, Get, Launch, Program, Signal, Wait
-from epsim.engine.world import Call, Protocol, World
 from epsim.libraries.forwarding import put_copies, sm_limit, straggle_us
 from epsim.libraries.trtllm.settings import TrtllmJob
+from epsim.protocol import (
+    Barrier,
+    Buffer,
+    Call,
+    Cargo,
+    Compute,
+    Copy,
+    Flush,
+    Get,
+    Launch,
+    Program,
+    Protocol,
+    Signal,
+    Wait,
+    World,
+)
 
 START_US = per_phase("trtllm.{}.start_us", "Set-up and fences", "us", (3, 1), (0.1, 20))
 COPY_US = per_phase("trtllm.{}.copy_us", "The first token's wait for each of its ranks", "us", (0.3, 1), (0.02, 3))
@@ -23,7 +36,7 @@ class OneSided:
         self._job, self._copies, self._ranks = job, job.routing.per_rank, range(job.workload.ep)
         self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
         self._stored = world.flags("the barrier after dispatch", writers=np.array(self._ranks))
-        self._dispatched, self._combined = Buffer("dispatch"), Buffer("combine")
+        self._dispatched, self._results, self._combined = Buffer("dispatch"), Buffer("results"), Buffer("combine")
         self._copies_per_token = len(self._copies.ids) / job.workload.ep / job.workload.tokens
 
     def calls(self) -> list[Call]:
@@ -48,16 +61,19 @@ class OneSided:
         yield self._start("dispatch")
         yield put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, sms, back=False)
         yield Signal(self._qps, np.array(self._ranks), self._stored, rank)
-        yield Wait(self._stored)
+        yield Wait(self._stored, consume=True)
         # The experts use the tokens where they landed.
         yield Copy(0, 0, source=self._dispatched)
 
     def _gather(self, rank: int) -> Program:
         copies, ids = self._copies, self._copies.sent_by[rank]
         size_bytes = copies.counts[rank] * 2 * self._job.workload.hidden
+        # The experts have left their results where the peers can read them.
+        yield Copy(0, 0, target=self._results)
         yield self._start("combine")
         yield Barrier("the barrier before combine", self._ranks)
-        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=Cargo(self._combined, ids, copies.target[ids]))
+        cargo = Cargo(self._combined, ids, copies.target[ids])
+        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=cargo, source=self._results)
         yield Flush(self._qps)
         yield Copy(0, 0, source=self._combined)
 

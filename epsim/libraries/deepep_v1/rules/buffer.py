@@ -44,6 +44,33 @@ def _(job: V1Job) -> str | None:
 
 
 @rules.add(
+    "deterministic-fill",
+    python,
+    "",
+    fix="Set torch.utils.deterministic.fill_uninitialized_memory = False.",
+    source="DeepEP dd758ca, deep_ep/utils/envs.py",
+    versions=">=2",
+)
+def _(job: V1Job) -> str | None:
+    """torch does not fill new tensors."""
+    return "torch's fill of new tensors would race with the kernels" if job.features.fills_new_tensors else None
+
+
+@rules.add(
+    "shrink-unknown",
+    verbatim,
+    "unexpected keyword argument 'enable_shrink'",
+    fix="Use DeepEP c475ec6 or later (features.low_latency_timeout).",
+    source="DeepEP c475ec6",
+    inferred=True,
+)
+def _(job: V1Job) -> str | None:
+    """`enable_shrink` is set only in a build that has it."""
+    unknown = job.options.enable_shrink and not job.features.low_latency_timeout
+    return "this build is from before ranks could be masked" if unknown else None
+
+
+@rules.add(
     "use-fabric-unknown",
     verbatim,
     "unexpected keyword argument 'use_fabric'",

@@ -8,6 +8,7 @@ from epsim.libraries import common
 from epsim.libraries.deepep_errors import device, host, python
 from epsim.libraries.deepep_v1.buffers import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
 from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
+from epsim.libraries.deepep_v1.rings import forwarder_warps
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rules import Rules
 from epsim.libraries.sizes import INT32_MAX
@@ -147,10 +148,6 @@ def _(job: V1Job) -> str | None:
     return f"combine needs 4 SMs, and has {job.options.num_sms}" if job.options.num_sms < 4 else None
 
 
-def _forwarder_warps(job: V1Job) -> int:
-    return max(24 // num_rdma_ranks(job), 1)
-
-
 def _ring_part(job: V1Job) -> int:
     """Combine gives each node its own part of an NVLink ring, so that one cannot block another."""
     return chunks(job, "combine").nvl_recv // num_rdma_ranks(job)
@@ -189,7 +186,7 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """That part holds an NVLink chunk beside a token for each of a forwarder's max(24 / nodes, 1) warps."""
-    chunk, part, warps = chunks(job, "combine").nvl_send, _ring_part(job), _forwarder_warps(job)
+    chunk, part, warps = chunks(job, "combine").nvl_send, _ring_part(job), forwarder_warps(num_rdma_ranks(job))
     if part - warps >= chunk:
         return None
     return f"{part} NVLink slots for each node do not hold a chunk of {chunk} beside {warps} warps' tokens"
@@ -203,7 +200,7 @@ def _(job: V1Job) -> str | None:
 )
 def _(job: V1Job) -> str | None:
     """Combine's RDMA chunk has a token for each of those warps."""
-    chunk, warps = chunks(job, "combine").rdma_send, _forwarder_warps(job)
+    chunk, warps = chunks(job, "combine").rdma_send, forwarder_warps(num_rdma_ranks(job))
     return f"combine's RDMA chunk has {chunk} tokens for {warps} warps" if chunk < warps else None
 
 

@@ -78,17 +78,3 @@ def _(job: V1Job) -> str | None:
     """`NVSHMEM_QP_DEPTH`, rounded up to a power of two, is 128 to 32768 where RDMA is needed."""
     refused = _needs_rdma(job) and nvshmem.rounded_qp_depth(job) not in nvshmem.QP_DEPTHS
     return f"IBGDA refuses a queue depth of {nvshmem.qp_depth(job)}" if refused else None
-
-
-@rules.add(
-    "cpu-doorbell-handler",
-    verbatim,
-    "",
-    fix="Let the GPU ring: set the driver's PeerMappingOverride=1 and EnableStreamMemOPs=1.",
-    source="DeepEP PR 677",
-    severity="warning",
-)
-def _(job: V1Job) -> str | None:
-    """`NVSHMEM_IBGDA_NIC_HANDLER` leaves the doorbell to the GPU."""
-    on_cpu = job.stack.env.get("NVSHMEM_IBGDA_NIC_HANDLER", "").lower().startswith("cpu") and _needs_rdma(job)
-    return "DeepEP is reported to hang when the CPU rings the doorbell, which is not modelled" if on_cpu else None
