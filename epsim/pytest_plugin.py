@@ -4,13 +4,18 @@ Every pytest run in the environment loads this module, so it imports the rest of
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from epsim.errors import InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from epsim.libraries.library import ProtocolOf
+    from epsim.result import Result
+    from epsim.scenario import Scenario
 
 _SCENARIO_TABLE = re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:')
 _SCENARIO_PARTNER = re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:')
@@ -29,6 +34,29 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sim: a scenario on the simulator")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and skips without one")
+
+
+@pytest.fixture
+def epsim_check() -> Callable[..., "Result"]:
+    """`epsim_check(protocol, scenario, schedules=200)` fails the test with the report if any order of events fails.
+
+    Otherwise it returns the result of program order, which has the times.
+    """
+    from epsim.exploring import explore
+
+    def check(protocol: "ProtocolOf", scenario: "Scenario", *, schedules: int = 200) -> "Result":
+        result = explore(scenario, schedules=schedules, protocol=protocol)
+        if result.outcome != "ok":
+            order = "in program order" if result.seed is None else f"with schedule = {result.seed}"
+            _fail([f"{result.outcome} {order}"], result)
+        return result
+
+    return check
+
+
+def _fail(misses: list[str], result: "Result") -> None:
+    findings = [f"{found.id}: {found.message}\nfix: {found.fix}" for found in result.findings]
+    pytest.fail("\n".join(misses + findings), pytrace=False)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
@@ -84,8 +112,7 @@ class ScenarioItem(pytest.Item):
         except InputError as error:
             raise pytest.fail.Exception(f"{self.path}: {error}", pytrace=False) from None
         if misses:
-            findings = [f"{found.id}: {found.message}\nfix: {found.fix}" for found in suite.result(self._case).findings]
-            pytest.fail("\n".join(misses + findings), pytrace=False)
+            _fail(misses, suite.result(self._case))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

@@ -3,16 +3,34 @@
 import json
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from epsim.errors import InputError
 
+if TYPE_CHECKING:
+    from epsim.scenario import Scenario
+
+_FLAGS = (
+    "cluster.topology",
+    "stack.library",
+    "workload.model",
+    "workload.mode",
+    "workload.ep",
+    "workload.tokens",
+    "calibration",
+)
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any scenario key, such as stack.nccl=2.32.3.")
+]
 CalibrationFile = Annotated[
     Path | None, typer.Option("--calibration", help="A file from `epsim calibrate`, in place of the shipped one.")
 ]
+ReportFile = Annotated[Path | None, typer.Option("--report", help="Write one offline HTML page.")]
+CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the table for a spreadsheet.")]
 
 
 def print_json(document: object) -> None:
@@ -33,3 +51,28 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
         # As text, the version 3.10 keeps its zero, and a key that wants a number still reads it.
         settings[key.strip()] = text if isinstance(value, float) else value
     return settings
+
+
+def stated_scenario(name: str | None, flags: tuple[object, ...], assignments: list[str] | None) -> "Scenario":
+    """The named scenario, or an empty one, under the command line's settings. `flags` go as in `_FLAGS`."""
+    from epsim.scenario import Scenario, find_scenario, load
+    from epsim.schema import blamed_on
+
+    settings = {key: value for key, value in zip(_FLAGS, flags, strict=True) if value is not None}
+    settings |= parse_settings(assignments or [])
+    stated = Scenario() if name is None else load(find_scenario(name))
+    with blamed_on(name):
+        return stated.override(settings)
+
+
+def check_outputs(*paths: Path | None, beside: Path | str | None = None) -> None:
+    """Before the work, and not after it. `beside` is the input, which none may replace."""
+    from epsim.files import check_writable
+
+    given = [path for path in paths if path]
+    for path in given:
+        check_writable(path)
+        if beside and path.resolve() == Path(beside).resolve():
+            raise InputError(f"{path}: this is the input; write the output to another file")
+    if len({path.resolve() for path in given}) < len(given):
+        raise InputError("two outputs have the same file; give each its own")

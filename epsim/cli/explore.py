@@ -1,0 +1,39 @@
+"""`epsim explore`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from epsim.cli.options import Assignments, CalibrationFile, Json, parse_settings, print_json
+
+
+def explore(
+    scenario: Annotated[str, Argument(help="A scenario file, or the name of a shipped one.")],
+    schedules: Annotated[int | None, Option(help="How many to try. By default the scenario's, or 200.")] = None,
+    assignments: Assignments = None,
+    case: Annotated[str | None, Option(help="Explore only this case of the scenario.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to write the failure. By default NAME.replay.toml.")
+    ] = None,
+    calibration: CalibrationFile = None,
+    as_json: Json = False,
+) -> None:
+    """Run a scenario under many seeded schedules. A failure is shrunk, and written as a scenario that replays it."""
+    from epsim.exploring.cases import Exploration
+    from epsim.report.exploration import print_exploration
+    from epsim.scenario import find_scenario, load
+    from epsim.schema import blamed_on
+
+    path, flags = find_scenario(scenario), {"schedules": schedules, "calibration": calibration}
+    settings = {key: value for key, value in flags.items() if value is not None} | parse_settings(assignments or [])
+    stated = load(path)
+    with blamed_on(scenario):
+        exploration = Exploration(stated.override(settings), output or Path(f"{path.stem}.replay.toml"), only=case)
+        misses = [exploration.unmet(name) for name in exploration.chosen]
+    if as_json:
+        print_json(exploration.as_json())
+    else:
+        print_exploration(exploration)
+    raise typer.Exit(1 if any(misses) else 0)

@@ -1,0 +1,42 @@
+"""Explores each case of a scenario, and leaves a file that replays each failure."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from epsim.exploring import explore
+from epsim.exploring.shrinking import save, shrink
+from epsim.files import check_writable
+from epsim.result import Result
+from epsim.runner.suite import Suite
+from epsim.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Replay:
+    path: Path
+    scenario: Scenario
+    result: Result
+
+
+class Exploration(Suite):
+    def __init__(self, scenario: Scenario, output: Path, *, only: str | None = None) -> None:
+        super().__init__(scenario, "sim", only=only)
+        check_writable(output)
+        self._output = output
+        self.replays: dict[str, Replay] = {}
+
+    def _run(self, case: str) -> Result:
+        result = explore(self.cases[case])
+        if result.outcome not in ("ok", "abort"):
+            path = self._output
+            if len(self.chosen) > 1:
+                name = re.sub(r"[^\w.-]", "_", case)
+                path = path.with_suffix(f".{name}{path.suffix}")
+            self.replays[case] = Replay(path, *shrink(self.cases[case], result))
+            save(self.replays[case].scenario, path)
+        return result
+
+    def _document(self, case: str) -> dict[str, Any]:
+        return super()._document(case) | {"replay": str(self.replays[case].path) if case in self.replays else None}
