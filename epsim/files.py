@@ -1,10 +1,12 @@
 """Reading users' files as they are really saved, and writing files whole or not at all."""
 
 import codecs
+import io
 import json
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,10 @@ import tomli_w
 from epsim.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_LOG_BYTES = 16 * 2**30
+_BLOCK_CHARS = 2**20
 
+_PACKED = (b"\x1f\x8b", b"PK\3\4", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\ufffd|\u241b)\[[0-9;?]{0,40}[A-Za-z]|\x1b[\](][^\x07\n]{0,200}\x07|\x1b\(B")
 _FENCE = r"(?:```|~~~)[\w`~ -]{0,40}"
 _PROMPT = r"(?:(?:\([\w.-]{1,80}\) )?(?:\[?[\w.-]{1,80}@[\w.-]{1,80}[: ][^\n$#%]{0,200}[$#%]|\$|PS [A-Z]:[^\n>]*>))"
@@ -34,7 +39,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: this is a binary file; expected text")
     if not text.strip():
         raise InputError(f"{path}: the file is empty")
-    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+    return _tidy(re.sub(r"\r\n?", "\n", text))
+
+
+def _tidy(text: str) -> str:
+    return text.replace("\ufeff", "").replace("\xa0", " ")
 
 
 def read_pasted(path: Path) -> str:
@@ -43,17 +52,42 @@ def read_pasted(path: Path) -> str:
 
 
 def plain(text: str) -> str:
-    return _COLOUR.sub("", text)
+    return _COLOUR.sub("", text) if any(mark in text for mark in ("\x1b", "^[", "\ufffd", "\u241b")) else text
+
+
+def read_blocks(path: Path) -> Iterator[tuple[int, str]]:
+    """A log, a block of lines at a time, each with its first line's number. A stray byte spoils only itself."""
+    try:
+        with path.expanduser().open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_LOG_BYTES:
+                raise InputError(f"{path}: larger than the limit of {MAX_LOG_BYTES >> 30} GiB")
+            head = file.peek(4096)[:4096]
+            if head.startswith(_PACKED):
+                raise InputError(f"{path}: this is a compressed file; unpack it first")
+            text = io.TextIOWrapper(file, _encodings(head)[0], errors="replace")
+            number, has_text = 1, False
+            while block := text.read(_BLOCK_CHARS) + text.readline(_BLOCK_CHARS):
+                if not has_text and len(re.findall("[\0-\6\ufffd]", block[:4096])) > len(block[:4096]) / 10:
+                    raise InputError(f"{path}: this is a binary file; expected text")
+                has_text = has_text or bool(block.strip("\ufeff \t\n"))
+                yield number, _tidy(plain(block))
+                number += block.count("\n")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if not has_text:
+        raise InputError(f"{path}: the file is empty")
+
+
+def _encodings(head: bytes) -> list[str]:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if b"\0" in head[:2]:
+        return ["utf-16-be" if head[0] == 0 else "utf-16-le"]
+    return ["utf-8", "cp1252"]
 
 
 def _decode(raw: bytes) -> str | None:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
+    for encoding in _encodings(raw):
         try:
             return raw.decode(encoding)
         except UnicodeDecodeError:

@@ -87,7 +87,9 @@ def _records(text: str) -> dict[str, _Record]:
             record = records[start[2]] = _Record(start[1] == "Switch", start[3] or "")
         elif record and re.match(r"\s*\[\d", line):
             if not (cable := _CABLE.match(line[:400])) or cable[5] not in _LANE_GBIT:
-                raise InputError(f"line {number}: expected a port, its peer and a speed such as 4xNDR")
+                raise InputError(
+                    f"line {number}: expected a port, its peer and a speed such as 4xNDR; is it cut short?"
+                )
             record.cables[cable[1]] = cable[2], cable[3], float(int(cable[4]) * _LANE_GBIT[cable[5]]), number
     return records
 

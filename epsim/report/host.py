@@ -5,7 +5,8 @@ from typing import Any
 
 from epsim.probe import Probe
 from epsim.report.console import printable, show, table
-from epsim.report.inspection import labelled, survey_facts
+from epsim.report.inspection import labelled
+from epsim.report.understood import survey_facts
 
 _UNKNOWN = "unknown"
 

@@ -1,41 +1,23 @@
-"""What a reader understood of a file, as keys for scripts and as a table for people."""
+"""Facts as a table of labels, for people."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from rich.table import Table
 
-from epsim.readers.survey import Survey
-from epsim.report.console import printable, table
+from epsim.report.console import printable, show, table
 
 _MAX_SHOWN = 24
 
 
-def survey_facts(survey: Survey) -> dict[str, Any]:
-    """A key is `None` where the listings do not say."""
-    facts: dict[str, Any] = dict.fromkeys(("gpus", "nics", "nvlink_islands", "nearest_nics"))
-    if survey.ports is not None:
-        facts["nics"] = len({port.device for port in survey.ports})
-        facts["active_ports"] = sum(bool(port.active) for port in survey.ports)
-        facts["ports"] = [
-            {key: value for key, value in asdict(port).items() if key != "is_rdma"} for port in survey.ports
+def print_inspection(facts: Mapping[str, Any]) -> None:
+    shown = {key: value for key, value in facts.items() if key != "topology"}
+    if "results" in shown:
+        shown["results"] = [
+            f"{result['name']}: " + _brief({key: spread["mean"] for key, spread in result.items() if key != "name"})
+            for result in shown["results"]
         ]
-    if host := survey.host:
-        facts |= {
-            "gpus": len(host.gpus),
-            "gpu_name": host.gpu_name,
-            "nics": len(host.nics),
-            "nic_names": [" ".join(port.device for port in nic.ports) or nic.label for nic in host.nics],
-            "nvlinks": host.nvlinks,
-            "nvlink_islands": host.nvlink_islands and [list(island) for island in host.nvlink_islands],
-            "nearest_nics": [gpu.nearest_nics for gpu in host.gpus],
-            "nearest_nic_level": [min(gpu.nics).level if gpu.nics else None for gpu in host.gpus],
-            "gpu_numa": [gpu.numa for gpu in host.gpus],
-        }
-    if fabric := survey.fabric:
-        facts |= {key: value for key, value in asdict(fabric).items() if value and key != "details"} | fabric.details
-    return facts
+    show(labelled(shown))
 
 
 def labelled(facts: Mapping[str, Any]) -> Table:

@@ -108,15 +108,16 @@ def _nics_in_use(host: Host, listed: tuple[Port, ...] | None, assumed: list[str]
         assumed.append(f"host: {', '.join(unlisted)} up, since the list of adapters does not have them")
     usable = _compute_ports([port for _, port in ports if port.link_layer], any_rate=True)
     ports = [(i, port) for i, port in ports if port in usable or not port.link_layer]
-    users = Counter[int]()
-    for slot in host.gpus if ports else ():
-        costs = [(slot.nics[i], -(port.gbit or 0), users[n]) for n, (i, port) in enumerate(ports)]
-        users[costs.index(min(costs))] += 1
+    users: dict[int, list[int]] = {}
+    reaches = [[slot.nics[index] for index, _ in ports] for slot in host.gpus]
+    for gpu in sorted(range(len(reaches)) if ports else (), key=lambda gpu: min(reaches[gpu])):
+        costs = [(reaches[gpu][n], -(port.gbit or 0), len(users.get(n, ()))) for n, (_, port) in enumerate(ports)]
+        users.setdefault(costs.index(min(costs)), []).append(gpu)
     if len(users) < len(ports):
         assumed.append(f"nics_per_node: {len(users)} of {len(ports)} ports, since each GPU uses only its nearest")
     if any(ports[n][1].active is None for n in users) and not listed:
         assumed.append("host: the NICs are up, which only ibstat, ibstatus or ibv_devinfo can tell")
-    return [replace(host.nics[ports[n][0]], ports=(ports[n][1],)) for n in users]
+    return [replace(host.nics[ports[n][0]], ports=(ports[n][1],)) for n in sorted(users, key=users.__getitem__)]
 
 
 def _nic_keys(ports: list[Port], gpu: str, assumed: list[str]) -> Keys:

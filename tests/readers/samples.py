@@ -92,3 +92,42 @@ def ibnetdiscover(*, leaves, hosts, uplinks):
         return f'Switch\t64 "{name}"\t# "sw"' if kind == "S" else 'Ca\t1 "{}"\t# "gpu{} HCA-{}"'.format(name, *numbers)
 
     return "\n\n".join("\n".join([heading(name), *lines]) for name, lines in ports.items()) + "\n"
+
+
+def low_latency_log(dispatch_us, combine_us, *, ep, tokens=128, hidden=7168, topk=8, joint_us=None):
+    """The bandwidths follow the benchmark's own formula."""
+    selections = max(tokens * topk - 10, tokens * topk / 2)
+    sent, returned = selections * (hidden * 33 / 32 + 16) / 1000, selections * 2 * hidden / 1000
+    t = joint_us or dispatch_us + combine_us
+    return "".join(
+        f"[rank {rank}] Dispatch + combine bandwidth: {(sent + returned) / t:.2f} GB/s, "
+        f"avg_t={t:.2f} us, min_t={t - 1:.2f} us, max_t={t + 1:.2f} us\n"
+        f"[rank {rank}] Dispatch bandwidth: {sent / dispatch_us:.2f} GB/s, avg_t={dispatch_us:.2f} us | "
+        f"Combine bandwidth: {returned / combine_us:.2f} GB/s, avg_t={combine_us:.2f} us\n"
+        for rank in range(ep)
+    )
+
+
+def internode_log(dispatch, combine, *, tokens, sms=24):
+    """For two nodes. Each phase is its notify and kernel times. A token goes to 1.99 nodes and 6.52 ranks."""
+    text = f"[config] num_tokens={tokens}, hidden=7168, num_topk_groups=2, num_topk=8\n"
+    for name, size, (notify_us, kernel_us) in (("dispatch (FP8)", 7392, dispatch), ("combine", 14336, combine)):
+        rdma, nvl = (tokens * copies * size / kernel_us / 1000 for copies in (1.99, 6.52))
+        text += f"[tuning] Best {name}: SMs {sms}, NVL chunk 8, RDMA chunk 16: {notify_us:.0f} + {kernel_us:.0f} us, "
+        text += f"{rdma:.2f} GB/s (RDMA), {nvl:.2f} GB/s (NVL)\n"
+    return text
+
+
+def _colour(text):
+    return "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.splitlines())
+
+
+WRAPPINGS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "colour": lambda text: _colour(text).encode(),
+    "prompt": lambda text: f"(base) [me@node0 ~]$ cat saved\n{text}\nroot@node0:/work# ".encode(),
+    "fence": lambda text: f"Here is mine:\n\n```text\n{text}\n```\n".encode(),
+}
+"""The ways in which a paste comes."""

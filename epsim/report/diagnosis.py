@@ -1,0 +1,58 @@
+"""A diagnosis in a terminal: the verdict, the figures, the causes, and then what only follows from them."""
+
+from rich.table import Table
+from rich.text import Text
+
+from epsim.diagnose.verdict import Cause, Comparison, Diagnosis
+from epsim.engine.stuck import name_ranks
+from epsim.report.console import printable, show, table
+
+
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    colour = {"healthy": "green", "warnings": "yellow", "unknown": "yellow"}.get(diagnosis.verdict, "red")
+    show(Text.assemble((diagnosis.verdict, colour), f": {printable(diagnosis.summary)}"))
+    if diagnosis.figures:
+        show("", _figures(diagnosis.figures))
+    labelled = [(f"cause {number}", cause) for number, cause in enumerate(diagnosis.causes, start=1)]
+    grid = table()
+    shown = None
+    for label, cause in labelled + [("warning", warning) for warning in diagnosis.warnings]:
+        grid.add_row()
+        _add_cause(grid, label, cause, with_line=cause.where != shown)
+        shown = cause.where
+    rest = {
+        "silent": name_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
+        "complain": name_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
+        "echoes": "\n".join(f"{echo.where} (x{echo.count}): {echo.line}" for echo in diagnosis.echoes),
+        "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
+        "evidence": diagnosis.evidence,
+        "notes": "\n".join(diagnosis.notes),
+    }
+    if any(rest.values()):
+        grid.add_row()
+    for label, text in rest.items():
+        if text:
+            grid.add_row(label, printable(text))
+    if grid.rows:
+        show(grid)
+
+
+def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> None:
+    fit = "" if cause.misfit is None else f" ({cause.misfit:.0%} from the log)"
+    grid.add_row(Text(label, "bold"), printable(f"{cause.id}{fit}\n{cause.message}"))
+    line = f"{cause.where}: {cause.signature}" if cause.where and with_line else ""
+    for name, text in (("line", line), ("check", cause.check), ("fix", cause.fix)):
+        if text:
+            grid.add_row(f"  {name}", printable(text))
+
+
+def _figures(figures: tuple[Comparison, ...]) -> Table:
+    columns = ("measured", "expected", "likely range")
+    grid = table("result", *columns, "unit", right=columns)
+    for index, figure in enumerate(figures):
+        measured, expected, low, high = (
+            f"{value:,.{1 if value < 100 else 0}f}" for value in (figure.measured, figure.expected, *figure.range)
+        )
+        name = "" if index and figures[index - 1].name == figure.name else figure.name
+        grid.add_row(name, measured, expected, f"{low} to {high}", figure.unit)
+    return grid

@@ -1,0 +1,183 @@
+"""What epsim understands of a file, and what the file cannot say."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import inf
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import networkx as nx
+
+from epsim.diagnose import diagnose
+from epsim.errors import InputError
+from epsim.files import read_blocks, read_table
+from epsim.readers.benchmark_log import Benchmark
+from epsim.readers.detect import read_any
+from epsim.readers.survey import Survey
+from epsim.scenario import Cluster, load
+from epsim.schema import blamed_on
+from epsim.topology.graphs import cluster_graph, describe
+from epsim.topology.links import Links
+from epsim.topology.surveyed import topology_table
+from epsim.workload.load import ExpertLoad, ExpertMap
+from epsim.workload.model import Model
+
+_KNOWN = (
+    "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
+    "a model's config.json, expert counts, routes and maps, DeepEP's logs, and its own files"
+)
+_OWN_KEYS = re.compile(
+    r'^\s*\{?\s*"?(?:format|base|gpu|device|title)"?\s*(?:=|":)|^\s*\[(?:cluster|workload)\]|"cluster":', re.MULTILINE
+)
+_FEW_SELECTIONS = 30
+"""For each expert. With fewer, chance alone makes the hottest half as hot again as the mean."""
+
+
+def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
+    """Raises `InputError`, also for a format that is not known."""
+    match read_any(paths):
+        case Survey() as survey:
+            topology = topology_table(survey, gpu)
+            with blamed_on(paths[0]):
+                describe(Cluster(topology=topology))
+            head = {"kind": "topology", "read_as": list(survey.formats)} | survey_facts(survey)
+            return head | {"notes": list(survey.notes), "assumed": topology["assumed"], "topology": topology}
+        case Model() as model:
+            unsaid = ["the dispatch format: quantization_config describes the checkpoint"]
+            return {"kind": "model"} | asdict(model) | {"cannot_say": unsaid}
+        case ExpertLoad() as counts:
+            return _load_facts(counts)
+        case ExpertMap() as placement:
+            return _placement_facts(placement)
+        case Benchmark() as benchmark:
+            return _benchmark_facts(benchmark)
+        case list() as rows:
+            return {"kind": "table of measurements", "rows": len(rows), "kernels": sorted({row.kernel for row in rows})}
+    return _own_file(paths[0])
+
+
+def _own_file(path: Path) -> dict[str, Any]:
+    """A failure log, or one of epsim's own files."""
+    if _OWN_KEYS.search(next(read_blocks(path))[1]):
+        if read_table(path).keys() & {"cluster", "stack", "workload", "case"}:
+            scenario = load(path)
+            return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
+        return {"kind": "topology file"} | _graph_facts(cluster_graph(path))
+    diagnosis = diagnose([path])
+    if diagnosis.verdict == "unknown" and not diagnosis.summary.startswith("it failed"):
+        raise InputError(f"{path}: not a format that epsim knows. It reads {_KNOWN}.")
+    lines = list(dict.fromkeys(f"{c.where}: {c.signature}" for c in (*diagnosis.causes, *diagnosis.warnings)))
+    return {"kind": "failure log", "lines": lines, "notes": ["`epsim diagnose` ranks its causes"]}
+
+
+def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
+    """Of its first node."""
+    nodes = [node for _, node in graph.nodes(data="node") if node is not None]
+    here = {name: data["kind"] for name, data in graph.nodes(data=True) if data.get("node") == nodes[0]}
+    gpus, nics = ([name for name in here if here[name] == kind] for kind in ("gpu", "nic"))
+    wires = Links(graph).wires
+    hops: list[dict[str, int]] = [
+        nx.shortest_path_length(wires["pcie"], gpu) if gpu in wires["pcie"] else {} for gpu in gpus
+    ]
+    islands = {
+        tuple(
+            n
+            for n, peer in enumerate(gpus)
+            if peer == gpu or peer in (nx.descendants(wires["nvlink"], gpu) if gpu in wires["nvlink"] else ())
+        )
+        for gpu in gpus
+    }
+    return {
+        "gpus": len(gpus),
+        "gpu_name": graph.graph["gpu"].name,
+        "nics": len(nics),
+        "nvlink_islands": sorted(map(list, islands)),
+        "nearest_nics": [
+            [n for n, nic in enumerate(nics) if nic in far and far[nic] == min(far.get(other, inf) for other in nics)]
+            for far in hops
+        ],
+        "assumed": list(graph.graph["assumed"]),
+    }
+
+
+def _load_facts(load: ExpertLoad) -> dict[str, Any]:
+    skews = load.max_over_mean
+    worst, selections = max(skews, key=skews.__getitem__), sorted({float(load.counts[layer].sum()) for layer in skews})
+    unsaid = ["the model, and the rank that each token came from"]
+    unsaid += ["top-k, and which experts a token selects together"] * (not load.routes)
+    return {
+        "kind": "expert load",
+        "layers": len(load.counts),
+        "experts": load.experts,
+        "topk": load.topk,
+        "tokens": max(map(len, load.routes.values()), default=None),
+        "warm_up_tokens": load.warm_up_tokens or None,
+        "all_zero_layers": [layer for layer in load.counts if layer not in skews],
+        "selections_per_layer": selections,
+        "max_over_mean": {"mean_over_layers": fmean(skews.values()), "worst": skews[worst], "worst_layer": worst},
+        "default_layer": load.median_layer,
+        "notes": ["these are too few selections to tell load from chance"]
+        * (selections[-1] < _FEW_SELECTIONS * load.experts),
+        "cannot_say": unsaid,
+    }
+
+
+def _placement_facts(placement: ExpertMap) -> dict[str, Any]:
+    first = placement.slots[min(placement.slots)]
+    return {
+        "kind": "expert placement",
+        "layers": len(placement.slots),
+        "experts": placement.experts,
+        "physical_experts": len(first),
+        "devices": placement.devices,
+        "replicated_experts": sorted(expert for expert, copies in Counter(first).items() if copies > 1),
+        "cannot_say": ["the load: a placement holds no counts"],
+    }
+
+
+def _benchmark_facts(benchmark: Benchmark) -> dict[str, Any]:
+    results = []
+    for series in benchmark.series.values():
+        figures = {key: series.values(key).values() for of_rank in series.by_rank.values() for key in of_rank}
+        spreads = {key: {"min": min(v), "mean": fmean(v), "max": max(v)} for key, v in figures.items()}
+        results.append({"name": series.name} | spreads)
+    unsaid = [key for key in ("ep", "tokens", "hidden", "experts", "topk") if key not in benchmark.settings]
+    return {
+        "kind": "benchmark log",
+        "test": benchmark.test,
+        "settings": benchmark.settings,
+        "ranks": benchmark.ranks,
+        "layout_us": benchmark.layout_us,
+        "results": results,
+        "notes": benchmark.notes,
+        "cannot_say": [", ".join(["the GPU", "the NICs", *unsaid])],
+    }
+
+
+def survey_facts(survey: Survey) -> dict[str, Any]:
+    """A key is `None` where the listings do not say."""
+    facts: dict[str, Any] = dict.fromkeys(("gpus", "nics", "nvlink_islands", "nearest_nics"))
+    if survey.ports is not None:
+        facts["nics"] = len({port.device for port in survey.ports})
+        facts["active_ports"] = sum(bool(port.active) for port in survey.ports)
+        facts["ports"] = [
+            {key: value for key, value in asdict(port).items() if key != "is_rdma"} for port in survey.ports
+        ]
+    if host := survey.host:
+        facts |= {
+            "gpus": len(host.gpus),
+            "gpu_name": host.gpu_name,
+            "nics": len(host.nics),
+            "nic_names": [" ".join(port.device for port in nic.ports) or nic.label for nic in host.nics],
+            "nvlinks": host.nvlinks,
+            "nvlink_islands": host.nvlink_islands and [list(island) for island in host.nvlink_islands],
+            "nearest_nics": [gpu.nearest_nics for gpu in host.gpus],
+            "nearest_nic_level": [min(gpu.nics).level if gpu.nics else None for gpu in host.gpus],
+            "gpu_numa": [gpu.numa for gpu in host.gpus],
+        }
+    if fabric := survey.fabric:
+        facts |= {key: value for key, value in asdict(fabric).items() if value and key != "details"} | fabric.details
+    return facts
