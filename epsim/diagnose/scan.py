@@ -40,10 +40,6 @@ class Sighting:
     """A benchmark printed a result after it."""
 
     @property
-    def timeout(self) -> Sighting | None:
-        return self.others.get("timeout") or self.others.get("counters")
-
-    @property
     def text(self) -> str:
         return self.first.text
 
@@ -55,10 +51,14 @@ class Scan:
     rules: dict[Rule[Any], Sighting] = field(default_factory=dict)
     symptoms: dict[Symptom, Sighting] = field(default_factory=dict)
     others: dict[str, Sighting] = field(default_factory=dict)
-    """Under "timeout", "counters" (printed beside one), "error" (one that is not known), "traceback" and "skips dump"."""
+    """Under "timeout", "counters" (printed beside one), "error" (not a known one), "traceback" and "skips dump"."""
     nvshmem: str | None = None
     names_a_library: bool = False
     _seen: int = 0
+
+    @property
+    def timeout(self) -> Sighting | None:
+        return self.others.get("timeout") or self.others.get("counters")
 
     @property
     def error(self) -> Sighting | None:
