@@ -1,0 +1,1 @@
+"""Studies for a buyer: which hardware, how wide, at what cost, and what each saving would cost."""

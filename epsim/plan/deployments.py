@@ -1,0 +1,77 @@
+"""The ways to run a model on a topology: a library, its mode, and a width."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from epsim import libraries
+from epsim.errors import InputError
+from epsim.job import AnyJob
+from epsim.plan.question import Question
+from epsim.resolve import resolve
+from epsim.scenario import MAX_RANKS
+from epsim.schema import blamed_on
+from epsim.topology.graphs import describe
+from epsim.topology.layout import Layout
+
+_MODES = ("low_latency", "normal")
+_NARROWEST = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    topology: str
+    ep: int
+    library: str
+    mode: str | None
+    """None where the library has the same kernels for every batch."""
+
+    def job(self, question: Question, tokens: int, *, max_tokens: int | None = None) -> AnyJob:
+        workload = question.base.workload
+        spare = workload.redundant_experts or 0
+        settings = {
+            "cluster.topology": self.topology,
+            "stack.library": self.library,
+            "workload.mode": self.mode,
+            "workload.ep": self.ep,
+            "workload.tokens": tokens,
+            "workload.max_tokens": max_tokens,
+            "workload.redundant_experts": not workload.placement
+            and spare + -(question.model.experts + spare) % self.ep,
+        }
+        with blamed_on(f"{self.library} at EP{self.ep} on {self.topology}"):
+            return resolve(question.base.override({key: value for key, value in settings.items() if value}))
+
+
+def deployments(question: Question) -> list[Deployment]:
+    kernels = list(dict.fromkeys(_kernels(question)))
+    return [
+        Deployment(topology=topology, ep=ep, library=library, mode=mode)
+        for topology in question.topologies
+        for ep in _widths(question, topology)
+        for library, mode in kernels
+    ]
+
+
+def _kernels(question: Question) -> Iterator[tuple[str, str | None]]:
+    for library in map(libraries.find, question.libraries or libraries.names()):
+        modes = [mode for mode in _MODES if mode in library.protocols and question.base.workload.mode in (None, mode)]
+        differ = len({library.protocols.get(mode) for mode in _MODES}) > 1
+        yield from ((library.name, mode if differ else None) for mode in modes)
+
+
+def _widths(question: Question, topology: str) -> list[int]:
+    """Those asked for; or else powers of two, a whole NVLink domain, and the whole budget."""
+    cluster = describe(question.base.override({"cluster.topology": topology}).cluster)
+    room, domain = min(question.gpus, MAX_RANKS), cluster.num_gpus
+    if isinstance(cluster, Layout):
+        domain = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
+        room = room // cluster.gpus_per_node * cluster.gpus_per_node or room
+    if not isinstance(cluster, Layout) or cluster.nodes or not cluster.nics_per_node:
+        room = min(room, cluster.num_gpus)
+        if question.widths and min(question.widths) > cluster.num_gpus:
+            raise InputError(f"--ep {min(question.widths)}: {topology} has only {cluster.num_gpus} GPUs")
+        if question.widths:
+            return sorted({ep for ep in question.widths if ep <= cluster.num_gpus})
+    room = min(room, question.model.experts + (question.base.workload.redundant_experts or 0))
+    natural = {room, domain, *(_NARROWEST << doublings for doublings in range(room.bit_length()))}
+    return sorted(set(question.widths) or {ep for ep in natural if min(_NARROWEST, room) <= ep <= room})
