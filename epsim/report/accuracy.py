@@ -38,11 +38,10 @@ def validation_json(predictions: Sequence[Prediction], calibration: Calibration)
 
 
 def print_validation(predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool) -> None:
-    rooflines = [prediction.roofline for prediction in predictions]
     if any(prediction.error is not None for prediction in predictions):
         show("Errors are median / 90th percentile." + " These rows were fitted." * is_published, "")
-        for heading, key in _GROUPINGS.items():
-            show(_errors(heading, epsim=errors_by(predictions, key), roofline=errors_by(rooflines, key)), "")
+        for grid in error_tables(predictions):
+            show(grid, "")
     unmeasured = table("row", "predicted us", "evidence", right=("predicted us",))
     for prediction in predictions:
         if prediction.predicted_us and prediction.row.measured_us is None:
@@ -61,7 +60,7 @@ def print_fit(fit: "Fit", output: Path) -> None:
     for key, constant in fit.model.constants.items():
         constants.add_row(key, f"{fit.calibration.constants[key]:g}", constant.unit, constant.meaning)
     fitted, left_out = (errors_by(rows, lambda row: row.kernel) for rows in (fit.fitted, fit.series_left_out))
-    show(constants, "", _errors("median / p90 error", fitted=fitted, **{"series left out": left_out}), "")
+    show(constants, "", error_table("median / p90 error", fitted=fitted, **{"series left out": left_out}), "")
     _print_skipped(fit.skipped)
     show(f"Wrote {output}. Give it to any command with --calibration.")
 
@@ -69,9 +68,9 @@ def print_fit(fit: "Fit", output: Path) -> None:
 def _print_held_out(calibration: Calibration) -> None:
     if calibration.series_left_out:
         show(f"Accuracy to quote: from fits on {'; '.join(calibration.fitted_on)}, without the rows predicted.", "")
-        show(_errors("a series left out", epsim=calibration.series_left_out), "")
+        show(error_table("a series left out", epsim=calibration.series_left_out), "")
     if calibration.teams_left_out:
-        show(_errors("a team left out", epsim=calibration.teams_left_out), "")
+        show(error_table("a team left out", epsim=calibration.teams_left_out), "")
 
 
 def _print_skipped(predictions: Sequence[Prediction]) -> None:
@@ -80,7 +79,15 @@ def _print_skipped(predictions: Sequence[Prediction]) -> None:
         show("Not predicted:", *(f"  {count} rows: {printable(why)}" for why, count in reasons.most_common()), "")
 
 
-def _errors(heading: str, **columns: dict[str, Errors]) -> Table:
+def error_tables(predictions: Sequence[Prediction]) -> list[Table]:
+    rooflines = [prediction.roofline for prediction in predictions]
+    return [
+        error_table(heading, epsim=errors_by(predictions, key), roofline=errors_by(rooflines, key))
+        for heading, key in _GROUPINGS.items()
+    ]
+
+
+def error_table(heading: str, **columns: dict[str, Errors]) -> Table:
     grid = table(heading, "rows", *columns, right=("rows", *columns))
     for name, first in next(iter(columns.values())).items():
         cells = [column.get(name) for column in columns.values()]

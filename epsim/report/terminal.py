@@ -11,7 +11,7 @@ from epsim.report.console import printable, show, table
 from epsim.result import Phase, Result
 from epsim.runner.suite import Suite
 
-_MEANING = {
+MEANING = {
     "ok": "it runs",
     "abort": "it stops with an error",
     "hang": "it waits forever, and prints nothing",
@@ -26,12 +26,12 @@ def print_suite(suite: Suite, *, verbose: bool = False) -> None:
         show(Text(printable(suite.title), "bold"))
     if len(suite.chosen) == 1 or verbose or suite.result(suite.chosen[0]).predicted:
         for case in suite.chosen:
-            show(_verdict(suite, case), *map(_indented, _details(suite.result(case), verbose)), *_misses(suite, case))
+            show(_verdict(suite, case), *map(_indented, details(suite.result(case), verbose)), *_misses(suite, case))
         return
     results = {case: suite.result(case) for case in suite.chosen}
-    show(_indented(_side_by_side(results)))
+    show(_indented(side_by_side(results)))
     for case, result in results.items():
-        if result.findings or suite.unmet(case):
+        if result.findings or result.schedules or suite.unmet(case):
             show("", _verdict(suite, case), _indented(_findings(result)), *_misses(suite, case))
 
 
@@ -43,9 +43,16 @@ def _verdict(suite: Suite, case: str) -> Text:
     outcome = suite.result(case).outcome
     return Text.assemble(
         (f"{printable(case)}: " if case else "", "bold"),
-        (f"{outcome}, {_MEANING[outcome]}", "green" if outcome == "ok" else "red"),
+        (f"{outcome}, {MEANING[outcome]}", "green" if outcome == "ok" else "red"),
+        _schedules(suite.result(case)),
         " (as expected)" if suite.cases[case].expect and not suite.unmet(case) else "",
     )
+
+
+def _schedules(result: Result) -> str:
+    if result.seed is not None:
+        return f", under schedule {result.seed}" + f" (try {result.schedules})" * (result.schedules > 1)
+    return f"; {result.schedules} schedules were tried and none failed, which is no proof" if result.schedules else ""
 
 
 def _misses(suite: Suite, case: str) -> list[Text]:
@@ -53,7 +60,7 @@ def _misses(suite: Suite, case: str) -> list[Text]:
     return [Text(f"  FAILED: {printable(miss)}", "bold red") for miss in suite.unmet(case) if held_to_something]
 
 
-def _side_by_side(results: dict[str, Result]) -> Table:
+def side_by_side(results: dict[str, Result]) -> Table:
     names = list(dict.fromkeys(name for result in results.values() for name in _timed(result)))
     grid = table("case", "outcome", *names, "evidence", "limited by", right=tuple(names))
     for case, result in results.items():
@@ -69,7 +76,7 @@ def _timed(result: Result) -> dict[str, Phase]:
     return {name: phase for name, phase in result.phases.items() if phase.time_us is not None}
 
 
-def _details(result: Result, verbose: bool) -> Iterator[RenderableType]:
+def details(result: Result, verbose: bool) -> Iterator[Table]:
     if timed := _timed(result):
         yield _beside_prediction(timed, result.predicted) if result.predicted else _times(timed)
     notes = _findings(result)

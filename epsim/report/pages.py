@@ -1,0 +1,109 @@
+"""What each command puts on its page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from epsim.calibrate.validation import Prediction, errors_of
+from epsim.calibration import Calibration
+from epsim.job import AnyJob
+from epsim.plan.candidate import Candidate
+from epsim.plan.planning import Plan
+from epsim.plan.sweep import Sweep
+from epsim.report import plan as plans
+from epsim.report import sweep as sweeps
+from epsim.report.accuracy import error_table, error_tables
+from epsim.report.anatomy import anatomy
+from epsim.report.console import Block, heading, printable
+from epsim.report.curves import accuracy_chart, latency_chart, sweep_chart
+from epsim.report.page import Chart, write_page
+from epsim.report.terminal import MEANING, details, microseconds, side_by_side
+from epsim.resolve import resolve
+from epsim.result import Result
+from epsim.runner.predict import predict_in_detail
+from epsim.runner.suite import Suite
+from epsim.scenario import Scenario
+
+
+def write_plan_page(path: Path, plan: Plan, curves: Sequence[Sequence[Candidate]], *, every: bool) -> None:
+    blocks: list[Block | Chart] = [*plans.plan_blocks(plan, every=every)]
+    if curves:
+        _insert_above_headings(blocks, latency_chart(plan, curves))
+    for best in plan.contenders[:1]:
+        blocks += [heading(f"A closer look at {plans.name_of(best)}"), *details(best.point.result, verbose=False)]
+        blocks += _anatomy(best.job)
+    title = f"{Path(plan.question.base.workload.model or '').name} on up to {plan.question.gpus:,} GPUs"
+    write_page(path, plan.question.base.title or title, plans.answer(plan), blocks)
+
+
+def write_sweep_page(path: Path, sweep: Sweep) -> None:
+    limits = list(dict.fromkeys(variant.point.limit for group in sweep.groups for variant in group))
+    blocks: list[Block | Chart] = []
+    for group in sweep.groups:
+        blocks += sweeps.group_blocks(sweep, group)
+        blocks += [sweep_chart(group, limits)] if any(variant.point.time_us for variant in group) else []
+    write_page(
+        path,
+        sweep.scenario.title or _subject(sweep.scenario),
+        sweeps.answer(sweep),
+        [*blocks, *sweeps.notes(sweep)],
+    )
+
+
+def write_run_page(path: Path, suite: Suite) -> None:
+    results = {case: suite.result(case) for case in suite.chosen}
+    several = len(results) > 1
+    blocks: list[Block | Chart] = [side_by_side(results)] if several else []
+    for case, result in results.items():
+        blocks += [heading(f"{case}: {_verdict(result)}")] if several else []
+        blocks += details(result, verbose=False)
+        blocks += [f"FAILED: {printable(miss)}" for miss in suite.unmet(case) if suite.cases[case].expect]
+        blocks += [] if result.predicted else _anatomy(resolve(suite.cases[case]))
+    failing = [printable(case) for case, result in results.items() if result.outcome != "ok"]
+    answer = f"{len(results) - len(failing)} of {len(results)} cases run"
+    answer += f". Failing: {', '.join(failing)}." if failing else "."
+    first = suite.chosen[0]
+    write_page(
+        path, suite.title or _subject(suite.cases[first]), answer if several else _verdict(results[first]), blocks
+    )
+
+
+def write_validation_page(
+    path: Path, predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool
+) -> None:
+    errors = errors_of(predictions)
+    answer = "No row has both a measured and a predicted time."
+    blocks: list[Block | Chart] = []
+    if errors:
+        answer = f"Half of {errors.rows} rows come within {errors.median:.1%}, and 9 in 10 within {errors.p90:.1%}."
+        answer += " These rows were fitted, so quote the held-out errors below." * is_published
+        blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
+    held_out = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
+    if tables := [error_table(name, epsim=group) for name, group in held_out.items() if group]:
+        blocks += [heading("Held-out errors of the calibration: fits without the rows predicted"), *tables]
+    if skipped := sum(bool(prediction.reason) for prediction in predictions):
+        blocks.append(f"{skipped} rows were not predicted; --csv says why.")
+    write_page(path, "Predicted against measured times", answer, blocks)
+
+
+def _subject(scenario: Scenario) -> str:
+    """A title, from the chief things that were stated."""
+    workload, topology = scenario.workload, scenario.cluster.topology
+    names = [Path(name).name for name in (workload.model, topology, scenario.stack.library) if isinstance(name, str)]
+    sizes = [workload.ep and f"EP{workload.ep}", workload.tokens and f"{workload.tokens:,} tokens a GPU"]
+    return ", ".join(map(str, filter(None, [*names, *sizes]))) or "epsim"
+
+
+def _verdict(result: Result) -> str:
+    if result.outcome == "ok":
+        times = ", ".join(f"{call} {microseconds(phase.time_us)}" for call, phase in result.phases.items())
+        return f"It runs: {times} ({result.evidence})."
+    cause = f": {result.findings[0].id}" if result.findings else ""
+    return f"{MEANING[result.outcome].capitalize()}{cause}."
+
+
+def _anatomy(job: AnyJob) -> list[Block | Chart]:
+    return list(anatomy(job.topology, predict_in_detail(job)[1]))
+
+
+def _insert_above_headings(blocks: list[Block | Chart], chart: Chart) -> None:
+    blocks.insert(next(index for index, block in enumerate(blocks) if not isinstance(block, str)), chart)
