@@ -22,6 +22,8 @@ from epsim.readers.measurements import Row, read_measurements
 
 LONG_LOG_BYTES = 200_000_000
 NOISE = 0.05
+LEAST_SLOWDOWN = 1.3
+"""A fault that costs less is within the spread of healthy clusters, and is counted apart."""
 FAULTS = {
     "shared-nic": [{"cluster.nics_per_node": count} for count in (4, 1)],
     "lower-link-rate": [
@@ -29,7 +31,7 @@ FAULTS = {
         {"fault": [{"kind": "slow_link", "link": "node1/nic3", "factor": 4}]},
     ],
     "ecmp-collisions": [
-        {"cluster.network_routing": "ecmp", "cluster.ecmp_seed": seed, "cluster.nodes_per_leaf": 1} for seed in (11, 12)
+        {"cluster.network_routing": "ecmp", "cluster.ecmp_seed": seed, "cluster.nodes_per_leaf": 2} for seed in (11, 12)
     ],
     "late-rank": [{"fault": [{"kind": "delay_rank", "rank": 9, "time_us": delay}]} for delay in (1000, 3000)],
     "too-few-sms": [{"stack.options.num_sms": count} for count in (4, 8)],
@@ -96,12 +98,16 @@ def faulty(log: Path) -> None:
         workload = {"model": "deepseek-v3", "routing": "uniform", "mode": mode, "ep": ep, "tokens": tokens}
         stack = {"options": {"num_sms": 24}} if mode == "normal" else {}
         stated = epsim.Scenario.parse({"cluster": {"topology": "h100-ib"}, "stack": stack, "workload": workload})
+        sound = epsim.run(stated.override({"workload.cached_handle": True})).phases
         for cause, fault in ((cause, fault) for cause, faults in FAULTS.items() for fault in faults):
             if cause == "too-few-sms" and mode == "low_latency":
                 continue
             broken = stated.override(fault | {"workload.seed": 7, "workload.cached_handle": True})
-            times = {}
-            for name, phase in epsim.run(broken).phases.items():
+            phases, times = epsim.run(broken).phases, {}
+            if max(phases[name].time_us / sound[name].time_us for name in phases) < LEAST_SLOWDOWN:
+                places["too small to show"] += 1
+                continue
+            for name, phase in phases.items():
                 noise = rng.gauss(1, NOISE)
                 times |= {(name, "kernel"): noise * (phase.kernel_us or 0), (name, "api"): noise * (phase.time_us or 0)}
             times["round_trip", "api"] = times["dispatch", "api"] + times["combine", "api"]

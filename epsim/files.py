@@ -6,8 +6,11 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tomli_w
@@ -35,7 +38,7 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     text = _decode(raw)
-    if text is None or re.search(r"[\x00-\x06]", text):
+    if text is None or re.search(r"[\x01-\x06]", text) or text.count("\0") > 2 + len(text) / 50:
         raise InputError(f"{path}: this is a binary file; expected text")
     if not text.strip():
         raise InputError(f"{path}: the file is empty")
@@ -43,12 +46,16 @@ def read_text(path: Path) -> str:
 
 
 def _tidy(text: str) -> str:
-    return text.replace("\ufeff", "").replace("\xa0", " ")
+    return text.replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
 
 
 def read_pasted(path: Path) -> str:
     """A command's output, without colour codes, shell prompts or Markdown fences. Lines keep their numbers."""
-    return _WRAPPING.sub("", plain(read_text(path)))
+    return unwrapped(read_text(path))
+
+
+def unwrapped(text: str) -> str:
+    return _WRAPPING.sub("", plain(text))
 
 
 def plain(text: str) -> str:
@@ -67,9 +74,9 @@ def read_blocks(path: Path) -> Iterator[tuple[int, str]]:
             text = io.TextIOWrapper(file, _encodings(head)[0], errors="replace")
             number, has_text = 1, False
             while block := text.read(_BLOCK_CHARS) + text.readline(_BLOCK_CHARS):
-                if not has_text and len(re.findall("[\0-\6\ufffd]", block[:4096])) > len(block[:4096]) / 10:
+                if not has_text and len(re.findall("[\1-\6\ufffd]", block[:4096])) > len(block[:4096]) / 10:
                     raise InputError(f"{path}: this is a binary file; expected text")
-                has_text = has_text or bool(block.strip("\ufeff \t\n"))
+                has_text = has_text or bool(block.strip("\0\ufeff \t\n"))
                 yield number, _tidy(plain(block))
                 number += block.count("\n")
     except OSError as error:
@@ -97,11 +104,17 @@ def _decode(raw: bytes) -> str | None:
 
 def read_table(path: Path) -> dict[str, Any]:
     """The keys of a TOML or JSON file. The content tells which, whatever the file is called."""
-    text = read_text(path)
+    return parse_table(read_text(path), path)
+
+
+def parse_table(text: str, path: Path) -> dict[str, Any]:
     is_json = text.lstrip().startswith("{")
     try:
         table: dict[str, Any] = json.loads(text, object_pairs_hook=unique_keys) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
+        # Only now, since a string of a valid file may hold a fence or a prompt.
+        if (bare := unwrapped(text)) != text:
+            return parse_table(bare, path)
         raise InputError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}") from None
     return table
 
@@ -113,6 +126,18 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key!r} is given twice")
         table[key] = value
     return table
+
+
+@contextmanager
+def rereadable(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """The same files, with a copy in place of each pipe."""
+    with TemporaryDirectory() as folder:
+        copies = [Path(folder, str(number), path.name) for number, path in enumerate(paths)]
+        is_pipe = [exists(path) and path.is_fifo() for path in paths]
+        for path, copy in compress(zip(paths, copies, strict=True), is_pipe):
+            copy.parent.mkdir()
+            write_text(copy, read_text(path))
+        yield [copy if piped else path for path, copy, piped in zip(paths, copies, is_pipe, strict=True)]
 
 
 def check_writable(path: Path) -> None:

@@ -13,6 +13,11 @@ from epsim.probe.outlook import answer
 from tests.readers.samples import hgx
 
 PARAMS = 'EnableStreamMemOPs: 1\nRegistryDwords: "Other=2;PeerMappingOverride=1"\n'
+HIDDEN_PORTS = {
+    f"sys/class/infiniband/mlx5_{nic}/ports/1/{name}": None
+    for nic in range(8)
+    for name in ("state", "rate", "link_layer")
+}
 
 
 @pytest.fixture
@@ -90,6 +95,7 @@ def test_a_host_becomes_a_scenario_that_runs(host):
         ({"files": {"dev/infiniband/uverbs0": None}}, 2, ("no", "verbs-unreachable")),
         ({"files": {"proc/driver/nvidia/params": None}}, 2, ("unknown", "doorbell-unknown")),
         ({"files": {"proc/driver/nvidia/params": "EnableStreamMemOPs: 0"}}, 2, ("unknown", "no-gpu-doorbell")),
+        ({"files": HIDDEN_PORTS}, 2, ("unknown", "ports-unknown")),
         ({"env": {"NVSHMEM_QP_DEPTH": "deep"}}, 2, ("unknown", "not-simulated")),
     ],
 )

@@ -16,13 +16,14 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Tell a file's format, and show what was understood and what the file cannot say."""
-    from epsim.files import write_table
+    from epsim.files import rereadable, write_table
     from epsim.report.inspection import print_inspection
     from epsim.report.understood import inspection
 
     for file in files:
         check_outputs(output, beside=file)
-    facts = inspection(files, gpu)
+    with rereadable(files) as paths:
+        facts = inspection(paths, gpu)
     if (output or gpu) and "topology" not in facts:
         raise InputError(f"--output and --gpu are for a cluster's listings, and this is a {facts['kind']}")
     if output:

@@ -16,6 +16,8 @@ class Hypothesis:
     """What each would mean, and its settings."""
     check: str
     fix: str
+    is_logged: bool = False
+    """The log states it, so the others are simulated on top of it, and must fit better by more than noise."""
     is_tuned: bool = False
     """Its size was taken from the log, so it fits one figure for nothing."""
 
@@ -26,6 +28,7 @@ def hypotheses(job: AnyJob, *, excess_us: float, fewer_sms: int | None, is_assum
     if fewer_sms:
         yield Hypothesis(
             id="too-few-sms",
+            is_logged=True,
             variants={f"it ran on {fewer_sms} SMs, which cannot move the data as fast as the links": {}},
             check="Run it again with more SMs; the bandwidth rises in proportion.",
             fix="Raise num_sms, unless the SMs are wanted for overlapped compute.",
@@ -99,8 +102,9 @@ def _on_the_network(job: AnyJob) -> Iterator[Hypothesis]:
         fix="Reseat or replace the cable, or set the port's speed; with bonded ports, check that both are up.",
     )
     # Traffic that stays under one leaf is never hashed, and a scenario seldom says how its nodes are cabled.
-    stated = job.stated.cluster.nodes_per_leaf
-    leaves = [{}] if stated else [{}, {"cluster.nodes_per_leaf": max(topology.num_nodes // 2, 1)}]
+    leaves: list[dict[str, Any]] = [{}]
+    if not job.stated.cluster.nodes_per_leaf and topology.num_nodes >= 4:
+        leaves.append({"cluster.nodes_per_leaf": topology.num_nodes // 2})
     yield Hypothesis(
         id="ecmp-collisions",
         variants={

@@ -19,9 +19,11 @@ from epsim.scenario import Scenario
 
 _OUTLIER = 1.5
 """One figure this far beyond its range makes a run slow, whatever the others say."""
+_LONG_NOTIFY_US = 300
+"""Healthy runs print a notify of 30 to 150 us."""
 _EARLY = 0.6
 """A rank whose dispatch takes under this share of the median's waited for nobody."""
-_POOR_FIT = 0.3
+_POOR_FIT, _NOISE = 0.3, 0.1
 
 
 class _Span(NamedTuple):
@@ -78,9 +80,9 @@ def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
 
 
 def _is_slow(spans: dict[Reading, _Span]) -> bool:
-    beyond = {reading: reading.time_us / span.high_us for reading, span in spans.items()}
-    typical = geometric_mean(ratio for reading, ratio in beyond.items() if reading.has_rates)
-    return typical > 1 or max(beyond.values()) > _OUTLIER
+    beyond = [reading.time_us / span.high_us for reading, span in spans.items() if reading.has_rates]
+    waits = (r.time_us - span.high_us for r, span in spans.items() if not r.has_rates and r.series.phase == "dispatch")
+    return geometric_mean(beyond) > 1 or max(beyond) > _OUTLIER or max(waits, default=0) > _LONG_NOTIFY_US
 
 
 def _run_each_dtype(scenario: Scenario, readings: list[Reading]) -> dict[str, Result]:
@@ -147,7 +149,8 @@ def _ranked(tried: list[Hypothesis], scenario: Scenario, healthy: dict[Reading, 
                 misfit=fits[best],
                 inferred=True,
             )
-            scores[cause] = fits[best] + _POOR_FIT * (hypothesis.is_tuned and len(healthy) == 1)
+            is_free = hypothesis.is_tuned and len(healthy) == 1
+            scores[cause] = fits[best] + _POOR_FIT * is_free - _NOISE * hypothesis.is_logged
     ranked = sorted(scores, key=scores.__getitem__)
     return ranked[:2] + [cause for cause in ranked[2:] if scores[cause] < scores[ranked[0]] + _POOR_FIT]
 

@@ -75,6 +75,12 @@ def cautions(facts: Facts) -> list[Finding]:
     if not facts.survey.host:
         fix = "Run it where nvidia-smi works, or give `epsim inspect` the output of `nvidia-smi topo -m`."
         found.append(Finding(id="no-gpu", severity="warning", message="no NVIDIA GPU is visible", fix=fix))
+    elif unknown := [name for name in ("nccl", "nvshmem") if not facts.versions[name]]:
+        message = f"no wheel of {' or '.join(unknown)} is installed beside epsim, so the default version is simulated"
+        found.append(Finding(id="version-unknown", severity="info", message=message))
+    if facts.survey.host and not facts.survey.host.nics:
+        message = "no RDMA device is visible. A container may hide those of its host"
+        found.append(Finding(id="no-rdma-device", severity="info", message=message))
     ports = facts.survey.ports or ()
     if down := [port.device for port in ports if port.active is False]:
         found.append(Finding(id="port-down", severity="warning", message=f"not active: {', '.join(down)}"))
@@ -86,7 +92,11 @@ def cautions(facts: Facts) -> list[Finding]:
 
 
 def _network_cautions(facts: Facts) -> list[Finding]:
-    if not any(port.active is not False for port in facts.survey.ports or ()):
+    host, ports = facts.survey.host, facts.survey.ports
+    if ports is None and host and host.nics:
+        message = "nvidia-smi lists NICs, but /sys/class/infiniband is hidden, so whether they are up is unknown"
+        return [Finding(id="ports-unknown", severity="warning", message=message)]
+    if not any(port.active is not False for port in ports or ()):
         return []
     found = []
     if facts.verbs_access is False:

@@ -20,7 +20,7 @@ from epsim.workload.model import Model
 Content = Survey | Model | ExpertLoad | ExpertMap | Benchmark | list[Row]
 
 _EXPERTS = re.compile(
-    r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"|\A[^\[{]*^\s*\[\s*(?:\[|[\d.]+\s*,)',
+    r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"|\A[^\[{]*^[ \t]*\[\s*(?:\[|[\d.]+\s*,)',
     re.MULTILINE,
 )
 _MODEL = re.compile(r'"(?:hidden_size|d_model|architectures|model_type)"\s*:')

@@ -12,15 +12,17 @@ _START = re.compile(r'\{\s*["}]|^[ \t]*\[\s*(?:[\[{]|-?[\d.]+\s*,)', re.MULTILIN
 _NEXT = re.compile(r"\s*(?=[\[{]\s*(?:[\[{\"\d]|\Z))")
 
 
-def holds_json(text: str) -> bool:
-    return _START.search(text) is not None
+def _number(text: str) -> float:
+    """Exporters write 12 as 12.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """The first value and those that directly follow it, each with its line. Raises `InputError`."""
     if not (start := _START.search(text)):
         raise InputError("it holds no JSON")
-    decoder, line, counted = json.JSONDecoder(object_pairs_hook=unique_keys), 1, 0
+    decoder, line, counted = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_number), 1, 0
     found = _NEXT.match(text, start.start())
     position = found.end() if found else start.start()
     while True:

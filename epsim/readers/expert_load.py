@@ -1,5 +1,6 @@
 """Expert counts as SGLang records them, per-token routes as JSON lines, and maps of expert placement."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,9 @@ def _numbers(value: object, what: str) -> Floats:
         numbers = np.array(value)
     except ValueError:
         raise InputError(f"{what} has rows of unequal length") from None
+    if numbers.dtype.kind == "U":
+        with suppress(ValueError):
+            numbers = numbers.astype(float)
     if numbers.dtype.kind not in "iuf" or not numbers.size or not (np.isfinite(numbers) & (numbers >= 0)).all():
         raise InputError(f"{what} should be lists of numbers, none of them negative")
     if numbers.ndim and numbers.shape[-1] > MAX_EXPERTS:
@@ -127,16 +131,16 @@ def _from_device_lists(value: dict[str, Any]) -> ExpertMap:
     try:
         for position, layer in enumerate(value["layer_list"]):
             number, devices = int(layer.get("layer_id", position)), layer["device_list"]
-            if layer.get("device_count", len(devices)) != len(devices) or number in tables:
+            if int(layer.get("device_count", len(devices))) != len(devices) or number in tables:
                 raise InputError(f"layer {number} is there twice, or its device_count is not that of its device_list")
-            in_order = sorted(devices, key=lambda device: device.get("device_id", 0))
+            in_order = sorted(devices, key=lambda device: int(device.get("device_id", 0)))
             tables[number] = _numbers([device["device_expert"] for device in in_order], f"layer {number}")
     except InputError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
         raise InputError("each of layer_list needs a device_list, and each of those a device_expert") from None
-    if not tables or value.get("moe_layer_count", len(tables)) != len(tables):
-        raise InputError(f"layer_list has {len(tables)} layers, which is none or not the moe_layer_count")
+    if (stated := value.get("moe_layer_count", len(tables) or 1)) not in (len(tables), str(len(tables))) or not tables:
+        raise InputError(f"layer_list has {len(tables)} layers, and moe_layer_count is {stated!r:.40}")
     if len({table.shape for table in tables.values()}) > 1:
         raise InputError("the layers differ in their devices or slots")
     return _checked_map({layer: table.ravel() for layer, table in tables.items()}, len(tables[min(tables)]))

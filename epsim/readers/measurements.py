@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from epsim.errors import InputError
-from epsim.files import read_text
+from epsim.files import read_pasted
 from epsim.schema import Count, Natural, Positive, Table, blamed_on, one_of
 
 _GROUPED = re.compile(r"\d{1,3}(?:([,. '\u202f])\d{3})(?:\1\d{3})*")
@@ -60,7 +60,7 @@ _WHOLE = ("gpus_per_node", "ep", "nvlink_domain", "nics_per_node", "tokens", "hi
 
 def read_measurements(path: Path) -> list[Row]:
     """Columns may come in any order, and others are passed over. Raises `InputError`."""
-    text = read_text(path)
+    text = read_pasted(path)
     with blamed_on(path):
         records, columns = _records(text)
         decimal_comma = any(

@@ -37,7 +37,7 @@ def read_slurm_topology(text: str) -> Survey:
     sizes = {name: len(set(listed)) for name, listed in nodes.items()}
     details: dict[str, object] = {"nodes": len(listings), "nodes_per_leaf_or_block": sizes, "nodes_listed_twice": twice}
     notes = [f"{', '.join(twice[:8])}: listed more than once"] * bool(twice)
-    if re.search(r"^\s*BlockName", text, re.MULTILINE | re.IGNORECASE):
+    if re.search(r"^[ \t]*BlockName", text, re.MULTILINE | re.IGNORECASE):
         details["block_sizes"] = block_sizes
         fabric = Fabric(nodes=len(listings), nodes_per_block=median_high(sizes.values()), details=details)
     else:

@@ -16,7 +16,7 @@ HEADER = re.compile(
 
 _CELL = re.compile(r"\s*(NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|X)")
 _AFFINITY = re.compile(r"N/A|\d{1,5}(?:[-,]\d{1,5})*")
-_GPU_NAME = re.compile(r"^\s*GPU \d[\d,]*: +(\S[^\n(]*)", re.MULTILINE)
+_GPU_NAME = re.compile(r"^[ \t]*GPU \d[\d,]*: +(\S[^\n(]*)", re.MULTILINE)
 _CAPABILITY = re.compile(r"Compute Capability: (\d{1,2})\.(\d)")
 
 Cells = dict[str, dict[str, str]]
@@ -33,7 +33,7 @@ def read_matrix(text: str) -> Survey:
             raise InputError(f"line {other + 1}: a second matrix, unlike the one at line {first + 1}; keep one")
     gpus = [label for label in labels if re.fullmatch(r"GPU\d+", label)]
     nics = [label for label in labels if label not in gpus]
-    names = dict(re.findall(r"^[\s>]*(NIC\d+): +(\S+)\s*$", text, re.MULTILINE))
+    names = dict(re.findall(r"^[ \t>]*(NIC\d+): +(\S+)[ \t]*$", text, re.MULTILINE))
     affinities = {gpu: _affinity(tails[gpu], "CPU Affinity" in lines[first]) for gpu in gpus}
     places = _places(cells, {gpu: numa for gpu, (_, numa) in affinities.items()})
     nvlinks = {pair: int(cell[2:]) for pair in combinations(gpus, 2) if (cell := cells[pair[0]][pair[1]])[:2] == "NV"}

@@ -30,7 +30,7 @@ _KNOWN = (
     "a model's config.json, expert counts, routes and maps, DeepEP's logs, and its own files"
 )
 _OWN_KEYS = re.compile(
-    r'^\s*\{?\s*"?(?:format|base|gpu|device|title)"?\s*(?:=|":)|^\s*\[(?:cluster|workload)\]|"cluster":', re.MULTILINE
+    r'^[ \t{]*"?(?:format|base|gpu|device|title)"?\s*(?:=|":)|^[ \t]*\[(?:cluster|workload)\]|"cluster":', re.MULTILINE
 )
 _FEW_SELECTIONS = 30
 """For each expert. With fewer, chance alone makes the hottest half as hot again as the mean."""

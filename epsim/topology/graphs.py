@@ -9,7 +9,7 @@ import networkx as nx
 
 from epsim import shipped
 from epsim.errors import InputError
-from epsim.files import read_pasted, read_table
+from epsim.files import parse_table, read_table, read_text, unwrapped
 from epsim.readers.listings import read_listings
 from epsim.scenario import Cluster
 from epsim.schema import blamed_on
@@ -62,10 +62,10 @@ def describe(cluster: Cluster) -> Layout | Wiring:
 
 def _read(path: Path, gpu: str | None) -> dict[str, Any]:
     """A topology file, or what `nvidia-smi` and its like printed."""
-    text = read_pasted(path)
+    text = read_text(path)
     with blamed_on(path):
-        survey = read_listings(text)
-    return topology_table(survey, gpu) if survey else read_table(path)
+        survey = read_listings(unwrapped(text))
+    return topology_table(survey, gpu) if survey else parse_table(text, path)
 
 
 def _with_base(table: dict[str, Any]) -> dict[str, Any]:

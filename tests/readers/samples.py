@@ -126,6 +126,7 @@ WRAPPINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "nul": lambda text: f"{text}\0\n".encode(),
     "colour": lambda text: _colour(text).encode(),
     "prompt": lambda text: f"(base) [me@node0 ~]$ cat saved\n{text}\nroot@node0:/work# ".encode(),
     "fence": lambda text: f"Here is mine:\n\n```text\n{text}\n```\n".encode(),

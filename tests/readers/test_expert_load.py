@@ -83,6 +83,11 @@ def test_what_is_no_load_is_refused(saved, text, message):
         read_expert_load(saved(text))
 
 
+def test_numbers_may_have_a_point_or_quotes(saved):
+    assert read_expert_load(saved('{"topk_ids": [2.0, 0.0]}')).routes[0].tolist() == [[2, 0]]
+    assert read_expert_load(saved('{"logical_count": [["3", "1.5"]]}')).counts[0].tolist() == [3, 1.5]
+
+
 def torch_file(pickled, data=b""):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("saved/data.pkl", pickled)

@@ -1,4 +1,5 @@
 import json
+import os
 from itertools import combinations
 
 import pytest
@@ -161,3 +162,17 @@ def test_listings_together_are_saved_as_one_topology(tmp_path, suffix):
         assert (facts["format"], facts["gpus"], facts["nics"], facts["nearest_nics"][2]) == (1, 8, 4, [1])
     topology = job(topology=output).topology
     assert (topology.gpu.name, topology.num_nodes, topology.gbit_per_gpu) == ("NVIDIA H200", 8, 100)
+
+
+def test_a_listing_may_be_piped_in():
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "w") as pipe:
+        pipe.write(hgx(2))
+    printed = CliRunner().invoke(app, ["inspect", f"/dev/fd/{reader}", "--json"])
+    os.close(reader)
+    assert json.loads(printed.stdout)["nics"] == 2
+
+
+def test_a_fence_round_a_scenario_is_dropped_and_one_inside_it_is_kept(saved):
+    assert epsim.load(saved('```toml\ntitle = "a"\n```\n')).title == "a"
+    assert epsim.load(saved('title = """a\n```\nb"""\n')).title == "a\n```\nb"
