@@ -111,7 +111,7 @@ def test_a_timeout_names_its_waiter_and_whom_it_lacks(diagnosed, line, waiter, s
 
 def test_the_one_rank_that_does_not_complain_is_the_culprit(diagnosed):
     diagnosis = diagnosed("".join(f"[rank{r}]: DeepEP error: timeout (dispatch CPU)\n" for r in range(16) if r != 11))
-    assert (diagnosis.silent_ranks, ids(diagnosis)[:2]) == ((11,), ["peer-never-signalled", "late-rank"])
+    assert (diagnosis.silent_ranks, ids(diagnosis)[:2]) == ((11,), ["peer-never-signalled", "deadline-passed"])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_the_one_rank_that_does_not_complain_is_the_culprit(diagnosed):
     [
         ({"fault": [{"kind": "kill_rank", "rank": 5}]}, "peer-never-signalled"),
         ({"fault": [{"kind": "skip_call", "rank": 5}], "mode": "normal", "ep": 8}, "peer-never-signalled"),
-        ({"fault": [{"kind": "delay_rank", "rank": 5, "time_us": 2e8}]}, "late-rank"),
+        ({"fault": [{"kind": "delay_rank", "rank": 5, "time_us": 2e8}]}, "deadline-passed"),
         ({"nvshmem": "3.5.19", "version": "1.2.1", "mode": "normal"}, "qp-miswired"),
         ({"gpudirect_rdma": False}, "peermem-not-detected"),
         ({"topology": "h100-no-nic", "ep": 2, "nvshmem": "3.6.5"}, "qp-check-without-rdma"),
@@ -128,7 +128,8 @@ def test_the_one_rank_that_does_not_complain_is_the_culprit(diagnosed):
 )
 def test_a_simulated_failures_log_leads_to_its_cause(diagnosed, keys, cause):
     result = run(**{"ep": 16, "tokens": 16} | keys)
-    assert cause in ids(diagnosed("".join(f"{finding.signature}\n" for finding in result.findings) + TRAP))[:2]
+    banner = f"NVSHMEM v{keys.get('nvshmem', '3.4.5')}\n"
+    assert cause in ids(diagnosed(banner + "".join(f"{f.signature}\n" for f in result.findings) + TRAP))[:2]
 
 
 def test_a_silent_hang_is_found_from_its_scenario(tmp_path):

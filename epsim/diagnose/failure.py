@@ -117,14 +117,18 @@ def _timeout_causes(scan: Scan, seen: Sighting) -> Iterator[Cause]:
         culprit = f"{name_ranks(waits.silent_in_a_node)} of the node that printed this"
     has_culprit = culprit != "a rank"
     absent = [
-        engines(
-            "peer-never-signalled",
-            f"{culprit} died or left out the call; the ranks that complain are victims",
-            "Read the silent rank's own log for a crash, an OOM kill, or an early return on an empty batch.",
+        # Its peers' logs cannot tell a dead rank from one that left.
+        _resting_on(
+            seen,
+            id="peer-never-signalled",
+            message=f"{culprit} died or left out the call; the ranks that complain are victims",
+            check="Read the silent rank's own log for a crash, an OOM kill, or an early return on an empty batch.",
+            fix=f"{_FIXES['peer-never-signalled']} If it died: {_FIXES['peer-died']}",
+            inferred=True,
         ),
         _resting_on(
             seen,
-            id="late-rank",
+            id="deadline-passed",
             message=f"{culprit} came after the others' deadline, as when a kernel is still being compiled",
             check="`py-spy dump` on the silent rank shows it alive and outside the call. A warm second run passes.",
             fix="Compile kernels beforehand, or put a host barrier before the first call.",
@@ -141,13 +145,20 @@ def _timeout_causes(scan: Scan, seen: Sighting) -> Iterator[Cause]:
         )
         network.insert(0 if scan.nvshmem else 1, miswired)
     # Several silent ranks are likelier to be cut off, or missing from the log, than all to have died.
-    is_network_first = not has_culprit or (waits.crosses_nodes and len(waits.silent) > 1)
+    # A benchmark's ranks all make the same calls at once, and so do not skip one or come late.
+    suspects_network = scan.benchmark.settings or (scan.nvshmem and len(network) > 1)
+    is_network_first = len(waits.silent) > 1 or (suspects_network and not has_culprit)
     if waits.lacks_credit and not has_culprit:
         message = "a sender waits for room in a ring that its receiver never frees"
         yield engines(
             "credit-starved", message, "It fails for certain chunk sizes, and passes with the default Config."
         )
     yield from network + absent if is_network_first else absent + network
+    if "check failed" in seen.text:
+        message = "the node's barrier adds to peers' memory atomically, and over PCIe an update can be lost"
+        yield engines(
+            "peer-atomic-lost", message, "`nvidia-smi topo -m` shows GPUs of the node with no NV between them."
+        )
     check = "Log each rank's calls in order; one rank is in a different one."
     yield engines("collective-mismatch", "the ranks make different collective calls at the same point", check)
 

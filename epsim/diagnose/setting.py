@@ -47,6 +47,8 @@ def setting_of(benchmark: Benchmark, stated: Scenario) -> Setting:
     keys = {"workload.routing": given.get("workload.routing", "uniform"), "workload.cached_handle": True}
     keys |= assumed | logged
     ep, groups = (known | assumed)["workload.ep"], benchmark.settings.get("topk_groups")
+    if benchmark.test == "internode" and ep <= NODE_RANKS:
+        notes.append(f"test_internode.py runs on several nodes, so ep = {ep} is likely wrong")
     if benchmark.test == "internode" and (groups or 4) < ep // NODE_RANKS and "workload.groups" not in given:
         keys |= {"workload.groups": ep // NODE_RANKS, "workload.topk_groups": groups or 4}
     return Setting(stated.model_copy(update={"expect": None}).override(keys), assumed, tuple(notes))
