@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA ?= 13
+ARCHS ?= sm_80 sm_89 sm_90 sm_100
+CUDA12_HOME ?= $(CURDIR)/.venv/cuda12
+BUILD = $(BIN)/epsim build --cuda $(CUDA) --arch $$arch
 
-.PHONY: demo test lint kernels
+.PHONY: demo test lint kernels kernels-cu12
 
 demo: .venv/core
-	@$(BIN)/epsim run demo/deepseek_v3_decode
+	@$(BIN)/epsim plan --model deepseek-v3 --topology nvl72 --topology h100-ib --topology l20-pcie --gpus 64
 	@echo
 	@$(BIN)/epsim run demo/doorbell_hang
 
@@ -17,10 +21,20 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Needs nvcc, and no GPU.
+# Needs nvcc, and no GPU. Each architecture with NVSHMEM; Ampere and Ada also without, and later ones with Engram.
 kernels: .venv/core
-	$(BIN)/pip install -q nvidia-nvshmem-cu13==3.4.5
-	$(BIN)/epsim build --arch sm_90
+	$(BIN)/epsim fetch --cuda $(CUDA) nvshmem==3.4.5 nccl==2.32.3
+	set -e; for arch in $(ARCHS); do \
+	    case $$arch in \
+	        sm_8?) $(BUILD) --nvshmem 3.4.5; $(BUILD) --nvshmem none;; \
+	        *) $(BUILD) --nvshmem 3.4.5 --nccl 2.32.3;; \
+	    esac; \
+	done
+
+# The same against the cu12 wheels. Their nvcc wheel holds only ptxas, so the compiler is conda-forge's.
+kernels-cu12: .venv/core
+	test -x $(CUDA12_HOME)/bin/nvcc || micromamba create -q -y -p $(CUDA12_HOME) -c conda-forge cuda-nvcc=12.9
+	CUDA_HOME=$(CUDA12_HOME) $(MAKE) kernels CUDA=12 ARCHS=sm_90
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

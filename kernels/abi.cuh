@@ -1,11 +1,15 @@
-// The C interface, mirrored in epsim/gpu/abi.py. A function returns null, or a message that says what failed.
+// The C interface, mirrored in epsim/gpu/rank/abi.py. A function returns null, or a message that says what failed.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #define EPSIM_API extern "C" __attribute__((visibility("default"))) const char*
+#define EPSIM_TRY(call) \
+    if (const char* error = ::epsim::message(call)) return error
 
 namespace epsim {
+
+constexpr const char* kSizeMismatch = "the caller's arguments differ in size from the kernel's";
 
 inline const char* message(cudaError_t status) {
     return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
@@ -14,7 +18,7 @@ inline const char* message(cudaError_t status) {
 template <typename Args>
 const char* launch(void (*kernel)(Args), const Args* args, size_t args_bytes, int num_blocks, int num_threads,
                    size_t shared_bytes, cudaStream_t stream) {
-    if (args_bytes != sizeof(Args)) return "the caller's arguments differ in size from the kernel's";
+    if (args_bytes != sizeof(Args)) return kSizeMismatch;
     kernel<<<num_blocks, num_threads, shared_bytes, stream>>>(*args);
     return message(cudaGetLastError());
 }

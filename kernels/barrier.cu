@@ -1,7 +1,5 @@
 // A barrier on the stream, which gives timed calls a common start. NVSHMEM's own has no deadline.
 
-#include "abi.cuh"
-#include "warp.cuh"
 #include "world.cuh"
 
 namespace epsim {
@@ -22,14 +20,11 @@ __global__ void barrier(const __grid_constant__ BarrierArgs args) {
     if (world.watchdog.block_sees_stall()) return;
     for (const uint64_t start_ns = now_ns(); now_ns() - start_ns < args.hold_ns;) __nanosleep(1000);
 
-    if constexpr (kHasRemote) remote::fence();  // An epoch must not overtake the one before it.
+    if constexpr (kHasRemote) world.order_puts();  // An epoch must not overtake the one before it.
     for (int peer = threadIdx.x; peer < world.num_ranks; peer += kWarpSize)
         world.signal<kHasRemote>(args.epochs + world.rank, args.epoch, peer);
-    for (int peer = threadIdx.x; peer < world.num_ranks; peer += kWarpSize) {
-        Signal seen;
-        world.watchdog.wait(args.epochs + peer, seen, {Phase::kBarrier, -1, peer},
-                            [&](Signal epoch) { return epoch >= args.epoch; });
-    }
+    for (int peer = threadIdx.x; peer < world.num_ranks; peer += kWarpSize)
+        world.watchdog.wait_for_count(args.epochs + peer, args.epoch, {Phase::kBarrier, -1, peer});
     __syncwarp();
     if (args.released_ns && threadIdx.x == 0) *args.released_ns = now_ns();
 }

@@ -34,6 +34,32 @@ __device__ inline Vec pack_bf16(const float* values) {
     return {words[0], words[1], words[2], words[3]};
 }
 
+// The sum over j < n of `weight(j) * *source(j)`, in FP32. A null source adds nothing.
+template <typename Source, typename Weight>
+__device__ inline Vec weighted_sum(int n, Source source, Weight weight) {
+    constexpr int kInFlight = 8;  // How many terms a lane loads before it adds any.
+    float sums[kBf16PerVec] = {};
+    for (int first = 0; first < n; first += kInFlight) {
+        Vec terms[kInFlight];
+        unsigned present = 0;
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) {
+            const Vec* term = first + j < n ? source(first + j) : nullptr;
+            terms[j] = term ? __ldcs(term) : Vec{};
+            present |= (term != nullptr) << j;
+        }
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) {
+            const float factor = present >> j & 1 ? weight(first + j) : 0.0f;
+            float values[kBf16PerVec];
+            unpack_bf16(terms[j], values);
+#pragma unroll
+            for (int c = 0; c < kBf16PerVec; ++c) sums[c] = fmaf(factor, values[c], sums[c]);
+        }
+    }
+    return pack_bf16(sums);
+}
+
 struct ScaledFp8 {
     Vec data;
     float scale;  // data * scale gives the values back.

@@ -1,18 +1,13 @@
 // What low-latency dispatch and combine share: send everything, signal every expert, wait for every signal.
 //
 // Calls alternate between two sets of buffers. A call zeroes the other set's signals before it sends its
-// own, and no peer can begin the next call without those, so nobody writes into a dirty set.
+// own, and no peer can begin the next call without those, so nobody writes into a dirty set. An expert's
+// messages and its signal share a QP, numbered by its local index, which keeps them in order.
 #pragma once
 
-#include "warp.cuh"
 #include "world.cuh"
 
 namespace epsim {
-
-// Device times of one call. The caller zeroes them.
-struct Stamps {
-    unsigned long long start_ns, sent_ns, end_ns;
-};
 
 struct LowLatencyCall {
     World world;
@@ -41,10 +36,9 @@ struct LowLatencyCall {
 
     // False if an earlier call stalled: its outputs, which may be this call's inputs, cannot be trusted.
     __device__ bool begin() const {
-        if (blockIdx.x == 0) {
-            if (stamps && threadIdx.x == 0) stamps->start_ns = now_ns();
+        stamp_start(stamps);
+        if (blockIdx.x == 0)
             for (int i = threadIdx.x; i < num_experts; i += kNumThreads) next_signals[i] = 0;
-        }
         return !world.watchdog.block_sees_stall();
     }
 
@@ -54,9 +48,9 @@ struct LowLatencyCall {
         __syncthreads();
         bool is_last = false;
         if (threadIdx.x == 0) {
-            if constexpr (kHasRemote) remote::fence();
+            if constexpr (kHasRemote) world.order_puts();
             fence_gpu();  // Fences are cumulative, so only the last block pays for the system's scope.
-            is_last = atomicAdd(num_blocks_sent, 1) == gridDim.x - 1;
+            is_last = atomicAdd(num_blocks_sent, 1) == world.num_sms - 1;
             if (is_last) {
                 *num_blocks_sent = 0;
                 fence_system();
@@ -64,11 +58,6 @@ struct LowLatencyCall {
             }
         }
         return __syncthreads_or(is_last);
-    }
-
-    __device__ void end() const {
-        __syncthreads();
-        if (stamps && threadIdx.x == 0) atomicMax(&stamps->end_ns, now_ns());
     }
 };
 

@@ -1,7 +1,6 @@
 // Low-latency combine: each expert's results go back to the slot [expert][token] of the token's own rank,
 // which sums them by weight in FP32 and stores BF16.
 
-#include "abi.cuh"
 #include "formats.cuh"
 #include "low_latency.cuh"
 
@@ -18,9 +17,6 @@ struct CombineArgs {
 
 namespace {
 
-// How many of a token's results a lane loads before it adds any.
-constexpr int kResultsInFlight = 8;
-
 template <bool kHasRemote>
 __device__ void send_results(const CombineArgs& args, const int* offsets) {
     const LowLatencyCall& call = args.call;
@@ -30,7 +26,7 @@ __device__ void send_results(const CombineArgs& args, const int* offsets) {
     const int num_pieces = ceil_div(num_vecs, piece_vecs);
     const int num_items = offsets[call.num_experts] * num_pieces;
 
-    for (int item = grid_warp_idx(); item < num_items; item += num_grid_warps()) {
+    for (int item = call.world.grid_warp_idx(); item < num_items; item += call.world.num_grid_warps()) {
         const int message_idx = item / num_pieces;
         const PackedMessage message(call, offsets, message_idx);
         const int expert = call.world.rank * call.num_local_experts() + message.local_expert;
@@ -46,7 +42,7 @@ __device__ void send_results(const CombineArgs& args, const int* offsets) {
             if (mapped) continue;
             fence_system();  // The NIC reads the staged copy.
             __syncwarp();
-            remote::warp_put(slot, dst, num_vecs * kVecBytes, message.src_rank);
+            call.world.warp_put(slot, dst, num_vecs * kVecBytes, message.src_rank, message.local_expert);
         }
     }
 }
@@ -57,7 +53,7 @@ __device__ void send_flags(const LowLatencyCall& call) {
     const int num_local_experts = call.num_local_experts();
     Signal* flags = call.signals + call.world.rank * num_local_experts;
     for (int i = threadIdx.x; i < call.num_experts; i += kNumThreads)
-        call.world.signal<kHasRemote>(flags + i % num_local_experts, 1, i / num_local_experts);
+        call.world.signal<kHasRemote>(flags + i % num_local_experts, 1, i / num_local_experts, i % num_local_experts);
 }
 
 // Each block reads all flags for itself, which saves a grid barrier.
@@ -72,45 +68,29 @@ __device__ bool receive_flags(const LowLatencyCall& call) {
 }
 
 // Vector `i` of a token's weighted sum.
-__device__ Vec weighted_sum(const CombineArgs& args, int token, int i) {
+__device__ Vec sum_results(const CombineArgs& args, int token, int i) {
     const LowLatencyCall& call = args.call;
-    const int* experts = call.topk_idx + token * call.num_topk;
-    const float* weights = args.topk_weights + token * call.num_topk;
-    float sums[kBf16PerVec] = {};
-
-    for (int first = 0; first < call.num_topk; first += kResultsInFlight) {
-        Vec results[kResultsInFlight];
-        unsigned chosen = 0;
-#pragma unroll
-        for (int j = 0; j < kResultsInFlight; ++j) {
-            const int expert = first + j < call.num_topk ? __ldg(experts + first + j) : -1;
-            results[j] = expert < 0 ? Vec{} : __ldcs(call.slot(call.recv_slots, expert, token) + i);
-            chosen |= (expert >= 0) << j;
-        }
-#pragma unroll
-        for (int j = 0; j < kResultsInFlight; ++j) {
-            const float weight = chosen >> j & 1 ? __ldg(weights + first + j) : 0.0f;
-            float values[kBf16PerVec];
-            unpack_bf16(results[j], values);
-#pragma unroll
-            for (int c = 0; c < kBf16PerVec; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
-        }
-    }
-    return pack_bf16(sums);
+    const auto result = [&](int k) -> const Vec* {
+        const int expert = __ldg(call.topk_idx + token * call.num_topk + k);
+        return expert < 0 ? nullptr : call.slot(call.recv_slots, expert, token) + i;
+    };
+    const auto weight = [&](int k) { return __ldg(args.topk_weights + token * call.num_topk + k); };
+    return weighted_sum(call.num_topk, result, weight);
 }
 
 __device__ void reduce_results(const CombineArgs& args) {
     const int num_vecs = args.call.hidden / kBf16PerVec;
     const int num_strips = ceil_div(num_vecs, kWarpSize);
-    for (int item = grid_warp_idx(); item < args.call.num_tokens * num_strips; item += num_grid_warps()) {
+    const World& world = args.call.world;
+    for (int item = world.grid_warp_idx(); item < args.call.num_tokens * num_strips; item += world.num_grid_warps()) {
         const int token = item / num_strips;
         if (const int i = item % num_strips * kWarpSize + lane_idx(); i < num_vecs)
-            args.combined_x[static_cast<size_t>(token) * num_vecs + i] = weighted_sum(args, token, i);
+            args.combined_x[static_cast<size_t>(token) * num_vecs + i] = sum_results(args, token, i);
     }
 }
 
 template <bool kHasRemote>
-__global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ CombineArgs args) {
+__device__ void send_and_reduce(const CombineArgs& args) {
     extern __shared__ int offsets[];
     const LowLatencyCall& call = args.call;
     for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) offsets[i] = args.recv_offsets[i];
@@ -121,15 +101,20 @@ __global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant_
 
     if (!receive_flags(call)) return;
     reduce_results(args);
-    call.end();
+    stamp_end(call.stamps);
+}
+
+template <bool kHasRemote>
+__global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ CombineArgs args) {
+    args.call.world.run<kHasRemote>([&] { send_and_reduce<kHasRemote>(args); });
 }
 
 }  // namespace
 
 EPSIM_API epsim_low_latency_combine(const CombineArgs* args, size_t args_bytes, cudaStream_t stream) {
     const World& world = args->call.world;
-    return launch(world.has_remote_peers ? combine<true> : combine<false>, args, args_bytes, world.num_sms,
-                  kNumThreads, args->call.offsets_bytes(), stream);
+    return world.launch(world.has_remote_peers ? combine<true> : combine<false>, args, args_bytes,
+                        args->call.offsets_bytes(), stream);
 }
 
 }  // namespace epsim

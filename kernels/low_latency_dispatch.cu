@@ -3,7 +3,6 @@
 //
 // A message is the token's data, its scales if it is FP8, and its index on the source rank.
 
-#include "abi.cuh"
 #include "formats.cuh"
 #include "low_latency.cuh"
 
@@ -40,6 +39,7 @@ struct MessageLayout {
 struct Route {
     Vec* slot;  // Null for no expert.
     int remote_rank;
+    int qp;
 };
 constexpr int kMapped = -1;
 
@@ -50,7 +50,7 @@ __device__ Route draw_slot(const DispatchArgs& args, int expert) {
     const int pair = expert % call.num_local_experts() * call.world.num_ranks + call.world.rank;
     Vec* slot = call.slot(call.recv_slots, pair, atomicAdd(args.num_sent + expert, 1));
     Vec* mapped = call.world.mapped(slot, dst_rank);
-    return mapped ? Route{mapped, kMapped} : Route{slot, dst_rank};
+    return mapped ? Route{mapped, kMapped} : Route{slot, dst_rank, expert % call.num_local_experts()};
 }
 
 // A warp reads 32 vectors' worth of a token once, and stores it from registers to every destination.
@@ -88,9 +88,9 @@ __device__ void send_tokens(const DispatchArgs& args) {
     const int num_strips = ceil_div(layout.num_data_vecs, kWarpSize);
     const int max_batch = kNumThreads / num_topk;
 
-    for (int first = blockIdx.x; first < call.num_tokens; first += max_batch * gridDim.x) {
-        const int batch = min(max_batch, ceil_div(call.num_tokens - first, gridDim.x));
-        const auto token = [&](int idx) -> int { return first + idx * gridDim.x; };
+    for (int first = blockIdx.x; first < call.num_tokens; first += max_batch * call.world.num_sms) {
+        const int batch = min(max_batch, ceil_div(call.num_tokens - first, call.world.num_sms));
+        const auto token = [&](int idx) -> int { return first + idx * call.world.num_sms; };
 
         if (const int i = threadIdx.x; i < batch * num_topk)
             routes[i] = draw_slot(args, call.topk_idx[token(i / num_topk) * num_topk + i % num_topk]);
@@ -106,8 +106,8 @@ __device__ void send_tokens(const DispatchArgs& args) {
             __syncthreads();
             for (int i = warp_idx(); i < batch * num_topk; i += kNumWarps)
                 if (const Route route = routes[i]; route.remote_rank != kMapped)
-                    remote::warp_put(route.slot, call.slot(call.send_slots, 0, token(i / num_topk)),
-                                     layout.num_vecs * kVecBytes, route.remote_rank);
+                    call.world.warp_put(route.slot, call.slot(call.send_slots, 0, token(i / num_topk)),
+                                        layout.num_vecs * kVecBytes, route.remote_rank, route.qp);
         }
         __syncthreads();
     }
@@ -118,9 +118,10 @@ template <bool kHasRemote>
 __device__ void send_counts(const DispatchArgs& args) {
     const LowLatencyCall& call = args.call;
     for (int expert = threadIdx.x; expert < call.num_experts; expert += kNumThreads) {
-        const int pair = expert % call.num_local_experts() * call.world.num_ranks + call.world.rank;
+        const int local_expert = expert % call.num_local_experts();
+        const int pair = local_expert * call.world.num_ranks + call.world.rank;
         const int count = atomicExch(args.num_sent + expert, 0);
-        call.world.signal<kHasRemote>(call.signals + pair, -count - 1, expert / call.num_local_experts());
+        call.world.signal<kHasRemote>(call.signals + pair, -count - 1, expert / call.num_local_experts(), local_expert);
     }
 }
 
@@ -151,7 +152,7 @@ __device__ void pack_messages(const DispatchArgs& args, const int* offsets) {
     const int num_pieces = ceil_div(layout.num_vecs, kPieceVecs);
     const int num_items = offsets[call.num_experts] * num_pieces;
 
-    for (int item = grid_warp_idx(); item < num_items; item += num_grid_warps()) {
+    for (int item = call.world.grid_warp_idx(); item < num_items; item += call.world.num_grid_warps()) {
         const PackedMessage message(call, offsets, item / num_pieces);
         const int pair = message.local_expert * call.world.num_ranks + message.src_rank;
         const int begin = item % num_pieces * kPieceVecs;
@@ -174,7 +175,7 @@ __device__ void pack_messages(const DispatchArgs& args, const int* offsets) {
 }
 
 template <bool kUseFp8, bool kHasRemote>
-__global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ DispatchArgs args) {
+__device__ void send_and_receive(const DispatchArgs& args) {
     extern __shared__ int offsets[];
     const LowLatencyCall& call = args.call;
     if (!call.begin()) return;
@@ -186,7 +187,12 @@ __global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant
     if (blockIdx.x == 0)
         for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) args.recv_offsets[i] = offsets[i];
     pack_messages<kUseFp8>(args, offsets);
-    call.end();
+    stamp_end(call.stamps);
+}
+
+template <bool kUseFp8, bool kHasRemote>
+__global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ DispatchArgs args) {
+    args.call.world.run<kHasRemote>([&] { send_and_receive<kUseFp8, kHasRemote>(args); });
 }
 
 }  // namespace
@@ -195,8 +201,7 @@ EPSIM_API epsim_low_latency_dispatch(const DispatchArgs* args, size_t args_bytes
     const World& world = args->call.world;
     const auto fp8 = world.has_remote_peers ? dispatch<true, true> : dispatch<true, false>;
     const auto bf16 = world.has_remote_peers ? dispatch<false, true> : dispatch<false, false>;
-    return launch(args->recv_scales ? fp8 : bf16, args, args_bytes, world.num_sms, kNumThreads,
-                  args->call.offsets_bytes(), stream);
+    return world.launch(args->recv_scales ? fp8 : bf16, args, args_bytes, args->call.offsets_bytes(), stream);
 }
 
 }  // namespace epsim

@@ -23,22 +23,31 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 __device__ inline int lane_idx() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_idx() { return threadIdx.x / kWarpSize; }
 
-// Neighbouring indices are in different blocks, so that a few items still use every SM.
-__device__ inline int grid_warp_idx() { return warp_idx() * gridDim.x + blockIdx.x; }
-__device__ inline int num_grid_warps() { return kNumWarps * gridDim.x; }
+// A lane's part of the piece of `src` that starts at `begin` and stops short of `end`.
+struct Piece {
+    Vec values[kVecsPerLane];
+    int first, end;
 
-// Calls `store(i, src[i])` for each i in [begin, end). Every source is read once, so loads are streaming.
-template <typename Store>
-__device__ inline void warp_copy(const Vec* src, int begin, int end, Store store) {
-    for (int first = begin + lane_idx(); first < end; first += kPieceVecs) {
-        Vec values[kVecsPerLane];
+    // Every source is read once, so loads are streaming.
+    __device__ Piece(const Vec* src, int begin, int end) : first(begin + lane_idx()), end(end) {
 #pragma unroll
         for (int j = 0; j < kVecsPerLane; ++j)
             if (const int i = first + j * kWarpSize; i < end) values[j] = __ldcs(src + i);
+    }
+
+    // Calls `store(i, src[i])`.
+    template <typename Store>
+    __device__ void store(Store store) const {
 #pragma unroll
         for (int j = 0; j < kVecsPerLane; ++j)
             if (const int i = first + j * kWarpSize; i < end) store(i, values[j]);
     }
+};
+
+// Calls `store(i, src[i])` for each i in [begin, end).
+template <typename Store>
+__device__ inline void warp_copy(const Vec* src, int begin, int end, Store store) {
+    for (; begin < end; begin += kPieceVecs) Piece(src, begin, end).store(store);
 }
 
 // Replaces `values[0..n)` by their running totals.

@@ -8,12 +8,24 @@ namespace epsim {
 
 using Signal = int64_t;
 
-enum class Phase : int { kNone, kBarrier, kDispatch, kCombine };
+enum class Phase : int {
+    kNone,
+    kBarrier,
+    kDispatch,
+    kCombine,
+    kLayout,
+    kNormalDispatch,
+    kNormalCombine,
+    kCredit,
+    kSendQueue,
+    kNic,  // No wait: the software NIC met an entry that it cannot execute.
+    kFetch,
+};
 
 // The first wait that gave up. It is never cleared, so kernels queued behind it return at once.
 struct Stall {
     Phase phase;
-    int expert;  // -1 where the wait is for a whole rank.
+    int index;  // The expert, channel or QP; -1 where the wait is for a whole rank.
     int src_rank;
     int seen;
 };
@@ -30,12 +42,27 @@ __device__ inline Signal load_acquire(const Signal* signal) {
     return value;
 }
 
+__device__ inline void store_release(Signal* signal, Signal value) {
+    asm volatile("st.release.gpu.global.s64 [%0], %1;" ::"l"(signal), "l"(value) : "memory");
+}
+
+__device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+__device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// For a whole block, after its last store. One thread gets the number of blocks that have left, and the others 0.
+__device__ inline Signal block_leaves(Signal* num_blocks_left) {
+    __syncthreads();
+    if (threadIdx.x != 0) return 0;
+    fence_gpu();
+    return atomicAdd(reinterpret_cast<unsigned long long*>(num_blocks_left), 1) + 1;
+}
+
 struct Watchdog {
     Stall* stall;
     const volatile int* cancelled;  // In pinned host memory.
     uint64_t deadline_ns;
 
-    // A healthy wait is over before this, and never pays for a read across PCIe.
+    // Between looks at whether to give up. A healthy wait is over sooner, and never pays for a read across PCIe.
     static constexpr uint64_t kPatienceNs = 2'000'000;
 
     __device__ bool has_fired() const { return *reinterpret_cast<volatile int*>(&stall->phase) != 0; }
@@ -47,16 +74,23 @@ struct Watchdog {
     template <typename Arrived>
     __device__ bool wait(const Signal* signal, Signal& seen, Stall what, Arrived arrived) const {
         const uint64_t start_ns = now_ns();
-        while (!arrived(seen = load_acquire(signal))) {
+        for (unsigned num_looks = 1; !arrived(seen = load_acquire(signal)); __nanosleep(64)) {
             const uint64_t waited_ns = now_ns() - start_ns;
-            if (waited_ns > deadline_ns || (waited_ns > kPatienceNs && (has_fired() || *cancelled))) {
+            if (waited_ns < num_looks * kPatienceNs) continue;
+            ++num_looks;
+            if (waited_ns > deadline_ns || has_fired() || *cancelled) {
                 what.seen = static_cast<int>(seen);
                 record(what);
                 return false;
             }
-            __nanosleep(waited_ns > kPatienceNs ? 100'000 : 64);
         }
         return true;
+    }
+
+    // For a signal that only grows.
+    __device__ bool wait_for_count(const Signal* signal, Signal at_least, Stall what) const {
+        Signal seen;
+        return wait(signal, seen, what, [&](Signal count) { return count >= at_least; });
     }
 
     __device__ void record(const Stall& what) const {

@@ -1,7 +1,10 @@
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from epsim.cli import main
 
 pytest_plugins = ["pytester"]
 
@@ -16,3 +19,17 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no ../shared folder")
     return folder
+
+
+@pytest.fixture
+def epsim(monkeypatch, capsys, tmp_path):
+    """The command, giving its exit status, standard output and standard error."""
+    monkeypatch.setenv("EPSIM_CACHE_DIR", str(tmp_path / "cache"))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["epsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call

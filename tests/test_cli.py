@@ -1,23 +1,10 @@
 import json
-import sys
 
 import pytest
 
-from epsim.cli import main
 from epsim.errors import UnavailableError
 
 QUESTION = ["run", "--topology", "h100-no-nic", "--model", "deepseek-v3", "--ep", "2"]
-
-
-@pytest.fixture
-def epsim(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["epsim", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_json_has_the_contracts_keys(epsim):

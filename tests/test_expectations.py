@@ -25,7 +25,7 @@ HUNG = Result(outcome="hang", evidence="calibrated", findings=(Finding(id="a", m
         ({"outcome": "hang", "message": "465"}, HUNG, False),
         ({"outcome": "hang", "max_time_us": 5}, HUNG, False),
         ({}, HUNG, False),
-        ({}, taking(1).model_copy(update={"predicted": HUNG, "agrees": False}), False),
+        ({}, taking(1).model_copy(update={"predicted": HUNG, "agrees": False, "disagreements": ("hang",)}), False),
     ],
 )
 def test_expectations(expect, result, met):

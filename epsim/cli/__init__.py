@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from epsim.cli import accuracy, build, listing, run
+from epsim.cli import accuracy, build, explore, listing, plan, probing, reading, run, sweep
 from epsim.errors import InputError, UnavailableError
 
 app = typer.Typer(
@@ -16,10 +16,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("plan")(plan.plan)
+app.command("sweep")(sweep.sweep)
+app.command("explore")(explore.explore)
 app.command("list")(listing.list_all)
+app.command("inspect")(reading.inspect)
+app.command("diagnose")(reading.diagnose)
+app.command("probe")(probing.probe)
 app.command("validate")(accuracy.validate)
 app.command("calibrate")(accuracy.calibrate)
 app.command("build")(build.build)
+app.command("fetch")(build.fetch)
 
 
 def main() -> None:

@@ -6,20 +6,44 @@ from typing import Annotated
 from typer import Argument, Option
 
 from epsim import shipped
-from epsim.cli.options import CalibrationFile, Json, print_json
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    CsvFile,
+    Json,
+    ReportFile,
+    check_outputs,
+    print_json,
+    stated_scenario,
+)
+from epsim.errors import InputError
 
 TableFile = Annotated[Path | None, Argument(help="A CSV of measured times. By default, the published ones.")]
 
 
-def validate(table: TableFile = None, calibration: CalibrationFile = None, as_json: Json = False) -> None:
+def validate(
+    table: TableFile = None,
+    calibration: CalibrationFile = None,
+    report: ReportFile = None,
+    csv: CsvFile = None,
+    as_json: Json = False,
+) -> None:
     """Predict every row of a table of measured times, and report the errors beside a roofline's."""
     from epsim.calibrate.validation import predict_rows
     from epsim.calibration import read_calibration
     from epsim.readers.measurements import read_measurements
     from epsim.report.accuracy import print_validation, validation_json
+    from epsim.report.exports import write_csv
 
+    check_outputs(report, csv, beside=table)
     constants = read_calibration(calibration)
     predictions = predict_rows(read_measurements(table or shipped.MEASUREMENTS), constants)
+    if csv:
+        write_csv(csv, validation_json(predictions, constants)["rows"])
+    if report:
+        from epsim.report.pages import write_validation_page
+
+        write_validation_page(report, predictions, constants, is_published=table is None)
     if as_json:
         print_json(validation_json(predictions, constants))
     else:
@@ -28,26 +52,56 @@ def validate(table: TableFile = None, calibration: CalibrationFile = None, as_js
 
 def calibrate(
     table: TableFile = None,
-    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("calibration.json"),
+    output: Annotated[Path | None, Option("--output", "-o", help="The file to write: calibration.json.")] = None,
     calibration: CalibrationFile = None,
+    backend: Annotated[str, Option(help="sim, or gpu to measure this machine by micro-benchmarks.")] = "sim",
+    topology: Annotated[str | None, Option(help="For a benchmark's log: the cluster that it ran on.")] = None,
+    assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Fit the model's constants to measured times, and write a file for --calibration.
 
-    Your own table adjusts the shipped calibration, or the one given. With no table, the shipped one is made afresh.
+    Your own table, or a DeepEP benchmark's log, adjusts the shipped calibration or the one given. With neither, the
+    shipped one is made afresh.
     """
     from epsim.calibrate import fitting
     from epsim.calibration import Calibration, read_calibration
+    from epsim.diagnose import measurements
     from epsim.files import check_writable
-    from epsim.readers.measurements import read_measurements
     from epsim.report.accuracy import print_fit
+    from epsim.runner import checked_backend
 
+    if checked_backend(backend) == "gpu":
+        if table or calibration:
+            raise InputError("--backend gpu measures this machine afresh; leave out the table and --calibration")
+        _calibrate_gpu(output, as_json)
+        return
+    output = output or Path("calibration.json")
     check_writable(output)
     start = read_calibration(calibration) if table or calibration else Calibration(constants={})
     table = table or shipped.MEASUREMENTS
-    fit = fitting.calibrate(read_measurements(table), start, table.name)
+    stated = stated_scenario(None, (topology, *[None] * 6), assignments)
+    fit = fitting.calibrate(measurements(table, stated), start, table.name)
     fit.calibration.save(output)
     if as_json:
         print_json(fit.calibration.model_dump() | {"output": str(output)})
     else:
         print_fit(fit, output)
+
+
+def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
+    from epsim.files import check_writable
+    from epsim.gpu import detect, microbenchmarks
+    from epsim.report.machine import print_gpu_calibration
+
+    if output:
+        check_writable(output)
+    machine = detect()
+    calibration = microbenchmarks.calibrate(machine)
+    path = microbenchmarks.keep(calibration, machine)
+    if output:
+        microbenchmarks.save(calibration, output)
+    if as_json:
+        print_json(calibration.model_dump() | {"output": str(output or path)})
+    else:
+        print_gpu_calibration(calibration, path)

@@ -1,11 +1,13 @@
 """`epsim run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import CalibrationFile, Json, parse_settings, print_json
+from epsim.cli.options import CalibrationFile, CsvFile, Json, ReportFile, print_json, stated_scenario
+from epsim.cli.run_files import RunFiles
 
 
 def run(
@@ -24,30 +26,37 @@ def run(
     backend: Annotated[str, Option(help="sim, or gpu to run on this machine beside the prediction.")] = "sim",
     calibration: CalibrationFile = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="Also print every value that was filled in.")] = False,
+    report: ReportFile = None,
+    csv: CsvFile = None,
+    trace: Annotated[Path | None, Option(help="Write a timeline that Perfetto opens.")] = None,
+    matrix: Annotated[Path | None, Option(help="Write the bytes from each rank to each, for an alltoallv.")] = None,
+    matrix_of: Annotated[str | None, Option(help="The call for --matrix. By default, the first.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a scenario: whether it works, how long it takes, and if it fails, why."""
     from epsim.report.terminal import print_suite
     from epsim.runner.suite import Suite
-    from epsim.scenario import Scenario, find_scenario, load
     from epsim.schema import blamed_on
 
-    flags = {
-        "cluster.topology": topology,
-        "stack.library": library,
-        "workload.model": model,
-        "workload.mode": mode,
-        "workload.ep": ep,
-        "workload.tokens": tokens,
-        "calibration": calibration,
-    }
-    settings = {key: value for key, value in flags.items() if value is not None} | parse_settings(assignments or [])
-    stated = Scenario() if scenario is None else load(find_scenario(scenario))
+    stated = stated_scenario(scenario, (topology, library, model, mode, ep, tokens, calibration), assignments)
+    files = RunFiles(report, csv, trace, matrix, matrix_of)
     with blamed_on(scenario):
-        suite = Suite(stated.override(settings), backend, only=case)
+        suite = Suite(stated, backend, only=case)
+        files.check(suite, backend, scenario)
         misses = {name: suite.unmet(name) for name in suite.chosen}
-    if as_json:
-        print_json(suite.as_json())
-    else:
-        print_suite(suite, verbose=verbose)
+    if not _is_a_later_task(backend):
+        files.write(suite)
+        if as_json:
+            print_json(suite.as_json())
+        else:
+            print_suite(suite, verbose=verbose)
     raise typer.Exit(1 if any(misses.values()) else 0)
+
+
+def _is_a_later_task(backend: str) -> bool:
+    """Under torchrun or Slurm every task has the same result, and the first prints it."""
+    if backend.lower() != "gpu":
+        return False
+    from epsim.gpu.cohort import from_environment
+
+    return bool((cohort := from_environment()) and cohort.rank)

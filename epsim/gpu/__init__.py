@@ -4,7 +4,6 @@ Importing this needs no GPU, compiler or torch. Only the rank processes import t
 """
 
 from epsim.gpu.backend import run
-from epsim.gpu.cache import build
 from epsim.gpu.machine import Machine, detect
 
-__all__ = ["Machine", "build", "detect", "run"]
+__all__ = ["Machine", "detect", "run"]

@@ -1,19 +1,19 @@
-"""Runs a job on this host's GPUs."""
+"""Runs dispatch and combine on this machine's GPUs."""
 
+import itertools
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, nullcontext
+from operator import attrgetter
 
 from epsim.errors import InputError, UnavailableError
-from epsim.gpu import mps
+from epsim.gpu import mps, staging, wheels
 from epsim.gpu.cache import OLDEST_ARCH, build
 from epsim.gpu.environment import host_environment, passed_on, rank_environment
-from epsim.gpu.launch import exclusive_turn, launch, unwinding_on_sigterm
+from epsim.gpu.launch import exclusive_turn, launch, run_folder, unwinding_on_sigterm
 from epsim.gpu.machine import Machine
-from epsim.gpu.shape import Shape
-from epsim.gpu.trial import Plan, Report, Trial, plan_path, refusal_path, report_path
+from epsim.gpu.shape import NormalShape
+from epsim.gpu.trial import Plan, Report, Startup, Survey, Trial, plan_path, refusal_path, report_path
 from epsim.gpu.verdict import verdict
 from epsim.job import AnyJob
 from epsim.result import Finding, Result
@@ -26,12 +26,14 @@ _GIB = 2**30
 _RANK_OVERHEAD_BYTES = 3 * _GIB // 2  # A CUDA context, the heap's rounding to 512 MiB, and the reference.
 _START_TIMEOUT_S = 180.0
 _TRIAL_TIMEOUT_S = 120.0
+_RUNS = itertools.count()
 
 
 def run(job: AnyJob, machine: Machine) -> Result:
     """Checks and times the job's dispatch and combine. Raises `UnavailableError` if it cannot run here."""
-    [result] = measure([_trial(job)], machine, env=job.stack.env)
-    withheld = sorted(set(job.stack.env) - set(passed_on(job.stack.env)))
+    env = dict(job.stack.env) | staging.nvshmem_settings(job, machine)
+    [result] = measure([staging.trial_of(job, machine)], machine, startup=staging.startup_of(job), env=env)
+    withheld = sorted(set(job.stated.stack.env) - set(passed_on(env)))
     if not withheld:
         return result
     note = Finding(
@@ -43,28 +45,39 @@ def run(job: AnyJob, machine: Machine) -> Result:
 
 
 def measure(
-    trials: Sequence[Trial],
+    trials: Sequence[Trial | Survey],
     machine: Machine,
     *,
+    startup: Startup | None = None,
     env: Mapping[str, object] | None = None,
     command: Sequence[str] = RANK_COMMAND,
 ) -> list[Result]:
-    """A result for each trial. Starting ranks takes seconds, so neighbours with one `ep` share a start."""
+    """A result for each trial, by default over the installed NVSHMEM, if there is one.
+
+    Starting ranks takes seconds, so neighbours with one `ep` share a start.
+    """
     for trial in trials:
-        _check_routes(trial)
-        _check_fit(trial.shape, machine)
-    [library] = build(machine.arch)
+        _check_ranks(trial.ep, machine)
+        if isinstance(trial, Trial):
+            _check_routes(trial)
+            _check_fit(trial, machine)
+    startup = startup or Startup(nvshmem=machine.nvshmem)
+    nvshmem = wheels.find("nvshmem", startup.nvshmem) if startup.nvshmem else None
+    library = build(machine.arch, nvshmem, portable=startup.portable)
 
     results: list[Result] = []
-    with unwinding_on_sigterm(), exclusive_turn():
+    # The ranks of a cohort must all run at once, and their scheduler has given them the GPUs.
+    with unwinding_on_sigterm(), nullcontext() if machine.cohort else exclusive_turn():
         while pending := trials[len(results) :]:
-            ep = pending[0].shape.ep
-            batch_size = next((i for i, trial in enumerate(pending) if trial.shape.ep != ep), len(pending))
+            ep, batch = next(itertools.groupby(pending, attrgetter("ep")))
             plan = Plan(
                 library=library,
+                startup=startup,
                 gpus_of_ranks=machine.gpus_of_ranks(ep),
-                max_sms=machine.num_sms // machine.ranks_per_gpu(ep),
-                trials=list(pending[:batch_size]),
+                max_sms=machine.sms_per_rank(ep),
+                trials=list(batch),
+                cohort=machine.cohort,
+                run_idx=next(_RUNS),
             )
             results += _carry_out(plan, machine, rank_environment(machine, env or {}), command)
     return results
@@ -74,14 +87,15 @@ def _carry_out(plan: Plan, machine: Machine, env: dict[str, str], command: Seque
     """Results up to and including the trial, if any, that ended the ranks."""
     ep = len(plan.gpus_of_ranks)
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epsim-run-")))
+        folder = stack.enter_context(run_folder())
         plan_path(folder).write_text(plan.model_dump_json())
-        if machine.ranks_per_gpu(ep) > 1:
+        if machine.ranks_per_gpu(ep) > 1 and not machine.cohort:
             env |= stack.enter_context(mps.private_daemon(host_environment(machine)))
         # Only a heap that cannot grow, which NVSHMEM_DISABLE_CUDA_VMM selects, needs its size in advance.
-        env["NVSHMEM_SYMMETRIC_SIZE"] = str(max(trial.shape.buffer_bytes for trial in plan.trials) + 2**20)
+        env["NVSHMEM_SYMMETRIC_SIZE"] = str(max(trial.buffer_bytes for trial in plan.trials) + 2**20)
         timeout_s = _START_TIMEOUT_S + _TRIAL_TIMEOUT_S * len(plan.trials)
-        failure = launch([*command, str(folder)], num_ranks=ep, env=env, folder=folder, timeout_s=timeout_s)
+        ranks = [machine.cohort.rank] if machine.cohort else range(ep)
+        failure = launch([*command, str(folder)], ranks=ranks, env=env, folder=folder, timeout_s=timeout_s)
         if failure and (reason := refusal_path(folder, failure.rank)).exists():
             raise UnavailableError(reason.read_text())
 
@@ -89,32 +103,10 @@ def _carry_out(plan: Plan, machine: Machine, env: dict[str, str], command: Seque
         for trial_idx, trial in enumerate(plan.trials):
             paths = [report_path(folder, trial_idx, rank) for rank in range(ep)]
             reports = [Report.model_validate_json(path.read_text()) for path in paths if path.exists()]
-            results.append(verdict(trial, machine, reports, failure))
+            results.append(verdict(trial, plan.startup, machine, reports, failure))
             if results[-1].outcome in ("abort", "timeout"):
                 break
         return results
-
-
-def _trial(job: AnyJob) -> Trial:
-    workload = job.workload
-    if workload.mode != "low_latency":
-        raise UnavailableError(
-            f"The GPU kernels run mode 'low_latency', not {workload.mode!r}. The simulator needs no kernels."
-        )
-    if workload.dispatch_dtype not in ("bf16", "fp8"):
-        raise UnavailableError(
-            f"The GPU kernels dispatch 'bf16' or 'fp8', not {workload.dispatch_dtype!r}. "
-            "Change workload.dispatch_dtype, or use the simulator."
-        )
-    shape = Shape(
-        ep=workload.ep,
-        max_tokens=max(workload.max_tokens, 1),
-        hidden=workload.hidden,
-        experts=workload.experts,
-        topk=workload.topk,
-        use_fp8=workload.dispatch_dtype == "fp8",
-    )
-    return Trial(shape=shape, topk_idx=job.routing.topk_idx.tolist(), seed=workload.seed)
 
 
 def _check_routes(trial: Trial) -> None:
@@ -137,19 +129,33 @@ def _check_routes(trial: Trial) -> None:
                 )
 
 
-def _check_fit(shape: Shape, machine: Machine) -> None:
-    shape.check()
+def _check_ranks(ep: int, machine: Machine) -> None:
     if int(machine.arch.removeprefix("sm_")) < OLDEST_ARCH:
         raise UnavailableError(
             f"The GPU kernels need sm_{OLDEST_ARCH} or later, and {machine.gpu_name} is {machine.arch}."
         )
-    sharers = machine.ranks_per_gpu(shape.ep)
+    if machine.cohort and machine.cohort.num_ranks != ep:
+        raise InputError(f"workload.ep = {ep}, but {machine.cohort.num_ranks} tasks were started; make them equal")
+    sharers = machine.ranks_per_gpu(ep)
     if sharers > (limit := min(_MAX_RANKS_PER_GPU, machine.num_sms // 2)):
         raise UnavailableError(
-            f"ep {shape.ep} would put {sharers} ranks on a GPU, and at most {limit} can share one. "
+            f"ep {ep} would put {sharers} ranks on a GPU, and at most {limit} can share one. "
             f"Lower ep to {limit * machine.num_gpus} or less, or use the simulator."
         )
-    rank_bytes = shape.buffer_bytes + shape.packed_bytes + _RANK_OVERHEAD_BYTES
+
+
+def _check_fit(trial: Trial, machine: Machine) -> None:
+    shape, nic = trial.shape, trial.nic
+    shape.check()
+    num_sms = (2 * shape.num_channels if isinstance(shape, NormalShape) else 1) + (nic.num_sms if nic else 0)
+    if num_sms > (share := machine.sms_per_rank(shape.ep)):
+        raise UnavailableError(f"The job needs {num_sms} SMs a rank, and each of {shape.ep} ranks has {share}.")
+    if nic and nic.qps_per_peer * shape.ep > nic.num_sms * staging.THREADS_PER_SM:
+        raise UnavailableError(f"A software NIC serves at most {staging.THREADS_PER_SM} QPs for each of its SMs.")
+    sharers, rank_bytes = (
+        machine.ranks_per_gpu(shape.ep),
+        shape.buffer_bytes + shape.output_bytes + _RANK_OVERHEAD_BYTES,
+    )
     if sharers * rank_bytes > machine.memory_bytes:
         raise UnavailableError(
             f"The job needs {sharers} x {rank_bytes / _GIB:.1f} GiB on a GPU, and {machine.gpu_name} has "

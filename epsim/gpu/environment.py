@@ -12,7 +12,8 @@ from epsim.gpu.machine import Machine
 _PASSED = frozenset(
     f"NVSHMEM_{name}"
     for name in (
-        *("DEBUG", "DEBUG_SUBSYS", "CUMEM_GRANULARITY", "CUMEM_HANDLE_TYPE", "MAX_TEAMS", "QP_DEPTH"),
+        *("BOOTSTRAP_UID_SOCK_IFNAME", "DEBUG", "DEBUG_SUBSYS"),
+        *("CUMEM_GRANULARITY", "CUMEM_HANDLE_TYPE", "MAX_TEAMS", "QP_DEPTH"),
         *("DISABLE_CUDA_VMM", "DISABLE_DATA_DIRECT", "DISABLE_MNNVL", "DISABLE_NVLS", "DISABLE_P2P"),
         *("ENABLE_NIC_PE_MAPPING", "HCA_LIST", "HCA_PE_MAPPING", "HCA_PREFIX"),
         *("IB_DISABLE_DMABUF", "IB_ENABLE_IBGDA", "IB_GID_INDEX", "IB_SL", "IB_TRAFFIC_CLASS"),
@@ -50,9 +51,10 @@ def rank_environment(machine: Machine, scenario_env: Mapping[str, object]) -> di
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), package_parent]))
     env["PYTHONUNBUFFERED"] = "1"
     env["OMP_NUM_THREADS"] = "1"
-    env["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
+    if machine.num_hosts == 1:
+        env["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
     # These two serve only collectives, which the kernels do not use.
     env["NVSHMEM_DISABLE_NCCL"] = env["NVSHMEM_DISABLE_NVLS"] = "1"
-    if machine.num_nics == 0:
+    if machine.num_nics == 0 and "NVSHMEM_IB_ENABLE_IBGDA" not in scenario_env:
         env["NVSHMEM_REMOTE_TRANSPORT"] = "none"
     return env | passed_on(scenario_env)

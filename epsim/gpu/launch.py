@@ -1,6 +1,6 @@
 """Starts one process a rank on this host, and leaves none behind.
 
-A rank finds its place in RANK and WORLD_SIZE, as under torchrun. It must end when its standard input closes.
+A rank finds its place in RANK, as under torchrun. It must end when its standard input closes.
 That is how it is asked to stop, and how it learns that the launcher was killed.
 """
 
@@ -19,6 +19,7 @@ from filelock import FileLock
 
 _STOP_TIMEOUT_S = 8.0
 _POLL_S = 0.01
+_LINES_KEPT = 16
 
 
 @dataclass(frozen=True)
@@ -32,31 +33,38 @@ class Failure:
 
 
 def launch(
-    command: Sequence[str], *, num_ranks: int, env: Mapping[str, str], folder: Path, timeout_s: float
+    command: Sequence[str], *, ranks: Sequence[int], env: Mapping[str, str], folder: Path, timeout_s: float
 ) -> Failure | None:
     """Runs the ranks until all succeed, one fails or time is up. Their output goes to logs in `folder`."""
-    logs = [folder / f"rank{rank}.log" for rank in range(num_ranks)]
-    ranks: list[subprocess.Popen[bytes]] = []
+    logs = [folder / f"rank{rank}.log" for rank in ranks]
+    processes: list[subprocess.Popen[bytes]] = []
     try:
-        for rank, log in enumerate(logs):
+        for rank, log in zip(ranks, logs, strict=True):
             with log.open("wb") as output:
-                ranks.append(
+                processes.append(
                     subprocess.Popen(
                         command,
                         stdin=subprocess.PIPE,
                         stdout=output,
                         stderr=output,
-                        env={**env, "RANK": str(rank), "WORLD_SIZE": str(num_ranks)},
+                        env={**env, "RANK": str(rank)},
                         start_new_session=True,  # Ctrl-C must not kill a rank in mid-kernel.
                     )
                 )
-        culprit = _watch(ranks, timeout_s)
+        culprit = _watch(processes, timeout_s)
         if culprit is None:
             return None
-        lines = logs[culprit].read_text(errors="replace").strip().splitlines()
-        return Failure(culprit, ranks[culprit].returncode, tuple(lines[-12:]))
+        lines = list(filter(str.strip, logs[culprit].read_text(errors="replace").splitlines()))
+        return Failure(ranks[culprit], processes[culprit].returncode, tuple(lines[-_LINES_KEPT:]))
     finally:
-        _stop(ranks)
+        _stop(processes)
+
+
+@contextlib.contextmanager
+def run_folder() -> Iterator[Path]:
+    """Where one run's plan, logs and reports are, until it ends."""
+    with tempfile.TemporaryDirectory(prefix="epsim-run-") as folder:
+        yield Path(folder)
 
 
 @contextlib.contextmanager

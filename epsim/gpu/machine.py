@@ -1,22 +1,20 @@
 """What this host has. Looking creates no CUDA context, so it takes no GPU memory."""
 
-import ctypes
 import functools
 import importlib.util
 import itertools
-import uuid
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from epsim.errors import UnavailableError
-from epsim.gpu.toolchain import find_nvshmem
+from epsim.gpu import cohort, driver, wheels
+from epsim.gpu.cohort import Cohort
 
-_DRIVER = "libcuda.so.1"
 _RDMA_DEVICES = Path("/sys/class/infiniband")
-
-# CUdevice_attribute, from cuda.h.
-_NUM_SMS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 
 
 @dataclass(frozen=True)
@@ -31,29 +29,51 @@ class Machine:
     """All visible GPUs are NVLink peers. False for one GPU."""
     num_nics: int
     """RDMA devices."""
-    nvshmem: str
+    nvshmem: str | None
     """The version of the installed wheel."""
     gpu_uuids: tuple[str, ...] = ()
+    orders_rdma_writes: bool = True
+    """The attribute from which NCCL decides whether a flush needs a DUMP."""
+    has_imex_channel: bool = False
+    cuda_driver: str = ""
+    cohort: Cohort | None = None
 
     @property
     def arch(self) -> str:
         return "sm_{}{}".format(*self.capability)
 
+    @property
+    def num_hosts(self) -> int:
+        """All are taken to be like this one."""
+        return self.cohort.num_hosts if self.cohort else 1
+
     def gpus_of_ranks(self, ep: int) -> list[int]:
-        """A GPU for each rank. Where there are too few, neighbouring ranks share one."""
-        return [rank * min(self.num_gpus, ep) // ep for rank in range(ep)]
+        """A GPU of its host for each rank. Where there are too few, neighbouring ranks share one."""
+        local = ep // self.num_hosts
+        return [rank * min(self.num_gpus, local) // local for rank in range(local)] * self.num_hosts
 
     def ranks_per_gpu(self, ep: int) -> int:
         """On the busiest GPU."""
-        return -(-ep // self.num_gpus)
+        return -(-ep // (self.num_gpus * self.num_hosts))
+
+    def sms_per_rank(self, ep: int) -> int:
+        return self.num_sms // self.ranks_per_gpu(ep)
+
+    def first_gpu(self) -> "Machine":
+        return replace(self, num_gpus=1, gpu_uuids=self.gpu_uuids[:1], nvlink=False, cohort=None)
+
+    def description(self) -> dict[str, Any]:
+        """What is saved with a measurement."""
+        described = {key: value for key, value in asdict(self).items() if key not in ("gpu_uuids", "cohort")}
+        return described | {"capability": "{}.{}".format(*self.capability), "num_hosts": self.num_hosts}
 
 
 @functools.cache
 def detect() -> Machine:
     """This host. Raises `UnavailableError`, with the reason, if it cannot run the kernels."""
-    driver = _Driver()
-    devices = range(driver.integer("cuDeviceGetCount"))
-    names = {driver.name(device) for device in devices}
+    cuda = driver.Driver()
+    devices = range(cuda.integer("cuDeviceGetCount"))
+    names = {cuda.name(device) for device in devices}
     if not names:
         raise UnavailableError("No GPU: the NVIDIA driver sees none.")
     if len(names) > 1:
@@ -64,63 +84,23 @@ def detect() -> Machine:
         raise UnavailableError(
             "The GPU backend needs torch. Run `pip install 'epsim[cu13]'` ('epsim[cu12]' for CUDA 12)."
         )
-    uuids = tuple(driver.uuid(device) for device in devices)
+    uuids = tuple(cuda.uuid(device) for device in devices)
+    nvshmem, version = wheels.installed("nvshmem"), cuda.integer("cuDriverGetVersion")
     return Machine(
         gpu_name=names.pop(),
         num_gpus=len(devices),
-        capability=(driver.attribute(_CAPABILITY_MAJOR), driver.attribute(_CAPABILITY_MINOR)),
-        num_sms=driver.attribute(_NUM_SMS),
-        memory_bytes=driver.memory_bytes(),
+        capability=(cuda.attribute(driver.CAPABILITY_MAJOR), cuda.attribute(driver.CAPABILITY_MINOR)),
+        num_sms=cuda.attribute(driver.NUM_SMS),
+        memory_bytes=cuda.memory_bytes(),
         nvlink=len(uuids) > 1 and _are_nvlink_peers(uuids),
         num_nics=len(list(_RDMA_DEVICES.glob("*"))),
-        nvshmem=find_nvshmem().version,
+        nvshmem=nvshmem.version if nvshmem else None,
         gpu_uuids=uuids,
+        orders_rdma_writes=cuda.attribute(driver.RDMA_WRITES_ORDERING) >= driver.ORDERS_WRITES_FOR_OWNER,
+        has_imex_channel=any(os.access(channel, os.R_OK) for channel in _IMEX_CHANNELS.glob("channel*")),
+        cuda_driver=f"{version // 1000}.{version % 1000 // 10}",
+        cohort=cohort.from_environment(),
     )
-
-
-class _Driver:
-    """The few queries needed, through ctypes: importing torch to ask would take seconds."""
-
-    def __init__(self) -> None:
-        try:
-            self._library = ctypes.CDLL(_DRIVER)
-        except OSError as error:
-            raise UnavailableError(
-                f"No GPU: this machine has no NVIDIA driver ({_DRIVER}). The simulator needs none."
-            ) from error
-        self._call("cuInit", 0)
-
-    def integer(self, function: str, *args: int) -> int:
-        value = ctypes.c_int()
-        self._call(function, ctypes.byref(value), *args)
-        return value.value
-
-    def attribute(self, attribute: int) -> int:
-        return self.integer("cuDeviceGetAttribute", attribute, 0)
-
-    def memory_bytes(self) -> int:
-        value = ctypes.c_size_t()
-        self._call("cuDeviceTotalMem_v2", ctypes.byref(value), 0)
-        return value.value
-
-    def name(self, device: int) -> str:
-        text = ctypes.create_string_buffer(256)
-        self._call("cuDeviceGetName", text, len(text), device)
-        return text.value.decode()
-
-    def uuid(self, device: int) -> str:
-        raw = ctypes.create_string_buffer(16)
-        self._call("cuDeviceGetUuid_v2", raw, device)
-        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
-
-    def _call(self, function: str, *args: object) -> None:
-        if status := self._library[function](*args):
-            reason = ctypes.c_char_p()
-            self._library.cuGetErrorString(status, ctypes.byref(reason))
-            raise UnavailableError(
-                f"No GPU: {function} returned {status} ({(reason.value or b'unknown').decode()}). "
-                "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-            )
 
 
 def _are_nvlink_peers(uuids: Sequence[str]) -> bool:

@@ -5,63 +5,154 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from epsim.gpu.shape import Shape
+from epsim.gpu.cohort import Cohort
+from epsim.gpu.shape import LowLatencyShape, NormalShape
+
+Wait = Literal[
+    "barrier",
+    "dispatch",
+    "combine",
+    "layout",
+    "normal dispatch",
+    "normal combine",
+    "credit",
+    "send queue",
+    "nic",
+    "fetch",
+]
+"""In the order of `Phase` in kernels/watchdog.cuh."""
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Trial(_Record):
+class Nic(Record):
+    """Each rank's software NIC."""
+
+    gbytes_s: float
+    latency_us: float
+    num_sms: int
+    qps_per_peer: int
+
+
+class QpCheck(Record):
+    """DeepEP's low-latency dispatch asserts that it has a QP for each local expert."""
+
+    only_with_rdma: bool = False
+    num_emulated_qps: int | None = None
+    """Where the scenario's NICs are not real. Otherwise the count is what NVSHMEM left on the GPU."""
+
+
+class Trial(Record):
     """One exchange to check and time."""
 
-    shape: Shape
+    shape: NormalShape | LowLatencyShape
     topk_idx: list[list[list[int]]]
     """[rank][token][k], with -1 for no expert. Ranks may differ in their number of tokens."""
     seed: int = 0
     num_warmups: int = 10
     num_repeats: int = 50
+    check_again: bool = True
+    """Also checks two rounds of other data and counts after the timed calls."""
     deadline_s: float = 10.0
     """For each wait on the device."""
-    map_peers: bool = True
-    """False sends by put and signal even to peers that are mapped."""
+    islands: list[int] | None = None
+    """Only ranks with the same number store into each other's memory. Others put and signal."""
+    nic: Nic | None = None
+    """Carries those puts and signals, in place of NVSHMEM."""
+    qp_check: QpCheck | None = None
+
+    @property
+    def ep(self) -> int:
+        return self.shape.ep
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.shape.buffer_bytes
 
 
-class Plan(_Record):
+class Point(Record):
+    """One micro-benchmark. The SMs and bytes are those of each of its ranks."""
+
+    kind: Literal["copy", "read", "write", "signal"]
+    num_ranks: int
+    num_sms: int = 1
+    size_bytes: int = 0
+    num_turns: int = 0
+
+
+class Survey(Record):
+    """Micro-benchmarks to time, by name."""
+
+    ep: int
+    points: dict[str, Point]
+    num_warmups: int = 3
+    num_repeats: int = 9
+    deadline_s: float = 10.0
+    buffer_bytes: int = 4096
+
+
+class Startup(Record):
+    """How the kernels are built, and what a rank does before its first call."""
+
+    nvshmem: str | None
+    """Its version, or None for the build that maps peers by CUDA IPC."""
+    portable: bool = False
+    fabric_handle: Literal["unused", "tried", "required"] = "unused"
+    asks_for_rdma: bool = False
+
+
+class Plan(Record):
     library: Path
+    startup: Startup
     gpus_of_ranks: list[int]
     max_sms: int
     """A rank's share, so that the grids of all ranks on a GPU are resident together."""
-    trials: list[Trial]
+    trials: list[Trial | Survey]
+    cohort: Cohort | None = None
+    run_idx: int = 0
+    """Tells apart the runs of one cohort."""
 
 
-class Stall(_Record):
+class Stall(Record):
     """A wait on the device that reached its deadline."""
 
-    phase: Literal["barrier", "dispatch", "combine"]
-    expert: int
+    phase: Wait
+    index: int
+    """The expert, channel or QP."""
     src_rank: int
     seen: int
 
 
-class Times(_Record):
+class Abort(Record):
+    """A step that failed as it would for the real library."""
+
+    step: Literal["fabric-handle", "no-rdma", "qp-check"]
+    message: str
+
+
+class Times(Record):
     """One entry a repeat."""
 
     call_us: list[float]
     kernel_us: list[float]
     send_us: list[float]
-    """From the kernel's start until it signals its peers."""
+    """From the kernel's start until it has sent everything."""
 
 
-class Report(_Record):
+class Report(Record):
     """One rank's account of one trial."""
 
     rank: int
-    num_sms: int
+    num_sms: int = 0
     stall: Stall | None = None
+    abort: Abort | None = None
     wrong: dict[str, str] = {}
     """By phase, the first difference from the reference."""
     times: dict[str, Times] = {}
+    observed: list[str] = []
+    """What the steps before the first call found, where they passed."""
 
 
 def plan_path(folder: Path) -> Path:

@@ -1,49 +1,99 @@
 """Turns what the ranks reported into a result."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from epsim.gpu.launch import Failure
 from epsim.gpu.machine import Machine
-from epsim.gpu.trial import Report, Stall, Times, Trial
+from epsim.gpu.trial import Nic, Report, Stall, Startup, Survey, Times, Trial, Wait
 from epsim.result import Finding, Outcome, Phase, Result
 
 _PHASES = ("dispatch", "combine")
+_WAITS: dict[Wait, str] = {
+    "barrier": "in barrier for rank {src_rank} to arrive",
+    "dispatch": "in dispatch for rank {src_rank}'s count of tokens for expert {index}",
+    "combine": "in combine for the flag of expert {index} on rank {src_rank}",
+    "layout": "in dispatch for rank {src_rank}'s counts",
+    "normal dispatch": "in dispatch for the tail of rank {src_rank}'s ring on channel {index}",
+    "normal combine": "in combine for the tail of rank {src_rank}'s ring on channel {index}",
+    "credit": "for credit from rank {src_rank} on channel {index}",
+    "send queue": "for room in QP {index}, to rank {src_rank}",
+    "fetch": "in fetch for requests that had been rung",
+}
 
 
-def verdict(trial: Trial, machine: Machine, reports: Sequence[Report], failure: Failure | None) -> Result:
+def verdict(
+    trial: Trial | Survey, startup: Startup, machine: Machine, reports: Sequence[Report], failure: Failure | None
+) -> Result:
     """`reports` are from the ranks that wrote one. Where some did not, `failure` says why."""
     outcome, findings = _judge(trial, reports, failure)
     phases = {name: Phase() for name in _PHASES}
-    notes = [_sharing(machine, trial.shape.ep)]
+    notes = [_sharing(machine, trial.ep), *(reports[0].observed if reports else ())]
     if outcome == "ok":
-        phases = {name: _phase([report.times[name] for report in reports]) for name in _PHASES}
-        notes.append(
-            f"epsim's own kernels over NVSHMEM {machine.nvshmem}, on {reports[0].num_sms} SMs a rank, "
-            f"median of {trial.num_repeats} calls"
-        )
-        dispatch_us, combine_us = (
-            np.median(np.max([report.times[name].send_us for report in reports], axis=0)) for name in _PHASES
-        )
-        notes.append(f"sending took {dispatch_us:.1f} us of dispatch and {combine_us:.1f} us of combine")
+        phases = {name: timed_phase([report.times[name] for report in reports]) for name in reports[0].times}
+        notes += _how_timed(trial, startup, reports) if isinstance(trial, Trial) else []
     return Result(
         outcome=outcome,
         phases=phases,
-        evidence="measured",
+        evidence="emulated" if isinstance(trial, Trial) and trial.nic else "measured",
         evidence_notes=tuple(notes),
-        buffer_bytes=trial.shape.buffer_bytes,
+        buffer_bytes=trial.buffer_bytes,
         findings=tuple(findings),
     )
 
 
-def _judge(trial: Trial, reports: Sequence[Report], failure: Failure | None) -> tuple[Outcome, list[Finding]]:
+def stalled(stalls: dict[int, Stall], *, deadline_s: float) -> list[Finding]:
+    def describe(rank: int, stall: Stall) -> str:
+        if stall.phase == "nic":
+            return f"The software NIC cannot execute an entry of QP {stall.index}, with opcode {stall.seen:#x}."
+        return f"Rank {rank} waited {deadline_s:g} s {_WAITS[stall.phase].format(**dict(stall))}, and saw {stall.seen}."
+
+    # A wait on a rank that was itself waiting is a victim, so it comes last.
+    ranks = sorted(stalls, key=lambda rank: stalls[rank].src_rank in stalls)
+    return [Finding(id="gpu-wait-timeout", message=describe(rank, stalls[rank])) for rank in ranks]
+
+
+def failed(failure: Failure) -> tuple[Outcome, list[Finding]]:
+    if failure.status is None:
+        what = "was still running on the host when time was up"
+    elif failure.status < 0:
+        what = f"died of signal {-failure.status} ({signal.strsignal(-failure.status)})"
+    else:
+        what = f"exited with status {failure.status}"
+    output = "\n".join(("Its last lines:", *failure.last_lines)) if failure.last_lines else "It printed nothing."
+    finding = Finding(
+        id="gpu-rank-stuck" if failure.status is None else "gpu-rank-failed",
+        message=f"Rank {failure.rank} {what}. {output}",
+        signature=failure.last_lines[-1] if failure.last_lines else "",
+    )
+    return "timeout" if failure.status is None else "abort", [finding]
+
+
+def timed_phase(ranks: Sequence[Times]) -> Phase:
+    call_us = np.max([times.call_us for times in ranks], axis=0)
+    kernel_us = np.max([times.kernel_us for times in ranks], axis=0)
+    p10, median, p90 = np.percentile(call_us, [10, 50, 90]).tolist()
+    return Phase(time_us=median, kernel_us=float(np.median(kernel_us)), range_us=(p10, p90))
+
+
+def nic_note(nic: Nic) -> str:
+    return (
+        f"through software NICs of {nic.num_sms} SMs, paced to {8 * nic.gbytes_s:.0f} Gb/s and "
+        f"{nic.latency_us:.1f} us, which check queueing and protocol, and not a real NIC's speed"
+    )
+
+
+def _judge(trial: Trial | Survey, reports: Sequence[Report], failure: Failure | None) -> tuple[Outcome, list[Finding]]:
+    for report in reports:
+        if abort := report.abort:
+            return "abort", [Finding(id=f"gpu-{abort.step}", message=f"On rank {report.rank}, {abort.message}.")]
     if stalls := {report.rank: report.stall for report in reports if report.stall}:
-        return "timeout", _stalled(stalls, trial.deadline_s)
-    if len(reports) < trial.shape.ep:
+        return "timeout", stalled(stalls, deadline_s=trial.deadline_s)
+    if len(reports) < trial.ep:
         assert failure is not None, "a rank ended well without a report"
-        return ("timeout" if failure.status is None else "abort"), [_failed(failure)]
+        return failed(failure)
     wrong = [
         Finding(id="gpu-wrong-output", message=f"Rank {report.rank}, {phase}: {report.wrong[phase]}.")
         for phase in _PHASES
@@ -53,58 +103,25 @@ def _judge(trial: Trial, reports: Sequence[Report], failure: Failure | None) -> 
     return ("corrupt" if wrong else "ok"), wrong
 
 
-def _stalled(stalls: dict[int, Stall], deadline_s: float) -> list[Finding]:
-    # A wait on a rank that was itself waiting is a victim, so it comes last.
-    ranks = sorted(stalls, key=lambda rank: stalls[rank].src_rank in stalls)
-    return [
-        Finding(
-            id="gpu-wait-timeout",
-            message=f"Rank {rank} waited {deadline_s:g} s in {stalls[rank].phase} for "
-            f"{_awaited(stalls[rank])}, and saw {stalls[rank].seen}.",
-        )
-        for rank in ranks
-    ]
-
-
-def _awaited(stall: Stall) -> str:
-    match stall.phase:
-        case "dispatch":
-            return f"rank {stall.src_rank}'s count of tokens for expert {stall.expert}"
-        case "combine":
-            return f"the flag of expert {stall.expert} on rank {stall.src_rank}"
-        case "barrier":
-            return f"rank {stall.src_rank} to arrive"
-
-
-def _failed(failure: Failure) -> Finding:
-    if failure.status is None:
-        name, what = "gpu-rank-stuck", "was still running on the host when time was up"
-    elif failure.status < 0:
-        name, what = (
-            "gpu-rank-failed",
-            f"died of signal {-failure.status} ({signal.strsignal(-failure.status)})",
-        )
-    else:
-        name, what = "gpu-rank-failed", f"exited with status {failure.status}"
-    output = "\n".join(("Its last lines:", *failure.last_lines)) if failure.last_lines else "It printed nothing."
-    return Finding(
-        id=name,
-        message=f"Rank {failure.rank} {what}. {output}",
-        signature=failure.last_lines[-1] if failure.last_lines else "",
+def _how_timed(trial: Trial, startup: Startup, reports: Sequence[Report]) -> Iterator[str]:
+    transport = f"NVSHMEM {startup.nvshmem}" if startup.nvshmem else "CUDA IPC"
+    yield (
+        f"epsim's own {'portable ' * startup.portable}kernels over {transport}, on {reports[0].num_sms} SMs a rank, "
+        f"median of {trial.num_repeats} calls"
     )
-
-
-def _phase(ranks: Sequence[Times]) -> Phase:
-    call_us = np.max([times.call_us for times in ranks], axis=0)
-    kernel_us = np.max([times.kernel_us for times in ranks], axis=0)
-    p10, median, p90 = np.percentile(call_us, [10, 50, 90]).tolist()
-    return Phase(time_us=median, kernel_us=float(np.median(kernel_us)), range_us=(p10, p90))
+    if trial.nic:
+        yield nic_note(trial.nic)
+    dispatch_us, combine_us = (
+        np.median(np.max([report.times[name].send_us for report in reports], axis=0)) for name in _PHASES
+    )
+    yield f"sending took {dispatch_us:.1f} us of dispatch and {combine_us:.1f} us of combine"
 
 
 def _sharing(machine: Machine, ep: int) -> str:
     if machine.ranks_per_gpu(ep) == 1:
         return f"on {ep} x {machine.gpu_name}, a GPU to each rank"
+    how = "in time slices, unless the site runs MPS" if machine.cohort else "under MPS"
     return (
-        f"on {machine.num_gpus} x {machine.gpu_name}, shared by {ep} ranks under MPS, "
+        f"on {machine.num_gpus * machine.num_hosts} x {machine.gpu_name}, shared by {ep} ranks {how}, "
         "so ranks on one GPU talk through its memory and not over a link"
     )

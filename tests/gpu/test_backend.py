@@ -8,17 +8,17 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from epsim.errors import InputError, UnavailableError
 from epsim.gpu import backend, launch, run
-from epsim.gpu.shape import Shape
+from epsim.gpu.cohort import Cohort
+from epsim.gpu.shape import LowLatencyShape
 from epsim.gpu.trial import Trial
+from tests import helpers
 
-SHAPE = Shape(ep=2, max_tokens=1, hidden=128, experts=2, topk=1, use_fp8=True)
+SHAPE = LowLatencyShape(ep=2, max_tokens=1, hidden=128, experts=2, topk=1, use_fp8=True)
 TRIAL = Trial(shape=SHAPE, topk_idx=[[[1]], [[0]]])
 
 # Like the real one, it is a daemon with a server under it, and also the program that gives it commands.
@@ -52,7 +52,8 @@ def rank(script, tmp_path, monkeypatch):
     """Gives the command of a rank with this body, on a host that has MPS and compiled kernels."""
     script("nvidia-cuda-mps-control", MPS_CONTROL)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.setattr(backend, "build", lambda arch: [tmp_path / "libepsim.so"])
+    monkeypatch.setattr(backend, "build", lambda *_, **__: tmp_path / "libepsim.so")
+    monkeypatch.setattr(backend.wheels, "find", lambda *_: None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # So as not to wait for real runs' lock.
     return lambda body: [script("rank", textwrap.dedent(RANK) + textwrap.dedent(body))]
 
@@ -66,11 +67,8 @@ def assert_nothing_is_left(tmp_path, descendants, eventually):
     return check
 
 
-def job(env=None, **changes):
-    workload = {"mode": "low_latency", "ep": 2, "tokens": 1, "max_tokens": 1, "hidden": 7168, "experts": 256}
-    workload = SimpleNamespace(**workload | {"topk": 2, "dispatch_dtype": "fp8", "seed": 0} | changes)
-    routing = SimpleNamespace(topk_idx=np.tile([0, 1], (workload.ep, workload.tokens, 1)))
-    return SimpleNamespace(workload=workload, routing=routing, stack=SimpleNamespace(env=env or {}))
+def job(**keys):
+    return helpers.job(**{"topology": "h100-no-nic", "mode": "low_latency", "ep": 2, "tokens": 1} | keys)
 
 
 def test_a_time_is_the_median_of_each_repeats_slowest_rank(rank, h100, assert_nothing_is_left):
@@ -106,7 +104,7 @@ def test_a_timeout_names_the_cause_before_the_victim(rank, h100):
     command = rank("""
         if rank < 2:
             phase = ["combine", "dispatch"][rank]
-            report(stall={"phase": phase, "expert": 1, "src_rank": rank + 1, "seen": 0})
+            report(stall={"phase": phase, "index": 1, "src_rank": rank + 1, "seen": 0})
         else:
             while len(list(folder.glob("trial0.*"))) < 2:
                 time.sleep(0.01)
@@ -148,6 +146,28 @@ def test_ranks_that_will_not_stop_are_killed(rank, h100, monkeypatch, assert_not
     assert_nothing_is_left()
 
 
+def test_a_failed_step_is_an_abort_with_what_the_rank_saw(rank, h100):
+    command = rank("report(abort={'step': 'qp-check', 'message': 'it read 0'}); sys.exit(1)")
+    [result] = backend.measure([TRIAL], h100, command=command)
+    assert (result.outcome, result.findings[0].id) == ("abort", "gpu-qp-check")
+    assert result.findings[0].message.endswith(", it read 0.")
+
+
+def test_a_task_of_a_cohort_starts_only_its_own_rank(rank, h100, monkeypatch):
+    monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
+    command = rank("""
+        assert rank == 1 and not {"CUDA_MPS_PIPE_DIRECTORY", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"} & set(os.environ)
+        assert json.loads((folder / "plan.json").read_text())["gpus_of_ranks"] == [0, 0]
+        for rank in range(2):
+            report()
+    """)
+    cohort = Cohort(rank=1, num_ranks=2, num_hosts=2, address="first", port=1, has_store=True)
+    [result] = backend.measure([TRIAL], replace(h100, cohort=cohort), command=command)
+    assert result.findings == ()
+    with pytest.raises(InputError, match="4 tasks were started"):
+        backend.measure([TRIAL], replace(h100, cohort=replace(cohort, num_ranks=4)))
+
+
 def test_a_rank_can_say_what_the_machine_lacks(rank, h100, assert_nothing_is_left):
     command = rank("(folder / f'refusal.rank{rank}.txt').write_text('No memory.'); sys.exit(1)")
     with pytest.raises(UnavailableError, match="No memory"):
@@ -162,7 +182,7 @@ def test_a_signal_to_the_caller_leaves_nothing(rank, h100, tmp_path, eventually,
         import signal
         from epsim.gpu import Machine, backend, trial
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        backend.build = lambda arch: ["libepsim.so"]
+        backend.build = backend.wheels.find = lambda *_, **__: "libepsim.so"
         trials = [trial.Trial.model_validate_json({TRIAL.model_dump_json()!r})]
         backend.measure(trials, {h100!r}, command={command!r})
     """
@@ -212,12 +232,13 @@ def test_withheld_variables_are_named(rank, h100, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"mode": "normal"}, "not 'normal'"),
+        ({"mode": "normal", "options": {"num_sms": 1}}, "at least 2 SMs"),
+        ({"mode": "normal", "options": {"num_max_nvl_chunked_recv_tokens": 3}}, "a ring that holds a chunk"),
         ({"dispatch_dtype": "nvfp4"}, "not 'nvfp4'"),
         ({"hidden": 2880}, "multiple of 128 for FP8"),
         ({"hidden": 2884, "dispatch_dtype": "bf16"}, "multiple of 8 for BF16"),
-        ({"ep": 3}, "to divide experts"),
-        ({"tokens": 2}, "at most max_tokens"),
+        ({"ep": 3, "tokens": 3}, "to divide experts"),
+        ({"tokens": 2, "max_tokens": 1}, "at most max_tokens"),
         ({"ep": 64}, "at most 16 can share"),
         ({"ep": 8, "max_tokens": 1024}, "H100 has 80.0 GiB"),
     ],
@@ -234,7 +255,7 @@ def test_routes_that_would_overrun_a_slot_are_refused(h100, route):
 
 
 def test_messages_are_the_size_of_deepeps():
-    fp8 = Shape(ep=8, max_tokens=128, hidden=7168, experts=256, topk=8, use_fp8=True)
+    fp8 = LowLatencyShape(ep=8, max_tokens=128, hidden=7168, experts=256, topk=8, use_fp8=True)
     bf16 = replace(fp8, use_fp8=False)
     assert (fp8.dispatch_message_bytes, bf16.dispatch_message_bytes) == (16 + 7168 + 224, 16 + 14336)
     assert fp8.buffer_bytes == 128 + 2 * (256 * 8 + 2 * 256 * 128 * 14336)

@@ -7,8 +7,8 @@ import pytest
 
 from epsim import shipped
 from epsim.errors import InputError, UnavailableError
-from epsim.gpu import build, toolchain
-from epsim.gpu.cache import cache_dir
+from epsim.gpu import cache, toolchain, wheels
+from epsim.gpu.folders import cache_dir
 
 NVCC = """
     import pathlib, sys
@@ -18,11 +18,15 @@ NVCC = """
         print("sm_75 sm_80 sm_90")
     else:
         with open({log!r}, "a") as log:
-            print("compiled", file=log)
+            print(*sys.argv[1:], file=log)
         pathlib.Path(sys.argv[-1]).write_text("library")
         if "#error" in pathlib.Path(sys.argv[1]).read_text():
             sys.exit("kernel.cu(1): catastrophic error")
 """
+
+
+def build(arch, **settings):
+    return cache.build(arch, wheels.find("nvshmem", wheels.default_nvshmem()), **settings)
 
 
 class Host:
@@ -54,7 +58,7 @@ def host(tmp_path, script, monkeypatch):
     host.install_nvcc()
     host.install_wheel("nvidia-nvshmem-cu13", "3.4.5")
     monkeypatch.setattr(shipped, "KERNELS", host.kernels)
-    monkeypatch.setattr(toolchain, "_installed", host.wheels.get)
+    monkeypatch.setattr(wheels, "distribution", host.wheels.get)
     monkeypatch.setattr(toolchain, "_SYSTEM_NVCC", tmp_path / "absent")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("EPSIM_CACHE_DIR", str(tmp_path / "cache"))
@@ -64,7 +68,7 @@ def host(tmp_path, script, monkeypatch):
 
 def test_concurrent_builds_compile_once(host):
     with ThreadPoolExecutor(4) as pool:
-        libraries = {library for [library] in pool.map(build, ["sm_90"] * 4)}
+        libraries = set(pool.map(build, ["sm_90"] * 4))
     assert [library.read_text() for library in libraries] == ["library"]
     assert host.num_compiles() == 1
 
@@ -88,6 +92,17 @@ def test_a_change_compiles_again(host, change):
 
 def test_each_architecture_has_its_own_library(host):
     assert build("sm_80") != build("sm_90")
+
+
+def test_the_portable_build_keeps_to_ampere_instructions(host):
+    assert build("sm_90", portable=True) != build("sm_90")
+    assert "arch=compute_80,code=sm_90" in host.log.read_text().splitlines()[0]
+
+
+def test_the_build_without_nvshmem_needs_no_wheel(host):
+    host.wheels.clear()
+    assert cache.build("sm_80", None).exists()
+    assert "nvshmem_" not in host.log.read_text().replace(str(host.folder), "")
 
 
 def test_a_failed_compile_shows_the_error_and_caches_nothing(host):
@@ -121,7 +136,7 @@ def test_the_compiler_must_match_the_wheel(host):
     with pytest.raises(UnavailableError, match=r"needs nvcc 12.* is 13\.0\.1.*conda-forge"):
         build("sm_90")
     host.install_nvcc(major=12)
-    assert build("sm_90")[0].exists()
+    assert build("sm_90").exists()
 
 
 def test_nvcc_is_found_in_its_wheel(host, monkeypatch):
@@ -129,7 +144,7 @@ def test_nvcc_is_found_in_its_wheel(host, monkeypatch):
     with pytest.raises(UnavailableError, match=r"epsim\[cu13\]"):
         build("sm_90")
     host.install_wheel("nvidia-cuda-nvcc", "13.0.1", files="bin/nvcc,,\n")
-    assert build("sm_90")[0].exists()
+    assert build("sm_90").exists()
 
 
 def test_an_unwritable_cache_names_the_variable(host, monkeypatch):

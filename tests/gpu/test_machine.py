@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from epsim.errors import UnavailableError
-from epsim.gpu import detect
+from epsim.errors import InputError, UnavailableError
+from epsim.gpu import cohort, detect
 from epsim.gpu.environment import passed_on, rank_environment
 
 
@@ -15,7 +15,7 @@ def test_importing_needs_no_torch():
 
 
 def test_no_driver_is_the_reason(monkeypatch, tmp_path):
-    monkeypatch.setattr("epsim.gpu.machine._DRIVER", str(tmp_path / "libcuda.so.1"))
+    monkeypatch.setattr("epsim.gpu.driver._DRIVER", str(tmp_path / "libcuda.so.1"))
     with pytest.raises(UnavailableError, match="no NVIDIA driver"):
         detect.__wrapped__()
 
@@ -27,6 +27,28 @@ def test_no_driver_is_the_reason(monkeypatch, tmp_path):
 def test_ranks_share_gpus_only_when_they_must(h100, num_gpus, ep, gpus, busiest):
     host = replace(h100, num_gpus=num_gpus)
     assert (host.gpus_of_ranks(ep), host.ranks_per_gpu(ep)) == (gpus, busiest)
+
+
+@pytest.mark.parametrize(
+    ("env", "place"),
+    [
+        ("", None),
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 RANK=3", None),  # A batch script's own shell is no task of a step.
+        ("TORCHELASTIC_RUN_ID=a RANK=9 WORLD_SIZE=16 GROUP_WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=2", (9, 16, 2)),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=32 SLURM_STEP_NUM_NODES=4", (5, 32, 4)),
+    ],
+    ids=["alone", "sbatch", "torchrun", "srun"],
+)
+def test_a_task_finds_its_place(monkeypatch, env, place):
+    monkeypatch.setattr("os.environ", dict(word.split("=") for word in f"{env} MASTER_ADDR=a MASTER_PORT=1".split()))
+    found = cohort.from_environment()
+    assert (found and (found.rank, found.num_ranks, found.num_hosts)) == place
+
+
+def test_slurm_tasks_need_an_address(monkeypatch):
+    monkeypatch.setattr("os.environ", {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"})
+    with pytest.raises(InputError, match="Export MASTER_ADDR and MASTER_PORT"):
+        cohort.from_environment()
 
 
 def test_tuning_variables_pass():

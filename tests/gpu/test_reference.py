@@ -2,12 +2,13 @@
 
 import pytest
 
-from epsim.gpu.shape import Shape
+from epsim.gpu.shape import LowLatencyShape, NormalShape
 
 torch = pytest.importorskip("torch")
 
 from epsim.gpu.rank import reference  # noqa: E402
 from epsim.gpu.rank.low_latency import Packed  # noqa: E402
+from epsim.gpu.rank.normal import Received  # noqa: E402
 
 CPU = torch.device("cpu")
 ROUTES = [[[0, 3], [1, 0], [-1, 2]], [[2, 0]], []]
@@ -25,7 +26,7 @@ def test_fp8_scales_each_128_channels_to_448():
 @pytest.fixture(params=[True, False], ids=["fp8", "bf16"])
 def received(request):
     """What rank 0 must hold for ROUTES, laid out by hand, with expert 0's first two tokens out of order."""
-    shape = Shape(ep=3, max_tokens=3, hidden=128, experts=6, topk=2, use_fp8=request.param)
+    shape = LowLatencyShape(ep=3, max_tokens=3, hidden=128, experts=6, topk=2, use_fp8=request.param)
     inputs = [reference.Inputs.random(shape, routes, seed=i, device=CPU) for i, routes in enumerate(ROUTES)]
     packed = Packed.empty(shape, CPU)
     reference.poison(packed.x, packed.scales, packed.src_idx)
@@ -64,7 +65,7 @@ def test_a_wrong_scale_is_named(received):
 
 @pytest.mark.parametrize(("value", "is_right"), [(10.0, True), (10.0625, False), (float("nan"), False)])
 def test_combine_allows_only_rounding(value, is_right):
-    shape = Shape(ep=1, max_tokens=1, hidden=8, experts=2, topk=3, use_fp8=False)
+    shape = LowLatencyShape(ep=1, max_tokens=1, hidden=8, experts=2, topk=3, use_fp8=False)
     x = torch.full((1, 8), 64.0, dtype=torch.bfloat16)
     inputs = reference.Inputs(x, torch.tensor([[0, -1, 1]]), torch.tensor([[0.5, 9.0, 0.25]]))
     # Experts 0 and 1 have gains of 1/64 and 38/64: 0.5 x 1 + 0.25 x 38 = 10.
@@ -72,3 +73,39 @@ def test_combine_allows_only_rounding(value, is_right):
     combined[0, 5] = value
     error = reference.combine_error(shape, inputs, combined)
     assert error is None if is_right else error.startswith("token 0, channel 5")
+
+
+@pytest.fixture(params=[True, False], ids=["fp8", "bf16"])
+def received_once(request):
+    """What rank 0 must hold for ROUTES in normal mode: tokens 0 and 1 of its own, and token 0 of rank 1."""
+    sizes = {"ep": 3, "max_tokens": 3, "hidden": 128, "experts": 6, "topk": 2, "use_fp8": request.param}
+    shape = NormalShape(**sizes, num_channels=1, chunk_tokens=4, num_stages=1)
+    inputs = [reference.Inputs.random(shape, routes, seed=i, device=CPU) for i, routes in enumerate(ROUTES)]
+    received = Received.empty(shape, CPU)
+    reference.poison(*received.rows)
+    received.offsets.copy_(torch.tensor([[0, 2], [0, 1], [0, 0]]))
+    for row, (rank, token) in enumerate([(0, 0), (0, 1), (1, 0)]):
+        for output, sent in zip(received.rows, inputs[rank].rows(shape), strict=True):
+            output[row] = sent[token]
+    return shape, 0, inputs, received
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [
+        (lambda r: None, None),
+        (lambda r: r.offsets[0, 1].add_(1), "it counted 3 tokens from rank 0, not 2"),
+        (lambda r: r.rows.x.view(torch.uint8)[2, 9].add_(1), "token 0 of rank 1 has wrong x, the first of 1"),
+        (lambda r: r.rows.topk_weights[1].zero_(), "token 1 of rank 0 has wrong topk_weights, the first of 1"),
+        (lambda r: r.rows.topk_idx[3].zero_(), "topk_idx was written beyond its 3 rows"),
+    ],
+    ids=["right", "count", "one byte", "weights", "beyond the count"],
+)
+def test_normal_dispatch_is_checked_bit_for_bit(received_once, spoil, error):
+    spoil(received_once[-1])
+    assert reference.normal_dispatch_error(*received_once) == error
+
+
+def test_normal_combine_counts_a_rank_once(received_once):
+    shape, _, inputs, _ = received_once
+    assert inputs[0].by_rank(shape).topk_idx.tolist() == [[0, 1, -1], [0, -1, -1], [-1, 1, -1]]

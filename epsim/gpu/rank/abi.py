@@ -1,11 +1,18 @@
 """The C interface of `kernels/`. Each structure mirrors the one of the same name there."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
+from typing import get_args
+
+from epsim.gpu.trial import Stall, Wait
 
 UNIQUE_ID_BYTES = 128
-STALL_PHASES = (None, "barrier", "dispatch", "combine")
+IPC_HANDLE_BYTES = 64
+QUEUE_PAIR_BYTES = 128 + 128 * 1024
+NUM_STALL_WORDS = 4
+NUM_STAMPS = 3  # Start, sent and end, in nanoseconds.
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -16,10 +23,21 @@ class Watchdog(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "stall cancelled"), ("deadline_ns", c_uint64))
 
 
+class SoftwareNic(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "qps regions port_free_ns"),
+        ("region_bytes", c_uint64),
+        *_fields(c_int, "num_regions num_qps num_sms is_proxied latency_ns"),
+        ("ns_per_byte", c_float),
+    )
+
+
 class World(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "buffer peer_buffers"),
         ("watchdog", Watchdog),
+        ("nic", SoftwareNic),
+        ("num_blocks_left", c_void_p),
         *_fields(c_int, "rank num_ranks num_sms has_remote_peers"),
     )
 
@@ -56,15 +74,82 @@ class CombineArgs(ctypes.Structure):
     )
 
 
+class LayoutArgs(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "epochs sent_counts recv_counts topk_idx members recv_offsets"),
+        ("epoch", c_int64),
+        *_fields(c_int, "num_tokens num_topk num_local_experts num_chunks chunk_tokens counts_stride"),
+    )
+
+
+class NormalCall(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "tails heads rings staging stamps members recv_offsets"),
+        ("first_step", c_int64),
+        *_fields(c_int, "num_chunks chunk_tokens num_stages stage_bytes slot_vecs"),
+    )
+
+
+class Column(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "sent received"), ("num_words", c_int))
+
+
+class NormalDispatchArgs(ctypes.Structure):
+    _fields_ = (
+        ("call", NormalCall),
+        *_fields(c_void_p, "x recv_x"),
+        ("columns", Column * 3),
+        *_fields(c_int, "num_tokens num_data_vecs"),
+    )
+
+
+class NormalCombineArgs(ctypes.Structure):
+    _fields_ = (("call", NormalCall), *_fields(c_void_p, "x combined_x"), *_fields(c_int, "num_tokens num_vecs"))
+
+
+class StreamArgs(ctypes.Structure):
+    _fields_ = (("world", World), *_fields(c_void_p, "stamps src dst"), *_fields(c_int, "num_vecs only_reads"))
+
+
+class PingPongArgs(ctypes.Structure):
+    _fields_ = (("world", World), *_fields(c_void_p, "stamps ball"), ("first_turn", c_int64), ("num_turns", c_int))
+
+
+class IbgdaStateArgs(ctypes.Structure):
+    _fields_ = (("num_rc_per_pe", c_void_p),)
+
+
+class EngramFetch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "windows peers entries counters times_ns stall"),
+        *_fields(c_uint64, "window_bytes table_bytes"),
+        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_ring requests_per_turn"),
+        *_fields(c_int, "ring_last_get use_mcst nic_handler num_runs num_sms num_nic_sms latency_ns"),
+        ("ns_per_byte", c_float),
+    )
+
+
+def read_stall(words: Sequence[int]) -> Stall | None:
+    phase, index, src_rank, seen = words
+    return Stall(phase=get_args(Wait)[phase - 1], index=index, src_rank=src_rank, seen=seen) if phase else None
+
+
 class Library:
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
 
-    def call(self, name: str, *args: object) -> None:
+    def attempt(self, name: str, *args: object) -> str | None:
+        """What failed, if anything did."""
         function = getattr(self._library, f"epsim_{name}")
         function.restype = c_char_p
-        if error := function(*args):
-            raise RuntimeError(f"epsim_{name}: {error.decode()}")
+        error = function(*args)
+        return error.decode() if error else None
 
-    def launch(self, name: str, args: ctypes.Structure, stream: int) -> None:
+    def call(self, name: str, *args: object) -> None:
+        if error := self.attempt(name, *args):
+            raise RuntimeError(f"epsim_{name}: {error}")
+
+    def launch(self, name: str, args: ctypes.Structure, stream: int = 0) -> None:
         self.call(name, ctypes.byref(args), c_size_t(ctypes.sizeof(args)), c_void_p(stream))

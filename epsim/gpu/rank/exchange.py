@@ -2,107 +2,86 @@
 
 import torch
 
-from epsim.gpu.rank import abi, reference
-from epsim.gpu.rank.group import Group
-from epsim.gpu.rank.low_latency import NUM_STAMPS, LowLatencyBuffer, Packed
+from epsim.gpu.rank import abi, modes
+from epsim.gpu.rank.group import Group, StoppedError
 from epsim.gpu.rank.reference import Inputs
-from epsim.gpu.trial import Report, Times, Trial
-
-# Ample for Python to queue one repeat. All are queued before the first runs, so no time includes Python.
-_QUEUEING_S = 0.001
+from epsim.gpu.rank.timing import time_calls
+from epsim.gpu.shape import NormalShape
+from epsim.gpu.trial import Abort, QpCheck, Report, Trial
 
 
 def run_trial(group: Group, trial: Trial) -> Report:
-    """Raises `StalledError` if a wait on the device reaches its deadline."""
-    size_bytes = trial.shape.buffer_bytes
-    with group.symmetric_buffer(size_bytes, deadline_s=trial.deadline_s, map_peers=trial.map_peers) as world:
-        return _Exchange(group, world, trial).report()
+    """Raises `StoppedError` if a wait on the device reaches its deadline, or the library's own check fails."""
+    with group.symmetric_buffer(
+        trial.buffer_bytes, deadline_s=trial.deadline_s, islands=trial.islands, nic=trial.nic
+    ) as world:
+        observed = list(group.observed)
+        if trial.qp_check and (world.has_remote_peers or not trial.qp_check.only_with_rdma):
+            observed.append(_check_qps(group, trial.qp_check, trial.shape.num_local_experts))
+        return _Exchange(group, world, trial).report(observed)
+
+
+def _check_qps(group: Group, check: QpCheck, num_local_experts: int) -> str:
+    if check.num_emulated_qps is None:
+        word = torch.full((1,), -1, dtype=torch.int64, device=group.device)
+        group.launch("read_ibgda_state", abi.IbgdaStateArgs(word.data_ptr()))
+        num_qps = int(word)
+        found = f"a kernel read NVSHMEM's num_rc_per_pe as {num_qps:#x}"
+    else:
+        num_qps = check.num_emulated_qps
+        found = f"no real NIC started IBGDA, so num_rc_per_pe is taken as the {num_qps} asked for"
+    if num_qps < num_local_experts:
+        raise StoppedError(abort=Abort(step="qp-check", message=f"{found}, for {num_local_experts} local experts"))
+    return found
 
 
 class _Exchange:
     def __init__(self, group: Group, world: abi.World, trial: Trial) -> None:
-        self.group, self.world, self.trial, self.shape = group, world, trial, trial.shape
-        self.buffer = LowLatencyBuffer(group, world, trial.shape)
-        self.packed = Packed.empty(trial.shape, group.device)
-        self.expert_x = torch.empty_like(self.packed.x, dtype=torch.bfloat16)
-        num_tokens = len(trial.topk_idx[group.rank])
-        self.combined = self.expert_x.new_empty((num_tokens, trial.shape.hidden))
+        self.group, self.trial, shape = group, trial, trial.shape
+        self.mode: modes.Mode = (
+            modes.Normal(group, world, shape)
+            if isinstance(shape, NormalShape)
+            else modes.LowLatency(group, world, shape)
+        )
         self.wrong: dict[str, str] = {}
 
-    def report(self) -> Report:
+    def report(self, observed: list[str]) -> Report:
+        group, mode, trial = self.group, self.mode, self.trial
         # Each check has new data and other counts than the call before, so that nothing stale can pass.
-        own = self.check(self.draw(round_idx=0, shift=0))
-        times = self.time(own)
-        # An odd number of calls moves dispatch and combine to each other's buffer set.
-        self.buffer.dispatch(own.x, own.topk_idx, out=self.packed)
-        self.check(self.draw(round_idx=1, shift=1))
-        self.check(self.draw(round_idx=2, shift=0))
-        return Report(rank=self.group.rank, num_sms=self.group.num_sms, wrong=self.wrong, times=times)
+        self.check(self.draw(round_idx=0, shift=0))
+        group.meet()
+        calls = {"dispatch": mode.dispatch, "combine": mode.combine}
+        times = time_calls(group, calls, num_warmups=trial.num_warmups, num_repeats=trial.num_repeats)
+        if trial.check_again:
+            mode.dispatch()  # An odd number of calls moves dispatch and combine to each other's buffers.
+            self.check(self.draw(round_idx=1, shift=1 + trial.shape.num_local_experts))
+            self.check(self.draw(round_idx=2, shift=0))
+        return Report(rank=group.rank, num_sms=mode.num_sms, wrong=self.wrong, times=times, observed=observed)
 
     def draw(self, *, round_idx: int, shift: int) -> list[Inputs]:
         """The inputs of all ranks, with each token sent `shift` experts further than the trial says."""
-        inputs = []
+        shape, inputs = self.trial.shape, []
         for rank, routes in enumerate(self.trial.topk_idx):
-            shifted = [[e if e < 0 else (e + shift) % self.shape.experts for e in route] for route in routes]
             seed = hash((self.trial.seed, round_idx, rank))  # Integers hash alike in every process.
-            inputs.append(Inputs.random(self.shape, shifted, seed=seed, device=self.group.device))
+            inputs.append(Inputs.random(shape, routes, seed=seed, device=self.group.device))
+            topk_idx = inputs[-1].topk_idx
+            topk_idx.copy_(torch.where(topk_idx < 0, topk_idx, (topk_idx + shift) % shape.experts))
         return inputs
 
-    def check(self, inputs: list[Inputs]) -> Inputs:
-        """Dispatches, applies the experts and combines, noting wrong outputs. Returns this rank's inputs."""
-        group, packed, own = self.group, self.packed, inputs[self.group.rank]
-        reference.poison(packed.x, packed.scales, packed.src_idx, packed.offsets, self.expert_x, self.combined)
-
+    def check(self, inputs: list[Inputs]) -> None:
+        """Dispatches, applies the experts and combines, noting wrong outputs."""
+        group, mode = self.group, self.mode
+        mode.load(inputs[group.rank])
         group.meet()  # So that a deadline measures the exchange, and not a peer's reference.
-        self.buffer.dispatch(own.x, own.topk_idx, out=packed)
+        mode.dispatch()
         group.synchronize()
-        if error := reference.dispatch_error(self.shape, group.rank, inputs, packed):
-            self.wrong.setdefault("dispatch", error)
-            packed.offsets.zero_()  # Combine would follow a wrong handle out of its slots.
-
-        for local, count in enumerate(packed.offsets[:: self.shape.ep].diff().tolist()):
-            expert = torch.tensor([group.rank * self.shape.num_local_experts + local], device=group.device)
-            self.expert_x[local, :count] = reference.apply_expert(
-                packed.x[local, :count], packed.scales[local, :count], expert
-            )
-
+        self.note("dispatch", mode.dispatch_error(inputs))
+        mode.apply_experts()
         group.meet()
-        self.buffer.combine(self.expert_x, own.topk_idx, own.topk_weights, packed, out=self.combined)
+        mode.combine()
         group.synchronize()
-        if error := reference.combine_error(self.shape, own, self.combined):
-            self.wrong.setdefault("combine", error)
-        return own
+        self.note("combine", mode.combine_error())
 
-    def time(self, own: Inputs) -> dict[str, Times]:
-        """By the GPU's own clock. CUDA events would add their own cost, which grows with the MPS clients."""
-        group, buffer = self.group, self.buffer
-        num_calls = self.trial.num_warmups + self.trial.num_repeats
-        # For each call: when the barrier released this rank, then the kernel's own stamps.
-        stamps = torch.zeros((2, num_calls, 1 + NUM_STAMPS), dtype=torch.int64, device=group.device)
-
-        group.meet()
-        group.barrier(self.world, hold_s=num_calls * _QUEUEING_S)
-        for dispatch, combine in zip(*stamps, strict=True):
-            group.barrier(self.world, released_ns=dispatch[0])
-            buffer.dispatch(own.x, own.topk_idx, out=self.packed, stamps=dispatch[1:])
-            group.barrier(self.world, released_ns=combine[0])
-            buffer.combine(
-                self.expert_x,
-                own.topk_idx,
-                own.topk_weights,
-                self.packed,
-                out=self.combined,
-                stamps=combine[1:],
-            )
-        group.synchronize()
-        dispatch, combine = stamps[:, self.trial.num_warmups :].cpu()
-        return {"dispatch": _times(dispatch), "combine": _times(combine)}
-
-
-def _times(stamps: torch.Tensor) -> Times:
-    released_us, start_us, sent_us, end_us = (stamps - stamps[0, 0]).double().T / 1e3
-    return Times(
-        call_us=(end_us - released_us).tolist(),
-        kernel_us=(end_us - start_us).tolist(),
-        send_us=(sent_us - start_us).tolist(),
-    )
+    def note(self, phase: str, error: str | None) -> None:
+        if error:
+            self.wrong.setdefault(phase, error)

@@ -2,92 +2,127 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch.distributed import Store
 
 from epsim.errors import UnavailableError
+from epsim.gpu.driver import Driver
 from epsim.gpu.rank import abi
-from epsim.gpu.trial import Plan, Stall
+from epsim.gpu.rank.heaps import IpcHeap, NvshmemHeap, Place
+from epsim.gpu.trial import Abort, Nic, Plan, Stall
 
 
-class StalledError(Exception):
-    """A wait on the device gave up. Every later kernel of this rank returns at once."""
+class StoppedError(Exception):
+    """The trial cannot go on. After a stall, every later kernel of this rank returns at once."""
 
-    def __init__(self, stall: Stall) -> None:
-        super().__init__(stall)
-        self.stall = stall
+    def __init__(self, *, stall: Stall | None = None, abort: Abort | None = None) -> None:
+        super().__init__(stall or abort)
+        self.stall, self.abort = stall, abort
 
 
 class Group:
     """Ranks meet on the host through `store`, which may be a file or, across hosts, TCP."""
 
-    def __init__(self, plan: Plan, store: Store, *, rank: int, num_ranks: int) -> None:
+    def __init__(self, plan: Plan, store: Store, *, rank: int) -> None:
         if not torch.cuda.is_available():
             raise UnavailableError(
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that suits the driver."
             )
         self.rank = rank
-        self.num_ranks = num_ranks
+        self.num_ranks = len(plan.gpus_of_ranks)
         self.device = torch.device("cuda", plan.gpus_of_ranks[rank])
         torch.cuda.set_device(self.device)
         # A site's own MPS daemon may give this process fewer SMs than the GPU has.
         self.num_sms: int = min(plan.max_sms, torch.cuda.get_device_properties(self.device).multi_processor_count)
+        self.observed: list[str] = []
+        self._startup = plan.startup
         self._store = store
         self._meetings = itertools.count()
         self._epochs = itertools.count(1)
         self._library = abi.Library(plan.library)
-        self._stall = torch.zeros(4, dtype=torch.int32, device=self.device)
+        self._stall = torch.zeros(abi.NUM_STALL_WORDS, dtype=torch.int32, device=self.device)
         self._cancelled = torch.zeros(1, dtype=torch.int32, pin_memory=True)
 
     def join(self) -> None:
-        if self.rank == 0:
-            unique_id = ctypes.create_string_buffer(abi.UNIQUE_ID_BYTES)
-            self._library.call("make_unique_id", unique_id)
-            self._store.set("unique_id", unique_id.raw)
-        self._library.call("join", self._store.get("unique_id"), self.rank, self.num_ranks, self.device.index)
+        """Takes the steps of the library's start, and raises `StoppedError` at the first that fails."""
+        startup = self._startup
+        if startup.asks_for_rdma:
+            self._require_rdma()
+        if startup.fabric_handle != "unused":
+            refusal = Driver().fabric_refusal(self.device.index)
+            if refusal and startup.fabric_handle == "required":
+                raise StoppedError(abort=Abort(step="fabric-handle", message=refusal))
+            self.observed.append(f"{refusal}, so it fell back" if refusal else "cuMemCreate gave a fabric handle")
+        place = Place(self._library, self._store, self.rank, self.num_ranks, self.device.index, self.meet)
+        self._heap = NvshmemHeap(place) if startup.nvshmem else IpcHeap(place)
 
     def leave(self) -> None:
         self.meet()
-        self._library.call("leave")
+        self._heap.close()
 
     @contextmanager
-    def symmetric_buffer(self, size_bytes: int, *, deadline_s: float, map_peers: bool) -> Iterator[abi.World]:
+    def symmetric_buffer(
+        self, size_bytes: int, *, deadline_s: float, islands: Sequence[int] | None = None, nic: Nic | None = None
+    ) -> Iterator[abi.World]:
         """Zeroed on every rank. An error leaves it allocated, because freeing waits for all ranks."""
         self.meet()  # NVSHMEM's own barriers have no deadline, so enter them together.
-        addresses = (ctypes.c_void_p * self.num_ranks)()
-        self._library.call("allocate", ctypes.c_size_t(size_bytes), addresses)
-        peers = [(addresses[r] or 0) if map_peers or r == self.rank else 0 for r in range(self.num_ranks)]
-        peer_buffers = torch.tensor(peers, dtype=torch.int64, device=self.device)
-        self.meet()
-        yield abi.World(
-            buffer=peers[self.rank],
-            peer_buffers=peer_buffers.data_ptr(),
+        addresses = self._heap.allocate(size_bytes)
+        islands = islands or [0] * self.num_ranks
+        peers = [address * (island == islands[self.rank]) for address, island in zip(addresses, islands, strict=True)]
+        if 0 in peers:
+            self._require_rdma()
+        if nic and 0 in addresses:
+            raise UnavailableError("The software NIC needs every rank's memory mapped, and this machine's is not.")
+
+        regions, peer_buffers = torch.tensor([addresses, peers], dtype=torch.int64, device=self.device)
+        num_blocks_left, port_free_ns = torch.zeros(2, dtype=torch.int64, device=self.device)
+        world = abi.World(
+            buffer=addresses[self.rank],
+            peer_buffers=regions.data_ptr(),
             watchdog=abi.Watchdog(self._stall.data_ptr(), self._cancelled.data_ptr(), round(deadline_s * 1e9)),
+            num_blocks_left=num_blocks_left.data_ptr(),
             rank=self.rank,
             num_ranks=self.num_ranks,
             num_sms=self.num_sms,
-            has_remote_peers=0 in peers,
+            has_remote_peers=0 in addresses,
         )
+        self._barrier_world = abi.World.from_buffer_copy(world)  # The common start is no part of the protocol.
+        world.peer_buffers, world.has_remote_peers = peer_buffers.data_ptr(), 0 in peers
+        if nic and world.has_remote_peers:
+            num_qps = nic.qps_per_peer * self.num_ranks
+            qps = torch.zeros(num_qps * abi.QUEUE_PAIR_BYTES, dtype=torch.uint8, device=self.device)
+            world.num_sms -= nic.num_sms
+            world.nic = abi.SoftwareNic(
+                *(tensor.data_ptr() for tensor in (qps, regions, port_free_ns)),
+                region_bytes=size_bytes,
+                num_regions=self.num_ranks,
+                num_qps=num_qps,
+                num_sms=nic.num_sms,
+                latency_ns=round(nic.latency_us * 1e3),
+                ns_per_byte=1 / nic.gbytes_s,
+            )
         self.meet()
-        self._library.call("free", ctypes.c_void_p(peers[self.rank]))
+        yield world
+        self.meet()
+        self._heap.free(addresses)
 
     def launch(self, name: str, args: ctypes.Structure) -> None:
         self._library.launch(name, args, torch.cuda.current_stream().cuda_stream)
 
-    def barrier(self, world: abi.World, *, hold_s: float = 0.0, released_ns: torch.Tensor | None = None) -> None:
-        """On the stream. It uses the first words of the buffer."""
-        stamp = None if released_ns is None else released_ns.data_ptr()
-        args = abi.BarrierArgs(world, world.buffer, next(self._epochs), round(hold_s * 1e9), stamp)
-        self.launch("barrier", args)
+    def barrier(self, *, hold_s: float = 0.0, released_ns: int | None = None) -> None:
+        """On the stream. It uses the first words of the buffer, and stores its end at the address `released_ns`."""
+        world = self._barrier_world
+        self.launch(
+            "barrier", abi.BarrierArgs(world, world.buffer, next(self._epochs), round(hold_s * 1e9), released_ns)
+        )
 
     def synchronize(self) -> None:
-        """Waits for this rank's kernels. Raises `StalledError` if one gave up."""
-        phase, expert, src_rank, seen = self._stall.tolist()
-        if phase:
-            raise StalledError(Stall(phase=abi.STALL_PHASES[phase], expert=expert, src_rank=src_rank, seen=seen))
+        """Waits for this rank's kernels. Raises `StoppedError` if one gave up."""
+        if stall := abi.read_stall(self._stall.tolist()):
+            raise StoppedError(stall=stall)
 
     def meet(self) -> None:
         """Waits on the host until every rank is here with an idle GPU."""
@@ -100,3 +135,7 @@ class Group:
         """Ends every wait on the device. For another thread to call."""
         self._cancelled[0] = 1
         torch.cuda.synchronize(self.device)
+
+    def _require_rdma(self) -> None:
+        if refusal := self._library.attempt("require_rdma"):
+            raise StoppedError(abort=Abort(step="no-rdma", message=refusal))

@@ -6,9 +6,7 @@ import torch
 
 from epsim.gpu.rank import abi
 from epsim.gpu.rank.group import Group
-from epsim.gpu.shape import Shape
-
-NUM_STAMPS = 3  # Start, sent and end, in nanoseconds.
+from epsim.gpu.shape import LowLatencyShape
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Packed:
     """The number of messages before each (local expert, source rank) pair, and then their total."""
 
     @classmethod
-    def empty(cls, shape: Shape, device: torch.device) -> "Packed":
+    def empty(cls, shape: LowLatencyShape, device: torch.device) -> "Packed":
         rows = (shape.num_local_experts, shape.ep * shape.max_tokens)
         dtype = torch.float8_e4m3fn if shape.use_fp8 else torch.bfloat16
         return cls(
@@ -37,17 +35,15 @@ class Packed:
 class LowLatencyBuffer:
     """All ranks make the same calls in the same order. Tensors are contiguous, and `topk_idx` is int32."""
 
-    def __init__(self, group: Group, world: abi.World, shape: Shape) -> None:
+    def __init__(self, group: Group, world: abi.World, shape: LowLatencyShape) -> None:
         self._group = group
         self._world = world
         self._shape = shape
-        self._sets = [shape.buffer_set(0), shape.buffer_set(1)]
+        self._sets = shape.buffer_sets
         self._num_sent = torch.zeros(shape.experts, dtype=torch.int32, device=group.device)
         self._num_blocks_sent = torch.zeros(1, dtype=torch.int32, device=group.device)
 
-    def dispatch(
-        self, x: torch.Tensor, topk_idx: torch.Tensor, *, out: Packed, stamps: torch.Tensor | None = None
-    ) -> None:
+    def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, *, out: Packed, stamps: int | None = None) -> None:
         args = abi.DispatchArgs(
             call=self._next_call(topk_idx, self._shape.dispatch_slot_bytes, stamps),
             x=x.data_ptr(),
@@ -67,7 +63,7 @@ class LowLatencyBuffer:
         handle: Packed,
         *,
         out: torch.Tensor,
-        stamps: torch.Tensor | None = None,
+        stamps: int | None = None,
     ) -> None:
         """`x` holds the experts' BF16 results, in the rows where `handle` has their tokens."""
         args = abi.CombineArgs(
@@ -80,7 +76,7 @@ class LowLatencyBuffer:
         )
         self._group.launch("low_latency_combine", args)
 
-    def _next_call(self, topk_idx: torch.Tensor, slot_bytes: int, stamps: torch.Tensor | None) -> abi.LowLatencyCall:
+    def _next_call(self, topk_idx: torch.Tensor, slot_bytes: int, stamps: int | None) -> abi.LowLatencyCall:
         current, other = self._sets
         self._sets.reverse()
         base = self._world.buffer
@@ -91,7 +87,7 @@ class LowLatencyBuffer:
             send_slots=base + current.send_slots,
             recv_slots=base + current.recv_slots,
             num_blocks_sent=self._num_blocks_sent.data_ptr(),
-            stamps=None if stamps is None else stamps.data_ptr(),
+            stamps=stamps,
             topk_idx=topk_idx.data_ptr(),
             num_tokens=len(topk_idx),
             max_tokens=self._shape.max_tokens,

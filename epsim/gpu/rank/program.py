@@ -8,16 +8,18 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import torch
-from torch.distributed import FileStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
 from epsim.errors import UnavailableError
 from epsim.gpu.rank.exchange import run_trial
-from epsim.gpu.rank.group import Group, StalledError
-from epsim.gpu.trial import Plan, Report, plan_path, refusal_path, report_path
+from epsim.gpu.rank.group import Group, StoppedError
+from epsim.gpu.rank.survey import run_survey
+from epsim.gpu.trial import Plan, Report, Survey, plan_path, refusal_path, report_path
 
 _MEETING_TIMEOUT = timedelta(minutes=5)
 _CANCEL_TIMEOUT_S = 5
@@ -26,15 +28,15 @@ _STOPPING = threading.Event()
 
 
 def main(folder: Path) -> NoReturn:
-    rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
     plan = Plan.model_validate_json(plan_path(folder).read_text())
-    store = FileStore(str(folder / "store"), num_ranks)
-    store.set_timeout(_MEETING_TIMEOUT)
     status = 1
     try:
-        group = Group(plan, store, rank=rank, num_ranks=num_ranks)
+        store = _store(plan, folder)
+        store.set_timeout(_MEETING_TIMEOUT)
+        group = Group(plan, store, rank=rank)
         threading.Thread(target=_stop_with_launcher, args=(group.cancel,), daemon=True).start()
-        status = _carry_out(plan, group, folder)
+        status = _carry_out(plan, group, partial(_publish, plan, store, folder))
     except UnavailableError as error:
         refusal_path(folder, rank).write_text(str(error))
     except torch.OutOfMemoryError as error:
@@ -45,26 +47,50 @@ def main(folder: Path) -> NoReturn:
     os._exit(status)
 
 
-def _carry_out(plan: Plan, group: Group, folder: Path) -> int:
-    group.join()
-    for trial_idx, trial in enumerate(plan.trials):
-        path = report_path(folder, trial_idx, group.rank)
-        try:
-            _write(path, run_trial(group, trial))
-        except StalledError as error:
-            if not _STOPPING.is_set():  # A cancelled wait is no finding.
-                _write(path, Report(rank=group.rank, num_sms=group.num_sms, stall=error.stall))
-            time.sleep(_LINGER_S)  # The first exit stops all ranks, so let the others' deadlines pass too.
-            return 1
-        torch.cuda.empty_cache()
+def _store(plan: Plan, folder: Path) -> Store:
+    if not (cohort := plan.cohort):
+        return FileStore(str(folder / "store"), len(plan.gpus_of_ranks))
+    # A store that rank 0 serves ends with the run, so each run has a port of its own.
+    port = cohort.port if cohort.has_store else cohort.port + plan.run_idx
+    serves = cohort.rank == 0 and not cohort.has_store
+    store = TCPStore(cohort.address, port, is_master=serves, timeout=_MEETING_TIMEOUT, wait_for_workers=False)
+    return PrefixStore(f"epsim/{plan.run_idx}", store)
+
+
+def _carry_out(plan: Plan, group: Group, publish: Callable[[int, Report], None]) -> int:
+    trial_idx = 0
+    try:
+        group.join()
+        for trial_idx, trial in enumerate(plan.trials):
+            publish(trial_idx, run_survey(group, trial) if isinstance(trial, Survey) else run_trial(group, trial))
+            torch.cuda.empty_cache()
+    except StoppedError as error:
+        if not _STOPPING.is_set():  # A cancelled wait is no finding.
+            publish(trial_idx, Report(rank=group.rank, stall=error.stall, abort=error.abort))
+        time.sleep(_LINGER_S)  # The first exit stops all ranks, so let the others' deadlines pass too.
+        return 1
     group.leave()
     return 0
 
 
-def _write(path: Path, report: Report) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(report.model_dump_json())
-    partial.replace(path)
+def _publish(plan: Plan, store: Store, folder: Path, trial_idx: int, report: Report) -> None:
+    """In a cohort each rank has a launcher and a folder of its own, and all get every report."""
+    _write(report_path(folder, trial_idx, report.rank), report.model_dump_json().encode())
+    if not plan.cohort:
+        return
+    keys = [f"report{trial_idx}/{rank}" for rank in range(plan.cohort.num_ranks)]
+    store.set(keys[report.rank], report.model_dump_json())
+    if report.stall or report.abort:
+        time.sleep(_LINGER_S)  # The others may never report, so take only what comes.
+    for rank, key in enumerate(keys):
+        if not (report.stall or report.abort) or store.check([key]):
+            _write(report_path(folder, trial_idx, rank), store.get(key))
+
+
+def _write(path: Path, content: bytes) -> None:
+    unfinished = path.with_suffix(".partial")
+    unfinished.write_bytes(content)
+    unfinished.replace(path)
 
 
 def _stop_with_launcher(cancel: Callable[[], None]) -> None:

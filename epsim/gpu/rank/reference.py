@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from epsim.gpu.rank.low_latency import Packed
+from epsim.gpu.rank.normal import Received, Rows
 from epsim.gpu.shape import CHANNELS_PER_SCALE, Shape
 
 _FP8_MAX = 448.0
@@ -22,12 +23,26 @@ class Inputs:
 
     @classmethod
     def random(cls, shape: Shape, routes: list[list[int]], *, seed: int, device: torch.device) -> "Inputs":
-        """Drawn on the CPU, so that any rank can draw the same again."""
-        generator = torch.Generator().manual_seed(seed)
-        x = torch.randn((len(routes), shape.hidden), generator=generator)
-        weights = torch.rand((len(routes), shape.topk), generator=generator)
+        """Any rank can draw the same again, since all have the same kind of GPU."""
+        generator = torch.Generator(device).manual_seed(seed)
+        x = torch.randn((len(routes), shape.hidden), generator=generator, device=device)
+        weights = torch.rand((len(routes), shape.topk), generator=generator, device=device)
         topk_idx = torch.tensor(routes, dtype=torch.int32).reshape(len(routes), shape.topk)
-        return cls(x.to(device, torch.bfloat16), topk_idx.to(device), weights.to(device))
+        return cls(x.bfloat16(), topk_idx.to(device), weights)
+
+    def rows(self, shape: Shape) -> Rows:
+        """As normal mode takes them: its caller casts."""
+        return Rows(*encode(self.x, use_fp8=shape.use_fp8), self.topk_idx, self.topk_weights)
+
+    def selects(self, shape: Shape) -> torch.Tensor:
+        """Tokens x ranks: whether the rank holds any of the token's experts."""
+        ranks = torch.arange(shape.ep, device=self.x.device)
+        return (self.topk_idx.unsqueeze(2) // shape.num_local_experts == ranks).any(dim=1)
+
+    def by_rank(self, shape: Shape) -> "Inputs":
+        """The same tokens with each selected rank as one expert, of weight 1."""
+        selects = self.selects(shape)
+        return Inputs(self.x, torch.where(selects, torch.arange(shape.ep, device=self.x.device), -1), selects.float())
 
 
 def encode(x: torch.Tensor, *, use_fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -87,6 +102,26 @@ def dispatch_error(shape: Shape, rank: int, inputs: list[Inputs], packed: Packed
                 expected[: len(senders)] = sent.view(torch.uint8)[senders]
             if rows := (got != expected).any(dim=1).nonzero().flatten().tolist():
                 return f"expert {expert}, which has {len(senders)} tokens, has wrong {name} in row {rows[0]}"
+    return None
+
+
+def normal_dispatch_error(shape: Shape, rank: int, inputs: list[Inputs], received: Received) -> str | None:
+    """The first difference from what `rank` must receive, bit for bit. `received` was poisoned beforehand."""
+    first_row = 0
+    for src_rank, (source, count) in enumerate(zip(inputs, received.offsets[:, -1].tolist(), strict=True)):
+        tokens = source.selects(shape)[:, rank].nonzero().flatten()
+        if count != len(tokens):
+            return f"it counted {count} tokens from rank {src_rank}, not {len(tokens)}"
+        for name, output, sent in zip(Rows._fields, received.rows, source.rows(shape), strict=True):
+            if not (count and output.numel()):
+                continue
+            got = output.view(torch.uint8)[first_row : first_row + count]
+            if wrong := tokens[(got != sent.view(torch.uint8)[tokens]).any(dim=1)].tolist():
+                return f"token {wrong[0]} of rank {src_rank} has wrong {name}, the first of {len(wrong)}"
+        first_row += count
+    for name, output in zip(Rows._fields, received.rows, strict=True):
+        if output.numel() and (output.view(torch.uint8)[first_row:] != _POISON).any():
+            return f"{name} was written beyond its {first_row} rows"
     return None
 
 

@@ -1,13 +1,12 @@
 // The NVSHMEM transport: start-up, the symmetric buffer, and puts and signals to peers that are not mapped.
-// No other file includes NVSHMEM, and this one uses only its public interface.
+// It uses only NVSHMEM's public interface.
 
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
 #include <cstring>
 
-#include "abi.cuh"
-#include "world.cuh"
+#include "../world.cuh"
 
 namespace epsim {
 
@@ -20,6 +19,8 @@ __device__ void remote::fence() { nvshmem_fence(); }
 __device__ void remote::signal(Signal* dst, Signal value, int dst_rank) {
     nvshmemx_signal_op(reinterpret_cast<uint64_t*>(dst), value, NVSHMEM_SIGNAL_SET, dst_rank);
 }
+
+EPSIM_API epsim_require_rdma() { return nullptr; }
 
 constexpr size_t kUniqueIdBytes = 128;
 constexpr size_t kBufferAlignment = 128;
@@ -34,7 +35,13 @@ EPSIM_API epsim_make_unique_id(char* id_bytes) {
 }
 
 EPSIM_API epsim_join(const char* id_bytes, int rank, int num_ranks, int device) {
-    if (const char* error = message(cudaSetDevice(device))) return error;
+    // torch brings a host library of the same name, which must not have been loaded in place of ours.
+    int major, minor, patch;
+    nvshmemx_vendor_get_version_info(&major, &minor, &patch);
+    if (major != NVSHMEM_VENDOR_MAJOR_VERSION || minor != NVSHMEM_VENDOR_MINOR_VERSION ||
+        patch != NVSHMEM_VENDOR_PATCH_VERSION)
+        return "the NVSHMEM that is loaded is not the one that the kernels were built against";
+    EPSIM_TRY(cudaSetDevice(device));
     nvshmemx_uniqueid_t id;
     std::memcpy(&id, id_bytes, kUniqueIdBytes);
     nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
@@ -50,7 +57,7 @@ EPSIM_API epsim_allocate(size_t size_bytes, void** peer_buffers) {
     if (!buffer) return "NVSHMEM could not allocate the symmetric buffer";
     for (int rank = 0; rank < nvshmem_n_pes(); ++rank)
         peer_buffers[rank] = rank == nvshmem_my_pe() ? buffer : nvshmem_ptr(buffer, rank);
-    if (const char* error = message(cudaMemset(buffer, 0, size_bytes))) return error;
+    EPSIM_TRY(cudaMemset(buffer, 0, size_bytes));
     return message(cudaDeviceSynchronize());
 }
 

@@ -1,0 +1,138 @@
+"""Holds both modes' kernels to a device copy and to plain torch, with DeepSeek-V3's shape and all ranks on one GPU.
+
+python benchmarks/gpu_targets.py --ep 8
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+
+import numpy as np
+
+from epsim import Scenario
+from epsim.errors import UnavailableError
+from epsim.gpu import detect, staging
+from epsim.gpu.backend import measure
+from epsim.gpu.launch import exclusive_turn
+from epsim.gpu.model import Traffic
+from epsim.gpu.shape import NormalShape
+from epsim.runner.stand_in import stand_in
+
+TOKENS = {"normal": 4096, "low_latency": 128}
+SHARE_OF_COPY = {"normal": 0.75, "low_latency": 0.60}
+SPEEDUP = 2.0
+FORMULA = """\
+bytes = tokens x token + 3 x messages x message. A token is read (or its sum written) once, and each message is
+written to its slot, read from it, and written to (or read from) the output. There is a message for each
+token and expert in low-latency mode, and for each token and rank in normal mode.
+of copy = bytes of all ranks / time of the whole call / copy rate, which also counts reads and writes.
+torch does all ranks' work in one process: gather, an all-to-all of plain copies, and regroup or sum."""
+
+
+def median_us(call, repeats=10):
+    import torch
+
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 3)]
+    for mark in marks:
+        call()
+        mark.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks[2:]))
+
+
+def copy_bytes_per_us():
+    import torch
+
+    source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_us(lambda: target.copy_(source))
+
+
+def torch_us(trial):
+    """As a plain torch MoE layer would, but with every index known beforehand and no launch for each rank."""
+    import torch
+
+    from epsim.gpu.rank.reference import encode
+
+    shape, is_normal = trial.shape, isinstance(trial.shape, NormalShape)
+    topk_idx = torch.tensor(trial.topk_idx, device="cuda").flatten(0, 1)
+    x = torch.randn((len(topk_idx), shape.hidden), device="cuda").bfloat16()
+    weights = torch.rand(topk_idx.shape, device="cuda")
+    ranks = topk_idx // shape.num_local_experts
+    if is_normal:
+        _, tokens = (ranks.unsqueeze(0) == torch.arange(shape.ep, device="cuda")[:, None, None]).any(2).nonzero().T
+        columns = [*encode(x, use_fp8=shape.use_fp8), topk_idx.int(), weights]
+    else:
+        by_rank = ranks.flatten().argsort(stable=True)
+        tokens, by_expert = by_rank // shape.topk, topk_idx.flatten()[by_rank].argsort(stable=True)
+        unsorted, gains = by_expert.argsort(), weights.flatten()[by_rank, None]
+    results = torch.randn((len(tokens), shape.hidden), device="cuda").bfloat16()
+
+    def dispatch():
+        for column in columns if is_normal else encode(x, use_fp8=shape.use_fp8):
+            if column.numel():
+                arrived = column.view(torch.int32).index_select(0, tokens).clone()
+                arrived = arrived if is_normal else arrived.index_select(0, by_expert)
+
+    def combine():
+        arrived = (results if is_normal else results.index_select(0, unsorted)).clone()
+        terms = arrived.float() if is_normal else arrived * gains
+        torch.zeros_like(x, dtype=torch.float32).index_add_(0, tokens, terms).bfloat16()
+
+    return {"dispatch": median_us(dispatch), "combine": median_us(combine)}
+
+
+def trials_for(ep, machine):
+    for mode, dtype in itertools.product(TOKENS, ("fp8", "bf16")):
+        workload = {"model": "deepseek-v3", "mode": mode, "ep": ep, "tokens": TOKENS[mode], "dispatch_dtype": dtype}
+        trial = staging.trial_of(stand_in(Scenario.parse({"workload": workload}), machine), machine)
+        yield trial.model_copy(update={"qp_check": None})
+
+
+def report(trials, results):
+    """Prints a row for each phase, and one for both. True if every target is met."""
+    with exclusive_turn():
+        copy_rate, baselines = copy_bytes_per_us(), [torch_us(trial) for trial in trials]
+    print(f"copy rate {copy_rate / 1e3:.0f} GB/s\n{FORMULA}\n")
+    print("mode        dtype phase     time_us     p10     p90 of copy torch_us speedup")
+    met = True
+    for trial, result, baseline in zip(trials, results, baselines, strict=True):
+        mode = "normal" if isinstance(trial.shape, NormalShape) else "low_latency"
+        label = f"{mode:11} {'fp8' if trial.shape.use_fp8 else 'bf16':5}"
+        if result.outcome != "ok":
+            print(label, f"{result.outcome}: {result.findings[0].message}")
+            met = False
+            continue
+        rows = {
+            name: np.array([phase.time_us, *phase.range_us, Traffic.of(trial).moved_bytes[name], baseline[name]])
+            for name, phase in result.phases.items()
+        }
+        for name, (time_us, p10, p90, size_bytes, plain_us) in (rows | {"both": sum(rows.values())}).items():
+            share, speedup = size_bytes / time_us / copy_rate, plain_us / time_us
+            missed = share < SHARE_OF_COPY[mode] or speedup < SPEEDUP
+            met &= not missed
+            print(
+                f"{label} {name:8} {time_us:8.1f} {p10:7.1f} {p90:7.1f} {share:7.0%} {plain_us:8.0f} {speedup:6.1f}x"
+                + "  below target" * bool(missed)
+            )
+    return met
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ep", type=int, default=8)
+    ep = parser.parse_args().ep
+    try:
+        machine = detect().first_gpu()
+        trials = list(trials_for(ep, machine))
+        results = measure(trials, machine)
+    except UnavailableError as error:
+        print(error, file=sys.stderr)
+        return 3
+    print(f"{ep} ranks on one {machine.gpu_name}", end=", ")
+    return 0 if report(trials, results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
