@@ -21,8 +21,9 @@ struct SoftwareNic {
     int is_proxied;  // Posters publish a plain index, which on real hardware a CPU thread turns into a ring.
     int latency_ns;
     float ns_per_byte;
+    int mutes_writes, mutes_atomics;  // A fault: those requests are posted without a ring.
 
-    // For one thread. Waits for a free entry, and always rings.
+    // For one thread. Waits for a free entry, and rings.
     __device__ void post(int qp_idx, const mlx5::Request& request, const Watchdog& watchdog) const {
         mlx5::QueuePair& qp = qps[qp_idx];
         const Signal index = atomicAdd(reinterpret_cast<unsigned long long*>(&qp.reserved), 1);
@@ -31,7 +32,8 @@ struct SoftwareNic {
         qp.entries[index % mlx5::kDepth].write(request, index, qp_idx);
         // A ring announces every earlier entry too, so posters ring in the order of their entries.
         if (!watchdog.wait_for_count(&qp.ready, index, what)) return;
-        store_release(&qp.doorbell, qp.doorbell_for(index + 1));
+        if (!(request.opcode == mlx5::Opcode::kFetchAdd ? mutes_atomics : mutes_writes))
+            store_release(&qp.doorbell, qp.doorbell_for(index + 1));
         store_release(&qp.ready, index + 1);
     }
 

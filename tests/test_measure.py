@@ -8,7 +8,8 @@ import pytest
 import epsim
 from epsim.gpu import Machine, engram, journal, staging
 from epsim.gpu.rank.engram import FetchPlan, FetchReport
-from epsim.gpu.trial import Stall, Startup, plan_path, report_path
+from epsim.gpu.trial import Lapse, Stall, Startup, plan_path, report_path
+from epsim.gpu.verdict import stalled
 from epsim.result import Finding, Phase
 from epsim.runner.stand_in import stand_in
 from epsim.scenario import find_scenario
@@ -65,6 +66,9 @@ def test_the_prediction_is_of_the_real_machine_with_the_same_routes(measuring, t
         ({"topology": "nvl72", "ep": 8}, "it has an IMEX channel"),
         ({"library": "nccl", "mode": "normal"}, "not for nccl"),
         ({"hidden": 1024}, "unsupported-hidden"),
+        ({"fault": [{"kind": "take_sms", "rank": 0, "num_sms": 1}]}, "only the simulator acts on take_sms"),
+        ({"fault": [{"kind": "kill_rank", "rank": 0, "step": "wait"}]}, "at the step 'wait'"),
+        ({"fault": [{"kind": "skip_call", "rank": 0}]}, "no handle for combine"),
     ],
 )
 def test_what_the_machine_cannot_represent_is_refused(keys, reason):
@@ -121,6 +125,30 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, measured, f
     result = measuring(shipped(case), measured)
     assert (result.findings[0].id, result.agrees) == (finding, agrees)
     assert measured.findings[0].message in result.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("case", "rank", "dispatch", "combine", "is_timed"),
+    [
+        ("dead_rank_spins_peers:deadline", 5, Lapse(is_absent=True), Lapse(is_absent=True), False),
+        ("dropped_in_low_latency:on_the_last_signals", 3, Lapse(), Lapse(mutes_signals=True), False),
+        ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, Lapse(delay_s=0.002), Lapse(), True),
+        # 110 s against a limit of 100 s is 2.2 s against 2 s.
+        ("jit_skew_trips_watchdog:110_s_late", 5, Lapse(delay_s=2.2), Lapse(), False),
+    ],
+)
+def test_a_fault_becomes_a_lapse_of_its_rank(case, rank, dispatch, combine, is_timed):
+    trial = staging.trial_of(stand_in(shipped(case), ONE_H100), ONE_H100)
+    assert trial.lapses == {rank: {"dispatch": dispatch, "combine": combine}}
+    assert (trial.deadline_s, trial.num_repeats > 0) == (2, is_timed)
+
+
+@pytest.mark.parametrize(("awaited", "outcome", "agrees"), [(5, "hang", True), (4, "timeout", False)])
+def test_a_wait_agrees_only_if_it_was_for_the_faulty_rank(measuring, awaited, outcome, agrees):
+    findings = stalled({0: Stall(phase="dispatch", index=0, src_rank=awaited, seen=0)}, deadline_s=2)
+    measured = epsim.Result(outcome="timeout", evidence="measured", findings=findings)
+    result = measuring(shipped("dead_rank_spins_peers:no_deadline"), measured)
+    assert (result.outcome, result.agrees) == (outcome, agrees)
 
 
 @pytest.mark.parametrize(("tolerance", "agrees"), [(None, True), (0.25, True), (0.15, False)])

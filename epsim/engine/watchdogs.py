@@ -28,13 +28,17 @@ def deadline_passed(ranks: Sequence[Rank]) -> Finding:
 
 
 def late_rank(ranks: Sequence[Rank], turn: Turn) -> Finding | None:
-    """Timed from its own first kernel, as a profiler would, the late rank looks the fastest."""
     spans = {
         rank.rank: (timing.first_kernel_us, timing.end_us - timing.first_kernel_us)
         for rank in ranks
         for timing in rank.timings[turn.position : turn.position + 1]
         if timing.first_kernel_us and timing.end_us
     }
+    return late_among(spans, turn.name)
+
+
+def late_among(spans: dict[int, tuple[float, float]], call: str) -> Finding | None:
+    """From each rank's start and its time from there. So timed, as by a profiler, the late rank looks the fastest."""
     if len(spans) < 2:
         return None
     last = max(spans, key=spans.__getitem__)
@@ -45,7 +49,7 @@ def late_rank(ranks: Sequence[Rank], turn: Turn) -> Finding | None:
     return Finding(
         id="late-rank",
         severity="warning",
-        message=f"rank {last} starts {turn.name} {late_us:,.0f} us after the others. It then takes {own_us:,.0f} us,"
+        message=f"rank {last} starts {call} {late_us:,.0f} us after the others. It then takes {own_us:,.0f} us,"
         f" and they take {usual_us:,.0f} us, so in a profile the late rank looks the fastest",
         fix="Look at what that rank's host or GPU does before the call, and not at the network.",
     )

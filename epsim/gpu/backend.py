@@ -21,7 +21,7 @@ from epsim.result import Finding, Result
 # -P keeps the working directory, which may be anyone's, out of the ranks' import path.
 RANK_COMMAND = (sys.executable, "-P", "-m", "epsim.gpu.rank")
 
-_MAX_RANKS_PER_GPU = 16
+_MAX_RANKS_PER_GPU = 8
 _GIB = 2**30
 _RANK_OVERHEAD_BYTES = 3 * _GIB // 2  # A CUDA context, the heap's rounding to 512 MiB, and the reference.
 _START_TIMEOUT_S = 180.0

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from epsim.arrays import Ints
-from epsim.engine import stuck
 from epsim.errors import UnavailableError
 from epsim.gpu import wheels
 from epsim.gpu.cache import build_engram
@@ -17,7 +16,7 @@ from epsim.gpu.machine import Machine
 from epsim.gpu.rank.engram import FetchPlan, FetchReport, window_bytes
 from epsim.gpu.staging import THREADS_PER_SM, paced_nic
 from epsim.gpu.trial import Times, plan_path, report_path
-from epsim.gpu.verdict import failed, nic_note, stalled, timed_phase
+from epsim.gpu.verdict import failed, nic_note, stalled, stranded, timed_phase
 from epsim.job import AnyJob
 from epsim.libraries import gin
 from epsim.libraries.deepep_v2 import engram
@@ -107,8 +106,6 @@ def _judge(report: FetchReport, posted: Ints, rung: Ints, completed: Ints) -> tu
 
     # As in the simulator's account, a rank's queues to itself come after its others.
     queues = sorted(np.argwhere(posted > rung).tolist(), key=lambda queue: (queue[0], queue[0] == queue[1]))
-    lines = [stuck.stranded_line(queue, int(posted[*queue]), int(rung[*queue]), "get") for queue in queues]
-    message = "\n".join(
-        [*stuck.first_lines(lines), stuck.victims_line("fetch", sorted({queue[0] for queue in queues}))]
-    )
-    return "hang", [Finding(id="doorbell-not-rung", message=message, fix=engram.FIXES["doorbell-not-rung"])]
+    counts = [(queue, int(posted[*queue]), int(rung[*queue])) for queue in queues]
+    finding = stranded(counts, "get", "fetch", sorted({queue[0] for queue in queues}))
+    return "hang", [finding.model_copy(update={"fix": engram.FIXES[finding.id]})]

@@ -18,7 +18,7 @@ from epsim.workload.copies import copies_of, firsts
 
 
 def covers(trial: Trial, machine: Machine) -> bool:
-    return machine.num_gpus == 1 and not machine.cohort and len(set(trial.islands or [0])) == 1
+    return machine.num_gpus == 1 and not (machine.cohort or trial.lapses) and len(set(trial.islands or [0])) == 1
 
 
 @dataclass(frozen=True)

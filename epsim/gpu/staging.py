@@ -7,6 +7,7 @@ import numpy as np
 from epsim.arrays import Ints
 from epsim.constants import EFFICIENCY
 from epsim.errors import UnavailableError
+from epsim.gpu import lapses
 from epsim.gpu.machine import Machine
 from epsim.gpu.shape import MAX_CHUNK_TOKENS, LowLatencyShape, NormalShape
 from epsim.gpu.trial import Nic, QpCheck, Startup, Trial
@@ -96,7 +97,7 @@ def trial_of(job: AnyJob, machine: Machine) -> Trial:
             only_with_rdma=job.features.skip_qp_check_without_rdma,
             num_emulated_qps=job.options.num_qps_per_rank if emulated else None,
         )
-    return Trial(
+    trial = Trial(
         shape=_shape(job, num_sms),
         topk_idx=job.routing.topk_idx.tolist(),
         seed=workload.seed,
@@ -104,6 +105,7 @@ def trial_of(job: AnyJob, machine: Machine) -> Trial:
         nic=nic,
         qp_check=qp_check,
     )
+    return lapses.injected(trial, job.stated.fault)
 
 
 def _shape(job: AnyJob, max_sms: int) -> LowLatencyShape | NormalShape:

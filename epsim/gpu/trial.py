@@ -44,6 +44,15 @@ class QpCheck(Record):
     """Where the scenario's NICs are not real. Otherwise the count is what NVSHMEM left on the GPU."""
 
 
+class Lapse(Record):
+    """What a fault makes one rank do in one call."""
+
+    delay_s: float = 0.0
+    is_absent: bool = False
+    mutes_puts: bool = False
+    mutes_signals: bool = False
+
+
 class Trial(Record):
     """One exchange to check and time."""
 
@@ -62,6 +71,8 @@ class Trial(Record):
     nic: Nic | None = None
     """Carries those puts and signals, in place of NVSHMEM."""
     qp_check: QpCheck | None = None
+    lapses: dict[int, dict[str, Lapse]] = {}
+    """By rank and call."""
 
     @property
     def ep(self) -> int:
@@ -139,6 +150,8 @@ class Times(Record):
     kernel_us: list[float]
     send_us: list[float]
     """From the kernel's start until it has sent everything."""
+    late_us: list[float] = []
+    """From the common start until the rank came to the call."""
 
 
 class Report(Record):
@@ -147,6 +160,8 @@ class Report(Record):
     rank: int
     num_sms: int = 0
     stall: Stall | None = None
+    stranded: list[tuple[int, int, int, int]] = []
+    """Each QP with requests that were never rung: its peer, its number, and how many were posted and rung."""
     abort: Abort | None = None
     wrong: dict[str, str] = {}
     """By phase, the first difference from the reference."""

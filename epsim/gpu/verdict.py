@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from epsim.engine import stuck
+from epsim.engine.watchdogs import late_among
 from epsim.gpu.launch import Failure
 from epsim.gpu.machine import Machine
 from epsim.gpu.trial import Nic, Report, Stall, Startup, Survey, Times, Trial, Wait
@@ -12,11 +14,12 @@ from epsim.result import Finding, Outcome, Phase, Result
 
 _PHASES = ("dispatch", "combine")
 _WAITS: dict[Wait, str] = {
+    "nic": "The software NIC cannot execute an entry of QP {index}, with opcode {seen:#x}.",
     "barrier": "in barrier for rank {src_rank} to arrive",
     "dispatch": "in dispatch for rank {src_rank}'s count of tokens for expert {index}",
-    "combine": "in combine for the flag of expert {index} on rank {src_rank}",
     "layout": "in dispatch for rank {src_rank}'s counts",
     "normal dispatch": "in dispatch for the tail of rank {src_rank}'s ring on channel {index}",
+    "combine": "in combine for the flag of expert {index} on rank {src_rank}",
     "normal combine": "in combine for the tail of rank {src_rank}'s ring on channel {index}",
     "credit": "for credit from rank {src_rank} on channel {index}",
     "send queue": "for room in QP {index}, to rank {src_rank}",
@@ -31,9 +34,11 @@ def verdict(
     outcome, findings = _judge(trial, reports, failure)
     phases = {name: Phase() for name in _PHASES}
     notes = [_sharing(machine, trial.ep), *(reports[0].observed if reports else ())]
-    if outcome == "ok":
+    if outcome == "ok" and trial.num_repeats:
         phases = {name: timed_phase([report.times[name] for report in reports]) for name in reports[0].times}
-        notes += _how_timed(trial, startup, reports) if isinstance(trial, Trial) else []
+        if isinstance(trial, Trial):
+            notes += _how_timed(trial, startup, reports)
+            findings += _late_ranks(reports)
     return Result(
         outcome=outcome,
         phases=phases,
@@ -47,12 +52,18 @@ def verdict(
 def stalled(stalls: dict[int, Stall], *, deadline_s: float) -> list[Finding]:
     def describe(rank: int, stall: Stall) -> str:
         if stall.phase == "nic":
-            return f"The software NIC cannot execute an entry of QP {stall.index}, with opcode {stall.seen:#x}."
+            return _WAITS["nic"].format(**dict(stall))
         return f"Rank {rank} waited {deadline_s:g} s {_WAITS[stall.phase].format(**dict(stall))}, and saw {stall.seen}."
 
-    # A wait on a rank that was itself waiting is a victim, so it comes last.
-    ranks = sorted(stalls, key=lambda rank: stalls[rank].src_rank in stalls)
+    # A wait on a rank that was itself waiting is a victim, as is a wait at a later step.
+    ranks = sorted(stalls, key=lambda rank: (stalls[rank].src_rank in stalls, list(_WAITS).index(stalls[rank].phase)))
     return [Finding(id="gpu-wait-timeout", message=describe(rank, stalls[rank])) for rank in ranks]
+
+
+def stranded(queues: Sequence[tuple[Sequence[int], int, int]], noun: str, call: str, victims: Sequence[int]) -> Finding:
+    """In the simulator's words. A queue is its rank, peer and number, then how many were posted and rung."""
+    lines = stuck.first_lines([stuck.stranded_line(*queue, noun) for queue in queues])
+    return Finding(id="doorbell-not-rung", message="\n".join([*lines, stuck.victims_line(call, victims)]))
 
 
 def failed(failure: Failure) -> tuple[Outcome, list[Finding]]:
@@ -90,7 +101,13 @@ def _judge(trial: Trial | Survey, reports: Sequence[Report], failure: Failure | 
         if abort := report.abort:
             return "abort", [Finding(id=f"gpu-{abort.step}", message=f"On rank {report.rank}, {abort.message}.")]
     if stalls := {report.rank: report.stall for report in reports if report.stall}:
-        return "timeout", stalled(stalls, deadline_s=trial.deadline_s)
+        findings = stalled(stalls, deadline_s=trial.deadline_s)
+        queues = [
+            ((report.rank, peer, qp), posted, rung) for report in reports for peer, qp, posted, rung in report.stranded
+        ]
+        if victims := sorted({peer for (_, peer, _), _, _ in queues} & stalls.keys()):
+            findings.insert(0, stranded(queues, "request", stalls[victims[0]].phase, victims))
+        return "timeout", findings
     if len(reports) < trial.ep:
         assert failure is not None, "a rank ended well without a report"
         return failed(failure)
@@ -101,6 +118,16 @@ def _judge(trial: Trial | Survey, reports: Sequence[Report], failure: Failure | 
         if phase in report.wrong
     ]
     return ("corrupt" if wrong else "ok"), wrong
+
+
+def _late_ranks(reports: Sequence[Report]) -> Iterator[Finding]:
+    for name in _PHASES:
+        spans = {}
+        for report in reports:
+            late_us, call_us = np.median(report.times[name].late_us or [0]), np.median(report.times[name].call_us)
+            spans[report.rank] = float(late_us), float(call_us - late_us)
+        if finding := late_among(spans, name):
+            yield finding
 
 
 def _how_timed(trial: Trial, startup: Startup, reports: Sequence[Report]) -> Iterator[str]:

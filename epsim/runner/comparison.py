@@ -1,13 +1,17 @@
 """Holds a prediction to a measurement."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from epsim.arrays import Ints
 from epsim.result import Result
 
+SILENCES = ("deadline-passed", "peer-died", "peer-never-signalled")
+"""These look alike from the other ranks: a wait for one peer reaches its deadline."""
 REPRODUCED_BY = {
+    **dict.fromkeys(SILENCES, "gpu-wait-timeout"),
     "doorbell-not-rung": "doorbell-not-rung",
     "fabric-not-permitted": "gpu-fabric-handle",
     "needs-nvshmem": "gpu-no-rdma",
@@ -24,16 +28,21 @@ def cause(result: Result) -> str | None:
     return None if result.outcome == "ok" else result.findings[0].id
 
 
-def explained(measured: Result, predicted: Result) -> Result:
+def explained(measured: Result, predicted: Result, *, faulty: Collection[int]) -> Result:
     """Where the run stopped at the predicted step, its finding becomes the library's, with what the GPU showed."""
-    if measured.outcome != "abort" or cause(measured) != REPRODUCED_BY.get(cause(predicted) or ""):
+    if measured.outcome == "ok" or cause(measured) != REPRODUCED_BY.get(cause(predicted) or ""):
         return measured
     seen, known = measured.findings[0], predicted.findings[0]
     # A rank can die of anything, so it must have printed the predicted line.
     if seen.id == "gpu-rank-failed" and known.signature not in seen.message:
         return measured
-    finding = known.model_copy(update={"message": f"{known.message}.\n{seen.message}", "inferred": False})
-    return measured.model_copy(update={"findings": (finding, *measured.findings[1:])})
+    # Likewise a wait can outlast anyone.
+    if seen.id == "gpu-wait-timeout" and not any(re.search(rf" rank {rank}\b", seen.message) for rank in faulty):
+        return measured
+    message = seen.message if seen.id == known.id else f"{known.message.removesuffix('.')}.\n{seen.message}"
+    findings = (known.model_copy(update={"message": message, "inferred": False}), *measured.findings[1:])
+    # The kernels' watchdog also ends a wait for which the library has no deadline.
+    return measured.model_copy(update={"outcome": predicted.outcome, "findings": findings})
 
 
 def disagreements(measured: Result, predicted: Result, *, tolerance: float | None) -> Iterator[str]:

@@ -47,7 +47,8 @@ def _fetch(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, list[str]
 
 def _exchange(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, list[str]]:
     predicted = predict(job)
-    measured = comparison.explained(gpu.run(job, machine), predicted)
+    faulty = {rank for fault in job.stated.fault for rank in fault.rank}
+    measured = comparison.explained(gpu.run(job, machine), predicted, faulty=faulty)
     if predicted.outcome != "ok":
         return measured, predicted, []
     trial = staging.trial_of(job, machine)

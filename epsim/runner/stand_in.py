@@ -4,11 +4,11 @@ import numpy as np
 
 from epsim import gpu
 from epsim.errors import InputError, UnavailableError
-from epsim.gpu import staging
+from epsim.gpu import lapses, staging
 from epsim.job import AnyJob
 from epsim.resolve import resolve
 from epsim.result import Result
-from epsim.runner.comparison import REPRODUCED_BY, cause
+from epsim.runner.comparison import REPRODUCED_BY, SILENCES, cause
 from epsim.runner.predict import predict
 from epsim.scenario import Cluster, Scenario
 from epsim.topology import parts
@@ -56,7 +56,6 @@ def _refuse(reason: str | None) -> None:
 def _simulated_only(scenario: Scenario) -> str | None:
     stack, workload = scenario.stack, scenario.workload
     stated = {
-        "faults": scenario.fault,
         "schedules": scenario.schedules or scenario.schedule is not None,
         "a list of calls": workload.calls or workload.compute_us,
         "rules switched off": stack.unchecked,
@@ -89,7 +88,9 @@ def _hardware_mismatch(job: AnyJob, machine: gpu.Machine) -> str | None:
 
 def _software_mismatch(job: AnyJob, predicted: Result, machine: gpu.Machine) -> str | None:
     failure = cause(predicted)
-    if failure and failure not in REPRODUCED_BY:
+    if reason := lapses.why_not(job):
+        return reason
+    if failure and (failure not in REPRODUCED_BY or (failure in SILENCES and not job.stated.fault)):
         return f"it ends in {failure}, which comes of the library's own code or build, and not of epsim's kernels"
     if job.workload.mode == "engram":
         return "an Engram fetch runs in one process" if machine.cohort else None

@@ -239,7 +239,7 @@ def test_withheld_variables_are_named(rank, h100, monkeypatch):
         ({"hidden": 2884, "dispatch_dtype": "bf16"}, "multiple of 8 for BF16"),
         ({"ep": 3, "tokens": 3}, "to divide experts"),
         ({"tokens": 2, "max_tokens": 1}, "at most max_tokens"),
-        ({"ep": 64}, "at most 16 can share"),
+        ({"ep": 64}, "at most 8 can share"),
         ({"ep": 8, "max_tokens": 1024}, "H100 has 80.0 GiB"),
     ],
 )

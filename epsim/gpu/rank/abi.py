@@ -11,6 +11,7 @@ from epsim.gpu.trial import Stall, Wait
 UNIQUE_ID_BYTES = 128
 IPC_HANDLE_BYTES = 64
 QUEUE_PAIR_BYTES = 128 + 128 * 1024
+POSTED_WORD, RUNG_WORD = 0, 3  # Of a queue pair, in 64 bits.
 NUM_STALL_WORDS = 4
 NUM_STAMPS = 3  # Start, sent and end, in nanoseconds.
 
@@ -29,6 +30,7 @@ class SoftwareNic(ctypes.Structure):
         ("region_bytes", c_uint64),
         *_fields(c_int, "num_regions num_qps num_sms is_proxied latency_ns"),
         ("ns_per_byte", c_float),
+        *_fields(c_int, "mutes_writes mutes_atomics"),
     )
 
 

@@ -1,5 +1,7 @@
 """One trial on one rank: check, time, and check again."""
 
+from collections.abc import Callable
+
 import torch
 
 from epsim.gpu.rank import abi, modes
@@ -7,7 +9,7 @@ from epsim.gpu.rank.group import Group, StoppedError
 from epsim.gpu.rank.reference import Inputs
 from epsim.gpu.rank.timing import time_calls
 from epsim.gpu.shape import NormalShape
-from epsim.gpu.trial import Abort, QpCheck, Report, Trial
+from epsim.gpu.trial import Abort, Lapse, QpCheck, Report, Trial
 
 
 def run_trial(group: Group, trial: Trial) -> Report:
@@ -37,7 +39,8 @@ def _check_qps(group: Group, check: QpCheck, num_local_experts: int) -> str:
 
 class _Exchange:
     def __init__(self, group: Group, world: abi.World, trial: Trial) -> None:
-        self.group, self.trial, shape = group, trial, trial.shape
+        self.group, self.world, self.trial, shape = group, world, trial, trial.shape
+        self.lapses = {"dispatch": Lapse(), "combine": Lapse()} | trial.lapses.get(group.rank, {})
         self.mode: modes.Mode = (
             modes.Normal(group, world, shape)
             if isinstance(shape, NormalShape)
@@ -49,9 +52,16 @@ class _Exchange:
         group, mode, trial = self.group, self.mode, self.trial
         # Each check has new data and other counts than the call before, so that nothing stale can pass.
         self.check(self.draw(round_idx=0, shift=0))
+        if trial.lapses:
+            self.check_with_lapses(self.draw(round_idx=1, shift=0))
         group.meet()
-        calls = {"dispatch": mode.dispatch, "combine": mode.combine}
-        times = time_calls(group, calls, num_warmups=trial.num_warmups, num_repeats=trial.num_repeats)
+        times = time_calls(
+            group,
+            {"dispatch": mode.dispatch, "combine": mode.combine},
+            num_warmups=trial.num_warmups,
+            num_repeats=trial.num_repeats,
+            delays_s={call: lapse.delay_s for call, lapse in self.lapses.items()},
+        )
         if trial.check_again:
             mode.dispatch()  # An odd number of calls moves dispatch and combine to each other's buffers.
             self.check(self.draw(round_idx=1, shift=1 + trial.shape.num_local_experts))
@@ -81,6 +91,30 @@ class _Exchange:
         mode.combine()
         group.synchronize()
         self.note("combine", mode.combine_error())
+
+    def check_with_lapses(self, inputs: list[Inputs]) -> None:
+        """Likewise, but each rank goes from dispatch to combine at its own pace, as in a model."""
+        group, mode = self.group, self.mode
+        mode.load(inputs[group.rank])
+        group.meet()
+        group.barrier()
+        if self.attempt("dispatch", mode.dispatch):
+            self.note("dispatch", mode.dispatch_error(inputs))
+            mode.apply_experts()
+            if self.attempt("combine", mode.combine):
+                self.note("combine", mode.combine_error())
+        group.stop_if_any_stalled()
+
+    def attempt(self, name: str, call: Callable[[], None]) -> bool:
+        """Whether this rank made the call, and it finished."""
+        lapse, nic = self.lapses[name], self.world.nic
+        if lapse.is_absent:
+            return False
+        self.group.pause(lapse.delay_s)
+        nic.mutes_writes, nic.mutes_atomics = lapse.mutes_puts, lapse.mutes_signals
+        call()
+        nic.mutes_writes = nic.mutes_atomics = False
+        return self.group.stall() is None
 
     def note(self, phase: str, error: str | None) -> None:
         if error:

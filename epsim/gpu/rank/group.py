@@ -19,6 +19,7 @@ class StoppedError(Exception):
     """The trial cannot go on. After a stall, every later kernel of this rank returns at once."""
 
     def __init__(self, *, stall: Stall | None = None, abort: Abort | None = None) -> None:
+        """With neither, it was another rank that stalled."""
         super().__init__(stall or abort)
         self.stall, self.abort = stall, abort
 
@@ -45,6 +46,7 @@ class Group:
         self._library = abi.Library(plan.library)
         self._stall = torch.zeros(abi.NUM_STALL_WORDS, dtype=torch.int32, device=self.device)
         self._cancelled = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._qps: torch.Tensor | None = None
 
     def join(self) -> None:
         """Takes the steps of the library's start, and raises `StoppedError` at the first that fails."""
@@ -93,7 +95,7 @@ class Group:
         world.peer_buffers, world.has_remote_peers = peer_buffers.data_ptr(), 0 in peers
         if nic and world.has_remote_peers:
             num_qps = nic.qps_per_peer * self.num_ranks
-            qps = torch.zeros(num_qps * abi.QUEUE_PAIR_BYTES, dtype=torch.uint8, device=self.device)
+            self._qps = qps = torch.zeros((num_qps, abi.QUEUE_PAIR_BYTES // 8), dtype=torch.int64, device=self.device)
             world.num_sms -= nic.num_sms
             world.nic = abi.SoftwareNic(
                 *(tensor.data_ptr() for tensor in (qps, regions, port_free_ns)),
@@ -108,6 +110,7 @@ class Group:
         yield world
         self.meet()
         self._heap.free(addresses)
+        self._qps = None
 
     def launch(self, name: str, args: ctypes.Structure) -> None:
         self._library.launch(name, args, torch.cuda.current_stream().cuda_stream)
@@ -119,22 +122,49 @@ class Group:
             "barrier", abi.BarrierArgs(world, world.buffer, next(self._epochs), round(hold_s * 1e9), released_ns)
         )
 
+    def pause(self, time_s: float, *, ended_ns: int | None = None) -> None:
+        """Holds up this rank's stream: a barrier with nobody in it."""
+        alone = abi.World(watchdog=self._barrier_world.watchdog)
+        self.launch("barrier", abi.BarrierArgs(alone, None, 0, round(time_s * 1e9), ended_ns))
+
+    def stall(self) -> Stall | None:
+        """Waits for this rank's kernels, and tells if one gave up."""
+        return abi.read_stall(self._stall.tolist())
+
     def synchronize(self) -> None:
-        """Waits for this rank's kernels. Raises `StoppedError` if one gave up."""
-        if stall := abi.read_stall(self._stall.tolist()):
+        if stall := self.stall():
             raise StoppedError(stall=stall)
 
     def meet(self) -> None:
         """Waits on the host until every rank is here with an idle GPU."""
         self.synchronize()
-        meeting = next(self._meetings)
-        self._store.set(f"{meeting}/{self.rank}", "here")
-        self._store.wait([f"{meeting}/{rank}" for rank in range(self.num_ranks)])
+        self._gather("here")
+
+    def stop_if_any_stalled(self) -> None:
+        """A meeting that stalled ranks attend too, so that those who caused the stall get to report."""
+        stall = self.stall()
+        if any(self._store.get(key) == b"stalled" for key in self._gather("stalled" if stall else "here")):
+            raise StoppedError(stall=stall)
+
+    def stranded(self) -> list[tuple[int, int, int, int]]:
+        """The software NIC's QPs with requests that it never heard of: peer, number, posted and rung."""
+        if self._qps is None:
+            return []
+        counts, per_peer = self._qps[:, [abi.POSTED_WORD, abi.RUNG_WORD]].tolist(), len(self._qps) // self.num_ranks
+        return [(*divmod(qp, per_peer), posted, rung) for qp, (posted, rung) in enumerate(counts) if posted > rung]
 
     def cancel(self) -> None:
         """Ends every wait on the device. For another thread to call."""
         self._cancelled[0] = 1
         torch.cuda.synchronize(self.device)
+
+    def _gather(self, word: str) -> list[str]:
+        """Gives the keys of every rank's word, once all are in the store."""
+        meeting = next(self._meetings)
+        keys = [f"{meeting}/{rank}" for rank in range(self.num_ranks)]
+        self._store.set(keys[self.rank], word)
+        self._store.wait(keys)
+        return keys
 
     def _require_rdma(self) -> None:
         if refusal := self._library.attempt("require_rdma"):

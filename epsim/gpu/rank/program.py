@@ -66,7 +66,8 @@ def _carry_out(plan: Plan, group: Group, publish: Callable[[int, Report], None])
             torch.cuda.empty_cache()
     except StoppedError as error:
         if not _STOPPING.is_set():  # A cancelled wait is no finding.
-            publish(trial_idx, Report(rank=group.rank, stall=error.stall, abort=error.abort))
+            report = Report(rank=group.rank, stall=error.stall, stranded=group.stranded(), abort=error.abort)
+            publish(trial_idx, report)
         time.sleep(_LINGER_S)  # The first exit stops all ranks, so let the others' deadlines pass too.
         return 1
     group.leave()
