@@ -1,11 +1,13 @@
 """Times each command of docs/planning.md, the first against its target: `python benchmarks/plan.py`.
 
-With `--write`, it also renews the output that the page quotes.
+With `--write`, it also renews the output and the time that the page quotes.
+With `--picture`, it only renews docs/planning.png, which takes the `browser` extra and Chromium on the PATH.
 """
 
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "planning.md"
 TARGET_S = 20
+SPEED = r"takes [\d.]+ s \([\d.]+ s of CPU\)"
 
 
 def run(command: str) -> tuple[str, float, float]:
@@ -34,15 +37,39 @@ def excerpt(out: str, quoted: str) -> str:
     return "\n\n".join(by_heading.get(old.partition("\n")[0], paragraphs[0]) for old in quoted.strip().split("\n\n"))
 
 
+def command_of(section: str) -> str:
+    return section.split("```")[1].removeprefix("sh\n").strip()
+
+
+def photograph(command: str) -> None:
+    """The top of the command's page, down to the line below its first table."""
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        report = Path(folder) / "plan.html"
+        run(f"{command} --report {shlex.quote(str(report))}")
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1120, "height": 800})
+        page.goto(report.as_uri())
+        height = page.locator("h2").nth(1).evaluate("heading => heading.offsetTop") - 10
+        clip = {"x": 0, "y": 0, "width": 1120, "height": height}
+        page.screenshot(path=PAGE.with_suffix(".png"), full_page=True, clip=clip)
+
+
 def main() -> None:
     sections = re.split(r"(?=```sh\n)", PAGE.read_text())
+    if "--picture" in sys.argv:
+        photograph(command_of(sections[1]))
+        return
     for number, section in enumerate(sections[1:], start=1):
-        command = section.split("```")[1].removeprefix("sh\n").strip()
+        command = command_of(section)
         out, wall_s, cpu_s = run(command)
+        if number == 1:
+            sections[-1] = re.sub(SPEED, f"takes {wall_s:.1f} s ({cpu_s:.1f} s of CPU)", sections[-1])
         verdict = f"{'meets' if wall_s <= TARGET_S else 'MISSES'} {TARGET_S} s" * (number == 1)
         print(f"{command.splitlines()[0][:100]:<101}{wall_s:6.1f} s,{cpu_s:6.1f} s of CPU  {verdict}", flush=True)
         if quote := re.search(r"```text\n(.*?)\n```", section, re.DOTALL):
-            sections[number] = section.replace(quote[1], excerpt(out, quote[1]))
+            sections[number] = sections[number].replace(quote[1], excerpt(out, quote[1]))
     if "--write" in sys.argv:
         PAGE.write_text("".join(sections))
 

@@ -2,9 +2,12 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
+from functools import partial
+from multiprocessing import parent_process
 from typing import TypeVar
 
 from rich.console import Console
@@ -22,13 +25,13 @@ _CONNECT_S = 10
 def parallel_map(
     function: Callable[[Item], Answer], items: Sequence[Item], description: str
 ) -> Generator[Answer, None, None]:
-    """The answers in order. Closing the iterator, or Ctrl-C, drops the work that has not begun."""
+    """The answers in order. Closing the iterator, or Ctrl-C, drops the rest of the work."""
     cores = _cores()
     if cores == 1 or len(items) < _TOO_FEW_TO_SHARE:
         yield from _with_progress(map(function, items), len(items), description)
         return
     with _processes(cores) as pool:
-        answers = pool.map(function, items, chunksize=min(1 + len(items) // (50 * cores), 16))
+        answers = pool.map(partial(_Worker.call, function), items, chunksize=min(1 + len(items) // (50 * cores), 16))
         yield from _with_progress(answers, len(items), description)
 
 
@@ -36,7 +39,7 @@ def as_finished(
     pool: Executor, function: Callable[[Item], Answer], items: Sequence[Item], description: str
 ) -> Iterator[tuple[int, Answer]]:
     """Each answer as soon as it is there, with the index of its item."""
-    indices = {pool.submit(function, item): index for index, item in enumerate(items)}
+    indices = {pool.submit(_Worker.call, function, item): index for index, item in enumerate(items)}
     answers = ((indices[future], future.result()) for future in as_completed(indices))
     return _with_progress(answers, len(items), description)
 
@@ -48,13 +51,47 @@ def workers(scheduler: str | None = None) -> Iterator[Executor]:
         yield pool
 
 
+class _Worker:
+    """The state of one process of a pool. Ctrl-C ends its work at once, and it lives on to be shut down quietly."""
+
+    busy = stopped = False
+
+    @classmethod
+    def start(cls) -> None:
+        signal.signal(signal.SIGINT, cls._interrupt)
+        threading.Thread(target=cls._end_with_parent, daemon=True).start()
+
+    @classmethod
+    def call(cls, function: Callable[[Item], Answer], item: Item) -> Answer:
+        try:
+            cls.busy = True
+            if cls.stopped:
+                raise KeyboardInterrupt
+            return function(item)
+        finally:
+            cls.busy = False
+
+    @classmethod
+    def _interrupt(cls, *_: object) -> None:
+        cls.stopped = True
+        if cls.busy:
+            raise KeyboardInterrupt
+
+    @staticmethod
+    def _end_with_parent() -> None:
+        """Once its parent is killed, a worker would wait for work forever."""
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def _processes(cores: int) -> Iterator[Executor]:
-    pool = ProcessPoolExecutor(cores, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
+    pool = ProcessPoolExecutor(cores, initializer=_Worker.start)
     try:
         yield pool
     finally:

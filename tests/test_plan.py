@@ -4,13 +4,15 @@ import re
 import pytest
 import tomli_w
 
+from epsim.plan.candidate import Candidate
 from epsim.plan.point import Estimate
-from epsim.plan.serving import Layer, Profile, in_turn, overlapped
-from epsim.report.plan import crossings
+from epsim.plan.serving import Layer, Profile, Schedule, in_turn, overlapped
+from epsim.report.crossovers import crossings
 from epsim.workload.model import Model
 
 GIB = 2**30
 V3 = ["plan", "--model", "deepseek-v3"]
+SERVING = ["--tokens", 100, "--attention-us", 400, "--expert-us", 222]
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def test_without_fixed_costs_the_papers_bound_comes_out(paper, gbytes_s, layer_u
 
 
 def test_a_step_its_throughput_and_its_cost(paper):
-    (found,) = candidates(paper("--tokens", 100, "--attention-us", 400, "--expert-us", 222, "--price", 3.6, "--json"))
+    (found,) = candidates(paper(*SERVING, "--price", 3.6, "--json"))
     # 61 x (400 + 222 + 378) us. trtllm holds every SM, so overlap hides nothing.
     assert (found["tpot_plain_ms"], found["tpot_overlapped_ms"]) == pytest.approx((61, 61))
     assert found["exposed_us"] == pytest.approx(378)
@@ -93,8 +95,7 @@ def test_a_target_that_no_batch_meets_exits_1(paper):
 @pytest.mark.parametrize(("target_ms", "cheapest"), [(70, "50"), (50, "900")])
 def test_the_cheapest_that_meets_the_target_wins(paper, target_ms, cheapest):
     """The slow switch takes 61 ms at a price of 1, and the fast one 39 ms at a price of 2."""
-    times = "--tokens", 100, "--attention-us", 400, "--expert-us", 222
-    out = paper(*times, "--price", 1, "--price", "900=2", "--target-ms", target_ms, rates=(50, 900))[1]
+    out = paper(*SERVING, "--price", 1, "--price", "900=2", "--target-ms", target_ms, rates=(50, 900))[1]
     assert out.startswith(f"{cheapest} with trtllm at EP10 is the cheapest within {target_ms} ms")
 
 
@@ -102,7 +103,68 @@ def test_only_candidates_whose_ranges_overlap_cannot_be_told_apart(paper):
     """Each range is a factor of 2 either way, so rates must differ by more than 4."""
     found = candidates(paper("--json", rates=(50, 150, 900)))
     assert [each["indistinguishable_from"] for each in found] == [[], [2], [1]]
-    assert "cannot be told apart: (2-3)." in words(paper(rates=(50, 150, 900)))
+    assert "cannot be told apart: 1 from 2-3; 2 from 3-4; 3 from 4." in words(paper(rates=(50, 100, 150, 300, 10)))
+
+
+def test_a_tie_with_a_library_that_the_table_hides_is_told(epsim):
+    out = words(epsim(*V3, "--topology", "h100-ib", "--ep", 16, "--library", "deepep-v2,nccl", "--tokens", 16))
+    assert "There, deepep-v2 cannot be told apart from nccl." in out
+
+
+@pytest.mark.parametrize(("target_ms", "verdict"), [(45, "misses"), (55, "may meet"), (70, "may miss"), (90, "meets")])
+def test_a_target_within_the_range_gets_no_plain_yes_or_no(paper, target_ms, verdict):
+    """A step takes 61 x (622 + 189 to 756) us: 49.5 to 84.1 ms."""
+    out = paper(*SERVING, "--target-ms", target_ms, "--max-batch", 100)[1]
+    assert re.search(rf"49\.5-84\.1 .* {verdict}$", out, re.MULTILINE)
+    assert ("its likely range reaches 84.1 ms" in out) == (verdict == "may miss")
+
+
+def test_a_floor_never_meets_a_target_for_certain(paper):
+    out = paper("--tokens", 4, "--target-ms", 1000, "--max-batch", 4)[1]
+    assert (bool(re.search(" may miss$", out, re.MULTILINE)), " meets\n" in out) == (True, False)
+
+
+def test_the_answer_counts_the_budget_and_a_losers_own_batch(paper):
+    """The fast switch takes 61 x (622 + 21) us, or 39.2 ms. The slow one takes 0.61 ms a token, at 1 an hour."""
+    out = words(paper(*SERVING, "--gpus", 25, "--price", 1, "--target-ms", 40, rates=(50, 900)))
+    assert "The 25 GPUs hold 2 such groups, with 5 left over, for 50,990 tokens/s." in out
+    assert "trtllm at EP10 does at 65 tokens a GPU and 0.169 for a million tokens" in out
+
+
+def test_each_end_of_a_range_takes_the_schedule_that_is_faster_there():
+    candidate = Candidate(*[None] * 4)
+    vars(candidate).update(plain=Schedule(Estimate(50, 45, 61), 0), two_batch=Schedule(Estimate(57, 56, 58), 0))
+    assert candidate.step_ms == (50, 45, 58)
+
+
+def test_what_was_assumed_of_a_pasted_listing_is_said(epsim, tmp_path):
+    (listing := tmp_path / "topo.txt").write_text("\tGPU0\tGPU1\nGPU0\t X \tNV18\nGPU1\tNV18\t X \n")
+    where = "--model", "qwen3-30b-a3b", "--topology", listing, "--ep", 2, "--library", "nccl"
+    for call in epsim("plan", *where), epsim("sweep", *where, "--vary", "workload.tokens=1,2"):
+        assert "gpu: h100, since the model is not stated" in words(call)
+
+
+def test_failures_name_only_the_candidates_that_fail(epsim):
+    """On H100 nothing fits at EP8, and at EP16 only low latency's 28 GiB of buffers for 2048 tokens do not."""
+    where = "--topology", "h100-ib", "--ep", "8,16", "--library", "deepep-v1", "--tokens", "8,2048"
+    out = words(epsim(*V3, *where))
+    assert "what every library at EP8; deepep-v1 LL at EP16 and 2048 tokens (does-not-fit)" in out
+    # An expert takes 2.38 GiB over 58 layers, so 60 GiB hold the shared one and 24 of the 256.
+    assert "The experts need 11 GPUs or more." in out
+
+
+def test_a_prefill_table_keeps_each_row_on_one_line(epsim):
+    where = "--topology", "h20-roce", "--ep", 16, "--tokens", 4096, "--library", "deepep-v1"
+    out = epsim(*V3, *where, "--mode", "normal", "--set", "cluster.nic_gbit=25")[1]
+    assert re.search(r"^1 +h20-roce +16 +deepep-v1 normal +\d+ \+ \d+ .* extrapolated$", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", ["plan", "run", "sweep --vary workload.seed=0,1"])
+def test_no_output_replaces_an_input(epsim, tmp_path, command):
+    text = json.dumps({"hidden_size": 2048, "num_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 1})
+    (config := tmp_path / "config.json").write_text(text)
+    status, _, err = epsim(*command.split(), "--model", config, "--topology", "nvl72", "--ep", 8, "--csv", config)
+    assert (status, "this is the input" in err, config.read_text()) == (2, True, text)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +255,7 @@ def test_a_buyers_table_fits_100_columns_and_says_what_fails(epsim):
         ("", "give --gpus"),
         ("--gpus 0", "--gpus 0: expected 1 to"),
         ("--gpus 8 --ep 16", "the number of --gpus"),
+        ("--gpus 8 --target-ms 50 --max-batch 64", "--tokens 128 is above --max-batch 64"),
         ("--gpus 8 --tokens 1e3", "expected whole numbers"),
         ("--gpus 8 --topology nvl27", "Did you mean 'nvl72'"),
         ("--gpus 8 --library deepep", "Did you mean"),

@@ -56,6 +56,15 @@ def test_a_plans_page_and_table_keep_names_as_text(plan, tmp_path):
     assert float(rows[0]["combine.high_us"]) == plan[0]["phases"]["combine"]["range_us"][1]
 
 
+def test_a_plans_page_records_what_was_asked(epsim, tmp_path):
+    question = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 2 --library nccl --tokens 1,2,4 --price 1.25"
+    question += f" --attention-us 210@32,420@128 --expert-us 7@1 --report {tmp_path}/plan.html"
+    epsim(*question.split())
+    assert {"NVIDIA L20", "210 at 32, 420 at 128", "1.25", f"epsim {question}"} <= set(
+        Page(tmp_path / "plan.html").texts
+    )
+
+
 @pytest.fixture
 def browser():
     api = pytest.importorskip("playwright.sync_api", reason="needs the browser extra")

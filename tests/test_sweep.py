@@ -1,7 +1,11 @@
 import json
+import os
 import shutil
+import signal
 import socket
+import subprocess
 import sys
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -62,8 +66,51 @@ def test_redundant_experts_win_back_what_a_hot_expert_costs(epsim, tmp_path):
 def test_a_setting_that_fails_gets_its_cause_and_no_time(epsim):
     status, out, _ = epsim(*H100, "--tokens", 8, "--vary", "workload.dispatch_dtype=fp8,nvfp4")
     assert status == 0
-    assert out.startswith("1 of 2 settings run.")
+    assert out.startswith("1 of 2 settings run. The first that fails: dispatch_dtype nvfp4.")
     assert "unsupported-dtype" in out
+
+
+def test_a_sweep_names_its_baseline_and_a_mode_that_changes_with_the_setting(epsim):
+    out = epsim(*H100[:-1], 8, "--vary", "workload.tokens=8,1024")[1]
+    assert "The baseline: deepep-v1 low_latency, EP8, 8 tokens a GPU; tokens 8." in out
+    assert "1024    deepep-v1 normal" in out
+
+
+def test_a_change_that_costs_nothing_is_said_to(epsim):
+    out = epsim(*H100[:-1], 8, "--tokens", 8, "--vary", "cluster.nic_gbit=400,200")[1]
+    assert out.startswith("2 of 2 settings run. No change moves the time")
+
+
+@pytest.mark.parametrize("ctrl_c", [True, False], ids=["ctrl-c", "parent killed"])
+def test_no_worker_outlives_a_stopped_study(ctrl_c):
+    """Each job would take an hour. The pipe closes only when the last process that holds it has gone."""
+    script = """
+import multiprocessing, os, signal, time
+from epsim import parallel
+def job(_):
+    os.write(1, b"started\\n")
+    time.sleep(3600)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+multiprocessing.set_start_method("fork")
+parallel._cores = lambda: 1
+try:
+    with parallel.workers() as pool:
+        list(parallel.as_finished(pool, job, range(4), ""))
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes) as study:
+        try:
+            assert study.stdout.readline() == "started\n"
+            if ctrl_c:
+                os.killpg(study.pid, signal.SIGINT)
+            else:
+                study.kill()
+            assert study.communicate(timeout=60)[0] == "stopped\n" * ctrl_c
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(study.pid, signal.SIGKILL)
 
 
 @pytest.fixture

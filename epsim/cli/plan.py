@@ -6,8 +6,17 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from epsim.cli.options import CalibrationFile, CsvFile, Json, ReportFile, check_outputs, parse_settings, print_json
-from epsim.cli.studies import Assignments, Scheduler, counts, listed, simulating
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    CsvFile,
+    Json,
+    ReportFile,
+    check_outputs,
+    parse_settings,
+    print_json,
+)
+from epsim.cli.studies import Scheduler, counts, listed, simulating, spare_inputs
 from epsim.errors import InputError
 
 _TIMES = "[TOPOLOGY=]US[@TOKENS],..."
@@ -52,7 +61,8 @@ def plan(
     from epsim.plan.question import Question, by_topology, parse_profile, positive
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
-    from epsim.report.plan import answer, plan_blocks
+    from epsim.report.plan import plan_blocks
+    from epsim.report.recommendation import answer
     from epsim.scenario import MAX_TOKENS, Scenario
 
     check_outputs(report, csv)
@@ -77,6 +87,7 @@ def plan(
         weight_bits=weight_bits,
         reserve_gib=reserve_gib,
     )
+    spare_inputs((report, csv), question.base.model_dump(), topologies)
     with simulating(scheduler) as simulator:
         found = make_plan(question, simulator, with_ceilings=memory)
         if csv:

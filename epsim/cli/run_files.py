@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epsim.cli.options import check_outputs
+from epsim.cli.studies import spare_inputs
 from epsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ class RunFiles:
     matrix_of: str | None
 
     def check(self, suite: "Suite", backend: str, scenario: str | None) -> None:
-        check_outputs(self.report, self.csv, self.trace, self.matrix, beside=scenario)
+        outputs = self.report, self.csv, self.trace, self.matrix
+        check_outputs(*outputs, beside=scenario)
+        spare_inputs(outputs, [case.model_dump() for case in suite.cases.values()])
         if self.matrix_of and not self.matrix:
             raise InputError("--matrix-of needs --matrix FILE")
         if (self.trace or self.matrix) and backend.lower() == "gpu":

@@ -2,24 +2,22 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from epsim.cli.options import parse_settings
+from epsim.cli.options import check_outputs, parse_settings
 from epsim.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from epsim.plan.batch import Simulator
 
 Scheduler = Annotated[str | None, Option(help="The address of a dask.distributed scheduler to run on.")]
-Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any scenario key, such as cluster.nic_gbit=200.")
-]
 
 _LONGEST_RANGE = 100_000
 _INTERRUPTED = 130
@@ -60,6 +58,18 @@ def axes(flag: str, given: list[str] | None) -> dict[str, list[object]]:
     return found
 
 
+def spare_inputs(outputs: Iterable[Path | None], *stated: object) -> None:
+    """Refuses an output that is a file named anywhere in `stated`: a model, a topology, a recorded load."""
+    from epsim.files import exists
+
+    existing = [path for path in outputs if path and exists(path)]
+    for value in stated if existing else ():
+        if isinstance(value, Mapping | list | tuple):
+            spare_inputs(existing, *(value.values() if isinstance(value, Mapping) else value))
+        elif isinstance(value, str | Path) and exists(Path(value)):
+            check_outputs(*existing, beside=Path(value).expanduser())
+
+
 @contextmanager
 def simulating(scheduler: str | None) -> Iterator["Simulator"]:
     from epsim.plan.batch import simulator
@@ -68,12 +78,16 @@ def simulating(scheduler: str | None) -> Iterator["Simulator"]:
         try:
             yield study
         except KeyboardInterrupt:
-            print(f"epsim: stopped, with {len(study.kept)} points kept. The same command resumes.", file=sys.stderr)
+            print(f"epsim: stopped, with {_points(len(study.kept))} kept. The same command resumes.", file=sys.stderr)
             raise typer.Exit(_INTERRUPTED) from None
         except BrokenExecutor:
             raise UnavailableError(
-                f"a worker was killed, perhaps for want of memory, with {len(study.kept)} points kept. "
+                f"a worker was killed, perhaps for want of memory, with {_points(len(study.kept))} kept. "
                 "The same command resumes."
             ) from None
     if study.num_resumed:
-        print(f"epsim: resumed {study.num_resumed} points from a study that was stopped.", file=sys.stderr)
+        print(f"epsim: resumed {_points(study.num_resumed)} from a study that was stopped.", file=sys.stderr)
+
+
+def _points(count: int) -> str:
+    return f"{count:,} point{'s' * (count != 1)}"

@@ -5,8 +5,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import CalibrationFile, CsvFile, Json, ReportFile, check_outputs, print_json, stated_scenario
-from epsim.cli.studies import Assignments, Scheduler, axes, simulating
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    CsvFile,
+    Json,
+    ReportFile,
+    check_outputs,
+    print_json,
+    stated_scenario,
+)
+from epsim.cli.studies import Scheduler, axes, simulating, spare_inputs
 
 _AXIS = "KEY=A,B,..."
 
@@ -43,6 +52,7 @@ def sweep(
     check_outputs(report, csv, beside=scenario)
     grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
     stated = stated_scenario(scenario, (topology, library, model, mode, ep, tokens, calibration), assignments)
+    spare_inputs((report, csv), stated.model_dump(), grid.vary, grid.by, grid.over)
     with simulating(scheduler) as simulator:
         found = run_sweep(stated, grid, simulator)
         if csv:

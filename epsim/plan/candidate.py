@@ -44,12 +44,23 @@ class Candidate:
         if self.point.cause or self.free_bytes >= 0:
             return self.point.cause
         buffers_gib, gpu = (self.point.result.buffer_bytes or 0) / GIB, self.job.topology.gpu
+        mend = "Lower the batch or widen ep" if room_bytes(self.question, self.job) > 0 else self._width_that_fits()
         return Finding(
             id=DOES_NOT_FIT,
             message=f"at EP{self.deployment.ep} the experts take {self.weight_bytes / GIB:.1f} GiB, the buffers"
-            f" {buffers_gib:.1f} and the reserve {reserve_gib(self.question, self.job):.1f}, out of {gpu.memory_gib:g}",
-            fix="Widen ep, lower the batch, or change --weight-bits or --reserve-gib.",
+            f" {buffers_gib:.1f} and the reserve {reserve_gib(self.question, self.job):.1f},"
+            f" out of {gpu.memory_gib:g} GiB",
+            fix=f"{mend}, or lower --weight-bits or --reserve-gib.",
         )
+
+    def _width_that_fits(self) -> str:
+        """By the weights alone, since the buffers change with the width."""
+        model, shape = self.question.model, self.job.workload
+        expert_bytes = self.weight_bytes // (shape.local_experts + model.shared_experts)
+        local_experts = expert_bytes and shape.local_experts + room_bytes(self.question, self.job) // expert_bytes
+        if local_experts < 1:
+            return "No width leaves room; take a larger GPU"
+        return f"The experts need {-(-model.experts // local_experts)} GPUs or more. Widen ep"
 
     @property
     def communication_ms(self) -> Estimate | None:
@@ -73,8 +84,9 @@ class Candidate:
 
     @property
     def step_ms(self) -> Estimate:
-        assert self.schedule, "only a candidate that runs has a time"
-        return self.schedule.step_ms
+        """Which schedule is the faster may differ between the ends of the range."""
+        assert self.plain, "only a candidate that runs has a time"
+        return Estimate(*map(min, self.plain.step_ms, (self.two_batch or self.plain).step_ms))
 
     @property
     def tokens_s_gpu(self) -> Estimate:
@@ -140,7 +152,7 @@ class Candidate:
             "fits": self.free_bytes >= 0,
             "is_floor": self.question.is_floor,
             "tpot_ms": served and served.step_ms.value,
-            "tpot_range_ms": served and served.step_ms[1:],
+            "tpot_range_ms": served and self.step_ms[1:],
             "tpot_plain_ms": served and self.plain and self.plain.step_ms.value,
             "tpot_overlapped_ms": self.two_batch and self.two_batch.step_ms.value,
             "exposed_us": served and served.exposed_us,

@@ -14,13 +14,18 @@ PRECISION = 1 / 32
 
 
 def next_batch(tried: Sequence[Candidate]) -> int | None:
-    """For one deployment: the batch to try next, or None once the largest is known to within `PRECISION`."""
+    """For one deployment: the batch to try next, or None once the largest is known to about `PRECISION`."""
     low = max((each.tokens for each in tried if each.meets_target), default=0)
     high = min((each.tokens for each in tried if each.tokens > low), default=None)
     step, most = max(int(low * PRECISION), 1), tried[0].question.max_batch
     if low >= most or (high and high - low <= step):
         return None
-    guess = _secant([each for each in tried if not each.obstacle])
+    timed = [each for each in tried if not each.obstacle]
+    guess = _secant(timed)
+    if low and guess and len(timed) > 1 and low <= guess < low + step:
+        return None
+    # Aim a little short: a batch that just meets the target ends the search, and one that just misses does not.
+    guess = guess and guess - int(guess * PRECISION / 4)
     if high is None:
         return min(max(guess or 2 * low, low + step), most)
     guess = (low + high) // 2 if guess is None or guess >= high else guess

@@ -55,6 +55,8 @@ class Question:
         _within("--ep", self.widths, min(self.gpus, MAX_RANKS))
         _within("--tokens", self.batches, MAX_TOKENS)
         _within("--max-batch", [self.max_batch], MAX_TOKENS)
+        if max(self.batches) > self.max_batch:
+            raise InputError(f"--tokens {max(self.batches)} is above --max-batch {self.max_batch}; change one of them")
         _within("--weight-bits", [self.weight_bits], 32)
         if self.target_ms is not None:
             with blamed_on("--target-ms"):

@@ -101,8 +101,8 @@ def _places(topology: Topology, wires: nx.DiGraph) -> tuple[dict[str, tuple[floa
         }
         if names := sorted(pulls, key=pulls.__getitem__):
             tiers[kind] = names
-            # Sockets stand aside, or the links from PCIe switches to NICs would seem to end at them.
-            offset = 0.7 if kind == "socket" else 0.5
+            # A socket straight above its only PCIe switch would seem to lie on the way to the NIC.
+            offset = 0.7 if kind == "socket" and len(names) == len(tiers.get("pcie_switch", ())) else 0.5
             across |= {name: (index + offset) / len(names) for index, name in enumerate(names)}
     tiers = {kind: tiers[kind] for kind in _TIERS if kind in tiers}
     return {name: (across[name], row) for row, names in enumerate(tiers.values()) for name in names}, tiers
@@ -115,8 +115,8 @@ def _timeline(topology: Topology, verdict: Verdict) -> Chart:
     rows = {rank: row for row, rank in enumerate(ranks)}
     bars: dict[tuple[int, str], list[tuple[int, float, float]]] = {}
     for span in verdict.timeline:
-        if span.rank in rows:
-            kind = (0, span.name) if not span.waiting else (1, "pale: waiting") if span.end_us else (2, "waits forever")
+        if span.rank in rows and span.end_us != span.start_us:
+            kind = (0, span.name) if not span.waiting else (1, "") if span.end_us else (2, "waits forever")
             bars.setdefault(kind, []).append((rows[span.rank], span.start_us, (span.end_us or end_us) - span.start_us))
     with drawing(1.3 + 0.16 * max(len(ranks), 6)) as canvas:
         axes = canvas.subplots()
@@ -126,9 +126,10 @@ def _timeline(topology: Topology, verdict: Verdict) -> Chart:
             axes.barh(row, time_us, 0.75, left=start_us, color=colour, label=label, linewidth=0)
         axes.set_yticks(range(len(ranks)), list(map(str, ranks)), fontsize=8)
         axes.set(xlabel="us", ylabel="rank", xlim=(0, end_us), ylim=(len(ranks) - 0.4, -0.6))
-        canvas.legend(loc="outside upper center", ncols=min(len(bars), 6))
+        if any(label for _, label in bars):
+            canvas.legend(loc="outside upper center", ncols=min(len(bars), 6))
         some = f" {len(ranks)} of the {num_ranks} ranks are drawn; --trace has them all." * (len(ranks) < num_ranks)
-        return Chart.of(canvas, f"Kernels, and where they wait for data or for a peer.{some}")
+        return Chart.of(canvas, f"Kernels, pale where they wait for data or for a peer.{some}")
 
 
 def _rings(verdict: Verdict) -> list[tuple[list[int], str]]:

@@ -10,9 +10,9 @@ from epsim.plan.candidate import Candidate
 from epsim.plan.planning import Plan, best_of, grouped
 from epsim.plan.point import Estimate
 from epsim.plan.sweep import Variant
+from epsim.report.candidates import name_of
 from epsim.report.console import printable
 from epsim.report.page import COLOURS, FAINT, INK, MUTED, Chart, drawing
-from epsim.report.plan import name_of
 from epsim.report.sweep import changes
 
 _MOST_BARS = 60

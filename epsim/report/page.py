@@ -1,6 +1,8 @@
 """One HTML file that needs no network and runs no script."""
 
 import io
+import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -65,5 +67,6 @@ def write_page(path: Path, title: str, answer: str, blocks: Sequence[Block | Cha
         blocks=blocks,
         rows_of=lambda grid: zip(*(column.cells for column in grid.columns), strict=True),
         version=version("epsim"),
+        command=printable(shlex.join(["epsim", *sys.argv[1:]])),
     )
     write_text(path, page)

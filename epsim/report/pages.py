@@ -9,13 +9,15 @@ from epsim.job import AnyJob
 from epsim.plan.candidate import Candidate
 from epsim.plan.planning import Plan
 from epsim.plan.sweep import Sweep
-from epsim.report import plan as plans
+from epsim.report import recommendation
 from epsim.report import sweep as sweeps
 from epsim.report.accuracy import error_table, error_tables
 from epsim.report.anatomy import anatomy
+from epsim.report.candidates import name_of
 from epsim.report.console import Block, heading, printable
 from epsim.report.curves import accuracy_chart, latency_chart, sweep_chart
 from epsim.report.page import Chart, write_page
+from epsim.report.plan import inputs, plan_blocks
 from epsim.report.terminal import MEANING, details, microseconds, side_by_side
 from epsim.resolve import resolve
 from epsim.result import Result
@@ -25,14 +27,15 @@ from epsim.scenario import Scenario
 
 
 def write_plan_page(path: Path, plan: Plan, curves: Sequence[Sequence[Candidate]], *, every: bool) -> None:
-    blocks: list[Block | Chart] = [*plans.plan_blocks(plan, every=every)]
+    blocks: list[Block | Chart] = [*plan_blocks(plan, every=every), *inputs(plan)]
     if curves:
-        _insert_above_headings(blocks, latency_chart(plan, curves))
+        first_heading = next(index for index, block in enumerate(blocks) if not isinstance(block, str))
+        blocks.insert(first_heading, latency_chart(plan, curves))
     for best in plan.contenders[:1]:
-        blocks += [heading(f"A closer look at {plans.name_of(best)}"), *details(best.point.result, verbose=False)]
+        blocks += [heading(f"A closer look at {name_of(best)}"), *details(best.point.result, verbose=True)]
         blocks += _anatomy(best.job)
     title = f"{Path(plan.question.base.workload.model or '').name} on up to {plan.question.gpus:,} GPUs"
-    write_page(path, plan.question.base.title or title, plans.answer(plan), blocks)
+    write_page(path, plan.question.base.title or title, recommendation.answer(plan), blocks)
 
 
 def write_sweep_page(path: Path, sweep: Sweep) -> None:
@@ -55,7 +58,7 @@ def write_run_page(path: Path, suite: Suite) -> None:
     blocks: list[Block | Chart] = [side_by_side(results)] if several else []
     for case, result in results.items():
         blocks += [heading(f"{case}: {_verdict(result)}")] if several else []
-        blocks += details(result, verbose=False)
+        blocks += details(result, verbose=True)
         blocks += [f"FAILED: {printable(miss)}" for miss in suite.unmet(case) if suite.cases[case].expect]
         blocks += [] if result.predicted else _anatomy(resolve(suite.cases[case]))
     failing = [printable(case) for case, result in results.items() if result.outcome != "ok"]
@@ -103,7 +106,3 @@ def _verdict(result: Result) -> str:
 
 def _anatomy(job: AnyJob) -> list[Block | Chart]:
     return list(anatomy(job.topology, predict_in_detail(job)[1]))
-
-
-def _insert_above_headings(blocks: list[Block | Chart], chart: Chart) -> None:
-    blocks.insert(next(index for index, block in enumerate(blocks) if not isinstance(block, str)), chart)

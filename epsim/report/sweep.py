@@ -37,11 +37,16 @@ def answer(sweep: Sweep) -> str:
         if (ratio := slowdown(variant.worst, group[0].point))
     ]
     variants = [variant for group in sweep.groups for variant in group]
-    failing = sum(variant.worst.result.outcome != "ok" for variant in variants)
-    counted = f"{len(variants) - failing} of {len(variants)} settings run"
+    failing = [variant for variant in variants if variant.worst.result.outcome != "ok"]
+    counted = f"{len(variants) - len(failing)} of {len(variants)} settings run"
+    if failing:
+        first = failing[0]
+        counted += f". The first that fails: {described(first.group | first.settings | first.samples[-1][0])}"
     if not ratios:
         return f"{counted}."
     ratio, variant, baseline = max(ratios, key=lambda entry: max(entry[0], 1 / entry[0]))
+    if f"{ratio:.2f}" == "1.00":
+        return f"{counted}. {'Among the rest, no' if failing else 'No'} change moves the time by as much as 1%."
     where = f", at {described(variant.group)}" if variant.group else ""
     worst = " at worst" * bool(sweep.grid.over)
     return f"{counted}. The largest change{where}: {changes(variant, baseline)} takes {ratio:.2f} times as long{worst}."
@@ -53,7 +58,17 @@ def sweep_blocks(sweep: Sweep) -> list[Block]:
 
 def group_blocks(sweep: Sweep, group: Sequence[Variant]) -> list[Block]:
     title = heading(described(group[0].group) or "Each setting beside the first")
-    return [title, _table(sweep, group), *_moves(group), *_rebalancing(group), *_failures(group)]
+    return [title, _table(sweep, group), _baseline(group[0]), *_moves(group), *_rebalancing(group), *_findings(group)]
+
+
+def _baseline(variant: Variant) -> str:
+    shape = variant.job.workload
+    stated = f"; {described(variant.settings)}" * bool(variant.settings)
+    return f"The baseline: {_kernels(variant)}, EP{shape.ep}, {shape.tokens:,} tokens a GPU{stated}."
+
+
+def _kernels(variant: Variant) -> str:
+    return f"{variant.job.stack.library} {variant.job.workload.mode}"
 
 
 def _table(sweep: Sweep, group: Sequence[Variant]) -> Table:
@@ -75,6 +90,9 @@ def _table(sweep: Sweep, group: Sequence[Variant]) -> Table:
     }
     if sweep.grid.each or len(keys) < len(sweep.grid.vary):
         keys = {"change": [changes(variant, group[0]) for variant in group]}
+    # What is left unstated follows the setting, and a ratio across two modes must show it.
+    if len(set(map(_kernels, group))) > 1 and not {"stack.library", "workload.mode"} & sweep.grid.vary.keys():
+        keys["runs as"] = [_kernels(variant) for variant in group]
     figures = {
         " +\n".join(names) + " us": [calls(point) for point in points],
         "likely sum": [f"{p.time_us.low:.0f}-{p.time_us.high:.0f}" if p.time_us else "-" for p in points],
@@ -122,14 +140,17 @@ def _rebalancing(group: Sequence[Variant]) -> Iterator[str]:
             yield f"The uneven load ({changes(skewed, group[0])}) adds {cost - 1:.0%}, and {back}."
 
 
-def _failures(group: Sequence[Variant]) -> Iterator[Table]:
+def _findings(group: Sequence[Variant]) -> Iterator[Table]:
+    """Each cause of failure and each warning, where it first appears."""
     grid, seen = table(), set()
     for variant in group:
-        if (cause := variant.worst.cause) and cause.id not in seen:
-            seen.add(cause.id)
-            grid.add_row(
-                cause.id, printable(f"first at {changes(variant, group[0])}: {cause.message}\nfix: {cause.fix}")
-            )
+        warnings = [finding for finding in variant.point.result.findings if finding.severity == "warning"]
+        for finding in filter(None, [variant.worst.cause, *warnings]):
+            if finding.id not in seen:
+                seen.add(finding.id)
+                where = "warning, first" if finding in warnings else "first"
+                where += f" at {changes(variant, group[0])}"
+                grid.add_row(finding.id, printable(f"{where}: {finding.message}\nfix: {finding.fix}"))
     yield from [grid] if grid.row_count else ()
 
 
