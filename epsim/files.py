@@ -23,15 +23,17 @@ _BLOCK_CHARS = 2**20
 
 _PACKED = (b"\x1f\x8b", b"PK\3\4", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\ufffd|\u241b)\[[0-9;?]{0,40}[A-Za-z]|\x1b[\](][^\x07\n]{0,200}\x07|\x1b\(B")
-_FENCE = r"(?:```|~~~)[\w`~ -]{0,40}"
+_FENCE = r"(?:`{3,}|~{3,}) ?[\w-]{0,20}[ \t]*"
 _PROMPT = r"(?:(?:\([\w.-]{1,80}\) )?(?:\[?[\w.-]{1,80}@[\w.-]{1,80}[: ][^\n$#%]{0,200}[$#%]|\$|PS [A-Z]:[^\n>]*>))"
-_WRAPPING = re.compile(rf"^[ \t]*(?:{_FENCE}|{_PROMPT}(?: .*)?)$", re.MULTILINE)
+_WRAPPING = re.compile(rf"^[ \t]*(?:{_FENCE}|{_PROMPT}(?: .*)?)$|^```|```$", re.MULTILINE)
+_LINE_PREFIX = re.compile(r"^(?:\d{4}-\d\d-\d\d[T ][\d:.,+-]+Z?|( *[\w.-]{1,80}:))(?: |$)", re.MULTILINE)
+"""A timestamp, or the label that `srun -l` and `pdsh` put before each line."""
 
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain newlines and spaces."""
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
@@ -50,12 +52,18 @@ def _tidy(text: str) -> str:
 
 
 def read_pasted(path: Path) -> str:
-    """A command's output, without colour codes, shell prompts or Markdown fences. Lines keep their numbers."""
+    """A command's output, without colour codes, prompts, fences or a launcher's prefixes. Lines keep their numbers."""
     return unwrapped(read_text(path))
 
 
 def unwrapped(text: str) -> str:
-    return _WRAPPING.sub("", plain(text))
+    text = _WRAPPING.sub("", plain(text))
+    labels = set()
+    for line in re.finditer(r"^.*\S.*", text, re.MULTILINE):
+        if not (prefix := _LINE_PREFIX.match(line[0])):
+            return text
+        labels.add(prefix[1])
+    return _LINE_PREFIX.sub("", text) if len(labels) == 1 and "\n" in text.strip() else text
 
 
 def plain(text: str) -> str:
@@ -65,7 +73,7 @@ def plain(text: str) -> str:
 def read_blocks(path: Path) -> Iterator[tuple[int, str]]:
     """A log, a block of lines at a time, each with its first line's number. A stray byte spoils only itself."""
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_LOG_BYTES:
                 raise InputError(f"{path}: larger than the limit of {MAX_LOG_BYTES >> 30} GiB")
             head = file.peek(4096)[:4096]
@@ -96,7 +104,8 @@ def _encodings(head: bytes) -> list[str]:
 def _decode(raw: bytes) -> str | None:
     for encoding in _encodings(raw):
         try:
-            return raw.decode(encoding)
+            # Half a character at the end is a cut, which the file's reader can place.
+            return raw[: len(raw) - len(raw) % 2 * encoding.startswith("utf-16")].decode(encoding)
         except UnicodeDecodeError:
             continue
     return None
@@ -108,7 +117,7 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def parse_table(text: str, path: Path) -> dict[str, Any]:
-    is_json = text.lstrip().startswith("{")
+    is_json = text.lstrip().startswith(("{", "//"))
     try:
         table: dict[str, Any] = json.loads(text, object_pairs_hook=unique_keys) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -166,6 +175,11 @@ def write_table(path: Path, table: dict[str, Any]) -> None:
 def exists(path: Path) -> bool:
     """Like `Path.exists`, and false for a name that no file could have."""
     try:
-        return path.expanduser().exists()
-    except (OSError, RuntimeError):
+        return expanded(path).exists()
+    except OSError:
         return False
+
+
+def expanded(path: Path) -> Path:
+    """Unlike `Path.expanduser`, it leaves an unknown user's `~name` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

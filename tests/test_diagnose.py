@@ -16,6 +16,7 @@ from tests.readers.samples import WRAPPINGS, internode_log, low_latency_log
 
 IBGDA = "transport.cpp:nvshmemi_transport_init:282: init failed for transport: IBGDA\n"
 TRAP = "RuntimeError: CUDA error: unspecified launch failure\n"
+CPU_TIMEOUT = "RuntimeError: DeepEP error: CPU recv timeout\n"
 BENCHMARK = {"routing": "uniform", "cached_handle": True}
 
 
@@ -76,6 +77,8 @@ def test_a_warning_alone_is_no_verdict(diagnosed):
         "Traceback (most recent call last):\nKeyError: 'low_latency_mode'\n",
         "torch.OutOfMemoryError: CUDA out of memory\n",
         "ZeroDivisionError: division by zero\n",
+        "Bus error (core dumped)\n",
+        "slurmstepd: error: Detected 1 oom_kill event\n",
     ],
 )
 def test_an_unknown_failure_is_called_unknown(diagnosed, text):
@@ -112,6 +115,73 @@ def test_a_timeout_names_its_waiter_and_whom_it_lacks(diagnosed, line, waiter, s
 def test_the_one_rank_that_does_not_complain_is_the_culprit(diagnosed):
     diagnosis = diagnosed("".join(f"[rank{r}]: DeepEP error: timeout (dispatch CPU)\n" for r in range(16) if r != 11))
     assert (diagnosis.silent_ranks, ids(diagnosis)[:2]) == ((11,), ["peer-never-signalled", "deadline-passed"])
+
+
+@pytest.mark.parametrize(
+    ("text", "waiter", "silent"),
+    [
+        (f"{CPU_TIMEOUT}DeepEP timeout check failed: rank = 1, thread = 6, value = 1024)", 1, 6),
+        (
+            " > Ranks: 1 x 4\nDispatch CPU wait exception (a:1): CPU side received count (scaleup: 1): -5 -1 0 -9 # 0",
+            1,
+            2,
+        ),
+    ],
+    ids=["v1", "v2"],
+)
+def test_in_one_node_an_index_is_a_rank(diagnosed, text, waiter, silent):
+    diagnosis = diagnosed(text)
+    assert (diagnosis.complaining_ranks, diagnosis.silent_ranks) == ((waiter,), (silent,))
+
+
+def test_a_servers_settings_are_no_timeout(diagnosed):
+    text = "DeepEP MoE is enabled. dist_timeout=None\nDeepEP dispatch timeout is 100 s\nDeepEP timeout = 300\n"
+    assert diagnosed(text).causes == ()
+
+
+@pytest.mark.parametrize("sign", ["&lt;", "\\u003c"], ids=["html", "json"])
+def test_a_condition_may_have_its_signs_escaped(diagnosed, sign):
+    line = "2026-01-02T03:04:05Z 3: Assertion exception (/opt/a.hpp:7): layout.total_bytes {}= num_rdma_bytes"
+    assert ids(diagnosed(line.format(sign))) == ["buffer-too-small"]
+
+
+def test_a_warning_explains_only_what_it_could_cause(diagnosed):
+    unknown, asserted = diagnosed(IBGDA + "ValueError: bad prompt"), diagnosed(IBGDA + "'num_topk <= kNumMaxTopK'")
+    assert (unknown.verdict, ids(unknown), ids(asserted)) == ("unknown", [], ["topk-too-large"])
+    assert [warning.id for warning in (*unknown.warnings, *asserted.warnings)] == ["ibgda-not-started"] * 2
+
+
+def test_a_common_error_is_a_rules_only_in_the_librarys_own_frame(diagnosed):
+    error = "ZeroDivisionError: float division by zero\n"
+    frame = '  File "/opt/deep_ep/buffers/elastic.py", line 9, in hint\n    a / b\n'
+    assert ids(diagnosed(frame + error)) == ["link-speed-unknown"]
+    assert diagnosed(frame + "\n" * 20 + "Using DeepEP\n" + error).verdict == "unknown"
+
+
+def test_an_unknown_error_comes_before_the_timeouts_that_follow_it(diagnosed):
+    error = "[rank2]: KeyError: 'x'\n"
+    others = "".join(f"[2026-01-01 10:00:00 DP{r} TP{r} EP{r}] {CPU_TIMEOUT}" for r in range(8) if r != 2)
+    for text, where in ((error + others, "run.log:1"), (others + error, "run.log:8")):
+        diagnosis = diagnosed(text)
+        assert (ids(diagnosis)[0], diagnosis.causes[0].where, diagnosis.silent_ranks) == ("unknown-error", where, (2,))
+    assert "unknown-error" not in ids(diagnosed("KeyError: 'survived'" + "\n" * 500 + others))
+
+
+def test_a_benchmark_that_then_fails_is_not_healthy(diagnosed):
+    diagnosis = diagnosed(low_latency_log(40, 70, ep=8) + "AssertionError: the difference is too large\n")
+    assert (diagnosis.verdict, diagnosis.figures[0].measured) == ("unknown", 110)
+    assert "run.log:17: AssertionError" in diagnosis.summary
+
+
+def test_a_scenario_that_the_log_contradicts_gives_no_verdict(diagnosed):
+    log = low_latency_log(40, 70, ep=8)
+    diagnosis = diagnosed(log, ep=8, tokens=512)
+    assert diagnosis.verdict == "unknown"
+    assert "gives 128 tokens of hidden 7168 and top-8, and not 512" in diagnosis.notes[0]
+    with pytest.raises(epsim.InputError, match="ep = 4: the log has a result of rank 7"):
+        diagnosed(log, ep=4)
+    with pytest.raises(epsim.InputError, match=r"run\.log:1: a result is cut short"):
+        diagnosed(log[:60])
 
 
 @pytest.mark.parametrize(

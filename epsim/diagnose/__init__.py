@@ -30,8 +30,12 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosi
     if failure.verdict != "failed" and found.benchmark.test:
         found.benchmark.check()
         speed = diagnose_speed(found.benchmark, stated)
-        ending = [failure.summary] if found.error else []
-        return speed.model_copy(update={"warnings": failure.warnings, "notes": (*ending, *speed.notes)})
+        if found.error:
+            verdict = "unknown" if speed.verdict == "healthy" else speed.verdict
+            speed = speed.model_copy(update={"verdict": verdict, "summary": f"{speed.summary}; then {failure.summary}"})
+        return speed.model_copy(update={"warnings": failure.warnings})
+    if failure.verdict == "unknown" and not found.error and found.benchmark.notes:
+        raise InputError(f"{found.benchmark.notes[0]}; there is no whole one")
     if is_whole:
         failure = diagnose_failure(found, run(stated))
     notes = found.benchmark.notes + ["it printed benchmark results before it failed"] * bool(found.benchmark.test)

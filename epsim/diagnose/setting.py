@@ -1,6 +1,7 @@
 """The scenario that a benchmark ran: what its log states or implies, then the user's scenario, then its defaults."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ _PROGRAMS = {
     "elastic": ("deepep-v2", "normal"),
     "engram": ("deepep-v2", "engram"),
 }
+_SIZES = ("ep", "tokens", "hidden", "experts", "topk")
 _MASKED_SELECTIONS = 10
 _NODE_COUNTS = (2, 3, 4, 8)
 
@@ -29,6 +31,8 @@ class Setting:
     scenario: Scenario
     assumed: dict[str, Any]
     notes: tuple[str, ...]
+    fits_the_log: bool
+    """The log's bandwidths and times give the bytes that the scenario moves."""
 
 
 def setting_of(benchmark: Benchmark, stated: Scenario) -> Setting:
@@ -47,11 +51,22 @@ def setting_of(benchmark: Benchmark, stated: Scenario) -> Setting:
     keys = {"workload.routing": given.get("workload.routing", "uniform"), "workload.cached_handle": True}
     keys |= assumed | logged
     ep, groups = (known | assumed)["workload.ep"], benchmark.settings.get("topk_groups")
+    if (last := max(benchmark.ranks, default=0)) >= ep:
+        raise InputError(f"workload.ep = {ep}: the log has a result of rank {last}")
+    doubts = list(_other_bytes(benchmark, known | assumed))
     if benchmark.test == "internode" and ep <= NODE_RANKS:
         notes.append(f"test_internode.py runs on several nodes, so ep = {ep} is likely wrong")
     if benchmark.test == "internode" and (groups or 4) < ep // NODE_RANKS and "workload.groups" not in given:
         keys |= {"workload.groups": ep // NODE_RANKS, "workload.topk_groups": groups or 4}
-    return Setting(stated.model_copy(update={"expect": None}).override(keys), assumed, tuple(notes))
+    return Setting(stated.model_copy(update={"expect": None}).override(keys), assumed, (*notes, *doubts), not doubts)
+
+
+def _other_bytes(benchmark: Benchmark, keys: dict[str, Any]) -> Iterator[str]:
+    if benchmark.test == "low_latency" and any(series.values("gbytes_s") for series in benchmark.series.values()):
+        ep, tokens, hidden, experts, topk = (keys[f"workload.{key}"] for key in _SIZES)
+        implied = _tokens(benchmark, ep, hidden, experts, topk)
+        if abs(implied - tokens) > 2 + tokens / 4:
+            yield f"bandwidth times time gives {implied} tokens of hidden {hidden} and top-{topk}, and not {tokens}"
 
 
 def _given(stated: Scenario) -> dict[str, Any]:
@@ -67,9 +82,7 @@ def _given(stated: Scenario) -> dict[str, Any]:
 
 def _logged(benchmark: Benchmark) -> dict[str, Any]:
     settings = benchmark.settings
-    logged = {
-        f"workload.{key}": settings[key] for key in ("ep", "tokens", "hidden", "experts", "topk") if key in settings
-    }
+    logged = {f"workload.{key}": settings[key] for key in _SIZES if key in settings}
     if benchmark.test == "engram":
         entry_bytes, size_mib = settings["entry_bytes"], next(iter(benchmark.series.values())).mean("size_mib") or 0
         entries = max(round(size_mib * 2**20 / max(entry_bytes, 1)), 1)

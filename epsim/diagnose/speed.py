@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from statistics import fmean, geometric_mean, median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from epsim.diagnose.hypotheses import Hypothesis, hypotheses
 from epsim.diagnose.readings import UNITS, Reading, readings_of
@@ -23,6 +23,7 @@ _LONG_NOTIFY_US = 300
 """Healthy runs print a notify of 30 to 150 us."""
 _EARLY = 0.6
 """A rank whose dispatch takes under this share of the median's waited for nobody."""
+_WIDE = 1.3
 _POOR_FIT, _NOISE = 0.3, 0.1
 
 
@@ -56,7 +57,9 @@ def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
     spans = {reading: _span(reading, results) for reading in readings}
     ratios = [reading.time_us / span.expected_us for reading, span in spans.items()]
     causes: list[Cause] = []
+    verdict: Literal["healthy", "slow", "unknown"] = "healthy"
     if is_slow := _is_slow(spans):
+        verdict = "slow"
         excess_us = median(reading.time_us - spans[reading].expected_us for reading in _holding_arrival(readings))
         is_assumed = "cluster.topology" in setting.assumed and not stated.cluster.gpu
         tried = hypotheses(resolve(as_run), excess_us=excess_us, fewer_sms=fewer_sms, is_assumed=is_assumed)
@@ -65,11 +68,14 @@ def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
             notes.append("none of the usual causes fits well alone")
     elif all(reading.time_us < span.low_us for reading, span in spans.items()):
         notes.append("it is faster than the range, so the hardware or the sizes may not be those simulated")
+        verdict = "healthy" if setting.fits_the_log else "unknown"
     times = f"up to {max(ratios):.1f}" if is_slow else f"{geometric_mean(ratios):.2f}"
     where = f" for {name}, which is assumed" if (name := setting.assumed.get("cluster.topology")) else ""
+    if not is_slow and geometric_mean(ratios) > _WIDE:
+        where += "; the range is too wide to tell that from a fault"
     first = next(iter(results.values()))
     return Diagnosis(
-        verdict="slow" if is_slow else "healthy",
+        verdict=verdict,
         summary=f"it takes {times} times the time predicted{where}",
         causes=tuple(causes),
         figures=tuple(figure for reading, span in spans.items() for figure in _figures(reading, span)),
@@ -138,10 +144,11 @@ def _ranked(tried: list[Hypothesis], scenario: Scenario, healthy: dict[Reading, 
     for hypothesis in tried:
         fits = {message: next(misfits) for message in hypothesis.variants}
         if fits and fits[best := min(fits, key=fits.__getitem__)] < 0.9 * _misfit(healthy):
+            is_free = hypothesis.is_tuned and len(healthy) == 1
             cause = Cause(
                 id=hypothesis.id,
                 severity="warning",
-                message=best,
+                message=best + "; any lone figure fits this" * is_free,
                 signature=line.text.strip()[:300],
                 where=line.where,
                 check=hypothesis.check,
@@ -149,7 +156,6 @@ def _ranked(tried: list[Hypothesis], scenario: Scenario, healthy: dict[Reading, 
                 misfit=fits[best],
                 inferred=True,
             )
-            is_free = hypothesis.is_tuned and len(healthy) == 1
             scores[cause] = fits[best] + _POOR_FIT * is_free - _NOISE * hypothesis.is_logged
     ranked = sorted(scores, key=scores.__getitem__)
     return ranked[:2] + [cause for cause in ranked[2:] if scores[cause] < scores[ranked[0]] + _POOR_FIT]

@@ -18,8 +18,8 @@ class Symptom:
     fix: str
 
 
-_GID_FIX = "On RoCE set NVSHMEM_IB_GID_INDEX to a routable RoCE v2 entry, and NVSHMEM_HCA_LIST to the compute NICs."
-_GID_CHECK = "Run ib_write_bw between the two nodes' NICs with the same GID index; show_gids lists them."
+GID_FIX = "On RoCE set NVSHMEM_IB_GID_INDEX to a routable RoCE v2 entry, and NVSHMEM_HCA_LIST to the compute NICs."
+GID_CHECK = "Run ib_write_bw between the two nodes' NICs with the same GID index; show_gids lists them."
 _OTHER_LOGS = "Give epsim the logs of all nodes: the first error is usually in another's."
 
 SYMPTOMS = (
@@ -68,8 +68,8 @@ SYMPTOMS = (
         texts=("Unable to create ah", "ibv_modify_qp failed", "IBV_WC_RETRY_EXC_ERR"),
         role="cause",
         message="a NIC cannot reach its peer's address: a wrong GID, a NIC on another network, or a port that is down",
-        check=_GID_CHECK,
-        fix=_GID_FIX,
+        check=GID_CHECK,
+        fix=GID_FIX,
     ),
     Symptom(
         id="illegal-memory-access",
@@ -124,13 +124,4 @@ SYMPTOMS = (
         check="Open that line of your build's source. In Buffer.sync it opens a peer's memory handle.",
         fix="Check that the ranks of a node see each other's GPUs, and share IPC and PID namespaces.",
     ),
-)
-
-RDMA_LOST = Symptom(
-    id="rdma-not-delivered",
-    texts=(),
-    role="cause",
-    message="the QPs connected, but writes between nodes do not arrive",
-    check=f"It fails at the first call across nodes, and one node alone works. {_GID_CHECK}",
-    fix=f"{_GID_FIX} Match NVSHMEM_IB_TRAFFIC_CLASS to the lossless class.",
 )

@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from epsim.libraries.deepep_v1.config import NODE_RANKS
 from epsim.scenario import MAX_RANKS
 
-TIMEOUT = re.compile(r"DeepEP [^\n]{0,60}?timeout|Dispatch CPU wait exception|Global rank: \d+, num_recv_tokens")
-NEEDLES = ("timeout", "Dispatch CPU wait", "Global rank")
+# Servers also print "DeepEP" and "timeout" among their settings, so the wording must be a kernel's own.
+TIMEOUT = re.compile(
+    r"DeepEP (?:timeout (?:check failed|for (?:dispatch|combine|barrier))|error: (?:CPU recv )?timeout"
+    r"|(?:dispatch|combine|RDMA|NVLink|Gin|notify|hybrid|PP)[\w ()-]{0,50}? timeout(?=,| \(|\W*$))"
+    r"|Dispatch CPU wait exception|Global rank: \d+, num_recv_tokens"
+)
+NEEDLES = frozenset({"timeout", "Dispatch CPU wait", "Global rank"})
 
-_MAX_PAIRS = 2**18
-_FIELD = re.compile(r"([A-Za-z][\w -]{0,24}?)(?::| =)? (\d{1,9})(?:/(\d{1,9}))?(?![\d.])")
-_LAUNCHER_RANK = re.compile(r"\[rank ?(\d{1,9})\]", re.IGNORECASE)
+_MAX_PAIRS, _MAX_REMEMBERED = 2**18, 2**16
+_IRRELEVANT = re.compile(r", (?:channel|head|tail|start|end|waiting|expect|expected|local_expert_idx):? -?\d+")
+_PEER_FIELDS = ("src nvl", "src rdma lane", "src rdma", "dst nvl", "dst rdma lane", "dst rdma")
+_CPU_COUNTS = re.compile(r"received count \(scaleup: (\d{1,4})\):((?: -?\d+)+)")
+_FIELD = re.compile(r"\b([A-Za-z][\w -]{0,24}?)(?::| =)? (\d{1,9})(?:/(\d{1,9}))?(?![\d.])")
+_LAUNCHER_RANK = re.compile(r"(?:\[[Rr]ank ?| EP)(\d{1,9})\]")
+"""As torchrun, NCCL's watchdog and SGLang put it before a line."""
 
 
 @dataclass
@@ -28,24 +37,29 @@ class Waits:
     lacks_credit: bool = False
     _pairs: set[tuple[int, int, int | None]] = field(default_factory=set)
     """V2's waiters by scale-out and scale-up index, with the peer's index in the team."""
+    _taken: set[str] = field(default_factory=set)
+    _is_intranode: bool = False
 
     def take(self, line: str) -> None:
         """A line may hold several timeouts."""
         starts = [found.start() for found in TIMEOUT.finditer(line)]
         for start, end in zip(starts, [*starts[1:], len(line)], strict=True):
-            self._take(line[start:end][:400])
+            # Every warp prints its own line, and most differ only in what does not matter here.
+            if (text := _IRRELEVANT.sub("", line[start:end][:400])) not in self._taken:
+                self._take(text)
+                if len(self._taken) < _MAX_REMEMBERED:
+                    self._taken.add(text)
         if "DeepEP error" in line or "CPU wait" in line:
             self.take_launcher_rank(line)
 
     def take_launcher_rank(self, line: str) -> None:
-        for rank in _LAUNCHER_RANK.findall(line):
-            _note(self.waiters, int(rank))
+        self.waiters.update(launcher_ranks(line))
 
     def settle(self, scaleout_ranks: int | None, scaleup_ranks: int | None) -> None:
         """Numbers V2's ranks, once every log has had its chance to say how wide a domain is."""
         if scaleout_ranks and scaleup_ranks:
             self.ep = min(scaleout_ranks * scaleup_ranks, MAX_RANKS)
-        width = scaleup_ranks or self.scaleup_ranks
+        width = self.scaleup_ranks = scaleup_ranks or self.scaleup_ranks
         for scaleout, scaleup, peer in self._pairs if width else ():
             # In direct mode `scaleout` prints as 1, and `scaleup` is the global rank.
             stride = 0 if width == self.ep else width or 0
@@ -60,7 +74,11 @@ class Waits:
         self.crosses_nodes |= bool(re.search(r"RDMA|IB:|Gin|hybrid|scale-?out|dispatch CPU|num_rdma_recv", text))
         self.lacks_credit |= bool(re.search(r"senders?\b(?! coord)|buffer is full", text))
         node, rank = values.get("rdma", values.get("ib")), values.get("rank", values.get("global rank"))
-        if "check failed" in text:
+        self._is_intranode |= "CPU recv timeout" in text
+        if counts := _CPU_COUNTS.search(text):
+            _note(self.local_waiters, int(counts[1]))
+            self.local_awaited.update(peer for peer, count in enumerate(counts[2].split()) if count == "0")
+        elif "check failed" in text:
             _note(self.local_waiters, rank)
             _note(self.local_awaited, values.get("thread") if values.get("value") else None)
         elif node is not None and "nvl" in values:
@@ -70,21 +88,17 @@ class Waits:
                 peer = values.get("thread") if "Gin barrier" in text else None
                 self._pairs.add((values["scaleout"], values["scaleup"], peer))
         else:
+            peer = values.get("src_rank", values.get("dst_rank"))
             _note(self.waiters, rank)
-            _note(self.awaited, values.get("src_rank", values.get("dst_rank")))
+            _note(self.awaited, peer)
+            self.crosses_nodes |= rank is not None and peer is not None and rank // NODE_RANKS != peer // NODE_RANKS
 
     def _between_nodes(self, text: str, node: int, local: int, values: dict[str, int]) -> None:
         """V1 waits on a rank of its own node, or on the one with its own index in another."""
         _note(self.waiters, node * NODE_RANKS + local)
-        for key in (
-            ()
-            if "coordinator" in text
-            else ("src nvl", "src rdma lane", "src rdma", "dst nvl", "dst rdma lane", "dst rdma")
-        ):
-            if key in values:
-                peer = node * NODE_RANKS + values[key] if "nvl" in key else values[key] * NODE_RANKS + local
-                _note(self.awaited, peer)
-                return
+        # A coordinator waits for its own warps.
+        if "coordinator" not in text and (key := next((key for key in _PEER_FIELDS if key in values), None)):
+            _note(self.awaited, node * NODE_RANKS + values[key] if "nvl" in key else values[key] * NODE_RANKS + local)
 
     @property
     def silent(self) -> list[int]:
@@ -107,7 +121,13 @@ class Waits:
 
     @property
     def _is_one_node(self) -> bool:
-        return self.ep is not None and self.ep <= NODE_RANKS
+        if self.scaleup_ranks:
+            return self.scaleup_ranks == self.ep
+        return self._is_intranode if self.ep is None else self.ep <= NODE_RANKS
+
+
+def launcher_ranks(line: str) -> list[int]:
+    return [rank for rank in map(int, _LAUNCHER_RANK.findall(line)) if rank < MAX_RANKS]
 
 
 def _note(ranks: set[int], rank: int | None) -> None:

@@ -64,10 +64,12 @@ def _devices(text: str) -> list[_Device]:
             fields = device.ports.setdefault(start["port"], {}) if start["port"] else device.fields
         elif devices and (port := _PORT.match(line)):
             fields = devices[-1].ports.setdefault(port[1] or port[2], {})
-        elif devices and (pair := _FIELD.match(line[:200])):
+        elif pair := _FIELD.match(line[:200]):
             key = pair[1].strip().lower().replace(" ", "_")
             key = _SYNONYMS.get(key, key)
-            if key in ("state", "rate", "link_layer") and key in fields:
+            if key == "link_layer" and not devices:
+                raise InputError(f"line {number}: this port has no heading above it; the start is cut off")
+            if key in ("state", "rate", "link_layer") and key in fields and devices:
                 raise InputError(f"line {number}: a second {pair[1]} for one port; a heading is missing above it")
             fields.setdefault(key, (pair[2], number))
     return devices

@@ -42,11 +42,12 @@ _SETTINGS = [
 ]
 _LAYOUT = re.compile(rf"\[layout\] Kernel performance: {_X} ms")
 _USES_FP8 = re.compile(r"Testing with .*?use_fp8_dispatch=(\w+)")
-NEEDLES = (
-    *("[rank ] ", "[tuning] Best", " EP:", "> Rank", "[layout]", "use_fp8_dispatch="),
-    *("[config]", "> Experts", "> Tokens", "> #SM", "Allocating buffer"),
+NEEDLES = frozenset(
+    {"[rank 0] Dispatch", "[tuning] Best", "EP: 0/", "> Rank", "[layout]", "use_fp8_dispatch="}
+    | {"[config]", "> Experts", "> Tokens", "> #SM", "Allocating buffer"}
 )
 _MAX_NOTES = 8
+_REPEATED = "prints again, as in a second run; each rank's last result is taken"
 
 
 @dataclass
@@ -133,7 +134,12 @@ class Benchmark:
         elif (phase, dtype) in self.series or len(self.series) < 64:
             self.test, self.last_result = test, line
             series = self.series.setdefault((phase, dtype), Series(phase, dtype, line))
-            series.by_rank.setdefault(int(rank or min(len(series.by_rank), MAX_RANKS)), {}).update(numbers)
+            known = series.by_rank.setdefault(int(rank or min(len(series.by_rank), MAX_RANKS)), {})
+            # V2 prints once for each of its cases.
+            is_again = test == "low_latency" and any(known.get(key, value) != value for key, value in numbers.items())
+            if is_again and not any(note.endswith(_REPEATED) for note in self.notes):
+                self._note(f"{line.where}: rank {rank} {_REPEATED}")
+            known.update(numbers)
 
     def _round_trip(self, line: Line, rank: str, gbytes_s: str, mean: str, least: str, most: str) -> None:
         if float(least) <= float(mean) <= float(most):

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epsim.errors import InputError
-from epsim.files import MAX_FILE_BYTES, exists, read_blocks, read_pasted
+from epsim.files import MAX_FILE_BYTES, exists, expanded, read_blocks, read_pasted
 from epsim.readers.benchmark_log import Benchmark, read_benchmark
 from epsim.readers.expert_load import read_experts
 from epsim.readers.listings import combined, read_listings
 from epsim.readers.measurements import Row, read_measurements
-from epsim.readers.model_config import read_model_config
+from epsim.readers.model_config import ModelConfig, read_config
 from epsim.readers.survey import Survey
 from epsim.readers.torch_file import is_torch_file
 from epsim.schema import blamed_on
 from epsim.workload.load import ExpertLoad, ExpertMap
-from epsim.workload.model import Model
 
-Content = Survey | Model | ExpertLoad | ExpertMap | Benchmark | list[Row]
+Content = Survey | ModelConfig | ExpertLoad | ExpertMap | Benchmark | list[Row]
 
 _EXPERTS = re.compile(
     r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"|\A[^\[{]*^[ \t]*\[\s*(?:\[|[\d.]+\s*,)',
@@ -42,11 +41,11 @@ def read_any(paths: Sequence[Path]) -> Content | None:
 
 def _read(path: Path) -> Content | None:
     if exists(path / "config.json"):
-        return read_model_config(path)
+        return read_config(path)
     if is_torch_file(path):
         return read_experts(path)
     # Only a log may be longer than the limit, and its first block is enough to refuse any other file.
-    is_long = exists(path) and path.expanduser().stat().st_size > MAX_FILE_BYTES
+    is_long = exists(path) and expanded(path).stat().st_size > MAX_FILE_BYTES
     text = next(read_blocks(path))[1] if is_long else read_pasted(path)
     if (benchmark := read_benchmark([path])).test:
         return benchmark
@@ -55,7 +54,7 @@ def _read(path: Path) -> Content | None:
             return survey
     if benchmark.notes:
         raise InputError(f"{benchmark.notes[0]}; there is no whole one")
-    for pattern, read in ((_EXPERTS, read_experts), (_MODEL, read_model_config), (_MEASUREMENTS, read_measurements)):
+    for pattern, read in ((_EXPERTS, read_experts), (_MODEL, read_config), (_MEASUREMENTS, read_measurements)):
         if pattern.search(text):
             return read(path)
     return None

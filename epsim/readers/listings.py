@@ -1,5 +1,6 @@
 """Tells which listings of a cluster a text holds, and reads them all."""
 
+import re
 from collections.abc import Iterable
 
 from epsim.errors import InputError
@@ -13,12 +14,21 @@ _READERS = (
     (ibnetdiscover.START, ibnetdiscover.read_ibnetdiscover),
     (slurm.START, slurm.read_slurm_topology),
 )
+_HEADINGS = ("CA '", "Infiniband device '", "hca_id:", "SwitchName", "BlockName")
+_CUT_HEADING = "|".join(
+    [*(word[:end] for word in _HEADINGS for end in range(1, len(word) + 1)), r"(?:CA|Infiniband device) '.*"]
+)
 
 
 def read_listings(text: str) -> Survey | None:
     """None if the text holds none. Raises `InputError`."""
     surveys = [read(text) for start, read in _READERS if start.search(text)]
-    return combined(surveys) if surveys else None
+    if not surveys:
+        return None
+    *earlier, last = text.rstrip().split("\n")
+    if re.fullmatch(_CUT_HEADING, last.strip()):
+        raise InputError(f"line {len(earlier) + 1}: it is cut short, at {last.strip()!r:.60}")
+    return combined(surveys)
 
 
 def combined(surveys: Iterable[Survey]) -> Survey:

@@ -7,6 +7,9 @@ from pathlib import Path
 from epsim.files import read_blocks
 
 MAX_LINE_CHARS = 2**14
+_OVERLAP_CHARS = 2**10
+# As web pages and containers' JSON logs write the signs of a failed condition.
+_ESCAPES = {"&lt;": "<", "&gt;": ">", "&amp;": "&", "\\u003c": "<", "\\u003e": ">", "\\u0026": "&"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +17,8 @@ class Line:
     path: Path
     number: int
     text: str
+    needles: frozenset[str] = frozenset()
+    """Those that it may hold, so that a reader can skip the searches that would find nothing."""
 
     @property
     def where(self) -> str:
@@ -21,21 +26,30 @@ class Line:
 
 
 def shape_of(text: str) -> bytes:
-    """Text without its digits or letter case, so that the same message from any rank, at any time, is equal."""
-    return text.encode(errors="replace").translate(None, b"0123456789").lower()
+    """Text without digits, spaces or letter case, so that one message from any rank, at any time, is equal."""
+    return text.encode(errors="replace").translate(None, b"0123456789 \t").lower()
 
 
 def lines_with(path: Path, needles: Iterable[str]) -> Iterator[Line]:
     """The lines whose shape holds a needle's. A very long line comes in overlapping pieces. Raises `InputError`."""
-    wanted = {shape_of(needle) for needle in needles}
-    for first, block in read_blocks(path):
+    wanted, unfinished = {needle: shape_of(needle) for needle in needles}, ""
+    for first, read in read_blocks(path):
+        block = _unescaped(unfinished + read)
+        unfinished = block[-_OVERLAP_CHARS:].rpartition("\n")[2]
         # A log repeats a few shapes, so searching each once is many times faster than searching its text.
         shapes = shape_of(block).split(b"\n")
         distinct = set(shapes)
         joined = b"\n".join(distinct)
-        present = [needle for needle in wanted if needle in joined]
-        found = {shape for shape in distinct if any(needle in shape for needle in present)} if present else set()
-        for number, (shape, text) in enumerate(zip(shapes, block.split("\n"), strict=True) if found else (), first):
-            if shape in found:
-                for start in range(0, max(len(text) - MAX_LINE_CHARS // 16, 1), MAX_LINE_CHARS):
-                    yield Line(path, number, text[start : start + MAX_LINE_CHARS * 17 // 16])
+        if not (present := {needle: shape for needle, shape in wanted.items() if shape in joined}):
+            continue
+        held = {shape: frozenset(needle for needle, part in present.items() if part in shape) for shape in distinct}
+        for number, (shape, text) in enumerate(zip(shapes, block.split("\n"), strict=True), first):
+            if held[shape]:
+                for start in range(0, max(len(text) - _OVERLAP_CHARS, 1), MAX_LINE_CHARS):
+                    yield Line(path, number, text[start : start + MAX_LINE_CHARS + _OVERLAP_CHARS], held[shape])
+
+
+def _unescaped(text: str) -> str:
+    for escape, sign in _ESCAPES.items():
+        text = text.replace(escape, sign)
+    return text

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import unicodedata
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,7 @@ from epsim.errors import InputError
 from epsim.files import read_pasted
 from epsim.schema import Count, Natural, Positive, Table, blamed_on, one_of
 
-_GROUPED = re.compile(r"\d{1,3}(?:([,. '\u202f])\d{3})(?:\1\d{3})*")
+_GROUPED = re.compile(r"\d{1,3}(?:([,. '])\d{3})(?:\1\d{3})*")
 
 
 class Row(Table):
@@ -53,6 +55,7 @@ class Row(Table):
 
 
 _NAMES = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
+_LABELS = ("id", "team", "variant", "grade", "source", "licence")
 _REQUIRED = [name for name, field in Row.model_fields.items() if field.is_required()]
 _FRACTIONS = ("nic_gbit", "measured_us", "roofline_us")
 _WHOLE = ("gpus_per_node", "ep", "nvlink_domain", "nics_per_node", "tokens", "hidden", "experts", "topk", "num_sms")
@@ -60,7 +63,7 @@ _WHOLE = ("gpus_per_node", "ep", "nvlink_domain", "nics_per_node", "tokens", "hi
 
 def read_measurements(path: Path) -> list[Row]:
     """Columns may come in any order, and others are passed over. Raises `InputError`."""
-    text = read_pasted(path)
+    text = unicodedata.normalize("NFKC", read_pasted(path))
     with blamed_on(path):
         records, columns = _records(text)
         decimal_comma = any(
@@ -90,25 +93,44 @@ def _records(text: str) -> tuple[list[tuple[int, dict[str, str]]], list[str]]:
             known = [name for name in header if name in Row.model_fields]
             best = max(best, known, key=len)
             if set(_REQUIRED) <= set(known):
-                if len(known) > len(set(known)):
-                    raise InputError(f"the column {max(known, key=known.count)} is there twice")
                 body = [(line, row) for line, row in lines[start + 1 :] if sum(map(bool, row)) > 1 and row != cells]
-                for line, row in body:
-                    if any(row[len(header) :]):
-                        raise InputError(
-                            f"line {line} has more cells than the header; quote any that hold {delimiter!r}"
-                        )
+                _check_header(header, known)
+                _check_body(text, delimiter, body, len(header))
                 return [(line, dict(zip(header, row, strict=False))) for line, row in body], known
     raise InputError(
         f"not a table of measurements: it lacks the columns {', '.join(sorted(set(_REQUIRED) - set(best)))}"
     )
 
 
+def _check_header(header: list[str], known: list[str]) -> None:
+    """A misspelt column would be passed over, and its default taken."""
+    if len(known) > len(set(known)):
+        raise InputError(f"the column {max(known, key=known.count)} is there twice")
+    absent = [name for name in Row.model_fields if name not in (*known, *_LABELS)]
+    for name in header:
+        if name not in known and (close := get_close_matches(name, absent, n=1, cutoff=0.8)):
+            raise InputError(f"the column {name!r} is not known. Did you mean {close[0]!r}? If not, rename it.")
+
+
+def _check_body(text: str, delimiter: str, body: list[tuple[int, list[str]]], width: int) -> None:
+    for line, row in body:
+        if any(row[width:]):
+            raise InputError(f"line {line} has more cells than the header; quote any that hold {delimiter!r}")
+    # An open quote takes in all that follows it, even a line put after the end.
+    reader = csv.reader(io.StringIO(f"{text}\nend"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    *closed, (_, last) = ((reader.line_num, cells) for cells in reader)
+    if last != ["end"]:
+        raise InputError(f"line {closed[-1][0] + 1}: a quote is never closed; is it cut short?")
+    # Some writers leave out empty last cells, but they end the line.
+    if body and body[-1][0] > text.count("\n") and len(body[-1][1]) < min([width, *(len(r) for _, r in body[:-1])]):
+        raise InputError(f"line {body[-1][0]} has fewer cells than the others and no end; it is cut short")
+
+
 def _clean(key: str, cell: str, decimal_comma: bool) -> str:
     if key in _WHOLE:
         return re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) and not cell.endswith(".000") else cell
     if key in _FRACTIONS:
-        cell = re.sub(r"[ '\u202f]", "", cell)
+        cell = re.sub(r"[ ']", "", cell)
         if decimal_comma:
             return cell.replace(".", "").replace(",", ".") if "," in cell or _GROUPED.fullmatch(cell) else cell
         if re.fullmatch(r"\d{1,3},\d{3}", cell):

@@ -17,6 +17,7 @@ HEADER = re.compile(
 _CELL = re.compile(r"\s*(NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|X)")
 _AFFINITY = re.compile(r"N/A|\d{1,5}(?:[-,]\d{1,5})*")
 _GPU_NAME = re.compile(r"^[ \t]*GPU \d[\d,]*: +(\S[^\n(]*)", re.MULTILINE)
+_LEGEND_ENTRY = re.compile(r"^[ \t>]*(NIC\d+): +(\S+)[ \t]*$", re.MULTILINE)
 _CAPABILITY = re.compile(r"Compute Capability: (\d{1,2})\.(\d)")
 
 Cells = dict[str, dict[str, str]]
@@ -33,7 +34,7 @@ def read_matrix(text: str) -> Survey:
             raise InputError(f"line {other + 1}: a second matrix, unlike the one at line {first + 1}; keep one")
     gpus = [label for label in labels if re.fullmatch(r"GPU\d+", label)]
     nics = [label for label in labels if label not in gpus]
-    names = dict(re.findall(r"^[ \t>]*(NIC\d+): +(\S+)[ \t]*$", text, re.MULTILINE))
+    names, notes = _legend(text, nics)
     affinities = {gpu: _affinity(tails[gpu], "CPU Affinity" in lines[first]) for gpu in gpus}
     places = _places(cells, {gpu: numa for gpu, (_, numa) in affinities.items()})
     nvlinks = {pair: int(cell[2:]) for pair in combinations(gpus, 2) if (cell := cells[pair[0]][pair[1]])[:2] == "NV"}
@@ -58,12 +59,22 @@ def read_matrix(text: str) -> Survey:
         gpu_name=min(gpu_names) if len(gpu_names) == 1 else None,
         sm_version=int("".join(capability.groups())) if capability else None,
     )
-    notes = [f"the dump names several kinds of GPU: {', '.join(sorted(gpu_names))}"] * (len(gpu_names) > 1)
+    notes += [f"the dump names several kinds of GPU: {', '.join(sorted(gpu_names))}"] * (len(gpu_names) > 1)
     notes += ["pairs of GPUs differ in their number of NVLinks, and the least is taken"] * (
         len(set(nvlinks.values())) > 1
     )
     notes += ["no two GPUs have NVLink; `topo -mp` hides it, so use `topo -m`"] * (len(gpus) > 1 and not nvlinks)
     return Survey(formats=("nvidia-smi topo -m",), host=host, notes=tuple(notes))
+
+
+def _legend(text: str, nics: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The NICs' names, and a note. The matrix is whole without them, so a cut legend is only left out."""
+    entries = list(_LEGEND_ENTRY.finditer(text))
+    names = {entry[1]: entry[2] for entry in entries if entry[1] in nics}
+    if names and len(set(names.values())) < len(nics):
+        line = text.count("\n", 0, entries[-1].start()) + 1
+        return {}, [f"line {line}: the NIC legend is cut short or repeats a name, and is left out"]
+    return names, []
 
 
 def _labels(header: str, line: int) -> list[str]:

@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epsim.errors import InputError
-from epsim.files import MAX_FILE_BYTES
+from epsim.files import MAX_FILE_BYTES, expanded
 
 MAX_UNPACKED_BYTES = 8 * MAX_FILE_BYTES
 _MAX_PICKLE_BYTES = 2**20
@@ -22,15 +23,15 @@ _MEND = "Load it where it was made, and save logical_count.tolist() as JSON."
 
 def is_torch_file(path: Path) -> bool:
     try:
-        with zipfile.ZipFile(path.expanduser()) as archive:
+        with zipfile.ZipFile(expanded(path)) as archive:
             return any(name.endswith("/data.pkl") for name in archive.namelist())
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return False
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    """A saved dictionary, with arrays for its tensors. Raises `InputError`."""
-    with zipfile.ZipFile(path.expanduser()) as archive:
+def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """The tensors of a saved dictionary. Raises `InputError`."""
+    with zipfile.ZipFile(expanded(path)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"larger than the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
         try:
@@ -39,9 +40,11 @@ def read_tensors(path: Path) -> dict[str, Any]:
             raise
         except Exception as error:  # a damaged pickle may raise anything
             raise InputError(f"a damaged PyTorch file ({error!s:.80}). {_MEND}") from None
-    if not isinstance(saved, dict):
-        raise InputError(f"this PyTorch file holds no dictionary. {_MEND}")
-    return saved
+    # A pickle's lists may share their rows, and so be far larger than the file.
+    entries = saved.items() if isinstance(saved, dict) else ()
+    if not (tensors := {key: value for key, value in entries if isinstance(value, np.ndarray)}):
+        raise InputError(f"this PyTorch file holds no dictionary of tensors. {_MEND}")
+    return tensors
 
 
 class _TensorsOnly(pickle.Unpickler):
@@ -50,7 +53,13 @@ class _TensorsOnly(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as file:
-            super().__init__(io.BytesIO(file.read(_MAX_PICKLE_BYTES)))
+            pickled = file.read(_MAX_PICKLE_BYTES)
+        # The unpickler allocates a table as long as the largest index that it is told to fill.
+        for operation, index, _ in pickletools.genops(pickled):
+            if operation.name.endswith("PUT") and (index or 0) > len(pickled):
+                raise pickle.UnpicklingError("its memo is larger than itself")
+        super().__init__(io.BytesIO(pickled))
+        self._storages: dict[str, bytes] = {}
         self._archive, self._folder = archive, name.removesuffix("data.pkl")
 
     def find_class(self, module: str, name: str) -> Any:
@@ -66,7 +75,9 @@ class _TensorsOnly(pickle.Unpickler):
         _, dtype, key, *_ = saved
         if dtype not in _DTYPES.values():
             raise InputError(f"it holds a tensor of an unknown type. {_MEND}")
-        return np.frombuffer(self._archive.read(f"{self._folder}data/{key}"), dtype)
+        if (name := f"{self._folder}data/{key}") not in self._storages:
+            self._storages[name] = self._archive.read(name)
+        return np.frombuffer(self._storages[name], dtype)
 
 
 def _tensor(storage: NDArray[Any], offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from epsim.errors import InputError
 from epsim.files import read_blocks, read_table
 from epsim.readers.benchmark_log import Benchmark
 from epsim.readers.detect import read_any
+from epsim.readers.model_config import ModelConfig
 from epsim.readers.survey import Survey
 from epsim.scenario import Cluster, load
 from epsim.schema import blamed_on
@@ -23,7 +24,6 @@ from epsim.topology.graphs import cluster_graph, describe
 from epsim.topology.links import Links
 from epsim.topology.surveyed import topology_table
 from epsim.workload.load import ExpertLoad, ExpertMap
-from epsim.workload.model import Model
 
 _KNOWN = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
@@ -45,9 +45,8 @@ def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
                 describe(Cluster(topology=topology))
             head = {"kind": "topology", "read_as": list(survey.formats)} | survey_facts(survey)
             return head | {"notes": list(survey.notes), "assumed": topology["assumed"], "topology": topology}
-        case Model() as model:
-            unsaid = ["the dispatch format: quantization_config describes the checkpoint"]
-            return {"kind": "model"} | asdict(model) | {"cannot_say": unsaid}
+        case ModelConfig() as config:
+            return _model_facts(config)
         case ExpertLoad() as counts:
             return _load_facts(counts)
         case ExpertMap() as placement:
@@ -79,17 +78,11 @@ def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
     here = {name: data["kind"] for name, data in graph.nodes(data=True) if data.get("node") == nodes[0]}
     gpus, nics = ([name for name in here if here[name] == kind] for kind in ("gpu", "nic"))
     wires = Links(graph).wires
-    hops: list[dict[str, int]] = [
-        nx.shortest_path_length(wires["pcie"], gpu) if gpu in wires["pcie"] else {} for gpu in gpus
-    ]
-    islands = {
-        tuple(
-            n
-            for n, peer in enumerate(gpus)
-            if peer == gpu or peer in (nx.descendants(wires["nvlink"], gpu) if gpu in wires["nvlink"] else ())
-        )
-        for gpu in gpus
-    }
+
+    def hops(wire: str) -> list[dict[str, int]]:
+        return [nx.shortest_path_length(wires[wire], gpu) if gpu in wires[wire] else {gpu: 0} for gpu in gpus]
+
+    islands = {tuple(n for n, peer in enumerate(gpus) if peer in far) for far in hops("nvlink")}
     return {
         "gpus": len(gpus),
         "gpu_name": graph.graph["gpu"].name,
@@ -97,10 +90,19 @@ def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
         "nvlink_islands": sorted(map(list, islands)),
         "nearest_nics": [
             [n for n, nic in enumerate(nics) if nic in far and far[nic] == min(far.get(other, inf) for other in nics)]
-            for far in hops
+            for far in hops("pcie")
         ],
         "assumed": list(graph.graph["assumed"]),
     }
+
+
+def _model_facts(config: ModelConfig) -> dict[str, Any]:
+    model = config.model
+    facts: dict[str, Any] = {"kind": "model"} | asdict(model) | {"hidden": config.hidden_size}
+    if model.hidden != config.hidden_size:
+        facts["moe_latent_size"] = model.hidden
+        facts["notes"] = [f"tokens are dispatched at moe_latent_size, so a run takes hidden = {model.hidden}"]
+    return facts | {"cannot_say": ["the dispatch format: quantization_config describes the checkpoint"]}
 
 
 def _load_facts(load: ExpertLoad) -> dict[str, Any]:

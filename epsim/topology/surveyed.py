@@ -29,7 +29,11 @@ def topology_table(survey: Survey, gpu: str | None = None) -> Keys:
         table |= {"base": base} | ({"gpu": gpu} if gpu else {})
         assumed.append(f"gpu: the nodes are those of {base}, since no listing shows a host's GPUs")
         if survey.ports is not None:
-            table |= _nic_keys(_compute_ports(survey.ports), table.get("gpu", ""), assumed)
+            ports = _compute_ports(survey.ports)
+            table |= _nic_keys(ports, table.get("gpu", ""), assumed)
+            if len(ports) < len(survey.ports):
+                why = "the others are down, or of another rate or link layer" if ports else "none is up"
+                assumed.append(f"nics_per_node: {len(ports)} of {len(survey.ports)} ports, since {why}")
     if survey.fabric:
         table |= _fabric_keys(survey.fabric, table, assumed)
     elif table["nics_per_node"]:

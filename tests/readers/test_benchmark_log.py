@@ -77,10 +77,11 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect):
         (f"{ELASTIC}\n{ELASTIC[:60]}", "pasted:2: a result is cut short"),
         (f"{ELASTIC}\n{ELASTIC.replace('50 GB', '90 GB')}", "pasted:2: its bandwidth and time do not give its bytes"),
         (low_latency_log(10, 20, ep=1).replace("max_t=31", "max_t=21"), "pasted:1: avg_t is not between"),
+        (low_latency_log(10, 20, ep=2) + low_latency_log(30, 20, ep=2), "pasted:5: rank 0 prints again"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
-def test_a_torn_result_is_left_out_with_its_line(saved, text, note):
+def test_a_torn_or_repeated_result_is_noted_with_its_line(saved, text, note):
     assert read_benchmark([saved(text)]).notes[0].startswith(note)
 
 
@@ -105,6 +106,13 @@ def test_lines_keep_their_numbers_across_blocks_and_stray_bytes(saved, monkeypat
     monkeypatch.setattr(files, "_BLOCK_CHARS", 64)
     path = saved(b"a quiet line\n" * 50 + b"caf\xe9 rank 12 TIMEOUT\r\n" + b"more\r" * 30 + b"rank 3 timeout")
     assert [line.number for line in lines_with(path, ["rank 0 timeout"])] == [51, 82]
+
+
+def test_a_log_with_no_newline_is_searched_across_its_blocks(saved, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_CHARS", 64)
+    for before in range(110, 130):
+        lines = lines_with(saved("." * before + "rank 3 timeout" + "." * 99), ["rank 0 timeout"])
+        assert any("rank 3 timeout" in line.text for line in lines)
 
 
 def test_a_log_has_a_limit(saved, monkeypatch):

@@ -118,3 +118,16 @@ def test_a_pickle_cannot_call_anything(saved, tmp_path):
         with pytest.raises(epsim.InputError, match=r"only plain tensors|binary"):
             read_expert_load(saved(content))
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("pickled", "message"),
+    [
+        (b"}r\x00\x00\x00\x01.", "its memo is larger than itself"),
+        (pickle.dumps({"logical_count": [[[1] * 99] * 99] * 99}), "no dictionary of tensors"),
+    ],
+    ids=["memo", "shared rows"],
+)
+def test_a_small_pickle_cannot_take_much_memory(saved, pickled, message):
+    with pytest.raises(epsim.InputError, match=message):
+        read_expert_load(saved(torch_file(pickled)))

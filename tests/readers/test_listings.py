@@ -119,9 +119,14 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, name):
         (TREE.replace("a,b", "a,top"), "line 3: the switch top is below itself"),
         (TREE[:50], r"line 2: 'n\[0' is not a whole list"),
         ("SwitchName=a Nodes=n[1-999]x[1-999]", "the limit is 262144 names"),
+        (ibstat(PORTS)[30:], "line 7: this port has no heading"),
+        (ibstat(PORTS) + "CA 'mlx", "line 73: it is cut short"),
+        (ibstatus(PORTS) + "Infiniband dev", "line 49: it is cut short"),
+        (TREE + "Swi", "line 4: it is cut short"),
+        (hgx().encode("utf-16")[:501], "line 3: GPU1 has"),
         ("Dear diary", "not a format that epsim knows"),
     ],
-    ids=lambda value: value[:30] if "\n" not in value else "",
+    ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
 )
 def test_a_cut_or_contradictory_listing_is_refused_with_its_line(inspect, text, message):
     with pytest.raises(epsim.InputError, match=message):
@@ -176,3 +181,29 @@ def test_a_listing_may_be_piped_in():
 def test_a_fence_round_a_scenario_is_dropped_and_one_inside_it_is_kept(saved):
     assert epsim.load(saved('```toml\ntitle = "a"\n```\n')).title == "a"
     assert epsim.load(saved('title = """a\n```\nb"""\n')).title == "a\n```\nb"
+
+
+@pytest.mark.parametrize("name", LISTINGS)
+def test_a_launchers_prefix_or_a_fence_on_the_same_line_changes_nothing(inspect, name):
+    text = LISTINGS[name]
+    prefixed = [
+        "".join(prefix + line for line in text.splitlines(True)) for prefix in (" 0: ", "2026-01-02T03:04:05Z ")
+    ]
+    assert [inspect(paste) for paste in (*prefixed, f"```{text.rstrip()}```")] == [inspect(text)] * 3
+
+
+def test_a_cut_legend_names_no_nic(inspect):
+    facts = inspect(hgx(4).removesuffix("  NIC3: mlx5_3\n"))
+    assert (facts["nics"], facts["topology"].get("nic_names")) == (4, None)
+    assert facts["notes"][0].startswith("line 23: the NIC legend is cut")
+
+
+def test_ports_that_are_left_out_are_listed(inspect):
+    assumed = inspect(ibstat([*PORTS, ("mlx5_8", False, 10, "Ethernet")]))["assumed"]
+    assert any(line.startswith("nics_per_node: 8 of 9 ports") for line in assumed)
+
+
+@pytest.mark.parametrize("command", ["inspect", "diagnose"])
+def test_an_unknown_home_is_a_missing_file(epsim, command):
+    status, _, error = epsim(command, "~nobody-at-all/topo.txt")
+    assert (status, "No such file" in error) == (2, True)

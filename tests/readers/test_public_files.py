@@ -94,6 +94,13 @@ def test_every_topology_goes_on_to_a_prediction(shared):
             assert result.phases["dispatch"].time_us > 0, path.name
 
 
+def test_models(shared):
+    for path, right in labelled(shared, "model-config"):
+        if right["is_moe"]:
+            read, wanted = within(inspection([path]), right | {"experts": right["routed_experts"]})
+            assert read == wanted, path.name
+
+
 def test_expert_loads(shared):
     for path, right in labelled(shared, "expert-load"):
         facts = inspection([path])
@@ -144,17 +151,18 @@ def test_failure_logs_rest_on_their_key_line(shared):
     for path, right in labelled(shared, "failure-log"):
         diagnosis = diagnose([path])
         assert any(right["key_line"] in cause.signature for cause in diagnosis.causes[:2]), path.name
+        assert "unknown-error" not in [cause.id for cause in diagnosis.causes], path.name
         assert set(diagnosis.complaining_ranks) <= set(right.get("ranks_named", diagnosis.complaining_ranks))
 
 
-@pytest.mark.parametrize("way", WRAPPINGS)
-def test_every_file_reads_the_same_when_wrapped(shared, tmp_path, way):
+def test_every_file_reads_the_same_when_wrapped(shared, tmp_path):
     folders = [folder.name for folder in (shared / "inputs").iterdir() if folder.is_dir()]
     for path, _ in labelled(shared, *folders):
         if path.name not in (NO_GPUS, DENSE):
-            (tmp_path / path.name).write_bytes(WRAPPINGS[way](path.read_text()))
-            plain, wrapped = (_without_line_numbers(inspection([file])) for file in (path, tmp_path / path.name))
-            assert wrapped == plain, path.name
+            plain = _without_line_numbers(inspection([path]))
+            for way, wrap in WRAPPINGS.items():
+                (copy := tmp_path / path.name).write_bytes(wrap(path.read_text()))
+                assert _without_line_numbers(inspection([copy])) == plain, (path.name, way)
 
 
 def _without_line_numbers(facts):

@@ -1,0 +1,27 @@
+import pytest
+
+import epsim
+from epsim.readers.measurements import read_measurements
+
+HEADER = "library,mode,phase,gpu,ep,tokens,hidden,experts,topk,measured_us,notes\n"
+ROW = "deepep-v1,normal,combine,H100,8,4096,7168,256,8,1307.5,\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + ROW + ROW[:-5], "line 3 has fewer cells than the others"),
+        (HEADER + ROW.replace(",\n", ',"a note\n') + ROW, "line 2: a quote is never closed"),
+        (HEADER.replace("_us", "_ms") + ROW, "'measured_ms' is not known. Did you mean 'measured_us'"),
+        (HEADER.replace("notes", "num_sm") + ROW, "Did you mean 'num_sms'"),
+    ],
+    ids=["cut", "quote", "unit", "typo"],
+)
+def test_a_cut_or_misspelt_table_is_refused(saved, text, message):
+    with pytest.raises(epsim.InputError, match=message):
+        read_measurements(saved(text))
+
+
+@pytest.mark.parametrize("rows", [ROW + ROW[:-1], ROW + ROW[:-2] + "\n", ROW + ROW.replace("13", "\uff11\uff13")])
+def test_a_last_row_may_lack_its_end_or_its_empty_cells_or_be_full_width(saved, rows):
+    assert [row.measured_us for row in read_measurements(saved(HEADER + rows))] == [1307.5, 1307.5]
