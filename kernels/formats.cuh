@@ -50,7 +50,8 @@ __device__ inline Vec weighted_sum(int n, Source source, Weight weight) {
         }
 #pragma unroll
         for (int j = 0; j < kInFlight; ++j) {
-            const float factor = present >> j & 1 ? weight(first + j) : 0.0f;
+            if (!(present >> j & 1)) continue;
+            const float factor = weight(first + j);
             float values[kBf16PerVec];
             unpack_bf16(terms[j], values);
 #pragma unroll

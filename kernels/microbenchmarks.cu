@@ -1,67 +1,130 @@
-// What a machine's calibration measures: plain streams of bytes, and signals between two ranks.
+// What a machine's calibration measures: plain streams of bytes, and signals between ranks.
 
+#include "formats.cuh"
 #include "world.cuh"
 
 namespace epsim {
 
-struct StreamArgs {
+struct BenchArgs {
     World world;
     Stamps* stamps;
-    const Vec* src;  // Null only writes.
+    const Vec* src;
     Vec* dst;
-    int num_vecs;
-    int only_reads;
-};
-
-struct PingPongArgs {
-    World world;
-    Stamps* stamps;
-    Signal* ball;  // In the symmetric buffer.
+    Signal* words;  // [block][rank], in the symmetric buffer.
     Signal first_turn;
-    int num_turns;
+    int num_vecs;
+    int count;  // The terms of a sum, the rounds of a step, or the turns of signals.
+
+    __device__ Signal* word(int rank) const { return words + blockIdx.x * world.num_ranks + rank; }
+
+    // Calls `visit(begin, end)` with this warp's share of the vectors.
+    template <typename Visit>
+    __device__ void for_each_piece(Visit visit) const {
+        for (int begin = world.grid_warp_idx() * kPieceVecs; begin < num_vecs;
+             begin += world.num_grid_warps() * kPieceVecs)
+            visit(begin, min(begin + kPieceVecs, num_vecs));
+    }
+
+    __device__ void copy_piece(int begin, int end) const {
+        warp_copy(src, begin, end, [&](int i, Vec value) { dst[i] = value; });
+    }
 };
 
-namespace {
+namespace bench {
 
-__global__ void __launch_bounds__(kNumThreads, 1) stream_bytes(const __grid_constant__ StreamArgs args) {
-    const World& world = args.world;
-    stamp_start(args.stamps);
+__device__ void copy(const BenchArgs& args) {
+    args.for_each_piece([&](int begin, int end) { args.copy_piece(begin, end); });
+}
+
+__device__ void read(const BenchArgs& args) {
     int parity = 0;
-    for (int begin = world.grid_warp_idx() * kPieceVecs; begin < args.num_vecs;
-         begin += world.num_grid_warps() * kPieceVecs) {
-        const int end = min(begin + kPieceVecs, args.num_vecs);
-        if (!args.src)
-            for (int i = begin + lane_idx(); i < end; i += kWarpSize) args.dst[i] = {i, begin, i * begin, ~i};
-        else if (args.only_reads)
-            warp_copy(args.src, begin, end, [&](int, Vec value) { parity ^= value.x ^ value.y ^ value.z ^ value.w; });
-        else
-            warp_copy(args.src, begin, end, [&](int i, Vec value) { args.dst[i] = value; });
-    }
+    args.for_each_piece([&](int begin, int end) {
+        warp_copy(args.src, begin, end, [&](int, Vec value) { parity ^= value.x ^ value.y ^ value.z ^ value.w; });
+    });
     if (parity == 1) args.dst->x = parity;  // Keeps the loads.
-    stamp_end(args.stamps);
+}
+
+__device__ void write(const BenchArgs& args) {
+    args.for_each_piece([&](int begin, int end) {
+        for (int i = begin + lane_idx(); i < end; i += kWarpSize) args.dst[i] = {i, begin, i * begin, ~i};
+    });
+}
+
+// Adds the source's `count` equal parts.
+__device__ void sum(const BenchArgs& args) {
+    const World& world = args.world;
+    const int part_vecs = args.num_vecs / args.count;
+    const int num_threads = world.num_grid_warps() * kWarpSize;
+    for (int i = world.grid_warp_idx() * kWarpSize + lane_idx(); i < part_vecs; i += num_threads) {
+        const auto term = [&](int k) { return args.src + k * part_vecs + i; };
+        args.dst[i] = weighted_sum(args.count, term, [](int) { return 1.0f; });
+    }
+}
+
+// A copy that stops after every `count` pieces a warp, to fence, signal every rank and read their words.
+__device__ void stepped_copy(const BenchArgs& args) {
+    const World& world = args.world;
+    const int round_vecs = world.num_grid_warps() * kPieceVecs;
+    for (int first = 0; first < args.num_vecs; first += args.count * round_vecs) {
+        if (!__syncthreads_and(threadIdx.x >= world.num_ranks || load_acquire(args.word(threadIdx.x)) >= 0)) return;
+        for (int round = 0; round < args.count; ++round) {
+            const int begin = first + round * round_vecs + world.grid_warp_idx() * kPieceVecs;
+            args.copy_piece(begin, min(begin + kPieceVecs, args.num_vecs));
+        }
+        __syncthreads();
+        if (const int peer = kNumThreads - 1 - threadIdx.x; peer < world.num_ranks) {
+            fence_system();
+            world.signal<false>(args.word(world.rank), 0, peer);
+        }
+    }
 }
 
 // In each turn, neighbouring ranks fence, signal each other and wait.
-__global__ void ping_pong(const __grid_constant__ PingPongArgs args) {
+__device__ void ping_pong(const BenchArgs& args) {
     const World& world = args.world;
     const int peer = min(world.rank ^ 1, world.num_ranks - 1);
-    stamp_start(args.stamps);
-    for (Signal turn = args.first_turn; turn < args.first_turn + args.num_turns; ++turn) {
+    for (Signal turn = args.first_turn; threadIdx.x == 0 && turn < args.first_turn + args.count; ++turn) {
         fence_system();
-        world.signal<false>(args.ball, turn, peer);
-        if (!world.watchdog.wait_for_count(args.ball, turn, {Phase::kBarrier, -1, peer})) return;
+        world.signal<false>(args.word(world.rank), turn, peer);
+        if (!world.watchdog.wait_for_count(args.word(peer), turn, {Phase::kBarrier, -1, peer})) return;
     }
+}
+
+// The last block of each rank signals every rank, and all blocks wait for all ranks.
+__device__ void rendezvous(const BenchArgs& args) {
+    const World& world = args.world;
+    const bool is_last = block_leaves(world.num_blocks_left) == world.num_sms;
+    if (is_last) {
+        *world.num_blocks_left = 0;
+        fence_system();
+    }
+    const bool signals = __syncthreads_or(is_last);
+    if (const int peer = threadIdx.x; peer < world.num_ranks) {
+        if (signals) world.signal<false>(args.words + world.rank, args.first_turn, peer);
+        world.watchdog.wait_for_count(args.words + peer, args.first_turn, {Phase::kBarrier, -1, peer});
+    }
+}
+
+}  // namespace bench
+
+template <void (*kBench)(const BenchArgs&)>
+__global__ void __launch_bounds__(kNumThreads, 1) timed(const __grid_constant__ BenchArgs args) {
+    stamp_start(args.stamps);
+    kBench(args);
     stamp_end(args.stamps);
 }
 
-}  // namespace
+#define EPSIM_BENCH(name)                                                                         \
+    EPSIM_API epsim_bench_##name(const BenchArgs* args, size_t args_bytes, cudaStream_t stream) { \
+        return args->world.launch(timed<bench::name>, args, args_bytes, 0, stream);               \
+    }
 
-EPSIM_API epsim_stream_bytes(const StreamArgs* args, size_t args_bytes, cudaStream_t stream) {
-    return args->world.launch(stream_bytes, args, args_bytes, 0, stream);
-}
-
-EPSIM_API epsim_ping_pong(const PingPongArgs* args, size_t args_bytes, cudaStream_t stream) {
-    return launch(ping_pong, args, args_bytes, 1, 1, 0, stream);
-}
+EPSIM_BENCH(copy)
+EPSIM_BENCH(read)
+EPSIM_BENCH(write)
+EPSIM_BENCH(sum)
+EPSIM_BENCH(stepped_copy)
+EPSIM_BENCH(ping_pong)
+EPSIM_BENCH(rendezvous)
 
 }  // namespace epsim

@@ -82,7 +82,7 @@ def detect() -> Machine:
         )
     if importlib.util.find_spec("torch") is None:
         raise UnavailableError(
-            "The GPU backend needs torch. Run `pip install 'epsim[cu13]'` ('epsim[cu12]' for CUDA 12)."
+            "The GPU backend needs torch. In epsim's checkout, run `pip install '.[cu13]'` (cu12 for CUDA 12)."
         )
     uuids = tuple(cuda.uuid(device) for device in devices)
     nvshmem, version = wheels.installed("nvshmem"), cuda.integer("cuDriverGetVersion")

@@ -53,12 +53,12 @@ def calibrate(machine: Machine) -> GpuCalibration:
 
 
 def survey(machine: Machine) -> Survey:
-    points = {"signal": Point(kind="signal", num_ranks=2, num_turns=_NUM_TURNS)}
+    points = {"signal": Point(kind="ping_pong", count=_NUM_TURNS)}
     for num_ranks in _doubling(_NUM_RANKS):
-        points[f"launch {num_ranks}"] = Point(kind="read", num_ranks=num_ranks, num_sms=machine.num_sms // num_ranks)
+        points[f"launch {num_ranks}"] = Point(kind="read", num_sms=machine.num_sms // _NUM_RANKS)
     for kind, num_sms, size_bytes in itertools.product(get_args(Stream), _sm_counts(machine), _SIZES_BYTES):
         points[f"{kind} {num_sms} {size_bytes}"] = Point(
-            kind=kind, num_ranks=_NUM_RANKS, num_sms=num_sms // _NUM_RANKS, size_bytes=size_bytes // _NUM_RANKS
+            kind=kind, num_sms=num_sms // _NUM_RANKS, size_bytes=size_bytes // _NUM_RANKS
         )
     return Survey(ep=_NUM_RANKS, points=points)
 

@@ -14,7 +14,7 @@ from epsim.gpu import wheels
 _SYSTEM_NVCC = Path("/usr/local/cuda/bin/nvcc")
 _HOW_TO_GET_NVCC = {
     12: "Install a CUDA 12 toolkit, or conda-forge's cuda-nvcc 12",
-    13: "Run `pip install 'epsim[cu13]'`, or install a CUDA 13 toolkit",
+    13: "Run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.*'`, or install a CUDA 13 toolkit",
 }
 
 

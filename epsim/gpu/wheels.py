@@ -56,8 +56,8 @@ def default_nvshmem() -> str:
     if wheel := installed("nvshmem"):
         return wheel.version
     raise UnavailableError(
-        "NVSHMEM is not installed. Run `pip install 'epsim[cu13]'` ('epsim[cu12]' for CUDA 12), or only "
-        "`pip install nvidia-nvshmem-cu13` to compile. Or name a version, or none, with --nvshmem."
+        "NVSHMEM is not installed. Run `pip install nvidia-nvshmem-cu13` (-cu12 for CUDA 12). "
+        "Or name a version, or none, with --nvshmem."
     )
 
 

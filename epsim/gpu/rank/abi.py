@@ -111,12 +111,13 @@ class NormalCombineArgs(ctypes.Structure):
     _fields_ = (("call", NormalCall), *_fields(c_void_p, "x combined_x"), *_fields(c_int, "num_tokens num_vecs"))
 
 
-class StreamArgs(ctypes.Structure):
-    _fields_ = (("world", World), *_fields(c_void_p, "stamps src dst"), *_fields(c_int, "num_vecs only_reads"))
-
-
-class PingPongArgs(ctypes.Structure):
-    _fields_ = (("world", World), *_fields(c_void_p, "stamps ball"), ("first_turn", c_int64), ("num_turns", c_int))
+class BenchArgs(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "stamps src dst words"),
+        ("first_turn", c_int64),
+        *_fields(c_int, "num_vecs count"),
+    )
 
 
 class IbgdaStateArgs(ctypes.Structure):

@@ -27,22 +27,20 @@ class _Bench:
         self._group, self._world = group, world
         size_bytes = max(VEC_BYTES, *(point.size_bytes for point in survey.points.values()))
         self._src, self._dst = torch.randint(256, (2, size_bytes), dtype=torch.uint8, device=group.device)
-        self._ball = world.buffer + survey.buffer_bytes // 2
+        self._words = world.buffer + survey.buffer_bytes // 2  # Clear of the barrier's.
         self._next_turn = 1
 
     def launch(self, point: Point, stamps: int) -> None:
-        first_turn = self._next_turn
-        self._next_turn += point.num_turns
-        if self._group.rank >= point.num_ranks:
-            return
-        if point.kind == "signal":
-            self._group.launch(
-                "ping_pong", abi.PingPongArgs(self._world, stamps, self._ball, first_turn, point.num_turns)
-            )
-            return
-        src = None if point.kind == "write" else self._src.data_ptr()
-        args = abi.StreamArgs(
-            self._world, stamps, src, self._dst.data_ptr(), point.size_bytes // VEC_BYTES, point.kind == "read"
+        args = abi.BenchArgs(
+            world=self._world,
+            stamps=stamps,
+            src=self._src.data_ptr(),
+            dst=self._dst.data_ptr(),
+            words=self._words,
+            first_turn=self._next_turn,
+            num_vecs=point.size_bytes // VEC_BYTES,
+            count=point.count,
         )
         args.world.num_sms = point.num_sms
-        self._group.launch("stream_bytes", args)
+        self._next_turn += point.count
+        self._group.launch(f"bench_{point.kind}", args)
