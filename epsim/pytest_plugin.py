@@ -17,9 +17,13 @@ if TYPE_CHECKING:
     from epsim.result import Result
     from epsim.scenario import Scenario
 
-_SCENARIO_TABLE = re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:')
-_SCENARIO_PARTNER = re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:')
-_EPSIM_WORD = re.compile(rb"\b(topology|ep|model|hidden)\b")
+# Other tools' files have workloads and clusters too, so a scenario must show all of these.
+_MARKS = (
+    re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:'),
+    re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:'),
+    re.compile(rb'\b(topology|ep)"?\s*[=:]'),
+    re.compile(rb'\b(model|hidden)"?\s*[=:]'),
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -72,7 +76,7 @@ def _looks_like_scenario(path: Path) -> bool:
             start = file.read(2**16).replace(b"\0", b"")
     except OSError:
         return False
-    return all(pattern.search(start) for pattern in (_SCENARIO_TABLE, _SCENARIO_PARTNER, _EPSIM_WORD))
+    return all(pattern.search(start) for pattern in _MARKS)
 
 
 class ScenarioFile(pytest.File):

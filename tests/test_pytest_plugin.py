@@ -27,7 +27,8 @@ def collect(pytester):
 
 def test_a_case_and_backend_is_an_item_and_foreign_files_are_left_alone(pytester, collect):
     pytester.makefile(".toml", mine=SCENARIO, pyproject="[project]\nname = 'x'", bench="[workload]\nmodel = 1")
-    pytester.makefile(".json", config='{"hidden_size": 1}')
+    pytester.makefile(".toml", serving="[cluster]\nsize = 2\n[workload]\nmodel = 'llama'")
+    pytester.makefile(".json", config='{"hidden_size": 1}', mesh='{"cluster": {"topology": "ring"}, "workload": {}}')
     outcome = collect("-rs")
     outcome.assert_outcomes(passed=1, failed=1, skipped=2)
     outcome.stdout.fnmatch_lines(["*expected the finding topk-too-large, got peer-needs-rdma*", "SKIPPED*mine.toml*"])
