@@ -56,10 +56,50 @@ def test_a_signal_arrives_after_the_data_on_its_qp(world, qps, flag):
     assert verdict.phases["call"].bottleneck in ("nic0 out", "nic1 in")
 
 
-@pytest.mark.parametrize(("qp", "expected_us"), [(0, 10 + 2), (1, 1 + 2)])
-def test_a_later_signal_queues_only_on_its_own_qp(world, qps, flag, qp, expected_us):
-    sender = [Put(qps, ints(1), 10_000), Compute(1), Signal(qps, ints(1), flag, 0, qp=qp)]
+@pytest.mark.parametrize(("qp", "pause_us", "expected_us"), [(0, 1, 10 + 2), (1, 1, 1 + 2), (1, 0, 2)])
+def test_a_later_signal_queues_only_on_its_own_qp(world, qps, flag, qp, pause_us, expected_us):
+    sender = [Put(qps, ints(1), 10_000), Compute(pause_us), Signal(qps, ints(1), flag, 0, qp=qp)]
     assert time_us(play(world, sender, [Wait(flag)])) == expected_us
+
+
+@pytest.mark.parametrize(("bytes_before", "qp_after", "expected_us"), [(0, 0, 2), (3_000, 0, 3 + 2), (3_000, 1, 6 + 2)])
+def test_a_signal_does_not_wait_for_data_posted_after_it(world, qps, flag, bytes_before, qp_after, expected_us):
+    # On another QP the later put takes half of the link.
+    sender = [Put(qps, 1, bytes_before), Signal(qps, 1, flag, 0), Put(qps, 1, 50_000, qp=qp_after)]
+    assert time_us(play(world, sender, [Wait(flag)])) == expected_us
+
+
+@pytest.mark.parametrize(("qp", "expected_us"), [(0, 10 + 5 + 4), (1, 10 + 4)])
+def test_a_put_and_a_get_of_one_instant_each_go_their_own_way(world, qps, qp, expected_us):
+    inbox = Buffer("inbox")
+    put, get = Put(qps, 1, 10_000, cargo=Cargo(inbox, ints(0))), Get(qps, 1, 5_000, qp=qp, cargo=Cargo(inbox, ints(1)))
+    read = Copy(0, 0, source=inbox)
+    assert time_us(play(world, [put, get, Flush(qps), read], [Compute(12), read], destinations=[1, 0])) == expected_us
+
+
+def test_a_signal_behind_a_get_goes_to_the_peer(world, qps, flag):
+    assert time_us(play(world, [Get(qps, 1, 5_000), Signal(qps, 1, flag, 0)], [Wait(flag)])) == 5 + 2
+
+
+def test_a_limit_holds_only_for_its_own_put(world, qps):
+    sender = [Put(qps, 1, 1_000, limit=Limit("SMs", 0.1)), Put(qps, 1, 5_000), Flush(qps)]
+    assert time_us(play(world, sender)) == 10 + 5 + 4
+
+
+@pytest.mark.parametrize(("at_least", "outcomes"), [(1, {"corrupt"}), (2, {"ok"})])
+def test_under_a_schedule_a_wait_ends_on_the_first_signal_that_satisfies_it(at_least, outcomes):
+    # The second put takes 100 ms, and no schedule stalls the reader for more than a few.
+    def outcome(seed):
+        world, inbox = toy_world(3, schedule=seed), Buffer("inbox")
+        qps, count = world.queue_pairs(), world.flags("count", writers=ints(0))
+        senders = [
+            [Put(qps, 2, size_bytes, cargo=Cargo(inbox, ints(rank))), Signal(qps, 2, count, 0)]
+            for rank, size_bytes in enumerate([8, 10**8])
+        ]
+        reader = [Wait(count, at_least=at_least), Copy(0, 0, source=inbox)]
+        return play(world, *senders, reader, destinations=[2, 2]).outcome
+
+    assert {outcome(seed) for seed in range(10)} == outcomes
 
 
 def test_a_late_flow_takes_half_of_the_link(world, qps):

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+from typing import cast
 
 import numpy as np
 import simpy
@@ -24,7 +27,8 @@ class Counters:
     """A row of words on each rank.
 
     An addition is applied as soon as its time is known, which may be before that time. Each word keeps the
-    time of its last change, and a waiter sleeps until then. So a thousand arrivals cost one event.
+    time of its last change, and a waiter sleeps until then. So a thousand arrivals cost one event, but a wait that
+    an earlier addition would have ended is kept too long. `Landings` is the exact way.
     """
 
     def __init__(self, env: simpy.Environment, num_ranks: int, num_words: int) -> None:
@@ -39,11 +43,12 @@ class Counters:
         np.maximum.at(self._changed_us.ravel(), addresses, times_us)
         if self._waiters:
             for rank in np.flatnonzero(np.bincount(addresses // self.num_words)).tolist():
-                for waiter in self._waiters.pop(rank, ()):
-                    if self.values.item(rank, waiter.lacks[0]) < waiter.lacks[1]:
-                        self._waiters.setdefault(rank, []).append(waiter)
-                    else:
-                        self._check(waiter)
+                self._wake(rank)
+
+    def add_now(self, address: int, amount: int) -> None:
+        rank, word = divmod(address, self.num_words)
+        self.values[rank, word] += amount
+        self._wake(rank)
 
     def wait(self, rank: int, words: Ints | slice, at_least: Ints | int) -> simpy.Event:
         waiter = _Waiter(rank, words, at_least, self._env.event())
@@ -56,6 +61,13 @@ class Counters:
     def short_of(self, rank: int, words: Ints | slice, at_least: Ints | int) -> Bools:
         return self.values[rank, words] < at_least
 
+    def _wake(self, rank: int) -> None:
+        for waiter in self._waiters.pop(rank, ()):
+            if self.values.item(rank, waiter.lacks[0]) < waiter.lacks[1]:
+                self._waiters.setdefault(rank, []).append(waiter)
+            else:
+                self._check(waiter)
+
     def _check(self, waiter: _Waiter) -> None:
         short = self.short_of(waiter.rank, waiter.words, waiter.at_least)
         if short.size and short[first := int(short.argmax())]:
@@ -67,6 +79,29 @@ class Counters:
             call_at(self._env, float(ready_us), lambda: self._check(waiter))
         else:
             waiter.event.succeed()
+
+
+class Landings:
+    """Applies each addition as an event at its own time, so that a wait ends on the first that satisfies it."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self._env, self._serials = env, count()
+        # SimPy takes delays, and rounding those could swap two additions of one instant on one queue.
+        self._due: list[tuple[float, int, Counters, int, int]] = []
+
+    def expect(self, counters: Counters, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
+        each = amounts.tolist() if isinstance(amounts, np.ndarray) else [amounts] * len(addresses)
+        times: list[float] = times_us.tolist()
+        for time_us, address, amount in zip(times, addresses.tolist(), each, strict=True):
+            heappush(self._due, (time_us, next(self._serials), counters, address, amount))
+        for time_us in dict.fromkeys(times):
+            self._env.timeout(max(time_us - self._env.now, 0.0), time_us).callbacks.append(self._land)
+
+    def _land(self, event: simpy.Event) -> None:
+        until_us = cast(float, event.value) + EPSILON_US
+        while self._due and self._due[0][0] <= until_us:
+            _, _, counters, address, amount = heappop(self._due)
+            counters.add_now(address, amount)
 
 
 class Flags(Counters):

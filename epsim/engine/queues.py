@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import numpy as np
 import simpy
@@ -9,7 +10,7 @@ import simpy
 from epsim.arrays import Bools, Floats, Ints, ranges, runs, sequence_numbers, stable_order
 from epsim.engine.clock import EPSILON_US, NICS, call_at
 from epsim.engine.ledger import NO_TOKENS, Ledger
-from epsim.engine.memory import Counters, Flags
+from epsim.engine.memory import Counters, Flags, Landings
 from epsim.engine.network import Network
 from epsim.engine.schedule import Schedule
 from epsim.errors import InputError
@@ -17,12 +18,14 @@ from epsim.fabric.sharing import Paths
 from epsim.topology.placement import Topology
 
 # Work requests are the columns of one integer array, so that moving a million of them is one operation.
-QUEUE, INDEX, RING, SIZE, IS_GET, LIMIT, SERIAL, FLAGS, WORD, PLAIN, AMOUNT = range(11)
+QUEUE, INDEX, POST, BURST, RING, SIZE, IS_GET, LIMIT, SERIAL, FLAGS, WORD, PLAIN, AMOUNT = range(13)
 NO_FLAGS = -1
+_SIGNALS = -2
+"""A kind of request. That of a transfer is twice its limit, plus one for a get."""
 
 
-def blank_requests(count: int) -> Ints:
-    requests = np.zeros((AMOUNT + 1, count), np.int64)
+def blank_requests(num_requests: int) -> Ints:
+    requests = np.zeros((AMOUNT + 1, num_requests), np.int64)
     requests[SERIAL], requests[FLAGS] = NO_TOKENS, NO_FLAGS
     return requests
 
@@ -37,11 +40,12 @@ class Surroundings:
     ledger: Ledger
     flags: list[Flags]
     schedule: Schedule | None
+    landings: Landings
 
 
 @dataclass(frozen=True, slots=True)
 class _Batch:
-    """Requests on the wire, grouped into one flow for each pair of ranks."""
+    """Requests on the wire, grouped into flows."""
 
     requests: Ints
     order: Ints
@@ -59,6 +63,9 @@ class QueuePairs:
     is no doorbell and no depth. Without `checks_credit`, a poster that laps the NIC overwrites its work.
     Without `hears_doorbells`, rings go somewhere that the NIC does not look.
     `wiring[peer, qp]` is the rank that a queue is really connected to, where that is not `peer`.
+
+    A queue sends one *burst* at a time: transfers of one kind in a row, with the signals that follow puts. The bursts
+    that one post starts towards one peer share a flow, whatever their QPs, and so end together.
     """
 
     def __init__(
@@ -77,8 +84,11 @@ class QueuePairs:
         self.completed = Counters(around.env, self._num_ranks, self._num_ranks * per_peer)
         self._reserved, self.rung, self._issued = np.zeros((3, self.completed.values.size), np.int64)
         self._idle_from_us = np.zeros(self.completed.values.size)
+        self._last_kind, self._last_burst, self._head = np.zeros((3, self.completed.values.size), np.int64)
+        self._post_numbers = count()
         self._posted: list[Ints] = []
-        self.unsent = blank_requests(0)
+        """Not yet joined to `_unsent`, which costs a copy of all of it."""
+        self._unsent = blank_requests(0)
         self.overwritten = blank_requests(0)
         self.misdelivered = blank_requests(0)
         self.severed = blank_requests(0)
@@ -108,6 +118,16 @@ class QueuePairs:
         return np.ones(len(peers), bool) if self._mapped is None else self._mapped[ranks] != self._mapped[peers]
 
     def post(self, requests: Ints) -> None:
+        """Takes the requests of one verb, so they are of one rank and one kind."""
+        queues, last_kinds = requests[QUEUE], self._last_kind[requests[QUEUE]]
+        if requests.item(FLAGS, 0) == NO_FLAGS:
+            kind = 2 * requests.item(LIMIT, 0) + requests.item(IS_GET, 0)
+            starts_burst = last_kinds != kind
+        else:
+            kind, starts_burst = _SIGNALS, last_kinds & 1
+        requests[POST], requests[BURST] = next(self._post_numbers), self._last_burst[queues] + starts_burst
+        self._last_kind[queues], self._last_burst[queues] = kind, requests[BURST]
+        np.add.at(self._reserved, queues, 1)
         self._posted.append(requests)
         self._serve_at(self._around.env.now)
 
@@ -120,13 +140,16 @@ class QueuePairs:
     @property
     def reserved(self) -> Ints:
         """Slots handed out, as ranks x queues."""
-        if self._posted:
-            requests, self._posted = np.concatenate([self.unsent, *self._posted], axis=1), []
-            new = requests[:, self.unsent.shape[1] :]
-            new[INDEX] = self._reserved[new[QUEUE]] + sequence_numbers(new[QUEUE])
-            np.add.at(self._reserved, new[QUEUE], 1)
-            self.unsent = requests
         return self._reserved.reshape(self._num_ranks, -1)
+
+    @property
+    def unsent(self) -> Ints:
+        if self._posted:
+            requests, self._posted = np.concatenate([self._unsent, *self._posted], axis=1), []
+            newest_first = requests[:, self._unsent.shape[1] :][:, ::-1]
+            newest_first[INDEX] = self._reserved[newest_first[QUEUE]] - 1 - sequence_numbers(newest_first[QUEUE])
+            self._unsent = requests
+        return self._unsent
 
     def _serve_at(self, time_us: float) -> None:
         if time_us < self._next_service_us:
@@ -134,11 +157,11 @@ class QueuePairs:
             call_at(self._around.env, time_us, partial(self._serve, time_us), NICS)
 
     def _serve(self, due_us: float) -> None:
-        """Sends what was rung on each queue that has nothing on the wire."""
+        """On each queue that has nothing on the wire, sends what was rung of its first burst."""
         if due_us != self._next_service_us:
             return
         self._next_service_us = np.inf
-        reserved, requests = self.reserved.ravel(), self.unsent
+        reserved, issued, requests = self._reserved, self._issued, self.unsent
         queues, index = requests[QUEUE], requests[INDEX]
         ranks, peers, _ = self.ends(queues)
         via_nic = self.via_nic(ranks, peers)
@@ -146,29 +169,34 @@ class QueuePairs:
         rings = (requests[RING] > 0) & self._hears_doorbells
         if self.checks_credit:
             # A request is written, and can ring, only once its slot is free.
-            rings &= idle & (index < self._issued[queues] + self.depth)
+            rings &= idle & (index < issued[queues] + self.depth)
         # A ring announces the ringer's own slot and all before it, and none after.
         np.maximum.at(self.rung, queues, (index + 1) * (rings | ~via_nic))
 
-        ready = idle & (index < self.rung[queues])
+        first = np.flatnonzero(index == issued[queues])
+        self._head[queues[first]] = first
+        heads = self._head[queues]
+        ready = idle & (index < self.rung[queues]) & (requests[BURST] == requests[BURST, heads])
+        posts = requests[POST, heads]
         if not self.checks_credit and (lapped := ready & via_nic & (index + self.depth < reserved[queues])).any():
             self.overwritten = np.hstack([self.overwritten, requests[:, lapped]])
             requests[SERIAL, lapped], requests[FLAGS, lapped] = NO_TOKENS, NO_FLAGS
         if ready.all():
-            self.unsent = blank_requests(0)
+            self._unsent = blank_requests(0)
         else:
             self._serve_when_idle(self._idle_from_us[queues[~idle]])
-            self.unsent, requests = requests.compress(~ready, axis=1), requests.compress(ready, axis=1)
-            ranks, peers, via_nic = ranks[ready], peers[ready], via_nic[ready]
+            self._unsent, requests = requests.compress(~ready, axis=1), requests.compress(ready, axis=1)
+            posts, ranks, peers, via_nic = posts[ready], ranks[ready], peers[ready], via_nic[ready]
         if requests.size:
-            self._issue(requests, ranks, peers, via_nic)
+            self._issue(requests, posts, ranks, peers, via_nic)
 
     def _serve_when_idle(self, idle_from_us: Floats) -> None:
         # Queues that fall idle close together are served together.
         soonest_us = self._around.env.now + self._around.network.patience_us
         self._serve_at(max(float(idle_from_us.min(initial=np.inf)), soonest_us))
 
-    def _issue(self, requests: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> None:
+    def _issue(self, requests: Ints, posts: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> None:
+        """`posts` gives, for each request, the post that the first one on its queue came in."""
         topology, queues = self._around.topology, requests[QUEUE]
         np.add.at(self._issued, queues, 1)
         self._idle_from_us[queues] = np.inf
@@ -176,14 +204,13 @@ class QueuePairs:
             meant, peers = peers, self.connected_to(queues)
             self.misdelivered = np.hstack([self.misdelivered, requests[:, peers != meant]])
 
-        pairs = (ranks * self._num_ranks + peers) * 2 + via_nic
-        order = stable_order(pairs)
-        starts, lengths = runs(pairs[order])
+        flows = (posts * self._num_ranks + peers) * 2 + via_nic
+        order = stable_order(flows)
+        starts, lengths = runs(flows[order])
         first = order[starts]
         ranks, peers, via_nic = ranks[first], peers[first], via_nic[first]
         if len(cut := np.flatnonzero(via_nic & ~topology.on_one_network(ranks, peers))):
             raise InputError(f"rank {ranks[cut[0]]} sends to rank {peers[cut[0]]}, but no network joins them")
-        # Gets and puts to one peer in one instant share a flow, which goes the way of the first.
         is_get = requests[IS_GET, first] > 0
         sources, targets = np.where(is_get, peers, ranks), np.where(is_get, ranks, peers)
         links = topology.routes(sources, targets, via_nic)
@@ -200,8 +227,7 @@ class QueuePairs:
         if len(empty := np.flatnonzero(size_bytes == 0)):
             self._deliver(batch, empty, np.full(len(empty), self._around.env.now))
         if len(loaded := np.flatnonzero(size_bytes > 0)):
-            limits = np.maximum.reduceat(requests[LIMIT, order], starts)
-            paths = Paths(np.vstack([links, limits]).take(loaded, axis=1))
+            paths = Paths(np.vstack([links, requests[LIMIT, first]]).take(loaded, axis=1))
             self._around.network.send(
                 paths, size_bytes[loaded], lambda flows, sent_us: self._deliver(batch, loaded[flows], sent_us)
             )
@@ -224,11 +250,17 @@ class QueuePairs:
         for number in np.flatnonzero(np.bincount(flag_numbers + 1)[1:]):
             flags, signals = self._around.flags[number], np.flatnonzero(flag_numbers == number)
             words, amounts = (batch.requests[row].take(chosen[signals]) for row in (WORD, AMOUNT))
-            flags.add(landing_ranks[signals] * flags.num_words + words, amounts, landing_us[signals])
-        self.completed.add(queues, 1, completed_us)
+            self._add(flags, landing_ranks[signals] * flags.num_words + words, amounts, landing_us[signals])
+        self._add(self.completed, queues, 1, completed_us)
         self._idle_from_us[queues] = sent_us.repeat(lengths)
-        if self.unsent.size:
+        if self._posted or self._unsent.size:
             self._serve_when_idle(sent_us)
+
+    def _add(self, counters: Counters, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
+        if self._around.schedule:
+            self._around.landings.expect(counters, addresses, amounts, times_us)
+        else:
+            counters.add(addresses, amounts, times_us)
 
     def _may_overtake(self, requests: Ints) -> Bools:
         """Stores pass each other, as do plain writes under adaptive routing. An atomic, or a release, waits."""

@@ -11,7 +11,7 @@ from epsim.constants import EFFICIENCY, LAUNCH_US
 from epsim.engine.barriers import Barriers
 from epsim.engine.faults import Faults
 from epsim.engine.ledger import Ledger
-from epsim.engine.memory import Flags
+from epsim.engine.memory import Flags, Landings
 from epsim.engine.network import Network
 from epsim.engine.queues import QueuePairs, Surroundings
 from epsim.engine.schedule import Schedule
@@ -94,7 +94,9 @@ class World:
         gbytes_s = self.faults.slowed(links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds]))
         self.network = Network(self.env, self.topology, gbytes_s, self.faults.cut(), resolution, self.schedule)
         self.ledger = Ledger(self.topology.num_ranks)
-        self._around = Surroundings(self.env, self.topology, self.network, self.ledger, [], self.schedule)
+        self._around = Surroundings(
+            self.env, self.topology, self.network, self.ledger, [], self.schedule, Landings(self.env)
+        )
         self.barriers = Barriers(self._around)
         self.streams = Streams(self._around, by_chunk=by_chunk or schedule is not None)
         num_sms = self.topology.num_sms
