@@ -70,6 +70,15 @@ def test_last_finish_is_within_the_tolerance(network, tolerance):
     [
         (([0], [[0]], [1]), "capacities"),
         (([np.nan], [[0]], [1]), "capacities"),
+        (([np.inf], [[0]], [1]), "capacities"),
+        (([1, -2], [[0]], [1]), r"capacities\[1\] is -2"),
+        (([1e-300], [[0]], [1e300]), "from 1e-100 to 1e.100"),
+        (([1], [[0], [0]], [1e308, 1e308]), r"sizes\[0\] is 1e.308"),
+        (([[1]], [[0]], [1]), "one number for each link"),
+        (([1], [[0]], [np.nan]), "sizes"),
+        (([1], [[0]], [10**400]), "arrays of numbers"),
+        (([1], [[0.5]], [1]), "must be integers"),
+        (([1], [[-2]], [1]), "routes has -2"),
         (([1], [[1]], [1]), "link indices"),
         (([1], [[0]], [-1]), "sizes"),
         (([1], [[0], [0]], [1]), "1 flows x hops"),
@@ -79,3 +88,15 @@ def test_last_finish_is_within_the_tolerance(network, tolerance):
 def test_bad_arrays_are_refused(arguments, message):
     with pytest.raises(epsim.InputError, match=message):
         finish_times(*arguments)
+
+
+@pytest.mark.parametrize("tolerance", [-0.1, 1, np.nan, "0.1", None])
+def test_a_bad_tolerance_is_refused(tolerance):
+    with pytest.raises(epsim.InputError, match="tolerance"):
+        finish_times([1], [[0]], [1], tolerance=tolerance)
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.01])
+def test_the_extremes_that_are_allowed_end(tolerance):
+    times_s = finish_times([1e-100, 1e100], [[0], [1]], [1e100, 1e-100], tolerance=tolerance)
+    assert times_s == pytest.approx([1e200, 1e-200], rel=0.01, abs=0)

@@ -1,5 +1,7 @@
 """Finish times of flows that all start together."""
 
+from numbers import Real
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,6 +9,9 @@ from epsim.arrays import Floats, Ints
 from epsim.errors import InputError
 from epsim.fabric.sharing import NO_LINK, Paths
 from epsim.fabric.stepping import Resolution, busiest_link_time, next_step
+
+_SMALLEST, _LARGEST = 1e-100, 1e100
+"""Between these no time overflows and no share rounds to zero. Either would leave a flow going for ever."""
 
 
 def finish_times(capacities: ArrayLike, routes: ArrayLike, sizes: ArrayLike, *, tolerance: float = 0.0) -> Floats:
@@ -39,18 +44,25 @@ def _checked(
     """The arguments in the solver's form, where link 0 is the padding."""
     try:
         rates, hops, size_bytes = np.asarray(capacities, float), np.asarray(routes), np.asarray(sizes, float)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"expected arrays of numbers, with short routes padded with -1: {error}") from None
     if not hops.size:
         hops = np.full((len(hops) if hops.ndim else 0, 1), -1)
-    if not 0 <= tolerance < 1:
-        raise InputError(f"tolerance is {tolerance}; it must be at least 0 and below 1")
-    if rates.ndim != 1 or not (np.isfinite(rates) & (rates > 0)).all():
-        raise InputError("capacities must hold one finite rate above 0 for each link")
-    if size_bytes.ndim != 1 or not (np.isfinite(size_bytes) & (size_bytes >= 0)).all():
-        raise InputError("sizes must hold one finite size of 0 or more for each flow")
+    if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
+        raise InputError(f"tolerance is {tolerance!r}; it must be at least 0 and below 1")
+    _check_amounts("capacities", rates, "link", may_be_zero=False)
+    _check_amounts("sizes", size_bytes, "flow", may_be_zero=True)
     if hops.ndim != 2 or len(hops) != len(size_bytes) or hops.dtype.kind not in "iu":
         raise InputError(f"routes must be integers, {len(size_bytes)} flows x hops; got {hops.dtype} {hops.shape}")
-    if ((hops < -1) | (hops >= len(rates))).any():
-        raise InputError(f"routes must hold link indices from 0 to {len(rates) - 1}, or -1 as padding")
+    if len(unknown := hops[(hops < -1) | (hops >= len(rates))]):
+        raise InputError(f"routes has {unknown[0]}; it must hold link indices below {len(rates)}, or -1 as padding")
     return np.concatenate([[np.inf], rates]), hops.T.astype(np.int64) + 1, size_bytes
+
+
+def _check_amounts(name: str, values: Floats, each: str, *, may_be_zero: bool) -> None:
+    if values.ndim != 1:
+        raise InputError(f"{name} must hold one number for each {each}; got the shape {values.shape}")
+    fits = ((values >= _SMALLEST) & (values <= _LARGEST)) | ((values == 0) & may_be_zero)
+    if len(wrong := np.flatnonzero(~fits)):
+        rule = f"{'0, or ' * may_be_zero}from {_SMALLEST:g} to {_LARGEST:g}"
+        raise InputError(f"{name}[{wrong[0]}] is {values[wrong[0]]:g}; it must be {rule}")

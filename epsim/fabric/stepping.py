@@ -30,6 +30,8 @@ class Resolution:
 
     @classmethod
     def within(cls, tolerance: float) -> "Resolution":
+        if tolerance < _ROUNDING:
+            return cls()
         # On random networks of a few flows, the hardest case, the last finish is then off by under 0.8 tolerances.
         return cls(min(3 * tolerance, 0.5), min(2 * tolerance, 0.2), min(tolerance / 2, 0.1))
 
