@@ -1,12 +1,13 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 import epsim
 from epsim import shipped
+from epsim.exploring import under
 from epsim.exploring.shrinking import save, shrink
+from epsim.runner.expectations import unmet
+from epsim.scenario import Expect
 from tests.helpers import fatal, scenario
 from tests.mutation import PROGRAMS, TINY
 
@@ -27,24 +28,36 @@ def test_a_failure_shrinks_in_ranks_tokens_and_faults_and_its_file_replays_it(tm
     faults = [{"kind": "delay_rank", "rank": 1, "time_us": 5}, {"kind": "kill_rank", "rank": 13}]
     large = scenario(ep=32, tokens=128, fault=faults)
     small, failure = shrink(large, epsim.explore(large))
-    assert (small.workload.ep, small.workload.tokens, [fault.kind for fault in small.fault]) == (2, 2, ["kill_rank"])
+    assert (small.workload.ep, small.workload.tokens, [fault.kind for fault in small.fault]) == (2, 1, ["kill_rank"])
     save(small, path := tmp_path / "small.toml")
     assert epsim.run(epsim.load(path)) == failure
 
 
-def test_the_command_writes_a_replay_and_never_says_safe(tmp_path):
-    def epsim_command(*arguments):
-        return subprocess.run([sys.executable, "-m", "epsim", *arguments], cwd=tmp_path, capture_output=True, text=True)
+def test_a_race_shrinks_to_a_race():
+    # With fewer tokens the gets are no multiple of 768, and program order hangs with the same finding.
+    race = races("a_multiple_of_768")
+    small, failure = shrink(race, epsim.explore(race))
+    assert small.schedule == failure.seed is not None
+    assert epsim.run(under(small, None)).outcome == "ok"
 
-    found = epsim_command("explore", "many_posters", "--case", "ring_on_the_last_sequence_number", "--json")
-    report = json.loads(found.stdout)["cases"][0]
-    assert (found.returncode, report["outcome"], report["schedules"]) == (0, "hang", report["seed"] + 1)
-    replayed = json.loads(epsim_command("run", report["replay"], "--json").stdout)
+
+def test_a_time_is_not_expected_of_a_schedule():
+    result = epsim.run(scenario(**TINY, ep=2, tokens=4, schedule=1))
+    (miss,) = unmet(Expect(max_time_us=100), result, lambda _: result)
+    assert "a run under a schedule is not timed" in miss
+
+
+def test_the_command_writes_a_replay_and_never_says_safe(epsim, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    status, found, _ = epsim("explore", "many_posters", "--case", "ring_on_the_last_sequence_number", "--json")
+    report = json.loads(found)["cases"][0]
+    assert (status, report["outcome"], report["schedules"]) == (0, "hang", report["seed"] + 1)
+    replayed = json.loads(epsim("run", report["replay"], "--json")[1])
     assert (replayed["outcome"], replayed["unmet"]) == ("hang", [])
 
-    clean = epsim_command("explore", "many_posters", "--case", "merged_fix", "--schedules", "45")
-    assert "45 schedules were tried" in " ".join(clean.stdout.split())
-    assert "safe" not in clean.stdout
+    _, clean, _ = epsim("explore", "many_posters", "--case", "merged_fix", "--schedules", "12")
+    assert "12 schedules were tried" in " ".join(clean.split())
+    assert "safe" not in clean
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

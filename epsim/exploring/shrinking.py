@@ -37,8 +37,9 @@ def shrink(scenario: Scenario, failure: Result) -> tuple[Scenario, Result]:
     return under(scenario, failure.seed).model_copy(update={"expect": expect}), failure
 
 
-def _kind(result: Result) -> tuple[str, str]:
-    return result.outcome, result.findings[0].id if result.findings else ""
+def _kind(result: Result) -> tuple[str, str, bool]:
+    """A race is not the same failure as one that program order shows, even with the same finding."""
+    return result.outcome, result.findings[0].id if result.findings else "", result.seed is None
 
 
 def _smaller(scenario: Scenario) -> Iterator[Scenario]:

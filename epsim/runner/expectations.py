@@ -24,18 +24,24 @@ def unmet(expect: Expect | None, result: Result, result_of: Callable[[str], Resu
 
     time_us = _total_us(result)
     if time_us is None and (expect.max_time_us or expect.slower_than):
-        misses.append("expected a time, but the run did not finish")
+        misses.append(f"expected a time, but {_why_untimed(result)}")
     if time_us and expect.max_time_us and time_us > expect.max_time_us:
         misses.append(f"expected at most {expect.max_time_us:g} us, got {time_us:.1f} us")
     if time_us and (rival := expect.slower_than):
         rival_us = _total_us(result_of(rival.case))
         if rival_us is None:
-            misses.append(f"case {rival.case} did not finish, so there is no time to compare with")
+            misses.append(f"case {rival.case} has no time to compare with: {_why_untimed(result_of(rival.case))}")
         elif time_us <= rival.factor * rival_us:
             misses.append(
                 f"expected over {rival.factor:g} x the {rival_us:.1f} us of {rival.case}, got {time_us:.1f} us"
             )
     return misses
+
+
+def _why_untimed(result: Result) -> str:
+    if result.outcome == "ok" and result.seed is not None:
+        return "a run under a schedule is not timed. Remove `schedule`, or the expected time"
+    return "the run did not finish"
 
 
 def _total_us(result: Result) -> float | None:
