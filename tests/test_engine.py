@@ -131,6 +131,16 @@ def test_nothing_moves_until_the_ring(world, qps):
     assert time_us(play(world, [Put(qps, ints(1), 1_000, ring=False), Compute(50), Ring(qps), Flush(qps)])) == 55
 
 
+@pytest.mark.parametrize(
+    ("destinations", "outcome", "findings"),
+    [((), "ok", ["warning doorbell-not-rung"]), ((1,), "corrupt", ["fatal doorbell-not-rung", "fatal wrong-tokens"])],
+)
+def test_a_post_that_is_never_rung_is_reported_though_nothing_waits(world, qps, destinations, outcome, findings):
+    verdict = play(world, [Put(qps, 1, 8, ring=False)], destinations=destinations)
+    assert (verdict.outcome, [f"{found.severity} {found.id}" for found in verdict.findings]) == (outcome, findings)
+    assert verdict.findings[0].message.startswith("rank 0, QP 0 to rank 1: 1 request posted, doorbell rung up to 0")
+
+
 def test_a_ring_on_another_qp_does_not_help(world, qps):
     verdict = play(world, [Put(qps, ints(1), 8, ring=False), Put(qps, ints(1), 8, qp=1), Flush(qps)])
     assert verdict.outcome == "hang"
@@ -208,6 +218,23 @@ def test_a_late_rank_trips_its_peers_deadline(world, qps, flag, late_s, outcome)
 def test_a_barrier_ends_one_latency_after_its_last_rank(world):
     barrier = Barrier("entry", range(3), cost_us=0.5)
     assert time_us(play(world, [barrier], [Compute(7), barrier], [barrier])) == 7 + 2 + 0.5
+
+
+def test_a_barriers_ranks_may_be_any_list():
+    same = [Barrier("entry", ranks) for ranks in (range(0, 4, 2), [2, 0])]
+    uneven = Barrier("exit", ints(0, 2, 3))
+    assert time_us(play(toy_world(4), [same[0], uneven], [], [Compute(7), same[1], uneven], [uneven])) == 7 + 2 + 2
+
+
+def test_lists_serve_as_arrays(world, qps):
+    counts = world.flags("counts", writers=[0, 0])
+    sender = [Signal(qps, [1, 1], counts, [0, 1], add=[1, 2]), Compute(5), Signal(qps, [1], counts, [1])]
+    assert time_us(play(world, sender, [Wait(counts, [0, 1], at_least=[1, 3], consume=True)])) == 5 + 2
+
+
+def test_a_deadlines_signature_may_be_a_string(world, flag):
+    verdict = play(world, [Wait(flag, deadline=Deadline(1, "timed out"))])
+    assert (verdict.outcome, verdict.findings[0].signature) == ("timeout", "timed out")
 
 
 def test_collectives_pair_by_position(world):

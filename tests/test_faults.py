@@ -77,6 +77,8 @@ def test_masking_costs_one_deadline_and_the_dead_ranks_tokens():
         ("cut_link", {"ep": 8}, {"link": "node0/nic0"}, "no traffic crosses"),
         ("cut_link", {}, {"link": "node9/nic0"}, "neither a link nor a device"),
         ("kill_rank", {}, {"rank": 16}, "0 to 15"),
+        ("take_sms", {}, {"rank": 0, "num_sms": 133}, "at most the 132 SMs"),
+        ("collective", {}, {"rank": 0, "num_sms": 133}, "at most the 132 SMs"),
         ("delay_rank", {}, {"rank": 0}, "needs time_us"),
         ("kill_rank", {}, {"rank": 0, "factor": 2}, "and not factor"),
         ("kill_rnk", {}, {"rank": 0}, "Did you mean 'kill_rank'"),

@@ -1,6 +1,5 @@
 """Actors: SimPy processes that carry out a program's verbs on the devices."""
 
-import math
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ import numpy as np
 import simpy
 
 from epsim.arrays import Ints
-from epsim.engine import queues, verbs
+from epsim.engine import arguments, queues, verbs
 from epsim.engine.barriers import Meeting
 from epsim.engine.clock import call_at
 from epsim.engine.ledger import NO_CALL, NO_TOKENS, Buffer
@@ -99,7 +98,9 @@ class Rank:
                     yield env.timeout(self.world.compute_us)
                 self.timings.append(timing := Timing(env.now))
                 if not self.world.faults.skips(self.rank, turn.name):
-                    yield from self._run(turn.call.program(self.rank), turn)
+                    program = turn.call.program(self.rank)
+                    arguments.program(f"what the program of {turn.name} returns", program)
+                    yield from self._run(program, turn)
                 timing.end_us = env.now
 
     def give_up(self, blocked: Blocked) -> None:
@@ -136,7 +137,9 @@ class Rank:
             case verbs.Copy():
                 yield self._copy(verb, turn)
             case verbs.Compute(time_us):
-                yield world.env.timeout(time_us) if math.isfinite(time_us) else world.env.event()
+                yield world.env.timeout(time_us)
+            case verbs.Spin():
+                yield world.env.event()
             case verbs.Launch():
                 yield from self._launch(verb, turn)
             case verbs.Barrier(name, ranks, cost_us=cost_us, communicator=group, peer_atomics=atomics):
@@ -175,7 +178,7 @@ class Rank:
 
     def _wait(self, verb: verbs.Wait, turn: Turn) -> Steps:
         flags, at_least = verb.flags, verb.at_least
-        words: Ints | slice = slice(None) if verb.words is None else np.atleast_1d(verb.words)
+        words: Ints | slice = slice(None) if verb.words is None else verb.words
         if self.masked:
             at_least = at_least * ~np.isin(flags.writers(self.rank)[words], list(self.masked))
         event = flags.wait(self.rank, words, at_least)

@@ -1,6 +1,7 @@
 """Barriers. Like all collectives they pair by position: a rank's nth on a group meets its peers' nth."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,7 @@ from epsim.errors import InputError
 
 @dataclass(eq=False)
 class Meeting:
-    ranks: range
+    ranks: Sequence[int]
     passed: simpy.Event
     arrivals: dict[int, str] = field(default_factory=dict)
     """The name of the barrier that each rank came to."""
@@ -24,13 +25,13 @@ class Meeting:
 class Barriers:
     def __init__(self, around: Surroundings) -> None:
         self._around = around
-        self._entered = Counter[tuple[range, str, int]]()
-        self._meetings: dict[tuple[range, str, int], Meeting] = {}
+        self._entered = Counter[tuple[Sequence[int], str, int]]()
+        self._meetings: dict[tuple[Sequence[int], str, int], Meeting] = {}
 
     def enter(
         self,
         rank: int,
-        ranks: range,
+        ranks: Sequence[int],
         name: str,
         cost_us: float | None,
         *,
@@ -39,8 +40,10 @@ class Barriers:
     ) -> Meeting:
         """All leave `cost_us` after the last one's signal could reach the farthest; with None, at once."""
         env, key = self._around.env, (ranks, communicator, self._entered[ranks, communicator, rank])
-        if rank not in ranks or ranks[-1] >= self._around.topology.num_ranks:
-            raise InputError(f"rank {rank} enters {name}, which is for {ranks}")
+        if rank not in ranks:
+            raise InputError(f"rank {rank} enters the barrier {name!r}, whose ranks are {ranks}")
+        if ranks[-1] >= (num_ranks := self._around.topology.num_ranks):
+            raise InputError(f"the barrier {name!r} is for rank {ranks[-1]}, and the ranks are 0 to {num_ranks - 1}")
         self._entered[ranks, communicator, rank] += 1
         if key not in self._meetings:
             self._meetings[key] = Meeting(ranks, env.event())

@@ -1,6 +1,5 @@
 """Injects a scenario's faults: into the links before a run, and among the verbs during it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +25,12 @@ class Faults:
         self._links = {index: self._links_named(fault.link) for index, fault in enumerate(faults) if fault.link}
         if (last := max(self._seen, default=0)) >= topology.num_ranks:
             raise InputError(f"a fault is aimed at rank {last}, and the ranks are 0 to {topology.num_ranks - 1}")
+        for index, fault in enumerate(faults):
+            if (fault.num_sms or 0) > topology.num_sms:
+                raise InputError(
+                    f"fault {index + 1} ({fault.kind}) has num_sms = {fault.num_sms}, so its kernel could never start."
+                    f" Give it at most the {topology.num_sms} SMs that a rank has"
+                )
 
     def _links_named(self, name: str) -> Bools:
         links = self._topology.links
@@ -88,7 +93,7 @@ class Faults:
             case "kill_rank", _:
                 return [verbs.Die(), verb]
             case "take_sms", _:
-                work = verbs.Compute(math.inf if fault.time_us is None else time_us)
+                work = verbs.Spin() if fault.time_us is None else verbs.Compute(time_us)
                 return [*self._on_another_stream("another kernel", work, fault.num_sms or 1, 0.0), verb]
             case "collective", _:
                 everyone = range(self._topology.num_ranks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from epsim.arrays import Floats, Ints
+from epsim.engine import arguments
 from epsim.engine.clock import EPSILON_US
 from epsim.errors import InputError
 from epsim.result import Finding
@@ -25,7 +26,7 @@ class Buffer:
     """The call in which each rank last filled it for its peers to get."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cargo:
     """The tokens that some messages carry, and where they go."""
 
@@ -34,6 +35,17 @@ class Cargo:
     """Their ids."""
     carriers: Ints | None = None
     """The message that carries each token, where it is not one a message."""
+
+    def __post_init__(self) -> None:
+        arguments.instance("Cargo's buffer", self.buffer, Buffer)
+        self.tokens = arguments.integers("Cargo's tokens", self.tokens)
+
+    def check_fits(self, num_messages: int) -> None:
+        if self.carriers is not None:
+            self.carriers = arguments.integers("Cargo's carriers", self.carriers, below=num_messages)
+        length, noun = (num_messages, "messages") if self.carriers is None else (len(self.carriers), "carriers")
+        if len(self.tokens) != length:
+            raise InputError(f"Cargo has {len(self.tokens)} tokens for {length} {noun}; give each token one carrier")
 
 
 class Ledger:
@@ -75,8 +87,10 @@ class Ledger:
                 reading_calls = self._reading_calls(buffer, landed_on, landed_us)
                 readers = np.where(reading_calls == call, landed_on, np.where(reading_calls < 0, _UNREAD, _OTHER_CALL))
                 tokens = _joined([cargo.tokens for _, cargo in writes])
-                if len(tokens) and not 0 <= tokens.min() <= tokens.max() < len(destinations):
-                    raise InputError(f"{name} sends token ids outside its {len(destinations)} destinations")
+                if tokens.max(initial=-1) >= len(destinations):
+                    raise InputError(
+                        f"{name} sends token {tokens.max()}, and its Call has {len(destinations)} destinations"
+                    )
                 reader = _joined([_of_each_token(readers[first:], cargo) for first, cargo in writes])
                 if not (right := reader == destinations[tokens]).all():
                     tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))

@@ -8,6 +8,7 @@ import numpy as np
 import simpy
 
 from epsim.arrays import Bools, Floats, Ints, runs
+from epsim.engine import arguments
 from epsim.engine.clock import EPSILON_US, NETWORK, Later
 from epsim.engine.schedule import Schedule
 from epsim.fabric.sharing import NO_LINK, Paths
@@ -26,6 +27,9 @@ class Limit:
 
     name: str
     gbytes_s: float
+
+    def __post_init__(self) -> None:
+        arguments.amount(f"gbytes_s of the limit {self.name!r}", self.gbytes_s, positive=True)
 
 
 @dataclass(slots=True)

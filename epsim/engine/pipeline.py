@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass, field
 import numpy as np
 
 from epsim.arrays import Floats, Ints
+from epsim.engine import arguments
 from epsim.engine.ledger import Cargo
 from epsim.engine.memory import Flags
 from epsim.engine.network import Limit
@@ -18,13 +19,21 @@ from epsim.engine.queues import QueuePairs, Surroundings
 from epsim.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Legs:
     lane: Ints
     source: Ints
     target: Ints
     tokens: Ints
     """How many; above zero."""
+
+    def __post_init__(self) -> None:
+        self.lane = arguments.integers("Legs' lane", self.lane)
+        self.source = arguments.integers("Legs' source", self.source)
+        self.target = arguments.integers("Legs' target", self.target)
+        self.tokens = arguments.integers("Legs' tokens", self.tokens, least=1)
+        if not 0 < len(self.lane) == len(self.source) == len(self.target) == len(self.tokens):
+            raise InputError("Legs needs a lane, a source, a target and tokens for each leg, and at least one leg")
 
     def reversed(self) -> "Legs":
         return Legs(self.lane, self.target, self.source, self.tokens)
@@ -36,6 +45,10 @@ class Work:
 
     limit: Limit
     token_bytes: float
+
+    def __post_init__(self) -> None:
+        arguments.instance("Work's limit", self.limit, Limit)
+        arguments.amount("Work's token_bytes", self.token_bytes, positive=True)
 
 
 @dataclass(eq=False)
@@ -81,8 +94,10 @@ class Stage:
     """Else credits come back at once, and start from nothing in each call."""
 
     def __post_init__(self) -> None:
-        if self.chunk < 1:
-            raise InputError(f"a ring's chunk is {self.chunk} tokens; it must be at least 1")
+        arguments.instance("Stage's legs", self.legs, Legs)
+        arguments.amount("Stage's token_bytes", self.token_bytes, positive=True)
+        arguments.whole("a ring's chunk", self.chunk)
+        arguments.whole("a ring's capacity", self.capacity or 0, least=0)
 
     def starved(self, leg: int, *, in_use: int) -> str:
         return (
@@ -100,6 +115,18 @@ class Pipeline:
     cargo: Cargo
     """Its carriers are the last stage's legs."""
     tails: Tails | None = None
+
+    def __post_init__(self) -> None:
+        arguments.whole("Pipeline's channels", self.channels)
+        arguments.instance("Pipeline's cargo", self.cargo, Cargo)
+        if not (self.stages and all(isinstance(stage, Stage) for stage in self.stages)):
+            arguments.refuse("Pipeline's stages", self.stages, "a list of one Stage or more")
+        num_lanes = max(int(stage.legs.lane.max()) for stage in self.stages) + 1
+        if any(
+            num_lanes > len(s.legs.lane) or not np.bincount(s.legs.lane, minlength=num_lanes).all() for s in self.stages
+        ):
+            raise InputError(f"every stage of {self.name!r} must have a leg in each lane from 0 to {num_lanes - 1}")
+        self.cargo.check_fits(len(self.stages[-1].legs.lane))
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,10 @@ class QueuePairs:
         hears_doorbells: bool,
         wiring: Ints | None,
     ) -> None:
-        self._around, self._num_ranks = around, around.topology.num_ranks
+        self._around, self.num_ranks = around, around.topology.num_ranks
         self.per_peer, self.depth, self.checks_credit = per_peer, depth, checks_credit
         self._mapped, self._hears_doorbells, self._wiring = mapped, hears_doorbells, wiring
-        self.completed = Counters(around.env, self._num_ranks, self._num_ranks * per_peer)
+        self.completed = Counters(around.env, self.num_ranks, self.num_ranks * per_peer)
         self._reserved, self.rung, self._issued = np.zeros((3, self.completed.values.size), np.int64)
         self._idle_from_us = np.zeros(self.completed.values.size)
         self._last_kind, self._last_burst, self._head = np.zeros((3, self.completed.values.size), np.int64)
@@ -98,17 +98,13 @@ class QueuePairs:
         self._next_service_us = np.inf
 
     def queues(self, rank: int, peers: Ints | int, qp: Ints | int) -> Ints:
-        if np.size(peers) and not (
-            0 <= np.min(peers) <= np.max(peers) < self._num_ranks and np.max(qp) < self.per_peer
-        ):
-            raise InputError(f"rank {rank} posts beyond the {self._num_ranks} ranks or their {self.per_peer} QPs each")
-        return np.asarray((rank * self._num_ranks + peers) * self.per_peer + qp)
+        return np.asarray((rank * self.num_ranks + peers) * self.per_peer + qp)
 
     def ends(self, queues: Ints) -> tuple[Ints, Ints, Ints]:
         """The rank, peer and QP number of each queue."""
         pairs = queues // self.per_peer
-        ranks = pairs // self._num_ranks
-        return ranks, pairs - ranks * self._num_ranks, queues - pairs * self.per_peer
+        ranks = pairs // self.num_ranks
+        return ranks, pairs - ranks * self.num_ranks, queues - pairs * self.per_peer
 
     def connected_to(self, queues: Ints) -> Ints:
         ranks, peers, qps = self.ends(queues)
@@ -134,13 +130,13 @@ class QueuePairs:
     def ring(self, rank: int) -> None:
         """Announces all that a rank has posted."""
         if self._hears_doorbells:
-            self.rung.reshape(self._num_ranks, -1)[rank] = self.reserved[rank]
+            self.rung.reshape(self.num_ranks, -1)[rank] = self.reserved[rank]
         self._serve_at(self._around.env.now)
 
     @property
     def reserved(self) -> Ints:
         """Slots handed out, as ranks x queues."""
-        return self._reserved.reshape(self._num_ranks, -1)
+        return self._reserved.reshape(self.num_ranks, -1)
 
     @property
     def unsent(self) -> Ints:
@@ -204,7 +200,7 @@ class QueuePairs:
             meant, peers = peers, self.connected_to(queues)
             self.misdelivered = np.hstack([self.misdelivered, requests[:, peers != meant]])
 
-        flows = (posts * self._num_ranks + peers) * 2 + via_nic
+        flows = (posts * self.num_ranks + peers) * 2 + via_nic
         order = stable_order(flows)
         starts, lengths = runs(flows[order])
         first = order[starts]

@@ -12,6 +12,7 @@ from epsim.engine.clock import call_at
 from epsim.engine.lanes import OnEnd
 from epsim.engine.pipeline import Heads, Hop, Pipeline
 from epsim.engine.queues import Surroundings
+from epsim.errors import InputError
 from epsim.fabric.sharing import Paths
 from epsim.result import Finding
 
@@ -161,7 +162,9 @@ class Rings:
         if heads:
             source, target = mover.ends
             request = queues.blank_requests(1)
-            request[queues.QUEUE] = heads.qps.queues(target, source, self._channels + mover.channel)
+            if (qp := self._channels + mover.channel) >= heads.qps.per_peer:
+                raise InputError(f"a ring's credits go on QP {qp}, and there are {heads.qps.per_peer} to each peer")
+            request[queues.QUEUE] = heads.qps.queues(target, source, qp)
             request[[queues.RING, queues.FLAGS, queues.AMOUNT], 0] = 1, heads.flags.number, freed
             request[queues.WORD] = self._head_word(mover, heads)
             heads.qps.post(request)

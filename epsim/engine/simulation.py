@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from epsim.arrays import Floats
-from epsim.engine import verbs
+from epsim.engine import arguments, verbs
 from epsim.engine.actors import FlagWait, Rank
 from epsim.engine.clock import call_at
 from epsim.engine.network import Traffic
-from epsim.engine.stuck import WaitForGraph, overruns
+from epsim.engine.stuck import WaitForGraph, left_unrung, overruns
 from epsim.engine.watchdogs import deadline_passed, late_rank, masking
 from epsim.engine.world import Protocol, Span, Turn, World
 from epsim.errors import InputError, suggestion
@@ -41,6 +41,9 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Verdict
     Calls that a scenario lists, and calls under a schedule, follow each other on each rank at its own pace.
     Without `audit` the tokens are not checked, for a caller that repeats a checked run with other constants.
     """
+    arguments.instance("what the protocol returns", protocol, Protocol)
+    for call in protocol.calls:
+        arguments.integers(f"destinations of {call.name}", call.destinations, below=world.topology.num_ranks)
     turns, verdict = _turns(protocol, world.call_names), Verdict("ok", timeline=world.timeline)
     ranks = [Rank(world, rank) for rank in range(world.topology.num_ranks)]
     rounds = [turns] if world.call_names or world.schedule else [[turn] for turn in turns]
@@ -125,9 +128,12 @@ def _judge(verdict: Verdict, world: World, turns: Sequence[Turn], ranks: Sequenc
         message = f"rank {unnoticed[0].rank} died in {unnoticed[0].died_in}, after its peers last needed it"
         verdict.outcome, verdict.findings = "abort", [Finding(id="peer-died", message=message)]
     else:
+        assert all(rank.died_in or rank.timings[-1].end_us is not None for rank in ranks), "a wait went unrecorded"
         wrong, num_lost = world.ledger.audit([(turn.name, turn.call.destinations) for turn in turns], excused=masked)
         verdict.findings = [*overruns(world), *world.misreads[:1], *world.streams.spoiled(), *wrong]
         verdict.outcome = "corrupt" if verdict.findings else "ok"
+        # Where tokens are missing, that is the likely cause.
+        verdict.findings[:0] = left_unrung(world, excused=masked, fatal=bool(wrong))
         verdict.findings += [masking(masked, num_lost)] if masked else []
         if not (world.schedule or world.call_names):
             verdict.findings += [finding for turn in turns if (finding := late_rank(ranks, turn))][:1]

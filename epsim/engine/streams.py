@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from epsim.arrays import Floats, Ints
+from epsim.engine import arguments
 from epsim.engine.barriers import Meeting
 from epsim.engine.clock import call_at
 from epsim.engine.lanes import Lanes
@@ -27,6 +28,8 @@ class OpenStream:
         self.cut_lines: list[str] = []
 
         all_legs = [stage.legs for stage in pipeline.stages]
+        ends = [ranks.max() for legs in all_legs for ranks in (legs.source, legs.target)]
+        arguments.integers(f"a source or target of {pipeline.name!r}", ends, below=num_ranks)
         parts = [legs.lane * num_ranks + ranks for legs in all_legs for ranks in (legs.source, legs.target)]
         self._part_lanes, self._part_ranks = np.divmod(np.unique(np.concatenate(parts)), num_ranks)
         self._lanes_left = np.bincount(self._part_ranks, minlength=num_ranks)

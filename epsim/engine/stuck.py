@@ -172,7 +172,7 @@ class WaitForGraph:
         lines.append(victims_line(blocked.turn.name, sorted(cause.waits)))
         if behind:
             lines.append(f"Waiting on them in turn: {name_ranks(behind)}.")
-        signature = blocked.deadline.signature(blocked.rank, lacking) if blocked.deadline else ""
+        signature = blocked.deadline.line(blocked.rank, lacking) if blocked.deadline else ""
         inferred = name == "peer-atomic-lost"
         return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name], inferred=inferred)
 
@@ -183,6 +183,17 @@ def overruns(world: World) -> list[Finding]:
         if qps.overwritten.size:
             lines = _overrun(qps, np.unique(qps.overwritten[queues.QUEUE])[:_LINES_SHOWN])
             return [Finding(id="send-queue-overrun", message="\n".join(lines), fix=_FIXES["send-queue-overrun"])]
+    return []
+
+
+def left_unrung(world: World, *, excused: Sequence[int], fatal: bool) -> list[Finding]:
+    """Requests that no ring announced, in a run that finished because nothing waited for them."""
+    for qps in world.all_queue_pairs:
+        chosen = np.setdiff1d(qps.unsent[queues.QUEUE], list(qps.cut_lines))
+        if len(chosen := chosen[~np.isin(qps.ends(chosen)[0], excused)]):
+            lines = [*first_lines(_stranded(qps, chosen)), "The run ended without them being sent."]
+            name, severity = "doorbell-not-rung", "fatal" if fatal else "warning"
+            return [Finding(id=name, severity=severity, message="\n".join(lines), fix=_FIXES[name])]
     return []
 
 

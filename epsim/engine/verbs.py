@@ -1,7 +1,7 @@
 """What a program can do. A program is a generator that yields these, one program or a few to a rank.
 
 Verbs take arrays, so a rank's thousand messages are one step. Where a field may be one value or an array,
-the one value holds for every message.
+the one value holds for every message. A verb checks its fields when it is made, so that the error points at its line.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from epsim.arrays import Bools, Ints
+from epsim.engine import arguments
 from epsim.engine.ledger import Buffer, Cargo
 from epsim.engine.memory import Flags
 from epsim.engine.network import Limit
@@ -20,10 +21,18 @@ from epsim.engine.queues import QueuePairs
 @dataclass(frozen=True, slots=True)
 class Deadline:
     seconds: float
-    signature: Callable[[int, int], str]
-    """The line that is printed when it passes, from the waiting rank and the word or peer that it lacks."""
+    signature: str | Callable[[int, int], str] = ""
+    """The line that is printed when it passes, or a function of the waiting rank and the word or peer that it lacks."""
     masks: bool = False
     """A `Wait` then gives up on the silent ranks for good and goes on, where it would otherwise trap."""
+
+    def __post_init__(self) -> None:
+        arguments.amount("Deadline's seconds", self.seconds, positive=True)
+        if not (isinstance(self.signature, str) or callable(self.signature)):
+            arguments.refuse("Deadline's signature", self.signature, "a string, or a function of the rank and the word")
+
+    def line(self, rank: int, lacking: int) -> str:
+        return self.signature if isinstance(self.signature, str) else self.signature(rank, lacking)
 
 
 @dataclass(slots=True)
@@ -39,7 +48,12 @@ class Post:
     """Threads that post them side by side. Under a schedule, neighbours then take their slots in any order."""
 
     def __post_init__(self) -> None:
-        self.peers = np.atleast_1d(np.asarray(self.peers, np.int64))
+        _check_qps(self)
+        name = type(self).__name__
+        self.peers = arguments.integers(f"{name}'s peers", self.peers, below=self.qps.num_ranks)
+        self.qp = arguments.one_or_each(f"{name}'s qp", self.qp, len(self.peers), below=self.qps.per_peer)
+        self.ring = arguments.one_or_each(f"{name}'s ring", self.ring, len(self.peers), below=2) > 0
+        arguments.whole(f"{name}'s posters", self.posters)
 
 
 @dataclass(slots=True)
@@ -50,6 +64,15 @@ class Transfer(Post):
     limit: Limit | None = None
     late_us: float = 0.0
     """For faults: the data lands this much later than it should, and nothing waits for it."""
+
+    def __post_init__(self) -> None:
+        Post.__post_init__(self)
+        name = type(self).__name__
+        self.size_bytes = arguments.one_or_each(f"{name}'s size_bytes", self.size_bytes, len(self.peers))
+        arguments.instance(f"{name}'s limit", self.limit, Limit, optional=True)
+        arguments.instance(f"{name}'s cargo", self.cargo, Cargo, optional=True)
+        if self.cargo:
+            self.cargo.check_fits(len(self.peers))
 
 
 @dataclass(slots=True)
@@ -65,6 +88,10 @@ class Get(Transfer):
     source: Buffer | None = None
     """What it reads, where each peer must first have filled that in this call."""
 
+    def __post_init__(self) -> None:
+        Transfer.__post_init__(self)
+        arguments.instance("Get's source", self.source, Buffer, optional=True)
+
 
 @dataclass(slots=True)
 class Signal(Post):
@@ -77,12 +104,22 @@ class Signal(Post):
     atomic: bool = True
     """False is a plain write, which an adaptively routed network may deliver before earlier ones."""
 
+    def __post_init__(self) -> None:
+        Post.__post_init__(self)
+        _check_flags(self)
+        what, length = f"Signal's words of {self.flags.name!r}", len(self.peers)
+        self.words = arguments.one_or_each(what, self.words, length, below=self.flags.num_words)
+        self.add = arguments.one_or_each("Signal's add", self.add, length, least=-arguments.LARGEST)
+
 
 @dataclass(slots=True)
 class Ring:
     """Rings the doorbell of every QP of this rank."""
 
     qps: QueuePairs
+
+    def __post_init__(self) -> None:
+        _check_qps(self)
 
 
 @dataclass(slots=True)
@@ -91,6 +128,10 @@ class Flush:
 
     qps: QueuePairs
     deadline: Deadline | None = None
+
+    def __post_init__(self) -> None:
+        _check_qps(self)
+        _check_deadline(self)
 
 
 @dataclass(slots=True)
@@ -105,6 +146,15 @@ class Wait:
     """It then takes that value off, as a kernel does that expects a higher count in each call."""
     deadline: Deadline | None = None
 
+    def __post_init__(self) -> None:
+        _check_flags(self)
+        _check_deadline(self)
+        length = self.flags.num_words
+        if self.words is not None:
+            self.words = arguments.integers(f"Wait's words of {self.flags.name!r}", self.words, below=length)
+            length = len(self.words)
+        self.at_least = arguments.one_or_each("Wait's at_least", self.at_least, length)
+
 
 @dataclass(slots=True)
 class Read:
@@ -114,12 +164,19 @@ class Read:
     _: KW_ONLY
     consume: bool = False
 
+    def __post_init__(self) -> None:
+        _check_flags(self)
+
 
 @dataclass(slots=True)
 class Reset:
     """Zeroes this rank's flags or tails, or overwrites the tokens in its buffer."""
 
     memory: Flags | Tails | Buffer
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.memory, Flags | Tails | Buffer):
+            arguments.refuse("Reset's memory", self.memory, "flags, a Buffer or Tails")
 
 
 @dataclass(slots=True)
@@ -135,6 +192,13 @@ class Copy:
     limit: Limit | None = None
     """Applies to the bytes read."""
 
+    def __post_init__(self) -> None:
+        arguments.amount("Copy's read_bytes", self.read_bytes)
+        arguments.amount("Copy's written_bytes", self.written_bytes)
+        arguments.instance("Copy's source", self.source, Buffer, optional=True)
+        arguments.instance("Copy's target", self.target, Buffer, optional=True)
+        arguments.instance("Copy's limit", self.limit, Limit, optional=True)
+
 
 @dataclass(slots=True)
 class Compute:
@@ -142,11 +206,14 @@ class Compute:
 
     time_us: float
 
+    def __post_init__(self) -> None:
+        arguments.amount("Compute's time_us", self.time_us)
+
 
 @dataclass(slots=True)
 class Barrier:
     name: str
-    ranks: range
+    ranks: Sequence[int]
     _: KW_ONLY
     cost_us: float = 0.0
     communicator: str = ""
@@ -155,6 +222,13 @@ class Barrier:
     """It counts arrivals by atomics on peers' memory, which only NVLink carries safely."""
     deadline: Deadline | None = None
 
+    def __post_init__(self) -> None:
+        arguments.instance("Barrier's name", self.name, str, "a string")
+        arguments.amount("Barrier's cost_us", self.cost_us)
+        _check_deadline(self)
+        if not (isinstance(self.ranks, range) and self.ranks.start >= 0 and self.ranks.step > 0):
+            self.ranks = _group(np.unique(arguments.integers("Barrier's ranks", self.ranks)).tolist())
+
 
 @dataclass(slots=True)
 class Stream:
@@ -162,6 +236,10 @@ class Stream:
 
     pipeline: Pipeline
     deadline: Deadline | None = None
+
+    def __post_init__(self) -> None:
+        arguments.instance("Stream's pipeline", self.pipeline, Pipeline)
+        _check_deadline(self)
 
 
 @dataclass(slots=True)
@@ -175,12 +253,27 @@ class Launch:
     main: bool = False
     """Its time is the call's `kernel_us`."""
 
+    def __post_init__(self) -> None:
+        arguments.instance("Launch's name", self.name, str, "a string")
+        arguments.instance("Launch's roles", self.roles, Sequence, "a list of generators")
+        arguments.whole("Launch's num_sms", self.num_sms)
+        for role in self.roles:
+            arguments.program("a role of Launch", role)
+
 
 @dataclass(slots=True)
 class Background:
     """Starts a program on another CUDA stream, and goes on without waiting for it."""
 
     program: "Program"
+
+    def __post_init__(self) -> None:
+        arguments.program("Background's program", self.program)
+
+
+@dataclass(slots=True)
+class Spin:
+    """For faults: the actor never goes on, and nothing is wrong with that."""
 
 
 @dataclass(slots=True)
@@ -189,7 +282,7 @@ class Die:
 
 
 Posting = Put | Get | Signal | Ring | Flush
-Verb = Posting | Wait | Read | Reset | Copy | Compute | Barrier | Stream | Launch | Background | Die
+Verb = Posting | Wait | Read | Reset | Copy | Compute | Barrier | Stream | Launch | Background | Spin | Die
 Program = Iterator[Verb]
 
 
@@ -203,3 +296,23 @@ def label(verb: Verb) -> str:
         case _:
             name = ""
     return f"{type(verb).__name__.lower()} {name}".strip()
+
+
+def _check_qps(verb: Post | Ring | Flush) -> None:
+    arguments.instance(f"{type(verb).__name__}'s qps", verb.qps, QueuePairs, "from world.queue_pairs()")
+
+
+def _check_flags(verb: Signal | Wait | Read) -> None:
+    arguments.instance(f"{type(verb).__name__}'s flags", verb.flags, Flags, "from world.flags()")
+
+
+def _check_deadline(verb: Flush | Wait | Barrier | Stream) -> None:
+    arguments.instance(f"{type(verb).__name__}'s deadline", verb.deadline, Deadline, optional=True)
+
+
+def _group(ranks: list[int]) -> Sequence[int]:
+    """Sorted ranks in one hashable form, so that a list meets the range of the same ranks."""
+    if not ranks:
+        return range(0)
+    evenly = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
+    return evenly if len(evenly) == len(ranks) and list(evenly) == ranks else tuple(ranks)

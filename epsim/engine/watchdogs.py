@@ -22,7 +22,7 @@ def deadline_passed(ranks: Sequence[Rank]) -> Finding:
         message=(f"{late.message}\n" if late else "")
         + f"Nothing is deadlocked, but a wait in {first.turn.name} outlasts its limit of {first.deadline.seconds:g} s"
         f" on {name_ranks([rank.rank for rank in waiters])}.",
-        signature=first.deadline.signature(first.rank, 0),
+        signature=first.deadline.line(first.rank, 0),
         fix="Find the slow rank or link, which is seldom the one that reports this, or raise the limit.",
     )
 

@@ -8,6 +8,7 @@ import simpy
 
 from epsim.arrays import Ints
 from epsim.constants import EFFICIENCY, LAUNCH_US
+from epsim.engine import arguments
 from epsim.engine.barriers import Barriers
 from epsim.engine.faults import Faults
 from epsim.engine.ledger import Ledger
@@ -28,7 +29,7 @@ Rewrite = Callable[[int, Verb], Verb | None]
 """Sees each verb with its rank before it runs, and may change it or drop it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """One collective call, such as dispatch."""
 
@@ -40,12 +41,23 @@ class Call:
     completes: str | None = None
     """It is the second half of the oldest open call of that name, and is made only where a scenario lists it."""
 
+    def __post_init__(self) -> None:
+        if not callable(self.program):
+            arguments.refuse(f"the program of {self.name}", self.program, "a function of the rank, not yet called")
+        self.destinations = arguments.integers(f"destinations of {self.name}", self.destinations)
+
 
 @dataclass(frozen=True)
 class Protocol:
     calls: Sequence[Call]
     fixes: Mapping[str, str] = field(default_factory=dict)
     """The library's own advice for a finding of the engine, by the finding's id."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.calls, Sequence) and self.calls and all(isinstance(c, Call) for c in self.calls)):
+            arguments.refuse("Protocol's calls", self.calls, "a list of one Call or more")
+        if len(set(names := [call.name for call in self.calls])) < len(names):
+            arguments.refuse("the list of the calls' names", names, "free of repeats; workload.calls repeats a call")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,10 +122,15 @@ class World:
 
         Where that differs from reader to reader, give a function of the reader.
         """
-        known = self._around.flags
-        fixed = np.asarray(() if callable(writers) else writers, np.int64)
-        writers_to = writers if callable(writers) else lambda _: fixed
-        known.append(Flags(self.env, self.topology.num_ranks, len(known), name, writers_to))
+        known, num_ranks = self._around.flags, self.topology.num_ranks
+        if not callable(writers) and not np.ndim(writers):
+            arguments.refuse(f"writers of {name!r}", writers, "an array with a rank for each word")
+
+        def writers_to(reader: int) -> Ints:
+            ranks = writers(reader) if callable(writers) else writers
+            return arguments.integers(f"writers of {name!r}", ranks, below=num_ranks)
+
+        known.append(Flags(self.env, num_ranks, len(known), name, writers_to))
         return known[-1]
 
     def queue_pairs(
@@ -127,6 +144,12 @@ class World:
         wiring: Ints | None = None,
     ) -> QueuePairs:
         """Send queues between all ranks. See `QueuePairs`."""
+        arguments.whole("queue_pairs' per_peer", per_peer)
+        arguments.whole("queue_pairs' depth", depth)
+        if mapped is not None:
+            mapped = arguments.integers("queue_pairs' mapped", mapped, least=-arguments.LARGEST)
+            if len(mapped) != self.topology.num_ranks:
+                arguments.refuse("queue_pairs' mapped", mapped, f"a number for each of {self.topology.num_ranks} ranks")
         qps = QueuePairs(self._around, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
         self.all_queue_pairs.append(qps)
         return qps
