@@ -7,6 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import epsim
 from epsim import libraries
 from epsim.engine.world import World
 from epsim.libraries.rules import check_all
@@ -194,3 +195,10 @@ def test_a_newer_qp_table_misdelivers_unless_deepep_follows_it(mode, num_qps):
     keys = {"mode": mode, "ep": 16, "tokens": 16, "nvshmem": "3.5.21", "options": {"num_qps_per_rank": num_qps}}
     assert fatal(run(**keys))[0] == "qp-miswired"
     assert run(**keys, features={"follows_qp_table_layout": True}).outcome == "ok"
+
+
+@pytest.mark.parametrize("program", FORWARDING)
+def test_forwarding_needs_no_link_between_rails(program):
+    graph = epsim.cluster_graph("h100-ib", nodes=2)
+    graph.remove_nodes_from(["spine0", "spine1"])
+    assert run(**PROGRAMS[program], topology=graph, ep=16, tokens=16, calls=["dispatch", "combine"] * 2).outcome == "ok"

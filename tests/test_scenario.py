@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim.scenario import Cluster, Stack, Workload
-from tests.helpers import job, run
+from tests.helpers import fatal, job, run
 
 TEXT = """format = 1
 title = "Zwei Knoten in München"
@@ -134,9 +134,58 @@ def test_versions_compare_as_versions_and_unknown_ones_warn():
     assert "unknown-version" in [finding.id for finding in result.findings]
 
 
-def test_ep_defaults_to_the_widest_that_fits():
-    assert job(topology="nvl72").workload.ep == 64
-    assert job(nodes=4).workload.ep == 32
+@pytest.mark.parametrize(
+    ("keys", "chosen"),
+    [
+        ({"topology": "nvl72"}, {"ep": 64, "mode": "low_latency"}),
+        ({"nodes": 4}, {"ep": 32}),
+        ({"nodes": 32, "mode": "normal"}, {"ep": 128}),  # V1 has at most 160 ranks.
+        ({"topology": "nvl72", "nodes": 3, "model": "kimi-k2"}, {"ep": 8}),  # 12 is no multiple of 8.
+        ({"topology": "nvl72", "nodes": 32, "library": "deepep-v2"}, {"ep": 64}),  # 128 would be 72 + 56.
+        ({"topology": "nvl72", "nodes": 20, "mode": "engram"}, {"ep": 64}),
+        ({"nodes": 4, "library": "trtllm"}, {"ep": 8}),
+        ({"topology": "a100-ib"}, {"mode": "normal", "dispatch_dtype": "bf16"}),
+        ({"topology": "a100-ib", "nodes": 4}, {"mode": "normal", "ep": 8}),
+        ({"model": "gpt-oss-120b"}, {"mode": "normal", "dispatch_dtype": "bf16"}),  # 2880 is 22.5 x 128.
+        ({"model": "gpt-oss-120b", "library": "hybrid-ep"}, {"dispatch_dtype": "bf16"}),
+        ({"topk": 12}, {"mode": "normal"}),
+        ({"ep": 2, "tokens": 3}, {"max_tokens": 4}),
+        ({"ep": 1, "tokens": 5}, {"max_tokens": 8}),
+        ({"ep": 8, "tokens": 3}, {"max_tokens": 3}),
+    ],
+    ids=str,
+)
+def test_what_is_left_out_is_what_the_library_takes(keys, chosen):
+    result = run(**{"tokens": 4} | keys)
+    assert result.outcome == "ok"
+    assert {key: result.filled_in[f"workload.{key}"] for key in chosen} == chosen
+
+
+def test_a_default_that_was_avoided_is_explained():
+    (finding,) = job(nodes=32, mode="normal").warnings
+    assert "normal mode at EP128, since deepep-v1 refuses normal mode at EP256" in finding.message
+
+
+def test_no_default_hides_a_fault_of_the_cluster():
+    result = run(topology="nvl72", imex_channel=False)
+    assert (result.filled_in["workload.ep"], fatal(result)[0]) == (64, "fabric-not-permitted")
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        ("NVSHMEM_QP_DEPHT", "did you mean NVSHMEM_QP_DEPTH?"),
+        ("NVSHEM_QP_DEPTH", "did you mean NVSHMEM_QP_DEPTH?"),
+        ("nvshmem_qp_depth", "did you mean NVSHMEM_QP_DEPTH?"),
+        ("NVSHMEM_DISABLE_NVLS", "It models"),
+        ("NCCL_IB_DISABLE", "It models"),
+    ],
+)
+def test_a_variable_that_the_model_ignores_is_named(name, fix):
+    (finding,) = job(env={name: 1, "NVSHMEM_HCA_PREFIX": "mlx5", "HOME": "/"}).warnings
+    assert (finding.id, finding.severity) == ("env-ignored", "warning")
+    assert f"ignores {name}, which" in finding.message
+    assert fix in finding.fix
 
 
 def test_a_result_survives_json():

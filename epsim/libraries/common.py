@@ -132,16 +132,29 @@ def fabric_refusal(job: AnyJob) -> str | None:
     )
 
 
-def buffers_fit_gpu(buffer_bytes: Callable[[JobT], int]) -> Rule[JobT]:
-    @Rules[JobT]("", source="the buffer sizes and the GPU's memory").add(
-        "out-of-gpu-memory", verbatim, "out of memory", fix="Lower max_tokens or ep, or ask for smaller buffers."
+def received_tokens(job: AnyJob) -> int:
+    """What a rank gets under an even load, where a token comes once however many of its experts it selects."""
+    shape = job.workload
+    return round(shape.ep * shape.tokens * (1 - (1 - 1 / shape.ep) ** shape.topk))
+
+
+def fits_gpu(buffer_bytes: Callable[[JobT], int], expert_rows: Callable[[JobT], int]) -> Rule[JobT]:
+    """`expert_rows` are those that combine takes in outside the buffers. In BF16, its tensors outweigh dispatch's."""
+
+    @Rules[JobT]("", source="the buffer and tensor sizes, and the GPU's memory").add(
+        "out-of-gpu-memory", verbatim, "out of memory", fix="Lower tokens, max_tokens or ep, or use smaller buffers."
     )
     def rule(job: JobT) -> str | None:
-        """The buffers fit a rank's share of the GPU's memory. Weights and activations are not counted."""
-        needed_gib, share_gib = buffer_bytes(job) / GIB, job.topology.gpu.memory_gib / job.topology.ranks_per_gpu
-        if needed_gib <= share_gib:
+        """The buffers and a call's input and output fit a rank's share of the GPU's memory. Weights are not counted."""
+        shape, topology = job.workload, job.topology
+        rows = 0 if shape.mode == "engram" else shape.tokens + expert_rows(job)
+        buffers_gib, tensors_gib = buffer_bytes(job) / GIB, rows * 2 * shape.hidden / GIB
+        if buffers_gib + tensors_gib <= (share_gib := topology.gpu.memory_gib / topology.ranks_per_gpu):
             return None
-        return f"the buffers take {needed_gib:.1f} GiB, and a rank has {share_gib:g} GiB of the {job.topology.gpu.name}"
+        return (
+            f"the buffers take {buffers_gib:.1f} GiB and a call's input and output {tensors_gib:.1f} GiB, and a rank"
+            f" has {share_gib:g} GiB of the {topology.gpu.name}"
+        )
 
     return rule
 

@@ -1,6 +1,6 @@
 """What epsim must know about a communication library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -26,6 +26,12 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Fills in the options, features and data type that depend on the rest of the job."""
     rules: Sequence[Rule[Job[OptionsT, FeaturesT]]]
     """In the order in which the real library would trip over them."""
+    limits_ep: Collection[str] = ()
+    """Ids of the rules that refuse a width. Where `ep` is not stated, it is one that keeps them."""
+    limits_mode: Collection[str] = ()
+    """The same for `mode`."""
+    variables: Collection[str] = ()
+    """The environment variables that its model reads."""
     buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]
     """GPU memory taken on each rank. Also asked of jobs that break rules."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]

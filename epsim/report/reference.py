@@ -61,6 +61,8 @@ def _section(library: AnyLibrary) -> Iterator[str]:
     for heading, settings in (("options", library.options), ("features", library.features)):
         if rows := _settings(settings):
             yield _table((f"`{heading}`", "Default", "Meaning"), rows)
+    if library.variables:
+        yield f"It reads these from `env`: {', '.join(f'`{name}`' for name in library.variables)}.\n"
     for stage, rules in groupby(library.rules, lambda rule: rule.stage):
         yield f"### {stage}\n"
         rows = []

@@ -1,15 +1,20 @@
 """Turns a scenario into a job: files and presets are read, and what was left out gets a careful operator's choice."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from epsim import libraries
 from epsim.calibration import read_calibration
 from epsim.errors import InputError
 from epsim.job import AnyJob, Job
-from epsim.resolve.cluster import assumptions, place_ranks
+from epsim.libraries.library import AnyLibrary
+from epsim.libraries.rules import check_all
+from epsim.resolve.cluster import assumptions, describe_cluster, place_ranks, widths_to_try
 from epsim.resolve.experts import choose_experts
 from epsim.resolve.stack import choose_software
-from epsim.resolve.workload import choose_mode, choose_model, choose_shape
+from epsim.resolve.workload import choose_model, choose_shape, modes_to_try
+from epsim.result import Finding
 from epsim.scenario import Scenario, Workload
 
 
@@ -19,22 +24,50 @@ def resolve(scenario: Scenario) -> AnyJob:
         raise InputError(f"this scenario has cases ({', '.join(scenario.cases())}); run each of `scenario.cases()`")
     stack, workload = scenario.stack, scenario.workload
     library = libraries.find(stack.library or ("deepep-v2" if workload.mode == "engram" else "deepep-v1"))
-    mode = choose_mode(workload, library)
-    model = choose_model(workload, mode)
+    # Only these rules steer a default. Dodging the others would hide what is wrong with the cluster or the stack.
+    limits = {*(() if workload.ep else library.limits_ep), *(() if workload.mode else library.limits_mode)}
+    rules = [rule for rule in library.rules if rule.id in limits and rule.id not in stack.unchecked]
+    jobs = _jobs(scenario, library)
+    usual = next(jobs)
+    if refusals := check_all(rules, usual):
+        for job in jobs:
+            if not check_all(rules, job):
+                return replace(job, warnings=(*job.warnings, _avoided(usual, job, refusals[0])))
+    return usual
+
+
+def _jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
+    """One for each mode and width that the scenario leaves open, the usual choice first."""
+    stack, workload, ranks_per_gpu = scenario.stack, scenario.workload, scenario.cluster.ranks_per_gpu or 1
+    modes = modes_to_try(workload, library)
+    model = choose_model(workload, modes[0])
     experts = choose_experts(workload, model)
-    topology = place_ranks(scenario.cluster, experts.ep, experts.physical)
-    software, warnings = choose_software(stack, library, topology.gpu)
-    job: AnyJob = Job(
-        topology=topology,
-        workload=choose_shape(workload, model, experts, mode, topology),
-        stack=software,
-        options=library.options.parse(stack.options, "stack", "options"),
-        features=library.features.parse(stack.features, "stack", "features"),
-        stated=scenario,
-        warnings=warnings + assumptions(topology),
-        calibration=read_calibration(scenario.calibration),
+    cluster = describe_cluster(scenario.cluster)
+    software, warnings = choose_software(stack, library, cluster.gpu)
+    for mode in modes:
+        for ep in [experts.ep] if experts.ep else widths_to_try(cluster.num_gpus * ranks_per_gpu, experts.physical):
+            topology = place_ranks(cluster, ep, ranks_per_gpu)
+            job: AnyJob = Job(
+                topology=topology,
+                workload=choose_shape(workload, model, experts, mode, topology),
+                stack=software,
+                options=library.options.parse(stack.options, "stack", "options"),
+                features=library.features.parse(stack.features, "stack", "features"),
+                stated=scenario,
+                warnings=warnings + assumptions(topology),
+                calibration=read_calibration(scenario.calibration),
+            )
+            yield library.complete(job)
+
+
+def _avoided(usual: AnyJob, chosen: AnyJob, refusal: Finding) -> Finding:
+    before, after = (f"{job.workload.mode} mode at EP{job.workload.ep}" for job in (usual, chosen))
+    return Finding(
+        id="default-avoided",
+        severity="info",
+        message=f"this is {after}, since {chosen.stack.library} refuses {before}: {refusal.message}",
+        fix="State workload.mode and workload.ep to run another.",
     )
-    return library.complete(job)
 
 
 def filled_in(job: AnyJob) -> dict[str, Any]:

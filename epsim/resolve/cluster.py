@@ -11,15 +11,18 @@ from epsim.topology.layout import Layout
 from epsim.topology.placement import Topology
 
 
-def place_ranks(cluster: Cluster, ep: int | None, experts: int) -> Topology:
-    """Without `ep`, the widest that fits the cluster and divides the experts."""
+def describe_cluster(cluster: Cluster) -> Layout | Wiring:
     if cluster.topology is None:
         raise InputError(f"cluster.topology is missing. Give a file, or one of: {', '.join(presets())}.")
-    description, ranks_per_gpu = describe(cluster), cluster.ranks_per_gpu or 1
-    if ep is None:
-        room = min(description.num_gpus * ranks_per_gpu, MAX_RANKS)
-        ep = max((width for width in range(1, room + 1) if experts % width == 0), default=1)
-    return _topology(description, ep, ranks_per_gpu)
+    return describe(cluster)
+
+
+def widths_to_try(room: int, experts: int) -> list[int]:
+    """Those of at most `room` ranks that divide the experts, widest first. One rank alone is no way out."""
+    room = min(room, MAX_RANKS)
+    if not experts:
+        return [room, *(1 << power for power in range((room - 1).bit_length() - 1, 0, -1))]
+    return [width for width in range(room, 1, -1) if experts % width == 0] or [1]
 
 
 def assumptions(topology: Topology) -> tuple[Finding, ...]:
@@ -31,5 +34,5 @@ def assumptions(topology: Topology) -> tuple[Finding, ...]:
 
 
 @lru_cache(maxsize=32)
-def _topology(description: Layout | Wiring, ep: int, ranks_per_gpu: int) -> Topology:
+def place_ranks(description: Layout | Wiring, ep: int, ranks_per_gpu: int) -> Topology:
     return Topology(graph_of(description, -(-ep // ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)

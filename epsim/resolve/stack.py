@@ -1,5 +1,8 @@
 """The scenario's library and versions."""
 
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+
 from packaging.version import Version
 
 from epsim.errors import InputError
@@ -11,6 +14,7 @@ from epsim.topology.parts import Gpu
 
 DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
 NEWEST_READ = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
+_TUNING_PREFIXES = ("NCCL_", "NVSHMEM_", "EP_", "HYBRID_EP_")
 
 # NCCL and NVSHMEM, from each release's wheel metadata. 2.8 pins no NVSHMEM, and 2.15's pins are reported.
 TORCH_PINS = {
@@ -26,7 +30,7 @@ TORCH_PINS = {
 
 
 def choose_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Software, tuple[Finding, ...]]:
-    """The versions, and a warning for each that epsim has not read."""
+    """The versions, and a warning for each that epsim has not read and for variables that it ignores."""
     nccl, nvshmem = _pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
     default = library.default_version(gpu) if library.default_version else library.versions[-1]
     version = Version(stack.version or default)
@@ -47,7 +51,7 @@ def choose_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softwa
         nccl=Version(stack.nccl or nccl),
         env=stack.env,
     )
-    return software, tuple(warnings)
+    return software, (*warnings, *_ignored_variables(stack.env, library))
 
 
 def _pins(torch: str) -> tuple[str, str]:
@@ -66,3 +70,24 @@ def _unread(name: str, stated: str, nearest: str) -> Finding:
         message=f"{name} {stated} is newer than the nearest version that epsim knows, and is taken to act as {nearest}",
         fix="Check its release notes, and set stack.features for any fix that it has.",
     )
+
+
+def _ignored_variables(names: Iterable[str], library: AnyLibrary) -> list[Finding]:
+    """A warning and no refusal, since a pasted environment has many that change nothing here."""
+    ignored, guesses = [], []
+    for name in sorted(set(names) - set(library.variables)):
+        meant = [known for known in library.variables if _is_a_slip(name, known)]
+        guesses += [f"For {name}, did you mean {known}? " for known in meant[:1]]
+        if meant or name.upper().startswith(_TUNING_PREFIXES):
+            ignored.append(name)
+    if not ignored:
+        return []
+    message = f"the prediction ignores {', '.join(ignored)}, which epsim does not model for {library.name}"
+    fix = "".join(guesses).strip() or f"It models {', '.join(library.variables) or 'none'}."
+    return [Finding(id="env-ignored", severity="warning", message=message, fix=fix)]
+
+
+def _is_a_slip(typed: str, known: str) -> bool:
+    """Of a letter or two. Real variables are too much alike for a looser match, as DISABLE_NVLS and DISABLE_MNNVL."""
+    shared = sum(block.size for block in SequenceMatcher(None, typed.upper(), known).get_matching_blocks())
+    return len(typed) + len(known) - 2 * shared <= 2

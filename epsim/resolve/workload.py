@@ -17,14 +17,15 @@ DEFAULT_TOKENS = {"low_latency": 128, "normal": 4096, "engram": 512}
 LARGEST_DECODE_BATCH = 512
 
 
-def choose_mode(workload: Workload, library: AnyLibrary) -> str:
+def modes_to_try(workload: Workload, library: AnyLibrary) -> list[str]:
+    """The stated one, or else the one that suits the batch and then normal, which takes any batch."""
     modes = list(library.protocols)
     if workload.mode is None:
-        fitting = "low_latency" if (workload.tokens or 0) <= LARGEST_DECODE_BATCH else "normal"
-        return fitting if fitting in modes else modes[0]
+        fitting = ("low_latency", "normal") if (workload.tokens or 0) <= LARGEST_DECODE_BATCH else ("normal",)
+        return [mode for mode in fitting if mode in modes] or modes[:1]
     if workload.mode not in modes:
         raise InputError(f"workload.mode = {workload.mode!r}: {library.name} has only {', '.join(modes)}")
-    return workload.mode
+    return [workload.mode]
 
 
 def choose_model(workload: Workload, mode: str) -> Model:

@@ -75,15 +75,25 @@ def _with_base(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def graph_of(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
-    """The graph; a layout that leaves its number of nodes open gets enough for `num_gpus`."""
+    """The graph; a layout that leaves its number of nodes open gets enough for `num_gpus`, in equal racks."""
     if isinstance(description, Wiring):
         return wire_graph(description)
     num_nodes = description.nodes or math.ceil(num_gpus / description.gpus_per_node)
     if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
         raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs, and as many NICs")
+    if not description.nodes:
+        per_domain = _even_share(num_nodes, description.nodes_per_nvlink_domain)
+        description = description.model_copy(update={"nodes_per_nvlink_domain": per_domain})
     if isinstance(description, HostLayout):
         return host_graph(description, num_nodes)
     return build_graph(description, num_nodes)
+
+
+def _even_share(num_nodes: int, per_domain: int) -> int:
+    """The nodes to take from each NVLink domain. Libraries want equal ones, which is worth up to twice the racks."""
+    fewest = math.ceil(num_nodes / per_domain)
+    even = (num_nodes // racks for racks in range(fewest, 2 * fewest + 1) if num_nodes % racks == 0)
+    return next(even, per_domain) if fewest > 1 else per_domain
 
 
 def cluster_graph(topology: str | PathLike[str], **settings: object) -> nx.DiGraph:

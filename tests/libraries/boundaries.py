@@ -88,7 +88,10 @@ V1 = {
         edge("too-many-visible-gpus", "gpus_per_node", 8, 9, allow_mnnvl=True),
         edge("too-many-visible-gpus", "CUDA_VISIBLE_DEVICES", "0,1", "", ep=2, gpus_per_node=9, allow_mnnvl=True),
         edge("fabric-not-permitted", "imex_channel", True, False, allow_mnnvl=True),
-        edge("out-of-gpu-memory", "num_nvl_bytes", 10 * GIB, 10 * GIB + 128, ranks_per_gpu=8),
+        # 4096 tokens out, and 8 x 4096 x (1 - (7/8)^8) = 21509 in, of 14336 bytes: 367073280.
+        edge("out-of-gpu-memory", "num_nvl_bytes", 10 * GIB - 367073280, 10 * GIB - 367073279, ranks_per_gpu=8),
+        # 128 tokens out, and 256 x 128 slots in: 471597056.
+        edge("out-of-gpu-memory", "num_rdma_bytes", 80 * GIB - 471597056, 80 * GIB - 471597055, mode="low_latency"),
         edge("ipc-handle-across-hosts", "use_fabric", True, False, topology="nvl72"),
         edge("ipc-handle-across-hosts", "gpus_per_node", 8, 4),
         edge("nvl-buffer-would-fail", "use_fabric", True, False, topology="nvl72", mode="low_latency"),
@@ -121,7 +124,7 @@ V1 = {
         EXPERTS_DIVIDE,
         edge("buffer-too-small", "num_rdma_bytes", 1908410496 - 128, 1908410496 - 256),
         edge("async-with-hook", "async_finish", False, True, return_recv_hook=True),
-        edge("slots-not-multiple-of-4", "tokens", 2, 3, ep=2),
+        edge("slots-not-multiple-of-4", "max_tokens", None, 3, tokens=3, ep=2),
         edge("fp8-hidden-not-multiple-of-512", "dispatch_dtype", "bf16", "fp8", hidden=2304),
         edge("ue8m0-without-rounding", "round_scale", None, False, use_ue8m0=True),
         edge("no-warp-for-expert", "experts", 32 * 132, 32 * 132 + 8, **SMALL),
@@ -188,6 +191,7 @@ V2 = {
         NEEDS_IMEX,
         edge("buffer-not-aligned", "num_bytes", GIB, GIB + 2**20),
         edge("buffer-not-aligned", "num_bytes", 2**21, 0),
+        edge("gin-unavailable", "allow_hybrid_mode", True, False, topology=cluster(nodes=2, without=["spine"]), ep=16),
         edge("gin-unavailable", "EP_DISABLE_GIN", None, 0, nics_per_node=0),
         edge("nccl-turns-gin-off", "ep", 1, 2, NCCL_GIN_ENABLE=0),
         edge("nccl-turns-gin-off", "NCCL_IB_DISABLE", 0, 1),
@@ -198,7 +202,8 @@ V2 = {
         edge("nccl-build-runtime-mismatch", "built_with_nccl", "2.31.0", "2.30.7", nccl="2.32.3"),
         edge("unequal-domains", "ep", 16, 12),
         edge("windows-disabled", "NCCL_WIN_ENABLE", 1, 0),
-        edge("out-of-gpu-memory", "num_bytes", 80 * GIB, 80 * GIB + 2**21),
+        # 128 tokens out and 672 in, of 14336 bytes: 11468800.
+        edge("out-of-gpu-memory", "num_bytes", 80 * GIB - 11468800, 80 * GIB - 11468799),
         edge("too-many-ranks", "ep", 1024, 1032, ranks_per_gpu=8),
         edge("nvcc-too-old", "nvcc_version", "12.10", "12.2"),
     ],
@@ -250,8 +255,8 @@ HYBRID_EP = {
         edge("hidden-not-multiple-of-16", "hidden", 2896, 2888),
         edge("domain-experts-not-multiple-of-4", "experts", 12, 10, ep=2),
         edge("chunk-not-aligned", "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API", 62, 63, ep=2),
-        # 8 ranks x 15584 bytes for each token, of 80 GiB.
-        edge("out-of-gpu-memory", "max_tokens", 688960, 689024),
+        # 8 ranks x 15584 bytes for each token in chunks of 64, of 80 GiB less 800 x 14336 for the tensors.
+        edge("out-of-gpu-memory", "max_tokens", 688896, 688897),
     ],
     ("Across NVLink domains", ("ep", 16)): [
         edge("built-for-one-domain", "ep", 8, 16, HYBRID_EP_MULTINODE=0),
@@ -267,8 +272,8 @@ TRTLLM = {
         edge("needs-one-nvlink-domain", "ep", 72, 73, topology="nvl72"),
         NEEDS_IMEX,
         EXPERTS_DIVIDE,
-        # 8 ranks x (7168 + 224 + 64 + 14336) bytes for each token.
-        edge("out-of-gpu-memory", "max_tokens", 492722, 492723),
+        # 8 ranks x (7168 + 224 + 64 + 14336) bytes for each token, beside 128 x 14336.
+        edge("out-of-gpu-memory", "max_tokens", 492712, 492713),
         TOKENS_FIT,
     ]
 }
@@ -280,8 +285,8 @@ NCCL = {
         edge("tcp-not-modelled", "ep", 8, 16, nics_per_node=0),
         edge("tcp-not-modelled", "ep", 8, 16, NCCL_IB_DISABLE=1),
         EXPERTS_DIVIDE,
-        # 2 x 8 x 14336 bytes for each token.
-        edge("out-of-gpu-memory", "tokens", 374491, 374492),
+        # A token's own row, and 8 each as sent, received and sorted: 25 x 14336 bytes.
+        edge("out-of-gpu-memory", "tokens", 239674, 239675),
     ]
 }
 

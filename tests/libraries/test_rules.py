@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,6 +36,23 @@ def test_every_rule_has_a_boundary_and_says_what_and_whence(library):
     rules = libraries.find(library).rules
     assert {(rule.stage, rule.id) for rule in rules} == {row[1:3] for row in BOUNDARIES if row[0] == library}
     assert [rule.id for rule in rules if not (rule.must_hold and rule.fix and rule.source)] == []
+
+
+@pytest.mark.parametrize("library", [*map(libraries.find, libraries.names())], ids=libraries.names())
+def test_defaults_are_steered_by_rules_that_exist(library):
+    assert {*library.limits_ep, *library.limits_mode} <= {rule.id for rule in library.rules}
+
+
+def test_every_variable_that_is_read_is_declared():
+    sources = (path.read_text() for path in Path(libraries.__file__).parent.rglob("*.py"))
+    read = {name for text in sources for name in re.findall(r'(?:switch|number|env\.get)\("(\w+)"', text)}
+    assert read <= {name for library in libraries.names() for name in libraries.find(library).variables}
+
+
+def test_nccl_without_rdma_says_that_the_limit_is_epsims():
+    finding = run(library="nccl", topology="h100-no-nic", ep=16).findings[0]
+    assert "would fall back to TCP" in finding.message
+    assert "epsim does not model" in finding.message
 
 
 def test_findings_come_in_the_order_in_which_a_job_meets_them():

@@ -1,5 +1,6 @@
 """What a careful operator would choose for DeepEP V1."""
 
+import math
 from dataclasses import replace
 
 from packaging.version import Version
@@ -7,10 +8,11 @@ from packaging.version import Version
 from epsim.libraries import nvshmem
 from epsim.libraries.deepep_v1.buffers import hinted_sizes
 from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.sizes import round_up
 
 
 def complete(job: V1Job) -> V1Job:
-    job = _with_build(job)
+    job = _with_whole_slots(_with_build(job))
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
     by_rail = not low_latency and job.options.allow_nvlink_for_normal_mode
     choice = nvshmem.nic_choice(job, pe_is_alone_on_host=by_rail, named_per_process=job.features.nic_per_process)
@@ -18,7 +20,8 @@ def complete(job: V1Job) -> V1Job:
         job = replace(job, topology=topology.using_nics(usable, choice))
     if low_latency:
         job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
-    job = job.fill_dtype("fp8" if job.features.built_with_sm90 else "bf16")
+    has_fp8 = job.features.built_with_sm90 and shape.hidden % (512 if low_latency else 128) == 0
+    job = job.fill_dtype("fp8" if has_fp8 else "bf16")
     job = job.fill_options(allow_mnnvl=topology.nvlink_spans_nodes)
     nvl_bytes, rdma_bytes = hinted_sizes(job)
     return job.fill_options(
@@ -29,6 +32,14 @@ def complete(job: V1Job) -> V1Job:
         num_rdma_bytes=rdma_bytes,
         **({"round_scale": True} if job.options.use_ue8m0 else {}),
     )
+
+
+def _with_whole_slots(job: V1Job) -> V1Job:
+    """The low-latency kernels want `ep` x `max_tokens` to be a multiple of 4."""
+    shape = job.workload
+    if shape.mode != "low_latency" or job.stated.workload.max_tokens:
+        return job
+    return replace(job, workload=replace(shape, max_tokens=round_up(shape.tokens, 4 // math.gcd(shape.ep, 4))))
 
 
 def _with_build(job: V1Job) -> V1Job:

@@ -4,12 +4,11 @@ Buffers fit the worst case, so there are no rings and no credits, and barriers g
 kernel leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 """
 
-import numpy as np
-
 from epsim.constants import Constant
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.libraries.forwarding import put_copies, rails, straggle_us
+from epsim.libraries.gathering import AllGather
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -23,11 +22,8 @@ from epsim.protocol import (
     Pipeline,
     Program,
     Protocol,
-    Read,
-    Signal,
     Stage,
     Stream,
-    Wait,
     Work,
     World,
 )
@@ -47,7 +43,7 @@ class DispatchCombine:
         self._hybrid = self._scale_up < job.workload.ep
         self._domains = layout.nvlink_domains(job)
         self._qps = world.queue_pairs(mapped=self._domains)
-        self._counts = world.flags("the notify counts", writers=np.array(self._ranks))
+        self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._scale_up)
         self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
         self._token_bytes = {"dispatch": layout.dispatch_token_bytes(job), "combine": layout.combine_token_bytes(job)}
         self._sms = Limit("SMs storing", job.options.num_sms * job.constant(SM_RATE))
@@ -87,15 +83,14 @@ class DispatchCombine:
         yield self._barrier(tag, self._ranks)
         # Counts travel while the tokens do.
         if notifies:
-            yield Signal(self._qps, np.array(self._ranks), self._counts, rank)
+            yield from self._counts.start(rank)
         if self._hybrid:
             yield Stream(self._pipelines[phase], _deadline(_RING_TIMEOUTS[phase]))
         else:
             copies, token_bytes, buffer = self._copies[phase], self._token_bytes[phase], self._buffers[phase]
             yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sms, back=phase == "combine")
         if notifies:
-            yield Wait(self._counts, deadline=_deadline("DeepEP notify timeout"))
-            yield Read(self._counts, consume=True)
+            yield from self._counts.finish(rank, _deadline("DeepEP notify timeout"))
         if not self._hybrid:
             yield Flush(self._qps)
             yield self._barrier(tag + 1, self._ranks)

@@ -15,6 +15,14 @@ LIBRARY = Library(
     features=Features,
     complete=complete,
     rules=RULES,
+    limits_ep=("unequal-domains", "domain-too-large", "domain-experts-not-multiple-of-4"),
+    variables=(
+        "HYBRID_EP_MULTINODE",
+        "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
+        "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API",
+        "NUM_OF_TOKENS_PER_CHUNK_DISPATCH_API",
+        "USE_MNNVL",
+    ),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
 )

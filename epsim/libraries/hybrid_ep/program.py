@@ -10,6 +10,7 @@ import numpy as np
 
 from epsim.constants import Constant, per_phase
 from epsim.libraries.forwarding import copy_us, direct, rails, straggle_us
+from epsim.libraries.gathering import AllGather
 from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.settings import HybridJob
 from epsim.protocol import (
@@ -23,12 +24,8 @@ from epsim.protocol import (
     Pipeline,
     Program,
     Protocol,
-    Put,
-    Read,
-    Signal,
     Stage,
     Stream,
-    Wait,
     Work,
     World,
 )
@@ -50,8 +47,9 @@ SCAN_US = Constant(
 class HybridEp:
     def __init__(self, job: HybridJob, world: World) -> None:
         self._job, self._ranks, self._domain_size = job, range(job.workload.ep), layout.domain_size(job)
-        self._qps = world.queue_pairs(mapped=np.array(self._ranks) // self._domain_size)
-        self._maps, shape = world.flags("the routing maps", writers=self._ranks), job.workload
+        qps, shape = world.queue_pairs(mapped=np.array(self._ranks) // self._domain_size), job.workload
+        self._map_bytes = size_bytes = shape.tokens * shape.experts
+        self._maps = AllGather(world, qps, "the routing maps", domain_size=self._domain_size, size_bytes=size_bytes)
         self._payload_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
         self._pipelines = {phase: self._pipeline(phase) for phase in self._payload_bytes}
 
@@ -74,16 +72,10 @@ class HybridEp:
         # The kernel has summed each token as it came.
         yield Copy(0, 0, source=self._pipelines["combine"].cargo.buffer)
 
-    @property
-    def _map_bytes(self) -> int:
-        return self._job.workload.tokens * self._job.workload.experts
-
     def _gather_routing_map(self, rank: int) -> Program:
         yield Barrier("the routing map's all-gather", self._ranks)
-        yield Put(self._qps, np.array(self._ranks), self._map_bytes)
-        yield Signal(self._qps, np.array(self._ranks), self._maps, rank)
-        yield Wait(self._maps)
-        yield Read(self._maps, consume=True)
+        yield from self._maps.start(rank)
+        yield from self._maps.finish(rank)
 
     def _kernel(self, phase: str) -> Program:
         job, num_domains = self._job, len(self._ranks) // self._domain_size

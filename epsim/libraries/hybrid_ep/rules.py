@@ -111,7 +111,7 @@ def _(job: HybridJob) -> str | None:
     return None
 
 
-setup.adopt(common.buffers_fit_gpu(buffer_bytes))
+setup.adopt(common.fits_gpu(buffer_bytes, common.received_tokens))
 
 
 @across.add(

@@ -14,6 +14,7 @@ LIBRARY = Library(
     features=Features,
     complete=lambda job: job.fill_dtype("bf16"),
     rules=rules,
+    variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
 )

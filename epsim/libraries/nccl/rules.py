@@ -27,10 +27,10 @@ def _(job: NcclJob) -> str | None:
     if peer is None:
         return None
     return (
-        f"neither P2P nor RDMA joins ranks 0 and {peer}. NCCL would fall back to TCP, or in one host to shared memory,"
-        " which is far slower and which epsim does not model"
+        f"neither P2P nor RDMA joins ranks 0 and {peer}. NCCL would still run, in a way that epsim does not model: it"
+        " would fall back to TCP or shared memory, which is far slower, or reach another rail over NVLink (PXN)"
     )
 
 
 rules.adopt(common.experts_divide)
-rules.adopt(common.buffers_fit_gpu(buffer_bytes))
+rules.adopt(common.fits_gpu(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))

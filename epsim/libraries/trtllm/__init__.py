@@ -14,6 +14,7 @@ LIBRARY = Library(
     features=Features,
     complete=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
     rules=rules,
+    limits_ep=("needs-one-nvlink-domain",),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
 )

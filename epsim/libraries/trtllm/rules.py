@@ -28,5 +28,6 @@ def _(job: TrtllmJob) -> str | None:
 
 
 rules.adopt(common.experts_divide, inferred=True)
-rules.adopt(common.buffers_fit_gpu(buffer_bytes), inferred=True)
+# The experts read and write in the workspace.
+rules.adopt(common.fits_gpu(buffer_bytes, lambda _: 0), inferred=True)
 rules.adopt(common.tokens_fit, inferred=True)

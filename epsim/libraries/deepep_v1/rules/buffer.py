@@ -209,7 +209,16 @@ def _(job: V1Job) -> str | None:
     return common.fabric_refusal(job) if job.options.use_fabric else None
 
 
-rules.adopt(common.buffers_fit_gpu(buffer_bytes), cuda)
+def _expert_rows(job: V1Job) -> int:
+    """A low-latency tensor has room for every token to select every local expert. `zero_copy` leaves dispatch's."""
+    shape = job.workload
+    if shape.mode != "low_latency":
+        return job.options.num_worst_tokens or common.received_tokens(job)
+    slots = shape.experts * shape.max_tokens
+    return slots * shape.hidden_bytes // (2 * shape.hidden) if job.options.zero_copy else slots
+
+
+rules.adopt(common.fits_gpu(buffer_bytes, _expert_rows), cuda)
 
 
 def _ipc_across_hosts(job: V1Job) -> str | None:

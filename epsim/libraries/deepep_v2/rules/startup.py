@@ -1,6 +1,5 @@
 """Checks on import, and in the `ElasticBuffer` constructor."""
 
-import numpy as np
 from packaging.version import Version
 
 from epsim.libraries import common, domains
@@ -78,8 +77,10 @@ def _(job: V2Job) -> str | None:
     """GIN is available, even on one node, unless `EP_DISABLE_GIN=1`."""
     if not _asks_for_gin(job):
         return None
-    if not job.topology.on_one_network(0, np.arange(job.workload.ep)).all():
-        return "GIN needs RDMA NICs on one network, even for ranks of one node"
+    # In hybrid mode a rank's only peers by RDMA are those of its rail.
+    rails = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
+    if not all(job.topology.nics) or domains.first_off_rail(job, rails):
+        return "GIN needs RDMA NICs on one network (in hybrid mode, one for each rail), even for ranks of one node"
     return None if domains.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
 
 
@@ -154,7 +155,11 @@ def _(job: V2Job) -> str | None:
     return f"{off[0]}=0 takes away the symmetric window that holds the buffer" if off else None
 
 
-rules.adopt(common.buffers_fit_gpu(buffer_bytes), cuda_driver)
+def _expert_rows(job: V2Job) -> int:
+    return job.workload.tokens * job.workload.topk if job.options.do_expand else common.received_tokens(job)
+
+
+rules.adopt(common.fits_gpu(buffer_bytes, _expert_rows), cuda_driver)
 
 
 @rules.add("too-many-ranks", host, "num_ranks <= kNumMaxRanks", fix="Use at most 1024 ranks.")
