@@ -33,6 +33,8 @@ class Calibration(Table):
     series_left_out: dict[str, Errors] = {}
     """For "all", and for each library and mode."""
     teams_left_out: dict[str, Errors] = {}
+    misfit: dict[str, Positive] = {}
+    """The factor that nine in ten of a user's own rows came within, fitted or left out. Keyed as `series_left_out`."""
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=1) + "\n")

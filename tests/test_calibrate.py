@@ -110,6 +110,19 @@ def test_a_fit_recovers_a_slower_nvlink_and_any_run_can_use_it(tmp_path, publish
     assert ratio == pytest.approx(start.constants[key] / 0.62, rel=0.03)
 
 
+@pytest.mark.parametrize(("scatter", "evidence"), [(1.25, "calibrated"), (3, "extrapolated")])
+def test_a_poor_fit_widens_the_range(tmp_path, scatter, evidence):
+    row = read(tmp_path, TABLE)[0].model_copy(update={"ep": 2, "tokens": 64})
+    time_us = predict_rows([row], shipped_calibration())[0].predicted_us
+    rows = [row.model_copy(update={"measured_us": time_us * factor}) for factor in (scatter, 1 / scatter)]
+    calibrate(rows, shipped_calibration(), "ours").calibration.save(path := tmp_path / "ours.json")
+    result = run(ep=8, calibration=str(path))
+    dispatch = result.phases["dispatch"]
+    assert result.evidence == evidence
+    assert "own measurements" in result.evidence_notes[0]
+    assert dispatch.range_us == pytest.approx((dispatch.time_us / scatter, dispatch.time_us * scatter), rel=0.03)
+
+
 def test_a_series_that_is_left_out_does_not_shape_its_own_prediction(published):
     rows = [row for row in published if row.library == "trtllm" and row.ep in (4, 8) and row.tokens == 2048]
     skewed = [row.model_copy(update={"measured_us": row.measured_us * (1.15 if row.ep == 8 else 1)}) for row in rows]

@@ -52,6 +52,26 @@ def test_no_gpu_exits_3(epsim, monkeypatch):
     assert epsim(*QUESTION, "--backend", "gpu") == (3, "", "epsim: no driver\n")
 
 
+def test_too_little_memory_exits_3(epsim, monkeypatch):
+    def route(_):
+        raise MemoryError
+
+    monkeypatch.setattr("epsim.job.route", route)
+    status, _, err = epsim("run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", 64, "--tokens", 131072)
+    assert status == 3
+    assert "64 ranks of 131072 tokens, which takes about 6.7 GB" in err
+
+
+@pytest.mark.parametrize(
+    ("rows", "status"),
+    [(["engram,8"], 2), (["engram,8", "normal,2"], 0), (["normal,3"], 1), (["engram,8", "normal,3"], 1)],
+)
+def test_validate_exits_0_only_if_it_predicted_something(epsim, tmp_path, rows, status):
+    lines = (f"{row},deepep-v2,dispatch,H100,8,7168,256,8\n" for row in rows)
+    (path := tmp_path / "a.csv").write_text("mode,ep,library,phase,gpu,tokens,hidden,experts,topk\n" + "".join(lines))
+    assert epsim("validate", path)[0] == status
+
+
 def test_a_title_stays_text(epsim, tmp_path):
     (path := tmp_path / "a.toml").write_text('title = "[/bold] :smile: \\u001b[2J"')
     assert epsim(*QUESTION, path)[1].startswith("[/bold] :smile:  [2J\n")

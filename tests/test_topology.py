@@ -140,3 +140,24 @@ def test_bad_wiring_is_refused(tmp_path, old, new, message):
 def test_a_graph_without_attributes_says_what_it_lacks():
     with pytest.raises(epsim.InputError, match="kind is missing"):
         run(topology=nx.path_graph(2))
+
+
+@pytest.mark.parametrize(
+    ("ep", "nodes", "racks"),
+    [(128, None, [64, 64]), (96, None, [48, 48]), (256, None, [64] * 4), (76, None, [72, 4]), (128, 32, [72, 56])],
+)
+def test_ranks_spread_evenly_over_racks_unless_the_nodes_are_stated(ep, nodes, racks):
+    assert np.bincount(job(topology="nvl72", ep=ep, nodes=nodes).topology.nvlink_domain).tolist() == racks
+
+
+def test_oversubscription_counts_wherever_it_is_stated(tmp_path):
+    (path := tmp_path / "ours.toml").write_text('base = "h800-ib"\noversubscription = 2')
+    graph = epsim.cluster_graph("h800-ib", nodes=2)
+    graph.remove_node("spine1")
+    for topology, ratio, evidence in (
+        (path, 2, "extrapolated"),
+        (graph, 2, "extrapolated"),
+        ("h800-ib", 1, "calibrated"),
+    ):
+        assert job(topology=topology, ep=16).topology.oversubscription == ratio
+        assert run(topology=topology, ep=16).evidence == evidence

@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 from epsim.arrays import Bools, Floats
 from epsim.calibrate.rows import scenario_of
 from epsim.calibrate.sensitivity import Linearised, linearise
-from epsim.calibrate.validation import Prediction, errors_by, predict_each, predict_rows
+from epsim.calibrate.validation import Prediction, errors_by, grouped, predict_each, predict_rows
 from epsim.calibration import Calibration
 from epsim.errors import InputError
 from epsim.readers.measurements import Row
@@ -48,6 +48,7 @@ def calibrate(table: Sequence[Row], start: Calibration, name: str) -> Fit:
     by_series = _left_out(model, rows, start, lambda row: row.series)
     largest = Counter(row.team for row in rows).most_common(1)[0][0]
     by_team = _left_out(model, rows, start, lambda row: None if row.team == largest else row.team)
+    fitted = predict_rows(rows, Calibration(constants=values))
     calibration = Calibration(
         fitted_on=(*start.fitted_on, f"{name}, {len(rows)} rows"),
         constants=dict(sorted(values.items())),
@@ -55,9 +56,21 @@ def calibrate(table: Sequence[Row], start: Calibration, name: str) -> Fit:
         # A user's few series say little about the rest, so the larger test stands for each library.
         series_left_out=errors_by(by_series, lambda row: row.kernel) | start.series_left_out,
         teams_left_out=errors_by(by_team, lambda row: row.team) | start.teams_left_out,
+        misfit=_misfit(start, fitted, by_series) if start.series_left_out else {},
     )
     skipped = [prediction for prediction in first if not prediction.predicted_us]
-    return Fit(calibration, model, predict_rows(rows, calibration), by_series, skipped)
+    return Fit(calibration, model, fitted, by_series, skipped)
+
+
+def _misfit(start: Calibration, *trials: Sequence[Prediction]) -> dict[str, float]:
+    """A factor and no percentage, since a time that is ten times too short is only 90% off."""
+    worst = dict(start.misfit)
+    for predictions in trials:
+        for name, group in grouped(predictions, lambda row: row.kernel).items():
+            if ratios := [1 + error for prediction in group if (error := prediction.error) is not None]:
+                factor = float(np.exp(np.quantile(np.abs(np.log(ratios)), 0.9)))
+                worst[name] = max(round(factor, 3), worst.get(name, 1.0))
+    return worst
 
 
 def _left_out(

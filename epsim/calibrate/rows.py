@@ -16,6 +16,8 @@ def scenario_of(row: Row) -> Scenario:
     """Raises `InputError` for a row that epsim does not model."""
     if row.variant not in _ORDINARY_VARIANTS and not row.variant[:4].isdecimal():
         raise InputError(f"the variant {row.variant!r} is not modelled")
+    if row.mode == "engram":
+        raise InputError("mode = 'engram': a table holds dispatch and combine times, and a fetch has neither")
     domain = row.nvlink_domain or row.gpus_per_node
     cluster = {
         "topology": "nvl72" if domain > row.gpus_per_node or row.gpu.startswith("GB") else "h100-ib",

@@ -21,6 +21,8 @@ class Prediction:
     evidence: str | None = None
     reason: str = ""
     """Why there is no time."""
+    is_refused: bool = False
+    """The row is bad input, and not a run that fails."""
 
     @property
     def error(self) -> float | None:
@@ -50,7 +52,7 @@ def _predict_run(work: tuple[list[Row], Calibration]) -> list[Prediction]:
     try:
         result = predict(replace(resolve(scenario_of(rows[0])), calibration=calibration))
     except InputError as error:
-        return [Prediction(row, None, reason=str(error)) for row in rows]
+        return [Prediction(row, None, reason=str(error), is_refused=True) for row in rows]
     if result.outcome != "ok":
         return [Prediction(row, None, reason=f"{result.outcome}: {result.findings[0].message}") for row in rows]
     return [Prediction(row, time_of(row, result.phases), result.evidence) for row in rows]
@@ -64,9 +66,13 @@ def errors_of(predictions: Iterable[Prediction]) -> Errors | None:
     return Errors(rows=len(errors), median=median, p90=p90)
 
 
-def errors_by(predictions: Sequence[Prediction], key: Callable[[Row], str]) -> dict[str, Errors]:
+def grouped(predictions: Sequence[Prediction], key: Callable[[Row], str]) -> dict[str, list[Prediction]]:
     """For "all", and for each value of `key`."""
     groups = {"all": list(predictions)}
     for prediction in sorted(predictions, key=lambda prediction: key(prediction.row)):
         groups.setdefault(key(prediction.row), []).append(prediction)
-    return {name: errors for name, group in groups.items() if (errors := errors_of(group))}
+    return groups
+
+
+def errors_by(predictions: Sequence[Prediction], key: Callable[[Row], str]) -> dict[str, Errors]:
+    return {name: errors for name, group in grouped(predictions, key).items() if (errors := errors_of(group))}

@@ -35,3 +35,6 @@ def main() -> None:
     except (InputError, UnavailableError) as error:
         print(f"epsim: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 3)
+    except MemoryError:
+        print("epsim: this machine has too little memory; ask for fewer ranks or tokens", file=sys.stderr)
+        sys.exit(3)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from epsim import shipped
 from epsim.cli.options import (
@@ -38,6 +38,8 @@ def validate(
     check_outputs(report, csv, beside=table)
     constants = read_calibration(calibration)
     predictions = predict_rows(read_measurements(table or shipped.MEASUREMENTS), constants)
+    if all(prediction.is_refused for prediction in predictions):
+        raise InputError(f"{table}: no row can be predicted; {predictions[0].row.id}: {predictions[0].reason}")
     if csv:
         write_csv(csv, validation_json(predictions, constants)["rows"])
     if report:
@@ -48,6 +50,7 @@ def validate(
         print_json(validation_json(predictions, constants))
     else:
         print_validation(predictions, constants, is_published=table is None)
+    raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
 
 
 def calibrate(

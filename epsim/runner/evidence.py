@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from epsim.calibration import Calibration, Coverage
+from epsim.calibration import Coverage
 from epsim.job import AnyJob
 from epsim.result import Phase
 
@@ -10,6 +10,8 @@ NEAR = 2.0
 """A quantity is near what was measured within this factor."""
 GUESS = 2.0
 """The least factor by which an extrapolated time may be off."""
+POOR_FIT = 1.33
+"""Nine in ten measurements of the same thing by two teams agree within this factor. A fit should do no worse."""
 PCIE_COLLAPSE = 10.0
 """All-to-all through a CPU's root complex has been seen to fall by this factor."""
 
@@ -58,7 +60,7 @@ def widen_coverage(coverage: Sequence[Coverage], measured: Iterable[AnyJob]) -> 
     return tuple(entry for _, entry in sorted(kinds.items()))
 
 
-def why_extrapolated(job: AnyJob) -> list[str]:
+def _why_extrapolated(job: AnyJob) -> list[str]:
     """Empty where measurements are near."""
     topology, reasons = job.topology, []
     known = next((entry for entry in job.calibration.coverage if entry.kind == kind_of(job)), None)
@@ -86,39 +88,51 @@ def why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("ranks share a GPU")
     if not topology.has_full_nvlink:
         reasons.append(f"PCIe peer traffic was not measured, and on some hosts is {PCIE_COLLAPSE:g} times slower")
-    if _crosses_network(job) and (job.stated.cluster.oversubscription or 1) > 1:
+    if _crosses_network(job) and topology.oversubscription > 1:
         reasons.append("no measurement has an oversubscribed network, and congestion is not modelled")
     return reasons
 
 
-def held_out_error(calibration: Calibration, job: AnyJob) -> float | None:
+def _held_out_error(job: AnyJob) -> float | None:
     """What nine in ten rows of series that were left out of the fit came within.
 
     A library with few rows may look better than it is, so none is given less than all rows together.
     """
-    keys = "all", f"{job.stack.library} {job.workload.mode}"
-    return max(
-        (calibration.series_left_out[key].p90 for key in keys if key in calibration.series_left_out), default=None
-    )
+    errors = job.calibration.series_left_out
+    return max((errors[key].p90 for key in _groups(job) if key in errors), default=None)
+
+
+def _misfit(job: AnyJob) -> float:
+    """Libraries share constants, so a poor fit for one bears on all."""
+    return max(job.calibration.misfit.get(key, 1.0) for key in _groups(job))
+
+
+def _groups(job: AnyJob) -> tuple[str, str]:
+    return "all", f"{job.stack.library} {job.workload.mode}"
 
 
 def assess(
     job: AnyJob, phases: dict[str, Phase], *, own_protocol: bool
 ) -> tuple[bool, tuple[str, ...], dict[str, Phase]]:
     """Whether the times are calibrated, the notes that say why, and the phases with their ranges."""
-    reasons, error = why_extrapolated(job), held_out_error(job.calibration, job)
+    reasons, error, misfit = _why_extrapolated(job), _held_out_error(job), _misfit(job)
     if own_protocol:
         reasons = ["a protocol of your own has only the links' and the launch's constants"]
     if error is None:
         reasons.append("the calibration has no held-out errors")
+    if misfit > POOR_FIT:
+        reasons.append(f"the calibration fits badly: it misses its own measurements by a factor of {misfit:.2f}")
     if reasons or error is None:
-        below = above = max(GUESS, 1 + (error or 0))
+        below = above = max(GUESS, 1 + (error or 0), misfit)
         notes = (*reasons, "the range is a guess")
+    elif misfit > 1 + error:
+        below, above = misfit, max(misfit, 1 / (1 - error))
+        notes = (f"9 in 10 of the calibration's own measurements came within {misfit - 1:.0%}",)
     else:
         below, above = 1 + error, 1 / (1 - min(error, 0.5))
         notes = (f"9 in 10 held-out measurements came within {error:.0%}",)
     if not job.topology.has_full_nvlink:
-        above = PCIE_COLLAPSE
+        above = max(above, PCIE_COLLAPSE)
     ranged = {
         name: phase.model_copy(update={"range_us": (phase.time_us / below, phase.time_us * above)})
         if phase.time_us

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from epsim import libraries
 from epsim.engine.simulation import Verdict, simulate
 from epsim.engine.world import World
-from epsim.errors import InputError, suggestion
+from epsim.errors import InputError, UnavailableError, suggestion
 from epsim.job import AnyJob
 from epsim.libraries.library import AnyLibrary, ProtocolOf
 from epsim.libraries.rules import check_all
 from epsim.resolve import filled_in
 from epsim.result import Finding, Result
 from epsim.runner.evidence import assess
+
+# About what a run takes for each token's choice of an expert and for each pair of ranks.
+_SELECTION_BYTES, _PAIR_BYTES = 100, 1000
 
 
 def predict(job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None) -> Result:
@@ -22,6 +25,19 @@ def predict_in_detail(
     job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None
 ) -> tuple[Result, Verdict]:
     """The result, and the engine's own record. Where the scenario asks for schedules, of the first that fails."""
+    try:
+        return _predict(job, world, protocol)
+    except MemoryError:
+        pass  # Leaving the handler frees the arrays that the traceback holds.
+    shape = job.workload
+    selections = shape.ep * shape.tokens * (shape.topk or shape.entries_per_token)
+    raise UnavailableError(
+        f"this machine has too little memory to simulate {shape.ep} ranks of {shape.tokens} tokens, which takes about"
+        f" {(selections * _SELECTION_BYTES + shape.ep**2 * _PAIR_BYTES) / 1e9:.1f} GB; lower workload.tokens or ep"
+    )
+
+
+def _predict(job: AnyJob, world: World | None, protocol: ProtocolOf | None) -> tuple[Result, Verdict]:
     library, stated = libraries.find(job.stack.library), job.stated
     broken = [] if protocol else _broken_rules(job, library)
     seed, tried = None, 0

@@ -75,6 +75,16 @@ class Topology:
         return float(8 * self.links.gbytes_s[links].sum() / self.num_ranks)
 
     @cached_property
+    def oversubscription(self) -> float:
+        """The worst leaf's rate down to its NICs over its rate up. A leaf with no way up carries only its rail."""
+        worst, kinds = 1.0, dict(self.graph.nodes(data="kind"))
+        for leaf in (name for name, kind in kinds.items() if kind == "leaf"):
+            rates = [(kinds[other] == "nic", link["gbytes_s"]) for other, link in self.graph[leaf].items()]
+            if up := sum(rate for is_down, rate in rates if not is_down):
+                worst = max(worst, sum(rate for is_down, rate in rates if is_down) / up)
+        return round(worst, 2)
+
+    @cached_property
     def nvlink_domain(self) -> Ints:
         """Equal for ranks that NVLink joins, or that share a GPU."""
         has_nvlink = np.array([gpu in self.links.wires["nvlink"] for gpu in self.gpus])
