@@ -7,7 +7,7 @@ from packaging.version import Version
 from epsim.diagnose.scan import Scan, Sighting
 from epsim.diagnose.symptoms import GID_CHECK, GID_FIX
 from epsim.diagnose.verdict import Cause
-from epsim.engine.stuck import _FIXES, name_ranks
+from epsim.engine.stuck import FIXES, name_ranks
 
 
 def timeout_causes(scan: Scan, seen: Sighting) -> Iterator[Cause]:
@@ -15,7 +15,7 @@ def timeout_causes(scan: Scan, seen: Sighting) -> Iterator[Cause]:
     waits = scan.waits
 
     def engines(id: str, message: str, check: str) -> Cause:
-        return seen.cause(id=id, message=message, check=check, fix=_FIXES[id], inferred=True)
+        return seen.cause(id=id, message=message, check=check, fix=FIXES[id], inferred=True)
 
     culprit = "a rank"
     if waits.silent:
@@ -29,7 +29,7 @@ def timeout_causes(scan: Scan, seen: Sighting) -> Iterator[Cause]:
             id="peer-never-signalled",
             message=f"{culprit} died or left out the call; the ranks that complain are victims",
             check="Read the silent rank's own log for a crash, an OOM kill, or an early return on an empty batch.",
-            fix=f"{_FIXES['peer-never-signalled']} If it died: {_FIXES['peer-died']}",
+            fix=f"{FIXES['peer-never-signalled']} If it died: {FIXES['peer-died']}",
             inferred=True,
         ),
         seen.cause(

@@ -21,7 +21,7 @@ from epsim.engine.world import World
 from epsim.result import Finding
 
 _LINES_SHOWN = 3
-_FIXES = {
+FIXES = {
     "peer-died": "Restart the group, or use a library that can mask a silent rank.",
     "link-cut": "Mend the link, or keep the ranks off it.",
     "doorbell-not-rung": "Ring the doorbell with the last request on each QP. Waiting and flushing never ring.",
@@ -60,7 +60,7 @@ class WaitForGraph:
         self._find_circle()
 
     def findings(self) -> list[Finding]:
-        return [self._finding(name, self._causes[name]) for name in _FIXES if name in self._causes]
+        return [self._finding(name, self._causes[name]) for name in FIXES if name in self._causes]
 
     def stuck_on_cause(self) -> list[int]:
         return sorted({rank for cause in self._causes.values() for rank in cause.waits})
@@ -174,7 +174,7 @@ class WaitForGraph:
             lines.append(f"Waiting on them in turn: {name_ranks(behind)}.")
         signature = blocked.deadline.line(blocked.rank, lacking) if blocked.deadline else ""
         inferred = name == "peer-atomic-lost"
-        return Finding(id=name, message="\n".join(lines), signature=signature, fix=_FIXES[name], inferred=inferred)
+        return Finding(id=name, message="\n".join(lines), signature=signature, fix=FIXES[name], inferred=inferred)
 
 
 def overruns(world: World) -> list[Finding]:
@@ -182,7 +182,7 @@ def overruns(world: World) -> list[Finding]:
     for qps in world.all_queue_pairs:
         if qps.overwritten.size:
             lines = _overrun(qps, np.unique(qps.overwritten[queues.QUEUE])[:_LINES_SHOWN])
-            return [Finding(id="send-queue-overrun", message="\n".join(lines), fix=_FIXES["send-queue-overrun"])]
+            return [Finding(id="send-queue-overrun", message="\n".join(lines), fix=FIXES["send-queue-overrun"])]
     return []
 
 
@@ -193,7 +193,7 @@ def left_unrung(world: World, *, excused: Sequence[int], fatal: bool) -> list[Fi
         if len(chosen := chosen[~np.isin(qps.ends(chosen)[0], excused)]):
             lines = [*first_lines(_stranded(qps, chosen)), "The run ended without them being sent."]
             name, severity = "doorbell-not-rung", "fatal" if fatal else "warning"
-            return [Finding(id=name, severity=severity, message="\n".join(lines), fix=_FIXES[name])]
+            return [Finding(id=name, severity=severity, message="\n".join(lines), fix=FIXES[name])]
     return []
 
 
