@@ -4,8 +4,8 @@ from functools import cache
 from pathlib import Path
 
 from epsim import shipped
-from epsim.files import read_table, write_text
-from epsim.schema import Format, Natural, NonNegative, Positive, Table, blamed_on
+from epsim.files import write_text
+from epsim.schema import Format, Natural, NonNegative, Positive, Table
 
 
 class Errors(Table):
@@ -40,16 +40,6 @@ class Calibration(Table):
         write_text(path, self.model_dump_json(indent=1) + "\n")
 
 
-def read_calibration(path: Path | str | None) -> Calibration:
-    """The user's file, or with None the shipped one."""
-    if path is None:
-        return shipped_calibration()
-    path = Path(path)
-    table = read_table(path)
-    with blamed_on(path):
-        return Calibration.parse(table)
-
-
 @cache
 def shipped_calibration() -> Calibration:
-    return read_calibration(shipped.CALIBRATION)
+    return Calibration.read(shipped.CALIBRATION)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+DECLARED: set[str] = set()
+"""The name of every constant in the modules that are loaded."""
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -15,6 +18,9 @@ class Constant:
     by_family: bool = False
     """It has one value for each family of GPUs."""
     family_initials: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        DECLARED.add(self.name)
 
     @property
     def power(self) -> int:

@@ -19,8 +19,17 @@ MAX_TOKENS = 2**20
 MAX_EXPERTS = 16384
 MAX_SELECTIONS = 2**27
 """Bounds ranks x tokens x top-k, and ranks x experts: the sizes of a simulation's largest arrays."""
+MAX_SCHEDULES = 10**6
 
-Name = Annotated[str, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
+
+def _name(value: object) -> object:
+    name = fspath(value) if isinstance(value, PathLike) else value
+    if isinstance(name, str) and (not name.strip() or "\0" in name):
+        raise ValueError("expected a name or a file; or leave the key out")
+    return name
+
+
+Name = Annotated[str, BeforeValidator(_name)]
 Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
@@ -125,7 +134,7 @@ class Scenario(Table):
     fault: tuple[Fault, ...] = ()
     schedule: Natural | None = None
     """The seed of a schedule to run under, in place of program order."""
-    schedules: Count | None = None
+    schedules: Annotated[Count, Field(le=MAX_SCHEDULES)] | None = None
     """How many schedules to try, from that seed or 0, until one fails."""
     expect: Expect | None = None
     case: tuple[dict[str, Any], ...] = ()

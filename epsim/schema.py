@@ -1,19 +1,28 @@
 """Building blocks for validated input, and errors that name the key, the value and the mend."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from packaging.version import InvalidVersion, Version
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from epsim.errors import InputError, suggestion
+from epsim.files import read_table
 
 
 def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
+    return value
+
+
+def _workable(value: float) -> float:
+    """Far outside any real figure, times overflow."""
+    if value > 1e15 or 0 < value < 1e-9:
+        raise ValueError("it should be between 1e-9 and 1e15")
     return value
 
 
@@ -47,10 +56,23 @@ def one_of(*choices: str) -> BeforeValidator:
 
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_not_a_switch)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+workable = AfterValidator(_workable)
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch), workable]
+NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 VersionText = Annotated[str, BeforeValidator(_version)]
 Format = Annotated[int, BeforeValidator(_format)]
+
+
+def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:
+    if "format" in table and "format" in known:
+        # A later format may have new keys, and that is the thing to say about it.
+        try:
+            _format(table["format"])
+        except ValueError as error:
+            raise InputError(f"format = {table['format']!r:.80}: {error}") from None
+    for key in table:
+        if key not in known:
+            raise InputError(f"unknown key {key!r}. {suggestion(str(key).lower(), known)}")
 
 
 class Table(BaseModel):
@@ -62,15 +84,7 @@ class Table(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
-            if "format" in data and "format" in cls.model_fields:
-                # A later format may have new keys, and that is the thing to say about it.
-                try:
-                    _format(data["format"])
-                except ValueError as error:
-                    raise ValueError(f"format = {data['format']!r}: {error}") from None
-            for key in data:
-                if key not in cls.model_fields:
-                    raise ValueError(f"unknown key {key!r}. {suggestion(str(key).lower(), cls.model_fields)}")
+            check_keys(data, cls.model_fields)
         return data
 
     @classmethod
@@ -80,6 +94,13 @@ class Table(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             raise InputError("; ".join(_describe(problem, under) for problem in error.errors()[:5])) from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """From a TOML or JSON file. Raises `InputError`."""
+        table = read_table(path)
+        with blamed_on(path):
+            return cls.parse(table)
 
     def fill_in(self, **defaults: object) -> Self:
         """A copy that takes `defaults` for whatever was not stated."""

@@ -8,7 +8,7 @@ import epsim
 from epsim import shipped
 from epsim.calibrate.fitting import calibrate
 from epsim.calibrate.validation import errors_by, predict_rows
-from epsim.calibration import read_calibration, shipped_calibration
+from epsim.calibration import Calibration, shipped_calibration
 from epsim.readers.measurements import read_measurements
 from tests.helpers import run
 
@@ -104,7 +104,7 @@ def test_a_fit_recovers_a_slower_nvlink_and_any_run_can_use_it(tmp_path, publish
     assert calibrate(measured, start, "ours").calibration == fit.calibration
 
     fit.calibration.save(path := tmp_path / "ours.json")
-    assert read_calibration(path) == fit.calibration
+    assert Calibration.read(path) == fit.calibration
     keys = {"topology": "nvl72", "library": "trtllm", "ep": 4, "tokens": 4096}
     ratio = run(**keys, calibration=str(path)).phases["combine"].time_us / run(**keys).phases["combine"].time_us
     assert ratio == pytest.approx(start.constants[key] / 0.62, rel=0.03)

@@ -161,3 +161,10 @@ def test_oversubscription_counts_wherever_it_is_stated(tmp_path):
     ):
         assert job(topology=topology, ep=16).topology.oversubscription == ratio
         assert run(topology=topology, ep=16).evidence == evidence
+
+
+def test_a_topology_finds_its_files_beside_it(tmp_path):
+    (tmp_path / "nic.toml").write_text('name = "ours"\ngbit = 100')
+    (tmp_path / "node.toml").write_text('gpu = "h20"')
+    (path := tmp_path / "ours.toml").write_text('base = "node.toml"\nnic = "nic.toml"')
+    assert job(topology=path, ep=16).topology.gbit_per_gpu == 100

@@ -30,13 +30,14 @@ def validate(
 ) -> None:
     """Predict every row of a table of measured times, and report the errors beside a roofline's."""
     from epsim.calibrate.validation import predict_rows
-    from epsim.calibration import read_calibration
     from epsim.readers.measurements import read_measurements
     from epsim.report.accuracy import print_validation, validation_json
     from epsim.report.exports import write_csv
+    from epsim.resolve.calibration import choose_calibration
 
-    check_outputs(report, csv, beside=table)
-    constants = read_calibration(calibration)
+    for given in (table, calibration):
+        check_outputs(report, csv, beside=given)
+    constants = choose_calibration(calibration)
     predictions = predict_rows(read_measurements(table or shipped.MEASUREMENTS), constants)
     if all(prediction.is_refused for prediction in predictions):
         raise InputError(f"{table}: no row can be predicted; {predictions[0].row.id}: {predictions[0].reason}")
@@ -68,10 +69,10 @@ def calibrate(
     shipped one is made afresh.
     """
     from epsim.calibrate import fitting
-    from epsim.calibration import Calibration, read_calibration
+    from epsim.calibration import Calibration
     from epsim.diagnose import measurements
-    from epsim.files import check_writable
     from epsim.report.accuracy import print_fit
+    from epsim.resolve.calibration import choose_calibration
     from epsim.runner import checked_backend
 
     if checked_backend(backend) == "gpu":
@@ -80,8 +81,8 @@ def calibrate(
         _calibrate_gpu(output, as_json)
         return
     output = output or Path("calibration.json")
-    check_writable(output)
-    start = read_calibration(calibration) if table or calibration else Calibration(constants={})
+    check_outputs(output, beside=table)
+    start = choose_calibration(calibration) if table or calibration else Calibration(constants={})
     table = table or shipped.MEASUREMENTS
     stated = stated_scenario(None, (topology, *[None] * 6), assignments)
     fit = fitting.calibrate(measurements(table, stated), start, table.name)
@@ -93,12 +94,10 @@ def calibrate(
 
 
 def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
-    from epsim.files import check_writable
     from epsim.gpu import detect, microbenchmarks
     from epsim.report.machine import print_gpu_calibration
 
-    if output:
-        check_writable(output)
+    check_outputs(output)
     machine = detect()
     calibration = microbenchmarks.calibrate(machine)
     path = microbenchmarks.keep(calibration, machine)

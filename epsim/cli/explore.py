@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Assignments, CalibrationFile, Json, parse_settings, print_json
+from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, parse_settings, print_json
 
 
 def explore(
@@ -28,6 +28,7 @@ def explore(
 
     path, flags = find_scenario(scenario), {"schedules": schedules, "calibration": calibration}
     settings = {key: value for key, value in flags.items() if value is not None} | parse_settings(assignments or [])
+    check_outputs(output, beside=path)
     stated = load(path)
     with blamed_on(scenario):
         exploration = Exploration(stated.override(settings), output or Path(f"{path.stem}.replay.toml"), only=case)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import CalibrationFile, CsvFile, Json, ReportFile, print_json, stated_scenario
+from epsim.cli.options import Assignments, CalibrationFile, CsvFile, Json, ReportFile, print_json, stated_scenario
 from epsim.cli.run_files import RunFiles
 
 
@@ -18,10 +18,7 @@ def run(
     mode: Annotated[str | None, Option(help="normal, low_latency or engram.")] = None,
     ep: Annotated[int | None, Option(help="The number of ranks.")] = None,
     tokens: Annotated[int | None, Option(help="Tokens on each rank.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any scenario key, such as stack.nccl=2.32.3."),
-    ] = None,
+    assignments: Assignments = None,
     case: Annotated[str | None, Option(help="Run only this case of the scenario.")] = None,
     backend: Annotated[str, Option(help="sim, or gpu to run on this machine beside the prediction.")] = "sim",
     calibration: CalibrationFile = None,

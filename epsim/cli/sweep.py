@@ -48,13 +48,15 @@ def sweep(
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
     from epsim.report.sweep import answer, sweep_blocks
+    from epsim.schema import blamed_on
 
     check_outputs(report, csv, beside=scenario)
     grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
     stated = stated_scenario(scenario, (topology, library, model, mode, ep, tokens, calibration), assignments)
     spare_inputs((report, csv), stated.model_dump(), grid.vary, grid.by, grid.over)
     with simulating(scheduler) as simulator:
-        found = run_sweep(stated, grid, simulator)
+        with blamed_on(scenario):
+            found = run_sweep(stated, grid, simulator)
         if csv:
             write_csv(csv, found.as_json()["rows"])
         if report:

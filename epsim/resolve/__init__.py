@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from epsim import libraries
-from epsim.calibration import read_calibration
 from epsim.errors import InputError
 from epsim.job import AnyJob, Job
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rules import check_all
+from epsim.resolve.calibration import choose_calibration
 from epsim.resolve.cluster import assumptions, describe_cluster, place_ranks, widths_to_try
 from epsim.resolve.experts import choose_experts
 from epsim.resolve.stack import choose_software
@@ -55,7 +55,7 @@ def _jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
                 features=library.features.parse(stack.features, "stack", "features"),
                 stated=scenario,
                 warnings=warnings + assumptions(topology),
-                calibration=read_calibration(scenario.calibration),
+                calibration=choose_calibration(scenario.calibration),
             )
             yield library.complete(job)
 

@@ -12,7 +12,7 @@ from epsim.errors import InputError
 from epsim.files import parse_table, read_table, read_text, unwrapped
 from epsim.readers.listings import read_listings
 from epsim.scenario import Cluster
-from epsim.schema import blamed_on
+from epsim.schema import blamed_on, check_keys
 from epsim.topology import parts
 from epsim.topology.custom import Wiring, as_table, wire_graph
 from epsim.topology.host import HostLayout, host_graph
@@ -20,6 +20,7 @@ from epsim.topology.layout import Hosts, Layout, build_graph
 from epsim.topology.surveyed import topology_table
 
 MAX_GPUS = 16384
+_KEYS = {"base", "nic", *HostLayout.model_fields, *Wiring.model_fields}
 
 
 def presets() -> dict[str, str]:
@@ -43,13 +44,14 @@ def describe(cluster: Cluster) -> Layout | Wiring:
 
     overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu"})
     with blamed_on(where):
-        table = _with_base(table)
+        table = _with_base(table, beside)
+        check_keys(table, _KEYS)
         if "gpu" in overrides:
             overrides["gpu"] = parts.gpu(overrides["gpu"])
         elif "gpu" in table:
             table["gpu"] = parts.gpu(table["gpu"], beside=beside)
         if "nic" in table:
-            nic = parts.nic(str(table.pop("nic")))
+            nic = parts.nic(str(table.pop("nic")), beside=beside)
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
         if isinstance(assumed := table.get("assumed"), list):
             table["assumed"] = [line for line in assumed if str(line).partition(":")[0] not in overrides]
@@ -57,7 +59,9 @@ def describe(cluster: Cluster) -> Layout | Wiring:
             return (HostLayout if "host" in table else Layout).parse(table | overrides)
         if fixed := sorted(overrides.keys() - Hosts.model_fields.keys()):
             raise InputError(f"cluster.{fixed[0]} cannot change a topology that lists its devices; edit those instead")
-        return Wiring.parse(table | overrides)
+        wiring = Wiring.parse(table | overrides)
+        wire_graph(wiring)  # Here its faults can still name the file.
+        return wiring
 
 
 def _read(path: Path, gpu: str | None) -> dict[str, Any]:
@@ -68,10 +72,10 @@ def _read(path: Path, gpu: str | None) -> dict[str, Any]:
     return topology_table(survey, gpu) if survey else parse_table(text, path)
 
 
-def _with_base(table: dict[str, Any]) -> dict[str, Any]:
+def _with_base(table: dict[str, Any], beside: Path) -> dict[str, Any]:
     if "base" not in table:
         return table
-    return read_table(parts.find(str(table.pop("base")), shipped.TOPOLOGIES, "base")) | table
+    return read_table(parts.find(str(table.pop("base")), shipped.TOPOLOGIES, "base", beside=beside)) | table
 
 
 def graph_of(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:

@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field
 
 from epsim import shipped
 from epsim.errors import InputError, suggestion
-from epsim.files import exists, read_table
-from epsim.schema import Count, Format, NonNegative, Positive, Table, blamed_on, one_of
+from epsim.files import exists
+from epsim.schema import Count, Format, NonNegative, Positive, Table, one_of, workable
 
 PARTS = shipped.TOPOLOGIES / "parts"
+FAMILIES = ("hopper", "blackwell")
 
 
 class Sourced(Table):
@@ -32,7 +33,7 @@ class Gpu(Table):
     name: str
     """As the driver reports it."""
     capability: Annotated[str, Field(pattern=r"^\d+\.\d$", coerce_numbers_to_str=True)]
-    family: Annotated[str, one_of("hopper", "blackwell")] = "hopper"
+    family: Annotated[str, one_of(*FAMILIES)] = "hopper"
     """Whose fitted constants it takes."""
     orders_rdma_writes: bool = True
     """`cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER."""
@@ -40,7 +41,7 @@ class Gpu(Table):
     memory_gib: Annotated[Positive, sourced]
     shared_memory_kib: Annotated[Count, sourced] = 227
     hbm_gbytes_s: Annotated[Positive, sourced]
-    nvlink_gbytes_s: Annotated[NonNegative, sourced] = 0.0
+    nvlink_gbytes_s: Annotated[NonNegative, workable, sourced] = 0.0
     nvlink_listed_gbytes_s: Annotated[NonNegative, sourced] = 0.0
     """The sum of the link rates that `nvidia-smi nvlink -s` lists, where it is not `nvlink_gbytes_s`."""
     pcie_gbytes_s: Annotated[Positive, sourced]
@@ -90,10 +91,7 @@ def gpu(given: object, *, beside: Path = Path()) -> Gpu:
     """A GPU from its name, its file or its keys."""
     if not isinstance(given, str):
         return Gpu.parse(given, "gpu")
-    path = find(given, PARTS / "gpus", "gpu", beside=beside)
-    table = read_table(path)
-    with blamed_on(path):
-        return Gpu.parse(table)
+    return Gpu.read(find(given, PARTS / "gpus", "gpu", beside=beside))
 
 
 def gpu_called(name: str) -> str | None:
@@ -102,10 +100,10 @@ def gpu_called(name: str) -> str | None:
     return next((part for part in names_in(PARTS / "gpus") if part in words), None)
 
 
-def nic(name: str) -> Nic:
-    return Nic.parse(read_table(find(name, PARTS / "nics", "nic")))
+def nic(name: str, *, beside: Path = Path()) -> Nic:
+    return Nic.read(find(name, PARTS / "nics", "nic", beside=beside))
 
 
 @cache
 def links() -> Links:
-    return Links.parse(read_table(PARTS / "links.toml"))
+    return Links.read(PARTS / "links.toml")

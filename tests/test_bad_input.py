@@ -1,0 +1,230 @@
+"""Every command, given input that is wrong or only saved differently."""
+
+from pathlib import Path
+
+import pytest
+
+SCENARIO = """format = 1
+[cluster]
+topology = "h100-ib"
+[stack]
+library = "deepep-v1"
+env.NVSHMEM_QP_DEPTH = "2048"
+[workload]
+model = "deepseek-v3"
+mode = "low_latency"
+ep = 2
+tokens = 4
+"""
+AS_JSON = """{"format": 1, "cluster": {"topology": "h100-ib"},
+"workload": {"model": "deepseek-v3", "mode": "low_latency", "ep": 2, "tokens": 4}}
+"""
+TOPOLOGY = """format = 1
+gpu = "h100"
+device = [{ name = "a", kind = "gpu", node = 0 }, { name = "b", kind = "gpu", node = 0 }]
+link = [{ ends = ["a", "b"], gbytes_s = 450, latency_us = 1 }]
+"""
+LAYOUT = 'format = 1\nbase = "h100-ib"\nnetwork = "infiniband"\nnodes = 1\n'
+CALIBRATION = '{"format": 1,\n"constants": {"gpu.launch_us": 2.5, "nccl.start_us": 3}}\n'
+TABLE = """library,mode,phase,gpu,ep,tokens,hidden,experts,topk,measured_us
+trtllm,low_latency,dispatch,H100,2,4,7168,256,8,20.5
+"""
+GOOD = {
+    "scenario.toml": SCENARIO,
+    "scenario.json": AS_JSON,
+    "topology.toml": TOPOLOGY,
+    "layout.toml": LAYOUT,
+    "constants.json": CALIBRATION,
+    "table.csv": TABLE,
+}
+COMMANDS = {
+    "run": "run scenario.toml",
+    "explore": "explore scenario.toml --schedules 1",
+    "sweep": "sweep scenario.toml --vary workload.seed=0",
+    "plan": "plan --model qwen3-30b-a3b --topology h100-ib --library deepep-v1 --mode low_latency --ep 2 --tokens 4",
+    "validate": "validate table.csv",
+    "calibrate": "calibrate table.csv -o out.json",
+}
+STUDIES = ("run", "explore", "sweep", "plan")
+
+
+def readers(file):
+    """Each command line that reads the file."""
+    if file.startswith("scenario"):
+        return [COMMANDS[name].replace("scenario.toml", file) for name in ("run", "explore", "sweep")]
+    if file == "constants.json":
+        return [f"{command} --calibration {file}" for command in COMMANDS.values()]
+    if file == "table.csv":
+        return [COMMANDS["validate"], COMMANDS["calibrate"]]
+    settings = (f"{COMMANDS[name]} --set cluster.topology={file}" for name in ("run", "explore", "sweep"))
+    return [*settings, COMMANDS["plan"].replace("h100-ib", file)]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in GOOD.items():
+        Path(name).write_text(text)
+
+
+@pytest.fixture
+def refused(epsim):
+    def check(command, *words):
+        status, out, err = epsim(*command.split(), "--json")
+        assert (status, out) == (2, ""), command
+        assert all(word in err for word in words), (command, err)
+
+    return check
+
+
+@pytest.mark.parametrize("command", STUDIES)
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("workload.tokns=4", "Did you mean 'tokens'?"),
+        ("clustre.nodes=4", "Did you mean 'cluster'?"),
+        ("cluster.gpu=h1000", "Did you mean 'h100'?"),
+        ("workload.model=deepsek-v3", "Did you mean 'deepseek-v3'?"),
+        ("workload.routing=unifrom", "Did you mean 'uniform'?"),
+        ("stack.options.allow_mnvl=true", "Did you mean 'allow_mnnvl'?"),
+        ("stack.features.built_with_sm9=true", "Did you mean 'built_with_sm90'?"),
+        ("stack.options.num_sms=0", "num_sms = 0"),
+        ("workload.hidden=-1", "hidden = -1"),
+        ("cluster.nic_gbit=0", "greater than 0"),
+        ("cluster.nic_gbit=nan", "finite"),
+        ("cluster.oversubscription=inf", "finite"),
+        ("cluster.nic_gbit=1e308", "between 1e-9 and 1e15"),
+        ("workload.experts=4", "only 4 experts"),
+        ("workload.expert_load=", "expected a name or a file"),
+        ("format=2", "later release"),
+        ("workload.experts=16385", "16384"),
+        ("cluster.nodes=4096", "the limit is 16384 GPUs"),
+    ],
+)
+def test_a_bad_setting_is_refused(refused, command, setting, cause):
+    refused(f"{COMMANDS[command]} --set {setting}", cause)
+
+
+@pytest.mark.parametrize("command", ["run", "sweep", "plan"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--topology h100-ibb", "Did you mean 'h100-ib'?"),
+        ("--library deepep-v", "Did you mean 'deepep-v"),
+        ("--mode low_latncy", "Did you mean 'low_latency'?"),
+        ("--tokens 0", "0"),
+        ("--ep -2", "-2"),
+        ("--ep 16 --set cluster.nodes=1", "only 8 GPUs"),
+        ("--ep 4097", "4096"),
+        ("--tokens 1048577", "1048576"),
+        ("--ep 256 --tokens 131072", "the limit is 134217728"),
+        ("--csv missing/out.csv", "cannot be written"),
+        ("--calibration constants.json --csv constants.json", "this is the input"),
+    ],
+)
+def test_a_bad_flag_is_refused(refused, command, flags, cause):
+    refused(f"{COMMANDS[command].replace(' --ep 2', '')} {'--ep 2' * ('--ep' not in flags)} {flags}", cause)
+
+
+@pytest.mark.parametrize("file", GOOD)
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, ""), (b"", "empty"), (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1\2", "binary")], ids=str
+)
+def test_a_missing_empty_or_binary_file_is_refused(refused, file, content, cause):
+    Path(file).unlink()
+    if content is not None:
+        Path(file).write_bytes(content)
+    for command in readers(file):
+        refused(command, file, cause)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "cause"),
+    [
+        *((file, "format = 1", "format = 2", "later release") for file in GOOD if file.endswith(".toml")),
+        *((file, '"format": 1', '"format": 2', "later release") for file in GOOD if file.endswith(".json")),
+        ("scenario.toml", "[stack]", "[stack]\nnvshmem = 3.10", 'write "3.1" or "3.10"'),
+        ("scenario.toml", "[stack]", "[stak]", "Did you mean 'stack'?"),
+        ("scenario.toml", '"2048"', '"deep"', "NVSHMEM_QP_DEPTH"),
+        ("scenario.json", '"tokens": 4', '"tokens": NaN', "finite"),
+        ("scenario.json", '"tokens": 4', '"placement": "a\\u0000"', "expected a name or a file"),
+        ("scenario.json", "}}", "}", "not valid JSON"),
+        ("topology.toml", "link =", "# link =", "disconnected"),
+        ("topology.toml", '["a", "b"]', '["a", "bb"]', "Did you mean 'b'?"),
+        ("topology.toml", "gbytes_s", "gbyte_s", "Did you mean 'gbytes_s'?"),
+        ("topology.toml", "450", "0", "greater than 0"),
+        ("topology.toml", "latency_us = 1", "latency_us = inf", "finite"),
+        ("layout.toml", "h100-ib", "h100-ibb", "Did you mean 'h100-ib'?"),
+        ("layout.toml", "nodes", "node", "Did you mean 'nodes'?"),
+        ("layout.toml", "base", "bsae", "Did you mean 'base'?"),
+        ("layout.toml", "nodes = 1", "nodes = -1", "nodes = -1"),
+        ("constants.json", "constants", "constant", "Did you mean 'constants'?"),
+        ("constants.json", "launch_us", "lunch_us", "Did you mean 'gpu.launch_us'?"),
+        ("constants.json", "2.5", "0", "greater than 0"),
+        ("constants.json", "2.5", "Infinity", "finite"),
+        ("table.csv", "trtllm", "trtlm", "Did you mean 'trtllm'?"),
+        ("table.csv", "H100", "H1000", "Did you mean 'h100'?"),
+        ("table.csv", "measured_us", "measure_us", "Did you mean 'measured_us'?"),
+        ("table.csv", "20.5", "-1", "measured_us"),
+        ("table.csv", "20.5", "nan", "finite"),
+        ("table.csv", "256,8", "4,8", "only 4 experts"),
+        ("table.csv", "H100,2", "H100,5000", "4096"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(refused, file, old, new, cause):
+    Path(file).write_text(GOOD[file].replace(old, new))
+    for command in readers(file):
+        refused(command, file, cause)
+
+
+def respelled(text):
+    for name in ("h100-ib", "h100", "deepep-v1", "deepseek-v3", "infiniband", "gpu"):
+        text = text.replace(f' "{name}"', f' "{name.upper()}"')
+    return text.replace("low_latency", "Low-Latency").replace("trtllm", "TRTLLM").replace('"2048"', "2048")
+
+
+@pytest.mark.parametrize("file", GOOD)
+def test_how_a_file_was_saved_changes_nothing(epsim, file):
+    text = GOOD[file]
+    for command in readers(file):
+        answers = []
+        for saved in (text.encode(), text.replace("\n", "\r\n").encode("utf-16"), respelled(text).encode("utf-8-sig")):
+            Path(file).write_bytes(saved)
+            answers.append(epsim(*command.split(), "--json")[:2])
+        assert answers[0][0] == 0, command
+        assert answers == answers[:1] * 3, command
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run scenario.toml --csv scenario.toml",
+        "explore scenario.toml -o scenario.toml",
+        "validate table.csv --csv table.csv",
+        "validate table.csv --calibration constants.json --report constants.json",
+        "calibrate table.csv -o table.csv",
+    ],
+)
+def test_an_output_never_replaces_an_input(refused, command):
+    refused(command, "this is the input")
+
+
+@pytest.mark.parametrize(
+    "command", [f"{COMMANDS[name]} --csv out.json" for name in ("run", "sweep", "validate")] + [COMMANDS["calibrate"]]
+)
+def test_a_write_that_fails_leaves_the_old_file(refused, monkeypatch, command):
+    def fill_the_disk(path, text, **_):
+        path.write_bytes(text[:5].encode())
+        raise OSError(28, "No space left on device")
+
+    Path("out.json").write_text("old")
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    refused(command, "No space left")
+    assert {path.name: path.read_text() for path in Path().glob("*out.json*")} == {"out.json": "old"}
+
+
+def test_a_scenario_reaches_no_shell(epsim):
+    Path("scenario.toml").write_text(SCENARIO.replace("[workload]", 'env.LD_PRELOAD = "$(touch made)"\n[workload]'))
+    assert epsim("run", "scenario.toml")[0] == 0
+    assert epsim("run", "scenario.toml", "--topology", "; touch made")[0] == 2
+    assert not Path("made").exists()
