@@ -30,9 +30,8 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            is_cut = not text[error.pos :].strip() or error.msg.startswith("Unterminated")
             where = min(error.lineno, text.rstrip().count("\n") + 1)
-            raise InputError(f"line {where}: not valid JSON: {'it is cut short' if is_cut else error.msg}") from None
+            raise InputError(f"line {where}: not valid JSON: {_problem(text, error)}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {line}: not valid JSON: {error}") from None
         yield line, value
@@ -43,3 +42,10 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
             raise InputError(f"line {stray_line}: more JSON follows after other text; keep one part")
         else:
             return
+
+
+def _problem(text: str, error: json.JSONDecodeError) -> str:
+    before, after = text[: error.pos].rstrip(), text[error.pos :].lstrip()
+    if not after or error.msg.startswith("Unterminated"):
+        return "it is cut short"
+    return "remove the comma after the last item" if before.endswith(",") and after[0] in "]}" else error.msg

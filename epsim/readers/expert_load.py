@@ -72,10 +72,18 @@ def _numbers(value: object, what: str) -> Floats:
         with suppress(ValueError):
             numbers = numbers.astype(float)
     if numbers.dtype.kind not in "iuf" or not numbers.size or not (np.isfinite(numbers) & (numbers >= 0)).all():
-        raise InputError(f"{what} should be lists of numbers, none of them negative")
+        raise InputError(f"{what} should be lists of numbers, none of them negative{_first_bad(value)}")
     if numbers.ndim and numbers.shape[-1] > MAX_EXPERTS:
         raise InputError(f"{what} has rows of {numbers.shape[-1]}, and the limit is {MAX_EXPERTS} experts")
     return numbers.astype(float)
+
+
+def _first_bad(value: object) -> str:
+    """Such a table is often one long line, so an index places it and a line number would not."""
+    for index, cell in np.ndenumerate(np.array(value, dtype=object)):
+        if index and not (type(cell) in (int, float) and 0 <= cell < np.inf):
+            return f", and {''.join(f'[{at}]' for at in index)} is {cell!r:.40}"
+    return ""
 
 
 def _expert_ids(numbers: Floats, what: str) -> Ints:

@@ -73,6 +73,8 @@ def read_measurements(path: Path) -> list[Row]:
         for line, cells in records:
             with blamed_on(f"line {line}"):
                 stated = {key: _clean(key, cells[key], decimal_comma) for key in columns if cells.get(key)}
+                if not stated.keys() & {"library", "mode", "phase"}:
+                    raise InputError("it names no library, mode or phase; remove any row of units or totals")
                 rows.append(Row.parse({"id": f"line {line}"} | stated))
         if not rows:
             raise InputError("there is a header, but no rows")

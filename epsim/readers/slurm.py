@@ -33,6 +33,11 @@ def read_slurm_topology(text: str) -> Survey:
         looped = nx.find_cycle(tree)[-1][0]
         raise InputError(f"line {entries[looped][0]}: the switch {looped:.40} is below itself")
     listings = Counter(node for listed in nodes.values() for node in listed)
+    line, listed = entries[next(reversed(entries))]
+    last = listed.get("nodes", [""])[-1]
+    # A cut within the last name leaves a valid file, whose last node is the stem of the others.
+    if text.endswith(last) and last[-1:].isalpha() and any(node.startswith(last) for node in listings.keys() - {last}):
+        raise InputError(f"line {line}: it is cut short, at {last!r:.40}")
     twice = sorted(node for node, count in listings.items() if count > 1)
     sizes = {name: len(set(listed)) for name, listed in nodes.items()}
     details: dict[str, object] = {"nodes": len(listings), "nodes_per_leaf_or_block": sizes, "nodes_listed_twice": twice}
@@ -66,6 +71,8 @@ def _entries(text: str) -> tuple[dict[str, tuple[int, dict[str, list[str]]]], li
             continue
         with blamed_on(f"line {number}"):
             listed = {key: expand(keys[key], room) for key in ("nodes", "switches") if key in keys}
+            if not name or "=" in name:
+                raise InputError("the switch or block has no name")
             if name in entries or len(listed) != 1:
                 raise InputError(f"{name:.40} should be defined once, with either Nodes= or Switches=")
         room -= sum(map(len, listed.values()))

@@ -131,3 +131,9 @@ def test_a_pickle_cannot_call_anything(saved, tmp_path):
 def test_a_small_pickle_cannot_take_much_memory(saved, pickled, message):
     with pytest.raises(epsim.InputError, match=message):
         read_expert_load(saved(torch_file(pickled)))
+
+
+@pytest.mark.parametrize("cell", ["NaN", "null", "-1", '"n/a"'])
+def test_a_bad_count_is_placed_by_its_index(inspect, cell):
+    with pytest.raises(epsim.InputError, match=r"and \[1\]\[0\] is "):
+        inspect(f'{{"logical_count": [[1, 2], [{cell}, 4]]}}')

@@ -122,6 +122,8 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, name):
         (ibstat(PORTS)[30:], "line 7: this port has no heading"),
         (ibstat(PORTS) + "CA 'mlx", "line 73: it is cut short"),
         (ibstatus(PORTS) + "Infiniband dev", "line 49: it is cut short"),
+        (TREE + "SwitchName=c Nodes=n", "line 4: it is cut short, at 'n'"),
+        (TREE + "SwitchName= Nodes=n9", "line 4: the switch or block has no name"),
         (TREE + "Swi", "line 4: it is cut short"),
         (hgx().encode("utf-16")[:501], "line 3: GPU1 has"),
         ("Dear diary", "not a format that epsim knows"),

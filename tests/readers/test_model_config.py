@@ -1,10 +1,33 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import epsim
 
 CONFIG = {"hidden_size": 512, "num_hidden_layers": 8, "num_experts": 16, "num_experts_per_tok": 2}
+
+
+@given(
+    st.sampled_from(["n_routed_experts", "num_experts", "num_local_experts"]),
+    st.integers(2, 512),
+    st.integers(0, 7),
+    st.booleans(),
+    st.data(),
+)
+def test_a_config_is_read_whole_and_refused_when_cut(inspect, key, experts, dense, is_nested, data):
+    config = CONFIG | {"num_experts": None, key: experts, "first_k_dense_replace": dense}
+    config = dict(data.draw(st.permutations(list(config.items()))))
+    text = json.dumps({"vision_config": {"hidden_size": 64}, "text_config": config} if is_nested else config, indent=1)
+    assert inspect(text).items() >= {"hidden": 512, "experts": experts, "topk": 2, "moe_layers": 8 - dense}.items()
+    with pytest.raises(epsim.InputError):
+        inspect(text[: data.draw(st.integers(0, len(text) - 1))])
+
+
+def test_a_trailing_comma_is_named(inspect):
+    with pytest.raises(epsim.InputError, match=r"line 1: not valid JSON: .*comma"):
+        inspect(json.dumps(CONFIG)[:-1] + ",}")
 
 
 @pytest.mark.parametrize(
