@@ -1,6 +1,6 @@
 """Predicts and measures random shapes with all ranks on one GPU, after calibrating it by micro-benchmarks.
 
-python benchmarks/gpu_accuracy.py --shapes 48 --seed 0
+python benchmarks/gpu_accuracy.py --shapes 48 --seed 1
 """
 
 import argparse
@@ -64,7 +64,7 @@ def report(shapes, trials, results, machine, calibration):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", type=int, default=48)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1, help="the model's form was chosen on 0")
     args = parser.parse_args()
     shapes = list(workloads(args.shapes, args.seed))
     try:

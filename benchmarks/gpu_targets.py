@@ -22,6 +22,8 @@ from epsim.runner.stand_in import stand_in
 TOKENS = {"normal": 4096, "low_latency": 128}
 SHARE_OF_COPY = {"normal": 0.75, "low_latency": 0.60}
 SPEEDUP = 2.0
+# Two chunks a ring keep the slots in the L2 cache. DeepEP's default of 6 and 256 is sized for NVLink's latency.
+OPTIONS = {"normal": {"num_max_nvl_chunked_send_tokens": 12, "num_max_nvl_chunked_recv_tokens": 24}, "low_latency": {}}
 FORMULA = """\
 bytes = tokens x token + 3 x messages x message. A token is read (or its sum written) once, and each message is
 written to its slot, read from it, and written to (or read from) the output. There is a message for each
@@ -86,7 +88,8 @@ def torch_us(trial):
 def trials_for(ep, machine):
     for mode, dtype in itertools.product(TOKENS, ("fp8", "bf16")):
         workload = {"model": "deepseek-v3", "mode": mode, "ep": ep, "tokens": TOKENS[mode], "dispatch_dtype": dtype}
-        trial = staging.trial_of(stand_in(Scenario.parse({"workload": workload}), machine), machine)
+        scenario = Scenario.parse({"workload": workload, "stack": {"options": OPTIONS[mode]}})
+        trial = staging.trial_of(stand_in(scenario, machine), machine)
         yield trial.model_copy(update={"qp_check": None})
 
 

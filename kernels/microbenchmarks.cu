@@ -10,12 +10,10 @@ struct BenchArgs {
     Stamps* stamps;
     const Vec* src;
     Vec* dst;
-    Signal* words;  // [block][rank], in the symmetric buffer.
+    Signal* words;  // [rank], in the symmetric buffer.
     Signal first_turn;
     int num_vecs;
-    int count;  // The terms of a sum, the rounds of a step, or the turns of signals.
-
-    __device__ Signal* word(int rank) const { return words + blockIdx.x * world.num_ranks + rank; }
+    int count;  // The terms of a sum, or the turns of signals.
 
     // Calls `visit(begin, end)` with this warp's share of the vectors.
     template <typename Visit>
@@ -24,16 +22,14 @@ struct BenchArgs {
              begin += world.num_grid_warps() * kPieceVecs)
             visit(begin, min(begin + kPieceVecs, num_vecs));
     }
-
-    __device__ void copy_piece(int begin, int end) const {
-        warp_copy(src, begin, end, [&](int i, Vec value) { dst[i] = value; });
-    }
 };
 
 namespace bench {
 
 __device__ void copy(const BenchArgs& args) {
-    args.for_each_piece([&](int begin, int end) { args.copy_piece(begin, end); });
+    args.for_each_piece([&](int begin, int end) {
+        warp_copy(args.src, begin, end, [&](int i, Vec value) { args.dst[i] = value; });
+    });
 }
 
 __device__ void read(const BenchArgs& args) {
@@ -61,32 +57,14 @@ __device__ void sum(const BenchArgs& args) {
     }
 }
 
-// A copy that stops after every `count` pieces a warp, to fence, signal every rank and read their words.
-__device__ void stepped_copy(const BenchArgs& args) {
-    const World& world = args.world;
-    const int round_vecs = world.num_grid_warps() * kPieceVecs;
-    for (int first = 0; first < args.num_vecs; first += args.count * round_vecs) {
-        if (!__syncthreads_and(threadIdx.x >= world.num_ranks || load_acquire(args.word(threadIdx.x)) >= 0)) return;
-        for (int round = 0; round < args.count; ++round) {
-            const int begin = first + round * round_vecs + world.grid_warp_idx() * kPieceVecs;
-            args.copy_piece(begin, min(begin + kPieceVecs, args.num_vecs));
-        }
-        __syncthreads();
-        if (const int peer = kNumThreads - 1 - threadIdx.x; peer < world.num_ranks) {
-            fence_system();
-            world.signal<false>(args.word(world.rank), 0, peer);
-        }
-    }
-}
-
 // In each turn, neighbouring ranks fence, signal each other and wait.
 __device__ void ping_pong(const BenchArgs& args) {
     const World& world = args.world;
     const int peer = min(world.rank ^ 1, world.num_ranks - 1);
     for (Signal turn = args.first_turn; threadIdx.x == 0 && turn < args.first_turn + args.count; ++turn) {
         fence_system();
-        world.signal<false>(args.word(world.rank), turn, peer);
-        if (!world.watchdog.wait_for_count(args.word(peer), turn, {Phase::kBarrier, -1, peer})) return;
+        world.signal<false>(args.words + world.rank, turn, peer);
+        if (!world.watchdog.wait_for_count(args.words + peer, turn, {Phase::kBarrier, -1, peer})) return;
     }
 }
 
@@ -123,7 +101,6 @@ EPSIM_BENCH(copy)
 EPSIM_BENCH(read)
 EPSIM_BENCH(write)
 EPSIM_BENCH(sum)
-EPSIM_BENCH(stepped_copy)
 EPSIM_BENCH(ping_pong)
 EPSIM_BENCH(rendezvous)
 

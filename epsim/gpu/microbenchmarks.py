@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -17,10 +17,24 @@ from epsim.schema import Count, Format, Positive, Table, blamed_on
 
 Stream = Literal["copy", "read", "write"]
 
-_NUM_RANKS = 8
+SUM_BYTES = 2**26
+"""What the terms of a timed sum hold together."""
+_RANKS = (2, 4, 8)
 _SIZES_BYTES = sorted([*(2**power for power in range(16, 31)), *(3 * 2**power for power in range(21, 26))])
 """Of all ranks together, and closest around the size of an L2 cache."""
+_TERMS = (1, 2, 4, 8)
 _NUM_TURNS = 100
+
+
+class Sharing(Table):
+    """Costs that grow with the number of ranks on the GPU. MPS starts their kernels one after another."""
+
+    launch_us: Positive
+    """From the ranks' common start to the end of a kernel that does nothing."""
+    rendezvous_us: Positive
+    """The same for a kernel in which every block hears from every rank."""
+    signal_us: Positive
+    """A fence, a store to a peer, and the peer's seeing it."""
 
 
 class GpuCalibration(Table):
@@ -28,14 +42,14 @@ class GpuCalibration(Table):
 
     format: Format = 1
     machine: dict[str, Any]
-    launch_us: dict[Count, Positive]
-    """By the number of ranks: from their common start to the end of a kernel that does nothing."""
-    signal_us: Positive
-    """A fence, a store to a peer, and the peer's seeing it."""
+    sharing: dict[Count, Sharing]
+    """By the number of ranks."""
     sizes_bytes: tuple[Count, ...]
     num_sms: tuple[Count, ...]
     stream_us: dict[Stream, tuple[tuple[Positive, ...], ...]]
     """[SMs][size]: from a kernel's start to its end, over the same bytes time after time."""
+    sum_us: dict[Count, Positive]
+    """By the number of terms: adding `SUM_BYTES` of BF16 on the fewest SMs."""
 
     def gbytes_s(self, kind: Stream) -> dict[int, float]:
         """By SMs, for the largest size. A copy's bytes count twice."""
@@ -46,36 +60,54 @@ class GpuCalibration(Table):
 def calibrate(machine: Machine) -> GpuCalibration:
     """Of the first GPU. Raises `UnavailableError` if the micro-benchmarks cannot run."""
     machine = machine.first_gpu()
-    [result] = backend.measure([survey(machine)], machine)
-    if result.outcome != "ok":
-        raise UnavailableError(f"The micro-benchmarks did not finish. {result.findings[0].message}")
-    return tabulate(machine, result.phases)
+    results = backend.measure(surveys(machine), machine)
+    for result in results:
+        if result.outcome != "ok":
+            raise UnavailableError(f"The micro-benchmarks did not finish. {result.findings[0].message}")
+    return tabulate(machine, [result.phases for result in results])
 
 
-def survey(machine: Machine) -> Survey:
-    points = {"signal": Point(kind="ping_pong", count=_NUM_TURNS)}
-    for num_ranks in _doubling(_NUM_RANKS):
-        points[f"launch {num_ranks}"] = Point(kind="read", num_sms=machine.num_sms // _NUM_RANKS)
+def surveys(machine: Machine) -> list[Survey]:
+    """One for each number of ranks. The streams run with the most."""
+    points = {
+        ep: {
+            "launch": Point(kind="read", num_sms=machine.sms_per_rank(ep)),
+            "rendezvous": Point(kind="rendezvous", num_sms=machine.sms_per_rank(ep)),
+            "signal": Point(kind="ping_pong", count=_NUM_TURNS),
+        }
+        for ep in _RANKS
+    }
+    ep = _RANKS[-1]
     for kind, num_sms, size_bytes in itertools.product(get_args(Stream), _sm_counts(machine), _SIZES_BYTES):
-        points[f"{kind} {num_sms} {size_bytes}"] = Point(
-            kind=kind, num_sms=num_sms // _NUM_RANKS, size_bytes=size_bytes // _NUM_RANKS
+        points[ep][f"{kind} {num_sms} {size_bytes}"] = Point(
+            kind=kind, num_sms=num_sms // ep, size_bytes=size_bytes // ep
         )
-    return Survey(ep=_NUM_RANKS, points=points)
+    points[ep] |= {f"sum {terms}": Point(kind="sum", size_bytes=SUM_BYTES // ep, count=terms) for terms in _TERMS}
+    return [Survey(ep=ep, points=points[ep]) for ep in _RANKS]
 
 
-def tabulate(machine: Machine, phases: Mapping[str, Phase]) -> GpuCalibration:
-    sm_counts = _sm_counts(machine)
+def tabulate(machine: Machine, timed: Sequence[Mapping[str, Phase]]) -> GpuCalibration:
+    """`timed` holds each survey's points."""
+    sm_counts, streams = _sm_counts(machine), timed[-1]
+    sharing = {
+        ep: {
+            "launch_us": points["launch"].time_us,
+            "rendezvous_us": points["rendezvous"].time_us,
+            "signal_us": (points["signal"].kernel_us or 0) / _NUM_TURNS,
+        }
+        for ep, points in zip(_RANKS, timed, strict=True)
+    }
     return GpuCalibration.parse(
         {
             "machine": machine.description(),
-            "launch_us": {num_ranks: phases[f"launch {num_ranks}"].time_us for num_ranks in _doubling(_NUM_RANKS)},
-            "signal_us": (phases["signal"].kernel_us or 0) / _NUM_TURNS,
+            "sharing": sharing,
             "sizes_bytes": _SIZES_BYTES,
             "num_sms": sm_counts,
             "stream_us": {
-                kind: [[phases[f"{kind} {sms} {size}"].kernel_us for size in _SIZES_BYTES] for sms in sm_counts]
+                kind: [[streams[f"{kind} {sms} {size}"].kernel_us for size in _SIZES_BYTES] for sms in sm_counts]
                 for kind in get_args(Stream)
             },
+            "sum_us": {terms: streams[f"sum {terms}"].kernel_us for terms in _TERMS},
         }
     )
 
@@ -106,8 +138,7 @@ def load(machine: Machine) -> GpuCalibration | None:
 
 
 def _sm_counts(machine: Machine) -> list[int]:
-    return [_NUM_RANKS * share for share in _doubling(machine.num_sms // _NUM_RANKS)]
-
-
-def _doubling(most: int) -> list[int]:
-    return sorted({*(2**power for power in range(most.bit_length())), most})
+    """Doubling from one for each rank, up to all that they can share."""
+    ep = _RANKS[-1]
+    most = machine.sms_per_rank(ep)
+    return [ep * share for share in sorted({*(2**power for power in range(most.bit_length())), most})]

@@ -1,20 +1,33 @@
 """Predicts the times of epsim's own kernels on one GPU, from that GPU's micro-benchmarks and nothing else.
 
-The libraries' programs describe other kernels, on links. Here every byte goes through one GPU's memory, so a
-call is a few stages, each priced as plain streams of as many bytes on as many SMs, plus the waits between them.
+The libraries' programs describe other kernels, on links. Here every byte goes through one GPU's memory, so a call is
+its launch, the accesses that wait on each other, and stages priced as plain streams of as many bytes on as many SMs.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from epsim.arrays import Floats, Ints
+from epsim.arrays import Ints
+from epsim.gpu.costs import Costs
 from epsim.gpu.machine import Machine
-from epsim.gpu.microbenchmarks import GpuCalibration, Stream
+from epsim.gpu.microbenchmarks import GpuCalibration
 from epsim.gpu.shape import NormalShape
+from epsim.gpu.staging import THREADS_PER_SM
 from epsim.gpu.trial import Trial
+from epsim.libraries.sizes import round_up
 from epsim.result import Phase
 from epsim.workload.copies import copies_of, firsts
+
+_PIECE_BYTES = 2048  # What a warp loads before it stores.
+_KNEE = 2.5  # How sharply a stream goes from its SMs' rate to the memory's.
+
+# Accesses to memory that a block makes one after another, whatever the size.
+_DISPATCH_ACCESSES = 7  # The stall word, route, slot and token; then the counts, their prefix sum and the message.
+_COMBINE_ACCESSES = 6  # The offsets, stall word, source index and result; then the route and the terms.
+_LAYOUT_ACCESSES = 3  # The stall word; then the counts, twice.
+_STEP_ACCESSES = 2  # The chunk's offsets, and the first piece.
 
 
 def covers(trial: Trial, machine: Machine) -> bool:
@@ -53,60 +66,65 @@ class Traffic:
         }
 
 
-class Memory:
-    """Rates for a working set of one size, which decides how much of it the L2 cache serves."""
-
-    def __init__(self, calibration: GpuCalibration, working_set_bytes: float) -> None:
-        self._log_sms = np.log(calibration.num_sms)
-        self._log_us_per_byte: dict[Stream, Floats] = {}
-        sizes = np.array(calibration.sizes_bytes, float)
-        for kind, table in calibration.stream_us.items():
-            times_us = np.array(table)
-            size = np.clip(working_set_bytes / (2 if kind == "copy" else 1), sizes[6], sizes[-1])
-            at_size = np.array([np.interp(size, sizes, row) for row in times_us])
-            self._log_us_per_byte[kind] = np.log((at_size - times_us[-1, 0]) / size)
-        self.latency_us = calibration.stream_us["copy"][-1][0]
-
-    def time_us(self, read_bytes: float, written_bytes: float, num_sms: float) -> float:
-        copied = min(read_bytes, written_bytes)
-        sizes: dict[Stream, float] = {"copy": copied, "read": read_bytes - copied, "write": written_bytes - copied}
-        return sum(size * self._us_per_byte(kind, num_sms) for kind, size in sizes.items())
-
-    def shared_us(self, read_bytes: Floats, written_bytes: Floats, sms_per_rank: int) -> float:
-        """Ranks start together, and those with more to do speed up as the others finish."""
-        order = np.argsort(read_bytes + written_bytes)
-        reads, writes = (np.diff(sizes[order], prepend=0).clip(0) for sizes in (read_bytes, written_bytes))
-        busy = range(len(order), 0, -1)
-        return sum(self.time_us(n * r, n * w, n * sms_per_rank) for n, r, w in zip(busy, reads, writes, strict=True))
-
-    def _us_per_byte(self, kind: Stream, num_sms: float) -> float:
-        fewest = np.exp(self._log_sms[0])
-        per_byte = np.exp(np.interp(np.log(num_sms), self._log_sms, self._log_us_per_byte[kind]))
-        return float(per_byte * max(fewest / num_sms, 1))
-
-
 def predict(trial: Trial, machine: Machine, calibration: GpuCalibration) -> dict[str, Phase]:
     traffic, shape = Traffic.of(trial), trial.shape
-    memory = Memory(calibration, sum(traffic.moved_bytes.values()) * 2 / 3)
-    widths = sorted(calibration.launch_us)
-    launch_us = float(np.interp(shape.ep, widths, [calibration.launch_us[width] for width in widths]))
-    num_sms = 2 * shape.num_channels if isinstance(shape, NormalShape) else machine.sms_per_rank(shape.ep)
-    own = np.full(shape.ep, float(traffic.num_tokens))
-    stages = {
-        "dispatch": [
-            (own * traffic.input_bytes, traffic.sent * float(traffic.message_bytes)),
-            (traffic.received * float(traffic.message_bytes),) * 2,
-        ],
-        "combine": [
-            (traffic.received * float(traffic.result_bytes),) * 2,
-            (traffic.sent * float(traffic.result_bytes), own * traffic.result_bytes),
-        ],
-    }
-    return {
-        name: Phase(
-            time_us=launch_us
-            + calibration.signal_us
-            + sum(memory.latency_us + memory.shared_us(r, w, num_sms) for r, w in both)
-        )
-        for name, both in stages.items()
-    }
+    # Of a message's three passes through memory, two are over its slot.
+    costs = Costs(calibration, num_ranks=shape.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
+    if isinstance(shape, NormalShape):
+        dispatch_us, combine_us = _normal_us(shape, traffic, costs)
+    else:
+        dispatch_us, combine_us = _low_latency_us(shape.topk, machine.sms_per_rank(shape.ep), traffic, costs)
+    return {"dispatch": Phase(time_us=dispatch_us), "combine": Phase(time_us=combine_us)}
+
+
+def _low_latency_us(topk: int, num_sms: int, traffic: Traffic, costs: Costs) -> tuple[float, float]:
+    """All ranks send, meet, and receive."""
+    tokens, ep = traffic.num_tokens, len(traffic.sent)
+    messages, sent, received = int(traffic.sent.sum()), int(traffic.sent.max()), int(traffic.received.max())
+    message, result = traffic.message_bytes, traffic.result_bytes
+
+    def forwarding_us(size_bytes: int) -> float:
+        """A warp takes as long over a message's last few bytes as over a whole piece."""
+        in_pieces = received * round_up(size_bytes, _PIECE_BYTES) / num_sms
+        return _joint_us(costs.sm_us(in_pieces, in_pieces), costs.memory_us(*2 * [messages * size_bytes]))
+
+    token_share = math.ceil(tokens / num_sms) / max(tokens, 1)  # A block takes whole tokens.
+    casting_us = _joint_us(
+        costs.sm_us(tokens * traffic.input_bytes * token_share, sent * message * token_share),
+        costs.memory_us(ep * tokens * traffic.input_bytes, messages * message),
+    )
+    summing_us = _joint_us(
+        costs.sum_us(tokens * result / num_sms, topk), costs.memory_us(messages * result, ep * tokens * result)
+    )
+    return (
+        costs.rendezvous_us + _DISPATCH_ACCESSES * costs.latency_us + casting_us + forwarding_us(message),
+        costs.rendezvous_us + _COMBINE_ACCESSES * costs.latency_us + forwarding_us(result) + summing_us,
+    )
+
+
+def _normal_us(shape: NormalShape, traffic: Traffic, costs: Costs) -> tuple[float, float]:
+    """A channel's sender and receiver work at once, a step apart. The first channel has the most to do."""
+    steps, message, result = shape.num_steps, traffic.message_bytes, traffic.result_bytes
+    rounds, rest = divmod(traffic.num_tokens, shape.num_channels * shape.chunk_tokens)
+    tokens = rounds * shape.chunk_tokens + min(rest, shape.chunk_tokens)
+    sent, received = (
+        tokens * int(counts.max()) / max(traffic.num_tokens, 1) for counts in (traffic.sent, traffic.received)
+    )
+
+    def call_us(name: str, sender_us: float, receiver_us: float) -> float:
+        step_us = costs.signal_us + _STEP_ACCESSES * costs.latency_us
+        channel_us = max(sender_us, receiver_us) + min(sender_us, receiver_us) / steps + (steps + 1) * step_us
+        return costs.launch_us + _joint_us(channel_us, costs.memory_us(*2 * [traffic.moved_bytes[name] / 2]))
+
+    accesses = _LAYOUT_ACCESSES + math.ceil(traffic.num_tokens / THREADS_PER_SM)
+    layout_us = costs.rendezvous_us + accesses * costs.latency_us
+    scatter_us, gather_us = costs.sm_us(tokens * message, sent * message), costs.sm_us(*2 * [received * message])
+    return (
+        layout_us + call_us("dispatch", scatter_us, gather_us),
+        call_us("combine", costs.sm_us(*2 * [received * result]), costs.sum_us(tokens * result, shape.ep)),
+    )
+
+
+def _joint_us(sm_us: float, memory_us: float) -> float:
+    """Each access queues for longer as the memory fills up, so the two limits meet in a curve, not a corner."""
+    return (sm_us**_KNEE + memory_us**_KNEE) ** (1 / _KNEE)

@@ -86,11 +86,11 @@ class Trial(Record):
 class Point(Record):
     """One micro-benchmark. The SMs and bytes are those of each rank."""
 
-    kind: Literal["copy", "read", "write", "sum", "stepped_copy", "ping_pong", "rendezvous"]
+    kind: Literal["copy", "read", "write", "sum", "ping_pong", "rendezvous"]
     num_sms: int = 1
     size_bytes: int = 0
     count: int = 1
-    """The terms of a sum, the rounds of a step, or the turns of signals."""
+    """The terms of a sum, or the turns of signals."""
 
 
 class Survey(Record):
@@ -101,7 +101,7 @@ class Survey(Record):
     num_warmups: int = 3
     num_repeats: int = 9
     deadline_s: float = 10.0
-    buffer_bytes: int = 2**16
+    buffer_bytes: int = 4096
 
 
 class Startup(Record):

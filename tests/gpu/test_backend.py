@@ -235,7 +235,7 @@ def test_withheld_variables_are_named(rank, h100, monkeypatch):
         ({"mode": "normal", "options": {"num_sms": 1}}, "at least 2 SMs"),
         ({"mode": "normal", "options": {"num_max_nvl_chunked_recv_tokens": 3}}, "a ring that holds a chunk"),
         ({"dispatch_dtype": "nvfp4"}, "not 'nvfp4'"),
-        ({"hidden": 2880}, "multiple of 128 for FP8"),
+        ({"hidden": 2880, "dispatch_dtype": "fp8"}, "multiple of 128 for FP8"),
         ({"hidden": 2884, "dispatch_dtype": "bf16"}, "multiple of 8 for BF16"),
         ({"ep": 3, "tokens": 3}, "to divide experts"),
         ({"tokens": 2, "max_tokens": 1}, "at most max_tokens"),

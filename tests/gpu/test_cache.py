@@ -141,7 +141,7 @@ def test_the_compiler_must_match_the_wheel(host):
 
 def test_nvcc_is_found_in_its_wheel(host, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(UnavailableError, match="pip install .cuda-toolkit"):
+    with pytest.raises(UnavailableError, match="pip install 'cuda-toolkit"):
         build("sm_90")
     host.install_wheel("nvidia-cuda-nvcc", "13.0.1", files="bin/nvcc,,\n")
     assert build("sm_90").exists()
