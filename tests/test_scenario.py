@@ -161,6 +161,10 @@ def test_what_is_left_out_is_what_the_library_takes(keys, chosen):
     assert {key: result.filled_in[f"workload.{key}"] for key in chosen} == chosen
 
 
+def test_ranks_that_share_a_gpu_ask_only_for_their_share():
+    assert run(mode="normal", ep=8, tokens=4, ranks_per_gpu=8).filled_in["stack.options.num_sms"] == 16  # of 132
+
+
 def test_a_default_that_was_avoided_is_explained():
     (finding,) = job(nodes=32, mode="normal").warnings
     assert "normal mode at EP128, since deepep-v1 refuses normal mode at EP256" in finding.message

@@ -84,7 +84,7 @@ def calibrate(
     check_outputs(output, beside=table)
     start = choose_calibration(calibration) if table or calibration else Calibration(constants={})
     table = table or shipped.MEASUREMENTS
-    stated = stated_scenario(None, (topology, *[None] * 6), assignments)
+    stated = stated_scenario(None, assignments, topology=topology)
     fit = fitting.calibrate(measurements(table, stated), start, table.name)
     fit.calibration.save(output)
     if as_json:

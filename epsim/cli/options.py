@@ -12,15 +12,15 @@ from epsim.errors import InputError
 if TYPE_CHECKING:
     from epsim.scenario import Scenario
 
-_FLAGS = (
-    "cluster.topology",
-    "stack.library",
-    "workload.model",
-    "workload.mode",
-    "workload.ep",
-    "workload.tokens",
-    "calibration",
-)
+_KEY_OF_FLAG = {
+    "topology": "cluster.topology",
+    "library": "stack.library",
+    "model": "workload.model",
+    "mode": "workload.mode",
+    "ep": "workload.ep",
+    "tokens": "workload.tokens",
+    "calibration": "calibration",
+}
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Assignments = Annotated[
@@ -53,12 +53,12 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
     return settings
 
 
-def stated_scenario(name: str | None, flags: tuple[object, ...], assignments: list[str] | None) -> "Scenario":
-    """The named scenario, or an empty one, under the command line's settings. `flags` go as in `_FLAGS`."""
+def stated_scenario(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
+    """The named scenario, or an empty one, under the command line's settings."""
     from epsim.scenario import Scenario, find_scenario, load
     from epsim.schema import blamed_on
 
-    settings = {key: value for key, value in zip(_FLAGS, flags, strict=True) if value is not None}
+    settings = {_KEY_OF_FLAG[flag]: value for flag, value in flags.items() if value is not None}
     settings |= parse_settings(assignments or [])
     stated = Scenario() if name is None else load(find_scenario(name))
     with blamed_on(name):

@@ -52,7 +52,9 @@ def diagnose(
 
     if not scenario and len(logs) > 1 and logs[-1].suffix == ".toml":
         scenario = str(logs.pop())
-    stated = stated_scenario(scenario, (topology, None, model, None, ep, tokens, calibration), assignments)
+    stated = stated_scenario(
+        scenario, assignments, topology=topology, model=model, ep=ep, tokens=tokens, calibration=calibration
+    )
     if case is not None and case not in (cases := stated.cases()):
         raise InputError(f"--case {case!r}: the scenario has no such case. {suggestion(case, cases)}")
     diagnosis = diagnosing.diagnose(logs, stated.cases()[case] if case else stated)

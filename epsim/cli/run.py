@@ -35,7 +35,8 @@ def run(
     from epsim.runner.suite import Suite
     from epsim.schema import blamed_on
 
-    stated = stated_scenario(scenario, (topology, library, model, mode, ep, tokens, calibration), assignments)
+    flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
+    stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
     files = RunFiles(report, csv, trace, matrix, matrix_of)
     with blamed_on(scenario):
         suite = Suite(stated, backend, only=case)

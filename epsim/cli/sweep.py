@@ -52,7 +52,8 @@ def sweep(
 
     check_outputs(report, csv, beside=scenario)
     grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
-    stated = stated_scenario(scenario, (topology, library, model, mode, ep, tokens, calibration), assignments)
+    flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
+    stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
     spare_inputs((report, csv), stated.model_dump(), grid.vary, grid.by, grid.over)
     with simulating(scheduler) as simulator:
         with blamed_on(scenario):

@@ -23,6 +23,8 @@ def complete(job: V1Job) -> V1Job:
     has_fp8 = job.features.built_with_sm90 and shape.hidden % (512 if low_latency else 128) == 0
     job = job.fill_dtype("fp8" if has_fp8 else "bf16")
     job = job.fill_options(allow_mnnvl=topology.nvlink_spans_nodes)
+    if not low_latency and topology.num_sms < job.options.num_sms:
+        job = job.fill_options(num_sms=max(topology.num_sms // 2 * 2, 2))
     nvl_bytes, rdma_bytes = hinted_sizes(job)
     return job.fill_options(
         low_latency_mode=low_latency,

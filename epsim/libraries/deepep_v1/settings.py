@@ -23,7 +23,7 @@ class Options(ChunkOptions):
     combine: ChunkOptions = Field(default_factory=ChunkOptions)
     """Chunk options for combine alone."""
     num_sms: Count = 20
-    """SMs for the normal kernels, two to a channel."""
+    """SMs for the normal kernels, two to a channel. Default: 20, or what a rank has."""
     num_worst_tokens: Natural = 0
     """Above 0, intranode dispatch allocates this many rows and skips the CPU wait."""
     allow_nvlink_for_normal_mode: bool = True

@@ -15,7 +15,12 @@ LIBRARY = Library(
     features=Features,
     complete=complete,
     rules=RULES,
-    limits_ep=("unequal-domains", "domain-too-large", "domain-experts-not-multiple-of-4"),
+    limits_ep=(
+        "unequal-domains",
+        "domain-too-large",
+        "domain-experts-not-multiple-of-4",
+        "too-many-tokens-across-domains",
+    ),
     variables=(
         "HYBRID_EP_MULTINODE",
         "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
