@@ -65,7 +65,7 @@ def test_the_prediction_is_of_the_real_machine_with_the_same_routes(measuring, t
         ({"gpu": "b200"}, "NVIDIA B200"),
         ({"topology": "nvl72", "ep": 8}, "it has an IMEX channel"),
         ({"library": "nccl", "mode": "normal"}, "not for nccl"),
-        ({"hidden": 1024}, "unsupported-hidden"),
+        ({"hidden": 1024, "mode": "low_latency"}, "unsupported-hidden"),
         ({"fault": [{"kind": "take_sms", "rank": 0, "num_sms": 1}]}, "only the simulator acts on take_sms"),
         ({"fault": [{"kind": "kill_rank", "rank": 0, "step": "wait"}]}, "at the step 'wait'"),
         ({"fault": [{"kind": "skip_call", "rank": 0}]}, "no handle for combine"),
