@@ -104,7 +104,7 @@ def _dask(scheduler: str) -> Iterator[Executor]:
         from distributed import Client
         from distributed.comm import get_address_host
     except ImportError:
-        raise UnavailableError("--scheduler needs dask. In epsim's folder, run: pip install '.[dask]'") from None
+        raise UnavailableError("--scheduler needs dask. In epsim's checkout, run `pip install '.[dask]'`.") from None
     try:
         # A client that is given a malformed address cannot even close.
         get_address_host(scheduler)

@@ -108,7 +108,7 @@ def test_only_candidates_whose_ranges_overlap_cannot_be_told_apart(paper):
 
 def test_a_tie_with_a_library_that_the_table_hides_is_told(epsim):
     out = words(epsim(*V3, "--topology", "h100-ib", "--ep", 16, "--library", "deepep-v2,nccl", "--tokens", 16))
-    assert "There, deepep-v2 cannot be told apart from nccl." in out
+    assert "On the same GPUs, deepep-v2 cannot be told apart from nccl." in out
 
 
 @pytest.mark.parametrize(("target_ms", "verdict"), [(45, "misses"), (55, "may meet"), (70, "may miss"), (90, "meets")])

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 
 from epsim import shipped
+from epsim.calibrate.validation import predict_rows
+from epsim.calibration import shipped_calibration
 from epsim.engine.simulation import Verdict
 from epsim.engine.world import Span
+from epsim.readers.measurements import read_measurements
 from epsim.report.exports import write_trace
+from epsim.report.pages import write_validation_page
 
 RUN = ["run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", "16", "--tokens", "16"]
 MARKUP = "=1+<img src=x onerror=alert(1)>$x^$ {{7*7}}"
@@ -102,6 +106,11 @@ def test_a_hangs_page_has_the_wait_chain(epsim, tmp_path):
     assert "waits forever" in texts
 
 
+def test_a_page_of_cases_leads_with_the_cause(epsim, tmp_path):
+    epsim("run", "demo/doorbell_hang", "--report", tmp_path / "run.html")
+    assert "1 of 2 cases run. Failing: as_released (hang: doorbell-not-rung)." in Page(tmp_path / "run.html").texts
+
+
 def test_a_run_that_breaks_a_rule_has_a_page_and_no_trace(epsim, tmp_path):
     files = "--report", tmp_path / "run.html", "--trace", tmp_path / "run.json"
     status, _, err = epsim(*RUN, "--library", "trtllm", *files)
@@ -122,6 +131,14 @@ def test_validation_has_a_page_and_a_table(epsim, tmp_path):
     assert any(f"rows come within {error:.1%}" in text for text in Page(tmp_path / "page.html").texts)
     assert "\n1,'@a," in (tmp_path / "out.csv").read_text()
     assert "this is the input" in epsim("validate", table, "--csv", table)[2]
+
+
+def test_a_page_of_fitted_rows_leads_with_the_held_out_errors(tmp_path):
+    calibration = shipped_calibration()
+    predictions = predict_rows(read_measurements(shipped.MEASUREMENTS)[:1], calibration)
+    write_validation_page(tmp_path / "page.html", predictions, calibration, is_published=True)
+    answer = next(text for text in Page(tmp_path / "page.html").texts if "rows come within" in text)
+    assert f"{calibration.series_left_out['all'].median:.1%}" in answer
 
 
 def test_a_trace_has_every_ranks_kernels(epsim, tmp_path):

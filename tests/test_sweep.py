@@ -189,6 +189,7 @@ def test_a_scheduler_without_the_extra_exits_3(epsim, monkeypatch):
         ("", "nothing to sweep"),
         ("--vary cluster.nic_gbit", "expected KEY=A,B"),
         ("--vary cluster.nic_gbps=400,200", "Did you mean 'nic_gbit'"),
+        ("--vary nic_gbit=400,200", "Did you mean 'cluster.nic_gbit'"),
         ("--vary cluster.nic_gbit=400,-1", "cluster.nic_gbit=-1"),
         ("--vary workload.seed=9..1", "goes upwards"),
         ("--vary workload.seed=1,2 --over workload.seed=3,4", "swept twice"),

@@ -60,14 +60,14 @@ def axes(flag: str, given: list[str] | None) -> dict[str, list[object]]:
 
 def spare_inputs(outputs: Iterable[Path | None], *stated: object) -> None:
     """Refuses an output that is a file named anywhere in `stated`: a model, a topology, a recorded load."""
-    from epsim.files import exists
+    from epsim.files import exists, expanded
 
     existing = [path for path in outputs if path and exists(path)]
     for value in stated if existing else ():
         if isinstance(value, Mapping | list | tuple):
             spare_inputs(existing, *(value.values() if isinstance(value, Mapping) else value))
         elif isinstance(value, str | Path) and exists(Path(value)):
-            check_outputs(*existing, beside=Path(value).expanduser())
+            check_outputs(*existing, beside=expanded(Path(value)))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from epsim.errors import InputError
-from epsim.files import read_pasted
+from epsim.files import expanded, read_pasted
 from epsim.readers.embedded_json import json_values
 from epsim.scenario import MAX_EXPERTS
 from epsim.schema import blamed_on
@@ -36,7 +36,7 @@ def read_model_config(path: Path) -> Model:
 
 def read_config(path: Path) -> ModelConfig:
     """Reads the file, or the `config.json` in a model's folder. Raises `InputError`, also for a dense model."""
-    path = path / "config.json" if path.is_dir() else path
+    path = path / "config.json" if expanded(path).is_dir() else path
     text = read_pasted(path)
     with blamed_on(path):
         _, config = next(json_values(text))

@@ -129,7 +129,9 @@ def _timeline(topology: Topology, verdict: Verdict) -> Chart:
         if any(label for _, label in bars):
             canvas.legend(loc="outside upper center", ncols=min(len(bars), 6))
         some = f" {len(ranks)} of the {num_ranks} ranks are drawn; --trace has them all." * (len(ranks) < num_ranks)
-        return Chart.of(canvas, f"Kernels, pale where they wait for data or for a peer.{some}")
+        stuck = " A red bar never ends." * any(span.end_us is None for span in verdict.timeline)
+        caption = "Kernels, pale where they wait for data or for a peer. Gaps are time on the host, such as launches."
+        return Chart.of(canvas, f"{caption}{stuck}{some}")
 
 
 def _rings(verdict: Verdict) -> list[tuple[list[int], str]]:

@@ -36,7 +36,8 @@ def latency_chart(plan: Plan, batch_curves: Sequence[Sequence[Candidate]]) -> Ch
         for axes in (by_batch, by_width) if question.target_ms else ():
             axes.axhline(question.target_ms, color=INK, linestyle="--", linewidth=1, label="target")
         figure.legend(*by_batch.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-        return Chart.of(figure, "A band is the likely range. Where two bands overlap, the two cannot be told apart.")
+        caption = "A colour is a topology, and a band its likely range. Where bands overlap, they cannot be told apart."
+        return Chart.of(figure, caption)
 
 
 def _band(axes: Axes, times: Mapping[int, Estimate], colour: str, label: str | None) -> None:

@@ -61,7 +61,7 @@ def write_run_page(path: Path, suite: Suite) -> None:
         blocks += details(result, verbose=True)
         blocks += [f"FAILED: {printable(miss)}" for miss in suite.unmet(case) if suite.cases[case].expect]
         blocks += [] if result.predicted else _anatomy(resolve(suite.cases[case]))
-    failing = [printable(case) for case, result in results.items() if result.outcome != "ok"]
+    failing = [f"{printable(case)} ({_failure(result)})" for case, result in results.items() if result.outcome != "ok"]
     answer = f"{len(results) - len(failing)} of {len(results)} cases run"
     answer += f". Failing: {', '.join(failing)}." if failing else "."
     first = suite.chosen[0]
@@ -78,7 +78,10 @@ def write_validation_page(
     blocks: list[Block | Chart] = []
     if errors:
         answer = f"Half of {errors.rows} rows come within {errors.median:.1%}, and 9 in 10 within {errors.p90:.1%}."
-        answer += " These rows were fitted, so quote the held-out errors below." * is_published
+        if is_published and (unseen := calibration.series_left_out.get("all")):
+            blocks.append(f"The chart and the first two tables are of the fit to all rows, and flatter it. {answer}")
+            answer = f"Left out of the fit, half of {unseen.rows} rows come within {unseen.median:.1%}"
+            answer += f", and 9 in 10 within {unseen.p90:.1%}."
         blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
     held_out = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
     if tables := [error_table(name, epsim=group) for name, group in held_out.items() if group]:
@@ -102,6 +105,10 @@ def _verdict(result: Result) -> str:
         return f"It runs: {times} ({result.evidence})."
     cause = f": {result.findings[0].id}" if result.findings else ""
     return f"{MEANING[result.outcome].capitalize()}{cause}."
+
+
+def _failure(result: Result) -> str:
+    return ": ".join([result.outcome, *(printable(finding.id) for finding in result.findings[:1])])
 
 
 def _anatomy(job: AnyJob) -> list[Block | Chart]:

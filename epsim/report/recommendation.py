@@ -57,7 +57,7 @@ def _doubts(plan: Plan) -> Iterator[str]:
         and alike(each, best)
     ]
     if rivals:
-        yield f"There, {library_of(best)} cannot be told apart from {', '.join(rivals)}."
+        yield f"On the same GPUs, {library_of(best)} cannot be told apart from {', '.join(rivals)}."
 
 
 def _budget(best: Candidate) -> Iterator[str]:

@@ -8,12 +8,15 @@ from epsim.plan.point import Point
 from epsim.plan.sweep import Settings, Sweep, Variant, slowdown
 from epsim.report.console import Block, filled, heading, printable, table
 
-_WIDEST_VALUE = 20
+_WIDEST_VALUE = 30
 
 
 def spelled(value: object) -> str:
     text = str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
-    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
+    if len(text) > _WIDEST_VALUE:
+        text = text.rpartition("/")[2]
+    half = _WIDEST_VALUE // 2
+    return text if len(text) <= _WIDEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
 
 
 def short(key: str) -> str:
@@ -140,7 +143,7 @@ def _rebalancing(group: Sequence[Variant]) -> Iterator[str]:
             yield f"The uneven load ({changes(skewed, group[0])}) adds {cost - 1:.0%}, and {back}."
 
 
-def _findings(group: Sequence[Variant]) -> Iterator[Table]:
+def _findings(group: Sequence[Variant]) -> Iterator[Block]:
     """Each cause of failure and each warning, where it first appears."""
     grid, seen = table(), set()
     for variant in group:
@@ -151,7 +154,7 @@ def _findings(group: Sequence[Variant]) -> Iterator[Table]:
                 where = "warning, first" if finding in warnings else "first"
                 where += f" at {changes(variant, group[0])}"
                 grid.add_row(finding.id, printable(f"{where}: {finding.message}\nfix: {finding.fix}"))
-    yield from [grid] if grid.row_count else ()
+    yield from (heading("Failures and warnings"), grid) if grid.row_count else ()
 
 
 def notes(sweep: Sweep) -> Iterator[Block]:

@@ -16,6 +16,7 @@ from tests.helpers import run, scenario
 from tests.readers.samples import WRAPPINGS
 
 NO_GPUS, DENSE = "aws-p5-no-gpus.xml", "llama-3.1-8b-dense.json"
+LARGE_BYTES = 10_000
 
 
 def labelled(shared, *folders):
@@ -160,9 +161,15 @@ def test_every_file_reads_the_same_when_wrapped(shared, tmp_path):
     for path, _ in labelled(shared, *folders):
         if path.name not in (NO_GPUS, DENSE):
             plain = _without_line_numbers(inspection([path]))
-            for way, wrap in WRAPPINGS.items():
+            for way, wrap in (WRAPPINGS if path.stat().st_size < LARGE_BYTES else {"all": _wrapped_every_way}).items():
                 (copy := tmp_path / path.name).write_bytes(wrap(path.read_text()))
                 assert _without_line_numbers(inspection([copy])) == plain, (path.name, way)
+
+
+def _wrapped_every_way(text):
+    for way in "fence", "prompt", "colour":
+        text = WRAPPINGS[way](text).decode()
+    return WRAPPINGS["utf-16"](text)
 
 
 def _without_line_numbers(facts):
