@@ -69,6 +69,15 @@ def test_a_plans_page_records_what_was_asked(epsim, tmp_path):
     )
 
 
+def test_a_topology_that_misses_the_target_has_its_curve(epsim, tmp_path):
+    question = (
+        "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 2 --library nccl --tokens 64,96,128"
+    )
+    out = epsim(*question.split(), "--max-batch", 128, "--target-ms", 4, "--report", tmp_path / "plan.html")[1]
+    assert "Nothing on l20-pcie meets" in out
+    assert "l20-pcie with nccl at EP2" in Page(tmp_path / "plan.html").texts
+
+
 @pytest.fixture
 def browser():
     api = pytest.importorskip("playwright.sync_api", reason="needs the browser extra")
@@ -96,14 +105,18 @@ def test_a_hangs_page_has_the_wait_chain(epsim, tmp_path):
     (scenario := tmp_path / "hang.toml").write_text(f"title = '{MARKUP}'\n{fault}")
     status, out, _ = epsim(*RUN, scenario, "--report", tmp_path / "hang.html", "--json")
     texts = Page(tmp_path / "hang.html").texts
-    cause = texts.index("the cause")
+    chain = " ".join(filter(None, texts[texts.index(f"the cause: {json.loads(out)['findings'][0]['id']}") + 1 :]))
     assert (status, texts.count(MARKUP)) == (1, 2)
-    assert list(filter(None, texts[cause:]))[1:4] == [
-        json.loads(out)["findings"][0]["id"],
-        "held up by the cause",
-        "15 ranks (0, 1, 2, 4, ...)",
-    ]
+    assert chain.startswith("rank 3 left combine")
+    assert "held up by the cause 15 ranks (0, 1, 2, 4, ...)" in chain
     assert "waits forever" in texts
+
+
+def test_a_timeline_of_some_ranks_has_the_culprit(epsim, monkeypatch, tmp_path):
+    monkeypatch.setattr("epsim.report.anatomy._MOST_RANKS", 2)
+    (scenario := tmp_path / "hang.toml").write_text('[[fault]]\nkind = "kill_rank"\nrank = 13')
+    epsim(*RUN, scenario, "--report", tmp_path / "hang.html")
+    assert ("13" in (texts := Page(tmp_path / "hang.html").texts), "11" in texts) == (True, False)
 
 
 def test_a_page_of_cases_leads_with_the_cause(epsim, tmp_path):

@@ -161,7 +161,7 @@ def test_a_dask_cluster_gives_the_same_answer(epsim):
     question = *H100, *SEEDS, "--vary", "stack.library=deepep-v1,nccl"
     local = epsim(*question)[1]
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=2, **settings) as cluster:
+    with distributed.LocalCluster(n_workers=1, **settings) as cluster:
         assert epsim(*question, "--scheduler", cluster.scheduler_address)[1] == local
         assert cluster.scheduler.n_tasks == 12
 

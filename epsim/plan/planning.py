@@ -76,7 +76,8 @@ def batch_curves(plan: Plan, simulator: Simulator) -> list[list[Candidate]]:
     batches = plan.question.batches
     if len(batches) < 3:
         batches = [*batches, *(max(round(batches[0] * factor), 1) for factor in _CURVE if batches[0] * factor <= 2**14)]
-    leaders = best_of(plan.contenders or plan.candidates, lambda each: each.deployment.topology)
+    # A topology that misses the target is drawn too, to show by how much.
+    leaders = best_of([*plan.contenders, *plan.largest, *plan.candidates], lambda each: each.deployment.topology)
     work = [(each.deployment, tokens) for each in leaders for tokens in sorted(set(batches))]
     return list(grouped(_try(plan.question, work, simulator), lambda each: each.deployment).values())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import fmean
+from textwrap import wrap
 
 import networkx as nx
 import numpy as np
@@ -28,7 +29,7 @@ _TIERS = {
 }
 _HEAT = LinearSegmentedColormap.from_list("heat", ["#dde2e7", "#f0c75e", "#e8833a", "#b3121f"])
 _ALARM = "#b3121f"
-_HOTTEST_LISTED, _MOST_RANKS, _LONGEST_CHAIN = 5, 32, 4
+_HOTTEST_LISTED, _MOST_RANKS, _NOTABLE, _LONGEST_CHAIN = 5, 32, 4, 4
 
 
 def anatomy(topology: Topology, verdict: Verdict) -> Iterator[Block | Chart]:
@@ -110,8 +111,7 @@ def _places(topology: Topology, wires: nx.DiGraph) -> tuple[dict[str, tuple[floa
 
 def _timeline(topology: Topology, verdict: Verdict) -> Chart:
     end_us, num_ranks = end_of(verdict), topology.num_ranks
-    notable = {*list(verdict.stuck_on_cause)[:4], max(verdict.timeline, key=lambda span: span.end_us or end_us).rank}
-    ranks = sorted(notable | set(range(0, num_ranks, -(-num_ranks // _MOST_RANKS))))
+    ranks = sorted({*_notable(verdict, num_ranks), *range(0, num_ranks, -(-num_ranks // _MOST_RANKS))})
     rows = {rank: row for row, rank in enumerate(ranks)}
     bars: dict[tuple[int, str], list[tuple[int, float, float]]] = {}
     for span in verdict.timeline:
@@ -129,9 +129,15 @@ def _timeline(topology: Topology, verdict: Verdict) -> Chart:
         if any(label for _, label in bars):
             canvas.legend(loc="outside upper center", ncols=min(len(bars), 6))
         some = f" {len(ranks)} of the {num_ranks} ranks are drawn; --trace has them all." * (len(ranks) < num_ranks)
-        stuck = " A red bar never ends." * any(span.end_us is None for span in verdict.timeline)
         caption = "Kernels, pale where they wait for data or for a peer. Gaps are time on the host, such as launches."
-        return Chart.of(canvas, f"{caption}{stuck}{some}")
+        return Chart.of(canvas, f"{caption}{some}")
+
+
+def _notable(verdict: Verdict, num_ranks: int) -> list[int]:
+    """The last to finish; or in a hang, some that the cause holds up and some that do not wait, as a culprit."""
+    if stuck := {span.rank for span in verdict.timeline if span.end_us is None}:
+        return [*verdict.stuck_on_cause[:_NOTABLE], *sorted(set(range(num_ranks)) - stuck)[:_NOTABLE]]
+    return [max(verdict.timeline, key=lambda span: span.end_us or 0).rank]
 
 
 def _rings(verdict: Verdict) -> list[tuple[list[int], str]]:
@@ -147,7 +153,9 @@ def _rings(verdict: Verdict) -> list[tuple[list[int], str]]:
 
 
 def _wait_chain(verdict: Verdict) -> Chart:
-    boxes = [f"the cause\n{printable(verdict.findings[0].id)}"]
+    cause = verdict.findings[0]
+    lines = wrap(printable(cause.message.partition("\n")[0]), 26, max_lines=3, placeholder=" ...")
+    boxes = ["\n".join([f"the cause: {printable(cause.id)}", *lines])]
     boxes += [f"{how}\n{name_ranks(ranks)}" for ranks, how in _rings(verdict)]
     with drawing(1.0) as canvas:
         axes = canvas.subplots()

@@ -51,7 +51,7 @@ def _band(axes: Axes, times: Mapping[int, Estimate], colour: str, label: str | N
 def _log_axes(axes: Axes, label: str, ticks: Sequence[int] = ()) -> None:
     axes.set(xscale="log", yscale="log", xlabel=label)
     for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axis.set_minor_formatter(NullFormatter())
     if ticks:

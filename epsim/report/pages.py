@@ -44,6 +44,7 @@ def write_sweep_page(path: Path, sweep: Sweep) -> None:
     for group in sweep.groups:
         blocks += sweeps.group_blocks(sweep, group)
         blocks += [sweep_chart(group, limits)] if any(variant.point.time_us for variant in group) else []
+        blocks += sweeps.findings(group)
     write_page(
         path,
         sweep.scenario.title or _subject(sweep.scenario),

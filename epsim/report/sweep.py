@@ -8,15 +8,12 @@ from epsim.plan.point import Point
 from epsim.plan.sweep import Settings, Sweep, Variant, slowdown
 from epsim.report.console import Block, filled, heading, printable, table
 
-_WIDEST_VALUE = 30
+_WIDEST_VALUE = 20
 
 
 def spelled(value: object) -> str:
     text = str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
-    if len(text) > _WIDEST_VALUE:
-        text = text.rpartition("/")[2]
-    half = _WIDEST_VALUE // 2
-    return text if len(text) <= _WIDEST_VALUE else f"{text[: half - 3]}...{text[-half:]}"
+    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
 
 
 def short(key: str) -> str:
@@ -56,12 +53,13 @@ def answer(sweep: Sweep) -> str:
 
 
 def sweep_blocks(sweep: Sweep) -> list[Block]:
-    return [*(block for group in sweep.groups for block in group_blocks(sweep, group)), *notes(sweep)]
+    blocks = (block for group in sweep.groups for block in (*group_blocks(sweep, group), *findings(group)))
+    return [*blocks, *notes(sweep)]
 
 
 def group_blocks(sweep: Sweep, group: Sequence[Variant]) -> list[Block]:
     title = heading(described(group[0].group) or "Each setting beside the first")
-    return [title, _table(sweep, group), _baseline(group[0]), *_moves(group), *_rebalancing(group), *_findings(group)]
+    return [title, _table(sweep, group), _baseline(group[0]), *_moves(group), *_rebalancing(group)]
 
 
 def _baseline(variant: Variant) -> str:
@@ -143,7 +141,7 @@ def _rebalancing(group: Sequence[Variant]) -> Iterator[str]:
             yield f"The uneven load ({changes(skewed, group[0])}) adds {cost - 1:.0%}, and {back}."
 
 
-def _findings(group: Sequence[Variant]) -> Iterator[Block]:
+def findings(group: Sequence[Variant]) -> Iterator[Block]:
     """Each cause of failure and each warning, where it first appears."""
     grid, seen = table(), set()
     for variant in group:
