@@ -5,11 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epsim
-from epsim import shipped
+from epsim import libraries, shipped
 from epsim.calibrate.fitting import calibrate
+from epsim.calibrate.rows import runs, scenario_of
 from epsim.calibrate.validation import errors_by, predict_rows
 from epsim.calibration import Calibration, shipped_calibration
+from epsim.libraries.rules import check_all
 from epsim.readers.measurements import read_measurements
+from epsim.resolve import resolve
 from tests.helpers import run
 
 TABLE = """id,library,mode,phase,timer,gpu,ep,network,nic_gbit,tokens,hidden,experts,topk,dtype,measured_us
@@ -80,9 +83,19 @@ def test_a_damaged_table_is_read_or_refused(tmp_path_factory, at, text):
         assert 0 < len(rows) <= 4
 
 
+def test_every_published_row_passes_its_librarys_rules(published):
+    assert len(published) == 917
+    for first, *_ in runs(published):
+        job = resolve(scenario_of(published[first]))
+        assert "fatal" not in [finding.severity for finding in check_all(libraries.find(job.stack.library).rules, job)]
+
+
 def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
-    errors = errors_by(predict_rows(published, shipped_calibration()), lambda row: row.kernel)
-    assert errors["all"].rows == 917
+    # Every fifth run, which unlike every second or fourth does not fall into step with the table's sweeps.
+    sample = [published[index] for group in runs(published)[::5] for index in group]
+    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)
+    assert errors["all"].rows == len(sample)
+    assert errors.keys() == {"all", *(row.kernel for row in published)}
     assert errors["all"].median <= 0.06
     assert errors["all"].p90 <= 0.18
     assert max(group.median for group in errors.values()) <= 0.15

@@ -193,7 +193,7 @@ def test_a_scenario_that_the_log_contradicts_gives_no_verdict(diagnosed):
         ({"nvshmem": "3.5.19", "version": "1.2.1", "mode": "normal"}, "qp-miswired"),
         ({"gpudirect_rdma": False}, "peermem-not-detected"),
         ({"topology": "h100-no-nic", "ep": 2, "nvshmem": "3.6.5"}, "qp-check-without-rdma"),
-        ({"hidden": 2880}, "hidden-not-multiple-of-128"),
+        ({"hidden": 2880, "mode": "low_latency"}, "hidden-not-multiple-of-128"),
     ],
 )
 def test_a_simulated_failures_log_leads_to_its_cause(diagnosed, keys, cause):
