@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim.arrays import Ints
-from epsim.protocol import Deadline, Flags, Program, Put, QueuePairs, Read, Signal, Wait, World
+from epsim.protocol import Background, Deadline, Flags, Program, Put, QueuePairs, Read, Signal, Wait, World
 
 
 class AllGather:
@@ -19,16 +19,18 @@ class AllGather:
     def start(self, rank: int) -> Program:
         if self._several:
             yield from self._send(self._rail(rank), self._size_bytes, self._from_rail, rank // self._grid.shape[1])
+            yield Background(self._forward(rank))
         else:
             yield from self._share(rank)
 
     def finish(self, rank: int, deadline: Deadline | None = None) -> Program:
-        if self._several:
-            yield Wait(self._from_rail, deadline=deadline)
-            yield Read(self._from_rail, consume=True)
-            yield from self._share(rank)
         yield Wait(self._from_domain, deadline=deadline)
         yield Read(self._from_domain, consume=True)
+
+    def _forward(self, rank: int) -> Program:
+        yield Wait(self._from_rail)
+        yield Read(self._from_rail, consume=True)
+        yield from self._share(rank)
 
     def _share(self, rank: int) -> Program:
         num_domains, domain_size = self._grid.shape
