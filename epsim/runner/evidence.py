@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from epsim.calibration import Coverage
 from epsim.job import AnyJob
 from epsim.result import Phase
+from epsim.topology import parts
 
 NEAR = 2.0
 """A quantity is near what was measured within this factor."""
@@ -80,6 +81,8 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("counts do not say which experts a token selects together, so it selects them independently")
     if any(line.startswith("gpu:") for line in topology.hosts.assumed):
         reasons.append("the GPU model is assumed")
+    if not parts.has_known_rates(topology.gpu):
+        reasons.append("no measurement is of a GPU with this memory and NVLink")
     if job.stated.fault or job.stated.workload.calls:
         reasons.append("no measurement has faults, or calls that overlap")
     if _crosses_network(job) and topology.hosts.network_routing == "ecmp":

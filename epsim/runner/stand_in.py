@@ -134,9 +134,7 @@ def _on_this_machine(scenario: Scenario, stated: AnyJob | None, machine: gpu.Mac
 
 def _part(machine: gpu.Machine) -> Gpu:
     """The shipped description of this GPU, with what it really has."""
-    words = machine.gpu_name.lower().replace("-", " ").split()
-    for name in parts.names_in(parts.PARTS / "gpus"):
-        if name in words:
-            real = {"num_sms": machine.num_sms, "orders_rdma_writes": machine.orders_rdma_writes}
-            return parts.gpu(name).model_copy(update=real | {"memory_gib": machine.memory_bytes / 2**30})
+    if name := parts.gpu_called(machine.gpu_name):
+        real = {"num_sms": machine.num_sms, "orders_rdma_writes": machine.orders_rdma_writes}
+        return parts.gpu(name).model_copy(update=real | {"memory_gib": machine.memory_bytes / 2**30})
     raise UnavailableError(f"there is no description of the {machine.gpu_name}; add one to {parts.PARTS / 'gpus'}")

@@ -23,7 +23,10 @@ class Sourced(Table):
     source: str
 
 
-sourced = BeforeValidator(lambda given: Sourced.parse(given).value if isinstance(given, dict) else given)
+sourced = BeforeValidator(
+    lambda given: Sourced.parse(given).value if isinstance(given, dict) else given,
+    json_schema_input_type=float | Sourced,
+)
 
 
 class Gpu(Table):
@@ -98,6 +101,16 @@ def gpu_called(name: str) -> str | None:
     """The shipped part for a GPU that the driver calls `name`."""
     words = name.lower().replace("-", " ").split()
     return next((part for part in names_in(PARTS / "gpus") if part in words), None)
+
+
+def has_known_rates(given: Gpu) -> bool:
+    """Whether its memory and NVLink are those of a shipped part."""
+    return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_rates()
+
+
+@cache
+def _shipped_rates() -> set[tuple[float, float]]:
+    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(gpu, names_in(PARTS / "gpus"))}
 
 
 def nic(name: str, *, beside: Path = Path()) -> Nic:
