@@ -50,7 +50,8 @@ def test_a_time_is_not_expected_of_a_schedule():
 def test_the_command_writes_a_replay_and_never_says_safe(epsim, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     status, found, _ = epsim("explore", "many_posters", "--case", "ring_on_the_last_sequence_number", "--json")
-    report = json.loads(found)["cases"][0]
+    report = json.loads(found)
+    assert report["cases"][0]["seed"] == report["seed"]
     assert (status, report["outcome"], report["schedules"]) == (0, "hang", report["seed"] + 1)
     replayed = json.loads(epsim("run", report["replay"], "--json")[1])
     assert (replayed["outcome"], replayed["unmet"]) == ("hang", [])

@@ -20,9 +20,9 @@ class Buffer:
     """Symmetric memory that tokens are written into. A read takes whatever has landed since the last one."""
 
     name: str
-    reads: list[tuple[int, float, int]] = field(default_factory=list)
+    reads: list[tuple[int, float, int]] = field(default_factory=list, init=False)
     """Rank, time and call. One by no call overwrites the tokens."""
-    filled_in: dict[int, int] = field(default_factory=dict)
+    filled_in: dict[int, int] = field(default_factory=dict, init=False)
     """The call in which each rank last filled it for its peers to get."""
 
 

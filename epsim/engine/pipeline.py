@@ -56,7 +56,7 @@ class Tails:
     """The rings' tails, in their receivers' memory. Each rank must `Reset` its own before every use."""
 
     name: str
-    clean_since_us: dict[int, float] = field(default_factory=dict)
+    clean_since_us: dict[int, float] = field(default_factory=dict, init=False)
     """By rank; infinite once used."""
 
 

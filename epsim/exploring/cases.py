@@ -27,6 +27,11 @@ class Exploration(Suite):
         self._output = output
         self.replays: dict[str, Replay] = {}
 
+    def as_json(self) -> dict[str, Any]:
+        """The first failure, or else the first case; and `cases`, where there are any."""
+        worst = min(self.chosen, key=lambda case: (self.result(case).outcome == "ok", not self.unmet(case)))
+        return self._document(worst) | super().as_json()
+
     def _run(self, case: str) -> Result:
         result = explore(self.cases[case])
         if result.outcome not in ("ok", "abort"):
