@@ -5,7 +5,7 @@ ARCHS ?= sm_80 sm_89 sm_90 sm_100
 CUDA12_HOME ?= $(CURDIR)/.venv/cuda12
 BUILD = $(BIN)/epsim build --cuda $(CUDA) --arch $$arch
 
-.PHONY: demo test lint kernels kernels-cu12
+.PHONY: demo test lint docs installs generated kernels kernels-cu12
 
 demo: .venv/core
 	@$(BIN)/epsim plan --model deepseek-v3 --topology nvl72 --topology h100-ib --topology l20-pcie --gpus 64
@@ -20,6 +20,16 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/dev
+	$(BIN)/pytest -q -n 2 tests/manual.py
+
+installs:
+	PYTHON=$(PYTHON) .ci/installs
+
+generated: .venv/dev
+	$(BIN)/epsim list --markdown > docs/libraries.md
+	$(BIN)/python -m tests.promises
 
 # Needs nvcc, and no GPU. Each architecture with NVSHMEM; Ampere and Ada also without, and later ones with Engram.
 kernels: .venv/core

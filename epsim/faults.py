@@ -19,11 +19,14 @@ _KEYS = {
     "slow_link": (("link", "factor"), ()),
     "cut_link": (("link",), ()),
 }
+_one_or_several = BeforeValidator(
+    lambda one: [one] if isinstance(one, int | str) else one, json_schema_input_type=Natural | list[Natural]
+)
 
 
 class Fault(Table):
     kind: Annotated[str, one_of(*_KEYS)]
-    rank: Annotated[tuple[Natural, ...], BeforeValidator(lambda one: [one] if isinstance(one, int | str) else one)] = ()
+    rank: Annotated[tuple[Natural, ...], _one_or_several] = ()
     """One rank, or several."""
     call: str = ""
     """A call's name, such as "combine", or "combine 2" for the second. By default the first with such a step."""

@@ -68,7 +68,7 @@ class Stack(Table):
     nvshmem: VersionText | None = None
     nccl: VersionText | None = None
     torch: VersionText | None = None
-    env: dict[str, Annotated[str, BeforeValidator(_as_exported)]] = {}
+    env: dict[str, Annotated[str, BeforeValidator(_as_exported, json_schema_input_type=str | float | bool)]] = {}
     options: dict[str, Any] = {}
     features: dict[str, Any] = {}
     unchecked: tuple[str, ...] = ()

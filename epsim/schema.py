@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -51,7 +51,7 @@ def one_of(*choices: str) -> BeforeValidator:
             raise ValueError(f"not known. {suggestion(spelling, choices)}")
         return spellings[spelling]
 
-    return BeforeValidator(check)
+    return BeforeValidator(check, json_schema_input_type=Literal[choices])
 
 
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_switch)]
@@ -60,7 +60,7 @@ workable = AfterValidator(_workable)
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch), workable]
 NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 VersionText = Annotated[str, BeforeValidator(_version)]
-Format = Annotated[int, BeforeValidator(_format)]
+Format = Annotated[int, BeforeValidator(_format, json_schema_input_type=Literal[1])]
 
 
 def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:

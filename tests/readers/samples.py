@@ -2,6 +2,14 @@
 
 from itertools import product
 
+MODEL_CONFIG = '{"hidden_size": 4096, "num_experts": 128, "num_experts_per_tok": 8, "num_hidden_layers": 94}'
+MEASUREMENTS = """\
+library,mode,phase,gpu,ep,tokens,hidden,experts,topk,measured_us
+deepep-v1,low_latency,dispatch,H100,8,128,7168,256,8,45
+deepep-v1,low_latency,combine,H100,8,128,7168,256,8,70
+"""
+FAILURE_LOG = "DeepEP timeout for dispatch receive, rank 0, local_expert_idx 0, src_rank 1\n"
+
 
 def matrix(cells, num_gpus, *, names=(), separator="\t", numa=lambda gpu: 0):
     """`cells` is square, with the GPUs first."""
