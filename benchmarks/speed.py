@@ -7,18 +7,23 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import epsim
 
 QUESTION = "--topology h800-ib --model deepseek-v3 --ep 64"
 
 
-def median_s(work: Callable[[int], object], repeats: int) -> float:
+def user_s() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_utime
+
+
+def median_s(work: Callable[[int], object], repeats: int, clock: Callable[[], float] = time.perf_counter) -> float:
     times_s = []
     for repeat in range(repeats):
-        start_s = time.perf_counter()
+        start_s = clock()
         work(repeat)
-        times_s.append(time.perf_counter() - start_s)
+        times_s.append(clock() - start_s)
     return statistics.median(times_s)
 
 
@@ -45,19 +50,19 @@ def main() -> None:
         ("validate", 1, 120),
     ):
         report(f"epsim {arguments}", median_s(partial(command, arguments), repeats), target_s)
-    times_s = {}
     for mode, ep, tokens, target_s in (
         ("low_latency", 64, 128, 0.1),
         ("normal", 64, 4096, 0.1),
         ("low_latency", 256, 128, 1),
         ("low_latency", 1024, 128, 10),
     ):
-        times_s[mode, ep] = median_s(partial(in_process, mode, ep, tokens), 9 if ep == 64 else 3)
-        report(f"epsim.run: {mode}, EP{ep}, {tokens} tokens", times_s[mode, ep], target_s)
+        time_s = median_s(partial(in_process, mode, ep, tokens), 9 if ep == 64 else 3)
+        report(f"epsim.run: {mode}, EP{ep}, {tokens} tokens", time_s, target_s)
     report("most memory held for those", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2, "GiB")
-    for mode, tokens in (("low_latency", 1280), ("normal", 40960)):
-        time_s = median_s(partial(in_process, mode, 64, tokens), 3)
-        report(f"ten times the tokens: {mode}, EP64", time_s / times_s[mode, 64], 10, "x")
+    # The kernel's time to hand out fresh pages varies widely between machines, so it is also left out.
+    for (mode, tokens), clock in product((("low_latency", 128), ("normal", 4096)), (time.perf_counter, user_s)):
+        few_s, many_s = (median_s(partial(in_process, mode, 64, count), 3, clock) for count in (tokens, 10 * tokens))
+        report(f"ten times the tokens: {mode}, EP64" + ", user time" * (clock is user_s), many_s / few_s, 10, "x")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,21 @@
 """Array types, and the few array idioms that several parts share."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
+
+_BLOCK = 2**19
+
+
+def blocks(length: int, *, width: int = 1) -> Iterator[slice]:
+    """Cuts rows of `width` elements into blocks whose temporaries stay in the cache, and need no fresh pages."""
+    step = max(_BLOCK // max(width, 1), 1)
+    return (slice(start, start + step) for start in range(0, length, step))
 
 
 def stable_order(keys: Ints) -> Ints:

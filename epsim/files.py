@@ -124,7 +124,8 @@ def parse_table(text: str, path: Path) -> dict[str, Any]:
         # Only now, since a string of a valid file may hold a fence or a prompt.
         if (bare := unwrapped(text)) != text:
             return parse_table(bare, path)
-        raise InputError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+        reason = "it starts with a comment" if text.lstrip().startswith("//") else error
+        raise InputError(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {reason}") from None
     return table
 
 

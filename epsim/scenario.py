@@ -160,6 +160,10 @@ class Scenario(Table):
         """A copy with dotted keys such as `stack.nccl` set, in every case too."""
         overrides: dict[str, Any] = {}
         for key, value in settings.items():
+            # Reports show keys without their table, so that is how people retype them.
+            for name, table in (("cluster", Cluster), ("stack", Stack), ("workload", Workload)):
+                if key in table.model_fields:
+                    raise InputError(f"unknown key {key!r}. Did you mean '{name}.{key}'?")
             for part in reversed(key.split(".")[1:]):
                 value = {part: value}
             overrides = _merge(overrides, {key.split(".")[0]: value})

@@ -192,7 +192,7 @@ def test_the_cause_comes_before_its_victims(world, qps, flag):
 def test_a_rank_that_leaves_is_named(world, flag):
     verdict = play(world, [], [Wait(flag, deadline=Deadline(1, lambda rank, word: f"{rank} lacks {word}"))])
     assert cause(verdict)[:2] == ("timeout", "peer-never-signalled")
-    assert "rank 0 left call without signalling ready" in cause(verdict)[2]
+    assert "rank 0 left call without adding to 'ready'" in cause(verdict)[2]
     assert verdict.findings[0].signature == "1 lacks 0"
     assert verdict.phases["call"].time_us is None
 

@@ -1,11 +1,12 @@
 """The record of every token written and every buffer read, and the check that each token arrived once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from epsim.arrays import Floats, Ints
+from epsim.arrays import Floats, Ints, blocks
 from epsim.engine import arguments
 from epsim.engine.clock import EPSILON_US
 from epsim.errors import InputError
@@ -82,19 +83,18 @@ class Ledger:
         findings, num_lost = [], 0
         for call, (name, destinations) in enumerate(calls):
             written = {buffer: writes for (writer, buffer), writes in self._writes.items() if writer == call}
-            copies, strays = np.zeros(len(destinations), np.int64), 0
+            copies, strays = np.zeros(len(destinations), np.int32), 0
             for buffer, writes in written.items():
                 reading_calls = self._reading_calls(buffer, landed_on, landed_us)
                 readers = np.where(reading_calls == call, landed_on, np.where(reading_calls < 0, _UNREAD, _OTHER_CALL))
-                tokens = _joined([cargo.tokens for _, cargo in writes])
-                if tokens.max(initial=-1) >= len(destinations):
-                    raise InputError(
-                        f"{name} sends token {tokens.max()}, and its Call has {len(destinations)} destinations"
-                    )
-                reader = _joined([_of_each_token(readers[first:], cargo) for first, cargo in writes])
-                if not (right := reader == destinations[tokens]).all():
-                    tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))
-                np.add.at(copies, tokens, 1)
+                for tokens, reader in _tokens_and_readers(writes, readers):
+                    if tokens.max() >= len(destinations):
+                        raise InputError(
+                            f"{name} sends token {tokens.max()}, and its Call has {len(destinations)} destinations"
+                        )
+                    if not (right := reader == destinations[tokens]).all():
+                        tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))
+                    np.add.at(copies, tokens, np.int32(1))
             if excused:
                 lost = np.ones(len(destinations), bool)
                 for _, cargo in (write for writes in written.values() for write in writes):
@@ -121,15 +121,15 @@ class Ledger:
         return calls
 
 
-def _joined(parts: list[Ints]) -> Ints:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _tokens_and_readers(writes: list[tuple[int, Cargo]], of_each_message: Ints) -> Iterator[tuple[Ints, Ints]]:
+    for first, cargo in writes:
+        readers = of_each_message[first:]
+        for block in blocks(len(cargo.tokens)):
+            tokens = cargo.tokens[block]
+            yield tokens, readers[block][: len(tokens)] if cargo.carriers is None else readers[cargo.carriers[block]]
 
 
-def _of_each_token(of_each_message: Ints, cargo: Cargo) -> Ints:
-    return of_each_message[: len(cargo.tokens)] if cargo.carriers is None else of_each_message[cargo.carriers]
-
-
-def _wrong_tokens(call: str, destinations: Ints, copies: Ints, strays: int) -> Finding | None:
+def _wrong_tokens(call: str, destinations: Ints, copies: NDArray[np.int32], strays: int) -> Finding | None:
     wrong = np.flatnonzero(copies != 1)
     if not len(wrong) and not strays:
         return None

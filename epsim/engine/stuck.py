@@ -105,7 +105,7 @@ class WaitForGraph:
             line = f"rank {rank} reset {flags.name} after {erased.sum()} of its signals had arrived, unread"
             self._blame("signal-erased", [line], blocked, int(words[erased][0]))
             words = words[~erased]
-        self._follow_peers(blocked, flags.writers(rank)[words], words, f"signalling {flags.name}")
+        self._follow_peers(blocked, flags.writers(rank)[words], words, f"adding to {flags.name!r}")
 
     def _signals_lost_to(self, flags: Flags) -> list[tuple[str, QueuePairs, Ints]]:
         """For each way of losing a request, the queue that lost each word's signal, or -1."""

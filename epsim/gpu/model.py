@@ -18,7 +18,7 @@ from epsim.gpu.staging import THREADS_PER_SM
 from epsim.gpu.trial import Trial
 from epsim.libraries.sizes import round_up
 from epsim.result import Phase
-from epsim.workload.copies import copies_of, firsts
+from epsim.workload.copies import distinct_copies
 
 _PIECE_BYTES = 2048  # What a warp loads before it stores.
 _KNEE = 2.5  # How sharply a stream goes from its SMs' rate to the memory's.
@@ -48,12 +48,17 @@ class Traffic:
     @classmethod
     def of(cls, trial: Trial) -> "Traffic":
         shape = trial.shape
-        ranks, is_normal = np.array(trial.topk_idx) // shape.num_local_experts, isinstance(shape, NormalShape)
-        counts = copies_of(ranks, (ranks >= 0) & (firsts(ranks) if is_normal else True)).counts
+        topk_idx, is_normal = np.array(trial.topk_idx), isinstance(shape, NormalShape)
+        if is_normal:
+            counts = distinct_copies(topk_idx, shape.num_local_experts).counts
+        else:
+            counts = np.array(
+                [np.bincount(own[own >= 0] // shape.num_local_experts, minlength=shape.ep) for own in topk_idx]
+            )
         message_bytes = shape.dispatch_message_bytes
         input_bytes = message_bytes if is_normal else shape.token_bytes  # In normal mode the caller casts.
         return cls(
-            ranks.shape[1], counts.sum(axis=1), counts.sum(axis=0), input_bytes, message_bytes, shape.token_bytes
+            topk_idx.shape[1], counts.sum(axis=1), counts.sum(axis=0), input_bytes, message_bytes, shape.token_bytes
         )
 
     @property

@@ -78,7 +78,7 @@ class Rails:
 
     @cached_property
     def _branch_of_copy(self) -> Ints:
-        return _numbered(self.routing.per_rank.counts).ravel()[self.routing.per_rank.pair]
+        return self.routing.per_rank.look_up(_numbered(self.routing.per_rank.counts))
 
     @cached_property
     def _trunk_of_copy(self) -> Ints:

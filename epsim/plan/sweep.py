@@ -11,8 +11,8 @@ from epsim.job import AnyJob
 from epsim.plan.batch import Simulator
 from epsim.plan.point import Point
 from epsim.resolve import resolve
-from epsim.scenario import Cluster, Scenario, Stack, Workload
-from epsim.schema import Table, blamed_on
+from epsim.scenario import Scenario
+from epsim.schema import blamed_on
 
 Axes = Mapping[str, Sequence[object]]
 """The values to try, by dotted key. None leaves the key unstated."""
@@ -20,7 +20,6 @@ Settings = dict[str, object]
 
 MAX_POINTS = 100_000
 CASE = "case"
-_TABLES: dict[str, type[Table]] = {"cluster": Cluster, "stack": Stack, "workload": Workload}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +39,6 @@ class Grid:
             raise InputError("there is nothing to sweep. Give --vary KEY=A,B, such as cluster.nic_gbit=400,200")
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise InputError(f"{twice[0]} is swept twice")
-        # The tables show keys without their table, so that is how people retype them.
-        for key, (name, table) in product(keys, _TABLES.items()):
-            if key in table.model_fields:
-                raise InputError(f"unknown key {key!r}. Did you mean '{name}.{key}'?")
         lengths = [len(values) for values in self.vary.values()]
         variants = 1 + sum(lengths) - len(lengths) if self.each else math.prod(lengths)
         if (size := variants * math.prod(map(len, (*self.by.values(), *self.over.values())))) > MAX_POINTS:

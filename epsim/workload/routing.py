@@ -5,14 +5,17 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from epsim.arrays import Floats, Ints
 from epsim.workload.balancing import balance, to_physical
-from epsim.workload.copies import Copies, copies_of, firsts
+from epsim.workload.copies import Copies, copies_of, distinct_copies
 from epsim.workload.shape import Shape
 
 _WINDOW_TOKENS = 16384
 """What rebalancing sees of a load that no file gives."""
+_DRAWN_TOGETHER = 2**18
+"""Tokens. It bounds the temporaries, and a change would change the routes that a seed gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ class Routing:
     @cached_property
     def per_rank(self) -> Copies:
         """A token goes once to a rank, however many of its experts it selects."""
-        return copies_of(self.expert_ranks, firsts(self.expert_ranks))
+        return distinct_copies(self.topk_idx, self.local_experts)
 
     @property
     def max_over_mean_load(self) -> float:
@@ -47,8 +50,7 @@ class Routing:
         if ranks_per_node == 1:
             return self.per_rank.counts
         if ranks_per_node not in self._node_counts:
-            nodes = self.expert_ranks // ranks_per_node
-            counts = copies_of(nodes, firsts(nodes)).counts
+            counts = distinct_copies(self.topk_idx, self.local_experts * ranks_per_node).counts
             self._node_counts[ranks_per_node] = counts[:, : len(counts) // ranks_per_node]
         return self._node_counts[ranks_per_node]
 
@@ -141,6 +143,15 @@ def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
     Walking the experts from the best score down is drawing them at random, and skipping those already
     taken and those that would open one group too many.
     """
+    topk_idx = np.empty((num_tokens, shape.topk), np.int64)
+    for start in range(0, num_tokens, _DRAWN_TOGETHER):
+        block = topk_idx[start : start + _DRAWN_TOGETHER]
+        block[:] = _draw(shape, len(block), rng).T
+    return topk_idx
+
+
+def _draw(shape: Shape, num_tokens: int, rng: Generator) -> NDArray[np.int16]:
+    """Top-k x tokens."""
     per_group = shape.logical_experts // shape.groups
     limited = shape.topk_groups < shape.groups
     chosen = np.empty((shape.topk, num_tokens), np.int16)
@@ -157,4 +168,4 @@ def select_by_drawing(shape: Shape, num_tokens: int, rng: Generator) -> Ints:
                 opened[tokens] += opens & ~refused
             chosen[k][tokens] = drawn
             tokens = tokens[refused]
-    return np.ascontiguousarray(chosen.T, dtype=np.int64)
+    return chosen
