@@ -26,15 +26,6 @@ _MARKS = (
 )
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("epsim").addoption(
-        "--epsim-backend",
-        choices=("sim", "gpu", "both"),
-        default="both",
-        help="where scenarios run (default: both)",
-    )
-
-
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sim: a scenario on the simulator")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and skips without one")
@@ -88,9 +79,8 @@ class ScenarioFile(pytest.File):
             cases = list(load(self.path).cases())
         except InputError as error:
             raise self.CollectError(str(error)) from None
-        chosen = self.config.getoption("epsim_backend")
         for case in cases or [""]:
-            for backend in BACKENDS if chosen == "both" else [chosen]:
+            for backend in BACKENDS:
                 name = f"{case or self.path.stem}[{backend}]"
                 item = ScenarioItem.from_parent(self, name=name, case=case, backend=backend)
                 item.add_marker(backend)

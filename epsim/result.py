@@ -1,5 +1,6 @@
 """What a run answers, on either backend."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -25,6 +26,10 @@ class Finding(_Record):
     source: str = ""
     inferred: bool = False
     """Deduced from upstream source, and not confirmed by a report or a run."""
+
+
+def first_fatal(findings: Iterable[Finding]) -> Finding | None:
+    return next((finding for finding in findings if finding.severity == "fatal"), None)
 
 
 class Phase(_Record):

@@ -203,6 +203,8 @@ def test_how_a_file_was_saved_changes_nothing(epsim, file):
         "validate table.csv --csv table.csv",
         "validate table.csv --calibration constants.json --report constants.json",
         "calibrate table.csv -o table.csv",
+        "calibrate table.csv --topology constants.json -o constants.json",
+        "explore scenario.toml --calibration constants.json -o constants.json",
     ],
 )
 def test_an_output_never_replaces_an_input(refused, command):

@@ -9,6 +9,7 @@ from epsim import libraries
 from epsim.constants import DECLARED
 from tests.helpers import fatal, run
 from tests.manual import ROOT, blocks
+from tests.readers.samples import MEASUREMENTS
 
 PAGE = ROOT / "docs/extending.md"
 
@@ -37,3 +38,12 @@ def test_a_library_folder_is_run_checked_and_listed(direct, epsim):
     assert result.evidence == "extrapolated"
     assert fatal(run(library="direct", ep=64)) == ["too-many-ranks"]
     assert "direct" in json.loads(epsim("list", "--json")[1])["libraries"]
+
+
+def test_its_constant_is_fitted(direct, epsim, tmp_path):
+    kernel_us = run(library="direct", ep=8, tokens=1).phases["dispatch"].kernel_us
+    table = tmp_path / "ours.csv"
+    table.write_text(f"{MEASUREMENTS.split()[0]}\ndirect,low_latency,dispatch,H100,8,1,7168,256,8,{kernel_us + 5}\n")
+    status, out, _ = epsim("calibrate", table, "-o", tmp_path / "ours.json", "--json")
+    assert status == 0
+    assert json.loads(out)["constants"]["direct.start_us"] > 3 + 2

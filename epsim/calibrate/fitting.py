@@ -39,7 +39,8 @@ def calibrate(table: Sequence[Row], start: Calibration, name: str) -> Fit:
     first = predict_rows([row for row in table if row.measured_us and row.grade != "c"], start)
     rows = [prediction.row for prediction in first if prediction.predicted_us]
     if not rows:
-        raise InputError(f"{name}: no row can be fitted: " + (first[0].reason if first else "none has a measured_us"))
+        reason = (first[0].reason or "the timer reads nothing") if first else "none has a measured_us"
+        raise InputError(f"{name}: no row can be fitted: {reason}")
     values = dict(start.constants)
     for number, reach in enumerate(REACH, start=1):
         model = linearise(rows, values, f"Round {number} of {len(REACH)}")

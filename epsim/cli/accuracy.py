@@ -35,8 +35,7 @@ def validate(
     from epsim.report.exports import write_csv
     from epsim.resolve.calibration import choose_calibration
 
-    for given in (table, calibration):
-        check_outputs(report, csv, beside=given)
+    check_outputs(report, csv, inputs=(table, calibration))
     constants = choose_calibration(calibration)
     predictions = predict_rows(read_measurements(table or shipped.MEASUREMENTS), constants)
     if all(prediction.is_refused for prediction in predictions):
@@ -81,10 +80,10 @@ def calibrate(
         _calibrate_gpu(output, as_json)
         return
     output = output or Path("calibration.json")
-    check_outputs(output, beside=table)
+    stated = stated_scenario(None, assignments, topology=topology)
+    check_outputs(output, inputs=(table, calibration, stated.model_dump()))
     start = choose_calibration(calibration) if table or calibration else Calibration(constants={})
     table = table or shipped.MEASUREMENTS
-    stated = stated_scenario(None, assignments, topology=topology)
     fit = fitting.calibrate(measurements(table, stated), start, table.name)
     fit.calibration.save(output)
     if as_json:

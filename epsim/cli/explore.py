@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, parse_settings, print_json
+from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, stated_scenario
 
 
 def explore(
@@ -23,15 +23,14 @@ def explore(
     """Run a scenario under many seeded schedules. A failure is shrunk, and written as a scenario that replays it."""
     from epsim.exploring.cases import Exploration
     from epsim.report.exploration import print_exploration
-    from epsim.scenario import find_scenario, load
+    from epsim.scenario import find_scenario
     from epsim.schema import blamed_on
 
-    path, flags = find_scenario(scenario), {"schedules": schedules, "calibration": calibration}
-    settings = {key: value for key, value in flags.items() if value is not None} | parse_settings(assignments or [])
-    check_outputs(output, beside=path)
-    stated = load(path)
+    path = find_scenario(scenario)
+    stated = stated_scenario(scenario, assignments, schedules=schedules, calibration=calibration)
+    check_outputs(output, inputs=(path, stated.model_dump()))
     with blamed_on(scenario):
-        exploration = Exploration(stated.override(settings), output or Path(f"{path.stem}.replay.toml"), only=case)
+        exploration = Exploration(stated, output or Path(f"{path.stem}.replay.toml"), only=case)
         misses = [exploration.unmet(name) for name in exploration.chosen]
     if as_json:
         print_json(exploration.as_json())

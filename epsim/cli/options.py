@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +21,7 @@ _KEY_OF_FLAG = {
     "ep": "workload.ep",
     "tokens": "workload.tokens",
     "calibration": "calibration",
+    "schedules": "schedules",
 }
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
@@ -65,14 +67,23 @@ def stated_scenario(name: str | None, assignments: list[str] | None, **flags: ob
         return stated.override(settings)
 
 
-def check_outputs(*paths: Path | None, beside: Path | str | None = None) -> None:
-    """Before the work, and not after it. `beside` is the input, which none may replace."""
-    from epsim.files import check_writable
+def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
+    """Before the work, and not after it. None may replace a file that is named anywhere in `inputs`."""
+    from epsim.files import check_writable, exists, expanded
 
-    given = [path for path in paths if path]
-    for path in given:
-        check_writable(path)
-        if beside and path.resolve() == Path(beside).resolve():
-            raise InputError(f"{path}: this is the input; write the output to another file")
-    if len({path.resolve() for path in given}) < len(given):
+    given = {expanded(path).resolve(): path for path in paths if path}
+    for output in given.values():
+        check_writable(output)
+    if len(given) < sum(map(bool, paths)):
         raise InputError("two outputs have the same file; give each its own")
+    for name in _names(inputs) if given else ():
+        if exists(name) and (path := given.get(expanded(name).resolve())):
+            raise InputError(f"{path}: this is the input; write the output to another file")
+
+
+def _names(value: object) -> Iterator[Path]:
+    if isinstance(value, str | Path):
+        yield Path(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _names(each)

@@ -13,10 +13,10 @@ from epsim.cli.options import (
     Json,
     ReportFile,
     check_outputs,
-    parse_settings,
     print_json,
+    stated_scenario,
 )
-from epsim.cli.studies import Scheduler, counts, listed, simulating, spare_inputs
+from epsim.cli.studies import Scheduler, counts, listed, simulating
 from epsim.errors import InputError
 
 _TIMES = "[TOPOLOGY=]US[@TOKENS],..."
@@ -63,16 +63,14 @@ def plan(
     from epsim.report.exports import write_csv
     from epsim.report.plan import plan_blocks
     from epsim.report.recommendation import answer
-    from epsim.scenario import MAX_TOKENS, Scenario
+    from epsim.scenario import MAX_TOKENS
 
-    check_outputs(report, csv)
     topologies, widths, batches = list(dict.fromkeys(topology)), counts("--ep", ep), counts("--tokens", tokens) or [128]
     if gpus is None and not widths:
         raise InputError("give --gpus, the number of GPUs that you can buy, or the widths to try with --ep")
-    flags = {"workload.model": model, "workload.mode": mode, "calibration": calibration}
     profile = partial(parse_profile, batches=batches)
     question = Question(
-        base=Scenario().override(flags | parse_settings(assignments or [])),
+        base=stated_scenario(None, assignments, model=model, mode=mode, calibration=calibration),
         topologies=topologies,
         gpus=max(widths) if gpus is None else gpus,
         batches=batches,
@@ -87,7 +85,7 @@ def plan(
         weight_bits=weight_bits,
         reserve_gib=reserve_gib,
     )
-    spare_inputs((report, csv), question.base.model_dump(), topologies)
+    check_outputs(report, csv, inputs=(question.base.model_dump(), topologies))
     with simulating(scheduler) as simulator:
         found = make_plan(question, simulator, with_ceilings=memory)
         if csv:

@@ -20,8 +20,7 @@ def inspect(
     from epsim.report.inspection import print_inspection
     from epsim.report.understood import inspection
 
-    for file in files:
-        check_outputs(output, beside=file)
+    check_outputs(output, inputs=files)
     with rereadable(files) as paths:
         facts = inspection(paths, gpu)
     if (output or gpu) and "topology" not in facts:

@@ -32,12 +32,13 @@ def run(
 ) -> None:
     """Run a scenario: whether it works, how long it takes, and if it fails, why."""
     from epsim.report.terminal import print_suite
+    from epsim.runner import checked_backend
     from epsim.runner.suite import Suite
     from epsim.schema import blamed_on
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
-    files = RunFiles(report, csv, trace, matrix, matrix_of)
+    backend, files = checked_backend(backend), RunFiles(report, csv, trace, matrix, matrix_of)
     with blamed_on(scenario):
         suite = Suite(stated, backend, only=case)
         files.check(suite, backend, scenario)
@@ -53,7 +54,7 @@ def run(
 
 def _is_a_later_task(backend: str) -> bool:
     """Under torchrun or Slurm every task has the same result, and the first prints it."""
-    if backend.lower() != "gpu":
+    if backend != "gpu":
         return False
     from epsim.gpu.cohort import from_environment
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epsim.cli.options import check_outputs
-from epsim.cli.studies import spare_inputs
 from epsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,12 +21,11 @@ class RunFiles:
     matrix_of: str | None
 
     def check(self, suite: "Suite", backend: str, scenario: str | None) -> None:
-        outputs = self.report, self.csv, self.trace, self.matrix
-        check_outputs(*outputs, beside=scenario)
-        spare_inputs(outputs, [case.model_dump() for case in suite.cases.values()])
+        inputs = scenario, [case.model_dump() for case in suite.cases.values()]
+        check_outputs(self.report, self.csv, self.trace, self.matrix, inputs=inputs)
         if self.matrix_of and not self.matrix:
             raise InputError("--matrix-of needs --matrix FILE")
-        if (self.trace or self.matrix) and backend.lower() == "gpu":
+        if (self.trace or self.matrix) and backend == "gpu":
             raise InputError("--trace and --matrix come from the simulation; leave out --backend gpu")
         if (self.trace or self.matrix) and len(suite.chosen) > 1:
             raise InputError(f"--trace and --matrix are for one run. Choose a --case: {', '.join(suite.chosen)}")

@@ -2,16 +2,15 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from epsim.cli.options import check_outputs, parse_settings
+from epsim.cli.options import parse_settings
 from epsim.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
@@ -56,18 +55,6 @@ def axes(flag: str, given: list[str] | None) -> dict[str, list[object]]:
             None if value == "none" else parse_settings([f"{key}={value}"])[key] for value in listed([values])
         ]
     return found
-
-
-def spare_inputs(outputs: Iterable[Path | None], *stated: object) -> None:
-    """Refuses an output that is a file named anywhere in `stated`: a model, a topology, a recorded load."""
-    from epsim.files import exists, expanded
-
-    existing = [path for path in outputs if path and exists(path)]
-    for value in stated if existing else ():
-        if isinstance(value, Mapping | list | tuple):
-            spare_inputs(existing, *(value.values() if isinstance(value, Mapping) else value))
-        elif isinstance(value, str | Path) and exists(Path(value)):
-            check_outputs(*existing, beside=expanded(Path(value)))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from epsim.cli.options import (
     print_json,
     stated_scenario,
 )
-from epsim.cli.studies import Scheduler, axes, simulating, spare_inputs
+from epsim.cli.studies import Scheduler, axes, simulating
 
 _AXIS = "KEY=A,B,..."
 
@@ -50,11 +50,10 @@ def sweep(
     from epsim.report.sweep import answer, sweep_blocks
     from epsim.schema import blamed_on
 
-    check_outputs(report, csv, beside=scenario)
     grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
-    spare_inputs((report, csv), stated.model_dump(), grid.vary, grid.by, grid.over)
+    check_outputs(report, csv, inputs=(scenario, stated.model_dump(), grid.vary, grid.by, grid.over))
     with simulating(scheduler) as simulator:
         with blamed_on(scenario):
             found = run_sweep(stated, grid, simulator)

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from epsim import shipped
+from epsim.cache import cache_dir, writing_to_cache
 from epsim.errors import InputError, UnavailableError, suggestion
 from epsim.gpu import wheels
-from epsim.gpu.folders import cache_dir, writing_to_cache
 from epsim.gpu.toolchain import Nvcc, find_nvcc
 from epsim.gpu.wheels import Wheel
 

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from pathlib import Path
 
-from epsim.gpu.folders import cache_dir, writing_to_cache
+from epsim.cache import cache_dir, writing_to_cache
 from epsim.result import Result
 from epsim.scenario import Scenario
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from epsim.cache import cache_dir, writing_to_cache
 from epsim.errors import UnavailableError
 from epsim.files import read_table, write_text
 from epsim.gpu import backend
-from epsim.gpu.folders import cache_dir, writing_to_cache
 from epsim.gpu.machine import Machine
 from epsim.gpu.trial import Point, Survey
 from epsim.result import Phase

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from epsim.cache import cache_dir, writing_to_cache
 from epsim.errors import InputError, UnavailableError, suggestion
-from epsim.gpu.folders import cache_dir, writing_to_cache
 
 CUDA_MAJORS = (12, 13)
 

@@ -1,4 +1,4 @@
-"""One folder for each communication library. A folder whose `__init__` has `LIBRARY` is found by its name."""
+"""One folder for each communication library. Each is found by its name, and its `__init__` has a `LIBRARY`."""
 
 import pkgutil
 from importlib import import_module

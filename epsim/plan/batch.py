@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from epsim.cache import cache_dir
 from epsim.errors import InputError
 from epsim.files import write_text
-from epsim.gpu.folders import cache_dir
 from epsim.job import AnyJob
 from epsim.parallel import as_finished, workers
 from epsim.plan.point import Point, simulate_point

@@ -10,7 +10,7 @@ from epsim.engine.simulation import Verdict
 from epsim.engine.verbs import Launch, Verb
 from epsim.engine.world import World
 from epsim.job import AnyJob
-from epsim.result import Finding, Result
+from epsim.result import Finding, Result, first_fatal
 from epsim.runner.predict import predict_in_detail
 from epsim.topology.links import Links
 
@@ -54,7 +54,7 @@ class Point(BaseModel):
 
     @property
     def cause(self) -> Finding | None:
-        return next((finding for finding in self.result.findings if finding.severity == "fatal"), None)
+        return first_fatal(self.result.findings)
 
 
 def simulate_point(job: AnyJob) -> Point:

@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from epsim.errors import InputError
 from epsim.probe.facts import Facts
-from epsim.result import Finding
+from epsim.result import Finding, first_fatal
 from epsim.runner import run
 from epsim.scenario import Scenario
 from epsim.topology import parts
@@ -57,7 +57,7 @@ def answer(facts: Facts, tables: dict[str, Any], library: str, mode: str, nodes:
     scenario = Scenario.parse(tables | {"workload": workload}).override({"stack.library": library})
     works: Literal["yes", "no", "unknown"]
     try:
-        finding = next((finding for finding in run(scenario).findings if finding.severity == "fatal"), None)
+        finding = first_fatal(run(scenario).findings)
         works = "no" if finding else "yes"
     except InputError as error:
         works, finding = "unknown", Finding(id="not-simulated", severity="warning", message=str(error))

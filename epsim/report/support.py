@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rules import check_all
 from epsim.resolve import resolve
+from epsim.result import first_fatal
 from epsim.runner.predict import predict
 from epsim.scenario import Scenario
 from epsim.topology.graphs import presets
@@ -40,4 +41,4 @@ def _answer(library: AnyLibrary, mode: str, topology: str, ep: int) -> str:
     # the rules, and a test holds the table to whole runs.
     if not job.topology.has_full_nvlink:
         findings += predict(resolve(scenario.override({"workload.tokens": 1}))).findings
-    return next((finding.id for finding in findings if finding.severity == "fatal"), RUNS)
+    return cause.id if (cause := first_fatal(findings)) else RUNS

@@ -1,6 +1,7 @@
 """The simulation backend: the library's rules first, then its programs on the engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 
 from epsim import libraries
 from epsim.engine.simulation import Verdict, simulate
@@ -17,16 +18,22 @@ from epsim.runner.evidence import assess
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
 
 
-def predict(job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None) -> Result:
-    return predict_in_detail(job, world, protocol=protocol)[0]
+Search = Callable[[AnyJob, range], int | None]
+"""Gives the first of the seeds under which the job fails."""
+
+
+def predict(
+    job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None, search: Search | None = None
+) -> Result:
+    return predict_in_detail(job, world, protocol=protocol, search=search)[0]
 
 
 def predict_in_detail(
-    job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None
+    job: AnyJob, world: World | None = None, *, protocol: ProtocolOf | None = None, search: Search | None = None
 ) -> tuple[Result, Verdict]:
     """The result, and the engine's own record. Where the scenario asks for schedules, of the first that fails."""
     try:
-        return _predict(job, world, protocol)
+        return _predict(job, world, protocol, search or partial(failing_seed, protocol=protocol))
     except MemoryError:
         pass  # Leaving the handler frees the arrays that the traceback holds.
     shape = job.workload
@@ -37,7 +44,7 @@ def predict_in_detail(
     )
 
 
-def _predict(job: AnyJob, world: World | None, protocol: ProtocolOf | None) -> tuple[Result, Verdict]:
+def _predict(job: AnyJob, world: World | None, protocol: ProtocolOf | None, search: Search) -> tuple[Result, Verdict]:
     library, stated = libraries.find(job.stack.library), job.stated
     broken = [] if protocol else _broken_rules(job, library)
     seed, tried = None, 0
@@ -50,8 +57,10 @@ def _predict(job: AnyJob, world: World | None, protocol: ProtocolOf | None) -> t
         verdict = run_protocol(job, library, world, protocol=protocol)
         if verdict.outcome == "ok" and stated.schedules:
             seeds = range(stated.schedule or 0, (stated.schedule or 0) + stated.schedules)
-            seed, verdict = first_failure(job, seeds, protocol) or (None, verdict)
-            tried = len(seeds) if seed is None else seeds.index(seed) + 1
+            seed, tried = search(job, seeds), len(seeds)
+            if seed is not None:
+                tried = seeds.index(seed) + 1
+                verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
     calibrated, notes, phases = assess(job, verdict.phases, own_protocol=protocol is not None)
     findings = [*verdict.findings, *broken, *job.warnings]
     result = Result(
@@ -78,12 +87,11 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
     return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
 
 
-def first_failure(job: AnyJob, seeds: Iterable[int], protocol: ProtocolOf | None = None) -> tuple[int, Verdict] | None:
+def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolOf | None = None) -> int | None:
     library = libraries.find(job.stack.library)
     for seed in seeds:
-        verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
-        if verdict.outcome != "ok":
-            return seed, verdict
+        if run_protocol(job, library, World(job, schedule=seed), protocol=protocol).outcome != "ok":
+            return seed
     return None
 
 

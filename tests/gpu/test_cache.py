@@ -6,9 +6,9 @@ from importlib import metadata
 import pytest
 
 from epsim import shipped
+from epsim.cache import cache_dir
 from epsim.errors import InputError, UnavailableError
 from epsim.gpu import cache, toolchain, wheels
-from epsim.gpu.folders import cache_dir
 
 NVCC = """
     import pathlib, sys

@@ -67,7 +67,8 @@ class DispatchCombine:
         if job.options.do_cpu_sync:
             yield Compute(job.constant(CPU_SYNC_US))
         rows = job.routing.per_selection if job.options.do_expand else job.routing.per_rank
-        yield self._epilogue("dispatch", job.routing.per_rank.counts[:, rank].sum(), rows.counts[:, rank].sum())
+        num_read, num_written = (int(copies.counts[:, rank].sum()) for copies in (job.routing.per_rank, rows))
+        yield self._epilogue("dispatch", num_read, num_written)
 
     def combine(self, rank: int) -> Program:
         job = self._job

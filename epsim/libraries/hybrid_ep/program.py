@@ -88,7 +88,7 @@ class HybridEp:
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)
 
     def _device_copy(self, phase: str, rank: int, source: Buffer | None) -> Copy:
-        size_bytes = self._job.routing.per_rank.counts[:, rank].sum() * self._payload_bytes[phase]
+        size_bytes = int(self._job.routing.per_rank.counts[:, rank].sum()) * self._payload_bytes[phase]
         return Copy(size_bytes, size_bytes, source=source)
 
     def _pipeline(self, phase: str) -> Pipeline:

@@ -1,4 +1,4 @@
-"""The cache: compiled kernels, vendors' wheels, and what was measured on this machine."""
+"""The cache folder: compiled kernels, vendors' wheels, what was measured here, and the points of a stopped study."""
 
 import os
 from collections.abc import Iterator
