@@ -15,6 +15,7 @@ class UnavailableError(RuntimeError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that helps someone who typed `word` and meant one of `known`."""
     names = sorted(known)
-    if close := get_close_matches(word, names, n=1):
+    transposed = [name for name in names if sorted(name) == sorted(word)]
+    if close := get_close_matches(word, transposed, n=1) or get_close_matches(word, names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -109,6 +110,14 @@ def _decode(raw: bytes) -> str | None:
         except UnicodeDecodeError:
             continue
     return None
+
+
+def write_stdout(text: str) -> None:
+    """A reader that has left, as `head` does, changes no exit status."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def read_table(path: Path) -> dict[str, Any]:

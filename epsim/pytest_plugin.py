@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     from epsim.result import Result
     from epsim.scenario import Scenario
 
-# Other tools' files have workloads and clusters too, so a scenario must show all of these.
+# Other tools' files have workloads and clusters too, so a scenario shows all of these marks.
 _MARKS = (
     re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:'),
     re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:'),
     re.compile(rb'\b(topology|ep)"?\s*[=:]'),
     re.compile(rb'\b(model|hidden)"?\s*[=:]'),
+)
+# With one of our own words, a mistyped key may cost it one mark.
+_OWN_WORD = re.compile(
+    rb'"(nvl72|deepep-v\d|hybrid-ep|[ahbl]\d{2,3}-(ib|roce|pcie|no-nic))"'
+    rb'|outcome"?\s*[=:]\s*"(ok|abort|hang|timeout|corrupt)"'
 )
 
 
@@ -67,7 +72,9 @@ def _looks_like_scenario(path: Path) -> bool:
             start = file.read(2**16).replace(b"\0", b"")
     except OSError:
         return False
-    return all(pattern.search(start) for pattern in _MARKS)
+    if b'"evidence":' in start:  # A saved result, which lists the keys that were filled in.
+        return False
+    return sum(not pattern.search(start) for pattern in _MARKS) <= bool(_OWN_WORD.search(start))
 
 
 class ScenarioFile(pytest.File):

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -79,3 +82,57 @@ def test_a_title_stays_text(epsim, tmp_path):
 
 def test_list_names_what_run_takes(epsim):
     assert {"nvl72", "kimi-k2", "deepep-v2", "doorbell/ways_out"} <= set(epsim("list")[1].split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "finding"),
+    [
+        ("--mode low_latency --set stack.options.num_sms=8", "option-ignored"),
+        ("--mode normal --set stack.options.use_logfmt=true", "option-ignored"),
+        ("--mode normal --set stack.options.num_sms=8", None),
+        ("--set stack.env.CUDA_VISIBLE_DEVICES=0,1,2,3", "env-ignored"),
+        ("--set stack.env.CUDA_VISIBLE_DEVICES=0,1,2,3 --set cluster.gpus_per_node=4", None),
+    ],
+)
+def test_a_setting_that_changes_nothing_gets_a_warning(epsim, settings, finding):
+    _, out, _ = epsim(*f"run --topology h100-ib --model deepseek-v3 --ep 8 --tokens 8 --json {settings}".split())
+    assert [each["id"] for each in json.loads(out)["findings"]] == [finding] * bool(finding)
+
+
+@pytest.mark.parametrize(
+    ("slip", "mend"),
+    [
+        ("--tokens 4,096", "such as 128,4096"),
+        ("--set stack.options.num_sms=24", "Add --library deepep-v1,deepep-v2,hybrid-ep"),
+        ("--set workload.modle=x", "Did you mean 'model'?"),
+    ],
+)
+def test_a_slip_in_a_plan_gets_its_mend(epsim, slip, mend):
+    status, _, error = epsim(*f"plan --topology h100-ib --model deepseek-v3 --ep 8 {slip}".split())
+    assert status == 2
+    assert mend in error
+
+
+def test_routes_of_a_smaller_model_are_refused(epsim, tmp_path):
+    routes = tmp_path / "routes.jsonl"
+    routes.write_text("".join(f'{{"layer": 0, "topk_ids": {list(range(n, 64, 8))}}}\n' for n in range(8)))
+    status, _, error = epsim("run", "--topology=h100-ib", "--model=deepseek-v3", f"--set=workload.expert_load={routes}")
+    assert status == 2
+    assert "has 64 experts, and the model 256" in error
+
+
+def test_a_reader_that_leaves_changes_no_status():
+    command = [sys.executable, "-m", "epsim", "run", "--topology=h100-ib", "--model=deepseek-v3"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_page_is_written_under_an_undecodable_name(epsim, tmp_path):
+    page = tmp_path / "r\udce9.html"
+    assert epsim("run", "--topology=h100-ib", "--model=deepseek-v3", "--report", page)[0] == 0
+    assert "It runs" in page.read_text()
+
+
+def test_the_version_is_the_installed_one(epsim):
+    assert epsim("--version")[:2] == (0, f"epsim {version('epsim')}\n")

@@ -291,3 +291,13 @@ def test_any_text_is_diagnosed_or_refused(diagnosed, pieces):
         assert "run.log" in str(error)  # noqa: PT017
     else:
         assert (diagnosis.verdict == "failed") == bool(diagnosis.causes)
+
+
+def test_a_run_at_half_speed_inside_a_wide_range_is_not_called_healthy(tmp_path):
+    phases = run(topology="h20-roce", ep=16, routing="uniform").phases
+    log = tmp_path / "bench.log"
+    log.write_text(low_latency_log(*(1.8 * phase.kernel_us for phase in phases.values()), ep=16))
+    found = diagnose([log], epsim.Scenario(cluster={"topology": "h20-roce"}))
+    assert found.verdict == "unknown"
+    assert {cause.id for cause in found.causes[:2]} == {"shared-nic", "lower-link-rate"}
+    assert diagnose([log]).evidence == "extrapolated"  # Its hardware is then a guess.

@@ -267,7 +267,7 @@ def test_a_buyers_table_fits_100_columns_and_says_what_fails(epsim):
         ("--gpus 8 --price nan", "not a number above zero"),
         ("--gpus 8 --target-ms -1", "not a number above zero"),
         ("--gpus 8 --set workload.ep=8", "use --ep"),
-        ("--gpus 8 --set stack.options.num_sms=8", "unknown key 'num_sms'"),
+        ("--gpus 8 --set stack.options.num_sms=8", "not every library has"),
         ("--gpus 8 --report missing/plan.html", "cannot be written"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `epsim` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -27,6 +28,23 @@ app.command("validate")(accuracy.validate)
 app.command("calibrate")(accuracy.calibrate)
 app.command("build")(build.build)
 app.command("fetch")(build.fetch)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"epsim {version('epsim')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -36,7 +36,9 @@ CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the table for
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    from epsim.files import write_stdout
+
+    write_stdout(json.dumps(document, indent=2))
 
 
 def parse_settings(assignments: list[str]) -> dict[str, object]:

@@ -37,8 +37,9 @@ def listed(given: list[str] | None) -> list[str]:
 
 def counts(flag: str, given: list[str] | None) -> list[int]:
     for value in (values := listed(given)):
-        if not (value.isdecimal() and len(value) < 19):
-            raise InputError(f"{flag} {value!r}: expected whole numbers, such as 32,128")
+        # A leading zero is what 4,096 splits into.
+        if not re.fullmatch(r"0|[1-9]\d{0,17}", value):
+            raise InputError(f"{flag} {value!r}: expected whole numbers with commas between them, such as 128,4096")
     return list(dict.fromkeys(map(int, values)))
 
 

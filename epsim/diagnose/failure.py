@@ -43,7 +43,7 @@ def diagnose_failure(scan: Scan, predicted: Result | None) -> Diagnosis:
     elif warnings:
         verdict, summary = "warnings", "no failure is in this log, and these lines also appear in runs that work"
     else:
-        verdict, summary = "unknown", "this log has no failure that epsim knows, and no benchmark result"
+        verdict, summary = "unknown", "this log has no failure that epsim knows, and no result of DeepEP's benchmarks"
     shown = [*echoes.values(), *([timeout] if timeout and causes and causes[0].where != timeout.first.where else [])]
     return Diagnosis(
         verdict=verdict,

@@ -1,7 +1,7 @@
 """What epsim must know about a communication library."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from epsim.job import AnyJob, FeaturesT, Job, OptionsT
@@ -30,6 +30,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Ids of the rules that refuse a width. Where `ep` is not stated, it is one that keeps them."""
     limits_mode: Collection[str] = ()
     """The same for `mode`."""
+    options_of_mode: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The options that act in one mode alone."""
     variables: Collection[str] = ()
     """The environment variables that its model reads."""
     buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]

@@ -53,7 +53,13 @@ def deployments(question: Question) -> list[Deployment]:
 
 
 def _kernels(question: Question) -> Iterator[tuple[str, str | None]]:
-    for library in map(libraries.find, question.libraries or libraries.names()):
+    candidates, stack = list(map(libraries.find, question.libraries or libraries.names())), question.base.stack
+    for table in ("options", "features"):
+        for key in getattr(stack, table):
+            owners = [library.name for library in candidates if key in getattr(library, table).model_fields]
+            if 0 < len(owners) < len(candidates):
+                raise InputError(f"not every library has stack.{table}.{key}. Add --library {','.join(owners)}")
+    for library in candidates:
         modes = [mode for mode in _MODES if mode in library.protocols and question.base.workload.mode in (None, mode)]
         differ = len({library.protocols.get(mode) for mode in _MODES}) > 1
         yield from ((library.name, mode if differ else None) for mode in modes)

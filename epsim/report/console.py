@@ -6,10 +6,12 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from epsim.files import write_stdout
+
 Block = str | Text | Table
 """A paragraph, a heading or a table. A terminal and a page show the same ones."""
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # Surrogates are undecodable bytes of a file name.
 
 
 def show(*renderables: RenderableType) -> None:
@@ -19,7 +21,7 @@ def show(*renderables: RenderableType) -> None:
         console.width = max(console.width, 100)
     with console.capture() as capture:
         console.print(Group(*renderables))
-    print(*(line.rstrip() for line in capture.get().splitlines()), sep="\n")
+    write_stdout("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 def printable(text: str) -> str:

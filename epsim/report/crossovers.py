@@ -39,6 +39,11 @@ def against_baseline(plan: Plan) -> Iterator[Block]:
             left=("topology", "crossover"),
         )
         yield f"No measurement bears on {BASELINE}'s fixed costs, so a crossover is rough."
+        if len({each.job.workload.dispatch_dtype for each in plan.candidates if not each.obstacle}) > 1:
+            yield (
+                f"Part of the gain is the data type, since {BASELINE} dispatches BF16 and the others FP8 where they "
+                "can. --set workload.dispatch_dtype=fp8 compares like with like."
+            )
 
 
 def break_even(plan: Plan) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from epsim.libraries.rules import check_all
 from epsim.resolve.calibration import choose_calibration
 from epsim.resolve.cluster import assumptions, describe_cluster, place_ranks, widths_to_try
 from epsim.resolve.experts import choose_experts
-from epsim.resolve.stack import choose_software
+from epsim.resolve.stack import choose_software, without_effect
 from epsim.resolve.workload import choose_model, choose_shape, modes_to_try
 from epsim.result import Finding
 from epsim.scenario import Scenario, Workload
@@ -54,7 +54,7 @@ def _jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
                 options=library.options.parse(stack.options, "stack", "options"),
                 features=library.features.parse(stack.features, "stack", "features"),
                 stated=scenario,
-                warnings=warnings + assumptions(topology),
+                warnings=(*warnings, *assumptions(topology), *without_effect(stack, library, mode, topology)),
                 calibration=choose_calibration(scenario.calibration),
             )
             yield library.complete(job)
@@ -62,11 +62,13 @@ def _jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
 
 def _avoided(usual: AnyJob, chosen: AnyJob, refusal: Finding) -> Finding:
     before, after = (f"{job.workload.mode} mode at EP{job.workload.ep}" for job in (usual, chosen))
+    tokens = chosen.workload.tokens
+    batch = f" with its default of {tokens:,} tokens" * (tokens != usual.workload.tokens)
     return Finding(
         id="default-avoided",
         severity="info",
-        message=f"this is {after}, since {chosen.stack.library} refuses {before}: {refusal.message}",
-        fix="State workload.mode and workload.ep to run another.",
+        message=f"this is {after}{batch}, since {chosen.stack.library} refuses {before}: {refusal.message}",
+        fix="State workload.mode, ep and tokens to run another.",
     )
 
 

@@ -1,6 +1,6 @@
 """The scenario's library and versions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 
 from packaging.version import Version
@@ -11,6 +11,7 @@ from epsim.libraries.library import AnyLibrary
 from epsim.result import Finding
 from epsim.scenario import Stack
 from epsim.topology.parts import Gpu
+from epsim.topology.placement import Topology
 
 DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
 NEWEST_READ = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
@@ -52,6 +53,27 @@ def choose_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softwa
         env=stack.env,
     )
     return software, (*warnings, *_ignored_variables(stack.env, library))
+
+
+def without_effect(stack: Stack, library: AnyLibrary, mode: str, topology: Topology) -> Iterator[Finding]:
+    """Warns of stated settings that the prediction does not follow."""
+    for other, names in library.options_of_mode.items():
+        if other != mode and (idle := [name for name in stack.options if name in names]):
+            yield Finding(
+                id="option-ignored",
+                severity="warning",
+                message=f"this is {mode} mode, and only {other} mode has {', '.join(idle)}",
+                fix=f"Set workload.mode to {other}, or leave that out.",
+            )
+    visible = stack.env.get("CUDA_VISIBLE_DEVICES", "")
+    num_used = int((topology.node == topology.node[0]).sum()) // topology.ranks_per_gpu
+    if visible and (num_visible := len(visible.split(","))) < num_used:
+        yield Finding(
+            id="env-ignored",
+            severity="warning",
+            message=f"CUDA_VISIBLE_DEVICES leaves {num_visible} GPUs a node, and the prediction uses {num_used}",
+            fix=f"Set cluster.gpus_per_node to {num_visible}.",
+        )
 
 
 def _pins(torch: str) -> tuple[str, str]:

@@ -87,6 +87,8 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("no measurement has faults, or calls that overlap")
     if _crosses_network(job) and topology.hosts.network_routing == "ecmp":
         reasons.append("no measurement has ECMP, and this is one seed of its hash")
+    if _crosses_network(job) and not topology.hosts.gpudirect_rdma:
+        reasons.append("staging through host memory without GPUDirect RDMA is not modelled, and only adds time")
     if topology.ranks_per_gpu > 1:
         reasons.append("ranks share a GPU")
     if not topology.has_full_nvlink:

@@ -4,7 +4,7 @@ from epsim.libraries.deepep_v1 import low_latency, normal
 from epsim.libraries.deepep_v1.buffers import buffer_bytes
 from epsim.libraries.deepep_v1.defaults import complete
 from epsim.libraries.deepep_v1.rules import RULES
-from epsim.libraries.deepep_v1.settings import Features, Options
+from epsim.libraries.deepep_v1.settings import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.library import Library
 
 LIBRARY = Library(
@@ -30,6 +30,7 @@ LIBRARY = Library(
         "hidden-not-multiple-of-256",
     ),
     limits_mode=("needs-nvshmem", "unsupported-hidden", "topk-too-large", "too-many-experts-per-sm"),
+    options_of_mode=OPTIONS_OF_MODE,
     variables=(
         "CUDA_VISIBLE_DEVICES",
         "DISABLE_AGGRESSIVE_PTX_INSTRS",

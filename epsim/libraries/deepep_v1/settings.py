@@ -58,6 +58,25 @@ class Options(ChunkOptions):
     """FP8 scales are returned as UE8M0."""
 
 
+OPTIONS_OF_MODE = {
+    "normal": (
+        *ChunkOptions.model_fields,
+        "dispatch",
+        "combine",
+        "num_sms",
+        "num_worst_tokens",
+        "allow_nvlink_for_normal_mode",
+    ),
+    "low_latency": (
+        "allow_nvlink_for_low_latency_mode",
+        "return_recv_hook",
+        "use_logfmt",
+        "zero_copy",
+        "enable_shrink",
+    ),
+}
+
+
 class Features(Table):
     built_with_sm90: bool = True
     """False is the Ampere build, `DISABLE_SM90_FEATURES=1`: no TMA or FP8. Default: on Hopper and later."""
