@@ -4,8 +4,7 @@ import pytest
 
 import epsim
 from epsim import shipped
-from epsim.exploring import under
-from epsim.exploring.shrinking import save, shrink
+from epsim.exploring.shrinking import save, shrink, under
 from epsim.runner.expectations import unmet
 from epsim.scenario import Expect
 from tests.helpers import fatal, scenario

@@ -56,20 +56,27 @@ def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
 
     spans = {reading: _span(reading, results) for reading in readings}
     ratios = [reading.time_us / span.expected_us for reading, span in spans.items()]
-    causes: list[Cause] = []
+    first = next(iter(results.values()))
     is_assumed = "cluster.topology" in setting.assumed and not stated.cluster.gpu
+    is_slow = _is_slow(spans)
+    may_be_slow = first.evidence == "extrapolated" and geometric_mean(ratios) > _WIDE
     verdict: Literal["healthy", "slow", "unknown"] = "healthy"
-    first, is_slow, remark = next(iter(results.values())), _is_slow(spans), ""
-    if is_slow or (first.evidence == "extrapolated" and geometric_mean(ratios) > _WIDE):
-        verdict, remark = ("slow", "") if is_slow else ("unknown", "; the range is too wide to tell that from a fault")
+    remark = ""
+    if is_slow:
+        verdict = "slow"
+    elif may_be_slow:
+        verdict, remark = "unknown", "; the range is too wide to tell that from a fault"
+    elif all(reading.time_us < span.low_us for reading, span in spans.items()):
+        verdict = "healthy" if setting.fits_the_log else "unknown"
+        remark = "; that is faster than the range, so the hardware or the sizes may not be those simulated"
+
+    causes: list[Cause] = []
+    if is_slow or may_be_slow:
         excess_us = median(reading.time_us - spans[reading].expected_us for reading in _holding_arrival(readings))
         tried = hypotheses(resolve(as_run), excess_us=excess_us, fewer_sms=fewer_sms, is_assumed=is_assumed)
         causes = _ranked(list(tried), as_run, spans)
         if not causes or (causes[0].misfit or 0) > _POOR_FIT:
             notes.append("none of the usual causes fits well alone")
-    elif all(reading.time_us < span.low_us for reading, span in spans.items()):
-        remark = "; that is faster than the range, so the hardware or the sizes may not be those simulated"
-        verdict = "healthy" if setting.fits_the_log else "unknown"
     times = f"up to {max(ratios):.1f}" if is_slow else f"{geometric_mean(ratios):.2f}"
     where = f" for {name}, which is assumed" if (name := setting.assumed.get("cluster.topology")) else ""
     trust = ("the GPU model is assumed, and the range holds only if it is right",) * is_assumed

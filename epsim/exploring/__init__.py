@@ -26,11 +26,6 @@ def explore(scenario: Scenario, *, schedules: int | None = None, protocol: Proto
     return predict(resolve(scenario), protocol=protocol, search=None if protocol else _on_all_cores)
 
 
-def under(scenario: Scenario, seed: int | None) -> Scenario:
-    """The scenario under that one schedule, or in program order."""
-    return scenario.model_copy(update={"schedule": seed, "schedules": None})
-
-
 def _on_all_cores(job: AnyJob, seeds: range) -> int | None:
     size = max(_SEEDS_AT_A_TIME, len(seeds) // 100_000)
     blocks = [seeds[start : start + size] for start in range(0, len(seeds), size)]

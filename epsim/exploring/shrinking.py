@@ -6,7 +6,6 @@ from pathlib import Path
 import tomli_w
 
 from epsim.errors import InputError
-from epsim.exploring import under
 from epsim.files import write_text
 from epsim.resolve import resolve
 from epsim.result import Result
@@ -15,6 +14,11 @@ from epsim.scenario import Expect, Scenario
 
 MAX_ATTEMPTS = 60
 _LEAST_SCHEDULES = 20
+
+
+def under(scenario: Scenario, seed: int | None) -> Scenario:
+    """The scenario under that one schedule, or in program order."""
+    return scenario.model_copy(update={"schedule": seed, "schedules": None})
 
 
 def shrink(scenario: Scenario, failure: Result) -> tuple[Scenario, Result]:

@@ -44,7 +44,8 @@ def choose_experts(workload: Workload, model: Model) -> Experts:
 def _load(name: str, model: Model) -> ExpertLoad:
     load = read_expert_load(Path(name))
     # Routes that state no expert count may never have selected the last few.
-    if not (model.experts * 3 // 4 + 1 if load.routes else model.experts) <= load.experts <= model.experts:
+    fewest = model.experts * 3 // 4 + 1 if load.routes else model.experts
+    if not fewest <= load.experts <= model.experts:
         raise InputError(f"workload.expert_load: {name} has {load.experts} experts, and the model {model.experts}")
     if load.topk not in (None, model.topk):
         raise InputError(f"workload.expert_load: {name} has top-{load.topk} routes, and the model is top-{model.topk}")

@@ -26,6 +26,8 @@ def stand_in(scenario: Scenario, machine: gpu.Machine) -> AnyJob:
     Raises `UnavailableError`, with the reason, for what cannot be acted out.
     """
     _refuse(_simulated_only(scenario))
+    if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
+        scenario = scenario.override({"stack.nvshmem": machine.nvshmem})
     if scenario.cluster.topology is None:
         if scenario.cluster != Cluster():
             raise InputError("cluster.topology is missing; leave out all of [cluster] to ask about this machine")
@@ -33,8 +35,6 @@ def stand_in(scenario: Scenario, machine: gpu.Machine) -> AnyJob:
         _refuse(_software_mismatch(job, predict(job), machine))
         return job
 
-    if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
-        scenario = scenario.override({"stack.nvshmem": machine.nvshmem})
     stated = resolve(scenario)
     _refuse(_hardware_mismatch(stated, machine))
     predicted = predict(stated)
@@ -111,8 +111,6 @@ def _on_this_machine(scenario: Scenario, stated: AnyJob | None, machine: gpu.Mac
     if stated:
         features = stated.features.model_dump(include=set(_BUILD_SWITCHES))
         settings = {f"stack.features.{name}": value for name, value in features.items()}
-    if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
-        settings["stack.nvshmem"] = machine.nvshmem
     emulated_nics = stated.topology.nics_per_node if stated else int(scenario.workload.mode == "engram")
     layout = Layout(
         gpu=_part(machine),

@@ -13,10 +13,13 @@ from epsim.arrays import Bools, Ints, blocks, stable_order
 class Copies:
     """In order of source. A copy's index is its id."""
 
-    num_ranks: int
     num_sent: Ints
     """By rank."""
     target: Ints
+
+    @property
+    def num_ranks(self) -> int:
+        return len(self.num_sent)
 
     @cached_property
     def source(self) -> Ints:
@@ -61,7 +64,7 @@ def _firsts(choices: NDArray[np.int16]) -> Bools:
 
 def copies_of(targets: Ints) -> Copies:
     """A copy for each of `targets`: ranks x tokens x top-k."""
-    return Copies(len(targets), np.full(len(targets), targets[0].size), targets.ravel())
+    return Copies(np.full(len(targets), targets[0].size), targets.ravel())
 
 
 def distinct_copies(topk_idx: Ints, experts_per_target: int) -> Copies:
@@ -72,4 +75,4 @@ def distinct_copies(topk_idx: Ints, experts_per_target: int) -> Copies:
         is_first = _firsts(chosen) & (chosen >= 0)
         num_sent.append(np.count_nonzero(is_first.reshape(len(chosen), -1), axis=1))
         targets.append(chosen.ravel().compress(is_first.ravel()))
-    return Copies(len(topk_idx), np.concatenate(num_sent), np.concatenate(targets, dtype=np.int64))
+    return Copies(np.concatenate(num_sent), np.concatenate(targets, dtype=np.int64))
