@@ -121,8 +121,9 @@ def test_routes_of_a_smaller_model_are_refused(epsim, tmp_path):
     assert "has 64 experts, and the model 256" in error
 
 
-def test_a_reader_that_leaves_changes_no_status():
-    command = [sys.executable, "-m", "epsim", "run", "--topology=h100-ib", "--model=deepseek-v3"]
+@pytest.mark.parametrize("arguments", ["run --topology=h100-ib --model=deepseek-v3", "list --markdown"])
+def test_a_reader_that_leaves_changes_no_status(arguments):
+    command = [sys.executable, "-m", "epsim", *arguments.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)

@@ -41,7 +41,9 @@ def fetch(
 
 
 def _print(key: str, paths: list[str], as_json: bool) -> None:
+    from epsim.files import write_stdout
+
     if as_json:
         print_json({key: paths})
     else:
-        print(*paths, sep="\n")
+        write_stdout("\n".join(paths))

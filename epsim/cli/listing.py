@@ -11,12 +11,13 @@ Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library'
 
 def list_all(as_json: Json = False, markdown: Markdown = False) -> None:
     """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
+    from epsim.files import write_stdout
     from epsim.report.catalogue import catalogue, print_catalogue
     from epsim.report.reference import library_reference
 
     if as_json:
         print_json(catalogue())
     elif markdown:
-        print(library_reference(), end="")
+        write_stdout(library_reference().removesuffix("\n"))
     else:
         print_catalogue()

@@ -3,6 +3,7 @@
 import shlex
 
 from epsim.exploring.cases import Exploration, Replay
+from epsim.files import write_stdout
 from epsim.report.console import printable, show
 from epsim.report.terminal import print_suite
 
@@ -11,7 +12,7 @@ def print_exploration(exploration: Exploration) -> None:
     print_suite(exploration)
     for replay in exploration.replays.values():
         show("", f"Shrunk to {_size(replay)}: {printable(replay.result.findings[0].message.splitlines()[0])}")
-        print(f"Replay it with: epsim run {printable(shlex.quote(str(replay.path)))}")
+        write_stdout(f"Replay it with: epsim run {printable(shlex.quote(str(replay.path)))}")
 
 
 def _size(replay: Replay) -> str:
