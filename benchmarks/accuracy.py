@@ -5,11 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from epsim import shipped
-from epsim.calibrate.sensitivity import constants_of
-from epsim.calibrate.validation import Prediction, errors_by, predict_rows
-from epsim.calibration import Errors, shipped_calibration
-from epsim.readers.measurements import read_measurements
+from epsim._util import shipped_paths
+from epsim.formats.calibration import Errors, shipped_calibration
+from epsim.inputs.readers.measurement_table import read_measurements
+from epsim.studies.calibrate.sensitivity import constants_of
+from epsim.studies.calibrate.validation import Prediction, errors_by, predict_rows
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 
@@ -57,7 +57,7 @@ def plot(predictions: list[Prediction]) -> None:
 
 
 def main() -> None:
-    calibration, rows = shipped_calibration(), read_measurements(shipped.MEASUREMENTS)
+    calibration, rows = shipped_calibration(), read_measurements(shipped_paths.MEASUREMENTS)
     predictions = predict_rows(rows, calibration)
     fitted, roofline = (
         errors_by(of, lambda row: row.kernel) for of in (predictions, [p.roofline for p in predictions])

@@ -15,10 +15,10 @@ from itertools import product
 from pathlib import Path
 
 import epsim
-from epsim import shipped
-from epsim.calibrate.rows import runs, scenario_of
-from epsim.diagnose import diagnose
-from epsim.readers.measurements import Row, read_measurements
+from epsim._util import shipped_paths
+from epsim.inputs.readers.measurement_table import Measurement, read_measurements
+from epsim.studies.calibrate.row_scenarios import runs, scenario_of
+from epsim.studies.diagnose import diagnose
 
 LONG_LOG_BYTES = 200_000_000
 NOISE = 0.05
@@ -72,8 +72,8 @@ def log_of(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype:
     return "\n".join(lines)
 
 
-def published_runs() -> Iterator[tuple[list[Row], epsim.Scenario, str]]:
-    rows = [row for row in read_measurements(shipped.MEASUREMENTS) if row.library.startswith("deepep")]
+def published_runs() -> Iterator[tuple[list[Measurement], epsim.Scenario, str]]:
+    rows = [row for row in read_measurements(shipped_paths.MEASUREMENTS) if row.library.startswith("deepep")]
     for group in ([rows[index] for index in indices] for indices in runs(rows)):
         scenario, times = scenario_of(group[0]), {(row.phase, row.timer): row.measured_us or 0 for row in group}
         if text := log_of(scenario, times, "bf16" if group[0].dtype == "bf16" else "fp8"):

@@ -4,7 +4,7 @@ import time
 
 import epsim
 from tests.helpers import scenario
-from tests.mutation import PROGRAMS, TINY
+from tests.libraries.mutants import PROGRAMS, TINY
 
 SCHEDULES = 1000
 

@@ -9,10 +9,10 @@ import sys
 import numpy as np
 
 from epsim import Scenario
-from epsim.errors import UnavailableError
-from epsim.gpu import detect, microbenchmarks, model, staging
-from epsim.gpu.backend import measure
-from epsim.runner.stand_in import stand_in
+from epsim._util.errors import UnavailableError
+from epsim.backends.gpu import build_trial, detect, microbenchmarks, time_formula
+from epsim.backends.gpu.map_to_machine import map_to_machine
+from epsim.backends.gpu.run_trials import measure
 
 RANKS = (2, 4, 8)
 TOKENS = {"low_latency": (8, 32, 64, 128, 256), "normal": (256, 512, 1024, 2048, 4096)}
@@ -37,7 +37,7 @@ def workloads(count, seed):
 
 
 def trial_of(workload, machine):
-    trial = staging.trial_of(stand_in(Scenario.parse({"workload": workload}), machine), machine)
+    trial = build_trial.build_trial(map_to_machine(Scenario.parse({"workload": workload}), machine), machine)
     return trial.model_copy(update={"qp_check": None, "check_again": False, "num_warmups": 5, "num_repeats": 25})
 
 
@@ -52,7 +52,7 @@ def report(shapes, trials, results, machine, calibration):
         if result.outcome != "ok":
             print(row, f"{result.outcome}: {result.findings[0].message}")
             return False
-        for name, phase in model.predict(trial, machine, calibration).items():
+        for name, phase in time_formula.predict(trial, machine, calibration).items():
             errors.append(phase.time_us / result.phases[name].time_us - 1)
             row += f" {result.phases[name].time_us:12.1f} {errors[-1]:+8.0%}"
         print(row)

@@ -11,13 +11,13 @@ import sys
 import numpy as np
 
 from epsim import Scenario
-from epsim.errors import UnavailableError
-from epsim.gpu import detect, staging
-from epsim.gpu.backend import measure
-from epsim.gpu.launch import exclusive_turn
-from epsim.gpu.model import Traffic
-from epsim.gpu.shape import NormalShape
-from epsim.runner.stand_in import stand_in
+from epsim._util.errors import UnavailableError
+from epsim.backends.gpu import build_trial, detect
+from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.launch.rank_processes import exclusive_turn
+from epsim.backends.gpu.map_to_machine import map_to_machine
+from epsim.backends.gpu.run_trials import measure
+from epsim.backends.gpu.time_formula import TrialTraffic
 
 TOKENS = {"normal": 4096, "low_latency": 128}
 SHARE_OF_COPY = {"normal": 0.75, "low_latency": 0.60}
@@ -55,9 +55,9 @@ def torch_us(trial):
     """As a plain torch MoE layer would, but with every index known beforehand and no launch for each rank."""
     import torch
 
-    from epsim.gpu.rank.reference import encode
+    from epsim.backends.gpu.rank.torch_reference import encode
 
-    shape, is_normal = trial.shape, isinstance(trial.shape, NormalShape)
+    shape, is_normal = trial.shape, isinstance(trial.shape, NormalLayout)
     topk_idx = torch.tensor(trial.topk_idx, device="cuda").flatten(0, 1)
     x = torch.randn((len(topk_idx), shape.hidden), device="cuda").bfloat16()
     weights = torch.rand(topk_idx.shape, device="cuda")
@@ -89,7 +89,7 @@ def trials_for(ep, machine):
     for mode, dtype in itertools.product(TOKENS, ("fp8", "bf16")):
         workload = {"model": "deepseek-v3", "mode": mode, "ep": ep, "tokens": TOKENS[mode], "dispatch_dtype": dtype}
         scenario = Scenario.parse({"workload": workload, "stack": {"options": OPTIONS[mode]}})
-        trial = staging.trial_of(stand_in(scenario, machine), machine)
+        trial = build_trial.build_trial(map_to_machine(scenario, machine), machine)
         yield trial.model_copy(update={"qp_check": None})
 
 
@@ -101,14 +101,14 @@ def report(trials, results):
     print("mode        dtype phase     time_us     p10     p90 of copy torch_us speedup")
     met = True
     for trial, result, baseline in zip(trials, results, baselines, strict=True):
-        mode = "normal" if isinstance(trial.shape, NormalShape) else "low_latency"
+        mode = "normal" if isinstance(trial.shape, NormalLayout) else "low_latency"
         label = f"{mode:11} {'fp8' if trial.shape.use_fp8 else 'bf16':5}"
         if result.outcome != "ok":
             print(label, f"{result.outcome}: {result.findings[0].message}")
             met = False
             continue
         rows = {
-            name: np.array([phase.time_us, *phase.range_us, Traffic.of(trial).moved_bytes[name], baseline[name]])
+            name: np.array([phase.time_us, *phase.range_us, TrialTraffic.of(trial).moved_bytes[name], baseline[name]])
             for name, phase in result.phases.items()
         }
         for name, (time_us, p10, p90, size_bytes, plain_us) in (rows | {"both": sum(rows.values())}).items():

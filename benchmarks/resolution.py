@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 import epsim
+from epsim.backends.sim.predict import predict
 from epsim.engine.world import EXACT, World
-from epsim.parallel import parallel_map
-from epsim.resolve import resolve
-from epsim.runner.predict import predict
+from epsim.inputs.resolve import resolve
+from epsim.studies.parallel import parallel_map
 
 Case = tuple[str, int, int, dict[str, Any]]
 NVL_RING = "num_max_nvl_chunked_send_tokens", "num_max_nvl_chunked_recv_tokens"

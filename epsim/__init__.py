@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from epsim import fabric, protocol
-    from epsim.errors import InputError, UnavailableError
-    from epsim.exploring import explore
-    from epsim.result import Result
-    from epsim.runner import run
-    from epsim.scenario import Scenario, load
-    from epsim.topology.graphs import cluster_graph
+    from epsim._util.errors import InputError, UnavailableError
+    from epsim.backends.run import run
+    from epsim.formats.result import Result
+    from epsim.formats.scenario import Scenario, load
+    from epsim.inputs.cluster_graph import cluster_graph
+    from epsim.studies.explore import explore
 
 __all__ = [
     "InputError",
@@ -26,14 +26,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "InputError": "errors",
-    "Result": "result",
-    "Scenario": "scenario",
-    "UnavailableError": "errors",
-    "cluster_graph": "topology.graphs",
-    "explore": "exploring",
-    "load": "scenario",
-    "run": "runner",
+    "InputError": "_util.errors",
+    "Result": "formats.result",
+    "Scenario": "formats.scenario",
+    "UnavailableError": "_util.errors",
+    "cluster_graph": "inputs.cluster_graph",
+    "explore": "studies.explore",
+    "load": "formats.scenario",
+    "run": "backends.run",
 }
 
 

@@ -4,11 +4,11 @@ A protocol is a function of `(job, world)` that sets up flags and queues on the 
 whose calls each give every rank a generator of verbs. docs/protocols.md has an example.
 """
 
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.memory import Flags
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
-from epsim.engine.queues import QueuePairs
+from epsim.engine.checkers.token_delivery import Buffer, Cargo
+from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.network import Limit
+from epsim.engine.devices.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
+from epsim.engine.devices.queue_pairs import QueuePairs
 from epsim.engine.verbs import (
     Background,
     Barrier,

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from epsim.errors import InputError, UnavailableError
+from epsim._util.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
-    from epsim.libraries.library import ProtocolOf
-    from epsim.result import Result
-    from epsim.scenario import Scenario
+    from epsim.formats.result import Result
+    from epsim.formats.scenario import Scenario
+    from epsim.libraries.library import ProtocolFactory
 
 # Other tools' files have workloads and clusters too, so a scenario shows all of these marks.
 _MARKS = (
@@ -42,9 +42,9 @@ def epsim_check() -> Callable[..., "Result"]:
 
     Otherwise it returns the result of program order, which has the times.
     """
-    from epsim.exploring import explore
+    from epsim.studies.explore import explore
 
-    def check(protocol: "ProtocolOf", scenario: "Scenario", *, schedules: int = 200) -> "Result":
+    def check(protocol: "ProtocolFactory", scenario: "Scenario", *, schedules: int = 200) -> "Result":
         result = explore(scenario, schedules=schedules, protocol=protocol)
         if result.outcome != "ok":
             order = "in program order" if result.seed is None else f"with schedule = {result.seed}"
@@ -79,8 +79,8 @@ def _looks_like_scenario(path: Path) -> bool:
 
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator["ScenarioItem"]:
-        from epsim.runner import BACKENDS
-        from epsim.scenario import load
+        from epsim.backends.run import BACKENDS
+        from epsim.formats.scenario import load
 
         try:
             cases = list(load(self.path).cases())
@@ -102,10 +102,10 @@ class ScenarioItem(pytest.Item):
         self._case, self._backend = case, backend
 
     def runtest(self) -> None:
-        from epsim.runner.suite import Suite
-        from epsim.scenario import load
+        from epsim.backends.case_runner import CaseRunner
+        from epsim.formats.scenario import load
 
-        suite = Suite(load(self.path), self._backend)
+        suite = CaseRunner(load(self.path), self._backend)
         try:
             misses = suite.unmet(self._case)
         except UnavailableError as error:

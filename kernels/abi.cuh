@@ -1,4 +1,4 @@
-// The C interface, mirrored in epsim/gpu/rank/abi.py. A function returns null, or a message that says what failed.
+// The C interface, mirrored in epsim/backends/gpu/rank/kernel_abi.py. A function returns null, or a message that says what failed.
 #pragma once
 
 #include <cuda_runtime.h>

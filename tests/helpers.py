@@ -4,11 +4,11 @@ import networkx as nx
 import numpy as np
 
 import epsim
-from epsim.constants import EFFICIENCY
 from epsim.engine.simulation import simulate
 from epsim.engine.world import EXACT, Call, Protocol, World
-from epsim.resolve import resolve
-from epsim.scenario import Cluster, Stack, Workload
+from epsim.formats.scenario import Cluster, Stack, Workload
+from epsim.inputs.resolve import resolve
+from epsim.job.constants import EFFICIENCY
 
 
 def scenario(**keys):

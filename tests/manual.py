@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.readers import samples
+from tests.inputs.readers import samples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

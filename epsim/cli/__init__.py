@@ -5,8 +5,18 @@ from typing import Annotated
 
 import typer
 
-from epsim.cli import accuracy, build, explore, listing, plan, probing, reading, run, sweep
-from epsim.errors import InputError, UnavailableError
+from epsim._util.errors import InputError, UnavailableError
+from epsim.cli import (
+    build_and_fetch,
+    explore,
+    inspect_and_diagnose,
+    list_shipped,
+    plan,
+    probe,
+    run,
+    sweep,
+    validate_and_calibrate,
+)
 
 app = typer.Typer(
     help="Will expert-parallel dispatch and combine run on this cluster, how fast, and why do they hang?",
@@ -20,14 +30,14 @@ app.command("run")(run.run)
 app.command("plan")(plan.plan)
 app.command("sweep")(sweep.sweep)
 app.command("explore")(explore.explore)
-app.command("list")(listing.list_all)
-app.command("inspect")(reading.inspect)
-app.command("diagnose")(reading.diagnose)
-app.command("probe")(probing.probe)
-app.command("validate")(accuracy.validate)
-app.command("calibrate")(accuracy.calibrate)
-app.command("build")(build.build)
-app.command("fetch")(build.fetch)
+app.command("list")(list_shipped.list_all)
+app.command("inspect")(inspect_and_diagnose.inspect)
+app.command("diagnose")(inspect_and_diagnose.diagnose)
+app.command("probe")(probe.probe)
+app.command("validate")(validate_and_calibrate.validate)
+app.command("calibrate")(validate_and_calibrate.calibrate)
+app.command("build")(build_and_fetch.build)
+app.command("fetch")(build_and_fetch.fetch)
 
 
 def _print_version(asked: bool) -> None:

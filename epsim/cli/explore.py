@@ -21,15 +21,15 @@ def explore(
     as_json: Json = False,
 ) -> None:
     """Run a scenario under many seeded schedules. A failure is shrunk, and written as a scenario that replays it."""
-    from epsim.exploring.cases import Exploration
+    from epsim.formats.scenario import find_scenario
+    from epsim.formats.validation import error_context
     from epsim.report.exploration import print_exploration
-    from epsim.scenario import find_scenario
-    from epsim.schema import blamed_on
+    from epsim.studies.explore.cases import Exploration
 
     path = find_scenario(scenario)
     stated = stated_scenario(scenario, assignments, schedules=schedules, calibration=calibration)
     check_outputs(output, inputs=(path, stated.model_dump()))
-    with blamed_on(scenario):
+    with error_context(scenario):
         exploration = Exploration(stated, output or Path(f"{path.stem}.replay.toml"), only=case)
         misses = [exploration.unmet(name) for name in exploration.chosen]
     if as_json:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epsim.errors import InputError
+from epsim._util.errors import InputError
 
 if TYPE_CHECKING:
-    from epsim.scenario import Scenario
+    from epsim.formats.scenario import Scenario
 
 _KEY_OF_FLAG = {
     "topology": "cluster.topology",
@@ -36,7 +36,7 @@ CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the table for
 
 
 def print_json(document: object) -> None:
-    from epsim.files import write_stdout
+    from epsim._util.files import write_stdout
 
     write_stdout(json.dumps(document, indent=2))
 
@@ -59,19 +59,19 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
 
 def stated_scenario(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
     """The named scenario, or an empty one, under the command line's settings."""
-    from epsim.scenario import Scenario, find_scenario, load
-    from epsim.schema import blamed_on
+    from epsim.formats.scenario import Scenario, find_scenario, load
+    from epsim.formats.validation import error_context
 
     settings = {_KEY_OF_FLAG[flag]: value for flag, value in flags.items() if value is not None}
     settings |= parse_settings(assignments or [])
     stated = Scenario() if name is None else load(find_scenario(name))
-    with blamed_on(name):
+    with error_context(name):
         return stated.override(settings)
 
 
 def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
     """Before the work, and not after it. None may replace a file that is named anywhere in `inputs`."""
-    from epsim.files import check_writable, exists, expanded
+    from epsim._util.files import check_writable, exists, expanded
 
     given = {expanded(path).resolve(): path for path in paths if path}
     for output in given.values():

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from epsim._util.errors import InputError
 from epsim.cli.options import (
     Assignments,
     CalibrationFile,
@@ -16,8 +17,7 @@ from epsim.cli.options import (
     print_json,
     stated_scenario,
 )
-from epsim.cli.studies import Scheduler, counts, listed, simulating
-from epsim.errors import InputError
+from epsim.cli.study_options import Scheduler, counts, listed, simulating
 
 _TIMES = "[TOPOLOGY=]US[@TOKENS],..."
 _SEARCH_FACTOR = 4
@@ -57,19 +57,19 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Rank hardware, libraries and widths for a model: what works, how fast, and at what cost."""
-    from epsim.plan.planning import batch_curves, make_plan
-    from epsim.plan.question import Question, by_topology, parse_profile, positive
+    from epsim.formats.scenario import MAX_TOKENS
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
-    from epsim.report.plan import plan_blocks
-    from epsim.report.recommendation import answer
-    from epsim.scenario import MAX_TOKENS
+    from epsim.report.plan_details import plan_blocks
+    from epsim.report.plan_recommendation import answer
+    from epsim.studies.plan.ranking import batch_curves, make_plan
+    from epsim.studies.plan.request import PlanRequest, by_topology, parse_profile, positive
 
     topologies, widths, batches = list(dict.fromkeys(topology)), counts("--ep", ep), counts("--tokens", tokens) or [128]
     if gpus is None and not widths:
         raise InputError("give --gpus, the number of GPUs that you can buy, or the widths to try with --ep")
     profile = partial(parse_profile, batches=batches)
-    question = Question(
+    request = PlanRequest(
         base=stated_scenario(None, assignments, model=model, mode=mode, calibration=calibration),
         topologies=topologies,
         gpus=max(widths) if gpus is None else gpus,
@@ -85,15 +85,15 @@ def plan(
         weight_bits=weight_bits,
         reserve_gib=reserve_gib,
     )
-    check_outputs(report, csv, inputs=(question.base.model_dump(), topologies))
+    check_outputs(report, csv, inputs=(request.base.model_dump(), topologies))
     with simulating(scheduler) as simulator:
-        found = make_plan(question, simulator, with_ceilings=memory)
+        found = make_plan(request, simulator, with_ceilings=memory)
         if csv:
             document = found.as_json()
             tables = "candidates", "at_largest_batch"
             write_csv(csv, ({"table": name} | row for name in tables for row in document[name]))
         if report:
-            from epsim.report.pages import write_plan_page
+            from epsim.report.command_pages import write_plan_page
 
             write_plan_page(report, found, batch_curves(found, simulator), every=every)
     if as_json:

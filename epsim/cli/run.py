@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from epsim.cli.options import Assignments, CalibrationFile, CsvFile, Json, ReportFile, print_json, stated_scenario
-from epsim.cli.run_files import RunFiles
+from epsim.cli.run_output_files import RunFiles
 
 
 def run(
@@ -31,16 +31,16 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a scenario: whether it works, how long it takes, and if it fails, why."""
-    from epsim.report.terminal import print_suite
-    from epsim.runner import checked_backend
-    from epsim.runner.suite import Suite
-    from epsim.schema import blamed_on
+    from epsim.backends.case_runner import CaseRunner
+    from epsim.backends.run import checked_backend
+    from epsim.formats.validation import error_context
+    from epsim.report.run_result import print_suite
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
     backend, files = checked_backend(backend), RunFiles(report, csv, trace, matrix, matrix_of)
-    with blamed_on(scenario):
-        suite = Suite(stated, backend, only=case)
+    with error_context(scenario):
+        suite = CaseRunner(stated, backend, only=case)
         files.check(suite, backend, scenario)
         misses = {name: suite.unmet(name) for name in suite.chosen}
     if not _is_a_later_task(backend):
@@ -56,6 +56,6 @@ def _is_a_later_task(backend: str) -> bool:
     """Under torchrun or Slurm every task has the same result, and the first prints it."""
     if backend != "gpu":
         return False
-    from epsim.gpu.cohort import from_environment
+    from epsim.backends.gpu.launch.launcher_env import from_environment
 
-    return bool((cohort := from_environment()) and cohort.rank)
+    return bool((launcher := from_environment()) and launcher.rank)

@@ -15,7 +15,7 @@ from epsim.cli.options import (
     print_json,
     stated_scenario,
 )
-from epsim.cli.studies import Scheduler, axes, simulating
+from epsim.cli.study_options import Scheduler, axes, simulating
 
 _AXIS = "KEY=A,B,..."
 
@@ -44,23 +44,23 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Vary any keys of a scenario: what each change costs, and where the bottleneck moves."""
-    from epsim.plan.sweep import Grid, run_sweep
+    from epsim.formats.validation import error_context
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
     from epsim.report.sweep import answer, sweep_blocks
-    from epsim.schema import blamed_on
+    from epsim.studies.sweep import Grid, run_sweep
 
     grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
     check_outputs(report, csv, inputs=(scenario, stated.model_dump(), grid.vary, grid.by, grid.over))
     with simulating(scheduler) as simulator:
-        with blamed_on(scenario):
+        with error_context(scenario):
             found = run_sweep(stated, grid, simulator)
         if csv:
             write_csv(csv, found.as_json()["rows"])
         if report:
-            from epsim.report.pages import write_sweep_page
+            from epsim.report.command_pages import write_sweep_page
 
             write_sweep_page(report, found)
     if as_json:

@@ -6,7 +6,7 @@ schedule shows what can happen, and says nothing of how long it takes or how lik
 
 import numpy as np
 
-from epsim.arrays import Floats, Ints
+from epsim._util.arrays import Floats, Ints
 
 
 class Schedule:

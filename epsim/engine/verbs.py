@@ -9,13 +9,13 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from epsim.arrays import Bools, Ints
-from epsim.engine import arguments
-from epsim.engine.ledger import Buffer, Cargo
-from epsim.engine.memory import Flags
-from epsim.engine.network import Limit
-from epsim.engine.pipeline import Pipeline, Tails
-from epsim.engine.queues import QueuePairs
+from epsim._util.arrays import Bools, Ints
+from epsim.engine import argument_checks
+from epsim.engine.checkers.token_delivery import Buffer, Cargo
+from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.network import Limit
+from epsim.engine.devices.pipeline import Pipeline, Tails
+from epsim.engine.devices.queue_pairs import QueuePairs
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +27,11 @@ class Deadline:
     """A `Wait` then gives up on the silent ranks for good and goes on, where it would otherwise trap."""
 
     def __post_init__(self) -> None:
-        arguments.amount("Deadline's seconds", self.seconds, positive=True)
+        argument_checks.amount("Deadline's seconds", self.seconds, positive=True)
         if not (isinstance(self.signature, str) or callable(self.signature)):
-            arguments.refuse("Deadline's signature", self.signature, "a string, or a function of the rank and the word")
+            argument_checks.refuse(
+                "Deadline's signature", self.signature, "a string, or a function of the rank and the word"
+            )
 
     def line(self, rank: int, lacking: int) -> str:
         return self.signature if isinstance(self.signature, str) else self.signature(rank, lacking)
@@ -50,10 +52,10 @@ class Post:
     def __post_init__(self) -> None:
         _check_qps(self)
         name = type(self).__name__
-        self.peers = arguments.integers(f"{name}'s peers", self.peers, below=self.qps.num_ranks)
-        self.qp = arguments.one_or_each(f"{name}'s qp", self.qp, len(self.peers), below=self.qps.per_peer)
-        self.ring = arguments.one_or_each(f"{name}'s ring", self.ring, len(self.peers), below=2) > 0
-        arguments.whole(f"{name}'s posters", self.posters)
+        self.peers = argument_checks.integers(f"{name}'s peers", self.peers, below=self.qps.num_ranks)
+        self.qp = argument_checks.one_or_each(f"{name}'s qp", self.qp, len(self.peers), below=self.qps.per_peer)
+        self.ring = argument_checks.one_or_each(f"{name}'s ring", self.ring, len(self.peers), below=2) > 0
+        argument_checks.whole(f"{name}'s posters", self.posters)
 
 
 @dataclass(slots=True)
@@ -68,9 +70,9 @@ class Transfer(Post):
     def __post_init__(self) -> None:
         Post.__post_init__(self)
         name = type(self).__name__
-        self.size_bytes = arguments.one_or_each(f"{name}'s size_bytes", self.size_bytes, len(self.peers))
-        arguments.instance(f"{name}'s limit", self.limit, Limit, optional=True)
-        arguments.instance(f"{name}'s cargo", self.cargo, Cargo, optional=True)
+        self.size_bytes = argument_checks.one_or_each(f"{name}'s size_bytes", self.size_bytes, len(self.peers))
+        argument_checks.instance(f"{name}'s limit", self.limit, Limit, optional=True)
+        argument_checks.instance(f"{name}'s cargo", self.cargo, Cargo, optional=True)
         if self.cargo:
             self.cargo.check_fits(len(self.peers))
 
@@ -90,7 +92,7 @@ class Get(Transfer):
 
     def __post_init__(self) -> None:
         Transfer.__post_init__(self)
-        arguments.instance("Get's source", self.source, Buffer, optional=True)
+        argument_checks.instance("Get's source", self.source, Buffer, optional=True)
 
 
 @dataclass(slots=True)
@@ -108,8 +110,8 @@ class Signal(Post):
         Post.__post_init__(self)
         _check_flags(self)
         what, length = f"Signal's words of {self.flags.name!r}", len(self.peers)
-        self.words = arguments.one_or_each(what, self.words, length, below=self.flags.num_words)
-        self.add = arguments.one_or_each("Signal's add", self.add, length, least=-arguments.LARGEST)
+        self.words = argument_checks.one_or_each(what, self.words, length, below=self.flags.num_words)
+        self.add = argument_checks.one_or_each("Signal's add", self.add, length, least=-argument_checks.LARGEST)
 
 
 @dataclass(slots=True)
@@ -151,9 +153,9 @@ class Wait:
         _check_deadline(self)
         length = self.flags.num_words
         if self.words is not None:
-            self.words = arguments.integers(f"Wait's words of {self.flags.name!r}", self.words, below=length)
+            self.words = argument_checks.integers(f"Wait's words of {self.flags.name!r}", self.words, below=length)
             length = len(self.words)
-        self.at_least = arguments.one_or_each("Wait's at_least", self.at_least, length)
+        self.at_least = argument_checks.one_or_each("Wait's at_least", self.at_least, length)
 
 
 @dataclass(slots=True)
@@ -176,7 +178,7 @@ class Reset:
 
     def __post_init__(self) -> None:
         if not isinstance(self.memory, Flags | Tails | Buffer):
-            arguments.refuse("Reset's memory", self.memory, "flags, a Buffer or Tails")
+            argument_checks.refuse("Reset's memory", self.memory, "flags, a Buffer or Tails")
 
 
 @dataclass(slots=True)
@@ -193,11 +195,11 @@ class Copy:
     """Applies to the bytes read."""
 
     def __post_init__(self) -> None:
-        arguments.amount("Copy's read_bytes", self.read_bytes)
-        arguments.amount("Copy's written_bytes", self.written_bytes)
-        arguments.instance("Copy's source", self.source, Buffer, optional=True)
-        arguments.instance("Copy's target", self.target, Buffer, optional=True)
-        arguments.instance("Copy's limit", self.limit, Limit, optional=True)
+        argument_checks.amount("Copy's read_bytes", self.read_bytes)
+        argument_checks.amount("Copy's written_bytes", self.written_bytes)
+        argument_checks.instance("Copy's source", self.source, Buffer, optional=True)
+        argument_checks.instance("Copy's target", self.target, Buffer, optional=True)
+        argument_checks.instance("Copy's limit", self.limit, Limit, optional=True)
 
 
 @dataclass(slots=True)
@@ -207,7 +209,7 @@ class Compute:
     time_us: float
 
     def __post_init__(self) -> None:
-        arguments.amount("Compute's time_us", self.time_us)
+        argument_checks.amount("Compute's time_us", self.time_us)
 
 
 @dataclass(slots=True)
@@ -223,11 +225,11 @@ class Barrier:
     deadline: Deadline | None = None
 
     def __post_init__(self) -> None:
-        arguments.instance("Barrier's name", self.name, str, "a string")
-        arguments.amount("Barrier's cost_us", self.cost_us)
+        argument_checks.instance("Barrier's name", self.name, str, "a string")
+        argument_checks.amount("Barrier's cost_us", self.cost_us)
         _check_deadline(self)
         if not (isinstance(self.ranks, range) and self.ranks.start >= 0 and self.ranks.step > 0):
-            self.ranks = _group(np.unique(arguments.integers("Barrier's ranks", self.ranks)).tolist())
+            self.ranks = _group(np.unique(argument_checks.integers("Barrier's ranks", self.ranks)).tolist())
 
 
 @dataclass(slots=True)
@@ -238,7 +240,7 @@ class Stream:
     deadline: Deadline | None = None
 
     def __post_init__(self) -> None:
-        arguments.instance("Stream's pipeline", self.pipeline, Pipeline)
+        argument_checks.instance("Stream's pipeline", self.pipeline, Pipeline)
         _check_deadline(self)
 
 
@@ -254,11 +256,11 @@ class Launch:
     """Its time is the call's `kernel_us`."""
 
     def __post_init__(self) -> None:
-        arguments.instance("Launch's name", self.name, str, "a string")
-        arguments.instance("Launch's roles", self.roles, Sequence, "a list of generators")
-        arguments.whole("Launch's num_sms", self.num_sms)
+        argument_checks.instance("Launch's name", self.name, str, "a string")
+        argument_checks.instance("Launch's roles", self.roles, Sequence, "a list of generators")
+        argument_checks.whole("Launch's num_sms", self.num_sms)
         for role in self.roles:
-            arguments.program("a role of Launch", role)
+            argument_checks.program("a role of Launch", role)
 
 
 @dataclass(slots=True)
@@ -268,7 +270,7 @@ class Background:
     program: "Program"
 
     def __post_init__(self) -> None:
-        arguments.program("Background's program", self.program)
+        argument_checks.program("Background's program", self.program)
 
 
 @dataclass(slots=True)
@@ -299,15 +301,15 @@ def label(verb: Verb) -> str:
 
 
 def _check_qps(verb: Post | Ring | Flush) -> None:
-    arguments.instance(f"{type(verb).__name__}'s qps", verb.qps, QueuePairs, "from world.queue_pairs()")
+    argument_checks.instance(f"{type(verb).__name__}'s qps", verb.qps, QueuePairs, "from world.queue_pairs()")
 
 
 def _check_flags(verb: Signal | Wait | Read) -> None:
-    arguments.instance(f"{type(verb).__name__}'s flags", verb.flags, Flags, "from world.flags()")
+    argument_checks.instance(f"{type(verb).__name__}'s flags", verb.flags, Flags, "from world.flags()")
 
 
 def _check_deadline(verb: Flush | Wait | Barrier | Stream) -> None:
-    arguments.instance(f"{type(verb).__name__}'s deadline", verb.deadline, Deadline, optional=True)
+    argument_checks.instance(f"{type(verb).__name__}'s deadline", verb.deadline, Deadline, optional=True)
 
 
 def _group(ranks: list[int]) -> Sequence[int]:

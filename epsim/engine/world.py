@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 import numpy as np
 import simpy
 
-from epsim.arrays import Ints
-from epsim.constants import EFFICIENCY, LAUNCH_US
-from epsim.engine import arguments
-from epsim.engine.barriers import Barriers
-from epsim.engine.faults import Faults
-from epsim.engine.ledger import Ledger
-from epsim.engine.memory import Flags, Landings
-from epsim.engine.network import Network
-from epsim.engine.queues import QueuePairs, Surroundings
+from epsim._util.arrays import Ints
+from epsim.engine import argument_checks
+from epsim.engine.checkers.token_delivery import Ledger
+from epsim.engine.devices.barriers import Barriers
+from epsim.engine.devices.flags import Flags, Landings
+from epsim.engine.devices.network import Network
+from epsim.engine.devices.pipeline_runner import Streams
+from epsim.engine.devices.queue_pairs import Devices, QueuePairs
+from epsim.engine.fault_injection import Faults
 from epsim.engine.schedule import Schedule
-from epsim.engine.streams import Streams
 from epsim.engine.verbs import Program, Verb
 from epsim.fabric.stepping import Resolution
-from epsim.job import AnyJob
-from epsim.result import Finding
+from epsim.formats.result import Finding
+from epsim.job.constants import EFFICIENCY, LAUNCH_US
+from epsim.job.job import AnyJob
 
 COARSE = Resolution(step=0.25, shortest_step=0.025, slack=0.005)
 EXACT = Resolution()
@@ -43,8 +43,10 @@ class Call:
 
     def __post_init__(self) -> None:
         if not callable(self.program):
-            arguments.refuse(f"the program of {self.name}", self.program, "a function of the rank, not yet called")
-        self.destinations = arguments.integers(f"destinations of {self.name}", self.destinations)
+            argument_checks.refuse(
+                f"the program of {self.name}", self.program, "a function of the rank, not yet called"
+            )
+        self.destinations = argument_checks.integers(f"destinations of {self.name}", self.destinations)
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ class Protocol:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.calls, Sequence) and self.calls and all(isinstance(c, Call) for c in self.calls)):
-            arguments.refuse("Protocol's calls", self.calls, "a list of one Call or more")
+            argument_checks.refuse("Protocol's calls", self.calls, "a list of one Call or more")
         if len(set(names := [call.name for call in self.calls])) < len(names):
-            arguments.refuse("the list of the calls' names", names, "free of repeats; workload.calls repeats a call")
+            argument_checks.refuse(
+                "the list of the calls' names", names, "free of repeats; workload.calls repeats a call"
+            )
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class CallInstance:
     """A call in its place in a run."""
 
     call: Call
@@ -106,11 +110,11 @@ class World:
         gbytes_s = self.faults.slowed(links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds]))
         self.network = Network(self.env, self.topology, gbytes_s, self.faults.cut(), resolution, self.schedule)
         self.ledger = Ledger(self.topology.num_ranks)
-        self._around = Surroundings(
+        self._devices = Devices(
             self.env, self.topology, self.network, self.ledger, [], self.schedule, Landings(self.env)
         )
-        self.barriers = Barriers(self._around)
-        self.streams = Streams(self._around, by_chunk=by_chunk or schedule is not None)
+        self.barriers = Barriers(self._devices)
+        self.streams = Streams(self._devices, by_chunk=by_chunk or schedule is not None)
         num_sms = self.topology.num_sms
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
         self.all_queue_pairs: list[QueuePairs] = []
@@ -122,13 +126,13 @@ class World:
 
         Where that differs from reader to reader, give a function of the reader.
         """
-        known, num_ranks = self._around.flags, self.topology.num_ranks
+        known, num_ranks = self._devices.flags, self.topology.num_ranks
         if not callable(writers) and not np.ndim(writers):
-            arguments.refuse(f"writers of {name!r}", writers, "an array with a rank for each word")
+            argument_checks.refuse(f"writers of {name!r}", writers, "an array with a rank for each word")
 
         def writers_to(reader: int) -> Ints:
             ranks = writers(reader) if callable(writers) else writers
-            return arguments.integers(f"writers of {name!r}", ranks, below=num_ranks)
+            return argument_checks.integers(f"writers of {name!r}", ranks, below=num_ranks)
 
         known.append(Flags(self.env, num_ranks, len(known), name, writers_to))
         return known[-1]
@@ -144,16 +148,18 @@ class World:
         wiring: Ints | None = None,
     ) -> QueuePairs:
         """Send queues between all ranks. See `QueuePairs`."""
-        arguments.whole("queue_pairs' per_peer", per_peer)
-        arguments.whole("queue_pairs' depth", depth)
+        argument_checks.whole("queue_pairs' per_peer", per_peer)
+        argument_checks.whole("queue_pairs' depth", depth)
         if mapped is not None:
-            mapped = arguments.integers("queue_pairs' mapped", mapped, least=-arguments.LARGEST)
+            mapped = argument_checks.integers("queue_pairs' mapped", mapped, least=-argument_checks.LARGEST)
             if len(mapped) != self.topology.num_ranks:
-                arguments.refuse("queue_pairs' mapped", mapped, f"a number for each of {self.topology.num_ranks} ranks")
-        qps = QueuePairs(self._around, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
+                argument_checks.refuse(
+                    "queue_pairs' mapped", mapped, f"a number for each of {self.topology.num_ranks} ranks"
+                )
+        qps = QueuePairs(self._devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
         self.all_queue_pairs.append(qps)
         return qps
 
-    def in_place_of(self, verb: Verb, rank: int, turn: Turn) -> list[Verb]:
+    def in_place_of(self, verb: Verb, rank: int, instance: CallInstance) -> list[Verb]:
         rewritten = self._rewrite(rank, verb) if self._rewrite else verb
-        return [] if rewritten is None else self.faults.in_place_of(rewritten, rank, turn.name)
+        return [] if rewritten is None else self.faults.in_place_of(rewritten, rank, instance.name)

@@ -5,8 +5,8 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from epsim.arrays import Floats, Ints
-from epsim.errors import InputError
+from epsim._util.arrays import Floats, Ints
+from epsim._util.errors import InputError
 from epsim.fabric.sharing import NO_LINK, Paths
 from epsim.fabric.stepping import Resolution, busiest_link_time, next_step
 

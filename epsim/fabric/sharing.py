@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epsim.arrays import Bools, Floats, Ints
+from epsim._util.arrays import Bools, Floats, Ints
 
 NO_LINK = 0
 """Pads short routes. Its capacity must be infinite."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epsim.arrays import Floats
+from epsim._util.arrays import Floats
 from epsim.fabric.sharing import Paths, fair_shares
 
 _ROUNDING = 1e-9

@@ -3,12 +3,13 @@
 import pkgutil
 from importlib import import_module
 
-from epsim.errors import InputError, suggestion
+from epsim._util.errors import InputError, suggestion
 from epsim.libraries.library import AnyLibrary
 
 
 def names() -> list[str]:
-    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.ispkg)
+    folders = (module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
+    return sorted(folder.replace("_", "-") for folder in folders if folder != "shared")
 
 
 def find(name: str) -> AnyLibrary:

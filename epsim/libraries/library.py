@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from epsim.job import AnyJob, FeaturesT, Job, OptionsT
-from epsim.libraries.rules import Rule
+from epsim.job.job import AnyJob, FeaturesT, Job, OptionsT
+from epsim.job.topology.part_catalogue import Gpu
+from epsim.libraries.gpu_support import GpuSupport
+from epsim.libraries.rule import Rule
 from epsim.protocol import Protocol, World
-from epsim.topology.parts import Gpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class Library(Generic[OptionsT, FeaturesT]):
     """The library's own arguments, by its own names."""
     features: type[FeaturesT]
     """Build switches and upstream fixes. A version selects these, and never an outcome."""
-    complete: Callable[[Job[OptionsT, FeaturesT]], Job[OptionsT, FeaturesT]]
+    apply_defaults: Callable[[Job[OptionsT, FeaturesT]], Job[OptionsT, FeaturesT]]
     """Fills in the options, features and data type that depend on the rest of the job."""
     rules: Sequence[Rule[Job[OptionsT, FeaturesT]]]
     """In the order in which the real library would trip over them."""
@@ -38,7 +39,9 @@ class Library(Generic[OptionsT, FeaturesT]):
     """GPU memory taken on each rank. Also asked of jobs that break rules."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]
     """By mode."""
+    gpu: GpuSupport | None = None
+    """How epsim's kernels stand in for this library on a GPU. It is None if they cannot."""
 
 
-ProtocolOf = Callable[[AnyJob, World], Protocol]
+ProtocolFactory = Callable[[AnyJob, World], Protocol]
 AnyLibrary = Library[Any, Any]

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from epsim.calibrate.validation import Prediction, errors_by
-from epsim.calibration import Calibration, Errors
-from epsim.readers.measurements import Row
+from epsim.formats.calibration import Calibration, Errors
+from epsim.inputs.readers.measurement_table import Measurement
 from epsim.report.console import printable, show, table
+from epsim.studies.calibrate.validation import Prediction, errors_by
 
 if TYPE_CHECKING:
-    from epsim.calibrate.fitting import Fit
+    from epsim.studies.calibrate.fitting import Fit
 
-_GROUPINGS: dict[str, Callable[[Row], str]] = {
+_GROUPINGS: dict[str, Callable[[Measurement], str]] = {
     "library and mode": lambda row: row.kernel,
     "hardware": lambda row: f"{row.gpu}, {row.network or 'NVLink'}",
 }

@@ -4,12 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from epsim import libraries
-from epsim.files import read_table
+from epsim._util.files import read_table
+from epsim.formats.scenario import shipped_scenarios
+from epsim.inputs.cluster_graph import presets
+from epsim.job.workload.model_presets import PRESETS
 from epsim.report.console import show, table
-from epsim.report.support import MODEL, RUNS, WIDTHS, summary, support
-from epsim.scenario import shipped_scenarios
-from epsim.topology.graphs import presets
-from epsim.workload.model import PRESETS
+from epsim.report.support_matrix import MODEL, RUNS, WIDTHS, summary, support
 
 _RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source", "inferred")
 

@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from epsim.files import write_stdout
+from epsim._util.files import write_stdout
 
 Block = str | Text | Table
 """A paragraph, a heading or a table. A terminal and a page show the same ones."""

@@ -3,9 +3,9 @@
 from rich.table import Table
 from rich.text import Text
 
-from epsim.diagnose.verdict import Cause, Comparison, Diagnosis
-from epsim.engine.stuck import name_ranks
+from epsim.engine.checkers.deadlock import name_ranks
 from epsim.report.console import printable, show, table
+from epsim.studies.diagnose.diagnosis import Cause, Comparison, Diagnosis
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:

@@ -2,10 +2,10 @@
 
 import shlex
 
-from epsim.exploring.cases import Exploration, Replay
-from epsim.files import write_stdout
+from epsim._util.files import write_stdout
 from epsim.report.console import printable, show
-from epsim.report.terminal import print_suite
+from epsim.report.run_result import print_suite
+from epsim.studies.explore.cases import Exploration, Replay
 
 
 def print_exploration(exploration: Exploration) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from epsim.engine.simulation import Verdict
-from epsim.errors import InputError, suggestion
-from epsim.files import write_text
+from epsim._util.errors import InputError, suggestion
+from epsim._util.files import write_text
+from epsim.engine.simulation import SimulationRecord
 from epsim.report.console import printable
 
 _NOT_FOR_A_TABLE = {"filled_in", "machine", "predicted", "samples", "indistinguishable_from"}
@@ -48,13 +48,13 @@ def _as_text(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def end_of(verdict: Verdict) -> float:
+def end_of(verdict: SimulationRecord) -> float:
     """Where to stop drawing: a little after the last event, if something never ends."""
     last_us = max((span.start_us if span.end_us is None else span.end_us for span in verdict.timeline), default=0.0)
     return max(1.25 * last_us, 1.0) if any(span.end_us is None for span in verdict.timeline) else last_us
 
 
-def write_trace(path: Path, verdict: Verdict, nodes: Sequence[int], title: str) -> None:
+def write_trace(path: Path, verdict: SimulationRecord, nodes: Sequence[int], title: str) -> None:
     """In the Trace Event format: a process for each node, and a thread for each rank."""
     end_us = end_of(verdict)
     events: list[dict[str, Any]] = [
@@ -105,7 +105,7 @@ def _thread(rank: int, lane: int, nodes: Sequence[int]) -> dict[str, int]:
     return {"pid": nodes[rank] + 1, "tid": 10_000 * (lane + 1) + rank}
 
 
-def write_matrix(path: Path, verdict: Verdict, call: str | None) -> None:
+def write_matrix(path: Path, verdict: SimulationRecord, call: str | None) -> None:
     """Row i, column j: the bytes that rank i sends to rank j. Without `call`, in the first."""
     call = call or next(iter(verdict.pair_bytes))
     if call not in verdict.pair_bytes:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 
-from epsim.plan.point import Point
-from epsim.plan.sweep import Settings, Sweep, Variant, slowdown
 from epsim.report.console import Block, filled, heading, printable, table
+from epsim.studies.run_summary import RunSummary
+from epsim.studies.sweep import Settings, Sweep, Variant, slowdown
 
 _WIDEST_VALUE = 20
 
@@ -73,10 +73,10 @@ def _kernels(variant: Variant) -> str:
 
 
 def _table(sweep: Sweep, group: Sequence[Variant]) -> Table:
-    def ratio(point: Point) -> str:
+    def ratio(point: RunSummary) -> str:
         return f"{times:.2f}x" if (times := slowdown(point, group[0].point)) else "fails" if point.cause else "-"
 
-    def calls(point: Point) -> str:
+    def calls(point: RunSummary) -> str:
         times = " + ".join(f"{phase.time_us or 0:.0f}" for phase in point.result.phases.values())
         return times if point.time_us else point.result.outcome
 

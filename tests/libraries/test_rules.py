@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim import libraries
-from epsim.libraries.rules import check_all
-from epsim.topology.graphs import presets
+from epsim.inputs.cluster_graph import presets
+from epsim.libraries.rule import check_all
 from tests.helpers import fatal, job, run
-from tests.libraries.boundaries import BOUNDARIES
+from tests.libraries.rule_boundaries import BOUNDARIES
 
 
 def stated(name, keys):

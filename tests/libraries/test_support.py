@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from epsim import libraries
-from epsim.report.reference import library_reference
-from epsim.report.support import support
+from epsim.report.library_reference import library_reference
+from epsim.report.support_matrix import support
 from tests.helpers import fatal, run
 
 V2_AND_HYBRID_EP = ("deepep-v2", "hybrid-ep")

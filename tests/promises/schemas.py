@@ -4,14 +4,14 @@ from pathlib import Path
 
 from pydantic import Field, create_model
 
-from epsim.calibration import Calibration
-from epsim.gpu.microbenchmarks import GpuCalibration
-from epsim.result import Result
-from epsim.scenario import Scenario
-from epsim.schema import Table
-from epsim.topology.custom import Wiring
-from epsim.topology.host import HostLayout
-from epsim.topology.parts import Gpu
+from epsim.backends.gpu.microbenchmarks import GpuCalibration
+from epsim.formats.calibration import Calibration
+from epsim.formats.result import Result
+from epsim.formats.scenario import Scenario
+from epsim.formats.validation import StrictModel
+from epsim.job.topology.custom_wiring import Wiring
+from epsim.job.topology.host_layout import HostLayout
+from epsim.job.topology.part_catalogue import Gpu
 
 FOLDER = Path(__file__).parents[2] / "docs" / "schemas"
 # pydantic leaves a bound that follows a validator under its own name.
@@ -35,13 +35,13 @@ def _topology_file():
     """A file names its parts and may change a preset, which is settled before the models see it."""
     named = {"base": (str, None), "nic": (str, None), "gpu": (str | Gpu, None)}
     keys = _optional(HostLayout) | _optional(Wiring) | named
-    return create_model("Topology", __base__=Table, __doc__="A topology file.", **keys)
+    return create_model("Topology", __base__=StrictModel, __doc__="A topology file.", **keys)
 
 
 def _scenario_file():
     """A case has the scenario's own keys, and a name."""
     keys = {key: field for key, field in _optional(Scenario).items() if key != "case"}
-    case = create_model("Case", __base__=Table, name=(str | int, ...), **keys)
+    case = create_model("Case", __base__=StrictModel, name=(str | int, ...), **keys)
     return create_model("Scenario", __base__=Scenario, __doc__=Scenario.__doc__, case=(tuple[case, ...], Field(())))
 
 

@@ -13,8 +13,8 @@ import epsim
 from epsim import libraries
 from epsim.cli import app
 from epsim.report.catalogue import catalogue
+from tests.inputs.readers import samples
 from tests.promises.schemas import schemas
-from tests.readers import samples
 
 RELEASED = Path(__file__).with_name("released.txt")
 

@@ -7,12 +7,12 @@ import jsonschema
 import pytest
 
 import epsim
-from epsim import shipped
-from epsim.calibration import Calibration
-from epsim.files import read_table
-from epsim.gpu.microbenchmarks import GpuCalibration
-from epsim.runner.suite import Suite
-from epsim.scenario import shipped_scenarios
+from epsim._util import shipped_paths
+from epsim._util.files import read_table
+from epsim.backends.case_runner import CaseRunner
+from epsim.backends.gpu.microbenchmarks import GpuCalibration
+from epsim.formats.calibration import Calibration
+from epsim.formats.scenario import shipped_scenarios
 from tests.helpers import run
 from tests.promises.schemas import FOLDER, schemas
 from tests.promises.surface import RELEASED, surface
@@ -35,9 +35,9 @@ def test_the_published_schemas_are_those_of_the_models():
     ("kind", "paths"),
     {
         "scenario": [*shipped_scenarios().values(), *SAMPLES.glob("scenario.*")],
-        "topology": [*shipped.TOPOLOGIES.glob("*.toml"), *SAMPLES.glob("topology-*")],
-        "gpu": [*shipped.TOPOLOGIES.glob("parts/gpus/*"), SAMPLES / "gpu.toml"],
-        "calibration": [shipped.CALIBRATION, SAMPLES / "calibration.json"],
+        "topology": [*shipped_paths.TOPOLOGIES.glob("*.toml"), *SAMPLES.glob("topology-*")],
+        "gpu": [*shipped_paths.TOPOLOGIES.glob("parts/gpus/*"), SAMPLES / "gpu.toml"],
+        "calibration": [shipped_paths.CALIBRATION, SAMPLES / "calibration.json"],
         "gpu-calibration": [SAMPLES / "gpu-calibration.json"],
         "result": [*SAMPLES.glob("result-*")],
     }.items(),
@@ -52,7 +52,7 @@ def test_a_schema_takes_real_files_and_refuses_a_mistyped_key(kind, paths):
 
 @pytest.mark.parametrize("name", ["scenario.toml", "scenario.json"])
 def test_a_stored_scenario_does_what_it_expects(name):
-    suite = Suite(epsim.load(SAMPLES / name), "sim")
+    suite = CaseRunner(epsim.load(SAMPLES / name), "sim")
     assert [suite.unmet(case) for case in suite.chosen] == [[]] * len(suite.chosen)
 
 

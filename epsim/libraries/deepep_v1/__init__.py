@@ -2,7 +2,8 @@
 
 from epsim.libraries.deepep_v1 import low_latency, normal
 from epsim.libraries.deepep_v1.buffers import buffer_bytes
-from epsim.libraries.deepep_v1.defaults import complete
+from epsim.libraries.deepep_v1.defaults import apply_defaults
+from epsim.libraries.deepep_v1.gpu_support import GPU_SUPPORT
 from epsim.libraries.deepep_v1.rules import RULES
 from epsim.libraries.deepep_v1.settings import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.library import Library
@@ -14,7 +15,7 @@ LIBRARY = Library(
     default_version=lambda gpu: "2.1.0" if gpu.sm_version >= 90 else "1.2.1",
     options=Options,
     features=Features,
-    complete=complete,
+    apply_defaults=apply_defaults,
     rules=RULES,
     limits_ep=(
         "no-default-config",
@@ -48,4 +49,5 @@ LIBRARY = Library(
     ),
     buffer_bytes=buffer_bytes,
     protocols={"normal": normal.protocol, "low_latency": low_latency.protocol},
+    gpu=GPU_SUPPORT,
 )

@@ -1,8 +1,8 @@
 """DeepEP V1's message and buffer sizes (`csrc/legacy/config.hpp`)."""
 
+from epsim._util.sizes import round_up
 from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.sizes import round_up
 
 HEADER_BYTES = 16
 ALIGNMENT_BYTES = 128

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from epsim._util.sizes import round_up
 from epsim.libraries.deepep_v1.settings import ChunkOptions, V1Job
-from epsim.libraries.sizes import round_up
 
 PHASES = ("dispatch", "combine")
 NODE_RANKS = 8

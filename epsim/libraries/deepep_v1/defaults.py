@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from epsim.libraries import nvshmem
+from epsim._util.sizes import round_up
 from epsim.libraries.deepep_v1.buffers import hinted_sizes
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.sizes import round_up
+from epsim.libraries.shared import nvshmem
 
 
-def complete(job: V1Job) -> V1Job:
+def apply_defaults(job: V1Job) -> V1Job:
     job = _with_whole_slots(_with_build(job))
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
     by_rail = not low_latency and job.options.allow_nvlink_for_normal_mode

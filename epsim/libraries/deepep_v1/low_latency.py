@@ -11,13 +11,13 @@ from itertools import chain, cycle
 
 import numpy as np
 
-from epsim.arrays import Ints, sequence_numbers
-from epsim.constants import Constant, per_phase
+from epsim._util.arrays import Ints, sequence_numbers
+from epsim._util.sizes import ceil_div
+from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import HEADER_BYTES
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.forwarding import copy_us, sm_limit, straggle_us
-from epsim.libraries.sizes import ceil_div
+from epsim.libraries.shared.forwarding import copy_us, sm_limit, straggle_us
 from epsim.protocol import (
     Buffer,
     Call,
@@ -40,15 +40,35 @@ from epsim.protocol import (
 PUTS_PER_RING = 4
 
 _KERNEL = "deepep-v1.low_latency."
-START_US = per_phase(_KERNEL + "{}.start_us", "Set-up, grid barriers and polling", "us", (2, 5), (0.5, 20))
-EXPERT_US = per_phase(_KERNEL + "{}.expert_us", "Signalling for one expert", "us", (0.02, 0.02), (0.001, 0.1), True)
-RDMA_US = per_phase(_KERNEL + "{}.rdma_us", "Staging and ringing the first write", "us", (5, 8), (0.5, 30))
+START_US = per_phase(
+    _KERNEL + "{}.start_us", "Set-up, grid barriers and polling", "us", (2, 5), (0.5, 20), empirical=True
+)
+EXPERT_US = per_phase(
+    _KERNEL + "{}.expert_us",
+    "Signalling for one expert",
+    "us",
+    (0.02, 0.02),
+    (0.001, 0.1),
+    by_family=True,
+    empirical=True,
+)
+RDMA_US = per_phase(
+    _KERNEL + "{}.rdma_us", "Staging and ringing the first write", "us", (5, 8), (0.5, 30), empirical=True
+)
 TOKEN_US = Constant(_KERNEL + "dispatch.token_us", "A block's turn on a token, less its bytes", "us", 1.5, (0.3, 5))
 CAST_RATE = Constant(_KERNEL + "dispatch.cast_gbytes_s", "A block reads and casts a token", "GB/s", 15, (2, 100))
 PACK_RATE = Constant(_KERNEL + "dispatch.pack_gbytes_s", "A block packs received tokens", "GB/s", 20, (5, 100))
-BLOCK_RATE = Constant(_KERNEL + "combine.block_gbytes_s", "A block sends tokens back", "GB/s", 30, (10, 100), True)
+BLOCK_RATE = Constant(
+    _KERNEL + "combine.block_gbytes_s", "A block sends tokens back", "GB/s", 30, (10, 100), by_family=True
+)
 GRID_RATE = Constant(
-    _KERNEL + "combine.grid_gbytes_s", "All blocks together do", "GB/s", 300, (150, 2000), True, {"blackwell": 1000}
+    _KERNEL + "combine.grid_gbytes_s",
+    "All blocks together do",
+    "GB/s",
+    300,
+    (150, 2000),
+    by_family=True,
+    family_initials={"blackwell": 1000},
 )
 
 

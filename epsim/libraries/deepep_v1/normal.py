@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from epsim.constants import Constant, per_phase
+from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import rings, transport
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.forwarding import straggle_us
+from epsim.libraries.shared.forwarding import straggle_us
 from epsim.protocol import (
     Background,
     Barrier,
@@ -36,11 +36,21 @@ from epsim.protocol import (
 NODE_RANKS = 8
 
 _KERNEL = "deepep-v1.normal."
-CALL_US = per_phase(_KERNEL + "{}.call_us", "The host's checks, allocations and events", "us", (10, 25), (1, 60))
-CPU_WAIT_US = Constant(_KERNEL + "cpu_wait_us", "The host sees the counts and allocates the output", "us", 20, (5, 60))
-RAIL_BARRIER_US = Constant(_KERNEL + "rail_barrier_us", "NVSHMEM's barrier, as the nodes double", "us", 8, (2, 20))
-RDMA_START_US = per_phase(_KERNEL + "{}.rdma_start_us", "Setting up the RDMA rings", "us", (5, 30), (0.5, 50))
-NODES_US = Constant(_KERNEL + "nodes_us", "Serving the nodes in turn, as they double", "us", 10, (1, 20))
+CALL_US = per_phase(
+    _KERNEL + "{}.call_us", "The host's checks, allocations and events", "us", (10, 25), (1, 60), empirical=True
+)
+CPU_WAIT_US = Constant(
+    _KERNEL + "cpu_wait_us", "The host sees the counts and allocates the output", "us", 20, (5, 60), empirical=True
+)
+RAIL_BARRIER_US = Constant(
+    _KERNEL + "rail_barrier_us", "NVSHMEM's barrier, as the nodes double", "us", 8, (2, 20), empirical=True
+)
+RDMA_START_US = per_phase(
+    _KERNEL + "{}.rdma_start_us", "Setting up the RDMA rings", "us", (5, 30), (0.5, 50), empirical=True
+)
+NODES_US = Constant(
+    _KERNEL + "nodes_us", "Serving the nodes in turn, as they double", "us", 10, (1, 20), empirical=True
+)
 
 
 class Normal:

@@ -6,11 +6,11 @@ both ends of the journey: it stages tokens for RDMA and takes those that were fo
 
 from dataclasses import replace
 
-from epsim.constants import per_phase
+from epsim.job.constants import per_phase
 from epsim.libraries.deepep_v1.buffers import wire_token_bytes
 from epsim.libraries.deepep_v1.config import chunks
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.forwarding import copy_us, direct, rails
+from epsim.libraries.shared.forwarding import copy_us, direct, rails
 from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
 
 _KERNEL = "deepep-v1.intranode.{}."
@@ -39,7 +39,7 @@ def forwarder_warps(num_nodes: int) -> int:
 
 
 def _direct(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
-    legs, config, token_bytes = direct(job.routing).trunks, chunks(job, phase), wire_token_bytes(job, phase)
+    legs, config, token_bytes = direct(job.routing).scale_out_legs, chunks(job, phase), wire_token_bytes(job, phase)
     sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
     scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
     # Combine also writes each token's sum.
@@ -65,10 +65,15 @@ def _internode(job: V1Job, phase: str, node_ranks: int) -> list[Stage]:
     if phase == "dispatch":
         return [
             Stage(
-                routes.trunks, token_bytes, chunk=config.rdma_send, capacity=config.rdma_recv, via_nic=True, sender=ends
+                routes.scale_out_legs,
+                token_bytes,
+                chunk=config.rdma_send,
+                capacity=config.rdma_recv,
+                via_nic=True,
+                sender=ends,
             ),
             Stage(
-                routes.branches,
+                routes.scale_up_legs,
                 token_bytes,
                 chunk=config.nvl_send,
                 capacity=config.nvl_recv,
@@ -79,9 +84,9 @@ def _internode(job: V1Job, phase: str, node_ranks: int) -> list[Stage]:
     # Each node has its own part of the NVLink ring, so that a slow one cannot block the others.
     part = config.nvl_recv * node_ranks // job.workload.ep
     return [
-        Stage(routes.branches.reversed(), token_bytes, chunk=config.nvl_send, capacity=part, sender=ends),
+        Stage(routes.scale_up_legs.reversed(), token_bytes, chunk=config.nvl_send, capacity=part, sender=ends),
         Stage(
-            routes.trunks.reversed(),
+            routes.scale_out_legs.reversed(),
             token_bytes,
             chunk=config.rdma_send,
             capacity=config.rdma_recv,

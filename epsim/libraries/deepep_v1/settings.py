@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from epsim.job import Job
-from epsim.schema import Count, Natural, Table
+from epsim.formats.validation import Count, Natural, StrictModel
+from epsim.job.job import Job
 
 
-class ChunkOptions(Table):
+class ChunkOptions(StrictModel):
     num_max_nvl_chunked_send_tokens: Natural | None = None
     """Tokens in an NVLink chunk. Default: DeepEP's table for the version and `ep`."""
     num_max_nvl_chunked_recv_tokens: Natural | None = None
@@ -77,7 +77,7 @@ OPTIONS_OF_MODE = {
 }
 
 
-class Features(Table):
+class Features(StrictModel):
     built_with_sm90: bool = True
     """False is the Ampere build, `DISABLE_SM90_FEATURES=1`: no TMA or FP8. Default: on Hopper and later."""
     built_with_nvshmem: bool = True

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from epsim.arrays import Ints
-from epsim.libraries import nvshmem
+from epsim._util.arrays import Ints
 from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.shared import nvshmem
 from epsim.protocol import QueuePairs, World
 
 TIMEOUT_S = 100.0

@@ -2,7 +2,8 @@
 
 from epsim.libraries.deepep_v2 import dispatch_combine, engram
 from epsim.libraries.deepep_v2.buffers import buffer_bytes
-from epsim.libraries.deepep_v2.defaults import complete
+from epsim.libraries.deepep_v2.defaults import apply_defaults
+from epsim.libraries.deepep_v2.gpu_support import GPU_SUPPORT
 from epsim.libraries.deepep_v2.rules import RULES
 from epsim.libraries.deepep_v2.settings import Features, Options
 from epsim.libraries.library import Library
@@ -13,7 +14,7 @@ LIBRARY = Library(
     versions=("2.1.0",),
     options=Options,
     features=Features,
-    complete=complete,
+    apply_defaults=apply_defaults,
     rules=RULES,
     limits_ep=(
         "pcie-gpu-limit",
@@ -41,4 +42,5 @@ LIBRARY = Library(
         "low_latency": dispatch_combine.protocol,
         "engram": engram.protocol,
     },
+    gpu=GPU_SUPPORT,
 )

@@ -1,8 +1,8 @@
 """DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no rings."""
 
+from epsim._util.sizes import MIB, ceil_div, round_up
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.sizes import MIB, ceil_div, round_up
 
 ALIGNMENT_BYTES = 2 * MIB
 _MAX_CHANNELS = 1280

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from epsim.libraries import domains
 from epsim.libraries.deepep_v2 import layout, sizing
 from epsim.libraries.deepep_v2.buffers import size_hint
 from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.shared import nvlink_domains
 
 
-def complete(job: V2Job) -> V2Job:
+def apply_defaults(job: V2Job) -> V2Job:
     engram, allocated = job.workload.mode == "engram", 129 if job.options.allow_hybrid_mode else 17
     job = job.fill_dtype("bf16" if engram else "fp8")
     job = job.fill_options(num_allocated_qps=max(allocated, job.options.num_qps), num_bytes=size_hint(job))
     if engram:
         return job
-    if not domains.has_gpudirect_nics(job) and layout.domain_size(job) == job.workload.ep:
+    if not nvlink_domains.has_gpudirect_nics(job) and layout.domain_size(job) == job.workload.ep:
         job = job.fill_env(EP_DISABLE_GIN="1")
     job = _unless_nonzero(job, "num_sms", sizing.theoretical_num_sms(job))
     job = _unless_nonzero(job, "num_qps", sizing.theoretical_num_qps(job))

@@ -4,11 +4,11 @@ Buffers fit the worst case, so there are no rings and no credits, and barriers g
 kernel leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 """
 
-from epsim.constants import Constant
+from epsim.job.constants import Constant
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.forwarding import put_copies, rails, straggle_us
-from epsim.libraries.gathering import AllGather
+from epsim.libraries.shared.all_gather import AllGather
+from epsim.libraries.shared.forwarding import put_copies, rails, straggle_us
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -32,8 +32,10 @@ TIMEOUT_S = 100.0
 TOKENS_PER_TAIL = {"dispatch": 6, "combine": 3}
 _ENTRY_TAGS = {("dispatch", False): 2, ("combine", False): 4, ("dispatch", True): 6, ("combine", True): 8}
 
-START_US = Constant("deepep-v2.start_us", "Set-up and grid barriers", "us", 8, (2, 30))
-CPU_SYNC_US = Constant("deepep-v2.cpu_sync_us", "The host sees the counts and allocates the output", "us", 20, (5, 60))
+START_US = Constant("deepep-v2.start_us", "Set-up and grid barriers", "us", 8, (2, 30), empirical=True)
+CPU_SYNC_US = Constant(
+    "deepep-v2.cpu_sync_us", "The host sees the counts and allocates the output", "us", 20, (5, 60), empirical=True
+)
 SM_RATE = Constant("deepep-v2.sm_gbytes_s", "An SM stores tokens by TMA", "GB/s", 28, (15, 60), by_family=True)
 
 
@@ -41,7 +43,7 @@ class DispatchCombine:
     def __init__(self, job: V2Job, world: World) -> None:
         self._job, self._ranks, self._scale_up = job, range(job.workload.ep), layout.scale_up(job)
         self._hybrid = self._scale_up < job.workload.ep
-        self._domains = layout.nvlink_domains(job)
+        self._domains = layout.nvlink_teams(job)
         self._qps = world.queue_pairs(mapped=self._domains)
         self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._scale_up)
         self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
@@ -114,15 +116,19 @@ class DispatchCombine:
         if phase == "dispatch":
             cargo = routes.dispatched(buffer)
             stages = [
-                Stage(routes.trunks, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering),
-                Stage(routes.branches, token_bytes, chunk=chunk, sender=stores),
+                Stage(
+                    routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering
+                ),
+                Stage(routes.scale_up_legs, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
             cargo = routes.combined(buffer)
-            trunks = routes.trunks if job.options.allow_multiple_reduction else routes.unsummed_trunks
+            scale_out_legs = (
+                routes.scale_out_legs if job.options.allow_multiple_reduction else routes.unsummed_scale_out_legs
+            )
             stages = [
-                Stage(routes.branches.reversed(), token_bytes, chunk=chunk, sender=stores),
-                Stage(trunks.reversed(), token_bytes, chunk=chunk, via_nic=True),
+                Stage(routes.scale_up_legs.reversed(), token_bytes, chunk=chunk, sender=stores),
+                Stage(scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True),
             ]
         return Pipeline(phase, stages, channels=job.options.num_sms * layout.channels_per_sm(job), cargo=cargo)
 

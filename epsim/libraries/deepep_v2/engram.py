@@ -6,12 +6,12 @@ a second kernel waits for the gets with no deadline. Every get goes through the 
 
 import numpy as np
 
-from epsim.arrays import Bools, Ints, sequence_numbers
-from epsim.libraries import gin
+from epsim._util.arrays import Bools, Ints, sequence_numbers
+from epsim.job.workload.token_routing import entry_owners
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.shared import nccl_gin
 from epsim.protocol import Buffer, Call, Cargo, Copy, Flush, Get, Launch, Program, Protocol, World
-from epsim.workload.routing import entry_owners
 
 QP_DEPTH = 1024
 GETS_PER_RING = 768
@@ -56,7 +56,7 @@ class Engram:
         peers = self._peers[rank]
         queue = peers * self._num_contexts + self._contexts
         sequence = sequence_numbers(queue)
-        rings = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not gin.honours_aggregation(self._job))
+        rings = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not nccl_gin.honours_aggregation(self._job))
         firsts, features = np.flatnonzero(sequence == 0), self._job.features
         if features.ring_last_sequence_number:
             rings |= sequence_numbers(queue[::-1])[::-1] == 0
@@ -65,7 +65,7 @@ class Engram:
         yield self._gets(rank, shared, peers, rings[shared], posters=WARPS_PER_BLOCK)
         if features.ring_last_get:
             yield self._gets(rank, firsts, peers, True, posters=1)
-        yield from gin.flush_async(self._job, self._qps, peers[firsts], self._contexts[firsts])
+        yield from nccl_gin.flush_async(self._job, self._qps, peers[firsts], self._contexts[firsts])
 
     def _gets(self, rank: int, requests: Ints, peers: Ints, rings: Bools | bool, *, posters: int) -> Get:
         cargo, size_bytes = Cargo(self._fetched, rank * self._num_requests + requests), self._job.workload.hidden_bytes

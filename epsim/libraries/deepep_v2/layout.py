@@ -1,9 +1,9 @@
 """How DeepEP V2 divides its ranks, and lays out a token and an SM's warps (`common/layout.cuh`)."""
 
-from epsim.arrays import Ints
-from epsim.libraries import domains
+from epsim._util.arrays import Ints
+from epsim._util.sizes import KIB, round_up
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.sizes import KIB, round_up
+from epsim.libraries.shared import nvlink_domains
 
 TMA_ALIGNMENT_BYTES = 32
 NOTIFY_WARPS = 4
@@ -11,13 +11,13 @@ _MAX_DATA_WARPS = 28
 _MBARRIER_BYTES = 32
 
 
-def nvlink_domains(job: V2Job) -> Ints:
+def nvlink_teams(job: V2Job) -> Ints:
     """Equal for the ranks of one of NCCL's NVLink teams."""
-    return domains.as_nccl_sees(job, job.topology.nvlink_domain)
+    return nvlink_domains.as_nccl_sees(job, job.topology.nvlink_domain)
 
 
 def domain_size(job: V2Job) -> int:
-    return domains.sizes(nvlink_domains(job))[0]
+    return nvlink_domains.sizes(nvlink_teams(job))[0]
 
 
 def scale_up(job: V2Job) -> int:

@@ -1,10 +1,10 @@
 """DeepEP V2's arguments and upstream fixes."""
 
-from epsim.job import Job
-from epsim.schema import Count, Natural, Table, VersionText
+from epsim.formats.validation import Count, Natural, StrictModel, VersionText
+from epsim.job.job import Job
 
 
-class Options(Table):
+class Options(StrictModel):
     num_sms: Natural = 0
     """SMs for dispatch and combine. 0 asks for the default. Default: DeepEP's estimate from the link speeds."""
     num_qps: Natural = 0
@@ -27,7 +27,7 @@ class Options(Table):
     """The CPU waits for the counts, to size the output. Default: unless `cached_handle`."""
 
 
-class Features(Table):
+class Features(StrictModel):
     ring_last_get: bool = False
     """PR 752: Engram holds back each QP's first get, and posts it last with a ring."""
     ring_last_sequence_number: bool = False

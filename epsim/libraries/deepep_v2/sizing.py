@@ -2,9 +2,9 @@
 
 from math import ceil, comb
 
+from epsim._util.sizes import round_up
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.sizes import round_up
 
 _SM_READ_GBYTES_S, _SM_WRITE_GBYTES_S = 200, 50
 

@@ -2,7 +2,8 @@
 
 from epsim.libraries.hybrid_ep import program
 from epsim.libraries.hybrid_ep.buffers import buffer_bytes
-from epsim.libraries.hybrid_ep.defaults import complete
+from epsim.libraries.hybrid_ep.defaults import apply_defaults
+from epsim.libraries.hybrid_ep.gpu_support import GPU_SUPPORT
 from epsim.libraries.hybrid_ep.rules import RULES
 from epsim.libraries.hybrid_ep.settings import Features, Options
 from epsim.libraries.library import Library
@@ -13,7 +14,7 @@ LIBRARY = Library(
     versions=("1.2.1",),
     options=Options,
     features=Features,
-    complete=complete,
+    apply_defaults=apply_defaults,
     rules=RULES,
     limits_ep=(
         "unequal-domains",
@@ -30,4 +31,5 @@ LIBRARY = Library(
     ),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
+    gpu=GPU_SUPPORT,
 )

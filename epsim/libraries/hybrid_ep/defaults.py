@@ -4,7 +4,7 @@ from epsim.libraries.hybrid_ep.layout import spans_domains
 from epsim.libraries.hybrid_ep.settings import HybridJob
 
 
-def complete(job: HybridJob) -> HybridJob:
+def apply_defaults(job: HybridJob) -> HybridJob:
     several = spans_domains(job)
     return (
         job.fill_dtype("bf16" if job.workload.hidden % 512 else "fp8")

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from epsim.constants import Constant, per_phase
-from epsim.libraries.forwarding import copy_us, direct, rails, straggle_us
-from epsim.libraries.gathering import AllGather
+from epsim.job.constants import Constant, per_phase
 from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.shared.all_gather import AllGather
+from epsim.libraries.shared.forwarding import copy_us, direct, rails, straggle_us
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -33,9 +33,15 @@ from epsim.protocol import (
 PREPROCESSING_SMS = 108
 
 _KERNEL = "hybrid-ep."
-CALL_US = Constant(_KERNEL + "call_us", "The host's work and device synchronisation", "us", 70, (10, 150))
-DOMAINS_US = Constant(_KERNEL + "domains_us", "Synchronising domains, as they double", "us", 300, (20, 500))
-RDMA_START_US = Constant(_KERNEL + "rdma_start_us", "Blocks idle until their first remote chunk", "us", 200, (10, 500))
+CALL_US = Constant(
+    _KERNEL + "call_us", "The host's work and device synchronisation", "us", 70, (10, 150), empirical=True
+)
+DOMAINS_US = Constant(
+    _KERNEL + "domains_us", "Synchronising domains, as they double", "us", 300, (20, 500), empirical=True
+)
+RDMA_START_US = Constant(
+    _KERNEL + "rdma_start_us", "Blocks idle until their first remote chunk", "us", 200, (10, 500), empirical=True
+)
 SM_RATE = per_phase(
     _KERNEL + "{}.sm_gbytes_s", "An SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
 )
@@ -95,7 +101,7 @@ class HybridEp:
         job, buffer, chunk = self._job, Buffer(phase), layout.chunk_tokens(self._job, phase)
         several = self._domain_size < len(self._ranks)
         routes = rails(job.routing, self._domain_size) if several else direct(job.routing)
-        inside = routes.branches if several else routes.trunks
+        inside = routes.scale_up_legs if several else routes.scale_out_legs
         token_bytes, sm_gbytes_s = self._payload_bytes[phase], job.constant(SM_RATE[phase])
         sms = Limit("SMs", job.options.num_sms * sm_gbytes_s)
         if phase == "dispatch":
@@ -104,11 +110,11 @@ class HybridEp:
             scans_per_copy = self._domain_size * job.routing.node_counts(self._domain_size).sum() / inside.tokens.sum()
             busy_us = max(copy_us(token_bytes, sm_gbytes_s), scans_per_copy * job.constant(SCAN_US))
             stores = Work(sms, busy_us * sm_gbytes_s * 1e3)
-            stages = [Stage(routes.trunks, token_bytes, chunk=chunk, via_nic=True)] * several
+            stages = [Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True)] * several
             stages.append(Stage(inside, token_bytes, chunk=1, sender=stores))
         else:
             stages = [Stage(inside.reversed(), token_bytes, chunk=1, receiver=Work(sms, token_bytes))]
-            stages += [Stage(routes.trunks.reversed(), token_bytes, chunk=chunk, via_nic=True)] * several
+            stages += [Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True)] * several
         cargo = routes.dispatched(buffer) if phase == "dispatch" else routes.combined(buffer)
         return Pipeline(phase, stages, channels=job.options.num_sms, cargo=cargo)
 

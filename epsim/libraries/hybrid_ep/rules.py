@@ -1,11 +1,11 @@
 """hybrid-ep's checks, in the order in which a job meets them."""
 
-from epsim.libraries import common, domains
-from epsim.libraries.deepep_errors import python
 from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.buffers import buffer_bytes
 from epsim.libraries.hybrid_ep.settings import HybridJob
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains
+from epsim.libraries.shared.deepep_errors import python
 
 _SOURCE = "DeepEP 94a9f8f, csrc/hybrid_ep/config.cuh and deep_ep/hybrid_ep_buffer.py"
 _INVALID_CONFIG = "[Error] Invalid BufferConfig: hidden_dim="
@@ -17,7 +17,7 @@ setup = Rules[HybridJob]("Buffer", source=_SOURCE)
 across = Rules[HybridJob]("Across NVLink domains", source=_SOURCE, applies=layout.spans_domains)
 calls = Rules[HybridJob]("Dispatch and combine", source=_SOURCE)
 
-setup.adopt(common.gpu_has_sm90, inferred=True)
+setup.adopt(common_rules.gpu_has_sm90, inferred=True)
 
 
 @setup.add(
@@ -25,25 +25,25 @@ setup.adopt(common.gpu_has_sm90, inferred=True)
     verbatim,
     "CU error encountered at: file=<file> line=<line>, call='cuMemCreate(&handle, size, &fabric_prop_, 0)'"
     " Reason=operation not permitted.",
-    fix=f"{common.IMEX_FIX}, or use a484936 or later, which falls back to CUDA IPC (features.fabric_fallback).",
+    fix=f"{common_rules.IMEX_FIX}, or use a484936 or later, which falls back to CUDA IPC (features.fabric_fallback).",
     source="DeepEP issue 487 and 861e8c2, csrc/hybrid_ep/allocator/allocator.cu; CUDA 13.0 cuda.h, cuMemCreate",
 )
 def _(job: HybridJob) -> str | None:
     """There is an IMEX channel, or the fallback to CUDA IPC."""
-    return common.fabric_refusal(job) if layout.uses_fabric_handles(job) else None
+    return common_rules.fabric_refusal(job) if layout.uses_fabric_handles(job) else None
 
 
 @setup.add(
     "fabric-fell-back",
     verbatim,
     "",
-    fix=f"{common.IMEX_FIX}.",
+    fix=f"{common_rules.IMEX_FIX}.",
     source="DeepEP a484936",
     severity="warning",
 )
 def _(job: HybridJob) -> str | None:
     """Where NVLink spans hosts, it does not fall back for want of a channel."""
-    if not (job.features.fabric_fallback and (reason := common.nvlink_without_imex(job))):
+    if not (job.features.fabric_fallback and (reason := common_rules.nvlink_without_imex(job))):
         return None
     return f"{reason}, so each host is a domain of its own, and tokens cross hosts by RDMA"
 
@@ -70,7 +70,7 @@ def _(job: HybridJob) -> str | None:
 def _(job: HybridJob) -> str | None:
     """The ranks of a domain can map each other's memory."""
     size = layout.domain_size(job)
-    pair = domains.first_split(layout.detected_domains(job), size) or domains.first_split(
+    pair = nvlink_domains.first_split(layout.detected_domains(job), size) or nvlink_domains.first_split(
         job.topology.peer_domain, size
     )
     return f"rank {pair[0]} cannot map the memory of rank {pair[1]}, in its domain of {size}" if pair else None
@@ -83,9 +83,9 @@ def _(job: HybridJob) -> str | None:
     return f"a domain has {size} ranks, and the limit is {_MAX_DOMAIN_RANKS}" if size > _MAX_DOMAIN_RANKS else None
 
 
-setup.adopt(common.experts_divide, inferred=True)
-setup.adopt(common.dtype_is_bf16_or_fp8)
-setup.adopt(common.fp8_hidden_fits, text=_INVALID_CONFIG)
+setup.adopt(common_rules.experts_divide, inferred=True)
+setup.adopt(common_rules.dtype_is_bf16_or_fp8)
+setup.adopt(common_rules.fp8_hidden_fits, text=_INVALID_CONFIG)
 
 
 @setup.add("hidden-not-multiple-of-16", verbatim, _INVALID_CONFIG, fix="Pad the hidden size.")
@@ -111,7 +111,7 @@ def _(job: HybridJob) -> str | None:
     return None
 
 
-setup.adopt(common.fits_gpu(buffer_bytes, common.received_tokens))
+setup.adopt(common_rules.fits_gpu(buffer_bytes, common_rules.received_tokens))
 
 
 @across.add(
@@ -147,12 +147,12 @@ def _(job: HybridJob) -> str | None:
 )
 def _(job: HybridJob) -> str | None:
     """RDMA joins the ranks with the same index in their domains."""
-    if pair := domains.first_off_rail(job, layout.domain_size(job)):
+    if pair := nvlink_domains.first_off_rail(job, layout.domain_size(job)):
         return f"rank {pair[0]} can reach rank {pair[1]} only by RDMA, and no network joins them"
-    return None if domains.has_gpudirect_nics(job) else "the NICs cannot reach GPU memory"
+    return None if nvlink_domains.has_gpudirect_nics(job) else "the NICs cannot reach GPU memory"
 
 
-calls.adopt(common.tokens_fit, inferred=True)
-calls.adopt(common.sms_exist, inferred=True)
+calls.adopt(common_rules.tokens_fit, inferred=True)
+calls.adopt(common_rules.sms_exist, inferred=True)
 
 RULES = [*setup, *across, *calls]

@@ -6,10 +6,10 @@ selection, sent, and sorted by expert; combine undoes each step. No published ti
 
 import numpy as np
 
-from epsim.constants import Constant
-from epsim.libraries import domains
-from epsim.libraries.forwarding import put_copies, straggle_us
+from epsim.job.constants import Constant
 from epsim.libraries.nccl.settings import NcclJob
+from epsim.libraries.shared import nvlink_domains
+from epsim.libraries.shared.forwarding import put_copies, straggle_us
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -29,14 +29,16 @@ from epsim.protocol import (
 
 NUM_SMS = 32
 
-START_US = Constant("nccl.start_us", "A collective's set-up", "us", 2, (1, 20))
-CPU_SYNC_US = Constant("nccl.cpu_sync_us", "The host reads the counts and makes the call", "us", 30, (5, 100))
+START_US = Constant("nccl.start_us", "A collective's set-up", "us", 2, (1, 20), empirical=True)
+CPU_SYNC_US = Constant(
+    "nccl.cpu_sync_us", "The host reads the counts and makes the call", "us", 30, (5, 100), empirical=True
+)
 
 
 class AllToAll:
     def __init__(self, job: NcclJob, world: World) -> None:
         self._job, self._copies, self._ranks = job, job.routing.per_selection, np.arange(job.workload.ep)
-        self._qps = world.queue_pairs(mapped=domains.as_nccl_sees(job, job.topology.peer_domain))
+        self._qps = world.queue_pairs(mapped=nvlink_domains.as_nccl_sees(job, job.topology.peer_domain))
         self._done = {
             name: world.flags(f"the end of {name}", self._ranks) for name in ("counts", "dispatch", "combine")
         }

@@ -1,13 +1,13 @@
 """What a plain all-to-all needs. NCCL itself runs nearly anywhere."""
 
-from epsim.libraries import common, domains
 from epsim.libraries.nccl.buffers import buffer_bytes
 from epsim.libraries.nccl.settings import NcclJob
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains
 
 rules = Rules[NcclJob]("Communicator and calls", source="the caller, which gives every rank as many experts")
 
-rules.adopt(common.nccl_has_imex)
+rules.adopt(common_rules.nccl_has_imex)
 
 
 @rules.add(
@@ -19,11 +19,11 @@ rules.adopt(common.nccl_has_imex)
 )
 def _(job: NcclJob) -> str | None:
     """Every peer is mapped by P2P or reachable by RDMA."""
-    mapped = domains.as_nccl_sees(job, job.topology.peer_domain)
-    if job.stack.switch("NCCL_IB_DISABLE") and (pair := domains.first_split(mapped, job.workload.ep)):
+    mapped = nvlink_domains.as_nccl_sees(job, job.topology.peer_domain)
+    if job.stack.switch("NCCL_IB_DISABLE") and (pair := nvlink_domains.first_split(mapped, job.workload.ep)):
         peer: int | None = pair[1]
     else:
-        peer = domains.first_off_network(job, mapped)
+        peer = nvlink_domains.first_off_network(job, mapped)
     if peer is None:
         return None
     return (
@@ -32,5 +32,5 @@ def _(job: NcclJob) -> str | None:
     )
 
 
-rules.adopt(common.experts_divide)
-rules.adopt(common.fits_gpu(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
+rules.adopt(common_rules.experts_divide)
+rules.adopt(common_rules.fits_gpu(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))

@@ -12,7 +12,7 @@ LIBRARY = Library(
     versions=("1.3.0rc10",),
     options=Options,
     features=Features,
-    complete=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
+    apply_defaults=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
     rules=rules,
     limits_ep=("needs-one-nvlink-domain",),
     buffer_bytes=buffer_bytes,

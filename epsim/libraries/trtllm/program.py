@@ -6,8 +6,8 @@ taken to begin with one, and then to read and sum each token's results where the
 
 import numpy as np
 
-from epsim.constants import Constant, per_phase
-from epsim.libraries.forwarding import put_copies, sm_limit, straggle_us
+from epsim.job.constants import Constant, per_phase
+from epsim.libraries.shared.forwarding import put_copies, sm_limit, straggle_us
 from epsim.libraries.trtllm.settings import TrtllmJob
 from epsim.protocol import (
     Barrier,
@@ -26,8 +26,10 @@ from epsim.protocol import (
     World,
 )
 
-START_US = per_phase("trtllm.{}.start_us", "Set-up and fences", "us", (3, 1), (0.1, 20))
-COPY_US = per_phase("trtllm.{}.copy_us", "The first token's wait for each of its ranks", "us", (0.3, 1), (0.02, 3))
+START_US = per_phase("trtllm.{}.start_us", "Set-up and fences", "us", (3, 1), (0.1, 20), empirical=True)
+COPY_US = per_phase(
+    "trtllm.{}.copy_us", "The first token's wait for each of its ranks", "us", (0.3, 1), (0.02, 3), empirical=True
+)
 TOKEN_US = Constant("trtllm.dispatch.token_us", "An SM's turn on a token", "us", 1.5, (0.3, 5))
 
 

@@ -1,7 +1,7 @@
 """What the one-sided all-to-all needs by its design. Its source was not read, so no error line is known."""
 
-from epsim.libraries import common, domains
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains
 from epsim.libraries.trtllm.buffers import buffer_bytes
 from epsim.libraries.trtllm.settings import TrtllmJob
 
@@ -17,17 +17,17 @@ rules = Rules[TrtllmJob]("Workspace and calls", source="TensorRT-LLM's design: i
 )
 def _(job: TrtllmJob) -> str | None:
     """NVLink joins all ranks."""
-    pair = domains.first_split(job.topology.nvlink_domain, job.workload.ep)
+    pair = nvlink_domains.first_split(job.topology.nvlink_domain, job.workload.ep)
     return f"it sends only over NVLink, which does not join ranks {pair[0]} and {pair[1]}" if pair else None
 
 
-@rules.add("mnnvl-without-imex", verbatim, "", fix=f"{common.IMEX_FIX}.", inferred=True)
+@rules.add("mnnvl-without-imex", verbatim, "", fix=f"{common_rules.IMEX_FIX}.", inferred=True)
 def _(job: TrtllmJob) -> str | None:
     """There is an IMEX channel where NVLink spans hosts."""
-    return common.nvlink_without_imex(job)
+    return common_rules.nvlink_without_imex(job)
 
 
-rules.adopt(common.experts_divide, inferred=True)
+rules.adopt(common_rules.experts_divide, inferred=True)
 # The experts read and write in the workspace.
-rules.adopt(common.fits_gpu(buffer_bytes, lambda _: 0), inferred=True)
-rules.adopt(common.tokens_fit, inferred=True)
+rules.adopt(common_rules.fits_gpu(buffer_bytes, lambda _: 0), inferred=True)
+rules.adopt(common_rules.tokens_fit, inferred=True)

@@ -1,14 +1,14 @@
 """TensorRT-LLM's one-sided all-to-all has no arguments or build switches that epsim models."""
 
-from epsim.job import Job
-from epsim.schema import Table
+from epsim.formats.validation import StrictModel
+from epsim.job.job import Job
 
 
-class Options(Table):
+class Options(StrictModel):
     pass
 
 
-class Features(Table):
+class Features(StrictModel):
     pass
 
 

@@ -1,12 +1,12 @@
 """Checks in the `Buffer` constructor."""
 
-from epsim.libraries import common, domains
-from epsim.libraries.deepep_errors import cuda, cuda_driver, host, python
+from epsim._util.sizes import INT32_MAX, ceil_div
 from epsim.libraries.deepep_v1.buffers import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v1.config import NODE_RANKS, path
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules, verbatim
-from epsim.libraries.sizes import INT32_MAX, ceil_div
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains
+from epsim.libraries.shared.deepep_errors import cuda, cuda_driver, host, python
 
 nvlink_check = Rules[V1Job](
     "The check for NVLink, which the PCIe path skips",
@@ -18,8 +18,8 @@ rules = Rules[V1Job]("Buffer", source="DeepEP dd758ca, csrc/legacy/buffer.hpp")
 _SMALLER = "Lower max_tokens in low-latency mode, or num_sms or the rings' sizes in normal mode."
 _FABRIC_FIX = "Set use_fabric, which needs DeepEP 9249c25 or later (features.has_use_fabric), or give a host 8 ranks."
 
-nvlink_check.adopt(common.pcie_gpus_are_a_pair, python)
-nvlink_check.adopt(common.pcie_pair_is_bridged, python)
+nvlink_check.adopt(common_rules.pcie_gpus_are_a_pair, python)
+nvlink_check.adopt(common_rules.pcie_pair_is_bridged, python)
 
 
 @nvlink_check.add(
@@ -201,30 +201,32 @@ def _(job: V1Job) -> str | None:
     "fabric-not-permitted",
     cuda_driver,
     "800 (CUDA_ERROR_NOT_PERMITTED, operation not permitted)",
-    fix=f"{common.IMEX_FIX}, or turn allow_mnnvl and use_fabric off.",
+    fix=f"{common_rules.IMEX_FIX}, or turn allow_mnnvl and use_fabric off.",
     source="DeepEP dd758ca, csrc/utils/shared_memory.hpp; CUDA 13.0 cuda.h, cuMemCreate",
 )
 def _(job: V1Job) -> str | None:
     """With fabric handles there is an IMEX channel. There is no fallback."""
-    return common.fabric_refusal(job) if job.options.use_fabric else None
+    return common_rules.fabric_refusal(job) if job.options.use_fabric else None
 
 
 def _expert_rows(job: V1Job) -> int:
     """A low-latency tensor has room for every token to select every local expert. `zero_copy` leaves dispatch's."""
     shape = job.workload
     if shape.mode != "low_latency":
-        return job.options.num_worst_tokens or common.received_tokens(job)
+        return job.options.num_worst_tokens or common_rules.received_tokens(job)
     slots = shape.experts * shape.max_tokens
     return slots * shape.hidden_bytes // (2 * shape.hidden) if job.options.zero_copy else slots
 
 
-rules.adopt(common.fits_gpu(buffer_bytes, _expert_rows), cuda)
+rules.adopt(common_rules.fits_gpu(buffer_bytes, _expert_rows), cuda)
 
 
 def _ipc_across_hosts(job: V1Job) -> str | None:
     topology = job.topology
     can_use_fabric = job.options.use_fabric and topology.nvlink_spans_nodes
-    if not (pair := domains.first_split(topology.nvlink_domain if can_use_fabric else topology.node, NODE_RANKS)):
+    if not (
+        pair := nvlink_domains.first_split(topology.nvlink_domain if can_use_fabric else topology.node, NODE_RANKS)
+    ):
         return None
     reason = (
         "are in different NVLink domains" if can_use_fabric else "are on different hosts, which CUDA IPC cannot join"
@@ -271,7 +273,7 @@ def _(job: V1Job) -> str | None:
     """With an NVLink buffer, every pair among 8 consecutive ranks has peer access."""
     if not job.options.num_nvl_bytes or _ipc_across_hosts(job):
         return None
-    pair = domains.first_split(job.topology.peer_domain, NODE_RANKS)
+    pair = nvlink_domains.first_split(job.topology.peer_domain, NODE_RANKS)
     return f"rank {pair[0]} cannot map the memory of rank {pair[1]}" if pair else None
 
 

@@ -4,12 +4,12 @@ import re
 
 from packaging.version import Version
 
-from epsim.libraries import common
-from epsim.libraries.deepep_errors import cuda, host, python
+from epsim._util.sizes import KIB
 from epsim.libraries.deepep_v1.config import num_channels, path
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules, verbatim
-from epsim.libraries.sizes import KIB
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules
+from epsim.libraries.shared.deepep_errors import cuda, host, python
 
 rules = Rules[V1Job]("Build", source="DeepEP v1.2.1 and dd758ca, setup.py")
 launch = Rules[V1Job]("Any kernel launch", source="DeepEP dd758ca, csrc/kernels/legacy/")
@@ -75,13 +75,13 @@ def _(job: V1Job) -> str | None:
 @rules.add(
     "needs-sm90",
     verbatim,
-    common.gpu_has_sm90.text,
-    fix=common.gpu_has_sm90.fix,
+    common_rules.gpu_has_sm90.text,
+    fix=common_rules.gpu_has_sm90.fix,
     source="DeepEP issue 7; ptxas 13.0 on the kernels' instructions",
 )
 def _(job: V1Job) -> str | None:
     """An SM90 build is for Hopper or later."""
-    return common.gpu_has_sm90.broken(job) if job.features.built_with_sm90 else None
+    return common_rules.gpu_has_sm90.broken(job) if job.features.built_with_sm90 else None
 
 
 @launch.add(
@@ -121,7 +121,7 @@ def _(job: V1Job) -> str | None:
     return f"a block asks for up to {needed} bytes of shared memory, and the {gpu.name} has {gpu.shared_memory_kib} KiB"
 
 
-launch.adopt(common.dtype_is_bf16_or_fp8)
+launch.adopt(common_rules.dtype_is_bf16_or_fp8)
 
 
 @launch.add(

@@ -1,10 +1,10 @@
 """Checks on normal mode's `Config` and size hints, and those that all its kernels make."""
 
-from epsim.libraries import common
-from epsim.libraries.deepep_errors import cuda, device, host, python
 from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, default_configs, requested_chunks, stated_chunks
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules
+from epsim.libraries.shared.deepep_errors import cuda, device, host, python
 
 
 def _is_normal(job: V1Job) -> bool:
@@ -39,7 +39,7 @@ def _(job: V1Job) -> str | None:
     known, ep = sorted(default_configs(job)), job.workload.ep
     if ep in known or all(stated_chunks(job, phase) for phase in PHASES):
         return None
-    return f"there are default configs for {common.listed(known)} ranks, and not for {ep}"
+    return f"there are default configs for {common_rules.listed(known)} ranks, and not for {ep}"
 
 
 @rules.add(
@@ -131,7 +131,7 @@ def _(job: V1Job) -> str | None:
     return f"a token has {size} bytes, which is no multiple of 16" if size % 16 else None
 
 
-arguments.adopt(common.experts_divide, host, "num_tokens_per_expert->size(0) % num_ranks == 0")
+arguments.adopt(common_rules.experts_divide, host, "num_tokens_per_expert->size(0) % num_ranks == 0")
 
 
 @arguments.add(
@@ -146,5 +146,5 @@ def _(job: V1Job) -> str | None:
     return f"{count} experts on a rank are above the limit of 1024" if count > 1024 else None
 
 
-arguments.adopt(common.sms_exist, cuda, "too many blocks in cooperative launch", inferred=True)
-arguments.adopt(common.topk_fits_a_warp, device, "num_topk <= 32")
+arguments.adopt(common_rules.sms_exist, cuda, "too many blocks in cooperative launch", inferred=True)
+arguments.adopt(common_rules.topk_fits_a_warp, device, "num_topk <= 32")

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from epsim.libraries import common
-from epsim.libraries.deepep_errors import device, host, python
+from epsim._util.sizes import INT32_MAX
 from epsim.libraries.deepep_v1.buffers import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
 from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
 from epsim.libraries.deepep_v1.rings import forwarder_warps
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules
-from epsim.libraries.sizes import INT32_MAX
+from epsim.libraries.rule import Rules
+from epsim.libraries.shared import common_rules
+from epsim.libraries.shared.deepep_errors import device, host, python
 
 rules = Rules[V1Job](
     "Normal mode: internode",
@@ -85,7 +85,7 @@ def _(job: V1Job) -> str | None:
     counts = sorted((*_NODE_COUNTS, 3, 6, 12) if job.stack.version.major >= 2 else _NODE_COUNTS)
     if num_rdma_ranks(job) in counts:
         return None
-    return f"there are kernels for {common.listed(counts)} nodes of 8, and not for {job.workload.ep} ranks"
+    return f"there are kernels for {common_rules.listed(counts)} nodes of 8, and not for {job.workload.ep} ranks"
 
 
 @rules.add("too-many-experts-per-node", device, "num_rdma_experts <= num_threads", fix="Raise ep.")
@@ -204,4 +204,4 @@ def _(job: V1Job) -> str | None:
     return f"combine's RDMA chunk has {chunk} tokens for {warps} warps" if chunk < warps else None
 
 
-rules.adopt(common.combine_hidden_fits, device, "hidden_int4 % 32 == 0")
+rules.adopt(common_rules.combine_hidden_fits, device, "hidden_int4 % 32 == 0")

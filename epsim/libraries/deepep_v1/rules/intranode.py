@@ -1,10 +1,10 @@
 """Checks in the normal kernels for up to 8 ranks."""
 
-from epsim.libraries.deepep_errors import device, host
 from epsim.libraries.deepep_v1.buffers import intranode_layout_bytes
 from epsim.libraries.deepep_v1.config import path
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules
+from epsim.libraries.rule import Rules
+from epsim.libraries.shared.deepep_errors import device, host
 
 rules = Rules[V1Job](
     "Normal mode: intranode",

@@ -1,13 +1,13 @@
 """Checks in low-latency dispatch and combine."""
 
-from epsim.libraries import common, nvshmem
-from epsim.libraries.deepep_errors import cuda, device, host, python
+from epsim._util.sizes import ceil_div
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import low_latency_layout_bytes
 from epsim.libraries.deepep_v1.low_latency import warp_groups_per_block
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules
-from epsim.libraries.sizes import ceil_div
+from epsim.libraries.rule import Rules
+from epsim.libraries.shared import common_rules, nvshmem
+from epsim.libraries.shared.deepep_errors import cuda, device, host, python
 
 rules = Rules[V1Job](
     "Low-latency mode",
@@ -51,12 +51,12 @@ def _(job: V1Job) -> str | None:
 
 
 rules.adopt(
-    common.tokens_fit,
+    common_rules.tokens_fit,
     host,
     "x.size(0) == topk_idx.size(0) and x.size(0) <= num_max_dispatch_tokens_per_rank",
     fix="Raise max_tokens (with the QP depth and the buffer), split the batch, or use normal mode.",
 )
-rules.adopt(common.experts_divide, host, "num_experts % num_ranks == 0")
+rules.adopt(common_rules.experts_divide, host, "num_experts % num_ranks == 0")
 
 
 @rules.add(
@@ -96,7 +96,7 @@ def _(job: V1Job) -> str | None:
     return f"ep x max_tokens is {slots}, which is no multiple of 4" if slots % 4 else None
 
 
-rules.adopt(common.fp8_hidden_fits, host, "hidden % 512 == 0")
+rules.adopt(common_rules.fp8_hidden_fits, host, "hidden % 512 == 0")
 
 
 @rules.add("ue8m0-without-rounding", host, "round_scale", fix="Set round_scale.")
@@ -147,7 +147,9 @@ def _(job: V1Job) -> str | None:
     sizes = sorted((*_HIDDEN_SIZES, 3072) if job.features.has_hidden_3072 else _HIDDEN_SIZES)
     if job.workload.hidden in sizes:
         return None
-    return f"the kernels are compiled for hidden sizes {common.listed(sizes, 'and')}, and not {job.workload.hidden}"
+    return (
+        f"the kernels are compiled for hidden sizes {common_rules.listed(sizes, 'and')}, and not {job.workload.hidden}"
+    )
 
 
 @rules.add(

@@ -1,10 +1,10 @@
 """Checks in the PCIe path of the hybrid-ep branch, which sends everything through the NIC."""
 
-from epsim.libraries.deepep_errors import device, host
 from epsim.libraries.deepep_v1.config import num_channels, path
 from epsim.libraries.deepep_v1.rules import internode
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules
+from epsim.libraries.rule import Rules
+from epsim.libraries.shared.deepep_errors import device, host
 
 _SOURCE = "DeepEP 94a9f8f, csrc/kernels/pcie.cu"
 rules = Rules[V1Job]("Normal mode: the PCIe path", source=_SOURCE, applies=lambda job: path(job) == "pcie")

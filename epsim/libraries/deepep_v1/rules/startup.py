@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from epsim.libraries import common, domains, nvshmem
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.config import NODE_RANKS, path
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains, nvshmem
 
 rules = Rules[V1Job](
     "NVSHMEM's start",
@@ -21,9 +21,9 @@ def _needs_rdma(job: V1Job) -> bool:
 
 def _first_unreachable(job: V1Job) -> tuple[int, int] | None:
     if path(job) == "internode":
-        return domains.first_off_rail(job, NODE_RANKS)
+        return nvlink_domains.first_off_rail(job, NODE_RANKS)
     mapped = transport.mapped_peers(job) if path(job) == "low_latency" else np.arange(job.workload.ep)
-    peer = domains.first_off_network(job, mapped)
+    peer = nvlink_domains.first_off_network(job, mapped)
     return None if peer is None else (0, peer)
 
 
@@ -31,14 +31,14 @@ def _first_unreachable(job: V1Job) -> tuple[int, int] | None:
     "mnnvl-without-imex",
     verbatim,
     "",
-    fix=f"{common.IMEX_FIX}, or turn allow_mnnvl off to cross hosts by RDMA.",
+    fix=f"{common_rules.IMEX_FIX}, or turn allow_mnnvl off to cross hosts by RDMA.",
     source="CUDA 13.0 cuda.h, cuMemCreate",
     inferred=True,
 )
 def _(job: V1Job) -> str | None:
     """There is an IMEX channel if NVSHMEM is to use NVLink between hosts."""
     used = job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL")
-    return common.nvlink_without_imex(job) if used else None
+    return common_rules.nvlink_without_imex(job) if used else None
 
 
 @rules.add(

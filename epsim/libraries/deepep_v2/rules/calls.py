@@ -1,11 +1,11 @@
 """Checks in dispatch, combine and Engram fetch, and as their kernels are compiled."""
 
-from epsim.libraries import common
-from epsim.libraries.deepep_errors import compiler, device, host, python
 from epsim.libraries.deepep_v2 import layout, sizing
 from epsim.libraries.deepep_v2.buffers import needed_bytes
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules
+from epsim.libraries.shared.deepep_errors import compiler, device, host, python
 
 _SOURCE = "DeepEP dd758ca, csrc/elastic/buffer.hpp, elastic.py and impls/"
 
@@ -31,8 +31,8 @@ def _(job: V2Job) -> str | None:
     return f"{used} QPs asked for, and {allocated} allocated" if used > allocated else None
 
 
-rules.adopt(common.dtype_is_bf16_or_fp8, inferred=True)
-rules.adopt(common.tokens_fit, host, "num_tokens <= num_max_tokens_per_rank")
+rules.adopt(common_rules.dtype_is_bf16_or_fp8, inferred=True)
+rules.adopt(common_rules.tokens_fit, host, "num_tokens <= num_max_tokens_per_rank")
 
 
 def _layout_check(job: V2Job, text: str) -> str:
@@ -51,7 +51,7 @@ def _(job: V2Job) -> str | None:
     return f"the layout takes {needed} bytes, and num_bytes is {given}" if needed > given else None
 
 
-tokens.adopt(common.experts_divide, host, "num_experts % nccl_context->num_ranks == 0")
+tokens.adopt(common_rules.experts_divide, host, "num_experts % nccl_context->num_ranks == 0")
 
 
 @tokens.add("cpu-sync-with-cached-handle", python, "Cannot do CPU sync with cached handle", fix="Drop do_cpu_sync.")
@@ -68,7 +68,7 @@ def _(job: V2Job) -> str | None:
     return "only an expanded output has padding" if unexpanded else None
 
 
-tokens.adopt(common.sms_exist, host, "num_sms <= jit::device_runtime->get_num_sms()")
+tokens.adopt(common_rules.sms_exist, host, "num_sms <= jit::device_runtime->get_num_sms()")
 
 
 @tokens.add(
@@ -94,7 +94,7 @@ def _(job: V2Job) -> str | None:
     return f"the workspace has room for 256 experts on a rank, and not {count}" if count > 256 else None
 
 
-tokens.adopt(common.topk_fits_a_warp, compiler, "Insufficient lanes")
+tokens.adopt(common_rules.topk_fits_a_warp, compiler, "Insufficient lanes")
 
 
 @tokens.add("token-exceeds-shared-memory", verbatim, "", fix="Use a smaller hidden size, or nccl.", inferred=True)
@@ -106,7 +106,7 @@ def _(job: V2Job) -> str | None:
     return f"tokens of hidden size {job.workload.hidden} do not fit {job.topology.gpu.shared_memory_kib} KiB"
 
 
-tokens.adopt(common.combine_hidden_fits, compiler, "Invalid hidden")
+tokens.adopt(common_rules.combine_hidden_fits, compiler, "Invalid hidden")
 
 
 @direct.add("too-few-threads", compiler, "Insufficient threads", fix="Allow hybrid mode, or lower ep.")

@@ -2,12 +2,12 @@
 
 from packaging.version import Version
 
-from epsim.libraries import common, domains
-from epsim.libraries.deepep_errors import cuda_driver, host, python
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.buffers import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.rules import Rules, verbatim
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import common_rules, nvlink_domains
+from epsim.libraries.shared.deepep_errors import cuda_driver, host, python
 
 rules = Rules[V2Job]("Import and buffer", source="DeepEP dd758ca, csrc/elastic/buffer.hpp and backend/nccl.cu")
 
@@ -16,7 +16,7 @@ _NO_GIN = '... != NCCL_GIN_TYPE_NONE and "NCCL GIN is unavailable. ..."'
 _GIN_TYPES = ("", "-1", "3")
 """`NCCL_GIN_TYPE` for any backend, and for GDAKI."""
 
-rules.adopt(common.gpu_has_sm90, source=_README)
+rules.adopt(common_rules.gpu_has_sm90, source=_README)
 
 
 @rules.add(
@@ -39,9 +39,9 @@ def _(job: V2Job) -> str | None:
     return f"V2 asks for torch 2.10, and this is {torch}" if torch and Version(torch).release < (2, 10) else None
 
 
-rules.adopt(common.pcie_gpus_are_a_pair, python)
-rules.adopt(common.pcie_pair_is_bridged, python)
-rules.adopt(common.nccl_has_imex)
+rules.adopt(common_rules.pcie_gpus_are_a_pair, python)
+rules.adopt(common_rules.pcie_pair_is_bridged, python)
+rules.adopt(common_rules.nccl_has_imex)
 
 
 @rules.add(
@@ -79,9 +79,11 @@ def _(job: V2Job) -> str | None:
         return None
     # In hybrid mode a rank's only peers by RDMA are those of its rail.
     rails = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
-    if not all(job.topology.nics) or domains.first_off_rail(job, rails):
+    if not all(job.topology.nics) or nvlink_domains.first_off_rail(job, rails):
         return "GIN needs RDMA NICs on one network (in hybrid mode, one for each rail), even for ranks of one node"
-    return None if domains.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
+    return (
+        None if nvlink_domains.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
+    )
 
 
 @rules.add(
@@ -145,7 +147,7 @@ def _build_nccl(job: V2Job) -> Version:
     return Version(job.features.built_with_nccl) if job.features.built_with_nccl else job.stack.nccl
 
 
-rules.adopt(common.equal_domains(layout.nvlink_domains), host, "num_ranks % num_nvl_ranks == 0 ...")
+rules.adopt(common_rules.equal_domains(layout.nvlink_teams), host, "num_ranks % num_nvl_ranks == 0 ...")
 
 
 @rules.add("windows-disabled", verbatim, "", fix="Unset it.", source="NCCL 2.30.7's parameters", inferred=True)
@@ -156,10 +158,10 @@ def _(job: V2Job) -> str | None:
 
 
 def _expert_rows(job: V2Job) -> int:
-    return job.workload.tokens * job.workload.topk if job.options.do_expand else common.received_tokens(job)
+    return job.workload.tokens * job.workload.topk if job.options.do_expand else common_rules.received_tokens(job)
 
 
-rules.adopt(common.fits_gpu(buffer_bytes, _expert_rows), cuda_driver)
+rules.adopt(common_rules.fits_gpu(buffer_bytes, _expert_rows), cuda_driver)
 
 
 @rules.add("too-many-ranks", host, "num_ranks <= kNumMaxRanks", fix="Use at most 1024 ranks.")

@@ -1,0 +1,1 @@
+"""Helpers that know nothing about expert parallelism: errors, files, the cache folder, and arithmetic."""

@@ -1,0 +1,12 @@
+"""Where the shipped data lives: at the top of a checkout, or inside the package in a wheel."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = PACKAGE / "_shipped" if (PACKAGE / "_shipped").is_dir() else PACKAGE.parent
+
+KERNELS = _ROOT / "kernels"
+SCENARIOS = _ROOT / "scenarios"
+TOPOLOGIES = _ROOT / "topologies"
+CALIBRATION = _ROOT / "calibration" / "calibration.json"
+MEASUREMENTS = _ROOT / "calibration" / "published.csv"

@@ -1,0 +1,44 @@
+"""A scenario's cases, each run at most once and held to its `[expect]`."""
+
+from typing import Any
+
+from epsim._util.errors import InputError, suggestion
+from epsim.backends.expectations import unmet
+from epsim.backends.run import run
+from epsim.formats.result import Result
+from epsim.formats.scenario import Scenario
+from epsim.formats.validation import error_context
+
+UNNAMED = ""
+"""The one case of a scenario that lists none."""
+
+
+class CaseRunner:
+    def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None) -> None:
+        self.cases = scenario.cases() or {UNNAMED: scenario}
+        if only is not None and only not in self.cases:
+            raise InputError(f"there is no case {only!r}. {suggestion(only, scenario.cases())}")
+        self.title, self.chosen = scenario.title, list(self.cases) if only is None else [only]
+        self._backend = backend
+        self._results: dict[str, Result] = {}
+
+    def result(self, case: str) -> Result:
+        if case not in self._results:
+            with error_context(case and f"case {case!r}"):
+                self._results[case] = self._run(case)
+        return self._results[case]
+
+    def unmet(self, case: str) -> list[str]:
+        return unmet(self.cases[case].expect, self.result(case), self.result)
+
+    def as_json(self) -> dict[str, Any]:
+        documents = {case: self._document(case) for case in self.chosen}
+        if UNNAMED in documents:
+            return documents[UNNAMED]
+        return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}
+
+    def _run(self, case: str) -> Result:
+        return run(self.cases[case], self._backend)
+
+    def _document(self, case: str) -> dict[str, Any]:
+        return self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)}

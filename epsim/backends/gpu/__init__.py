@@ -1,0 +1,9 @@
+"""Builds, launches and watches epsim's own kernels on real GPUs.
+
+Importing this needs no GPU, compiler or torch. Only the rank processes import torch.
+"""
+
+from epsim.backends.gpu.machine import Machine, detect
+from epsim.backends.gpu.run_trials import run
+
+__all__ = ["Machine", "detect", "run"]

@@ -1,0 +1,89 @@
+"""An Engram fetch, with all its ranks in this one process. It needs no torch, and its kernel ends by itself."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from epsim.backends.gpu.rank import kernel_abi
+from epsim.backends.gpu.rank_messages import Message, SoftwareNicSettings, Stall, plan_path, report_path
+
+_TABLE_ENTRIES = 4096
+_NUM_WARMUPS, _NUM_REPEATS = 1, 9
+
+
+class FetchPlan(Message):
+    library: Path
+    peers: list[list[int]]
+    """[rank][request]"""
+    entry_bytes: int
+    gets_per_ring: int
+    requests_per_turn: int
+    """Contexts take this many requests in turn."""
+    ring_last_get: bool
+    use_mcst: bool
+    nic_handler: int
+    nic: SoftwareNicSettings
+    num_sms: int
+    seed: int
+
+
+class FetchReport(Message):
+    counters: list[list[list[list[int]]]]
+    """[rank][peer][context]: posted, rung and completed."""
+    stall: Stall | None
+    wrong: str | None
+    times_us: list[float]
+
+
+def window_bytes(num_requests: int, entry_bytes: int) -> int:
+    return (_TABLE_ENTRIES + num_requests) * entry_bytes
+
+
+def fetch(plan: FetchPlan) -> FetchReport:
+    rng, peers = np.random.default_rng(plan.seed), np.array(plan.peers, np.int32)
+    num_ranks, num_requests = peers.shape
+    entries = rng.integers(_TABLE_ENTRIES, size=peers.shape, dtype=np.int32)
+    windows = rng.integers(256, size=(num_ranks, _TABLE_ENTRIES + num_requests, plan.entry_bytes), dtype=np.uint8)
+    expected = windows[peers, entries]
+    windows[:, _TABLE_ENTRIES:] = ~expected  # So that no byte is right unless it was fetched.
+    counters = np.zeros((num_ranks, num_ranks, plan.nic.qps_per_peer, 3), np.int64)
+    times_ns = np.zeros(_NUM_WARMUPS + _NUM_REPEATS, np.uint64)
+    stall = np.zeros(kernel_abi.NUM_STALL_WORDS, np.int32)
+
+    args = kernel_abi.EngramFetch(
+        *(array.ctypes.data for array in (windows, peers, entries, counters, times_ns, stall)),
+        window_bytes=window_bytes(num_requests, plan.entry_bytes),
+        table_bytes=window_bytes(0, plan.entry_bytes),
+        num_ranks=num_ranks,
+        num_contexts=plan.nic.qps_per_peer,
+        num_requests=num_requests,
+        entry_bytes=plan.entry_bytes,
+        gets_per_ring=plan.gets_per_ring,
+        requests_per_turn=plan.requests_per_turn,
+        ring_last_get=plan.ring_last_get,
+        use_mcst=plan.use_mcst,
+        nic_handler=plan.nic_handler,
+        num_runs=len(times_ns),
+        num_sms=plan.num_sms,
+        num_nic_sms=plan.nic.num_sms,
+        latency_ns=round(plan.nic.latency_us * 1e3),
+        ns_per_byte=1 / plan.nic.gbytes_s,
+    )
+    kernel_abi.KernelLibrary(plan.library).launch("engram_fetch", args)
+
+    wrong = np.argwhere((windows[:, _TABLE_ENTRIES:] != expected).any(axis=2))
+    return FetchReport(
+        counters=counters.tolist(),
+        stall=kernel_abi.read_stall(stall.tolist()),
+        wrong="Rank {}, fetch: request {} is wrong, the first of {}.".format(*wrong[0], len(wrong))
+        if len(wrong)
+        else None,
+        times_us=(times_ns[_NUM_WARMUPS:] / 1e3).tolist(),
+    )
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    report = fetch(FetchPlan.model_validate_json(plan_path(folder).read_text()))
+    report_path(folder, 0, 0).write_text(report.model_dump_json())

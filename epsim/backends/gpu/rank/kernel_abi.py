@@ -1,0 +1,158 @@
+"""The C interface of `kernels/`. Each structure mirrors the one of the same name there."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import get_args
+
+from epsim.backends.gpu.rank_messages import Stall, WaitKind
+
+UNIQUE_ID_BYTES = 128
+IPC_HANDLE_BYTES = 64
+QUEUE_PAIR_BYTES = 128 + 128 * 1024
+POSTED_WORD, RUNG_WORD = 0, 3  # Of a queue pair, in 64 bits.
+NUM_STALL_WORDS = 4
+NUM_STAMPS = 3  # Start, sent and end, in nanoseconds.
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Watchdog(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "stall cancelled"), ("deadline_ns", c_uint64))
+
+
+class SoftwareNic(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "qps regions port_free_ns"),
+        ("region_bytes", c_uint64),
+        *_fields(c_int, "num_regions num_qps num_sms is_proxied latency_ns"),
+        ("ns_per_byte", c_float),
+        *_fields(c_int, "mutes_writes mutes_atomics"),
+    )
+
+
+class World(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "buffer peer_buffers"),
+        ("watchdog", Watchdog),
+        ("nic", SoftwareNic),
+        ("num_blocks_left", c_void_p),
+        *_fields(c_int, "rank num_ranks num_sms has_remote_peers"),
+    )
+
+
+class BarrierArgs(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        ("epochs", c_void_p),
+        ("epoch", c_int64),
+        ("hold_ns", c_uint64),
+        ("released_ns", c_void_p),
+    )
+
+
+class LowLatencyCall(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "signals next_signals send_slots recv_slots num_blocks_sent stamps topk_idx"),
+        *_fields(c_int, "num_tokens max_tokens hidden num_experts num_topk slot_bytes"),
+    )
+
+
+class DispatchArgs(ctypes.Structure):
+    _fields_ = (
+        ("call", LowLatencyCall),
+        *_fields(c_void_p, "x num_sent recv_x recv_scales recv_src_idx recv_offsets"),
+    )
+
+
+class CombineArgs(ctypes.Structure):
+    _fields_ = (
+        ("call", LowLatencyCall),
+        *_fields(c_void_p, "x recv_src_idx recv_offsets topk_weights combined_x"),
+    )
+
+
+class LayoutArgs(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "epochs sent_counts recv_counts topk_idx members recv_offsets"),
+        ("epoch", c_int64),
+        *_fields(c_int, "num_tokens num_topk num_local_experts num_chunks chunk_tokens counts_stride"),
+    )
+
+
+class NormalCall(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "tails heads rings staging stamps members recv_offsets"),
+        ("first_step", c_int64),
+        *_fields(c_int, "num_chunks chunk_tokens num_stages stage_bytes slot_vecs"),
+    )
+
+
+class Column(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "sent received"), ("num_words", c_int))
+
+
+class NormalDispatchArgs(ctypes.Structure):
+    _fields_ = (
+        ("call", NormalCall),
+        *_fields(c_void_p, "x recv_x"),
+        ("columns", Column * 3),
+        *_fields(c_int, "num_tokens num_data_vecs"),
+    )
+
+
+class NormalCombineArgs(ctypes.Structure):
+    _fields_ = (("call", NormalCall), *_fields(c_void_p, "x combined_x"), *_fields(c_int, "num_tokens num_vecs"))
+
+
+class BenchArgs(ctypes.Structure):
+    _fields_ = (
+        ("world", World),
+        *_fields(c_void_p, "stamps src dst words"),
+        ("first_turn", c_int64),
+        *_fields(c_int, "num_vecs count"),
+    )
+
+
+class IbgdaStateArgs(ctypes.Structure):
+    _fields_ = (("num_rc_per_pe", c_void_p),)
+
+
+class EngramFetch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "windows peers entries counters times_ns stall"),
+        *_fields(c_uint64, "window_bytes table_bytes"),
+        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_ring requests_per_turn"),
+        *_fields(c_int, "ring_last_get use_mcst nic_handler num_runs num_sms num_nic_sms latency_ns"),
+        ("ns_per_byte", c_float),
+    )
+
+
+def read_stall(words: Sequence[int]) -> Stall | None:
+    phase, index, src_rank, seen = words
+    return Stall(phase=get_args(WaitKind)[phase - 1], index=index, src_rank=src_rank, seen=seen) if phase else None
+
+
+class KernelLibrary:
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+
+    def attempt(self, name: str, *args: object) -> str | None:
+        """What failed, if anything did."""
+        function = getattr(self._library, f"epsim_{name}")
+        function.restype = c_char_p
+        error = function(*args)
+        return error.decode() if error else None
+
+    def call(self, name: str, *args: object) -> None:
+        if error := self.attempt(name, *args):
+            raise RuntimeError(f"epsim_{name}: {error}")
+
+    def launch(self, name: str, args: ctypes.Structure, stream: int = 0) -> None:
+        self.call(name, ctypes.byref(args), c_size_t(ctypes.sizeof(args)), c_void_p(stream))

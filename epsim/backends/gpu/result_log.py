@@ -1,0 +1,23 @@
+"""Keeps every measured result, with its scenario and the machine's description, a JSON object to a line."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+from epsim._util.cache_dir import cache_dir, writing_to_cache
+from epsim.formats.result import Result
+from epsim.formats.scenario import Scenario
+
+
+def path() -> Path:
+    return cache_dir() / "measurements.jsonl"
+
+
+def append(scenario: Scenario, result: Result) -> None:
+    entry = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "scenario": scenario.model_dump(exclude_unset=True),
+        "result": result.model_dump(mode="json"),
+    }
+    with writing_to_cache(cache_dir()), path().open("a", encoding="utf-8") as journal:
+        print(json.dumps(entry, default=str), file=journal)  # A topology may be a graph.

@@ -1,0 +1,174 @@
+"""Runs dispatch and combine on this machine's GPUs."""
+
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from operator import attrgetter
+
+from epsim._util.errors import InputError, UnavailableError
+from epsim.backends.gpu import build_trial
+from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.launch import mps
+from epsim.backends.gpu.launch.rank_env import host_environment, passed_on, rank_environment
+from epsim.backends.gpu.launch.rank_processes import exclusive_turn, launch, run_folder, unwinding_on_sigterm
+from epsim.backends.gpu.machine import Machine
+from epsim.backends.gpu.observed_result import verdict
+from epsim.backends.gpu.rank_messages import (
+    MicrobenchmarkSet,
+    RankReport,
+    RunPlan,
+    Startup,
+    Trial,
+    plan_path,
+    refusal_path,
+    report_path,
+)
+from epsim.backends.gpu.toolchain import vendor_wheels
+from epsim.backends.gpu.toolchain.compile_kernels import OLDEST_ARCH, build
+from epsim.formats.result import Finding, Result
+from epsim.job.job import AnyJob
+
+# -P keeps the working directory, which may be anyone's, out of the ranks' import path.
+RANK_COMMAND = (sys.executable, "-P", "-m", "epsim.backends.gpu.rank")
+
+_MAX_RANKS_PER_GPU = 8
+_GIB = 2**30
+_RANK_OVERHEAD_BYTES = 3 * _GIB // 2  # A CUDA context, the heap's rounding to 512 MiB, and the reference.
+_START_TIMEOUT_S = 180.0
+_TRIAL_TIMEOUT_S = 120.0
+_RUNS = itertools.count()
+
+
+def run(job: AnyJob, machine: Machine) -> Result:
+    """Checks and times the job's dispatch and combine. Raises `UnavailableError` if it cannot run here."""
+    env = dict(job.stack.env) | build_trial.nvshmem_settings(job, machine)
+    [result] = measure([build_trial.build_trial(job, machine)], machine, startup=build_trial.startup_of(job), env=env)
+    withheld = sorted(set(job.stated.stack.env) - set(passed_on(env)))
+    if not withheld:
+        return result
+    note = Finding(
+        id="gpu-env-withheld",
+        severity="warning",
+        message=f"The ranks ran without {', '.join(withheld)}. They get only NVSHMEM's tuning variables.",
+    )
+    return result.model_copy(update={"findings": (*result.findings, note)})
+
+
+def measure(
+    trials: Sequence[Trial | MicrobenchmarkSet],
+    machine: Machine,
+    *,
+    startup: Startup | None = None,
+    env: Mapping[str, object] | None = None,
+    command: Sequence[str] = RANK_COMMAND,
+) -> list[Result]:
+    """A result for each trial, by default over the installed NVSHMEM, if there is one.
+
+    Starting ranks takes seconds, so neighbours with one `ep` share a start.
+    """
+    for trial in trials:
+        _check_ranks(trial.ep, machine)
+        if isinstance(trial, Trial):
+            _check_routes(trial)
+            _check_fit(trial, machine)
+    startup = startup or Startup(nvshmem=machine.nvshmem)
+    nvshmem = vendor_wheels.find("nvshmem", startup.nvshmem) if startup.nvshmem else None
+    library = build(machine.arch, nvshmem, portable=startup.portable)
+
+    results: list[Result] = []
+    # The ranks of a cohort must all run at once, and their scheduler has given them the GPUs.
+    with unwinding_on_sigterm(), nullcontext() if machine.launcher else exclusive_turn():
+        while pending := trials[len(results) :]:
+            ep, batch = next(itertools.groupby(pending, attrgetter("ep")))
+            plan = RunPlan(
+                library=library,
+                startup=startup,
+                gpus_of_ranks=machine.gpus_of_ranks(ep),
+                max_sms=machine.sms_per_rank(ep),
+                trials=list(batch),
+                launcher=machine.launcher,
+                run_idx=next(_RUNS),
+            )
+            results += _carry_out(plan, machine, rank_environment(machine, env or {}), command)
+    return results
+
+
+def _carry_out(plan: RunPlan, machine: Machine, env: dict[str, str], command: Sequence[str]) -> list[Result]:
+    """Results up to and including the trial, if any, that ended the ranks."""
+    ep = len(plan.gpus_of_ranks)
+    with ExitStack() as stack:
+        folder = stack.enter_context(run_folder())
+        plan_path(folder).write_text(plan.model_dump_json())
+        if machine.ranks_per_gpu(ep) > 1 and not machine.launcher:
+            env |= stack.enter_context(mps.private_daemon(host_environment(machine)))
+        # Only a heap that cannot grow, which NVSHMEM_DISABLE_CUDA_VMM selects, needs its size in advance.
+        env["NVSHMEM_SYMMETRIC_SIZE"] = str(max(trial.buffer_bytes for trial in plan.trials) + 2**20)
+        timeout_s = _START_TIMEOUT_S + _TRIAL_TIMEOUT_S * len(plan.trials)
+        ranks = [machine.launcher.rank] if machine.launcher else range(ep)
+        failure = launch([*command, str(folder)], ranks=ranks, env=env, folder=folder, timeout_s=timeout_s)
+        if failure and (reason := refusal_path(folder, failure.rank)).exists():
+            raise UnavailableError(reason.read_text())
+
+        results = []
+        for trial_idx, trial in enumerate(plan.trials):
+            paths = [report_path(folder, trial_idx, rank) for rank in range(ep)]
+            reports = [RankReport.model_validate_json(path.read_text()) for path in paths if path.exists()]
+            results.append(verdict(trial, plan.startup, machine, reports, failure))
+            if results[-1].outcome in ("abort", "timeout"):
+                break
+        return results
+
+
+def _check_routes(trial: Trial) -> None:
+    """The kernels trust their routes, and would write outside their slots for these."""
+    shape = trial.shape
+    if len(trial.topk_idx) != shape.ep:
+        raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {shape.ep}.")
+    for rank, tokens in enumerate(trial.topk_idx):
+        if len(tokens) > shape.max_tokens:
+            raise UnavailableError(
+                f"The GPU kernels need tokens ({len(tokens)}) to be at most max_tokens ({shape.max_tokens})."
+            )
+        for token, route in enumerate(tokens):
+            chosen = [expert for expert in route if expert != -1]
+            distinct = {expert for expert in chosen if 0 <= expert < shape.experts}
+            if len(route) != shape.topk or len(distinct) != len(chosen):
+                raise InputError(
+                    f"Token {token} of rank {rank} is routed to {route}. A route has {shape.topk} entries, "
+                    f"each -1 or a different expert below {shape.experts}."
+                )
+
+
+def _check_ranks(ep: int, machine: Machine) -> None:
+    if int(machine.arch.removeprefix("sm_")) < OLDEST_ARCH:
+        raise UnavailableError(
+            f"The GPU kernels need sm_{OLDEST_ARCH} or later, and {machine.gpu_name} is {machine.arch}."
+        )
+    if machine.launcher and machine.launcher.num_ranks != ep:
+        raise InputError(f"workload.ep = {ep}, but {machine.launcher.num_ranks} tasks were started; make them equal")
+    sharers = machine.ranks_per_gpu(ep)
+    if sharers > (limit := min(_MAX_RANKS_PER_GPU, machine.num_sms // 2)):
+        raise UnavailableError(
+            f"ep {ep} would put {sharers} ranks on a GPU, and at most {limit} can share one. "
+            f"Lower ep to {limit * machine.num_gpus} or less, or use the simulator."
+        )
+
+
+def _check_fit(trial: Trial, machine: Machine) -> None:
+    shape, nic = trial.shape, trial.nic
+    shape.check()
+    num_sms = (2 * shape.num_channels if isinstance(shape, NormalLayout) else 1) + (nic.num_sms if nic else 0)
+    if num_sms > (share := machine.sms_per_rank(shape.ep)):
+        raise UnavailableError(f"The job needs {num_sms} SMs a rank, and each of {shape.ep} ranks has {share}.")
+    if nic and nic.qps_per_peer * shape.ep > nic.num_sms * build_trial.THREADS_PER_SM:
+        raise UnavailableError(f"A software NIC serves at most {build_trial.THREADS_PER_SM} QPs for each of its SMs.")
+    sharers, rank_bytes = (
+        machine.ranks_per_gpu(shape.ep),
+        shape.buffer_bytes + shape.output_bytes + _RANK_OVERHEAD_BYTES,
+    )
+    if sharers * rank_bytes > machine.memory_bytes:
+        raise UnavailableError(
+            f"The job needs {sharers} x {rank_bytes / _GIB:.1f} GiB on a GPU, and {machine.gpu_name} has "
+            f"{machine.memory_bytes / _GIB:.1f} GiB. Lower tokens and max_tokens ({shape.max_tokens}), or ep."
+        )

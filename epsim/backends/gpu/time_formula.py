@@ -1,0 +1,135 @@
+"""Predicts the times of epsim's own kernels on one GPU, from that GPU's micro-benchmarks and nothing else.
+
+The libraries' programs describe other kernels, on links. Here every byte goes through one GPU's memory, so a call is
+its launch, the accesses that wait on each other, and stages priced as plain streams of as many bytes on as many SMs.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from epsim._util.arrays import Ints
+from epsim._util.sizes import round_up
+from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.build_trial import THREADS_PER_SM
+from epsim.backends.gpu.machine import Machine
+from epsim.backends.gpu.microbenchmarks import GpuCalibration
+from epsim.backends.gpu.rank_messages import Trial
+from epsim.backends.gpu.time_formula_costs import Costs
+from epsim.formats.result import Phase
+from epsim.job.workload.token_copies import distinct_copies
+
+_PIECE_BYTES = 2048  # What a warp loads before it stores.
+_KNEE = 2.5  # How sharply a stream goes from its SMs' rate to the memory's.
+
+# Accesses to memory that a block makes one after another, whatever the size.
+_DISPATCH_ACCESSES = 7  # The stall word, route, slot and token; then the counts, their prefix sum and the message.
+_COMBINE_ACCESSES = 6  # The offsets, stall word, source index and result; then the route and the terms.
+_LAYOUT_ACCESSES = 3  # The stall word; then the counts, twice.
+_STEP_ACCESSES = 2  # The chunk's offsets, and the first piece.
+
+
+def covers(trial: Trial, machine: Machine) -> bool:
+    return machine.num_gpus == 1 and not (machine.launcher or trial.faults) and len(set(trial.p2p_groups or [0])) == 1
+
+
+@dataclass(frozen=True)
+class TrialTraffic:
+    """By rank. Every rank has as many tokens."""
+
+    num_tokens: int
+    sent: Ints
+    received: Ints
+    input_bytes: int
+    message_bytes: int
+    result_bytes: int
+
+    @classmethod
+    def of(cls, trial: Trial) -> "TrialTraffic":
+        shape = trial.shape
+        topk_idx, is_normal = np.array(trial.topk_idx), isinstance(shape, NormalLayout)
+        if is_normal:
+            counts = distinct_copies(topk_idx, shape.num_local_experts).counts
+        else:
+            counts = np.array(
+                [np.bincount(own[own >= 0] // shape.num_local_experts, minlength=shape.ep) for own in topk_idx]
+            )
+        message_bytes = shape.dispatch_message_bytes
+        input_bytes = message_bytes if is_normal else shape.token_bytes  # In normal mode the caller casts.
+        return cls(
+            topk_idx.shape[1], counts.sum(axis=1), counts.sum(axis=0), input_bytes, message_bytes, shape.token_bytes
+        )
+
+    @property
+    def moved_bytes(self) -> dict[str, int]:
+        """By all ranks. A token is read or written once; a message goes into a slot, out of it, and to its place."""
+        tokens, messages = self.num_tokens * len(self.sent), int(self.sent.sum())
+        return {
+            "dispatch": tokens * self.input_bytes + 3 * messages * self.message_bytes,
+            "combine": (tokens + 3 * messages) * self.result_bytes,
+        }
+
+
+def predict(trial: Trial, machine: Machine, calibration: GpuCalibration) -> dict[str, Phase]:
+    traffic, shape = TrialTraffic.of(trial), trial.shape
+    # Of a message's three passes through memory, two are over its slot.
+    costs = Costs(calibration, num_ranks=shape.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
+    if isinstance(shape, NormalLayout):
+        dispatch_us, combine_us = _normal_us(shape, traffic, costs)
+    else:
+        dispatch_us, combine_us = _low_latency_us(shape.topk, machine.sms_per_rank(shape.ep), traffic, costs)
+    return {"dispatch": Phase(time_us=dispatch_us), "combine": Phase(time_us=combine_us)}
+
+
+def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: Costs) -> tuple[float, float]:
+    """All ranks send, meet, and receive."""
+    tokens, ep = traffic.num_tokens, len(traffic.sent)
+    messages, sent, received = int(traffic.sent.sum()), int(traffic.sent.max()), int(traffic.received.max())
+    message, result = traffic.message_bytes, traffic.result_bytes
+
+    def forwarding_us(size_bytes: int) -> float:
+        """A warp takes as long over a message's last few bytes as over a whole piece."""
+        in_pieces = received * round_up(size_bytes, _PIECE_BYTES) / num_sms
+        return _joint_us(costs.sm_us(in_pieces, in_pieces), costs.memory_us(*2 * [messages * size_bytes]))
+
+    token_share = math.ceil(tokens / num_sms) / max(tokens, 1)  # A block takes whole tokens.
+    casting_us = _joint_us(
+        costs.sm_us(tokens * traffic.input_bytes * token_share, sent * message * token_share),
+        costs.memory_us(ep * tokens * traffic.input_bytes, messages * message),
+    )
+    summing_us = _joint_us(
+        costs.sum_us(tokens * result / num_sms, topk), costs.memory_us(messages * result, ep * tokens * result)
+    )
+    return (
+        costs.rendezvous_us + _DISPATCH_ACCESSES * costs.latency_us + casting_us + forwarding_us(message),
+        costs.rendezvous_us + _COMBINE_ACCESSES * costs.latency_us + forwarding_us(result) + summing_us,
+    )
+
+
+def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: Costs) -> tuple[float, float]:
+    """A channel's sender and receiver work at once, a step apart. The first channel has the most to do."""
+    steps, message, result = shape.num_steps, traffic.message_bytes, traffic.result_bytes
+    rounds, rest = divmod(traffic.num_tokens, shape.num_channels * shape.chunk_tokens)
+    tokens = rounds * shape.chunk_tokens + min(rest, shape.chunk_tokens)
+    sent, received = (
+        tokens * int(counts.max()) / max(traffic.num_tokens, 1) for counts in (traffic.sent, traffic.received)
+    )
+
+    def call_us(name: str, sender_us: float, receiver_us: float) -> float:
+        step_us = costs.signal_us + _STEP_ACCESSES * costs.latency_us
+        channel_us = max(sender_us, receiver_us) + min(sender_us, receiver_us) / steps + (steps + 1) * step_us
+        return costs.launch_us + _joint_us(channel_us, costs.memory_us(*2 * [traffic.moved_bytes[name] / 2]))
+
+    accesses = _LAYOUT_ACCESSES + math.ceil(traffic.num_tokens / THREADS_PER_SM)
+    layout_us = costs.rendezvous_us + accesses * costs.latency_us
+    scatter_us, gather_us = costs.sm_us(tokens * message, sent * message), costs.sm_us(*2 * [received * message])
+    return (
+        layout_us + call_us("dispatch", scatter_us, gather_us),
+        call_us("combine", costs.sm_us(*2 * [received * result]), costs.sum_us(tokens * result, shape.ep)),
+    )
+
+
+def _joint_us(sm_us: float, memory_us: float) -> float:
+    """Each access queues for longer as the memory fills up, so the two limits meet in a curve, not a corner."""
+    return (sm_us**_KNEE + memory_us**_KNEE) ** (1 / _KNEE)

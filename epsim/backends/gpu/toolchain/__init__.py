@@ -1,0 +1,1 @@
+"""Finds a CUDA compiler and the vendors' wheels, and compiles the kernels. None of this needs a GPU."""

@@ -1,0 +1,31 @@
+"""Scenario in, result out, on either backend."""
+
+from epsim._util.errors import InputError, suggestion
+from epsim.backends.sim.predict import predict
+from epsim.formats.result import Result
+from epsim.formats.scenario import Scenario
+from epsim.inputs.resolve import resolve
+from epsim.libraries.library import ProtocolFactory
+
+BACKENDS = ("sim", "gpu")
+
+
+def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory | None = None) -> Result:
+    """Simulates the scenario, or with `backend="gpu"` runs it on this machine beside its prediction.
+
+    A `protocol` of your own takes the place of the library and its rules; see `epsim.protocol`.
+    Raises `InputError` for a scenario that makes no sense, and `UnavailableError` if this machine cannot run it.
+    """
+    if checked_backend(backend) == "sim":
+        return predict(resolve(scenario), protocol=protocol)
+    if protocol:
+        raise InputError("a protocol of your own runs only on the simulator")
+    from epsim.backends.run_and_compare import measure
+
+    return measure(scenario)
+
+
+def checked_backend(name: str) -> str:
+    if name.lower() not in BACKENDS:
+        raise InputError(f"backend {name!r} is not known. {suggestion(name, BACKENDS)}")
+    return name.lower()

@@ -1,0 +1,23 @@
+"""`epsim list`."""
+
+from typing import Annotated
+
+import typer
+
+from epsim.cli.options import Json, print_json
+
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library's options and rules as Markdown.")]
+
+
+def list_all(as_json: Json = False, markdown: Markdown = False) -> None:
+    """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
+    from epsim._util.files import write_stdout
+    from epsim.report.catalogue import catalogue, print_catalogue
+    from epsim.report.library_reference import library_reference
+
+    if as_json:
+        print_json(catalogue())
+    elif markdown:
+        write_stdout(library_reference().removesuffix("\n"))
+    else:
+        print_catalogue()

@@ -1,0 +1,108 @@
+"""`epsim validate` and `epsim calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from epsim._util import shipped_paths
+from epsim._util.errors import InputError
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    CsvFile,
+    Json,
+    ReportFile,
+    check_outputs,
+    print_json,
+    stated_scenario,
+)
+
+TableFile = Annotated[Path | None, Argument(help="A CSV of measured times. By default, the published ones.")]
+
+
+def validate(
+    table: TableFile = None,
+    calibration: CalibrationFile = None,
+    report: ReportFile = None,
+    csv: CsvFile = None,
+    as_json: Json = False,
+) -> None:
+    """Predict every row of a table of measured times, and report the errors beside a roofline's."""
+    from epsim.inputs.readers.measurement_table import read_measurements
+    from epsim.inputs.resolve.calibration import choose_calibration
+    from epsim.report.accuracy import print_validation, validation_json
+    from epsim.report.exports import write_csv
+    from epsim.studies.calibrate.validation import predict_rows
+
+    check_outputs(report, csv, inputs=(table, calibration))
+    constants = choose_calibration(calibration)
+    predictions = predict_rows(read_measurements(table or shipped_paths.MEASUREMENTS), constants)
+    if all(prediction.is_refused for prediction in predictions):
+        raise InputError(f"{table}: no row can be predicted; {predictions[0].row.id}: {predictions[0].reason}")
+    if csv:
+        write_csv(csv, validation_json(predictions, constants)["rows"])
+    if report:
+        from epsim.report.command_pages import write_validation_page
+
+        write_validation_page(report, predictions, constants, is_published=table is None)
+    if as_json:
+        print_json(validation_json(predictions, constants))
+    else:
+        print_validation(predictions, constants, is_published=table is None)
+    raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
+
+
+def calibrate(
+    table: TableFile = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The file to write: calibration.json.")] = None,
+    calibration: CalibrationFile = None,
+    backend: Annotated[str, Option(help="sim, or gpu to measure this machine by micro-benchmarks.")] = "sim",
+    topology: Annotated[str | None, Option(help="For a benchmark's log: the cluster that it ran on.")] = None,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Fit the model's constants to measured times, and write a file for --calibration.
+
+    Your own table, or a DeepEP benchmark's log, adjusts the shipped calibration or the one given. With neither, the
+    shipped one is made afresh.
+    """
+    from epsim.backends.run import checked_backend
+    from epsim.formats.calibration import Calibration
+    from epsim.inputs.resolve.calibration import choose_calibration
+    from epsim.report.accuracy import print_fit
+    from epsim.studies.calibrate import fitting
+    from epsim.studies.diagnose import measurements
+
+    if checked_backend(backend) == "gpu":
+        if table or calibration:
+            raise InputError("--backend gpu measures this machine afresh; leave out the table and --calibration")
+        _calibrate_gpu(output, as_json)
+        return
+    output = output or Path("calibration.json")
+    stated = stated_scenario(None, assignments, topology=topology)
+    check_outputs(output, inputs=(table, calibration, stated.model_dump()))
+    start = choose_calibration(calibration) if table or calibration else Calibration(constants={})
+    table = table or shipped_paths.MEASUREMENTS
+    fit = fitting.calibrate(measurements(table, stated), start, table.name)
+    fit.calibration.save(output)
+    if as_json:
+        print_json(fit.calibration.model_dump() | {"output": str(output)})
+    else:
+        print_fit(fit, output)
+
+
+def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
+    from epsim.backends.gpu import detect, microbenchmarks
+    from epsim.report.gpu_calibration import print_gpu_calibration
+
+    check_outputs(output)
+    machine = detect()
+    calibration = microbenchmarks.calibrate(machine)
+    path = microbenchmarks.keep(calibration, machine)
+    if output:
+        microbenchmarks.save(calibration, output)
+    if as_json:
+        print_json(calibration.model_dump() | {"output": str(output or path)})
+    else:
+        print_gpu_calibration(calibration, path)

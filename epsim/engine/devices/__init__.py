@@ -1,0 +1,1 @@
+"""The simulated hardware: send queues, flags, barriers, ring buffers and the network."""

@@ -1,0 +1,1 @@
+"""The files that users store: scenarios, faults, results and calibrations."""

@@ -1,0 +1,1 @@
+"""Users' files, presets and defaults become a `Job` here."""

@@ -1,0 +1,74 @@
+"""The constants of the time model. Each is declared beside the code that uses it, and fitted by `epsim calibrate`."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+
+DECLARED: set[str] = set()
+"""The names of all constants in the modules that have been imported."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    name: str
+    meaning: str
+    unit: str
+    initial: float
+    """The first estimate. A fit starts from it, and it is used as it is if no measurement depends on the constant."""
+    bounds: tuple[float, float]
+    _: KW_ONLY
+    by_family: bool = False
+    """Whether the constant has one value per GPU family."""
+    family_initials: Mapping[str, float] = field(default_factory=dict)
+    empirical: bool = False
+    """Whether the constant is a regression term: a fitted delay for something that the engine does not simulate."""
+
+    def __post_init__(self) -> None:
+        DECLARED.add(self.name)
+
+    @property
+    def power(self) -> int:
+        """Time grows as the constant to this power, which is 1 for a time and -1 for a rate or an efficiency."""
+        return 1 if self.unit == "us" else -1
+
+    def on(self, family: str) -> "Constant":
+        """Returns the constant that applies to a GPU of that family."""
+        if not self.by_family:
+            return self
+        return replace(self, name=f"{self.name}.{family}", initial=self.family_initials.get(family, self.initial))
+
+
+def per_phase(
+    name: str,
+    meaning: str,
+    unit: str,
+    initial: tuple[float, float],
+    bounds: tuple[float, float],
+    *,
+    by_family: bool = False,
+    empirical: bool = False,
+) -> dict[str, Constant]:
+    """Returns one constant for dispatch and one for combine. `name` has a `{}` in place of the phase."""
+    return {
+        phase: Constant(name.format(phase), meaning, unit, value, bounds, by_family=by_family, empirical=empirical)
+        for phase, value in zip(("dispatch", "combine"), initial, strict=True)
+    }
+
+
+LAUNCH_US = Constant("gpu.launch_us", "Time to launch a kernel", "us", 3.0, (2.0, 10.0))
+STRAGGLE_US = Constant(
+    "gpu.straggle_us",
+    "Delay of every rank, per doubling of the number of ranks",
+    "us",
+    1.5,
+    (0.1, 6.0),
+    by_family=True,
+    empirical=True,
+)
+EFFICIENCY = {
+    "hbm": Constant("hbm.efficiency", "Share of the HBM bandwidth that a copy reaches", "share", 0.85, (0.7, 0.92)),
+    "nvlink": Constant(
+        "nvlink.efficiency", "Payload share of NVLink's nominal rate", "share", 0.7, (0.6, 0.9), by_family=True
+    ),
+    "pcie": Constant("pcie.efficiency", "Payload share of PCIe's nominal rate", "share", 0.87, (0.85, 0.9)),
+    "network": Constant("network.efficiency", "Payload share of a NIC's nominal rate", "share", 0.95, (0.8, 0.99)),
+}

@@ -1,0 +1,3 @@
+from epsim.libraries.gpu_support import GpuSupport
+
+GPU_SUPPORT = GpuSupport()

@@ -1,0 +1,1 @@
+"""Code that several libraries use. This package is not a library itself."""

@@ -1,0 +1,1 @@
+"""Studies run many simulations to give one answer."""

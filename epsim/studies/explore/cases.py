@@ -1,0 +1,47 @@
+"""Explores each case of a scenario, and leaves a file that replays each failure."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from epsim._util.files import check_writable
+from epsim.backends.case_runner import CaseRunner
+from epsim.formats.result import Result
+from epsim.formats.scenario import Scenario
+from epsim.studies.explore import explore
+from epsim.studies.explore.shrinking import save, shrink
+
+
+@dataclass(frozen=True)
+class Replay:
+    path: Path
+    scenario: Scenario
+    result: Result
+
+
+class Exploration(CaseRunner):
+    def __init__(self, scenario: Scenario, output: Path, *, only: str | None = None) -> None:
+        super().__init__(scenario, "sim", only=only)
+        check_writable(output)
+        self._output = output
+        self.replays: dict[str, Replay] = {}
+
+    def as_json(self) -> dict[str, Any]:
+        """The first failure, or else the first case; and `cases`, where there are any."""
+        worst = min(self.chosen, key=lambda case: (self.result(case).outcome == "ok", not self.unmet(case)))
+        return self._document(worst) | super().as_json()
+
+    def _run(self, case: str) -> Result:
+        result = explore(self.cases[case])
+        if result.outcome not in ("ok", "abort"):
+            path = self._output
+            if len(self.chosen) > 1:
+                name = re.sub(r"[^\w.-]", "_", case)
+                path = path.with_suffix(f".{name}{path.suffix}")
+            self.replays[case] = Replay(path, *shrink(self.cases[case], result))
+            save(self.replays[case].scenario, path)
+        return result
+
+    def _document(self, case: str) -> dict[str, Any]:
+        return super()._document(case) | {"replay": str(self.replays[case].path) if case in self.replays else None}

@@ -1,0 +1,32 @@
+import pytest
+
+from epsim.backends.expectations import unmet
+from epsim.formats.result import Finding, Phase, Result
+from epsim.formats.scenario import Expect
+
+
+def taking(time_us):
+    half = Phase(time_us=time_us / 2)
+    return Result(outcome="ok", evidence="calibrated", phases={"dispatch": half, "combine": half})
+
+
+HUNG = Result(outcome="hang", evidence="calibrated", findings=(Finding(id="a", message="464 stranded"),))
+
+
+@pytest.mark.parametrize(
+    ("expect", "result", "met"),
+    [
+        ({"max_time_us": 100}, taking(100), True),
+        ({"max_time_us": 100}, taking(101), False),
+        ({"slower_than": {"case": "rival", "factor": 2}}, taking(101), True),
+        ({"slower_than": {"case": "rival", "factor": 2}}, taking(100), False),
+        ({"outcome": "hang", "finding": "a", "message": "464 stranded"}, HUNG, True),
+        ({"outcome": "hang", "finding": "b"}, HUNG, False),
+        ({"outcome": "hang", "message": "465"}, HUNG, False),
+        ({"outcome": "hang", "max_time_us": 5}, HUNG, False),
+        ({}, HUNG, False),
+        ({}, taking(1).model_copy(update={"predicted": HUNG, "agrees": False, "disagreements": ("hang",)}), False),
+    ],
+)
+def test_expectations(expect, result, met):
+    assert (unmet(Expect(**expect), result, lambda case: taking(50)) == []) == met

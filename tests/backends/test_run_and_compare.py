@@ -1,0 +1,213 @@
+"""Which scenarios a machine may stand in for, and what agrees. A test says what the kernels saw."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import epsim
+from epsim.backends.gpu import Machine, build_trial, engram_fetch, result_log
+from epsim.backends.gpu.map_to_machine import map_to_machine
+from epsim.backends.gpu.observed_result import stalled
+from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
+from epsim.backends.gpu.rank_messages import RankFault, Stall, Startup, plan_path, report_path
+from epsim.formats.result import Finding, Phase
+from epsim.formats.scenario import find_scenario
+from tests.helpers import job, scenario
+
+ONE_H100 = Machine("NVIDIA H100 80GB HBM3", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")
+OK = epsim.Result(outcome="ok", evidence="measured")
+
+
+@pytest.fixture(autouse=True)
+def one_h100(monkeypatch, tmp_path):
+    monkeypatch.setattr("epsim.backends.gpu.detect", lambda: ONE_H100)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("EPSIM_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def measuring(monkeypatch):
+    """Runs a scenario on kernels that give this result."""
+
+    def run(stated, result=OK):
+        monkeypatch.setattr("epsim.backends.gpu.run", lambda *_: result)
+        return epsim.run(stated, "gpu")
+
+    return run
+
+
+def shipped(name):
+    path, case = name.split(":")
+    return epsim.load(find_scenario(path)).cases()[case]
+
+
+def aborted(name, message="On rank 0, it failed."):
+    return epsim.Result(outcome="abort", evidence="measured", findings=(Finding(id=name, message=message),))
+
+
+@pytest.mark.parametrize("topology", [None, "h100-no-nic", "h100-ib"])
+def test_the_prediction_is_of_the_real_machine_with_the_same_routes(measuring, topology):
+    result, launched = (
+        measuring(scenario(topology=topology, ep=8)),
+        map_to_machine(scenario(topology=topology, ep=8), ONE_H100),
+    )
+    assert result.agrees
+    assert result.predicted.phases["combine"].bottleneck == "node0/gpu0 HBM"
+    assert launched.topology.num_sms == 16
+    assert (launched.routing.topk_idx == job(ep=8).routing.topk_idx).all()
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"ep": 16}, "2 nodes"),
+        ({"gpu": "b200"}, "NVIDIA B200"),
+        ({"topology": "nvl72", "ep": 8}, "it has an IMEX channel"),
+        ({"library": "nccl", "mode": "normal"}, "not for nccl"),
+        ({"hidden": 1024, "mode": "low_latency"}, "unsupported-hidden"),
+        ({"fault": [{"kind": "take_sms", "rank": 0, "num_sms": 1}]}, "only the simulator acts on take_sms"),
+        ({"fault": [{"kind": "kill_rank", "rank": 0, "step": "wait"}]}, "at the step 'wait'"),
+        ({"fault": [{"kind": "skip_call", "rank": 0}]}, "no handle for combine"),
+    ],
+)
+def test_what_the_machine_cannot_represent_is_refused(keys, reason):
+    with pytest.raises(epsim.UnavailableError, match=reason):
+        epsim.run(scenario(**{"topology": "h100-no-nic", "ep": 2} | keys), "gpu")
+
+
+@pytest.mark.parametrize(
+    ("case", "startup"),
+    [
+        ("ampere:with_the_check", Startup(nvshmem=None, portable=True)),
+        ("ampere:without_the_check", Startup(nvshmem=None, portable=True, asks_for_rdma=True)),
+        ("hopper:without_asking_for_the_hint", Startup(nvshmem=None)),
+        ("hybrid_ep:b200", Startup(nvshmem=None, fabric_handle="required")),
+        ("hybrid_ep:b200_with_the_fallback", Startup(nvshmem=None, fabric_handle="tried")),
+        ("torch_upgrade:torch_2.15", Startup(nvshmem="3.7.2", asks_for_rdma=True)),
+    ],
+)
+def test_a_scenario_chooses_the_build_and_the_steps(case, startup):
+    assert build_trial.startup_of(map_to_machine(shipped(case), ONE_H100)) == startup
+
+
+def test_nodes_are_joined_by_software_nics_at_their_share_of_the_rate():
+    trial = build_trial.build_trial(
+        map_to_machine(scenario(ep=4, gpus_per_node=2, nics_per_node=1, nic_gbit=200), ONE_H100), ONE_H100
+    )
+    assert [island == trial.p2p_groups[0] for island in trial.p2p_groups] == [True, True, False, False]
+    assert 0.8 * 12.5 < trial.nic.gbytes_s <= 12.5
+
+
+@pytest.mark.parametrize(("topology", "requested"), [("h100-no-nic", True), ("h100-ib", False)])
+def test_ibgda_is_requested_unless_the_nics_are_emulated(topology, requested):
+    launched = map_to_machine(scenario(topology=topology, ep=2), ONE_H100)
+    assert ("NVSHMEM_IB_ENABLE_IBGDA" in build_trial.nvshmem_settings(launched, ONE_H100)) == requested
+    assert build_trial.build_trial(launched, ONE_H100).qp_check.num_emulated_qps == (None if requested else 128)
+
+
+@pytest.mark.parametrize(
+    ("case", "measured", "finding", "agrees"),
+    [
+        ("torch_upgrade:torch_2.15", aborted("gpu-qp-check"), "qp-check-without-rdma", True),
+        ("torch_upgrade:torch_2.15", aborted("gpu-rank-failed"), "gpu-rank-failed", False),
+        ("torch_upgrade:torch_2.14", aborted("gpu-qp-check"), "gpu-qp-check", False),
+        ("proposed_fix:nvlink_turned_off", aborted("gpu-rank-failed"), "gpu-rank-failed", False),
+        (
+            "proposed_fix:nvlink_turned_off",
+            aborted("gpu-rank-failed", "building transport map failed"),
+            "peer-needs-rdma",
+            True,
+        ),
+    ],
+)
+def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, measured, finding, agrees):
+    result = measuring(shipped(case), measured)
+    assert (result.findings[0].id, result.agrees) == (finding, agrees)
+    assert measured.findings[0].message in result.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("case", "rank", "dispatch", "combine", "is_timed"),
+    [
+        ("dead_rank_spins_peers:deadline", 5, RankFault(is_absent=True), RankFault(is_absent=True), False),
+        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(mutes_signals=True), False),
+        ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, RankFault(delay_s=0.002), RankFault(), True),
+        # 110 s against a limit of 100 s is 2.2 s against 2 s.
+        ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),
+    ],
+)
+def test_a_fault_becomes_a_lapse_of_its_rank(case, rank, dispatch, combine, is_timed):
+    trial = build_trial.build_trial(map_to_machine(shipped(case), ONE_H100), ONE_H100)
+    assert trial.faults == {rank: {"dispatch": dispatch, "combine": combine}}
+    assert (trial.deadline_s, trial.num_repeats > 0) == (2, is_timed)
+
+
+@pytest.mark.parametrize(("awaited", "outcome", "agrees"), [(5, "hang", True), (4, "timeout", False)])
+def test_a_wait_agrees_only_if_it_was_for_the_faulty_rank(measuring, awaited, outcome, agrees):
+    findings = stalled({0: Stall(phase="dispatch", index=0, src_rank=awaited, seen=0)}, deadline_s=2)
+    measured = epsim.Result(outcome="timeout", evidence="measured", findings=findings)
+    result = measuring(shipped("dead_rank_spins_peers:no_deadline"), measured)
+    assert (result.outcome, result.agrees) == (outcome, agrees)
+
+
+@pytest.mark.parametrize(("tolerance", "agrees"), [(None, True), (0.25, True), (0.15, False)])
+def test_a_tolerance_bounds_the_error_of_each_phase(measuring, tolerance, agrees):
+    stated = scenario(topology=None, ep=2, expect={"tolerance": tolerance})
+    predicted_us = measuring(stated).predicted.phases["combine"].time_us
+    slower = OK.model_copy(update={"phases": {"combine": Phase(time_us=predicted_us / 0.8)}})
+    assert measuring(stated, slower).agrees == agrees
+
+
+def test_results_are_saved_with_the_machine(measuring):
+    for ep in (2, 4):
+        measuring(scenario(topology=None, ep=ep))
+    entries = list(map(json.loads, result_log.path().read_text().splitlines()))
+    assert [entry["scenario"]["workload"]["ep"] for entry in entries] == [2, 4]
+    assert entries[0]["result"]["machine"]["gpu_name"] == "NVIDIA H100 80GB HBM3"
+
+
+@pytest.fixture
+def fetching(monkeypatch):
+    """Runs 2000 gets on each of two ranks' two QPs. Gives the result and the plan."""
+
+    def run(counters):
+        plans = []
+
+        def launch(*_, folder, **__):
+            plans.append(FetchPlan.model_validate_json(plan_path(folder).read_text()))
+            stall = Stall(phase="fetch", index=0, src_rank=0, seen=0)
+            report = FetchReport(counters=counters, stall=stall, wrong=None, times_us=[])
+            report_path(folder, 0, 0).write_text(report.model_dump_json())
+
+        monkeypatch.setattr(engram_fetch, "launch", launch)
+        monkeypatch.setattr(engram_fetch, "_library", lambda *_: "libepsim.so")
+        return epsim.run(shipped("get_counts:2000_gets"), "gpu"), plans[0]
+
+    return run
+
+
+STRANDED = [[2000, 1536, 1536]]
+
+
+def test_a_hang_is_worded_as_the_simulator_words_it(fetching):
+    result, _ = fetching([[STRANDED, STRANDED]] * 2)
+    assert (result.outcome, result.agrees, result.evidence) == ("hang", True, "emulated")
+    assert result.findings[0] == result.predicted.findings[0]
+
+
+def test_one_get_more_or_less_on_any_qp_disagrees(fetching):
+    result, _ = fetching([[STRANDED, STRANDED], [STRANDED, [[2000, 1537, 1537]]]])
+    assert result.disagreements == ("rank 1, QP 0 to rank 1: predicted 464 stranded, measured 463; 1 QPs differ",)
+
+
+def test_requests_that_were_rung_and_never_completed_are_no_doorbell_hang(fetching):
+    result, _ = fetching([[STRANDED, [[2000, 1536, 9]]]] * 2)
+    assert (result.outcome, result.agrees) == ("timeout", False)
+
+
+@pytest.mark.parametrize("orders_rdma_writes", [True, False])
+def test_use_mcst_follows_the_real_attribute(fetching, monkeypatch, orders_rdma_writes):
+    monkeypatch.setattr("epsim.backends.gpu.detect", lambda: replace(ONE_H100, orders_rdma_writes=orders_rdma_writes))
+    _, plan = fetching([[STRANDED, STRANDED]] * 2)
+    assert plan.use_mcst != orders_rdma_writes

@@ -1,0 +1,71 @@
+"""Mutants of the shipped programs: each lacks one ring, wait, barrier or reset."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from epsim import libraries
+from epsim.backends.sim.predict import run_protocol
+from epsim.engine import verbs
+from epsim.engine.world import World
+
+TINY = {"model": None, "hidden": 2048, "experts": 16, "topk": 2}
+TWICE = {"calls": ["dispatch", "combine"] * 2}
+IN_PAIRS = {"calls": ["dispatch", "dispatch", "combine", "combine"]}
+TWO_NODES = {"ep": 4, "gpus_per_node": 2, "nics_per_node": 2, "tokens": 8}
+SMALL_RDMA_RING = {"num_max_rdma_chunked_send_tokens": 2, "num_max_rdma_chunked_recv_tokens": 4}
+
+PROGRAMS = {
+    name: TINY | keys
+    for name, keys in {
+        "v1-low-latency": TWO_NODES | {"calls": ["dispatch", "combine"] * 2},
+        "v1-intranode": IN_PAIRS | {"mode": "normal", "ep": 2, "tokens": 8, "options": {"num_sms": 2}},
+        "v1-pcie-path": IN_PAIRS
+        | {"mode": "normal", "ep": 2, "tokens": 12}
+        | {"options": {"num_sms": 2, "allow_nvlink_for_normal_mode": False, **SMALL_RDMA_RING}},
+        "v1-internode": IN_PAIRS | {"mode": "normal", "ep": 16, "tokens": 1, "options": {"num_sms": 4}},
+        "v2-direct": IN_PAIRS | TWO_NODES | {"library": "deepep-v2", "options": {"allow_hybrid_mode": False}},
+        "v2-hybrid": IN_PAIRS | TWO_NODES | {"library": "deepep-v2", "tokens": 2},
+        "v2-engram": {"mode": "engram", "ep": 2, "tokens": 4000, "calls": ["fetch"] * 2, "nccl": "2.32.3"}
+        | {"options": {"num_qps": 1, "allow_hybrid_mode": False}, "features": {"ring_last_get": True}},
+        "v2-engram-with-dump": {"mode": "engram", "ep": 2, "tokens": 100, "options": {"num_qps": 1}},
+        "hybrid-ep": IN_PAIRS | TWO_NODES | {"library": "hybrid-ep", "tokens": 2},
+        "hybrid-ep-cached": IN_PAIRS | TWO_NODES | {"library": "hybrid-ep", "tokens": 2, "cached_handle": True},
+        "trtllm": TWICE | {"library": "trtllm", "ep": 4, "tokens": 8},
+        "nccl": IN_PAIRS | TWO_NODES | {"library": "nccl"},
+        "nccl-cached": {"calls": ["dispatch"] * 2, "library": "nccl", "ep": 4, "tokens": 8, "cached_handle": True},
+    }.items()
+}
+
+
+class MutantWorld(World):
+    """A site is a call, a step's label, and which of the call's steps with that label it is."""
+
+    def __init__(self, job, schedule, without=None):
+        super().__init__(job, schedule=schedule)
+        self._without, self._seen, self.sites = without, Counter(), {}
+
+    def in_place_of(self, verb, rank, turn):
+        label = verbs.label(verb)
+        rings = isinstance(verb, verbs.Post) and np.any(verb.qps.via_nic(rank, verb.peers) & verb.ring)
+        self._seen[rank, turn.position, label] += 1
+        if not (rings or isinstance(verb, verbs.Ring | verbs.Wait | verbs.Flush | verbs.Barrier | verbs.Reset)):
+            return [verb]
+        site = f"{turn.call.name}: {'ring of ' * int(rings)}{label} #{self._seen[rank, turn.position, label]}"
+        self.sites[site] = None
+        if site != self._without:
+            return [verb]
+        return [replace(verb, ring=False)] if rings else []
+
+
+def sites_of(job):
+    world = MutantWorld(job, None)
+    run_protocol(job, libraries.find(job.stack.library), world)
+    return list(world.sites)
+
+
+def is_caught(job, site, schedules):
+    library = libraries.find(job.stack.library)
+    seeds = [None, *range(schedules)]
+    return any(run_protocol(job, library, MutantWorld(job, seed, site)).outcome != "ok" for seed in seeds)

@@ -1,0 +1,204 @@
+"""What holds for every library's programs."""
+
+from math import comb
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import epsim
+from epsim import libraries
+from epsim.backends.sim.predict import run_protocol
+from epsim.engine.world import World
+from epsim.libraries.rule import check_all
+from tests.helpers import fatal, job, run
+
+PROGRAMS = {
+    "v1-low-latency": {"library": "deepep-v1", "mode": "low_latency"},
+    "v1-rdma-only": {
+        "library": "deepep-v1",
+        "mode": "low_latency",
+        "options": {"allow_nvlink_for_low_latency_mode": False},
+    },
+    "v1-normal": {"library": "deepep-v1", "mode": "normal"},
+    "v1-pcie-path": {"library": "deepep-v1", "mode": "normal", "options": {"allow_nvlink_for_normal_mode": False}},
+    "v2-hybrid": {"library": "deepep-v2", "mode": "normal"},
+    "v2-direct": {"library": "deepep-v2", "mode": "normal", "options": {"allow_hybrid_mode": False}},
+    "hybrid-ep": {"library": "hybrid-ep", "mode": "normal"},
+    "trtllm": {"library": "trtllm", "mode": "low_latency", "topology": "nvl72"},
+    "nccl": {"library": "nccl", "mode": "normal"},
+}
+FORWARDING = ("v1-normal", "v2-hybrid", "hybrid-ep")
+PER_SELECTION = ("v1-low-latency", "v1-rdma-only", "nccl")
+ALL_BY_NIC = ("v1-rdma-only", "v1-pcie-path")
+
+workloads = st.fixed_dictionaries(
+    {
+        "ep": st.sampled_from([2, 4, 8, 16, 32]),
+        "tokens": st.sampled_from([4, 12, 64]),
+        "hidden": st.sampled_from([2048, 7168]),
+        "experts": st.sampled_from([32, 128]),
+        "topk": st.integers(1, 8),
+        "routing": st.sampled_from(["uniform", "balanced", "skewed"]),
+        "dispatch_dtype": st.sampled_from(["bf16", "fp8"]),
+        "cached_handle": st.booleans(),
+        "seed": st.integers(0, 99),
+    }
+)
+
+
+def verdict_of(resolved, **settings):
+    return run_protocol(resolved, libraries.find(resolved.stack.library), World(resolved, **settings))
+
+
+def passes_rules(resolved):
+    findings = check_all(libraries.find(resolved.stack.library).rules, resolved)
+    return all(finding.severity != "fatal" for finding in findings)
+
+
+def bytes_out(resolved, traffic_bytes, wire):
+    """By rank, on its own NIC or NVLink."""
+    names = resolved.topology.links.names
+    outs = resolved.topology.nics if wire == "nic" else [f"{gpu} NVLink" for gpu in resolved.topology.gpus]
+    return np.array([traffic_bytes[names.index(f"{out} out")] for out in outs])
+
+
+def tokens_out(resolved, program):
+    """Tokens that each rank sends in dispatch by NIC and by NVLink, and takes in, counted one at a time."""
+    domain = resolved.topology.nvlink_domain_size
+    counts = {key: np.zeros(resolved.workload.ep) for key in ("nic", "nvlink", "nic in", "nvlink in")}
+
+    def send(source, target):
+        if source != target:
+            wire = "nic" if program in ALL_BY_NIC or source // domain != target // domain else "nvlink"
+            counts[wire][source] += 1
+            counts[f"{wire} in"][target] += 1
+
+    for source, tokens in enumerate(resolved.routing.expert_ranks.tolist()):
+        for targets in tokens:
+            targets = targets if program in PER_SELECTION else set(targets)
+            if program in FORWARDING:
+                for node in {target // domain for target in targets}:
+                    send(source, node * domain + source % domain)
+            for target in targets:
+                send(target // domain * domain + source % domain if program in FORWARDING else source, target)
+    return counts
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@settings(max_examples=15)
+@given(workloads)
+def test_what_passes_the_rules_finishes_with_the_right_bytes_on_each_link(program, workload):
+    resolved = job(**PROGRAMS[program] | workload)
+    assume(passes_rules(resolved))
+    verdict, shape, counts = verdict_of(resolved), resolved.workload, tokens_out(resolved, program)
+    assert (verdict.outcome, verdict.findings) == ("ok", [])
+    dispatch_bytes = shape.hidden * (2 if shape.dispatch_dtype == "bf16" else 1)
+    # Beside its values a token carries scales, indices, weights or (hybrid-ep) a probability for each expert.
+    extra_bytes = shape.hidden // 32 + 160 + 4 * shape.experts * (program == "hybrid-ep")
+    # Counts, or hybrid-ep's routing map, go to each peer.
+    notify_bytes = 0 if shape.cached_handle else shape.ep * shape.experts * max(shape.tokens, 8)
+    for wire in ("nic", "nvlink"):
+        for phase, tokens, token_bytes in (
+            ("dispatch", counts[wire], dispatch_bytes),
+            ("combine", counts[f"{wire} in"], 2 * shape.hidden),
+        ):
+            carried = bytes_out(resolved, verdict.traffic_bytes[phase], wire)
+            assert (carried >= tokens * token_bytes - 1).all()
+            assert (carried <= tokens * (token_bytes + extra_bytes) + notify_bytes + 1).all()
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_mean_link_bytes_follow_the_published_formulae(program):
+    tokens, topk, ranks, nodes = 512, 8, 16, 1 if program == "trtllm" else 2
+
+    def distinct(groups):
+        return groups * (1 - comb(256 - 256 // groups, topk) / comb(256, topk))
+
+    copies = topk if program in PER_SELECTION else distinct(ranks)
+    if program in ALL_BY_NIC:
+        nic, nvlink = copies * (1 - 1 / ranks), 0
+    elif program in FORWARDING:
+        nic, nvlink = distinct(nodes) * (1 - 1 / nodes), copies * (1 - nodes / ranks)
+    else:
+        nic, nvlink = copies * (1 - 1 / nodes), copies * (ranks / nodes - 1) / ranks
+    resolved = job(**PROGRAMS[program], ep=ranks, tokens=tokens, routing="uniform")
+    combine = verdict_of(resolved).traffic_bytes["combine"]
+    assert bytes_out(resolved, combine, "nic").mean() == pytest.approx(tokens * nic * 14336, rel=0.02)
+    assert bytes_out(resolved, combine, "nvlink").mean() == pytest.approx(tokens * nvlink * 14336, rel=0.02)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@settings(max_examples=8)
+@given(workloads, st.sampled_from([100, 200]))
+def test_no_time_beats_its_busiest_link_and_less_is_never_slower(program, workload, nic_gbit):
+    slow = job(**PROGRAMS[program] | workload, nic_gbit=nic_gbit)
+    assume(passes_rules(slow))
+    verdict = verdict_of(slow)
+    faster_nic = verdict_of(job(**PROGRAMS[program] | workload, nic_gbit=400))
+    more_tokens = verdict_of(
+        job(**PROGRAMS[program] | workload | {"tokens": 4 * workload["tokens"]}, nic_gbit=nic_gbit)
+    )
+    for name, phase in verdict.phases.items():
+        assert phase.time_us >= (verdict.traffic_bytes[name] / slow.topology.links.gbytes_s).max() / 1e3
+        assert faster_nic.phases[name].time_us <= 1.01 * phase.time_us
+        assert phase.time_us <= 1.01 * more_tokens.phases[name].time_us
+
+
+SMALL_RING = {"num_max_nvl_chunked_send_tokens": 6, "num_max_nvl_chunked_recv_tokens": 7}
+
+
+@pytest.mark.parametrize(
+    ("program", "ep", "tokens", "options", "tolerance"),
+    [
+        *(("v1-normal", ep, tokens, {}, 0.05) for ep in (2, 4, 8) for tokens in (4, 128)),
+        ("v1-normal", 16, 16, {}, 0.05),
+        ("v1-pcie-path", 4, 128, {}, 0.05),
+        # The known weak spots: a few chunks through a forwarder, and a ring of one chunk.
+        ("v1-normal", 16, 64, {}, 0.1),
+        ("v2-hybrid", 16, 32, {}, 0.1),
+        ("v1-normal", 4, 32, SMALL_RING, 0.2),
+    ],
+)
+def test_coarse_and_chunk_by_chunk_rings_agree(program, ep, tokens, options, tolerance):
+    options = PROGRAMS[program].get("options", {}) | {"num_sms": 4} | options
+    resolved = job(**PROGRAMS[program] | {"options": options}, ep=ep, tokens=tokens)
+    coarse, fine = verdict_of(resolved), verdict_of(resolved, by_chunk=True)
+    assert coarse.outcome == fine.outcome == "ok"
+    for name, phase in fine.phases.items():
+        assert coarse.phases[name].kernel_us == pytest.approx(phase.kernel_us, rel=tolerance)
+
+
+def test_a_cached_handle_shortens_the_call_and_not_the_kernel():
+    first, cached = (
+        run(mode="normal", ep=16, tokens=64, cached_handle=reused).phases["dispatch"] for reused in (False, True)
+    )
+    assert cached.time_us < first.time_us
+    assert cached.kernel_us == pytest.approx(first.kernel_us, rel=0.02)
+
+
+def test_logfmt_puts_9184_bytes_a_token_on_the_wire():
+    plain, packed = (job(ep=16, options={"use_logfmt": used}) for used in (False, True))
+    ratio = verdict_of(packed).traffic_bytes["combine"].max() / verdict_of(plain).traffic_bytes["combine"].max()
+    assert ratio == pytest.approx(9184 / 14336)
+
+
+def test_the_receive_hook_costs_a_launch():
+    plain, hooked = (run(ep=8, options={"return_recv_hook": hook}).phases["dispatch"] for hook in (False, True))
+    assert hooked.time_us - hooked.kernel_us == pytest.approx(2 * (plain.time_us - plain.kernel_us), rel=0.01)
+
+
+@pytest.mark.parametrize("mode", ["normal", "low_latency"])
+@pytest.mark.parametrize("num_qps", [32, 33])
+def test_a_newer_qp_table_misdelivers_unless_deepep_follows_it(mode, num_qps):
+    keys = {"mode": mode, "ep": 16, "tokens": 16, "nvshmem": "3.5.21", "options": {"num_qps_per_rank": num_qps}}
+    assert fatal(run(**keys))[0] == "qp-miswired"
+    assert run(**keys, features={"follows_qp_table_layout": True}).outcome == "ok"
+
+
+@pytest.mark.parametrize("program", FORWARDING)
+def test_forwarding_needs_no_link_between_rails(program):
+    graph = epsim.cluster_graph("h100-ib", nodes=2)
+    graph.remove_nodes_from(["spine0", "spine1"])
+    assert run(**PROGRAMS[program], topology=graph, ep=16, tokens=16, calls=["dispatch", "combine"] * 2).outcome == "ok"

@@ -1,0 +1,178 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import epsim
+from epsim import libraries
+from epsim._util import shipped_paths
+from epsim.formats.calibration import Calibration, shipped_calibration
+from epsim.inputs.readers.measurement_table import read_measurements
+from epsim.inputs.resolve import resolve
+from epsim.libraries.rule import check_all
+from epsim.studies.calibrate.fitting import calibrate
+from epsim.studies.calibrate.row_scenarios import runs, scenario_of
+from epsim.studies.calibrate.validation import errors_by, predict_rows
+from tests.helpers import run
+
+TABLE = """id,library,mode,phase,timer,gpu,ep,network,nic_gbit,tokens,hidden,experts,topk,dtype,measured_us
+a,deepep-v1,low_latency,dispatch,kernel,H100,16,infiniband,400,128,7168,256,8,fp8,102.1
+b,deepep-v1,normal,combine,api,H100,2,,,1024,7168,256,8,bf16,1307.5
+c,deepep-v1,low_latency,round_trip,api,H100,2,,,8,7168,256,8,bf16,
+d,pplx,low_latency,dispatch,api,H100,2,,,8,7168,256,8,bf16,50
+"""
+
+
+def read(tmp_path, text):
+    (path := tmp_path / "times.csv").write_text(text)
+    return read_measurements(path)
+
+
+@pytest.fixture(scope="module")
+def published():
+    return read_measurements(shipped_paths.MEASUREMENTS)
+
+
+def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
+    a, b, c, d = predict_rows(read(tmp_path, TABLE), shipped_calibration())
+    same = {"routing": "uniform", "cached_handle": True}
+    assert a.predicted_us == run(ep=16, **same).phases["dispatch"].kernel_us
+    assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, **same).phases["combine"].time_us
+    assert c.predicted_us == sum(p.time_us for p in run(ep=2, tokens=8, dispatch_dtype="bf16", **same).phases.values())
+    assert (c.error, d.predicted_us) == (None, None)
+    assert "'pplx'" in d.reason
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "Our cluster, March\n\n" + TABLE + ",,,,\n",
+        TABLE.replace(",", ";").replace(".", ","),
+        TABLE.replace(",", "\t").replace("measured_us", "Measured US"),
+        TABLE.replace("1307.5", '"1,307.5"').replace("1024", '"1,024"'),
+        TABLE.replace("low_latency", "Low-Latency").replace("H100", "h100").replace(",", ", "),
+    ],
+    ids=["title", "semicolons", "tabs", "thousands", "spelling"],
+)
+def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, saved):
+    assert read(tmp_path, saved) == read(tmp_path, TABLE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("hidden", "width", "lacks the columns hidden"),
+        ("102.1", "-3", "line 2: measured_us"),
+        ("102.1", '"1,021"', "decimals or thousands"),
+        ("102.1", "102,1", "line 2 has more cells"),
+        ("timer", "phase", "phase is there twice"),
+    ],
+)
+def test_a_bad_table_is_refused(tmp_path, old, new, message):
+    with pytest.raises(epsim.InputError, match=message):
+        read(tmp_path, TABLE.replace(old, new))
+
+
+@given(st.integers(0, len(TABLE)), st.text(',;"\n 0a.', max_size=4))
+def test_a_damaged_table_is_read_or_refused(tmp_path_factory, at, text):
+    try:
+        rows = read(tmp_path_factory.mktemp("table"), TABLE[:at] + text + TABLE[at + 1 :])
+    except epsim.InputError as error:
+        assert "times.csv" in str(error)  # noqa: PT017
+    else:
+        assert 0 < len(rows) <= 4
+
+
+def test_every_published_row_passes_its_librarys_rules(published):
+    assert len(published) == 917
+    for first, *_ in runs(published):
+        job = resolve(scenario_of(published[first]))
+        assert "fatal" not in [finding.severity for finding in check_all(libraries.find(job.stack.library).rules, job)]
+
+
+def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
+    # Every fifth run, which unlike every second or fourth does not fall into step with the table's sweeps.
+    sample = [published[index] for group in runs(published)[::5] for index in group]
+    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)
+    assert errors["all"].rows == len(sample)
+    assert errors.keys() == {"all", *(row.kernel for row in published)}
+    assert errors["all"].median <= 0.06
+    assert errors["all"].p90 <= 0.18
+    assert max(group.median for group in errors.values()) <= 0.15
+
+
+def test_the_shipped_table_is_the_published_one(shared):
+    with shipped_paths.MEASUREMENTS.open() as ours, (shared / "measurements/published.csv").open() as theirs:
+        assert list(csv.reader(ours)) == list(csv.reader(theirs))
+
+
+def test_a_fit_recovers_a_slower_nvlink_and_any_run_can_use_it(tmp_path, published):
+    start, key = shipped_calibration(), "nvlink.efficiency.blackwell"
+    rows = [row for row in published if row.library == "trtllm" and row.ep in (2, 4) and row.tokens in (8, 2048)]
+    truth = start.model_copy(update={"constants": start.constants | {key: 0.62}})
+    measured = [p.row.model_copy(update={"measured_us": p.predicted_us}) for p in predict_rows(rows, truth)]
+    fit = calibrate(measured, start, "ours")
+    assert fit.calibration.constants[key] == pytest.approx(0.62, rel=0.02)
+    assert fit.calibration.constants["deepep-v2.start_us"] == start.constants["deepep-v2.start_us"]
+    assert calibrate(measured, start, "ours").calibration == fit.calibration
+
+    fit.calibration.save(path := tmp_path / "ours.json")
+    assert Calibration.read(path) == fit.calibration
+    keys = {"topology": "nvl72", "library": "trtllm", "ep": 4, "tokens": 4096}
+    ratio = run(**keys, calibration=str(path)).phases["combine"].time_us / run(**keys).phases["combine"].time_us
+    assert ratio == pytest.approx(start.constants[key] / 0.62, rel=0.03)
+
+
+@pytest.mark.parametrize(("scatter", "evidence"), [(1.25, "calibrated"), (3, "extrapolated")])
+def test_a_poor_fit_widens_the_range(tmp_path, scatter, evidence):
+    row = read(tmp_path, TABLE)[0].model_copy(update={"ep": 2, "tokens": 64})
+    time_us = predict_rows([row], shipped_calibration())[0].predicted_us
+    rows = [row.model_copy(update={"measured_us": time_us * factor}) for factor in (scatter, 1 / scatter)]
+    calibrate(rows, shipped_calibration(), "ours").calibration.save(path := tmp_path / "ours.json")
+    result = run(ep=8, calibration=str(path))
+    dispatch = result.phases["dispatch"]
+    assert result.evidence == evidence
+    assert "own measurements" in result.evidence_notes[0]
+    assert dispatch.range_us == pytest.approx((dispatch.time_us / scatter, dispatch.time_us * scatter), rel=0.03)
+
+
+def test_a_series_that_is_left_out_does_not_shape_its_own_prediction(published):
+    rows = [row for row in published if row.library == "trtllm" and row.ep in (4, 8) and row.tokens == 2048]
+    skewed = [row.model_copy(update={"measured_us": row.measured_us * (1.15 if row.ep == 8 else 1)}) for row in rows]
+    left_out = [calibrate(table, shipped_calibration(), "").series_left_out for table in (rows, skewed)]
+    for before, after in zip(*left_out, strict=True):
+        if before.row.ep == 8:
+            assert after.predicted_us == pytest.approx(before.predicted_us, rel=0.01)
+        else:
+            assert after.predicted_us > 1.05 * before.predicted_us
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"topology": "l20-pcie", "library": "nccl"}, "PCIe peer traffic"),
+        ({"topology": "a100-ib", "mode": "normal"}, "on Ampere"),
+        ({"routing": "skewed"}, "skewed"),
+        ({"library": "nccl"}, "nothing was measured for nccl"),
+        (
+            {"topology": "nvl72", "library": "hybrid-ep", "mode": "normal", "ep": 144, "experts": 288},
+            "across a network",
+        ),
+        ({"topology": "h20-roce", "ep": 16}, "infiniband only"),
+        ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s for each GPU is 100"),
+    ],
+)
+def test_a_time_far_from_any_measurement_says_so(keys, reason):
+    result = run(**{"ep": 8, "tokens": 64} | keys)
+    assert (result.outcome, result.evidence) == ("ok", "extrapolated")
+    assert reason in " ".join(result.evidence_notes)
+    assert result.phases["combine"].range_us[1] >= 2 * result.phases["combine"].time_us
+
+
+def test_a_time_near_measurements_has_the_held_out_range():
+    result = run(topology="h800-ib", ep=64)
+    dispatch, p90 = result.phases["dispatch"], shipped_calibration().series_left_out["deepep-v1 low_latency"].p90
+    assert result.evidence == "calibrated"
+    assert dispatch.range_us[1] >= dispatch.time_us * (1 + p90)
+    assert dispatch.range_us[0] < 173 < dispatch.range_us[1]

@@ -1,0 +1,123 @@
+import json
+import os
+
+import pytest
+from typer.testing import CliRunner
+
+import epsim
+from epsim._util.errors import UnavailableError
+from epsim.backends.gpu import cuda_driver
+from epsim.cli import app
+from epsim.studies.probe import host_facts, probe
+from epsim.studies.probe.compatibility import answer
+from tests.inputs.readers.samples import hgx
+
+PARAMS = 'EnableStreamMemOPs: 1\nRegistryDwords: "Other=2;PeerMappingOverride=1"\n'
+HIDDEN_PORTS = {
+    f"sys/class/infiniband/mlx5_{nic}/ports/1/{name}": None
+    for nic in range(8)
+    for name in ("state", "rate", "link_layer")
+}
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Makes up a system tree, and an nvidia-smi to go with it."""
+
+    def no_driver():
+        raise UnavailableError
+
+    monkeypatch.setattr(cuda_driver, "Driver", no_driver)
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
+
+    def make(*, gpu="NVIDIA H100 80GB HBM3, 9.0", nics=8, prefix="mlx5_", files=(), env=(), **versions):
+        names = [f"{prefix}{nic}" for nic in range(nics)]
+        tree = {"proc/driver/nvidia/params": PARAMS, "proc/modules": "nvidia 1 0\n", "dev/nvidia0": ""}
+        tree["proc/driver/nvidia/version"] = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu Jan 23"
+        for name in names:
+            port = f"sys/class/infiniband/{name}/ports/1/"
+            tree |= {port + "state": "4: ACTIVE", port + "rate": "200 Gb/sec (4X HDR)", port + "link_layer": "Ethernet"}
+            tree["dev/infiniband/uverbs0"] = ""
+        for name, text in (tree | dict(files)).items():
+            if text is not None:
+                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+                (tmp_path / name).write_text(text)
+        matrix = hgx(nics, names=names).replace("\tGPU0", "\t\x1b[4mGPU0", 1)
+        if gpu:
+            script = f"#!/bin/sh\nif [ $1 = topo ]; then printf %s '{matrix}'; else echo '{gpu}'; fi\n"
+            (tmp_path / "nvidia-smi").write_text(script)
+            (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setattr(
+            host_facts, "_version", lambda packages: next((v for k, v in versions.items() if k in packages[0]), None)
+        )
+        os.environ.update(env)
+        return tmp_path
+
+    return make
+
+
+def verdict(root, library, mode, nodes):
+    found = probe(root)
+    said = answer(found.facts, found.scenario, library, mode, nodes)
+    return said.works, said.finding and said.finding.id
+
+
+def test_a_host_becomes_a_scenario_that_runs(host):
+    down = {"sys/class/infiniband/mlx5_3/ports/1/state": "1: DOWN"}
+    root = host(files=down, env={"NCCL_IB_SL": "1", "HF_TOKEN": "x"}, nccl="2.30.7", nvshmem="3.3.20")
+    printed = CliRunner().invoke(app, ["probe", "--root", str(root), "--json", "-o", str(root / "here.toml")])
+    report, saved = json.loads(printed.stdout), epsim.load(root / "here.toml")
+    assert report["host"]["nearest_nics"] == [[gpu] for gpu in range(8)]
+    assert (report["host"]["driver_version"], report["host"]["imex_channel"]) == ("570.86.15", False)
+    assert report["stack"] == {"nccl": "2.30.7", "nvshmem": "3.3.20", "env": {"NCCL_IB_SL": "1"}}
+    assert {
+        "library": "deepep-v1",
+        "mode": "low_latency",
+        "nodes": 2,
+        "ep": 16,
+        "works": "yes",
+        "finding": None,
+    } in report["libraries"]
+    assert [finding["message"] for finding in report["findings"]] == ["not active: mlx5_3"]
+    keys = ("gpu", "nics_per_node", "nic_gbit", "network")
+    assert [saved.cluster.topology[key] for key in keys] == ["h100", 7, 200, "roce"]
+    assert epsim.run(saved.override({"workload.model": "deepseek-v3", "workload.ep": 16})).outcome == "ok"
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes", "expected"),
+    [
+        ({"nics": 0, "nvshmem": "3.4.5"}, 1, ("yes", None)),
+        ({"nics": 0, "nvshmem": "3.6.5"}, 1, ("no", "qp-check-without-rdma")),
+        ({"nics": 0}, 2, ("no", "peer-needs-rdma")),
+        ({"prefix": "ibp"}, 2, ("no", "peer-needs-rdma")),
+        ({"prefix": "ibp", "env": {"NVSHMEM_HCA_PREFIX": ""}}, 2, ("yes", None)),
+        ({"files": {"dev/infiniband/uverbs0": None}}, 2, ("no", "verbs-unreachable")),
+        ({"files": {"proc/driver/nvidia/params": None}}, 2, ("unknown", "doorbell-unknown")),
+        ({"files": {"proc/driver/nvidia/params": "EnableStreamMemOPs: 0"}}, 2, ("unknown", "no-gpu-doorbell")),
+        ({"files": HIDDEN_PORTS}, 2, ("unknown", "ports-unknown")),
+        ({"env": {"NVSHMEM_QP_DEPTH": "deep"}}, 2, ("unknown", "not-simulated")),
+    ],
+)
+def test_whether_low_latency_will_work(host, keys, nodes, expected):
+    assert verdict(host(**keys), "deepep-v1", "low_latency", nodes) == expected
+
+
+def test_without_nvidia_smi_the_driver_names_the_gpus(host):
+    root = host(
+        gpu=None, files={f"proc/driver/nvidia/gpus/0000:0{i}/information": "Model: \t NVIDIA H20\n" for i in "12"}
+    )
+    topology = probe(root).scenario["cluster"]["topology"]
+    assert (topology["gpu"], topology["gpus_per_node"]) == ("h20", 2)
+    assert any("NVLink" in line for line in topology["assumed"])
+
+
+def test_an_imex_channel_is_seen(host):
+    assert probe(host(files={"dev/nvidia-caps-imex-channels/channel0": ""})).scenario["cluster"]["imex_channel"]
+
+
+def test_what_is_hidden_is_unknown(host, tmp_path):
+    report = json.loads(CliRunner().invoke(app, ["probe", "--root", str(tmp_path), "--json"]).stdout)
+    assert {report["host"][key] for key in ("gpus", "nics", "imex_channel", "peer_mapping_override")} == {"unknown"}
+    assert (report["libraries"], report["findings"][0]["id"]) == ([], "no-gpu")
+    assert list(tmp_path.iterdir()) == []
