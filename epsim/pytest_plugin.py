@@ -1,46 +1,44 @@
-"""Collects scenario files as tests: one item for each case and backend.
+"""The pytest plugin, which collects scenario files as tests: one test per case and backend.
 
-Every pytest run in the environment loads this module, so it imports the rest of epsim only on finding a scenario.
+Every pytest run in the environment loads this module, so it imports the rest of epsim only when it finds a scenario.
 """
 
-import re
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from epsim._util.errors import InputError, UnavailableError
+from epsim.inputs.recognise_scenario import is_scenario
 
 if TYPE_CHECKING:
     from epsim.formats.result import Result
     from epsim.formats.scenario import Scenario
     from epsim.libraries.library import ProtocolFactory
 
-# Other tools' files have workloads and clusters too, so a scenario shows all of these marks.
-_MARKS = (
-    re.compile(rb'(?m)^\W*workload\s*[].=]|"workload"\s*:'),
-    re.compile(rb'(?m)^\W*(cluster|stack|expect|case)\s*[].=]|"(cluster|stack|expect|case)"\s*:'),
-    re.compile(rb'\b(topology|ep)"?\s*[=:]'),
-    re.compile(rb'\b(model|hidden)"?\s*[=:]'),
-)
-# With one of our own words, a mistyped key may cost it one mark.
-_OWN_WORD = re.compile(
-    rb'"(nvl72|deepep-v\d|hybrid-ep|[ahbl]\d{2,3}-(ib|roce|pcie|no-nic))"'
-    rb'|outcome"?\s*[=:]\s*"(ok|abort|hang|timeout|corrupt)"'
-)
+_PATTERNS_OPTION = "epsim_scenarios"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        _PATTERNS_OPTION,
+        "Glob patterns of the files that are epsim scenarios. By default, scenarios are recognised by their content.",
+        type="args",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "sim: a scenario on the simulator")
+    config.addinivalue_line("markers", "sim: runs an epsim scenario on the simulator")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and skips without one")
 
 
 @pytest.fixture
 def epsim_check() -> Callable[..., "Result"]:
-    """`epsim_check(protocol, scenario, schedules=200)` fails the test with the report if any order of events fails.
+    """`epsim_check(protocol, scenario, schedules=200)` fails the test with the report if any schedule fails.
 
-    Otherwise it returns the result of program order, which has the times.
+    Otherwise it returns the result of the run in program order, which has the times.
     """
     from epsim.studies.explore import explore
 
@@ -54,27 +52,14 @@ def epsim_check() -> Callable[..., "Result"]:
     return check
 
 
-def _fail(misses: list[str], result: "Result") -> None:
-    findings = [f"{found.id}: {found.message}\nfix: {found.fix}" for found in result.findings]
-    pytest.fail("\n".join(misses + findings), pytrace=False)
-
-
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
-    if file_path.suffix in (".toml", ".json") and _looks_like_scenario(file_path):
-        return ScenarioFile.from_parent(parent, path=file_path)
-    return None
-
-
-def _looks_like_scenario(path: Path) -> bool:
-    """Not parsed, so that a scenario with a syntax error is an error and not passed over."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(2**16).replace(b"\0", b"")
-    except OSError:
-        return False
-    if b'"evidence":' in start:  # A saved result, which lists the keys that were filled in.
-        return False
-    return sum(not pattern.search(start) for pattern in _MARKS) <= bool(_OWN_WORD.search(start))
+    if file_path.suffix not in (".toml", ".json"):
+        return None
+    if patterns := parent.config.getini(_PATTERNS_OPTION):
+        is_ours = any(fnmatch(str(file_path), str(parent.config.rootpath / pattern)) for pattern in patterns)
+    else:
+        is_ours = is_scenario(file_path)
+    return ScenarioFile.from_parent(parent, path=file_path) if is_ours else None
 
 
 class ScenarioFile(pytest.File):
@@ -95,7 +80,7 @@ class ScenarioFile(pytest.File):
 
 
 class ScenarioItem(pytest.Item):
-    """GPU items take turns, also across xdist workers, because the GPU backend holds a lock while it runs."""
+    """One case on one backend. GPU tests run one at a time, also under xdist, because that backend holds a lock."""
 
     def __init__(self, *, case: str, backend: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -105,15 +90,20 @@ class ScenarioItem(pytest.Item):
         from epsim.backends.case_runner import CaseRunner
         from epsim.formats.scenario import load
 
-        suite = CaseRunner(load(self.path), self._backend)
+        runner = CaseRunner(load(self.path), self._backend)
         try:
-            misses = suite.unmet(self._case)
+            unmet = runner.unmet(self._case)
         except UnavailableError as error:
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         except InputError as error:
             raise pytest.fail.Exception(f"{self.path}: {error}", pytrace=False) from None
-        if misses:
-            _fail(misses, suite.result(self._case))
+        if unmet:
+            _fail(unmet, runner.result(self._case))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
+
+
+def _fail(reasons: list[str], result: "Result") -> None:
+    findings = [f"{finding.id}: {finding.message}\nfix: {finding.fix}" for finding in result.findings]
+    pytest.fail("\n".join(reasons + findings), pytrace=False)

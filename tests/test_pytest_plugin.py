@@ -38,12 +38,30 @@ def test_a_case_and_backend_is_an_item_and_foreign_files_are_left_alone(pytester
 
 
 def test_a_mistyped_scenario_is_an_error(pytester, collect):
-    slips = {"nodes = 2": "nodes = ", "topology": "topolgy", "model": "modle", "workload": "worklaod"}
+    typos = {"nodes = 2": "nodes = ", "topology": "topolgy", "model": "modle", "workload": "worklaod"}
     without_ep = SCENARIO.replace("ep = 16", "")
-    pytester.makefile(".toml", **{f"slip{n}": without_ep.replace(*slip) for n, slip in enumerate(slips.items())})
+    pytester.makefile(".toml", **{f"typo{n}": without_ep.replace(*typo) for n, typo in enumerate(typos.items())})
     collect().assert_outcomes(errors=4)
 
 
-def test_loading_the_plugin_imports_nothing_heavy():
-    code = "import sys, epsim.pytest_plugin; sys.exit(bool({'numpy', 'pydantic', 'networkx'} & sys.modules.keys()))"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_a_suite_beside_another_tools_cluster_file_runs_as_it_does_without_epsim(pytester, collect):
+    pytester.makefile(".toml", deploy='[cluster]\nnodes = 4\n[workload]\nmodel = "x"\ntp = 2\nep = 8')
+    pytester.makepyfile("def test_theirs(): assert 1 + 1 == 2")
+    collect("-W", "error").assert_outcomes(passed=1)
+
+
+def test_patterns_replace_the_guess_from_the_content(pytester, collect):
+    pytester.makeini("[pytest]\nepsim_scenarios = ours/*.toml")
+    pytester.makefile(".toml", ignored=SCENARIO, **{"ours/deep/odd": "[workload]\ntp = 2"})
+    outcome = collect()
+    outcome.assert_outcomes(errors=1)
+    outcome.stdout.fnmatch_lines(["*odd.toml*unknown key 'tp'*"])
+
+
+def test_foreign_files_load_nothing_heavy(tmp_path):
+    (tmp_path / "deploy.toml").write_text('[cluster]\ntopology = "ring"\n[workload]\nmodel = "deepseek-v3"\nep = 8')
+    code = (
+        "import pathlib, sys; from epsim.pytest_plugin import is_scenario; is_scenario(pathlib.Path(sys.argv[1]));"
+        "sys.exit(bool({'numpy', 'pydantic', 'networkx'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "deploy.toml"], check=False).returncode == 0

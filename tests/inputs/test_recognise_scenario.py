@@ -1,0 +1,72 @@
+"""Which TOML and JSON files the pytest plugin takes for scenarios."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from epsim.formats.scenario import shipped_scenarios
+from epsim.inputs.recognise_scenario import is_scenario
+
+MODEL = '[workload]\nmodel = "deepseek-v3"\nep = 8\n'
+
+OURS = {
+    "a preset": f'[cluster]\ntopology = "nvl72"\n{MODEL}',
+    "a preset in capitals and single quotes": f"[cluster]\ntopology = 'H100_IB'\n{MODEL}",
+    "a listing beside it": '[cluster]\ntopology = "topo.txt"\n[workload]\nmodel = "config.json"',
+    "a topology file that is made later": f'[cluster]\ntopology = "made.toml"\n{MODEL}',
+    "an inline topology": f'[cluster.topology]\ngpu = "h100"\ngpus_per_node = 8\n{MODEL}',
+    "dotted keys": 'cluster.topology = "nvl72"\nworkload.hidden = 512\nworkload.mode = "engram"',
+    "everything in its cases": '[[case]]\nname = "a"\n[case.cluster]\ntopology = "nvl72"\n[case.workload]\nmodel = "x"',
+    "no cluster, for this machine": f'[stack]\nnccl = "2.31.2"\n{MODEL}',
+    "no cluster, with sizes": "[expect]\ntolerance = 0.2\n[workload]\nhidden = 512\nexperts = 8\ntopk = 2\nep = 2",
+    "JSON": '{"cluster": {"topology": "nvl72"}, "workload": {"model": "mixtral"}}',
+    "a misspelt key": f'[cluster]\ntopology = "nvl72"\n{MODEL}tokns = 4',
+    "a misspelt preset": f'[cluster]\ntopology = "h100-ibb"\n{MODEL}',
+    "a misspelt table": '[cluster]\ntopology = "nvl72"\n[worklaod]\nmodel = "deepseek-v3"',
+    "a misspelt topology key": f'[cluster]\ntopolgy = "topo.txt"\n[stack]\nlibrary = "deepep-v2"\n{MODEL}',
+    "a misspelt topology key with a preset": f'[cluster]\ntopolgy = "h100-ib"\n{MODEL}',
+    "a syntax error": f'[cluster]\ntopology = "topo.txt"\nnodes = \n{MODEL}',
+    "a stray key beside one of our presets": f'[cluster]\ntopology = "h100-ib"\n{MODEL}tp = 2',
+}
+FOREIGN = {
+    "tensor parallelism": '[cluster]\nnodes = 4\n[workload]\nmodel = "x"\ntp = 2\nep = 8',
+    "only keys that we have too": f"[cluster]\nnodes = 4\n{MODEL}",
+    "a topology that we lack": f'[cluster]\ntopology = "ring"\n{MODEL}',
+    "a topology table of its own": f'[cluster.topology]\nkind = "fat-tree"\n{MODEL}',
+    "a rack and a library that we know": f'[cluster]\ntopology = "nvl72"\n[stack]\nlibrary = "nccl"\n{MODEL}tp = 2',
+    "a benchmark's result": json.dumps({"cluster": "a", "workload": {"model": "x", "ep": 8}, "outcome": "ok"}),
+    "no cluster": '[stack]\nname = "prod"\n[workload]\nmodel = "deepseek-v3"\nep = 8\nreplicas = 2',
+    "a template": '[cluster]\nnodes = {{ nodes }}\n[stack]\nlibrary = "nccl"\n[workload]\nmodel = "x"\nep = 8',
+    "a list": '[{"cluster": {"topology": "ring"}, "workload": {"model": "x"}, "outcome": "ok"}]',
+    "a topology name that no file could have": f'[cluster]\ntopology = "~{"x" * 900}"\n{MODEL}',
+    "nothing": "",
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "topo.txt").touch()
+
+    def write(text, encoding="utf-8"):
+        (tmp_path / "file.toml").write_text(text, encoding=encoding)
+        return tmp_path / "file.toml"
+
+    return write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", OURS)
+def test_a_scenario_is_recognised(write, name, encoding):
+    assert is_scenario(write(OURS[name], encoding))
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_another_tools_file_is_left_alone(write, name):
+    assert not is_scenario(write(FOREIGN[name]))
+
+
+def test_the_shipped_and_the_released_scenarios_are_recognised_and_no_other_stored_file():
+    stored = list(Path(__file__).parents[1].glob("promises/format1/*"))
+    assert all(map(is_scenario, shipped_scenarios().values()))
+    assert {path.name for path in stored if is_scenario(path)} == {"scenario.toml", "scenario.json"}
