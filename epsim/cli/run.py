@@ -1,4 +1,4 @@
-"""`epsim run`."""
+"""The `epsim run` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,22 +15,24 @@ def run(
     topology: Annotated[str | None, Option(help="A preset or a topology file.")] = None,
     library: Annotated[str | None, Option(help="The communication library.")] = None,
     model: Annotated[str | None, Option(help="A preset or a Hugging Face config.json.")] = None,
-    mode: Annotated[str | None, Option(help="normal, low_latency or engram.")] = None,
-    ep: Annotated[int | None, Option(help="The number of ranks.")] = None,
-    tokens: Annotated[int | None, Option(help="Tokens on each rank.")] = None,
+    mode: Annotated[str | None, Option(help="The mode: normal, low_latency or engram.")] = None,
+    ep: Annotated[int | None, Option(help="The EP size, which is the number of ranks.")] = None,
+    tokens: Annotated[int | None, Option(help="The number of tokens per rank.")] = None,
     assignments: Assignments = None,
     case: Annotated[str | None, Option(help="Run only this case of the scenario.")] = None,
-    backend: Annotated[str, Option(help="sim, or gpu to run on this machine beside the prediction.")] = "sim",
+    backend: Annotated[str, Option(help="sim to simulate, or gpu to run on this machine and compare.")] = "sim",
     calibration: CalibrationFile = None,
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Also print every value that was filled in.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Also split times into parts, and list every default.")
+    ] = False,
     report: ReportFile = None,
     csv: CsvFile = None,
     trace: Annotated[Path | None, Option(help="Write a timeline that Perfetto opens.")] = None,
-    matrix: Annotated[Path | None, Option(help="Write the bytes from each rank to each, for an alltoallv.")] = None,
+    matrix: Annotated[Path | None, Option(help="Write the bytes between each pair of ranks, for an alltoallv.")] = None,
     matrix_of: Annotated[str | None, Option(help="The call for --matrix. By default, the first.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a scenario: whether it works, how long it takes, and if it fails, why."""
+    """Run a scenario, and report whether it works, how long it takes, or why it fails."""
     from epsim.backends.case_runner import CaseRunner
     from epsim.backends.run import checked_backend
     from epsim.formats.validation import error_context
@@ -53,7 +55,7 @@ def run(
 
 
 def _is_a_later_task(backend: str) -> bool:
-    """Under torchrun or Slurm every task has the same result, and the first prints it."""
+    """Under torchrun or Slurm every task has the same result, and only the first prints it."""
     if backend != "gpu":
         return False
     from epsim.backends.gpu.launch.launcher_env import from_environment

@@ -1,11 +1,11 @@
-"""The simulation backend: the library's rules first, then its programs on the engine."""
+"""Predicts a job: checks the library's rules, and if they hold, runs its programs on the engine."""
 
 from collections.abc import Callable
 from functools import partial
 
 from epsim import libraries
 from epsim._util.errors import InputError, UnavailableError, suggestion
-from epsim.backends.sim.evidence import assess
+from epsim.backends.sim.evidence import assess_evidence
 from epsim.engine.simulation import SimulationRecord, simulate
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Result
@@ -14,24 +14,35 @@ from epsim.job.job import AnyJob
 from epsim.libraries.library import AnyLibrary, ProtocolFactory
 from epsim.libraries.rule import check_all
 
-# About what a run takes for each token's choice of an expert and for each pair of ranks.
+# A simulation takes about this much memory per selected expert, and per pair of ranks.
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
 
 
-Search = Callable[[AnyJob, range], int | None]
-"""Gives the first of the seeds under which the job fails."""
+SeedSearch = Callable[[AnyJob, range], int | None]
+"""Returns the first of the seeds whose schedule makes the job fail, or None."""
 
 
 def predict(
-    job: AnyJob, world: World | None = None, *, protocol: ProtocolFactory | None = None, search: Search | None = None
+    job: AnyJob,
+    world: World | None = None,
+    *,
+    protocol: ProtocolFactory | None = None,
+    search: SeedSearch | None = None,
 ) -> Result:
     return predict_in_detail(job, world, protocol=protocol, search=search)[0]
 
 
 def predict_in_detail(
-    job: AnyJob, world: World | None = None, *, protocol: ProtocolFactory | None = None, search: Search | None = None
+    job: AnyJob,
+    world: World | None = None,
+    *,
+    protocol: ProtocolFactory | None = None,
+    search: SeedSearch | None = None,
 ) -> tuple[Result, SimulationRecord]:
-    """The result, and the engine's own record. Where the scenario asks for schedules, of the first that fails."""
+    """Returns the result and the engine's record. If the scenario asks for schedules, both are of the first that fails.
+
+    Pass a `world` to inspect its devices afterwards. A `protocol` replaces the library and its rules.
+    """
     try:
         return _predict(job, world, protocol, search or partial(failing_seed, protocol=protocol))
     except MemoryError:
@@ -45,28 +56,28 @@ def predict_in_detail(
 
 
 def _predict(
-    job: AnyJob, world: World | None, protocol: ProtocolFactory | None, search: Search
+    job: AnyJob, world: World | None, protocol: ProtocolFactory | None, search: SeedSearch
 ) -> tuple[Result, SimulationRecord]:
     library, stated = libraries.find(job.stack.library), job.stated
     broken = [] if protocol else _broken_rules(job, library)
     seed, tried = None, 0
     if any(finding.severity == "fatal" for finding in broken):
-        verdict = SimulationRecord("abort")
+        record = SimulationRecord("abort")
     elif stated.schedule is not None and not stated.schedules:
         seed, tried = stated.schedule, 1
-        verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
+        record = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
     else:
-        verdict = run_protocol(job, library, world, protocol=protocol)
-        if verdict.outcome == "ok" and stated.schedules:
+        record = run_protocol(job, library, world, protocol=protocol)
+        if record.outcome == "ok" and stated.schedules:
             seeds = range(stated.schedule or 0, (stated.schedule or 0) + stated.schedules)
             seed, tried = search(job, seeds), len(seeds)
             if seed is not None:
                 tried = seeds.index(seed) + 1
-                verdict = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
-    calibrated, notes, phases = assess(job, verdict.phases, own_protocol=protocol is not None)
-    findings = [*verdict.findings, *broken, *job.warnings]
+                record = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
+    calibrated, notes, phases = assess_evidence(job, record.phases, own_protocol=protocol is not None)
+    findings = [*record.findings, *broken, *job.warnings]
     result = Result(
-        outcome=verdict.outcome,
+        outcome=record.outcome,
         phases=phases,
         evidence="calibrated" if calibrated else "extrapolated",
         evidence_notes=notes,
@@ -76,14 +87,16 @@ def _predict(
         seed=seed,
         schedules=tried,
     )
-    return result, verdict
+    return result, record
 
 
 def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
     unchecked, known = job.stated.stack.unchecked, {rule.id for rule in library.rules}
     for name in unchecked:
         if name not in known:
-            raise InputError(f"stack.unchecked has {name!r}, no rule of {library.name}. {suggestion(name, known)}")
+            raise InputError(
+                f"stack.unchecked has {name!r}, which is not a rule of {library.name}. {suggestion(name, known)}"
+            )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
     return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
@@ -105,6 +118,6 @@ def run_protocol(
     protocol: ProtocolFactory | None = None,
     audit: bool = True,
 ) -> SimulationRecord:
-    """The engine's verdict, whatever the rules say."""
+    """Runs the programs without checking the rules. With `audit`, it also checks that each token arrived once."""
     world = world or World(job)
     return simulate(world, (protocol or library.protocols[job.workload.mode])(job, world), audit=audit)
