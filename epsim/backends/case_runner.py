@@ -1,4 +1,4 @@
-"""A scenario's cases, each run at most once and held to its `[expect]`."""
+"""Runs each case of a scenario at most once, and checks it against its `[expect]` table."""
 
 from typing import Any
 
@@ -10,10 +10,12 @@ from epsim.formats.scenario import Scenario
 from epsim.formats.validation import error_context
 
 UNNAMED = ""
-"""The one case of a scenario that lists none."""
+"""The name of the only case of a scenario that lists no cases."""
 
 
 class CaseRunner:
+    """Runs a case when its result is first asked for. `chosen` names the cases to report: all, or `only` one."""
+
     def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None) -> None:
         self.cases = scenario.cases() or {UNNAMED: scenario}
         if only is not None and only not in self.cases:
@@ -29,6 +31,7 @@ class CaseRunner:
         return self._results[case]
 
     def unmet(self, case: str) -> list[str]:
+        """Returns a line for each expectation that the case does not meet."""
         return unmet(self.cases[case].expect, self.result(case), self.result)
 
     def as_json(self) -> dict[str, Any]:

@@ -1,75 +1,86 @@
-"""Holds a prediction to a measurement."""
+"""Compares what a GPU run observed with what the simulator predicted. It reads both results and changes neither."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.formats.result import Result
-
-SILENCES = ("deadline-passed", "peer-died", "peer-never-signalled")
-"""These look alike from the other ranks: a wait for one peer reaches its deadline."""
-REPRODUCED_BY = {
-    **dict.fromkeys(SILENCES, "gpu-wait-timeout"),
-    "doorbell-not-rung": "doorbell-not-rung",
-    "fabric-not-permitted": "gpu-fabric-handle",
-    "needs-nvshmem": "gpu-no-rdma",
-    "rdma-hint-without-nvshmem": "gpu-no-rdma",
-    "sm90-check-misses-build": "gpu-no-rdma",
-    "qp-check-without-rdma": "gpu-qp-check",
-    "too-few-qps": "gpu-qp-check",
-    "peer-needs-rdma": "gpu-rank-failed",
-}
-"""The predicted failures that a run on a GPU can meet, and what the run calls each."""
+from epsim.formats.result import ComparedAspect, Phase, Result, failure_cause
 
 
-def cause(result: Result) -> str | None:
-    return None if result.outcome == "ok" else result.findings[0].id
+@dataclass
+class Comparison:
+    compared: list[ComparedAspect] = field(default_factory=list)
+    disagreements: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
+    def compare_outcomes(
+        self, observed: Result, predicted: Result, *, observable: Mapping[str, str], faulty_ranks: Collection[int]
+    ) -> None:
+        """`observable` maps the id of a predicted failure to the id under which a GPU run reports it."""
+        observed_cause, predicted_cause = failure_cause(observed), failure_cause(predicted)
+        self.compared += ["outcome", "cause"] if observed_cause and predicted_cause else ["outcome"]
+        if (observed.outcome, observed_cause) == (predicted.outcome, predicted_cause):
+            return
+        if _shows_predicted_failure(observed, predicted, observable, faulty_ranks):
+            self.notes.append(
+                f"The observed {observed.outcome} ({observed_cause}) is how epsim's kernels show the predicted"
+                f" {predicted.outcome} ({predicted_cause}). The library did not run, so its own error was not observed."
+            )
+        elif observed.outcome != predicted.outcome:
+            self.disagreements.append(f"predicted {predicted.outcome}, measured {observed.outcome}")
+        else:
+            self.disagreements.append(f"predicted the cause {predicted_cause}, measured {observed_cause}")
 
-def explained(measured: Result, predicted: Result, *, faulty: Collection[int]) -> Result:
-    """Where the run stopped at the predicted step, its finding becomes the library's, with what the GPU showed."""
-    if measured.outcome == "ok" or cause(measured) != REPRODUCED_BY.get(cause(predicted) or ""):
-        return measured
-    seen, known = measured.findings[0], predicted.findings[0]
-    # A rank can die of anything, so it must have printed the predicted line.
-    if seen.id == "gpu-rank-failed" and known.signature not in seen.message:
-        return measured
-    # Likewise a wait can outlast anyone.
-    if seen.id == "gpu-wait-timeout" and not any(re.search(rf" rank {rank}\b", seen.message) for rank in faulty):
-        return measured
-    message = seen.message if seen.id == known.id else f"{known.message.removesuffix('.')}.\n{seen.message}"
-    findings = (known.model_copy(update={"message": message, "inferred": False}), *measured.findings[1:])
-    # The kernels' watchdog also ends a wait for which the library has no deadline.
-    return measured.model_copy(update={"outcome": predicted.outcome, "findings": findings})
-
-
-def disagreements(measured: Result, predicted: Result, *, tolerance: float | None) -> Iterator[str]:
-    if measured.outcome != predicted.outcome:
-        yield f"predicted {predicted.outcome}, measured {measured.outcome}"
-    elif cause(measured) != cause(predicted):
-        yield f"predicted the cause {cause(predicted)}, measured {cause(measured)}"
-    for name, phase in measured.phases.items():
-        model = predicted.phases.get(name)
-        if (
-            tolerance
-            and phase.time_us
-            and model
-            and model.time_us
-            and abs(model.time_us / phase.time_us - 1) > tolerance
-        ):
-            yield (
-                f"{name} was predicted at {model.time_us:.1f} us and measured at {phase.time_us:.1f} us, "
-                f"beyond the tolerance of {tolerance:.0%}"
+    def compare_stranded_requests(self, observed: Ints, predicted: Ints) -> None:
+        """Both arrays count the requests that were posted and never rung, as ranks x peers x QPs."""
+        self.compared.append("traffic")
+        self.notes.append("The traffic that was compared is the number of stranded requests on each QP.")
+        if len(differing := np.argwhere(observed != predicted)):
+            rank, peer, qp = differing[0]
+            self.disagreements.append(
+                f"rank {rank}, QP {qp} to rank {peer}: predicted {predicted[rank, peer, qp]} stranded, "
+                f"measured {observed[rank, peer, qp]}; {len(differing)} QPs differ"
             )
 
+    def compare_times(
+        self, observed: Mapping[str, Phase], predicted: Mapping[str, Phase], *, tolerance: float | None
+    ) -> None:
+        """`tolerance` is a share of the observed time. Without one, times are not compared."""
+        times_us = {
+            name: (phase.time_us, predicted_us)
+            for name, phase in observed.items()
+            if phase.time_us and (predicted_us := predicted.get(name, Phase()).time_us)
+        }
+        if not times_us:
+            return
+        if tolerance is None:
+            self.notes.append("Times were not compared. Set expect.tolerance to compare them.")
+            return
+        self.compared.append("time")
+        self.disagreements += [
+            f"{name} was predicted at {predicted_us:.1f} us and measured at {observed_us:.1f} us, "
+            f"beyond the tolerance of {tolerance:.0%}"
+            for name, (observed_us, predicted_us) in times_us.items()
+            if abs(predicted_us / observed_us - 1) > tolerance
+        ]
 
-def stranded_disagreements(measured: Ints, predicted: Ints) -> Iterator[str]:
-    """Both are ranks x peers x QPs."""
-    if len(differing := np.argwhere(measured != predicted)):
-        rank, peer, qp = differing[0]
-        yield (
-            f"rank {rank}, QP {qp} to rank {peer}: predicted {predicted[rank, peer, qp]} stranded, "
-            f"measured {measured[rank, peer, qp]}; {len(differing)} QPs differ"
-        )
+
+def _shows_predicted_failure(
+    observed: Result, predicted: Result, observable: Mapping[str, str], faulty_ranks: Collection[int]
+) -> bool:
+    """Returns whether the run stopped at the predicted step.
+
+    The outcomes may differ, since the kernels' deadline also ends a wait for which the library has none.
+    """
+    cause = failure_cause(observed)
+    if cause is None or cause != observable.get(failure_cause(predicted) or ""):
+        return False
+    message, signature = observed.findings[0].message, predicted.findings[0].signature
+    if cause == "gpu-rank-failed":  # A rank can crash for any reason, so it must have printed the predicted line.
+        return bool(signature) and signature in message
+    if cause == "gpu-wait-timeout":  # A wait can time out for any peer, so it must have been for a faulty one.
+        return any(re.search(rf" rank {rank}\b", message) for rank in faulty_ranks)
+    return True

@@ -1,41 +1,62 @@
-"""Holds a result to its scenario's `[expect]`."""
+"""Checks a result against its scenario's `[expect]` table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
-from epsim.formats.result import Result
+from epsim.formats.result import Finding, Result
 from epsim.formats.scenario import Expect
 
 
 def unmet(expect: Expect | None, result: Result, result_of: Callable[[str], Result]) -> list[str]:
-    """Each way in which the result falls short. With no `[expect]`, it must be ok.
+    """Returns a line for each expectation that the result does not meet. With no `[expect]`, the outcome must be ok.
 
-    `result_of` gives the result of another case of the same file.
+    `result_of` returns the result of another case of the same scenario.
     """
-    expect, misses = expect or Expect(), []
-    if result.outcome != expect.outcome:
-        misses.append(f"expected {expect.outcome}, got {result.outcome}")
-    misses += result.disagreements
-    findings = [finding for finding in result.findings if expect.finding in (None, finding.id)]
-    if expect.finding and not findings:
-        found = ", ".join(finding.id for finding in result.findings) or "none"
-        misses.append(f"expected the finding {expect.finding}, got {found}")
-    if expect.message and not any(expect.message in f"{finding.message}\n{finding.signature}" for finding in findings):
-        misses.append(f"no finding says {expect.message!r}")
+    expect = expect or Expect()
+    return [*_unmet_outcome(expect, result), *result.disagreements, *_unmet_times(expect, result, result_of)]
 
+
+def _unmet_outcome(expect: Expect, result: Result) -> list[str]:
+    """`[expect]` describes the library, while a GPU run reports what epsim's kernels did.
+
+    So if the comparison found the same failure in both results, the predicted description of it counts too.
+    """
+    lines = list(_unmet_by(expect, result.outcome, [(finding.id, _text(finding)) for finding in result.findings]))
+    if not (lines and result.predicted and result.agrees and result.outcome != "ok"):
+        return lines
+    predicted_cause, (observed_cause, *others) = result.predicted.findings[0], result.findings
+    texts = [(predicted_cause.id, f"{_text(predicted_cause)}\n{_text(observed_cause)}")]
+    texts += [(finding.id, _text(finding)) for finding in others]
+    return list(_unmet_by(expect, result.predicted.outcome, texts))
+
+
+def _unmet_by(expect: Expect, outcome: str, findings: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """`findings` holds each finding's id and text."""
+    if outcome != expect.outcome:
+        yield f"expected {expect.outcome}, got {outcome}"
+    matching = [text for finding_id, text in findings if expect.finding in (None, finding_id)]
+    if expect.finding and not matching:
+        found = ", ".join(finding_id for finding_id, _ in findings) or "none"
+        yield f"expected the finding {expect.finding}, got {found}"
+    if expect.message and not any(expect.message in text for text in matching):
+        yield f"no finding says {expect.message!r}"
+
+
+def _text(finding: Finding) -> str:
+    return f"{finding.message}\n{finding.signature}"
+
+
+def _unmet_times(expect: Expect, result: Result, result_of: Callable[[str], Result]) -> Iterator[str]:
     time_us = _total_us(result)
     if time_us is None and (expect.max_time_us or expect.slower_than):
-        misses.append(f"expected a time, but {_why_untimed(result)}")
+        yield f"expected a time, but {_why_untimed(result)}"
     if time_us and expect.max_time_us and time_us > expect.max_time_us:
-        misses.append(f"expected at most {expect.max_time_us:g} us, got {time_us:.1f} us")
-    if time_us and (rival := expect.slower_than):
-        rival_us = _total_us(result_of(rival.case))
-        if rival_us is None:
-            misses.append(f"case {rival.case} has no time to compare with: {_why_untimed(result_of(rival.case))}")
-        elif time_us <= rival.factor * rival_us:
-            misses.append(
-                f"expected over {rival.factor:g} x the {rival_us:.1f} us of {rival.case}, got {time_us:.1f} us"
-            )
-    return misses
+        yield f"expected at most {expect.max_time_us:g} us, got {time_us:.1f} us"
+    if time_us and (other := expect.slower_than):
+        other_us = _total_us(result_of(other.case))
+        if other_us is None:
+            yield f"case {other.case} has no time to compare with: {_why_untimed(result_of(other.case))}"
+        elif time_us <= other.factor * other_us:
+            yield f"expected over {other.factor:g} x the {other_us:.1f} us of {other.case}, got {time_us:.1f} us"
 
 
 def _why_untimed(result: Result) -> str:

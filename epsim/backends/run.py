@@ -1,4 +1,4 @@
-"""Scenario in, result out, on either backend."""
+"""`epsim.run`, which answers a scenario on either backend."""
 
 from epsim._util.errors import InputError, suggestion
 from epsim.backends.sim.predict import predict
@@ -11,7 +11,7 @@ BACKENDS = ("sim", "gpu")
 
 
 def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory | None = None) -> Result:
-    """Simulates the scenario, or with `backend="gpu"` runs it on this machine beside its prediction.
+    """Simulates a scenario, or with `backend="gpu"` runs it on this machine and compares it with the prediction.
 
     A `protocol` of your own takes the place of the library and its rules; see `epsim.protocol`.
     Raises `InputError` for a scenario that makes no sense, and `UnavailableError` if this machine cannot run it.
@@ -20,12 +20,13 @@ def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory |
         return predict(resolve(scenario), protocol=protocol)
     if protocol:
         raise InputError("a protocol of your own runs only on the simulator")
-    from epsim.backends.run_and_compare import measure
+    from epsim.backends.run_and_compare import run_and_compare
 
-    return measure(scenario)
+    return run_and_compare(scenario)
 
 
 def checked_backend(name: str) -> str:
+    """Returns the backend's name in lower case, or raises `InputError` if there is no such backend."""
     if name.lower() not in BACKENDS:
         raise InputError(f"backend {name!r} is not known. {suggestion(name, BACKENDS)}")
     return name.lower()

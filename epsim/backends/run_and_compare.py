@@ -1,32 +1,39 @@
-"""The GPU backend: the scenario's work on this machine, beside the prediction for this machine."""
+"""Runs a scenario on this machine's GPUs, simulates the same job, and puts the two results side by side."""
 
-from epsim.backends import comparison, gpu
-from epsim.backends.gpu import build_trial, engram_fetch, microbenchmarks, result_log, time_formula
+from epsim.backends import gpu
+from epsim.backends.comparison import Comparison
+from epsim.backends.gpu import engram_fetch, microbenchmarks, result_log, time_formula
+from epsim.backends.gpu.build_trial import build_trial, gpu_support
 from epsim.backends.gpu.map_to_machine import map_to_machine
+from epsim.backends.gpu.observed_result import observable_failures
 from epsim.backends.sim.predict import predict
 from epsim.engine.world import World
-from epsim.formats.result import Result
+from epsim.formats.result import Phase, Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 
 
-def measure(scenario: Scenario) -> Result:
-    """Raises `UnavailableError` if this machine cannot represent the scenario."""
+def run_and_compare(scenario: Scenario) -> Result:
+    """Returns what the GPUs did, with the prediction and the comparison in fields of their own.
+
+    Raises `UnavailableError` if this machine cannot represent the scenario.
+    """
     if scenario.cluster.topology is not None:
-        resolve(scenario)  # Bad input is bad on any machine.
+        resolve(scenario)  # Bad input is reported as such on any machine.
     machine = gpu.detect()
     job = map_to_machine(scenario, machine)
-    measured, predicted, differences = (_fetch if job.workload.mode == "engram" else _exchange)(job, machine)
-    tolerance = scenario.expect.tolerance if scenario.expect else None
-    differences = [*comparison.disagreements(measured, predicted, tolerance=tolerance), *differences]
-    result = measured.model_copy(
+    run_job = _run_engram_fetch if job.workload.mode == "engram" else _run_dispatch_and_combine
+    observed, predicted, comparison = run_job(job, machine)
+    result = observed.model_copy(
         update={
-            "predicted": predicted,
-            "agrees": not differences,
-            "disagreements": tuple(differences),
             "filled_in": predicted.filled_in,
             "machine": machine.description(),
+            "predicted": predicted,
+            "agrees": not comparison.disagreements,
+            "compared": tuple(comparison.compared),
+            "disagreements": tuple(comparison.disagreements),
+            "comparison_notes": tuple(comparison.notes),
         }
     )
     if not (machine.launcher and machine.launcher.rank):
@@ -34,29 +41,47 @@ def measure(scenario: Scenario) -> Result:
     return result
 
 
-def _fetch(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, list[str]]:
-    world = World(job)
-    predicted, fetched = predict(job, world), engram_fetch.fetch(job, machine)
-    if fetched.stranded is None:
-        return fetched.result, predicted, []
-    [qps] = world.all_queue_pairs
-    stranded = (qps.reserved.ravel() - qps.rung).reshape(fetched.stranded.shape)
-    return fetched.result, predicted, list(comparison.stranded_disagreements(fetched.stranded, stranded))
+def _run_engram_fetch(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, Comparison]:
+    world, comparison = World(job), Comparison()
+    predicted, fetch = predict(job, world), engram_fetch.fetch(job, machine)
+    # A fetch tells a hang from a timeout by its QPs' counters, so its outcome must be the predicted one exactly.
+    comparison.compare_outcomes(fetch.result, predicted, observable={}, faulty_ranks=())
+    if fetch.stranded is not None:
+        [qps] = world.all_queue_pairs
+        stranded = (qps.reserved.ravel() - qps.rung).reshape(fetch.stranded.shape)
+        comparison.compare_stranded_requests(fetch.stranded, stranded)
+    comparison.compare_times(fetch.result.phases, predicted.phases, tolerance=_tolerance(job))
+    return fetch.result, predicted, comparison
 
 
-def _exchange(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, list[str]]:
-    predicted = predict(job)
-    faulty = {rank for fault in job.stated.fault for rank in fault.rank}
-    measured = comparison.explained(gpu.run(job, machine), predicted, faulty=faulty)
-    if predicted.outcome != "ok":
-        return measured, predicted, []
-    trial = build_trial.build_trial(job, machine)
-    if not time_formula.covers(trial, machine):
-        note = "the predicted times are of the library's own kernels"
-    elif calibration := microbenchmarks.load(machine):
-        note = "the predicted times are of these kernels, from this machine's micro-benchmarks"
-        phases = time_formula.predict(trial, machine, calibration)
-        predicted = predicted.model_copy(update={"phases": phases, "evidence": "calibrated", "evidence_notes": (note,)})
-    else:
-        note = "the predicted times are of the library's own kernels until `epsim calibrate --backend gpu` has run"
-    return measured.model_copy(update={"evidence_notes": (*measured.evidence_notes, note)}), predicted, []
+def _run_dispatch_and_combine(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, Comparison]:
+    predicted, observed, comparison = predict(job), gpu.run(job, machine), Comparison()
+    faulty_ranks = {rank for fault in job.stated.fault for rank in fault.rank}
+    observable = observable_failures(gpu_support(job))
+    comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
+    if not (observed.outcome == predicted.outcome == "ok" and any(p.time_us for p in observed.phases.values())):
+        return observed, predicted, comparison
+    formula_phases = _formula_phases(job, machine)
+    comparison.compare_times(observed.phases, formula_phases or predicted.phases, tolerance=_tolerance(job))
+    comparison.notes.append(
+        f"The simulator's times are for {job.stack.library}'s kernels, and epsim's own kernels ran."
+    )
+    if formula_phases:
+        times = " and ".join(f"{phase.time_us:.1f} us for {name}" for name, phase in formula_phases.items())
+        comparison.notes.append(
+            f"A separate formula for epsim's kernels gives {times}, from this GPU's micro-benchmarks."
+            " A tolerance applies to the formula, and not to the simulator."
+        )
+    return observed, predicted, comparison
+
+
+def _formula_phases(job: AnyJob, machine: gpu.Machine) -> dict[str, Phase] | None:
+    """Returns the formula's times, if it covers this job and `epsim calibrate --backend gpu` has run here."""
+    trial = build_trial(job, machine)
+    if time_formula.covers(trial, machine) and (calibration := microbenchmarks.load(machine)):
+        return time_formula.predict(trial, machine, calibration)
+    return None
+
+
+def _tolerance(job: AnyJob) -> float | None:
+    return job.stated.expect.tolerance if job.stated.expect else None

@@ -1,4 +1,4 @@
-"""What a run answers, on either backend."""
+"""The result of one run, on either backend."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -8,45 +8,44 @@ from pydantic import BaseModel, ConfigDict
 Outcome = Literal["ok", "abort", "hang", "timeout", "corrupt"]
 Evidence = Literal["calibrated", "extrapolated", "measured", "emulated"]
 Severity = Literal["fatal", "warning", "info"]
+ComparedAspect = Literal["outcome", "cause", "traffic", "time"]
 
 
-class _Record(BaseModel):
+class FrozenModel(BaseModel):
+    """The base of epsim's outputs, which cannot be changed once they are made."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Finding(_Record):
+class Finding(FrozenModel):
     """One thing that is wrong, or worth knowing, about a run."""
 
     id: str
     severity: Severity = "fatal"
     message: str
     signature: str = ""
-    """The line that the user would see in a log; empty where the failure is silent."""
+    """The line that the user would see in a log. It is empty if the failure prints nothing."""
     fix: str = ""
     source: str = ""
     inferred: bool = False
-    """Deduced from upstream source, and not confirmed by a report or a run."""
+    """Whether the finding was deduced from upstream source, and not confirmed by a report or a run."""
 
 
-def first_fatal(findings: Iterable[Finding]) -> Finding | None:
-    return next((finding for finding in findings if finding.severity == "fatal"), None)
-
-
-class Phase(_Record):
-    """One call, such as dispatch. A phase that did not finish has no times."""
+class Phase(FrozenModel):
+    """The times of one call, such as dispatch. A call that did not finish has none."""
 
     time_us: float | None = None
-    """The whole call, on the slowest rank."""
+    """The time of the whole call, on the slowest rank."""
     kernel_us: float | None = None
-    """The main kernel alone, on the slowest rank."""
+    """The time of the main kernel alone, on the slowest rank."""
     range_us: tuple[float, float] | None = None
-    """Where `time_us` is likely to lie: the error range of a prediction, or p10 to p90 of a measurement."""
+    """The likely range of `time_us`: the error range of a prediction, or p10 to p90 of a measurement."""
     bottleneck: str | None = None
     """The link, memory or group of SMs that was busy for longest."""
 
 
-class Result(_Record):
-    """The outcome of one scenario. Findings come cause first."""
+class Result(FrozenModel):
+    """The answer to one scenario. On a GPU, the outcome, phases and findings are what was observed."""
 
     format: Literal[1] = 1
     outcome: Outcome
@@ -55,20 +54,35 @@ class Result(_Record):
     evidence_notes: tuple[str, ...] = ()
     """How far to trust the times: why they are extrapolated, or what they were measured on."""
     buffer_bytes: int | None = None
-    """GPU memory that the library's buffers take on each rank."""
+    """The GPU memory that the library's buffers take on each rank."""
     findings: tuple[Finding, ...] = ()
+    """If the run failed, the first finding is the cause."""
     filled_in: dict[str, Any] = {}
-    """The values chosen for what the scenario left out, by dotted key."""
+    """The values that were chosen for what the scenario left out, by dotted key."""
     seed: int | None = None
-    """The schedule that gave this outcome; None for program order."""
+    """The seed of the schedule that gave this outcome, or None for program order."""
     schedules: int = 0
-    """How many were tried."""
+    """The number of schedules that were tried."""
     predicted: "Result | None" = None
-    """Beside a measured result: the simulation of the same machine."""
+    """In a GPU result, the simulator's result for the same job."""
     agrees: bool | None = None
+    """In a GPU result, whether the observation is consistent with the prediction in everything that was compared."""
+    compared: tuple[ComparedAspect, ...] = ()
+    """What `agrees` covers."""
     disagreements: tuple[str, ...] = ()
-    """Each way in which the prediction and the measurement differ."""
+    """Each way in which the observation and the prediction differ."""
+    comparison_notes: tuple[str, ...] = ()
+    """What the comparison does and does not show."""
     machine: dict[str, Any] = {}
-    """What a measured result was measured on."""
+    """In a GPU result, the machine that it ran on."""
     unmet: tuple[str, ...] = ()
-    """From the command line: each way in which the run fell short of its `[expect]`."""
+    """In the command's JSON, each expectation of the scenario that the run did not meet."""
+
+
+def first_fatal(findings: Iterable[Finding]) -> Finding | None:
+    return next((finding for finding in findings if finding.severity == "fatal"), None)
+
+
+def failure_cause(result: Result) -> str | None:
+    """Returns the id of the finding that explains a failed run, or None if the run is ok."""
+    return None if result.outcome == "ok" else result.findings[0].id

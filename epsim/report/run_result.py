@@ -1,6 +1,7 @@
-"""Results in a terminal: the verdict, then times or causes, then how far to trust them."""
+"""Prints the result of `epsim run`: the outcome, then the times or the causes, then how far to trust them."""
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from rich.console import RenderableType
 from rich.padding import Padding
@@ -8,7 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from epsim.backends.case_runner import CaseRunner
+from epsim.backends.sim.time_breakdown import time_breakdown
 from epsim.formats.result import Phase, Result
+from epsim.inputs.resolve import resolve
 from epsim.report.console import printable, show, table
 
 MEANING = {
@@ -26,7 +29,10 @@ def print_suite(suite: CaseRunner, *, verbose: bool = False) -> None:
         show(Text(printable(suite.title), "bold"))
     if len(suite.chosen) == 1 or verbose or suite.result(suite.chosen[0]).predicted:
         for case in suite.chosen:
-            show(_verdict(suite, case), *map(_indented, details(suite.result(case), verbose)), *_misses(suite, case))
+            blocks: list[RenderableType] = list(details(suite.result(case), verbose))
+            if verbose:
+                blocks[1:1] = _time_parts(suite, case)
+            show(_verdict(suite, case), *map(_indented, blocks), *_misses(suite, case))
         return
     results = {case: suite.result(case) for case in suite.chosen}
     show(_indented(side_by_side(results)))
@@ -51,7 +57,8 @@ def _verdict(suite: CaseRunner, case: str) -> Text:
 
 def _schedules(result: Result) -> str:
     if result.seed is not None:
-        return f", under schedule {result.seed}" + f" (try {result.schedules})" * (result.schedules > 1)
+        attempt = f" (try {result.schedules})" if result.schedules > 1 else ""
+        return f", under schedule {result.seed}{attempt}"
     return f"; {result.schedules} schedules were tried and none failed, which is no proof" if result.schedules else ""
 
 
@@ -61,6 +68,7 @@ def _misses(suite: CaseRunner, case: str) -> list[Text]:
 
 
 def side_by_side(results: dict[str, Result]) -> Table:
+    """Returns a table with one row per case."""
     names = list(dict.fromkeys(name for result in results.values() for name in _timed(result)))
     grid = table("case", "outcome", *names, "evidence", "limited by", right=tuple(names))
     for case, result in results.items():
@@ -77,15 +85,16 @@ def _timed(result: Result) -> dict[str, Phase]:
 
 
 def details(result: Result, verbose: bool) -> Iterator[Table]:
+    """Yields the table of times, if the run has any, and then the table of findings and notes."""
     if timed := _timed(result):
         yield _beside_prediction(timed, result.predicted) if result.predicted else _times(timed)
     notes = _findings(result)
     if result.predicted:
-        notes.add_row("predicted", f"{result.predicted.outcome}, which {'agrees' if result.agrees else 'DISAGREES'}")
+        _add_comparison(notes, result, result.predicted)
     if timed:
         notes.add_row("evidence", "; ".join((result.evidence, *result.evidence_notes)))
     if result.buffer_bytes:
-        notes.add_row("buffers", f"{result.buffer_bytes / 2**20:,.0f} MiB a rank")
+        notes.add_row("buffers", f"{result.buffer_bytes / 2**20:,.0f} MiB per rank")
     notes.add_row("filled in", _defaults(result, verbose))
     yield notes
 
@@ -109,8 +118,8 @@ def _times(phases: dict[str, Phase]) -> Table:
 
 
 def _beside_prediction(phases: dict[str, Phase], predicted: Result) -> Table:
-    columns = ("measured", "p10 to p90", "predicted", "error")
-    grid = table("phase", *columns, "predicted limit", right=columns)
+    columns = ("measured", "p10 to p90", "simulated", "difference")
+    grid = table("phase", *columns, "simulated limit", right=columns)
     for name, phase in phases.items():
         model = predicted.phases.get(name, Phase())
         error = f"{model.time_us / phase.time_us - 1:+.0%}" if model.time_us and phase.time_us else "-"
@@ -119,11 +128,39 @@ def _beside_prediction(phases: dict[str, Phase], predicted: Result) -> Table:
     return grid
 
 
+def _time_parts(suite: CaseRunner, case: str) -> list[RenderableType]:
+    """Returns the table that splits each predicted time into its parts, or nothing if the case has no such time."""
+    result, scenario = suite.result(case), suite.cases[case]
+    if result.predicted or result.outcome != "ok" or not _timed(result):
+        return []
+    if scenario.workload.calls:
+        return ["Times are not split into parts, because the calls of workload.calls overlap."]
+    columns = ("wire", "SM", "waiting", "empirical")
+    grid = table("parts of", *columns, right=columns)
+    for name, parts in time_breakdown(resolve(scenario)).items():
+        times_us = astuple(parts)
+        grid.add_row(name, *(f"{microseconds(us)} ({us / (sum(times_us) or 1):.0%})" for us in times_us))
+    return [grid]
+
+
+def _add_comparison(notes: Table, observed: Result, predicted: Result) -> None:
+    if predicted.outcome == "ok":
+        notes.add_row("predicted", "ok")
+    else:
+        cause = predicted.findings[0]
+        notes.add_row("predicted", f"{predicted.outcome}, caused by {cause.id}")
+        if observed.agrees and cause.fix and not observed.findings[0].fix:
+            notes.add_row("fix", cause.fix)
+    verdict = "consistent" if observed.agrees else "NOT CONSISTENT"
+    summary = f"{', '.join(observed.compared)}: {verdict} with the prediction."
+    notes.add_row("compared", printable(" ".join((summary, *observed.comparison_notes))))
+
+
 def _findings(result: Result) -> Table:
     notes = table()
     for finding in result.findings:
         label = Text("cause", "red") if finding.severity == "fatal" else Text(finding.severity, "yellow")
-        notes.add_row(label, f"{finding.id}{' (inferred)' * finding.inferred}\n{printable(finding.message)}")
+        notes.add_row(label, f"{finding.id}{' (inferred)' if finding.inferred else ''}\n{printable(finding.message)}")
         if finding.signature:
             notes.add_row("you see", printable(finding.signature))
         if finding.fix:

@@ -18,8 +18,8 @@ HUNG = Result(outcome="hang", evidence="calibrated", findings=(Finding(id="a", m
     [
         ({"max_time_us": 100}, taking(100), True),
         ({"max_time_us": 100}, taking(101), False),
-        ({"slower_than": {"case": "rival", "factor": 2}}, taking(101), True),
-        ({"slower_than": {"case": "rival", "factor": 2}}, taking(100), False),
+        ({"slower_than": {"case": "other", "factor": 2}}, taking(101), True),
+        ({"slower_than": {"case": "other", "factor": 2}}, taking(100), False),
         ({"outcome": "hang", "finding": "a", "message": "464 stranded"}, HUNG, True),
         ({"outcome": "hang", "finding": "b"}, HUNG, False),
         ({"outcome": "hang", "message": "465"}, HUNG, False),

@@ -1,4 +1,4 @@
-"""Which scenarios a machine may stand in for, and what agrees. A test says what the kernels saw."""
+"""Which scenarios a machine can represent, and how a GPU result is compared. Each test states what the kernels saw."""
 
 import json
 from dataclasses import replace
@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 
 import epsim
-from epsim.backends.gpu import Machine, build_trial, engram_fetch, result_log
+from epsim.backends.expectations import unmet
+from epsim.backends.gpu import Machine, build_trial, engram_fetch, microbenchmarks, result_log, time_formula
 from epsim.backends.gpu.map_to_machine import map_to_machine
-from epsim.backends.gpu.observed_result import stalled
+from epsim.backends.gpu.observed_result import timeout_findings
 from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
 from epsim.backends.gpu.rank_messages import RankFault, Stall, Startup, plan_path, report_path
 from epsim.formats.result import Finding, Phase
-from epsim.formats.scenario import find_scenario
+from epsim.formats.scenario import Expect, find_scenario
 from tests.helpers import job, scenario
 
 ONE_H100 = Machine("NVIDIA H100 80GB HBM3", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")
@@ -65,8 +66,11 @@ def test_the_prediction_is_of_the_real_machine_with_the_same_routes(measuring, t
         ({"gpu": "b200"}, "NVIDIA B200"),
         ({"topology": "nvl72", "ep": 8}, "it has an IMEX channel"),
         ({"library": "nccl", "mode": "normal"}, "not for nccl"),
+        ({"features": {"nic_per_process": True}}, "a choice of NIC"),
+        ({"options": {"enable_shrink": True}, "fault": [{"kind": "kill_rank", "rank": 0}]}, "cannot mask"),
+        ({"library": "deepep-v2", "fault": [{"kind": "kill_rank", "rank": 0}]}, "faults into deepep-v2"),
         ({"hidden": 1024, "mode": "low_latency"}, "unsupported-hidden"),
-        ({"fault": [{"kind": "take_sms", "rank": 0, "num_sms": 1}]}, "only the simulator acts on take_sms"),
+        ({"fault": [{"kind": "take_sms", "rank": 0, "num_sms": 1}]}, "only the simulator injects take_sms"),
         ({"fault": [{"kind": "kill_rank", "rank": 0, "step": "wait"}]}, "at the step 'wait'"),
         ({"fault": [{"kind": "skip_call", "rank": 0}]}, "no handle for combine"),
     ],
@@ -95,7 +99,7 @@ def test_nodes_are_joined_by_software_nics_at_their_share_of_the_rate():
     trial = build_trial.build_trial(
         map_to_machine(scenario(ep=4, gpus_per_node=2, nics_per_node=1, nic_gbit=200), ONE_H100), ONE_H100
     )
-    assert [island == trial.p2p_groups[0] for island in trial.p2p_groups] == [True, True, False, False]
+    assert [group == trial.p2p_groups[0] for group in trial.p2p_groups] == [True, True, False, False]
     assert 0.8 * 12.5 < trial.nic.gbytes_s <= 12.5
 
 
@@ -106,25 +110,26 @@ def test_ibgda_is_requested_unless_the_nics_are_emulated(topology, requested):
     assert build_trial.build_trial(launched, ONE_H100).qp_check.num_emulated_qps == (None if requested else 128)
 
 
+def test_a_library_that_does_not_start_ibgda_makes_no_qp_check():
+    launched = map_to_machine(scenario(topology=None, library="hybrid-ep", mode="low_latency", ep=2), ONE_H100)
+    assert build_trial.build_trial(launched, ONE_H100).qp_check is None
+
+
 @pytest.mark.parametrize(
-    ("case", "measured", "finding", "agrees"),
+    ("case", "observed", "agrees"),
     [
-        ("torch_upgrade:torch_2.15", aborted("gpu-qp-check"), "qp-check-without-rdma", True),
-        ("torch_upgrade:torch_2.15", aborted("gpu-rank-failed"), "gpu-rank-failed", False),
-        ("torch_upgrade:torch_2.14", aborted("gpu-qp-check"), "gpu-qp-check", False),
-        ("proposed_fix:nvlink_turned_off", aborted("gpu-rank-failed"), "gpu-rank-failed", False),
-        (
-            "proposed_fix:nvlink_turned_off",
-            aborted("gpu-rank-failed", "building transport map failed"),
-            "peer-needs-rdma",
-            True,
-        ),
+        ("torch_upgrade:torch_2.15", aborted("gpu-qp-check"), True),
+        ("torch_upgrade:torch_2.15", aborted("gpu-rank-failed"), False),
+        ("torch_upgrade:torch_2.14", aborted("gpu-qp-check"), False),
+        ("proposed_fix:nvlink_turned_off", aborted("gpu-rank-failed"), False),
+        ("proposed_fix:nvlink_turned_off", aborted("gpu-rank-failed", "building transport map failed"), True),
     ],
 )
-def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, measured, finding, agrees):
-    result = measuring(shipped(case), measured)
-    assert (result.findings[0].id, result.agrees) == (finding, agrees)
-    assert measured.findings[0].message in result.findings[0].message
+def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, observed, agrees):
+    stated = shipped(case)
+    result = measuring(stated, observed)
+    assert (result.outcome, result.findings, result.agrees) == ("abort", observed.findings, agrees)
+    assert (unmet(stated.expect, result, None) == []) == agrees
 
 
 @pytest.mark.parametrize(
@@ -137,18 +142,56 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, measured, f
         ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),
     ],
 )
-def test_a_fault_becomes_a_lapse_of_its_rank(case, rank, dispatch, combine, is_timed):
+def test_a_fault_is_injected_into_its_rank(case, rank, dispatch, combine, is_timed):
     trial = build_trial.build_trial(map_to_machine(shipped(case), ONE_H100), ONE_H100)
     assert trial.faults == {rank: {"dispatch": dispatch, "combine": combine}}
     assert (trial.deadline_s, trial.num_repeats > 0) == (2, is_timed)
 
 
-@pytest.mark.parametrize(("awaited", "outcome", "agrees"), [(5, "hang", True), (4, "timeout", False)])
-def test_a_wait_agrees_only_if_it_was_for_the_faulty_rank(measuring, awaited, outcome, agrees):
-    findings = stalled({0: Stall(phase="dispatch", index=0, src_rank=awaited, seen=0)}, deadline_s=2)
-    measured = epsim.Result(outcome="timeout", evidence="measured", findings=findings)
-    result = measuring(shipped("dead_rank_spins_peers:no_deadline"), measured)
-    assert (result.outcome, result.agrees) == (outcome, agrees)
+def waited_for(rank):
+    findings = timeout_findings({0: Stall(phase="dispatch", index=0, src_rank=rank, seen=0)}, deadline_s=2)
+    return epsim.Result(outcome="timeout", evidence="measured", findings=findings)
+
+
+@pytest.mark.parametrize(
+    ("case", "predicted"),
+    [
+        ("dead_rank_spins_peers:no_deadline", ("hang", "peer-died")),
+        ("dead_rank_spins_peers:deadline", ("timeout", "peer-died")),
+        ("jit_skew_trips_watchdog:110_s_late", ("timeout", "deadline-passed")),
+    ],
+)
+def test_one_observation_is_reported_and_saved_unchanged_under_any_prediction(measuring, case, predicted):
+    stated, observed = shipped(case), waited_for(5)
+    result = measuring(stated, observed)
+    saved = epsim.Result.model_validate(json.loads(result_log.path().read_text())["result"])
+    assert (result.outcome, result.findings) == (saved.outcome, saved.findings) == ("timeout", observed.findings)
+    assert (result.predicted.outcome, result.predicted.findings[0].id) == predicted
+    assert (result.agrees, result.compared) == (True, ("outcome", "cause"))
+    assert unmet(stated.expect, result, None) == []
+
+
+def test_a_wait_for_another_rank_than_the_faulty_one_disagrees_and_fails_the_expectation(measuring):
+    stated = shipped("dead_rank_spins_peers:no_deadline")
+    result = measuring(stated, waited_for(4))
+    assert (result.agrees, result.disagreements) == (False, ("predicted hang, measured timeout",))
+    assert "expected hang, got timeout" in unmet(stated.expect, result, None)
+
+
+@pytest.mark.parametrize(
+    ("expect", "is_met"),
+    [
+        ({"outcome": "hang", "finding": "peer-died", "message": "rank 5 died"}, True),
+        ({"outcome": "hang", "finding": "peer-died", "message": "Rank 0 waited 2 s"}, True),
+        ({"outcome": "timeout", "finding": "gpu-wait-timeout"}, True),
+        ({"outcome": "timeout", "finding": "peer-died"}, False),
+        ({"outcome": "hang", "finding": "link-cut"}, False),
+        ({}, False),
+    ],
+)
+def test_an_expectation_may_describe_either_the_observed_or_the_consistent_predicted_failure(measuring, expect, is_met):
+    result = measuring(shipped("dead_rank_spins_peers:no_deadline"), waited_for(5))
+    assert (unmet(Expect(**expect), result, None) == []) == is_met
 
 
 @pytest.mark.parametrize(("tolerance", "agrees"), [(None, True), (0.25, True), (0.15, False)])
@@ -156,7 +199,27 @@ def test_a_tolerance_bounds_the_error_of_each_phase(measuring, tolerance, agrees
     stated = scenario(topology=None, ep=2, expect={"tolerance": tolerance})
     predicted_us = measuring(stated).predicted.phases["combine"].time_us
     slower = OK.model_copy(update={"phases": {"combine": Phase(time_us=predicted_us / 0.8)}})
-    assert measuring(stated, slower).agrees == agrees
+    result = measuring(stated, slower)
+    assert (result.agrees, result.compared) == (agrees, ("outcome", "time") if tolerance else ("outcome",))
+
+
+def test_a_calibrated_gpu_applies_the_tolerance_to_the_formula_and_keeps_the_simulators_times(measuring, monkeypatch):
+    stated = scenario(topology=None, ep=2, expect={"tolerance": 0.1})
+    simulated = measuring(stated).predicted
+    phases = {"combine": Phase(time_us=3 * simulated.phases["combine"].time_us)}
+    monkeypatch.setattr(microbenchmarks, "load", lambda _: "a calibration")
+    monkeypatch.setattr(time_formula, "predict", lambda *_: phases)
+    result = measuring(stated, OK.model_copy(update={"phases": phases}))
+    assert (result.agrees, result.predicted) == (True, simulated)
+    assert "applies to the formula, and not to the simulator" in result.comparison_notes[-1]
+
+
+def test_the_terminal_does_not_call_times_consistent_that_were_not_compared(epsim, monkeypatch):
+    observed = OK.model_copy(update={"phases": {"combine": Phase(time_us=1e4)}})
+    monkeypatch.setattr("epsim.backends.gpu.run", lambda *_: observed)
+    status, output, _ = epsim("run", "--backend", "gpu", "--model", "deepseek-v3")
+    assert status == 0
+    assert "outcome: consistent with the prediction. Times were not compared." in " ".join(output.split())
 
 
 def test_results_are_saved_with_the_machine(measuring):
@@ -181,7 +244,7 @@ def fetching(monkeypatch):
             report_path(folder, 0, 0).write_text(report.model_dump_json())
 
         monkeypatch.setattr(engram_fetch, "launch", launch)
-        monkeypatch.setattr(engram_fetch, "_library", lambda *_: "libepsim.so")
+        monkeypatch.setattr(engram_fetch, "_build_kernel", lambda *_: "libepsim.so")
         return epsim.run(shipped("get_counts:2000_gets"), "gpu"), plans[0]
 
     return run
@@ -194,6 +257,7 @@ def test_a_hang_is_worded_as_the_simulator_words_it(fetching):
     result, _ = fetching([[STRANDED, STRANDED]] * 2)
     assert (result.outcome, result.agrees, result.evidence) == ("hang", True, "emulated")
     assert result.findings[0] == result.predicted.findings[0]
+    assert result.compared == ("outcome", "cause", "traffic")
 
 
 def test_one_get_more_or_less_on_any_qp_disagrees(fetching):

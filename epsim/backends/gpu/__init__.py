@@ -1,6 +1,6 @@
-"""Builds, launches and watches epsim's own kernels on real GPUs.
+"""The GPU backend, which builds, launches and watches epsim's own kernels, and reports what they did.
 
-Importing this needs no GPU, compiler or torch. Only the rank processes import torch.
+Importing this package needs no GPU, compiler or torch. Only the rank processes import torch.
 """
 
 from epsim.backends.gpu.machine import Machine, detect

@@ -1,10 +1,11 @@
-"""How a job is acted out on a machine: the build, the steps of the library's start, and the exchange."""
+"""Turns a job into a trial: the buffer layout, routes, software NIC and faults that the rank processes run."""
 
 import math
+from dataclasses import asdict
 
 import numpy as np
 
-from epsim._util.arrays import Ints
+from epsim import libraries
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import fault_injection
 from epsim.backends.gpu.buffer_layout import MAX_CHUNK_TOKENS, LowLatencyLayout, NormalLayout
@@ -12,62 +13,37 @@ from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import QpCheck, SoftwareNicSettings, Startup, Trial
 from epsim.job.constants import EFFICIENCY
 from epsim.job.job import AnyJob
-from epsim.libraries.deepep_v1 import config, transport
+from epsim.libraries.gpu_support import GpuSupport
 
 THREADS_PER_SM = 1024
-_NIC_GBYTES_S_PER_SM = 12.5  # A quarter of an SM's copy rate, since a warp moves only one QP's bytes.
-_CHUNK_TOKENS, _RING_TOKENS = 8, 256  # For libraries that have no such options.
+_NIC_GBYTES_S_PER_SM = 12.5  # This is a quarter of an SM's copy rate, since one warp moves all the bytes of a QP.
+
+
+def gpu_support(job: AnyJob) -> GpuSupport:
+    """Returns how the kernels run in place of the job's library. Raises `UnavailableError` if they cannot."""
+    if support := libraries.find(job.stack.library).gpu:
+        return support
+    supported = ", ".join(name for name in libraries.names() if libraries.find(name).gpu)
+    raise UnavailableError(f"epsim has GPU kernels for {supported}, and not for {job.stack.library}.")
 
 
 def startup_of(job: AnyJob) -> Startup:
-    match job.stack.library:
-        case "deepep-v1":
-            features = job.features
-            asks_for_hint = "num_rdma_bytes" not in job.stated.stack.options and (
-                features.built_with_sm90 or not features.caller_checks_sm90
-            )
-            return Startup(
-                nvshmem=str(job.stack.nvshmem) if features.built_with_nvshmem else None,
-                portable=not features.built_with_sm90,
-                fabric_handle="required" if job.options.use_fabric else "unused",
-                asks_for_rdma=asks_for_hint or config.path(job) != "intranode" or job.options.low_latency_mode,
-            )
-        case "hybrid-ep" if not job.features.fabric_fallback:
-            return Startup(nvshmem=None, fabric_handle="required")
-        case "hybrid-ep" if not job.stack.switch("USE_MNNVL", default=True):
-            return Startup(nvshmem=None)
-        case "hybrid-ep" | "deepep-v2":
-            return Startup(nvshmem=None, fabric_handle="tried")
-    raise UnavailableError(f"The GPU kernels stand in for DeepEP and hybrid-ep, not for {job.stack.library}.")
-
-
-def p2p_groups(job: AnyJob) -> Ints:
-    """Equal for the ranks that reach each other without a NIC."""
-    if job.stack.library != "deepep-v1":
-        return job.topology.node
-    if job.workload.mode == "low_latency":
-        return transport.mapped_peers(job)
-    return np.arange(job.workload.ep) if config.path(job) == "pcie" else job.topology.node
+    return Startup(**asdict(gpu_support(job).startup(job)))
 
 
 def emulates_nics(job: AnyJob, machine: Machine) -> bool:
-    """Whether the job has NICs that are not this machine's own."""
+    """Returns whether the job has NICs that this machine lacks, so that software NICs must take their place."""
     return all(job.topology.nics) and (not machine.num_nics or job.topology.num_nodes != machine.num_hosts)
 
 
 def nvshmem_settings(job: AnyJob, machine: Machine) -> dict[str, str]:
-    """What DeepEP's low-latency buffer exports before it starts NVSHMEM."""
-    if job.workload.mode != "low_latency" or emulates_nics(job, machine):
-        return {}
-    return {
-        "NVSHMEM_IB_ENABLE_IBGDA": "1",
-        "NVSHMEM_IBGDA_NUM_RC_PER_PE": str(job.options.num_qps_per_rank),
-        "NVSHMEM_DISABLE_P2P": str(int(not job.options.allow_nvlink_for_low_latency_mode)),
-    }
+    """Returns the variables that the library exports before it starts NVSHMEM. Software NICs need none."""
+    request = gpu_support(job).ibgda_request(job)
+    return dict(request.env) if request and not emulates_nics(job, machine) else {}
 
 
-def paced_nic(job: AnyJob, *, max_sms: int, qps_per_peer: int) -> SoftwareNicSettings:
-    """At the rate of a GPU's share of the NICs, and the latency from the first rank to the last."""
+def software_nic_settings(job: AnyJob, *, max_sms: int, qps_per_peer: int) -> SoftwareNicSettings:
+    """Returns a NIC with one GPU's share of the NICs' rate, and the latency from the first rank to the last."""
     topology = job.topology
     gbytes_s = topology.gbit_per_gpu / 8 * job.constant(EFFICIENCY["network"])
     route = topology.routes(np.array([0]), np.array([topology.num_ranks - 1]), np.array([True]))
@@ -80,35 +56,36 @@ def paced_nic(job: AnyJob, *, max_sms: int, qps_per_peer: int) -> SoftwareNicSet
 
 
 def build_trial(job: AnyJob, machine: Machine) -> Trial:
-    workload, groups = job.workload, p2p_groups(job)
+    """Raises `UnavailableError` if the kernels lack the job's library or data type."""
+    workload, support = job.workload, gpu_support(job)
     if workload.dispatch_dtype not in ("bf16", "fp8"):
         raise UnavailableError(
             f"The GPU kernels dispatch 'bf16' or 'fp8', not {workload.dispatch_dtype!r}. "
             "Change workload.dispatch_dtype, or use the simulator."
         )
-    low_latency, emulated = workload.mode == "low_latency", emulates_nics(job, machine)
+    groups, emulated = support.p2p_groups(job), emulates_nics(job, machine)
     num_sms, nic, qp_check = machine.sms_per_rank(workload.ep), None, None
     if emulated and np.ptp(groups):
-        wanted = workload.local_experts if low_latency else job.options.num_sms
-        nic = paced_nic(job, max_sms=num_sms // 4, qps_per_peer=max(min(wanted, THREADS_PER_SM // workload.ep), 1))
+        wanted_qps = workload.local_experts if workload.mode == "low_latency" else job.options.num_sms
+        qps_per_peer = max(min(wanted_qps, THREADS_PER_SM // workload.ep), 1)
+        nic = software_nic_settings(job, max_sms=num_sms // 4, qps_per_peer=qps_per_peer)
         num_sms -= nic.num_sms
-    if low_latency:
+    if request := support.ibgda_request(job):
         qp_check = QpCheck(
-            only_with_rdma=job.features.skip_qp_check_without_rdma,
-            num_emulated_qps=job.options.num_qps_per_rank if emulated else None,
+            only_with_rdma=request.checks_only_with_rdma, num_emulated_qps=request.qps_per_peer if emulated else None
         )
     trial = Trial(
-        shape=_shape(job, num_sms),
+        shape=_buffer_layout(job, support, num_sms),
         topk_idx=job.routing.topk_idx.tolist(),
         seed=workload.seed,
         p2p_groups=groups.tolist(),
         nic=nic,
         qp_check=qp_check,
     )
-    return fault_injection.injected(trial, job.stated.fault)
+    return fault_injection.inject_faults(trial, job.stated.fault, support)
 
 
-def _shape(job: AnyJob, max_sms: int) -> LowLatencyLayout | NormalLayout:
+def _buffer_layout(job: AnyJob, support: GpuSupport, max_sms: int) -> LowLatencyLayout | NormalLayout:
     workload = job.workload
     sizes = LowLatencyLayout(
         ep=workload.ep,
@@ -120,13 +97,11 @@ def _shape(job: AnyJob, max_sms: int) -> LowLatencyLayout | NormalLayout:
     )
     if workload.mode == "low_latency":
         return sizes
-    chunk_tokens, ring_tokens = _CHUNK_TOKENS, _RING_TOKENS
-    if job.stack.library == "deepep-v1":
-        chunks = config.chunks(job, "dispatch")
-        chunk_tokens, ring_tokens = min(max(chunks.nvl_send, 1), MAX_CHUNK_TOKENS), chunks.nvl_recv
+    ring = support.ring_size(job)
+    chunk_tokens = min(max(ring.chunk_tokens, 1), MAX_CHUNK_TOKENS)
     return NormalLayout(
         **vars(sizes),
         num_channels=min(job.options.num_sms, max_sms) // 2,
         chunk_tokens=chunk_tokens,
-        num_stages=ring_tokens // chunk_tokens,
+        num_stages=ring.capacity_tokens // chunk_tokens,
     )

@@ -1,30 +1,29 @@
-"""Acts out a scenario's faults on the kernels: a dropped doorbell, a skipped call, and a late or dead rank."""
+"""Injects a scenario's faults into a GPU trial: a dropped doorbell, a skipped call, and a late or dead rank."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from epsim.backends.gpu.rank_messages import RankFault, Trial
 from epsim.formats.fault import Fault
 from epsim.job.job import AnyJob
-from epsim.libraries.deepep_v1.transport import TIMEOUT_S
+from epsim.libraries.gpu_support import GpuSupport
 
-CALLS = ("dispatch", "combine")
-
+_CALLS = ("dispatch", "combine")
 _DEADLINE_S = 2.0
-"""Stands in for the library's, which nobody wants to wait for."""
-_LONGEST_TIMED_S = 0.02
-"""A longer delay is shortened as the deadline is, and then the calls are not timed."""
+"""The kernels' deadline in a run with faults. The library's own would make each such run take minutes."""
+_LONGEST_TIMED_DELAY_S = 0.02
+"""A longer delay is shortened in the same ratio as the deadline, and the calls are then not timed."""
 
 
-def why_not(job: AnyJob) -> str | None:
-    """Why the kernels cannot act out the job's faults."""
-    faults = job.stated.fault
-    if faults and job.stack.library != "deepep-v1":
-        return "faults are acted out only for deepep-v1"
-    if faults and job.options.enable_shrink:
-        return "the kernels do not mask a silent rank"
+def why_faults_are_unsupported(job: AnyJob, support: GpuSupport) -> str | None:
+    """Returns the reason why the job's faults cannot be injected into the kernels, if there is one."""
+    if not (faults := job.stated.fault):
+        return None
+    if support.fault_deadline_s is None:
+        return f"only the simulator injects faults into {job.stack.library}"
     for fault in faults:
         match fault.kind:
-            case _ if _call(fault) not in CALLS:
+            case _ if _call_name(fault) not in _CALLS:
                 return f"the kernels have no call {fault.call!r}"
             case "drop_doorbell" if job.workload.mode != "low_latency":
                 return "the kernels drop a doorbell only in low-latency mode"
@@ -33,46 +32,58 @@ def why_not(job: AnyJob) -> str | None:
             case "delay_rank" | "kill_rank" | "skip_call" if not fault.step:
                 pass
             case _:
-                return f"only the simulator acts on {fault.kind}" + f" at the step {fault.step!r}" * bool(fault.step)
-    for calls in _lapses(faults).values():
+                step = f" at the step {fault.step!r}" if fault.step else ""
+                return f"only the simulator injects {fault.kind}{step}"
+    for calls in _faults_by_rank(faults, support.fault_deadline_s).values():
         if calls["dispatch"].is_absent and not calls["combine"].is_absent:
             return "a rank that skips dispatch has no handle for combine"
     return None
 
 
-def injected(trial: Trial, faults: tuple[Fault, ...]) -> Trial:
+def inject_faults(trial: Trial, faults: Sequence[Fault], support: GpuSupport) -> Trial:
+    """Returns the trial with the faults, which `why_faults_are_unsupported` must have accepted."""
     if not faults:
         return trial
-    is_timed = all(fault.kind == "delay_rank" and _delay_s(fault) <= _LONGEST_TIMED_S for fault in faults)
-    untimed = {} if is_timed else {"num_warmups": 0, "num_repeats": 0}
-    return trial.model_copy(
-        update={"faults": _lapses(faults), "deadline_s": _DEADLINE_S, "check_again": False} | untimed
-    )
+    assert support.fault_deadline_s is not None
+    changes: dict[str, object] = {
+        "faults": _faults_by_rank(faults, support.fault_deadline_s),
+        "deadline_s": _DEADLINE_S,
+        "check_again": False,
+    }
+    if any(fault.kind != "delay_rank" or _delay_s(fault) > _LONGEST_TIMED_DELAY_S for fault in faults):
+        changes |= {"num_warmups": 0, "num_repeats": 0}
+    return trial.model_copy(update=changes)
 
 
-def _lapses(faults: tuple[Fault, ...]) -> dict[int, dict[str, RankFault]]:
-    keys = defaultdict[int, dict[str, dict[str, float]]](lambda: {call: defaultdict(float) for call in CALLS})
+def _faults_by_rank(faults: Sequence[Fault], library_deadline_s: float) -> dict[int, dict[str, RankFault]]:
+    """Returns what each faulty rank does in each call."""
+    fields = defaultdict[int, dict[str, dict[str, float]]](lambda: {call: defaultdict(float) for call in _CALLS})
     for fault in faults:
         for rank in fault.rank:
-            call, step = _call(fault), fault.step.lower()
-            own = keys[rank][call]
+            in_call, step = fields[rank][_call_name(fault)], fault.step.lower()
             match fault.kind:
                 case "delay_rank":
-                    delay_s = _delay_s(fault)
-                    own["delay_s"] += max(min(delay_s, _LONGEST_TIMED_S), delay_s * _DEADLINE_S / TIMEOUT_S)
+                    delay_s = min(_delay_s(fault), 2 * library_deadline_s)  # All longer delays end in the same way.
+                    scaled_s = delay_s * _DEADLINE_S / library_deadline_s
+                    in_call["delay_s"] += max(min(delay_s, _LONGEST_TIMED_DELAY_S), scaled_s)
                 case "drop_doorbell":
-                    own |= {f"mutes_{verb}s": True for verb in ("put", "signal") if step in ("", verb)}
+                    if step in ("", "put"):
+                        in_call["mutes_puts"] = True
+                    if step in ("", "signal"):
+                        in_call["mutes_signals"] = True
                 case "skip_call":
-                    own["is_absent"] = True
+                    in_call["is_absent"] = True
                 case "kill_rank":
-                    own["is_absent"] = keys[rank]["combine"]["is_absent"] = True
-    return {rank: {call: RankFault.model_validate(own) for call, own in calls.items()} for rank, calls in keys.items()}
+                    in_call["is_absent"] = fields[rank]["combine"]["is_absent"] = True
+    return {
+        rank: {call: RankFault.model_validate(values) for call, values in calls.items()}
+        for rank, calls in fields.items()
+    }
 
 
-def _call(fault: Fault) -> str:
-    return fault.call.lower().removesuffix(" 1") or CALLS[0]
+def _call_name(fault: Fault) -> str:
+    return fault.call.lower().removesuffix(" 1") or _CALLS[0]
 
 
 def _delay_s(fault: Fault) -> float:
-    # Any delay beyond twice the deadline ends alike.
-    return min((fault.time_us or 0.0) / 1e6, 2 * TIMEOUT_S)
+    return (fault.time_us or 0.0) / 1e6

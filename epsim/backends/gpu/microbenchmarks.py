@@ -1,84 +1,49 @@
-"""Measures a GPU with plain streams of bytes, signals and empty launches. No dispatch or combine is among them."""
+"""Times plain copies, reads, writes, sums, signals and empty launches on a GPU, for `epsim calibrate --backend gpu`."""
 
 import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import get_args
 
 from epsim._util.cache_dir import cache_dir, writing_to_cache
 from epsim._util.errors import UnavailableError
-from epsim._util.files import read_table, write_text
+from epsim._util.files import write_text
 from epsim.backends.gpu import run_trials
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import Microbenchmark, MicrobenchmarkSet
+from epsim.formats.gpu_calibration import SUM_BYTES, GpuCalibration, MemoryAccess
 from epsim.formats.result import Phase
-from epsim.formats.validation import Count, Format, Positive, StrictModel, error_context
 
-Stream = Literal["copy", "read", "write"]
-
-SUM_BYTES = 2**26
-"""What the terms of a timed sum hold together."""
 _RANKS = (2, 4, 8)
 _SIZES_BYTES = sorted([*(2**power for power in range(16, 31)), *(3 * 2**power for power in range(21, 26))])
-"""Of all ranks together, and closest around the size of an L2 cache."""
+"""The bytes of all ranks together. The sizes are closest together around that of an L2 cache."""
 _TERMS = (1, 2, 4, 8)
-_NUM_TURNS = 100
-
-
-class Sharing(StrictModel):
-    """Costs that grow with the number of ranks on the GPU. MPS starts their kernels one after another."""
-
-    launch_us: Positive
-    """From the ranks' common start to the end of a kernel that does nothing."""
-    rendezvous_us: Positive
-    """The same for a kernel in which every block hears from every rank."""
-    signal_us: Positive
-    """A fence, a store to a peer, and the peer's seeing it."""
-
-
-class GpuCalibration(StrictModel):
-    """Times are of the slowest rank, with all ranks on one GPU."""
-
-    format: Format = 1
-    machine: dict[str, Any]
-    sharing: dict[Count, Sharing]
-    """By the number of ranks."""
-    sizes_bytes: tuple[Count, ...]
-    num_sms: tuple[Count, ...]
-    stream_us: dict[Stream, tuple[tuple[Positive, ...], ...]]
-    """[SMs][size]: from a kernel's start to its end, over the same bytes time after time."""
-    sum_us: dict[Count, Positive]
-    """By the number of terms: adding `SUM_BYTES` of BF16 on the fewest SMs."""
-
-    def gbytes_s(self, kind: Stream) -> dict[int, float]:
-        """By SMs, for the largest size. A copy's bytes count twice."""
-        moved_bytes = self.sizes_bytes[-1] * (2 if kind == "copy" else 1)
-        return {sms: moved_bytes / row[-1] / 1e3 for sms, row in zip(self.num_sms, self.stream_us[kind], strict=True)}
+_NUM_SIGNALS = 100
 
 
 def calibrate(machine: Machine) -> GpuCalibration:
-    """Of the first GPU. Raises `UnavailableError` if the micro-benchmarks cannot run."""
+    """Measures the first GPU. Raises `UnavailableError` if the micro-benchmarks cannot run."""
     machine = machine.first_gpu()
-    results = run_trials.measure(surveys(machine), machine)
+    results = run_trials.measure(microbenchmark_sets(machine), machine)
     for result in results:
         if result.outcome != "ok":
             raise UnavailableError(f"The micro-benchmarks did not finish. {result.findings[0].message}")
     return tabulate(machine, [result.phases for result in results])
 
 
-def surveys(machine: Machine) -> list[MicrobenchmarkSet]:
-    """One for each number of ranks. The streams run with the most."""
+def microbenchmark_sets(machine: Machine) -> list[MicrobenchmarkSet]:
+    """Returns a set for each number of ranks. The memory benchmarks run only with the most ranks."""
     points = {
         ep: {
             "launch": Microbenchmark(kind="read", num_sms=machine.sms_per_rank(ep)),
             "rendezvous": Microbenchmark(kind="rendezvous", num_sms=machine.sms_per_rank(ep)),
-            "signal": Microbenchmark(kind="ping_pong", count=_NUM_TURNS),
+            "signal": Microbenchmark(kind="ping_pong", count=_NUM_SIGNALS),
         }
         for ep in _RANKS
     }
     ep = _RANKS[-1]
-    for kind, num_sms, size_bytes in itertools.product(get_args(Stream), _sm_counts(machine), _SIZES_BYTES):
+    for kind, num_sms, size_bytes in itertools.product(get_args(MemoryAccess), _sm_counts(machine), _SIZES_BYTES):
         points[ep][f"{kind} {num_sms} {size_bytes}"] = Microbenchmark(
             kind=kind, num_sms=num_sms // ep, size_bytes=size_bytes // ep
         )
@@ -89,13 +54,13 @@ def surveys(machine: Machine) -> list[MicrobenchmarkSet]:
 
 
 def tabulate(machine: Machine, timed: Sequence[Mapping[str, Phase]]) -> GpuCalibration:
-    """`timed` holds each survey's points."""
-    sm_counts, streams = _sm_counts(machine), timed[-1]
+    """`timed` holds the times of each set from `microbenchmark_sets`, by name."""
+    sm_counts, memory_times = _sm_counts(machine), timed[-1]
     sharing = {
         ep: {
             "launch_us": points["launch"].time_us,
             "rendezvous_us": points["rendezvous"].time_us,
-            "signal_us": (points["signal"].kernel_us or 0) / _NUM_TURNS,
+            "signal_us": (points["signal"].kernel_us or 0) / _NUM_SIGNALS,
         }
         for ep, points in zip(_RANKS, timed, strict=True)
     }
@@ -106,16 +71,16 @@ def tabulate(machine: Machine, timed: Sequence[Mapping[str, Phase]]) -> GpuCalib
             "sizes_bytes": _SIZES_BYTES,
             "num_sms": sm_counts,
             "stream_us": {
-                kind: [[streams[f"{kind} {sms} {size}"].kernel_us for size in _SIZES_BYTES] for sms in sm_counts]
-                for kind in get_args(Stream)
+                kind: [[memory_times[f"{kind} {sms} {size}"].kernel_us for size in _SIZES_BYTES] for sms in sm_counts]
+                for kind in get_args(MemoryAccess)
             },
-            "sum_us": {terms: streams[f"sum {terms}"].kernel_us for terms in _TERMS},
+            "sum_us": {terms: memory_times[f"sum {terms}"].kernel_us for terms in _TERMS},
         }
     )
 
 
-def path_for(machine: Machine) -> Path:
-    """Where runs look for it."""
+def cache_path(machine: Machine) -> Path:
+    """Returns the file in which runs on this GPU model look for its calibration."""
     return cache_dir() / "machines" / re.sub(r"[^\w.]+", "-", f"{machine.gpu_name} {machine.num_sms}.json".lower())
 
 
@@ -124,23 +89,20 @@ def save(calibration: GpuCalibration, path: Path) -> None:
 
 
 def keep(calibration: GpuCalibration, machine: Machine) -> Path:
-    """Saves it where runs on that machine will find it."""
-    path = path_for(machine)
+    """Saves the calibration where runs on that machine will find it, and returns the path."""
+    path = cache_path(machine)
     with writing_to_cache(path.parent):
         save(calibration, path)
     return path
 
 
 def load(machine: Machine) -> GpuCalibration | None:
-    if not (path := path_for(machine)).exists():
-        return None
-    table = read_table(path)
-    with error_context(path):
-        return GpuCalibration.parse(table)
+    path = cache_path(machine)
+    return GpuCalibration.read(path) if path.exists() else None
 
 
 def _sm_counts(machine: Machine) -> list[int]:
-    """Doubling from one for each rank, up to all that they can share."""
+    """Returns SM counts that double from one per rank up to the whole GPU."""
     ep = _RANKS[-1]
     most = machine.sms_per_rank(ep)
     return [ep * share for share in sorted({*(2**power for power in range(most.bit_length())), most})]

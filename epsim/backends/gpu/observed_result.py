@@ -1,4 +1,4 @@
-"""Turns what the ranks reported into a result."""
+"""Turns the ranks' reports into a result. The result holds only what they observed, and nothing predicted."""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,13 @@ from epsim.backends.gpu.rank_messages import (
 from epsim.engine.checkers import deadlock
 from epsim.engine.checkers.deadlines import late_among
 from epsim.formats.result import Finding, Outcome, Phase, Result
+from epsim.libraries.gpu_support import GpuSupport
+
+MISSING_PEER_CAUSES = ("deadline-passed", "peer-died", "peer-never-signalled")
+"""The other ranks cannot tell these causes apart. In each, a wait for one peer reaches its deadline."""
 
 _PHASES = ("dispatch", "combine")
-_WAITS: dict[WaitKind, str] = {
+_WAIT_DESCRIPTIONS: dict[WaitKind, str] = {
     "nic": "The software NIC cannot execute an entry of QP {index}, with opcode {seen:#x}.",
     "barrier": "in barrier for rank {src_rank} to arrive",
     "dispatch": "in dispatch for rank {src_rank}'s count of tokens for expert {index}",
@@ -36,6 +40,12 @@ _WAITS: dict[WaitKind, str] = {
 }
 
 
+def observable_failures(support: GpuSupport) -> dict[str, str]:
+    """Returns the ids of the predicted failures that a GPU run can show, each with the id that the run reports."""
+    timeouts = dict.fromkeys(MISSING_PEER_CAUSES, "gpu-wait-timeout")
+    return {**timeouts, "doorbell-not-rung": "doorbell-not-rung", **support.failures}
+
+
 def verdict(
     trial: Trial | MicrobenchmarkSet,
     startup: Startup,
@@ -43,14 +53,14 @@ def verdict(
     reports: Sequence[RankReport],
     failure: Failure | None,
 ) -> Result:
-    """`reports` are from the ranks that wrote one. Where some did not, `failure` says why."""
-    outcome, findings = _judge(trial, reports, failure)
+    """Returns the result of one trial. If some ranks wrote no report, `failure` says why."""
+    outcome, findings = _outcome_and_findings(trial, reports, failure)
     phases = {name: Phase() for name in _PHASES}
-    notes = [_sharing(machine, trial.ep), *(reports[0].observed if reports else ())]
+    notes = [_describe_gpus(machine, trial.ep), *(reports[0].observed if reports else ())]
     if outcome == "ok" and trial.num_repeats:
         phases = {name: timed_phase([report.times[name] for report in reports]) for name in reports[0].times}
         if isinstance(trial, Trial):
-            notes += _how_timed(trial, startup, reports)
+            notes += _describe_timing(trial, startup, reports)
             findings += _late_ranks(reports)
     return Result(
         outcome=outcome,
@@ -62,26 +72,35 @@ def verdict(
     )
 
 
-def stalled(stalls: dict[int, Stall], *, deadline_s: float) -> list[Finding]:
-    def describe(rank: int, stall: Stall) -> str:
-        if stall.phase == "nic":
-            return _WAITS["nic"].format(**dict(stall))
-        return f"Rank {rank} waited {deadline_s:g} s {_WAITS[stall.phase].format(**dict(stall))}, and saw {stall.seen}."
+def timeout_findings(stalls: dict[int, Stall], *, deadline_s: float) -> list[Finding]:
+    """Returns a finding for each rank whose wait timed out, with the likeliest cause first."""
 
-    # A wait on a rank that was itself waiting is a victim, as is a wait at a later step.
-    ranks = sorted(stalls, key=lambda rank: (stalls[rank].src_rank in stalls, list(_WAITS).index(stalls[rank].phase)))
+    def describe(rank: int, stall: Stall) -> str:
+        text = _WAIT_DESCRIPTIONS[stall.phase].format(**dict(stall))
+        return text if stall.phase == "nic" else f"Rank {rank} waited {deadline_s:g} s {text}, and saw {stall.seen}."
+
+    # A wait on a rank that was itself waiting only follows from the cause, as does a wait at a later step.
+    ranks = sorted(
+        stalls, key=lambda rank: (stalls[rank].src_rank in stalls, list(_WAIT_DESCRIPTIONS).index(stalls[rank].phase))
+    )
     return [Finding(id="gpu-wait-timeout", message=describe(rank, stalls[rank])) for rank in ranks]
 
 
-def stranded(queues: Sequence[tuple[Sequence[int], int, int]], noun: str, call: str, victims: Sequence[int]) -> Finding:
-    """In the simulator's words. A queue is its rank, peer and number, then how many were posted and rung."""
+def doorbell_finding(
+    queues: Sequence[tuple[Sequence[int], int, int]], noun: str, call: str, victims: Sequence[int]
+) -> Finding:
+    """Describes requests that were never rung, in the simulator's wording.
+
+    Each queue is its (rank, peer, QP number), the number of requests posted, and the number rung.
+    """
     lines = deadlock.first_lines([deadlock.stranded_line(*queue, noun) for queue in queues])
     return Finding(id="doorbell-not-rung", message="\n".join([*lines, deadlock.victims_line(call, victims)]))
 
 
-def failed(failure: Failure) -> tuple[Outcome, list[Finding]]:
+def process_failure(failure: Failure) -> tuple[Outcome, list[Finding]]:
+    """Describes a rank process that crashed or did not exit."""
     if failure.status is None:
-        what = "was still running on the host when time was up"
+        what = "was still running on the host at the deadline"
     elif failure.status < 0:
         what = f"died of signal {-failure.status} ({signal.strsignal(-failure.status)})"
     else:
@@ -96,36 +115,37 @@ def failed(failure: Failure) -> tuple[Outcome, list[Finding]]:
 
 
 def timed_phase(ranks: Sequence[Times]) -> Phase:
+    """Takes the slowest rank of each repeat, and returns the median over the repeats."""
     call_us = np.max([times.call_us for times in ranks], axis=0)
     kernel_us = np.max([times.kernel_us for times in ranks], axis=0)
     p10, median, p90 = np.percentile(call_us, [10, 50, 90]).tolist()
     return Phase(time_us=median, kernel_us=float(np.median(kernel_us)), range_us=(p10, p90))
 
 
-def nic_note(nic: SoftwareNicSettings) -> str:
+def describe_software_nic(nic: SoftwareNicSettings) -> str:
     return (
         f"through software NICs of {nic.num_sms} SMs, paced to {8 * nic.gbytes_s:.0f} Gb/s and "
         f"{nic.latency_us:.1f} us, which check queueing and protocol, and not a real NIC's speed"
     )
 
 
-def _judge(
+def _outcome_and_findings(
     trial: Trial | MicrobenchmarkSet, reports: Sequence[RankReport], failure: Failure | None
 ) -> tuple[Outcome, list[Finding]]:
     for report in reports:
         if abort := report.abort:
             return "abort", [Finding(id=f"gpu-{abort.step}", message=f"On rank {report.rank}, {abort.message}.")]
     if stalls := {report.rank: report.stall for report in reports if report.stall}:
-        findings = stalled(stalls, deadline_s=trial.deadline_s)
+        findings = timeout_findings(stalls, deadline_s=trial.deadline_s)
         queues = [
             ((report.rank, peer, qp), posted, rung) for report in reports for peer, qp, posted, rung in report.stranded
         ]
         if victims := sorted({peer for (_, peer, _), _, _ in queues} & stalls.keys()):
-            findings.insert(0, stranded(queues, "request", stalls[victims[0]].phase, victims))
+            findings.insert(0, doorbell_finding(queues, "request", stalls[victims[0]].phase, victims))
         return "timeout", findings
     if len(reports) < trial.ep:
-        assert failure is not None, "a rank ended well without a report"
-        return failed(failure)
+        assert failure is not None, "a rank exited with status 0 and wrote no report"
+        return process_failure(failure)
     wrong = [
         Finding(id="gpu-wrong-output", message=f"Rank {report.rank}, {phase}: {report.wrong[phase]}.")
         for phase in _PHASES
@@ -145,25 +165,26 @@ def _late_ranks(reports: Sequence[RankReport]) -> Iterator[Finding]:
             yield finding
 
 
-def _how_timed(trial: Trial, startup: Startup, reports: Sequence[RankReport]) -> Iterator[str]:
+def _describe_timing(trial: Trial, startup: Startup, reports: Sequence[RankReport]) -> Iterator[str]:
     transport = f"NVSHMEM {startup.nvshmem}" if startup.nvshmem else "CUDA IPC"
+    kernels = "portable kernels" if startup.portable else "kernels"
     yield (
-        f"epsim's own {'portable ' * startup.portable}kernels over {transport}, on {reports[0].num_sms} SMs a rank, "
+        f"epsim's own {kernels} over {transport}, on {reports[0].num_sms} SMs per rank, "
         f"median of {trial.num_repeats} calls"
     )
     if trial.nic:
-        yield nic_note(trial.nic)
+        yield describe_software_nic(trial.nic)
     dispatch_us, combine_us = (
         np.median(np.max([report.times[name].send_us for report in reports], axis=0)) for name in _PHASES
     )
     yield f"sending took {dispatch_us:.1f} us of dispatch and {combine_us:.1f} us of combine"
 
 
-def _sharing(machine: Machine, ep: int) -> str:
+def _describe_gpus(machine: Machine, ep: int) -> str:
     if machine.ranks_per_gpu(ep) == 1:
-        return f"on {ep} x {machine.gpu_name}, a GPU to each rank"
+        return f"on {ep} x {machine.gpu_name}, with one GPU per rank"
     how = "in time slices, unless the site runs MPS" if machine.launcher else "under MPS"
     return (
         f"on {machine.num_gpus * machine.num_hosts} x {machine.gpu_name}, shared by {ep} ranks {how}, "
-        "so ranks on one GPU talk through its memory and not over a link"
+        "so ranks on one GPU communicate through its memory and not over a link"
     )

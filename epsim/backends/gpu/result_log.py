@@ -1,4 +1,4 @@
-"""Keeps every measured result, with its scenario and the machine's description, a JSON object to a line."""
+"""Appends every GPU result and its scenario to `measurements.jsonl` in the cache, one JSON object per line."""
 
 import json
 from datetime import UTC, datetime
@@ -19,5 +19,5 @@ def append(scenario: Scenario, result: Result) -> None:
         "scenario": scenario.model_dump(exclude_unset=True),
         "result": result.model_dump(mode="json"),
     }
-    with writing_to_cache(cache_dir()), path().open("a", encoding="utf-8") as journal:
-        print(json.dumps(entry, default=str), file=journal)  # A topology may be a graph.
+    with writing_to_cache(cache_dir()), path().open("a", encoding="utf-8") as log:
+        print(json.dumps(entry, default=str), file=log)  # A topology may be a graph.

@@ -1,7 +1,7 @@
-"""Predicts the times of epsim's own kernels on one GPU, from that GPU's micro-benchmarks and nothing else.
+"""A closed-form formula for the times of epsim's own kernels, with all ranks on one GPU. It is not the simulator.
 
-The libraries' programs describe other kernels, on links. Here every byte goes through one GPU's memory, so a call is
-its launch, the accesses that wait on each other, and stages priced as plain streams of as many bytes on as many SMs.
+Every byte goes through the one GPU's memory. So a call costs its launch, its dependent memory accesses, and its
+stages, each of which is priced as a micro-benchmark that moves as many bytes on as many SMs.
 """
 
 import math
@@ -14,16 +14,16 @@ from epsim._util.sizes import round_up
 from epsim.backends.gpu.buffer_layout import NormalLayout
 from epsim.backends.gpu.build_trial import THREADS_PER_SM
 from epsim.backends.gpu.machine import Machine
-from epsim.backends.gpu.microbenchmarks import GpuCalibration
 from epsim.backends.gpu.rank_messages import Trial
-from epsim.backends.gpu.time_formula_costs import Costs
+from epsim.backends.gpu.time_formula_costs import GpuCosts
+from epsim.formats.gpu_calibration import GpuCalibration
 from epsim.formats.result import Phase
 from epsim.job.workload.token_copies import distinct_copies
 
-_PIECE_BYTES = 2048  # What a warp loads before it stores.
-_KNEE = 2.5  # How sharply a stream goes from its SMs' rate to the memory's.
+_PIECE_BYTES = 2048  # A warp loads this much before it stores.
+_SMOOTH_MAX_EXPONENT = 2.5  # This is empirical, and was chosen on measured shapes.
 
-# Accesses to memory that a block makes one after another, whatever the size.
+# These count the memory accesses that a block makes one after another, whatever the size of the call.
 _DISPATCH_ACCESSES = 7  # The stall word, route, slot and token; then the counts, their prefix sum and the message.
 _COMBINE_ACCESSES = 6  # The offsets, stall word, source index and result; then the route and the terms.
 _LAYOUT_ACCESSES = 3  # The stall word; then the counts, twice.
@@ -31,12 +31,13 @@ _STEP_ACCESSES = 2  # The chunk's offsets, and the first piece.
 
 
 def covers(trial: Trial, machine: Machine) -> bool:
+    """Returns whether the formula applies: one GPU, no faults and no software NIC."""
     return machine.num_gpus == 1 and not (machine.launcher or trial.faults) and len(set(trial.p2p_groups or [0])) == 1
 
 
 @dataclass(frozen=True)
 class TrialTraffic:
-    """By rank. Every rank has as many tokens."""
+    """The messages of a trial. `sent` and `received` are per rank, and all ranks have `num_tokens`."""
 
     num_tokens: int
     sent: Ints
@@ -63,7 +64,10 @@ class TrialTraffic:
 
     @property
     def moved_bytes(self) -> dict[str, int]:
-        """By all ranks. A token is read or written once; a message goes into a slot, out of it, and to its place."""
+        """The bytes that all ranks read and write in each call.
+
+        A token is read or written once. A message is written to a slot, read from it, and written to the output.
+        """
         tokens, messages = self.num_tokens * len(self.sent), int(self.sent.sum())
         return {
             "dispatch": tokens * self.input_bytes + 3 * messages * self.message_bytes,
@@ -74,7 +78,7 @@ class TrialTraffic:
 def predict(trial: Trial, machine: Machine, calibration: GpuCalibration) -> dict[str, Phase]:
     traffic, shape = TrialTraffic.of(trial), trial.shape
     # Of a message's three passes through memory, two are over its slot.
-    costs = Costs(calibration, num_ranks=shape.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
+    costs = GpuCosts(calibration, num_ranks=shape.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
     if isinstance(shape, NormalLayout):
         dispatch_us, combine_us = _normal_us(shape, traffic, costs)
     else:
@@ -82,8 +86,8 @@ def predict(trial: Trial, machine: Machine, calibration: GpuCalibration) -> dict
     return {"dispatch": Phase(time_us=dispatch_us), "combine": Phase(time_us=combine_us)}
 
 
-def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: Costs) -> tuple[float, float]:
-    """All ranks send, meet, and receive."""
+def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: GpuCosts) -> tuple[float, float]:
+    """Returns the dispatch and combine times. All ranks send, wait for each other, and then receive."""
     tokens, ep = traffic.num_tokens, len(traffic.sent)
     messages, sent, received = int(traffic.sent.sum()), int(traffic.sent.max()), int(traffic.received.max())
     message, result = traffic.message_bytes, traffic.result_bytes
@@ -91,14 +95,14 @@ def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: Costs
     def forwarding_us(size_bytes: int) -> float:
         """A warp takes as long over a message's last few bytes as over a whole piece."""
         in_pieces = received * round_up(size_bytes, _PIECE_BYTES) / num_sms
-        return _joint_us(costs.sm_us(in_pieces, in_pieces), costs.memory_us(*2 * [messages * size_bytes]))
+        return _smooth_max_us(costs.sm_us(in_pieces, in_pieces), costs.memory_us(*2 * [messages * size_bytes]))
 
     token_share = math.ceil(tokens / num_sms) / max(tokens, 1)  # A block takes whole tokens.
-    casting_us = _joint_us(
+    casting_us = _smooth_max_us(
         costs.sm_us(tokens * traffic.input_bytes * token_share, sent * message * token_share),
         costs.memory_us(ep * tokens * traffic.input_bytes, messages * message),
     )
-    summing_us = _joint_us(
+    summing_us = _smooth_max_us(
         costs.sum_us(tokens * result / num_sms, topk), costs.memory_us(messages * result, ep * tokens * result)
     )
     return (
@@ -107,8 +111,11 @@ def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: Costs
     )
 
 
-def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: Costs) -> tuple[float, float]:
-    """A channel's sender and receiver work at once, a step apart. The first channel has the most to do."""
+def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: GpuCosts) -> tuple[float, float]:
+    """Returns the dispatch and combine times of the first channel, which has the most tokens.
+
+    A channel's sender and receiver run at the same time, one chunk apart.
+    """
     steps, message, result = shape.num_steps, traffic.message_bytes, traffic.result_bytes
     rounds, rest = divmod(traffic.num_tokens, shape.num_channels * shape.chunk_tokens)
     tokens = rounds * shape.chunk_tokens + min(rest, shape.chunk_tokens)
@@ -119,7 +126,7 @@ def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: Costs) -> tupl
     def call_us(name: str, sender_us: float, receiver_us: float) -> float:
         step_us = costs.signal_us + _STEP_ACCESSES * costs.latency_us
         channel_us = max(sender_us, receiver_us) + min(sender_us, receiver_us) / steps + (steps + 1) * step_us
-        return costs.launch_us + _joint_us(channel_us, costs.memory_us(*2 * [traffic.moved_bytes[name] / 2]))
+        return costs.launch_us + _smooth_max_us(channel_us, costs.memory_us(*2 * [traffic.moved_bytes[name] / 2]))
 
     accesses = _LAYOUT_ACCESSES + math.ceil(traffic.num_tokens / THREADS_PER_SM)
     layout_us = costs.rendezvous_us + accesses * costs.latency_us
@@ -130,6 +137,6 @@ def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: Costs) -> tupl
     )
 
 
-def _joint_us(sm_us: float, memory_us: float) -> float:
-    """Each access queues for longer as the memory fills up, so the two limits meet in a curve, not a corner."""
-    return (sm_us**_KNEE + memory_us**_KNEE) ** (1 / _KNEE)
+def _smooth_max_us(sm_us: float, memory_us: float) -> float:
+    """Returns a little more than the larger time, because accesses queue for longer as the memory nears its rate."""
+    return (sm_us**_SMOOTH_MAX_EXPONENT + memory_us**_SMOOTH_MAX_EXPONENT) ** (1 / _SMOOTH_MAX_EXPONENT)

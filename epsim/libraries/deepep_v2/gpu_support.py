@@ -1,3 +1,34 @@
-from epsim.libraries.gpu_support import GpuSupport
+"""How epsim's kernels run in the place of DeepEP V2 on a GPU."""
 
-GPU_SUPPORT = GpuSupport()
+from epsim._util.sizes import ceil_div
+from epsim.libraries.deepep_v2 import engram
+from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.gpu_support import FetchPattern, GpuSupport, Startup
+from epsim.libraries.shared import nccl_gin
+
+
+def _why_unsupported(job: V2Job) -> str | None:
+    if job.features.ring_last_sequence_number:
+        return "only the simulator follows ring_last_sequence_number, a fix that was not merged"
+    return None
+
+
+def _fetch_pattern(job: V2Job, orders_rdma_writes: bool) -> FetchPattern:
+    peers = engram.peers_asked(job)
+    return FetchPattern(
+        peers=peers,
+        num_contexts=min(engram.num_contexts(job), ceil_div(peers.shape[1], engram.WARPS_PER_BLOCK)),
+        gets_per_doorbell=engram.GETS_PER_RING,
+        gets_per_block=engram.WARPS_PER_BLOCK,
+        ring_last_get=job.features.ring_last_get,
+        use_mcst=nccl_gin.use_mcst(job, orders_rdma_writes=orders_rdma_writes),
+        nic_handler=job.stack.number("NCCL_GIN_GDAKI_NIC_HANDLER", default=0),
+        doorbell_fix=engram.FIXES["doorbell-not-rung"],
+    )
+
+
+GPU_SUPPORT = GpuSupport(
+    startup=lambda job: Startup(nvshmem=None, fabric_handle="tried"),
+    why_unsupported=_why_unsupported,
+    fetch_pattern=_fetch_pattern,
+)

@@ -1,18 +1,18 @@
-"""The model of epsim's own kernels, on a made-up GPU whose costs are round numbers."""
+"""The time formula for epsim's own kernels, on a made-up GPU whose costs are round numbers."""
 
 import pytest
 
 from epsim.backends.gpu import microbenchmarks, time_formula
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank_messages import Trial
-from epsim.backends.gpu.time_formula_costs import Costs
+from epsim.backends.gpu.time_formula_costs import GpuCosts
 from epsim.formats.result import Phase
 
 SM_BYTES_PER_US = 1000
 
 
 def time_of(point, ep):
-    """A launch takes 1 us a rank and a signal 2 us. Streams take 1 us, and then each SM moves 1,000 bytes a us."""
+    """A launch takes 1 us per rank, and a signal 2 us. A copy takes 1 us, and then each SM moves 1,000 bytes per us."""
     if point.kind == "ping_pong":
         return Phase(kernel_us=2.0 * point.count)
     if point.kind == "sum":
@@ -24,7 +24,7 @@ def time_of(point, ep):
 
 @pytest.fixture
 def calibration(h100):
-    surveys = microbenchmarks.surveys(h100)
+    surveys = microbenchmarks.microbenchmark_sets(h100)
     return microbenchmarks.tabulate(
         h100,
         [{name: time_of(point, benchmarks.ep) for name, point in benchmarks.points.items()} for benchmarks in surveys],
@@ -37,7 +37,7 @@ def swap(shape):
 
 
 def test_costs_lie_between_the_points_measured(calibration):
-    costs = Costs(calibration, num_ranks=3, working_set_bytes=2**31)
+    costs = GpuCosts(calibration, num_ranks=3, working_set_bytes=2**31)
     assert (costs.launch_us, costs.rendezvous_us, costs.signal_us, costs.latency_us) == (3, 6, 2, 1)
     assert costs.sm_us(5000, 2000) == pytest.approx(2 + 3, rel=1e-3)  # Copies 2,000 bytes, and reads the rest.
     assert costs.memory_us(128_000, 128_000) == pytest.approx(1, rel=1e-3)
