@@ -1,4 +1,4 @@
-"""Predicts and measures random shapes with all ranks on one GPU, after calibrating it by micro-benchmarks.
+"""Compares the time formula for epsim's own kernels with measurements, on random shapes with all ranks on one GPU.
 
 python benchmarks/gpu_accuracy.py --shapes 48 --seed 1
 """
@@ -20,7 +20,7 @@ MEDIAN, P90 = 0.10, 0.20
 
 
 def workloads(count, seed):
-    """In order of `ep`, so that shapes share a start."""
+    """Yields the workloads in order of `ep`, so that they can share rank processes."""
     rng = np.random.default_rng(seed)
     for idx in range(count):
         mode, skew = list(TOKENS)[idx % 2], float(rng.choice([0, 0, 0.5, 1.0]))
@@ -42,7 +42,7 @@ def trial_of(workload, machine):
 
 
 def report(shapes, trials, results, machine, calibration):
-    """Prints a row for each shape. True if the errors are within the bounds."""
+    """Prints a row per shape, and returns whether the errors are within the bounds."""
     print("mode         ep tokens hidden topk skew dtype  dispatch_us predicted  combine_us predicted")
     errors = []
     for shape, trial, result in zip(shapes, trials, results, strict=True):
@@ -64,7 +64,7 @@ def report(shapes, trials, results, machine, calibration):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", type=int, default=48)
-    parser.add_argument("--seed", type=int, default=1, help="the model's form was chosen on 0")
+    parser.add_argument("--seed", type=int, default=1, help="the formula's form was chosen on 0")
     args = parser.parse_args()
     shapes = list(workloads(args.shapes, args.seed))
     try:
