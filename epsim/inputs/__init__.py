@@ -1,1 +1,1 @@
-"""Users' files, presets and defaults become a `Job` here."""
+"""Reads users' files, applies presets and defaults, and builds the `Job` that a backend runs."""

@@ -1,4 +1,4 @@
-"""From what a scenario says about its cluster to the graph."""
+"""Reads a cluster's topology from a preset, a file or a networkx graph, and builds its graph of devices and links."""
 
 import math
 from os import PathLike, fspath
@@ -20,91 +20,103 @@ from epsim.job.topology.custom_wiring import Wiring, as_table, wire_graph
 from epsim.job.topology.host_layout import HostLayout, host_graph
 
 MAX_GPUS = 16384
-_KEYS = {"base", "nic", *HostLayout.model_fields, *Wiring.model_fields}
+_TOPOLOGY_KEYS = {"base", "nic", *HostLayout.model_fields, *Wiring.model_fields}
 
 
 def presets() -> dict[str, str]:
-    """Each preset's name and title."""
+    """Returns the title of each shipped topology, by name."""
     names = part_catalogue.names_in(shipped_paths.TOPOLOGIES)
     return {name: read_table(shipped_paths.TOPOLOGIES / f"{name}.toml")["title"] for name in names}
 
 
 def describe(cluster: Cluster) -> Layout | Wiring:
-    """The cluster's preset, file or graph, with the scenario's overrides."""
+    """Reads `cluster.topology` and applies the other keys of `[cluster]` to it as overrides.
+
+    Returns a `Wiring` if the topology lists its devices one by one, and otherwise a `Layout`. Raises `InputError`.
+    """
     if isinstance(cluster.topology, nx.Graph):
-        where, beside, table = "the graph", Path(), as_table(cluster.topology)
+        source, folder, table = "the graph", Path(), as_table(cluster.topology)
     elif isinstance(cluster.topology, dict):
-        where, beside, table = "cluster.topology", Path(), dict(cluster.topology)
+        source, folder, table = "cluster.topology", Path(), dict(cluster.topology)
     elif isinstance(cluster.topology, str | PathLike):
-        where = fspath(cluster.topology)
-        path = part_catalogue.find(where, shipped_paths.TOPOLOGIES, "cluster.topology")
-        beside, table = path.parent, _read(path, cluster.gpu)
+        source = fspath(cluster.topology)
+        path = part_catalogue.find(source, shipped_paths.TOPOLOGIES, "cluster.topology")
+        folder, table = path.parent, _read_topology_file(path, cluster.gpu)
     else:
         raise InputError(f"cluster.topology = {cluster.topology!r:.80}: expected a preset, a file or a networkx graph")
 
     overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu"})
-    with error_context(where):
-        table = _with_base(table, beside)
-        check_keys(table, _KEYS)
+    with error_context(source):
+        table = _merge_with_base(table, folder)
+        check_keys(table, _TOPOLOGY_KEYS)
         if "gpu" in overrides:
             overrides["gpu"] = part_catalogue.gpu(overrides["gpu"])
         elif "gpu" in table:
-            table["gpu"] = part_catalogue.gpu(table["gpu"], beside=beside)
+            table["gpu"] = part_catalogue.gpu(table["gpu"], beside=folder)
         if "nic" in table:
-            nic = part_catalogue.nic(str(table.pop("nic")), beside=beside)
+            nic = part_catalogue.nic(str(table.pop("nic")), beside=folder)
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
         if isinstance(assumed := table.get("assumed"), list):
+            # Each assumption starts with the key that overrides it.
             table["assumed"] = [line for line in assumed if str(line).partition(":")[0] not in overrides]
         if "device" not in table:
             return (HostLayout if "host" in table else Layout).parse(table | overrides)
-        if fixed := sorted(overrides.keys() - Hosts.model_fields.keys()):
-            raise InputError(f"cluster.{fixed[0]} cannot change a topology that lists its devices; edit those instead")
+        if unchangeable := sorted(overrides.keys() - Hosts.model_fields.keys()):
+            raise InputError(
+                f"cluster.{unchangeable[0]} cannot change a topology that lists its devices; edit the devices instead"
+            )
         wiring = Wiring.parse(table | overrides)
-        wire_graph(wiring)  # Here its faults can still name the file.
+        wire_graph(wiring)  # Building the graph here lets a wiring error name the file.
         return wiring
 
 
-def _read(path: Path, gpu: str | None) -> dict[str, Any]:
-    """A topology file, or what `nvidia-smi` and its like printed."""
+def _read_topology_file(path: Path, gpu: str | None) -> dict[str, Any]:
+    """Returns the keys of a topology file, or the keys that listings such as `nvidia-smi topo -m` imply."""
     text = read_text(path)
     with error_context(path):
         inventory = read_listings(unwrapped(text))
     return topology_table(inventory, gpu) if inventory else parse_table(text, path)
 
 
-def _with_base(table: dict[str, Any], beside: Path) -> dict[str, Any]:
+def _merge_with_base(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Adds the keys of the topology that `base` names, which is a preset or a file relative to `folder`."""
     if "base" not in table:
         return table
-    return (
-        read_table(part_catalogue.find(str(table.pop("base")), shipped_paths.TOPOLOGIES, "base", beside=beside)) | table
-    )
+    base_path = part_catalogue.find(str(table.pop("base")), shipped_paths.TOPOLOGIES, "base", beside=folder)
+    return read_table(base_path) | table
 
 
-def graph_of(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
-    """The graph; a layout that leaves its number of nodes open gets enough for `num_gpus`, in equal racks."""
+def build_cluster_graph(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
+    """Returns the graph of devices and links.
+
+    A layout that does not state its number of nodes gets enough for `num_gpus`, spread evenly over NVLink domains.
+    """
     if isinstance(description, Wiring):
         return wire_graph(description)
     num_nodes = description.nodes or math.ceil(num_gpus / description.gpus_per_node)
     if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
-        raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs, and as many NICs")
+        raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs and {MAX_GPUS} NICs")
     if not description.nodes:
-        per_domain = _even_share(num_nodes, description.nodes_per_nvlink_domain)
+        per_domain = _choose_nodes_per_domain(num_nodes, description.nodes_per_nvlink_domain)
         description = description.model_copy(update={"nodes_per_nvlink_domain": per_domain})
     if isinstance(description, HostLayout):
         return host_graph(description, num_nodes)
     return build_graph(description, num_nodes)
 
 
-def _even_share(num_nodes: int, per_domain: int) -> int:
-    """The nodes to take from each NVLink domain. Libraries want equal ones, which is worth up to twice the racks."""
-    fewest = math.ceil(num_nodes / per_domain)
-    even = (num_nodes // racks for racks in range(fewest, 2 * fewest + 1) if num_nodes % racks == 0)
-    return next(even, per_domain) if fewest > 1 else per_domain
+def _choose_nodes_per_domain(num_nodes: int, max_per_domain: int) -> int:
+    """Returns how many nodes to use in each NVLink domain.
+
+    Libraries need domains of equal size, so this uses up to twice the fewest domains to get an even split.
+    """
+    min_domains = math.ceil(num_nodes / max_per_domain)
+    even_splits = (num_nodes // count for count in range(min_domains, 2 * min_domains + 1) if num_nodes % count == 0)
+    return next(even_splits, max_per_domain) if min_domains > 1 else max_per_domain
 
 
 def cluster_graph(topology: str | PathLike[str], **settings: object) -> nx.DiGraph:
-    """The graph of a preset or file, to inspect, or to edit and give to a scenario as `cluster.topology`.
+    """Returns the graph of a preset or a file. You can inspect it, or edit it and use it as `cluster.topology`.
 
     `settings` are the other keys of a scenario's `[cluster]`, such as `nodes`.
     """
-    return graph_of(describe(Cluster.parse({"topology": topology, **settings}, "cluster")), num_gpus=1)
+    return build_cluster_graph(describe(Cluster.parse({"topology": topology, **settings}, "cluster")), num_gpus=1)

@@ -1,10 +1,9 @@
-"""What epsim understands of a file, and what the file cannot say."""
+"""Builds the output of `epsim inspect`: what epsim read from a file, and what that kind of file cannot say."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from math import inf
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,33 +17,38 @@ from epsim.formats.validation import error_context
 from epsim.inputs.cluster_graph import cluster_graph, describe
 from epsim.inputs.readers.benchmark_log import Benchmark
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
-from epsim.inputs.readers.detect_format import read_any
+from epsim.inputs.readers.detect_format import read_any_format
 from epsim.inputs.readers.model_config import ModelConfig
 from epsim.inputs.topology_from_listings import topology_table
 from epsim.job.topology.links import Links
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 from epsim.studies.diagnose import diagnose
 
-_KNOWN = (
+_KNOWN_FORMATS = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
-    "a model's config.json, expert counts, routes and maps, DeepEP's logs, and its own files"
+    "a model's config.json, expert counts, routes and placements, "
+    "DeepEP's logs, and its own scenario and topology files"
 )
-_OWN_KEYS = re.compile(
+# Matches a key of a scenario or topology file, in TOML or JSON: format = 1, [cluster] or "cluster":
+_EPSIM_FILE_KEY = re.compile(
     r'^[ \t{]*"?(?:format|base|gpu|device|title)"?\s*(?:=|":)|^[ \t]*\[(?:cluster|workload)\]|"cluster":', re.MULTILINE
 )
-_FEW_SELECTIONS = 30
-"""For each expert. With fewer, chance alone makes the hottest half as hot again as the mean."""
+_MIN_SELECTIONS_PER_EXPERT = 30
+"""With fewer selections per expert, chance alone gives the hottest expert 1.5 times the mean load."""
 
 
 def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
-    """Raises `InputError`, also for a format that is not known."""
-    match read_any(paths):
+    """Returns the facts in the files, as the keys that `epsim inspect --json` prints.
+
+    `gpu` names the GPU model for cluster listings. Raises `InputError` for an invalid file or an unknown format.
+    """
+    match read_any_format(paths):
         case ClusterInventory() as inventory:
             topology = topology_table(inventory, gpu)
             with error_context(paths[0]):
-                describe(Cluster(topology=topology))
-            head = {"kind": "topology", "read_as": list(inventory.formats)} | survey_facts(inventory)
-            return head | {"notes": list(inventory.notes), "assumed": topology["assumed"], "topology": topology}
+                describe(Cluster(topology=topology))  # This checks that the topology is valid.
+            facts = {"kind": "topology", "read_as": list(inventory.formats)} | survey_facts(inventory)
+            return facts | {"notes": list(inventory.notes), "assumed": topology["assumed"], "topology": topology}
         case ModelConfig() as config:
             return _model_facts(config)
         case ExpertLoad() as counts:
@@ -55,43 +59,46 @@ def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
             return _benchmark_facts(benchmark)
         case list() as rows:
             return {"kind": "table of measurements", "rows": len(rows), "kernels": sorted({row.kernel for row in rows})}
-    return _own_file(paths[0])
+    return _inspect_epsim_file_or_log(paths[0])
 
 
-def _own_file(path: Path) -> dict[str, Any]:
-    """A failure log, or one of epsim's own files."""
-    if _OWN_KEYS.search(next(read_blocks(path))[1]):
+def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
+    """Inspects a file that no reader recognised, which may be a scenario, a topology file or a failure log."""
+    if _EPSIM_FILE_KEY.search(next(read_blocks(path))[1]):
         if read_table(path).keys() & {"cluster", "stack", "workload", "case"}:
             scenario = load(path)
             return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
         return {"kind": "topology file"} | _graph_facts(cluster_graph(path))
     diagnosis = diagnose([path])
     if diagnosis.verdict == "unknown" and not diagnosis.summary.startswith("it failed"):
-        raise InputError(f"{path}: not a format that epsim knows. It reads {_KNOWN}.")
-    lines = list(dict.fromkeys(f"{c.where}: {c.signature}" for c in (*diagnosis.causes, *diagnosis.warnings)))
-    return {"kind": "failure log", "lines": lines, "notes": ["`epsim diagnose` ranks its causes"]}
+        raise InputError(f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}.")
+    causes = (*diagnosis.causes, *diagnosis.warnings)
+    lines = list(dict.fromkeys(f"{cause.where}: {cause.signature}" for cause in causes))
+    return {"kind": "failure log", "lines": lines, "notes": ["run `epsim diagnose` to rank the likely causes"]}
 
 
 def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
-    """Of its first node."""
+    """Returns the facts about the graph's first node."""
     nodes = [node for _, node in graph.nodes(data="node") if node is not None]
-    here = {name: data["kind"] for name, data in graph.nodes(data=True) if data.get("node") == nodes[0]}
-    gpus, nics = ([name for name in here if here[name] == kind] for kind in ("gpu", "nic"))
+    kinds = {name: data["kind"] for name, data in graph.nodes(data=True) if data.get("node") == nodes[0]}
+    gpus, nics = ([name for name in kinds if kinds[name] == kind] for kind in ("gpu", "nic"))
     wires = Links(graph).wires
 
-    def hops(wire: str) -> list[dict[str, int]]:
+    def count_hops(wire: str) -> list[dict[str, int]]:
+        """Returns, for each GPU, the number of hops to every device that it can reach over this kind of link."""
         return [nx.shortest_path_length(wires[wire], gpu) if gpu in wires[wire] else {gpu: 0} for gpu in gpus]
 
-    p2p_groups = {tuple(n for n, peer in enumerate(gpus) if peer in far) for far in hops("nvlink")}
+    nvlink_groups = {tuple(index for index, peer in enumerate(gpus) if peer in hops) for hops in count_hops("nvlink")}
+    nearest_nics = []
+    for hops in count_hops("pcie"):
+        min_hops = min((hops[nic] for nic in nics if nic in hops), default=None)
+        nearest_nics.append([index for index, nic in enumerate(nics) if nic in hops and hops[nic] == min_hops])
     return {
         "gpus": len(gpus),
         "gpu_name": graph.graph["gpu"].name,
         "nics": len(nics),
-        "nvlink_islands": sorted(map(list, p2p_groups)),
-        "nearest_nics": [
-            [n for n, nic in enumerate(nics) if nic in far and far[nic] == min(far.get(other, inf) for other in nics)]
-            for far in hops("pcie")
-        ],
+        "nvlink_islands": sorted(map(list, nvlink_groups)),
+        "nearest_nics": nearest_nics,
         "assumed": list(graph.graph["assumed"]),
     }
 
@@ -101,15 +108,18 @@ def _model_facts(config: ModelConfig) -> dict[str, Any]:
     facts: dict[str, Any] = {"kind": "model"} | asdict(model) | {"hidden": config.hidden_size}
     if model.hidden != config.hidden_size:
         facts["moe_latent_size"] = model.hidden
-        facts["notes"] = [f"tokens are dispatched at moe_latent_size, so a run takes hidden = {model.hidden}"]
-    return facts | {"cannot_say": ["the dispatch format: quantization_config describes the checkpoint"]}
+        facts["notes"] = [f"tokens are dispatched at moe_latent_size, so a run uses hidden = {model.hidden}"]
+    return facts | {"cannot_say": ["the dispatch data type, because quantization_config describes only the checkpoint"]}
 
 
 def _load_facts(load: ExpertLoad) -> dict[str, Any]:
     skews = load.max_over_mean
-    worst, selections = max(skews, key=skews.__getitem__), sorted({float(load.counts[layer].sum()) for layer in skews})
-    unsaid = ["the model, and the rank that each token came from"]
-    unsaid += ["top-k, and which experts a token selects together"] * (not load.routes)
+    worst_layer = max(skews, key=skews.__getitem__)
+    selections = sorted({float(load.counts[layer].sum()) for layer in skews})
+    has_few_selections = selections[-1] < _MIN_SELECTIONS_PER_EXPERT * load.experts
+    cannot_say = ["the model, and the rank that each token came from"]
+    if not load.routes:
+        cannot_say.append("top-k, and which experts a token selects together")
     return {
         "kind": "expert load",
         "layers": len(load.counts),
@@ -119,34 +129,37 @@ def _load_facts(load: ExpertLoad) -> dict[str, Any]:
         "warm_up_tokens": load.warm_up_tokens or None,
         "all_zero_layers": [layer for layer in load.counts if layer not in skews],
         "selections_per_layer": selections,
-        "max_over_mean": {"mean_over_layers": fmean(skews.values()), "worst": skews[worst], "worst_layer": worst},
+        "max_over_mean": {
+            "mean_over_layers": fmean(skews.values()),
+            "worst": skews[worst_layer],
+            "worst_layer": worst_layer,
+        },
         "default_layer": load.median_layer,
-        "notes": ["these are too few selections to tell load from chance"]
-        * (selections[-1] < _FEW_SELECTIONS * load.experts),
-        "cannot_say": unsaid,
+        "notes": ["there are too few selections to tell real skew from chance"] if has_few_selections else [],
+        "cannot_say": cannot_say,
     }
 
 
 def _placement_facts(placement: ExpertMap) -> dict[str, Any]:
-    first = placement.slots[min(placement.slots)]
+    first_layer = placement.slots[min(placement.slots)]
     return {
         "kind": "expert placement",
         "layers": len(placement.slots),
         "experts": placement.experts,
-        "physical_experts": len(first),
+        "physical_experts": len(first_layer),
         "devices": placement.devices,
-        "replicated_experts": sorted(expert for expert, copies in Counter(first).items() if copies > 1),
-        "cannot_say": ["the load: a placement holds no counts"],
+        "replicated_experts": sorted(expert for expert, replicas in Counter(first_layer).items() if replicas > 1),
+        "cannot_say": ["the load, because a placement holds no counts"],
     }
 
 
 def _benchmark_facts(benchmark: Benchmark) -> dict[str, Any]:
     results = []
     for series in benchmark.series.values():
-        figures = {key: series.values(key).values() for of_rank in series.by_rank.values() for key in of_rank}
-        spreads = {key: {"min": min(v), "mean": fmean(v), "max": max(v)} for key, v in figures.items()}
-        results.append({"name": series.name} | spreads)
-    unsaid = [key for key in ("ep", "tokens", "hidden", "experts", "topk") if key not in benchmark.settings]
+        figures = {key: series.values(key).values() for printed in series.by_rank.values() for key in printed}
+        stats = {key: {"min": min(v), "mean": fmean(v), "max": max(v)} for key, v in figures.items()}
+        results.append({"name": series.name} | stats)
+    cannot_say = [key for key in ("ep", "tokens", "hidden", "experts", "topk") if key not in benchmark.settings]
     return {
         "kind": "benchmark log",
         "test": benchmark.test,
@@ -155,12 +168,12 @@ def _benchmark_facts(benchmark: Benchmark) -> dict[str, Any]:
         "layout_us": benchmark.layout_us,
         "results": results,
         "notes": benchmark.notes,
-        "cannot_say": [", ".join(["the GPU", "the NICs", *unsaid])],
+        "cannot_say": [", ".join(["the GPU", "the NICs", *cannot_say])],
     }
 
 
 def survey_facts(inventory: ClusterInventory) -> dict[str, Any]:
-    """A key is `None` where the listings do not say."""
+    """Returns an inventory's facts as JSON keys. A value is `None` if the listings do not give it."""
     facts: dict[str, Any] = dict.fromkeys(("gpus", "nics", "nvlink_islands", "nearest_nics"))
     if inventory.ports is not None:
         facts["nics"] = len({port.device for port in inventory.ports})
@@ -175,7 +188,7 @@ def survey_facts(inventory: ClusterInventory) -> dict[str, Any]:
             "nics": len(host.nics),
             "nic_names": [" ".join(port.device for port in nic.ports) or nic.label for nic in host.nics],
             "nvlinks": host.nvlinks,
-            "nvlink_islands": host.nvlink_islands and [list(island) for island in host.nvlink_islands],
+            "nvlink_islands": host.nvlink_islands and [list(group) for group in host.nvlink_islands],
             "nearest_nics": [gpu.nearest_nics for gpu in host.gpus],
             "nearest_nic_level": [min(gpu.nics).level if gpu.nics else None for gpu in host.gpus],
             "gpu_numa": [gpu.numa for gpu in host.gpus],

@@ -1,4 +1,4 @@
-"""Facts as a table of labels, for people."""
+"""Shows a dictionary as a two-column table of labels and values, as `epsim inspect` and `epsim probe` do."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,34 +7,39 @@ from rich.table import Table
 
 from epsim.report.console import printable, show, table
 
-_MAX_SHOWN = 24
+_MAX_ITEMS_SHOWN = 24
+_MAX_INLINE_CHARS = 24
 
 
 def print_inspection(facts: Mapping[str, Any]) -> None:
+    """Prints what `epsim inspect` found. It omits the topology's keys, and shows only the mean of each figure."""
     shown = {key: value for key, value in facts.items() if key != "topology"}
     if "results" in shown:
         shown["results"] = [
-            f"{result['name']}: " + _brief({key: spread["mean"] for key, spread in result.items() if key != "name"})
+            f"{result['name']}: "
+            + _format_value({key: stats["mean"] for key, stats in result.items() if key != "name"})
             for result in shown["results"]
         ]
     show(labelled(shown))
 
 
 def labelled(facts: Mapping[str, Any]) -> Table:
+    """Returns a table with one row per key. Empty values are left out."""
     grid = table()
     for key, value in facts.items():
         if value not in (None, [], {}, (), ""):
-            is_long = isinstance(value, list | tuple) and all(_needs_a_line(item) for item in value)
-            lines = [_brief(item) for item in value] if is_long else [_brief(value)]
+            is_multiline = isinstance(value, list | tuple) and all(_needs_own_line(item) for item in value)
+            lines = [_format_value(item) for item in value] if is_multiline else [_format_value(value)]
             grid.add_row(key.replace("_", " "), "\n".join(map(printable, lines)))
     return grid
 
 
-def _needs_a_line(item: object) -> bool:
-    return isinstance(item, dict) or (isinstance(item, str) and len(item) > 24)
+def _needs_own_line(item: object) -> bool:
+    return isinstance(item, dict) or (isinstance(item, str) and len(item) > _MAX_INLINE_CHARS)
 
 
-def _brief(value: object) -> str:
+def _format_value(value: object) -> str:
+    """Formats a value on one line, and truncates a long list or dictionary."""
     match value:
         case None:
             return "?"
@@ -43,10 +48,12 @@ def _brief(value: object) -> str:
         case float():
             return f"{value:.6g}"
         case dict():
-            parts = [f"{key} {_brief(item)}" for key, item in value.items() if item is not None]
+            parts = [f"{key} {_format_value(item)}" for key, item in value.items() if item is not None]
         case list() | tuple():
-            parts = [f"[{_brief(item)}]" if isinstance(item, list | tuple) else _brief(item) for item in value]
+            parts = [
+                f"[{_format_value(item)}]" if isinstance(item, list | tuple) else _format_value(item) for item in value
+            ]
         case _:
             return str(value)
-    more = len(parts) - _MAX_SHOWN
-    return ", ".join(parts[:_MAX_SHOWN]) + (f", and {more} more" if more > 0 else "")
+    num_omitted = len(parts) - _MAX_ITEMS_SHOWN
+    return ", ".join(parts[:_MAX_ITEMS_SHOWN]) + (f", and {num_omitted} more" if num_omitted > 0 else "")

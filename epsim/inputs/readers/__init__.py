@@ -1,1 +1,1 @@
-"""One module for each foreign file format."""
+"""Parsers for the files that other tools write, with one module per format."""

@@ -1,4 +1,4 @@
-"""Tells which listings of a cluster a text holds, and reads them all."""
+"""Finds the cluster listings in a text, such as `nvidia-smi topo -m` and `ibstat` output, and reads them all."""
 
 import re
 from collections.abc import Iterable
@@ -7,42 +7,49 @@ from epsim._util.errors import InputError
 from epsim.inputs.readers import ibnetdiscover, ibstat, nccl_xml, nvidia_smi_topo, slurm_topology
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
 
+# Each reader runs if the text has a match for the pattern beside it.
 _READERS = (
-    (nvidia_smi_topo.HEADER, nvidia_smi_topo.read_matrix),
-    (nccl_xml.START, nccl_xml.read_nccl_xml),
-    (ibstat.START, ibstat.read_adapters),
-    (ibnetdiscover.START, ibnetdiscover.read_ibnetdiscover),
-    (slurm_topology.START, slurm_topology.read_slurm_topology),
+    (nvidia_smi_topo.HEADER_ROW, nvidia_smi_topo.read_topo_matrix),
+    (nccl_xml.SYSTEM_TAG, nccl_xml.read_nccl_xml),
+    (ibstat.DEVICE_HEADING, ibstat.read_port_listing),
+    (ibnetdiscover.DEVICE_HEADING, ibnetdiscover.read_ibnetdiscover),
+    (slurm_topology.DEFINITION_START, slurm_topology.read_slurm_topology),
 )
-_HEADINGS = ("CA '", "Infiniband device '", "hca_id:", "SwitchName", "BlockName")
-_CUT_HEADING = "|".join(
-    [*(word[:end] for word in _HEADINGS for end in range(1, len(word) + 1)), r"(?:CA|Infiniband device) '.*"]
-)
+_HEADING_STARTS = ("CA '", "Infiniband device '", "hca_id:", "SwitchName", "BlockName")
+_HEADING_PREFIXES = [start[:end] for start in _HEADING_STARTS for end in range(1, len(start) + 1)]
+# Matches: Infiniband dev
+_TRUNCATED_HEADING = re.compile("|".join([*_HEADING_PREFIXES, r"(?:CA|Infiniband device) '.*"]))
 
 
 def read_listings(text: str) -> ClusterInventory | None:
-    """None if the text holds none. Raises `InputError`."""
-    surveys = [read(text) for start, read in _READERS if start.search(text)]
-    if not surveys:
+    """Returns the merged inventory of all listings in `text`, or None if it has none.
+
+    Raises `InputError` if a listing is cut short or contradicts itself.
+    """
+    inventories = [read(text) for pattern, read in _READERS if pattern.search(text)]
+    if not inventories:
         return None
-    *earlier, last = text.rstrip().split("\n")
-    if re.fullmatch(_CUT_HEADING, last.strip()):
-        raise InputError(f"line {len(earlier) + 1}: it is cut short, at {last.strip()!r:.60}")
-    return combined(surveys)
+    # A reader skips a line that it does not recognise, so it would miss a cut inside a heading.
+    *earlier_lines, last_line = text.rstrip().split("\n")
+    if _TRUNCATED_HEADING.fullmatch(last_line.strip()):
+        raise InputError(f"line {len(earlier_lines) + 1}: the listing is cut short at {last_line.strip()!r:.60}")
+    return merge_inventories(inventories)
 
 
-def combined(surveys: Iterable[ClusterInventory]) -> ClusterInventory:
-    """A host, its ports and the fabric may each come from a listing of their own."""
-    whole = ClusterInventory()
-    for inventory in surveys:
+def merge_inventories(inventories: Iterable[ClusterInventory]) -> ClusterInventory:
+    """Joins a host, its ports and the fabric. Raises `InputError` if two inventories describe the same part."""
+    merged = ClusterInventory()
+    for inventory in inventories:
         for part in ("host", "ports", "fabric"):
-            if getattr(whole, part) and getattr(inventory, part):
-                raise InputError(f"two listings describe the {part}, the second by {inventory.formats[0]}; keep one")
-        whole = ClusterInventory(
-            formats=whole.formats + inventory.formats,
-            host=whole.host or inventory.host,
-            ports=whole.ports or inventory.ports,
-            fabric=whole.fabric or inventory.fabric,
-            notes=whole.notes + inventory.notes,
+            if getattr(merged, part) and getattr(inventory, part):
+                raise InputError(
+                    f"two listings describe the {part}, and the second is from {inventory.formats[0]}; keep only one"
+                )
+        merged = ClusterInventory(
+            formats=merged.formats + inventory.formats,
+            host=merged.host or inventory.host,
+            ports=merged.ports or inventory.ports,
+            fabric=merged.fabric or inventory.fabric,
+            notes=merged.notes + inventory.notes,
         )
-    return whole
+    return merged

@@ -1,4 +1,4 @@
-"""Tells what a file holds from its content, whatever it is called."""
+"""Detects a file's format from its content, whatever its name is, and calls the reader for that format."""
 
 import re
 from collections.abc import Sequence
@@ -9,26 +9,36 @@ from epsim._util.files import MAX_FILE_BYTES, exists, expanded, read_blocks, rea
 from epsim.formats.validation import error_context
 from epsim.inputs.readers.benchmark_log import Benchmark, read_benchmark
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
-from epsim.inputs.readers.cluster_listings import combined, read_listings
-from epsim.inputs.readers.expert_load import read_experts
+from epsim.inputs.readers.cluster_listings import merge_inventories, read_listings
+from epsim.inputs.readers.expert_load_and_placement import read_load_or_placement
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.readers.model_config import ModelConfig, read_config
 from epsim.inputs.readers.torch_file import is_torch_file
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 
-Content = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | Benchmark | list[Measurement]
+FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | Benchmark | list[Measurement]
 
-_EXPERTS = re.compile(
-    r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"|\A[^\[{]*^[ \t]*\[\s*(?:\[|[\d.]+\s*,)',
-    re.MULTILINE,
+# Matches: "logical_count"
+_EXPERT_KEY = r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"'
+# Matches the start of [[3, 1], [2, 2]] or [3, 1], if it begins a line and is the text's first bracket or brace.
+_BARE_LIST = r"\A[^\[{]*^[ \t]*\[\s*(?:\[|[\d.]+\s*,)"
+_EXPERT_DATA = re.compile(f"{_EXPERT_KEY}|{_BARE_LIST}", re.MULTILINE)
+# Matches: "hidden_size":
+_MODEL_CONFIG_KEY = re.compile(r'"(?:hidden_size|d_model|architectures|model_type)"\s*:')
+_MEASURED_US_COLUMN = re.compile(r"measured[_ -]us", re.IGNORECASE)
+_READERS = (
+    (_EXPERT_DATA, read_load_or_placement),
+    (_MODEL_CONFIG_KEY, read_config),
+    (_MEASURED_US_COLUMN, read_measurements),
 )
-_MODEL = re.compile(r'"(?:hidden_size|d_model|architectures|model_type)"\s*:')
-_MEASUREMENTS = re.compile(r"measured[_ -]us", re.IGNORECASE)
 
 
-def read_any(paths: Sequence[Path]) -> Content | None:
-    """Several files are the listings of one cluster, or the logs of one run. None if the format is not known."""
-    contents = [_read(path) for path in paths]
+def read_any_format(paths: Sequence[Path]) -> FileContent | None:
+    """Returns the content of the files, or None for a single file in an unknown format.
+
+    Several files must be the listings of one cluster or the logs of one benchmark run. Raises `InputError`.
+    """
+    contents = [_read_file(path) for path in paths]
     if len(contents) == 1:
         return contents[0]
     if all(isinstance(content, Benchmark) for content in contents):
@@ -36,25 +46,25 @@ def read_any(paths: Sequence[Path]) -> Content | None:
     for path, content in zip(paths, contents, strict=True):
         if not isinstance(content, ClusterInventory):
             raise InputError(f"{path}: only a cluster's listings, or one benchmark's logs, can be read together")
-    return combined(content for content in contents if isinstance(content, ClusterInventory))
+    return merge_inventories(content for content in contents if isinstance(content, ClusterInventory))
 
 
-def _read(path: Path) -> Content | None:
+def _read_file(path: Path) -> FileContent | None:
     if exists(path / "config.json"):
         return read_config(path)
     if is_torch_file(path):
-        return read_experts(path)
-    # Only a log may be longer than the limit, and its first block is enough to refuse any other file.
-    is_long = exists(path) and expanded(path).stat().st_size > MAX_FILE_BYTES
-    text = next(read_blocks(path))[1] if is_long else read_pasted(path)
+        return read_load_or_placement(path)
+    # Only a log may exceed the size limit. The first block identifies any other format, whose reader then refuses it.
+    is_oversized = exists(path) and expanded(path).stat().st_size > MAX_FILE_BYTES
+    text = next(read_blocks(path))[1] if is_oversized else read_pasted(path)
     if (benchmark := read_benchmark([path])).test:
         return benchmark
     with error_context(path):
-        if inventory := read_listings(read_pasted(path) if is_long and read_listings(text) else text):
+        if inventory := read_listings(read_pasted(path) if is_oversized and read_listings(text) else text):
             return inventory
     if benchmark.notes:
-        raise InputError(f"{benchmark.notes[0]}; there is no whole one")
-    for pattern, read in ((_EXPERTS, read_experts), (_MODEL, read_config), (_MEASUREMENTS, read_measurements)):
+        raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
+    for pattern, read in _READERS:
         if pattern.search(text):
             return read(path)
     return None

@@ -1,4 +1,4 @@
-"""JSON with other text around it, such as a class name or a shell prompt."""
+"""Reads JSON that has other text around it, such as a class name or a shell prompt."""
 
 import json
 import re
@@ -8,43 +8,49 @@ from typing import Any
 from epsim._util.errors import InputError
 from epsim._util.files import unique_keys
 
-_START = re.compile(r'\{\s*["}]|^[ \t]*\[\s*(?:[\[{]|-?[\d.]+\s*,)', re.MULTILINE)
-_NEXT = re.compile(r"\s*(?=[\[{]\s*(?:[\[{\"\d]|\Z))")
+# Matches {" or {} anywhere, and [[ or [{ or [12, at the start of a line. A log prefix such as [rank 0] does not match.
+_JSON_START = re.compile(r'\{\s*["}]|^[ \t]*\[\s*(?:[\[{]|-?[\d.]+\s*,)', re.MULTILINE)
+# Matches the white space before a value such as {"a": 1} or [1], or before a bracket or brace that ends the text.
+_SPACE_BEFORE_VALUE = re.compile(r"\s*(?=[\[{]\s*(?:[\[{\"\d]|\Z))")
 
 
-def _number(text: str) -> float:
-    """Exporters write 12 as 12.0."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+def read_json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Yields the first JSON value in `text` and those that directly follow it, each as (line number, value).
 
-
-def json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """The first value and those that directly follow it, each with its line. Raises `InputError`."""
-    if not (start := _START.search(text)):
-        raise InputError("it holds no JSON")
-    decoder, line, counted = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_number), 1, 0
-    found = _NEXT.match(text, start.start())
-    position = found.end() if found else start.start()
+    Raises `InputError` if there is no JSON, if it is invalid, or if more JSON follows after other text.
+    """
+    if not (start := _JSON_START.search(text)):
+        raise InputError("the file holds no JSON")
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_parse_float)
+    space = _SPACE_BEFORE_VALUE.match(text, start.start())
+    position = space.end() if space else start.start()
+    line_number = text.count("\n", 0, position) + 1
     while True:
-        line, counted = line + text.count("\n", counted, position), position
         try:
             value, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            where = min(error.lineno, text.rstrip().count("\n") + 1)
-            raise InputError(f"line {where}: not valid JSON: {_problem(text, error)}") from None
+            error_line = min(error.lineno, text.rstrip().count("\n") + 1)
+            raise InputError(f"line {error_line}: not valid JSON: {_explain_error(text, error)}") from None
         except (ValueError, RecursionError) as error:
-            raise InputError(f"line {line}: not valid JSON: {error}") from None
-        yield line, value
-        if found := _NEXT.match(text, end):
-            position = found.end()
-        elif stray := _START.search(text, end):
-            stray_line = text.count("\n", 0, stray.start()) + 1
-            raise InputError(f"line {stray_line}: more JSON follows after other text; keep one part")
+            raise InputError(f"line {line_number}: not valid JSON: {error}") from None
+        yield line_number, value
+        if space := _SPACE_BEFORE_VALUE.match(text, end):
+            line_number += text.count("\n", position, space.end())
+            position = space.end()
+        elif later_json := _JSON_START.search(text, end):
+            later_line = text.count("\n", 0, later_json.start()) + 1
+            raise InputError(f"line {later_line}: more JSON follows after other text; keep only one part")
         else:
             return
 
 
-def _problem(text: str, error: json.JSONDecodeError) -> str:
+def _parse_float(text: str) -> float:
+    """Returns an int for a whole number, because some exporters write 12 as 12.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+def _explain_error(text: str, error: json.JSONDecodeError) -> str:
     before, after = text[: error.pos].rstrip(), text[error.pos :].lstrip()
     if not after or error.msg.startswith("Unterminated"):
         return "it is cut short"

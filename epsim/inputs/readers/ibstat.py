@@ -1,4 +1,4 @@
-"""The ports of RDMA adapters, as `ibstat`, `ibstatus` and `ibv_devinfo` list them."""
+"""Reads the state, rate and link layer of a host's RDMA ports from `ibstat`, `ibstatus` or `ibv_devinfo` output."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,103 +6,133 @@ from dataclasses import dataclass, field
 from epsim._util.errors import InputError
 from epsim.inputs.readers.cluster_inventory import MAX_DEVICES, ClusterInventory, Port
 
-START = re.compile(
-    r"^[ \t>]*(?:CA '(?P<ibstat>[^'\n]+)'|Infiniband device '(?P<ibstatus>[^'\n]+)' port (?P<port>\d+)"
-    r"|hca_id:[ \t]*(?P<ibv_devinfo>\S+))",
+# The group that captures the device's name is named after the tool that prints that heading.
+DEVICE_HEADING = re.compile(
+    r"^[ \t>]*(?:"
+    r"CA '(?P<ibstat>[^'\n]+)'"  # Matches: CA 'mlx5_0'
+    r"|Infiniband device '(?P<ibstatus>[^'\n]+)' port (?P<port>\d+)"  # Matches: Infiniband device 'mlx5_0' port 1
+    r"|hca_id:[ \t]*(?P<ibv_devinfo>\S+)"  # Matches: hca_id: mlx5_0
+    r")",
     re.MULTILINE,
 )
+# Matches "Port 1:" from ibstat and "port: 1" from ibv_devinfo.
+_PORT_HEADING = re.compile(r"\s*(?:Port (\d+):|port:\s*(\d+))\s*$")
+# Matches: Link layer: InfiniBand
+_FIELD = re.compile(r"[\s>]*(?P<key>[A-Za-z_ ]{1,40}):\s*(?P<value>\S.*?)\s*$")
 
-_PORT = re.compile(r"\s*(?:Port (\d+):|port:\s*(\d+))\s*$")
-_FIELD = re.compile(r"[\s>]*([A-Za-z_ ]{1,40}):\s*(\S.*?)\s*$")
-_SYNONYMS = {
+# These search a field's value, and their first group is the result.
+# Finds the state in "Active", "4: ACTIVE" and "PORT_ACTIVE (4)".
+_STATE = re.compile(r"\b(?:port_)?(active|down|init|initializing|armed|nop|active_defer)\b", re.IGNORECASE)
+# Finds 400 in "400 Gb/sec (4X NDR)". It rejects "2,5", which would otherwise be misread as 2.
+_LEADING_NUMBER = re.compile(r"^(\d{1,4}(?:\.\d+)?)(?![\d,.])")
+# Finds 4129 in "MT4129".
+_PART_NUMBER = re.compile(r"(\d{4,5})$")
+# Finds LinkUp in "5: LinkUp".
+_FIRST_WORD = re.compile(r"([A-Za-z_]+)")
+_LINK_LAYER = re.compile(r"^(InfiniBand|Ethernet|Unspecified|Unknown)$")
+_WHOLE_VALUE = re.compile(r"(.+)")
+
+# Maps ibstat's keys to those that ibv_devinfo uses for the same fields.
+_KEY_ALIASES = {
     "physical_state": "phys_state",
     "system_image_guid": "sys_image_guid",
     "ca_type": "vendor_part_id",
     "number_of_ports": "phys_port_cnt",
 }
-_STATES = re.compile(r"\b(?:port_)?(active|down|init|initializing|armed|nop|active_defer)\b", re.IGNORECASE)
+_MAX_PORTS = 4 * MAX_DEVICES
 
-Fields = dict[str, tuple[str, int]]
-"""Each value with its line."""
+_Fields = dict[str, tuple[str, int]]
+"""The value and line number of each field, by key."""
 
 
 @dataclass
-class _Device:
+class _ListedDevice:
+    """The lines under one device heading. `ibstatus` prints such a heading for every port."""
+
     tool: str
     name: str
-    line: int
-    fields: Fields = field(default_factory=dict)
-    ports: dict[str, Fields] = field(default_factory=dict)
+    line_number: int
+    fields: _Fields = field(default_factory=dict)
+    ports: dict[str, _Fields] = field(default_factory=dict)
 
 
-def read_adapters(text: str) -> ClusterInventory:
-    """Raises `InputError` for a listing that is cut, or that says two things of one port."""
-    devices, ports = _devices(text), dict[tuple[str, str], Port]()
+def read_port_listing(text: str) -> ClusterInventory:
+    """Returns the listed ports. Raises `InputError` if the listing is cut short or contradicts itself about a port."""
+    devices = _parse_devices(text)
+    ports: dict[tuple[str, str], Port] = {}
     for device in devices:
-        stated = device.fields.get("phys_port_cnt", ("1", 0))[0]
-        if not device.ports or (stated.isdecimal() and str(len(device.ports)) != stated):
+        stated_ports = device.fields.get("phys_port_cnt", ("1", 0))[0]
+        if not device.ports or (stated_ports.isdecimal() and str(len(device.ports)) != stated_ports):
             raise InputError(
-                f"line {device.line}: {device.name} lists {len(device.ports)} of {stated:.9} ports; it is cut short"
+                f"line {device.line_number}: {device.name} lists {len(device.ports)} of {stated_ports:.9} ports; "
+                "the listing is cut short"
             )
-        for number, fields in device.ports.items():
-            port = _port(device, device.fields | fields)
-            ports[device.name, number] = _merged(ports.get((device.name, number), port), port, device.line)
-    if len(ports) > 4 * MAX_DEVICES:
-        raise InputError(f"the limit is {4 * MAX_DEVICES} ports in a host")
-    notes = ["ibstat stopped with an ibpanic, so there may be more adapters"] * ("ibpanic:" in text)
+        for port_number, fields in device.ports.items():
+            port, key = _build_port(device, device.fields | fields), (device.name, port_number)
+            ports[key] = _merge_ports(ports.get(key, port), port, device.line_number)
+    if len(ports) > _MAX_PORTS:
+        raise InputError(f"the limit is {_MAX_PORTS} ports per host")
+    notes = ("ibstat stopped with an ibpanic, so the host may have more NICs",) if "ibpanic:" in text else ()
     tools = tuple(dict.fromkeys(device.tool for device in devices))
-    return ClusterInventory(formats=tools, ports=tuple(ports.values()), notes=tuple(notes))
+    return ClusterInventory(formats=tools, ports=tuple(ports.values()), notes=notes)
 
 
-def _devices(text: str) -> list[_Device]:
-    devices: list[_Device] = []
-    fields: Fields = {}
-    for number, line in enumerate(text.split("\n"), start=1):
-        if start := START.match(line):
-            tool = next(tool for tool in ("ibstat", "ibstatus", "ibv_devinfo") if start[tool])
-            devices.append(device := _Device(tool, start[tool], number))
-            fields = device.ports.setdefault(start["port"], {}) if start["port"] else device.fields
-        elif devices and (port := _PORT.match(line)):
+def _parse_devices(text: str) -> list[_ListedDevice]:
+    devices: list[_ListedDevice] = []
+    fields: _Fields = {}  # This refers to the fields of the latest device or port heading.
+    for line_number, line in enumerate(text.split("\n"), start=1):
+        if heading := DEVICE_HEADING.match(line):
+            tool = next(tool for tool in ("ibstat", "ibstatus", "ibv_devinfo") if heading[tool])
+            devices.append(device := _ListedDevice(tool, heading[tool], line_number))
+            fields = device.ports.setdefault(heading["port"], {}) if heading["port"] else device.fields
+        elif devices and (port := _PORT_HEADING.match(line)):
             fields = devices[-1].ports.setdefault(port[1] or port[2], {})
-        elif pair := _FIELD.match(line[:200]):
-            key = pair[1].strip().lower().replace(" ", "_")
-            key = _SYNONYMS.get(key, key)
+        elif match := _FIELD.match(line[:200]):
+            key = match["key"].strip().lower().replace(" ", "_")
+            key = _KEY_ALIASES.get(key, key)
             if key == "link_layer" and not devices:
-                raise InputError(f"line {number}: this port has no heading above it; the start is cut off")
+                raise InputError(f"line {line_number}: this port has no heading above it; the start is cut off")
             if key in ("state", "rate", "link_layer") and key in fields and devices:
-                raise InputError(f"line {number}: a second {pair[1]} for one port; a heading is missing above it")
-            fields.setdefault(key, (pair[2], number))
+                raise InputError(
+                    f"line {line_number}: one port has a second {match['key']}; a heading is missing above this line"
+                )
+            fields.setdefault(key, (match["value"], line_number))
     return devices
 
 
-def _port(device: _Device, fields: Fields) -> Port:
-    def read(key: str, pattern: str | re.Pattern[str], *, needed: bool = False) -> str | None:
-        value, line = fields.get(key, ("", max([device.line, *(line for _, line in fields.values())])))
-        found = re.search(pattern, value)
-        if needed and not found:
-            what = f"{key} = {value!r:.40}, which is not known" if value else f"no {key}"
-            raise InputError(f"line {line}: {device.name} has {what}; the listing is cut short or edited")
-        return found[1] if found else None
+def _build_port(device: _ListedDevice, fields: _Fields) -> Port:
+    last_line_number = max([device.line_number, *(line_number for _, line_number in fields.values())])
 
-    number = r"^(\d{1,4}(?:\.\d+)?)(?![\d,.])"
-    active = (read("state", _STATES, needed=True) or "").lower() == "active"
-    rate = read("rate", number, needed=active and device.tool != "ibv_devinfo")
-    lanes, lane_gbit = read("active_width", number), read("active_speed", number)
-    part_id = read("vendor_part_id", r"(\d{4,5})$")
+    def extract(key: str, pattern: re.Pattern[str], *, required: bool = False) -> str | None:
+        value, line_number = fields.get(key, ("", last_line_number))
+        match = pattern.search(value)
+        if required and not match:
+            problem = f"{key} = {value!r:.40}, which is not a known value" if value else f"no {key}"
+            raise InputError(f"line {line_number}: {device.name} has {problem}; the listing is cut short or edited")
+        return match[1] if match else None
+
+    active = (extract("state", _STATE, required=True) or "").lower() == "active"
+    # ibv_devinfo prints no rate. With -v it prints the number of lanes and the rate per lane.
+    gbit = extract("rate", _LEADING_NUMBER, required=active and device.tool != "ibv_devinfo")
+    lanes, lane_gbit = extract("active_width", _LEADING_NUMBER), extract("active_speed", _LEADING_NUMBER)
+    part_id = extract("vendor_part_id", _PART_NUMBER)
     return Port(
         device=device.name,
         active=active,
-        gbit=float(rate) if rate else float(lanes) * float(lane_gbit) if lanes and lane_gbit else None,
-        link_layer=read("link_layer", r"^(InfiniBand|Ethernet|Unspecified|Unknown)$", needed=True),
-        physical_state=read("phys_state", r"([A-Za-z_]+)"),
-        card=read("sys_image_guid", r"(.+)") if device.tool != "ibstatus" else None,
+        gbit=float(gbit) if gbit else float(lanes) * float(lane_gbit) if lanes and lane_gbit else None,
+        link_layer=extract("link_layer", _LINK_LAYER, required=True),
+        physical_state=extract("phys_state", _FIRST_WORD),
+        card=extract("sys_image_guid", _WHOLE_VALUE) if device.tool != "ibstatus" else None,
         part_id=int(part_id) if part_id else None,
     )
 
 
-def _merged(earlier: Port, later: Port, line: int) -> Port:
-    """Two tools may list one port."""
+def _merge_ports(earlier: Port, later: Port, line_number: int) -> Port:
+    """Joins what two tools say about the same port. Raises `InputError` if they disagree."""
     for key in ("active", "gbit", "link_layer"):
         if len({getattr(earlier, key), getattr(later, key)} - {None}) > 1:
-            raise InputError(f"line {line}: {later.device} is listed again, and differently; keep one host's listing")
+            raise InputError(
+                f"line {line_number}: {later.device} is listed again with different values; "
+                "keep the listing of only one host"
+            )
     return Port(**vars(later) | {key: value for key, value in vars(earlier).items() if value is not None})

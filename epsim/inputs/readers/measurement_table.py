@@ -1,4 +1,4 @@
-"""A table of measured dispatch and combine times, in the format of `calibration/published.csv`."""
+"""Reads a CSV table of measured dispatch and combine times, in the format of `calibration/published.csv`."""
 
 import csv
 import io
@@ -12,132 +12,174 @@ from epsim._util.errors import InputError
 from epsim._util.files import read_pasted
 from epsim.formats.validation import Count, Natural, Positive, StrictModel, error_context, one_of
 
-_GROUPED = re.compile(r"\d{1,3}(?:([,. '])\d{3})(?:\1\d{3})*")
-
 
 class Measurement(StrictModel):
+    """One row of the table: a measured time and the set-up that it was measured on. Each field is a column."""
+
     id: str = ""
     team: str = "ours"
     library: str
     variant: str = ""
+    """The revision, fork or transport of the library."""
     mode: str
     phase: Annotated[str, one_of("dispatch", "combine", "round_trip")]
     timer: Annotated[str, one_of("kernel", "api", "graph")] = "kernel"
+    """`kernel` times the main kernel alone. `api` and `graph` time a whole call with a cached handle."""
     gpu: str
     gpus_per_node: Count = 8
     ep: Count
     nvlink_domain: Count | None = None
+    """The number of GPUs per NVLink domain. By default a domain is one node."""
     network: str = ""
     nic_gbit: Positive | None = None
     nics_per_node: Natural | None = None
     ll_uses_nvlink: bool = True
+    """Whether low-latency mode was allowed to use NVLink."""
     tokens: Count
+    """The number of tokens per rank."""
     hidden: Count
     experts: Count
     topk: Count
     topk_groups: Count | None = None
+    """The most nodes that one token is routed to."""
     routing: str = "uniform"
     dtype: str = ""
     num_sms: Count | None = None
     measured_us: Positive | None = None
     roofline_us: Positive | None = None
+    """A simple bandwidth estimate, which is the baseline for the simulator's errors."""
     grade: str = ""
+    """How far the row can be trusted. Rows of grade C are not fitted."""
     source: str = ""
     licence: str = ""
 
     @property
     def series(self) -> tuple[str, str, int]:
+        """The team, GPU and EP size. Cross-validation leaves out the rows of one series at a time."""
         return self.team, self.gpu, self.ep
 
     @property
     def kernel(self) -> str:
+        """The library and the mode as one label, by which errors are grouped."""
         return f"{self.library} {self.mode}"
 
 
-_NAMES = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
-_LABELS = ("id", "team", "variant", "grade", "source", "licence")
-_REQUIRED = [name for name, field in Measurement.model_fields.items() if field.is_required()]
-_FRACTIONS = ("nic_gbit", "measured_us", "roofline_us")
-_WHOLE = ("gpus_per_node", "ep", "nvlink_domain", "nics_per_node", "tokens", "hidden", "experts", "topk", "num_sms")
+_REQUIRED_COLUMNS = [name for name, field in Measurement.model_fields.items() if field.is_required()]
+_LOWER_CASE_COLUMNS = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
+_LABEL_COLUMNS = ("id", "team", "variant", "grade", "source", "licence")
+_FLOAT_COLUMNS = ("nic_gbit", "measured_us", "roofline_us")
+_INT_COLUMNS = (
+    "gpus_per_node",
+    "ep",
+    "nvlink_domain",
+    "nics_per_node",
+    "tokens",
+    "hidden",
+    "experts",
+    "topk",
+    "num_sms",
+)
+_MAX_HEADER_ROW = 50
+
+# Matches 7,168 and 7.168 and 7 168 and 1'048'576.
+_DIGIT_GROUPS = re.compile(r"\d{1,3}(?:([,. '])\d{3})(?:\1\d{3})*")
+# Matches 45,5 and 1.307,25, where the comma cannot separate thousands because three digits do not follow it.
+_DECIMAL_COMMA = re.compile(r"[\d. ]+,(\d{1,2}|\d{4,})")
+# Matches 1,307, which may mean 1307 or 1.307.
+_AMBIGUOUS_COMMA = re.compile(r"\d{1,3},\d{3}")
 
 
 def read_measurements(path: Path) -> list[Measurement]:
-    """Columns may come in any order, and others are passed over. Raises `InputError`."""
+    """Returns the table's rows. Columns may come in any order, and unknown ones are ignored. Raises `InputError`."""
     text = unicodedata.normalize("NFKC", read_pasted(path))
     with error_context(path):
-        records, columns = _records(text)
-        decimal_comma = any(
-            re.fullmatch(r"[\d. ]+,(\d{1,2}|\d{4,})", cells.get(key, "")) for _, cells in records for key in _FRACTIONS
+        records, columns = _parse_csv(text)
+        has_decimal_comma = any(
+            _DECIMAL_COMMA.fullmatch(cells.get(column, "")) for _, cells in records for column in _FLOAT_COLUMNS
         )
         rows = []
-        for line, cells in records:
-            with error_context(f"line {line}"):
-                stated = {key: _clean(key, cells[key], decimal_comma) for key in columns if cells.get(key)}
+        for line_number, cells in records:
+            with error_context(f"line {line_number}"):
+                stated = {key: _normalize_cell(key, cells[key], has_decimal_comma) for key in columns if cells.get(key)}
                 if not stated.keys() & {"library", "mode", "phase"}:
-                    raise InputError("it names no library, mode or phase; remove any row of units or totals")
-                rows.append(Measurement.parse({"id": f"line {line}"} | stated))
+                    raise InputError("this row names no library, mode or phase; remove any row of units or totals")
+                rows.append(Measurement.parse({"id": f"line {line_number}"} | stated))
         if not rows:
-            raise InputError("there is a header, but no rows")
+            raise InputError("the table has a header, but no rows")
         return rows
 
 
-def _records(text: str) -> tuple[list[tuple[int, dict[str, str]]], list[str]]:
-    """The rows below the header, which may have a title above it, with their line numbers."""
-    best: list[str] = []
+def _parse_csv(text: str) -> tuple[list[tuple[int, dict[str, str]]], list[str]]:
+    """Finds the delimiter and the header, which may have a title above it.
+
+    Returns the rows below the header as (line number, cells by column), and the names of the known columns.
+    """
+    most_known: list[str] = []
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+            rows = [(number, [cell.strip() for cell in cells]) for number, cells in _split_rows(text, delimiter)]
         except csv.Error:
             continue
-        for start, (_, cells) in enumerate(lines[:50]):
+        for index, (_, cells) in enumerate(rows[:_MAX_HEADER_ROW]):
             header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
             known = [name for name in header if name in Measurement.model_fields]
-            best = max(best, known, key=len)
-            if set(_REQUIRED) <= set(known):
-                body = [(line, row) for line, row in lines[start + 1 :] if sum(map(bool, row)) > 1 and row != cells]
+            most_known = max(most_known, known, key=len)
+            if set(_REQUIRED_COLUMNS) <= set(known):
+                # A row with one cell is a comment or a footer, and joined tables repeat the header.
+                body = [(number, row) for number, row in rows[index + 1 :] if sum(map(bool, row)) > 1 and row != cells]
                 _check_header(header, known)
                 _check_body(text, delimiter, body, len(header))
-                return [(line, dict(zip(header, row, strict=False))) for line, row in body], known
-    raise InputError(
-        f"not a table of measurements: it lacks the columns {', '.join(sorted(set(_REQUIRED) - set(best)))}"
-    )
+                return [(number, dict(zip(header, row, strict=False))) for number, row in body], known
+    missing = sorted(set(_REQUIRED_COLUMNS) - set(most_known))
+    raise InputError(f"not a table of measurements: it lacks the columns {', '.join(missing)}")
+
+
+def _split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """Returns the cells of each row, with the number of the line on which the row ends."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    return [(reader.line_num, cells) for cells in reader]
 
 
 def _check_header(header: list[str], known: list[str]) -> None:
-    """A misspelt column would be passed over, and its default taken."""
+    """Refuses a repeated column, and a misspelt one, which would otherwise be ignored in favour of its default."""
     if len(known) > len(set(known)):
-        raise InputError(f"the column {max(known, key=known.count)} is there twice")
-    absent = [name for name in Measurement.model_fields if name not in (*known, *_LABELS)]
+        raise InputError(f"the column {max(known, key=known.count)} appears twice")
+    absent = [name for name in Measurement.model_fields if name not in (*known, *_LABEL_COLUMNS)]
     for name in header:
         if name not in known and (close := get_close_matches(name, absent, n=1, cutoff=0.8)):
             raise InputError(f"the column {name!r} is not known. Did you mean {close[0]!r}? If not, rename it.")
 
 
-def _check_body(text: str, delimiter: str, body: list[tuple[int, list[str]]], width: int) -> None:
-    for line, row in body:
-        if any(row[width:]):
-            raise InputError(f"line {line} has more cells than the header; quote any that hold {delimiter!r}")
-    # An open quote takes in all that follows it, even a line put after the end.
-    reader = csv.reader(io.StringIO(f"{text}\nend"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    *closed, (_, last) = ((reader.line_num, cells) for cells in reader)
-    if last != ["end"]:
-        raise InputError(f"line {closed[-1][0] + 1}: a quote is never closed; is it cut short?")
-    # Some writers leave out empty last cells, but they end the line.
-    if body and body[-1][0] > text.count("\n") and len(body[-1][1]) < min([width, *(len(r) for _, r in body[:-1])]):
-        raise InputError(f"line {body[-1][0]} has fewer cells than the others and no end; it is cut short")
+def _check_body(text: str, delimiter: str, body: list[tuple[int, list[str]]], num_columns: int) -> None:
+    """Refuses a row with too many cells, an unclosed quote, and a last row that is cut short."""
+    for line_number, row in body:
+        if any(row[num_columns:]):
+            raise InputError(
+                f"line {line_number} has more cells than the header; quote any cell that contains {delimiter!r}"
+            )
+    # An unclosed quote extends to the end of the text, so an appended line would not come back as its own row.
+    *closed_rows, (_, appended_row) = _split_rows(f"{text}\nend", delimiter)
+    if appended_row != ["end"]:
+        raise InputError(f"line {closed_rows[-1][0] + 1}: a quote is never closed; the table may be cut short")
+    if not body:
+        return
+    # Some writers omit trailing empty cells, so a short row counts as cut only if it also lacks its newline.
+    *earlier_rows, (line_number, last_row) = body
+    if line_number > text.count("\n") and len(last_row) < min([num_columns, *(len(row) for _, row in earlier_rows)]):
+        raise InputError(f"line {line_number} has fewer cells than the others and no newline; the table is cut short")
 
 
-def _clean(key: str, cell: str, decimal_comma: bool) -> str:
-    if key in _WHOLE:
-        return re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) and not cell.endswith(".000") else cell
-    if key in _FRACTIONS:
+def _normalize_cell(column: str, cell: str, has_decimal_comma: bool) -> str:
+    """Removes thousands separators, turns a decimal comma into a point, and sets the letter case of names."""
+    if column in _INT_COLUMNS:
+        return re.sub(r"\D", "", cell) if _DIGIT_GROUPS.fullmatch(cell) and not cell.endswith(".000") else cell
+    if column in _FLOAT_COLUMNS:
         cell = re.sub(r"[ ']", "", cell)
-        if decimal_comma:
-            return cell.replace(".", "").replace(",", ".") if "," in cell or _GROUPED.fullmatch(cell) else cell
-        if re.fullmatch(r"\d{1,3},\d{3}", cell):
-            raise InputError(f"{key} = {cell!r}: the comma may mark decimals or thousands; write a point for decimals")
+        if has_decimal_comma:
+            return cell.replace(".", "").replace(",", ".") if "," in cell or _DIGIT_GROUPS.fullmatch(cell) else cell
+        if _AMBIGUOUS_COMMA.fullmatch(cell):
+            raise InputError(f"{column} = {cell!r}: the comma may mark decimals or thousands; use a point for decimals")
         return cell.replace(",", "") if "." in cell else cell
-    if key in _NAMES:
-        return cell.lower().replace("-", "_") if key == "mode" else cell.lower()
-    return cell.upper() if key == "gpu" else cell
+    if column in _LOWER_CASE_COLUMNS:
+        return cell.lower().replace("-", "_") if column == "mode" else cell.lower()
+    return cell.upper() if column == "gpu" else cell

@@ -1,4 +1,4 @@
-"""A Hugging Face `config.json`, or the output of `print(config)`."""
+"""Reads a mixture-of-experts model's sizes from a Hugging Face `config.json` or the output of `print(config)`."""
 
 import re
 from collections.abc import Iterator
@@ -10,95 +10,104 @@ from epsim._util.errors import InputError
 from epsim._util.files import expanded, read_pasted
 from epsim.formats.scenario import MAX_EXPERTS
 from epsim.formats.validation import error_context
-from epsim.inputs.readers.embedded_json import json_values
+from epsim.inputs.readers.embedded_json import read_json_values
 from epsim.job.workload.model_presets import Model
 
-Config = dict[str, Any]
+_Config = dict[str, Any]
 
-_EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-_TOPK = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
-_HIDDEN = ("hidden_size", "d_model")
-_LAYERS = ("num_hidden_layers", "n_layers")
-_WIDTH = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
+# Model families use different keys for the same size. The first key that is set wins.
+_EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+_TOPK_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
+_HIDDEN_KEYS = ("hidden_size", "d_model")
+_LAYERS_KEYS = ("num_hidden_layers", "n_layers")
+_INTERMEDIATE_SIZE_KEYS = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
 _MAX_COUNT = 2**20
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The sizes that a `config.json` gives."""
+
     model: Model
     hidden_size: int
-    """Above the model's `hidden` where the routed experts work on a narrower vector."""
+    """The config's own hidden size. It exceeds `model.hidden` if the routed experts work on a latent vector."""
 
 
 def read_model_config(path: Path) -> Model:
+    """Returns only the sizes that a run needs from `read_config`."""
     return read_config(path).model
 
 
 def read_config(path: Path) -> ModelConfig:
-    """Reads the file, or the `config.json` in a model's folder. Raises `InputError`, also for a dense model."""
+    """Reads the file, or the `config.json` in a model's folder.
+
+    Raises `InputError` if the config is incomplete, contradicts itself or describes a dense model.
+    """
     path = path / "config.json" if expanded(path).is_dir() else path
     text = read_pasted(path)
     with error_context(path):
-        _, config = next(json_values(text))
+        _, config = next(read_json_values(text))
         if not isinstance(config, dict):
             raise InputError("not a model's config.json: it holds no JSON object")
-        config = _flatten(config)
-        model = _model(config)
-        for key, problem in _contradictions(config, model):
-            stated = re.search(rf'"{key}"\s*:', text)
-            line = text.count("\n", 0, stated.start() if stated else 0) + 1
-            raise InputError(f"line {line}: {key} = {config[key]}: {problem}")
-        return ModelConfig(model, _count(config, _HIDDEN))
+        config = _flatten_config(config)
+        model = _build_model(config)
+        for key, problem in _find_contradictions(config, model):
+            key_in_text = re.search(rf'"{key}"\s*:', text)
+            line_number = text.count("\n", 0, key_in_text.start() if key_in_text else 0) + 1
+            raise InputError(f"line {line_number}: {key} = {config[key]}: {problem}")
+        return ModelConfig(model, _get_count(config, _HIDDEN_KEYS))
 
 
-def _flatten(config: Config) -> Config:
-    """Multimodal models nest the language model, and DBRX its experts."""
+def _flatten_config(config: _Config) -> _Config:
+    """Moves nested keys to the top level. Multimodal models nest their language model, and DBRX nests its experts."""
     for key in ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config"):
         if isinstance(config.get(key), dict):
             config = config | config[key]
     return config
 
 
-def _model(config: Config) -> Model:
-    hidden = _count(config, ("moe_latent_size",), default=_count(config, _HIDDEN))
-    if _count(config, _EXPERTS, default=0) < 2:
-        if _count(config, _TOPK, default=0) > 1:
-            raise InputError(f"it states a top-k, but no number of experts under any of {', '.join(_EXPERTS)}")
-        raise InputError(f"this is a dense model, not a mixture of experts: none of {', '.join(_EXPERTS)} is above 1")
-    groups = _count(config, ("n_group",), default=1)
+def _build_model(config: _Config) -> Model:
+    hidden = _get_count(config, ("moe_latent_size",), default=_get_count(config, _HIDDEN_KEYS))
+    if _get_count(config, _EXPERTS_KEYS, default=0) < 2:
+        keys = ", ".join(_EXPERTS_KEYS)
+        if _get_count(config, _TOPK_KEYS, default=0) > 1:
+            raise InputError(f"the config states a top-k, but no number of experts under any of {keys}")
+        raise InputError(f"this is a dense model, not a mixture of experts: none of {keys} is above 1")
+    groups = _get_count(config, ("n_group",), default=1)
     return Model(
         hidden=hidden,
-        experts=_count(config, _EXPERTS),
-        topk=_count(config, _TOPK),
-        moe_layers=_moe_layers(config),
+        experts=_get_count(config, _EXPERTS_KEYS),
+        topk=_get_count(config, _TOPK_KEYS),
+        moe_layers=_count_moe_layers(config),
         groups=groups,
-        topk_groups=_count(config, ("topk_group",), default=groups) if groups > 1 else 1,
-        num_layers=_count(config, _LAYERS, default=0),
-        moe_intermediate_size=_count(config, _WIDTH, default=0),
-        shared_experts=_shared_experts(config),
+        topk_groups=_get_count(config, ("topk_group",), default=groups) if groups > 1 else 1,
+        num_layers=_get_count(config, _LAYERS_KEYS, default=0),
+        moe_intermediate_size=_get_count(config, _INTERMEDIATE_SIZE_KEYS, default=0),
+        shared_experts=_count_shared_experts(config),
     )
 
 
-def _contradictions(config: Config, model: Model) -> Iterator[tuple[str, str]]:
-    """Each with the key to blame."""
-    experts, topk = ([key for key in keys if config.get(key)] for keys in (_EXPERTS, _TOPK))
-    for first, *others in (experts, topk):
-        for key in others:
-            if _count(config, (key,)) != _count(config, (first,)):
-                yield key, f"{first} is {config[first]}; keep one"
+def _find_contradictions(config: _Config, model: Model) -> Iterator[tuple[str, str]]:
+    """Yields (key, problem) for each value that conflicts with another value or with a limit."""
+    experts_keys, topk_keys = ([key for key in keys if config.get(key)] for keys in (_EXPERTS_KEYS, _TOPK_KEYS))
+    for first, *synonyms in (experts_keys, topk_keys):
+        for key in synonyms:
+            if _get_count(config, (key,)) != _get_count(config, (first,)):
+                yield key, f"{first} is {config[first]}; keep only one of the two"
     if model.experts > MAX_EXPERTS:
-        yield experts[0], f"the limit is {MAX_EXPERTS}"
+        yield experts_keys[0], f"the limit is {MAX_EXPERTS}"
     if model.experts % model.groups:
         yield "n_group", f"it must divide the {model.experts} experts"
     if model.topk_groups > model.groups:
         yield "topk_group", f"there are only {model.groups} groups"
-    if model.topk > (within_reach := model.experts // model.groups * model.topk_groups):
-        yield topk[0], f"a token has only {within_reach} experts to choose from"
+    if model.topk > (num_eligible := model.experts // model.groups * model.topk_groups):
+        yield topk_keys[0], f"a token has only {num_eligible} experts to choose from"
     if model.num_layers and not model.moe_layers:
-        yield next(key for key in _LAYERS if config.get(key)), "the other keys make every one of them dense"
+        yield next(key for key in _LAYERS_KEYS if config.get(key)), "the other keys make every layer dense"
 
 
-def _count(config: Config, keys: tuple[str, ...], default: int | None = None) -> int:
+def _get_count(config: _Config, keys: tuple[str, ...], default: int | None = None) -> int:
+    """Returns the positive integer under the first of `keys` that is set. Zero and null count as not set."""
     for key in keys:
         if value := config.get(key):
             digits = str(value).strip().removesuffix(".0")
@@ -110,21 +119,22 @@ def _count(config: Config, keys: tuple[str, ...], default: int | None = None) ->
     return default
 
 
-def _shared_experts(config: Config) -> int:
-    # Llama 4 has one by its architecture, and Qwen states only its width.
+def _count_shared_experts(config: _Config) -> int:
+    # Llama 4 always has one shared expert, and Qwen's config states only its intermediate size.
     has_one = str(config.get("model_type")).startswith("llama4") or config.get("shared_expert_intermediate_size")
-    return _count(config, ("n_shared_experts", "num_shared_experts"), default=int(bool(has_one)))
+    return _get_count(config, ("n_shared_experts", "num_shared_experts"), default=1 if has_one else 0)
 
 
-def _moe_layers(config: Config) -> int:
+def _count_moe_layers(config: _Config) -> int:
+    # Nemotron's pattern has one letter per layer, and E marks an MoE layer.
     if isinstance(pattern := config.get("hybrid_override_pattern"), str):
         return pattern.count("E")
-    if isinstance(is_moe := config.get("moe_layer_freq"), list):
-        return sum(map(bool, is_moe))
-    first = _count(config, ("first_k_dense_replace", "num_dense_layers"), default=0)
-    every = _count(config, ("moe_layer_freq", "expert_layer_period"), default=1)
-    offset = _count(config, ("expert_layer_offset",), default=0)
-    step = _count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
-    dense = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
-    layers = range(first, _count(config, _LAYERS, default=0))
-    return sum(layer % every == offset and (layer + 1) % step == 0 and layer not in dense for layer in layers)
+    if isinstance(is_moe_layer := config.get("moe_layer_freq"), list):
+        return sum(map(bool, is_moe_layer))
+    first_moe_layer = _get_count(config, ("first_k_dense_replace", "num_dense_layers"), default=0)
+    period = _get_count(config, ("moe_layer_freq", "expert_layer_period"), default=1)
+    offset = _get_count(config, ("expert_layer_offset",), default=0)
+    step = _get_count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
+    dense_layers = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
+    layers = range(first_moe_layer, _get_count(config, _LAYERS_KEYS, default=0))
+    return sum(layer % period == offset and (layer + 1) % step == 0 and layer not in dense_layers for layer in layers)

@@ -1,7 +1,8 @@
-"""NCCL's topology XML: a dump from `NCCL_TOPO_DUMP_FILE`, or a cloud's hint file."""
+"""Reads one host from NCCL's topology XML: a dump from `NCCL_TOPO_DUMP_FILE`, or a cloud provider's hint file."""
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError
 from xml.parsers.expat import ErrorString
 
@@ -15,17 +16,26 @@ from epsim.inputs.readers.cluster_inventory import (
     GpuSlot,
     Host,
     NicSlot,
-    Place,
+    PciePath,
     Port,
     Reach,
 )
 
-START = re.compile(r"<system[\s>]")
+# Matches the start of: <system version="1">
+SYSTEM_TAG = re.compile(r"<system[\s>]")
+# Matches the start of: <!ENTITY a "b">
+_DECLARATION = re.compile(r"<!(?:DOCTYPE|ENTITY)")
+# Matches <!-- a comment -->, and also a comment that is never closed.
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+# Finds 32.0 in "32.0 GT/s PCIe".
+_LINK_SPEED = re.compile(r"(\d{1,3}(?:\.\d)?) *GT/s")
+_INTEGER = re.compile(r"-?\d{1,9}")
 
-_MAX_DEPTH = 16
-_NVSWITCH_CLASS, _INFINIBAND_CLASS, _AMAZON = "0x0680", "0x0207", "0x1d0f"
-# From the PCI ID database.
-_GPU_NAMES = {
+_MAX_PCIE_DEPTH = 16
+# These class prefixes, vendor ids and device ids are from the PCI ID database.
+_DISPLAY_CLASS, _NETWORK_CLASS, _INFINIBAND_CLASS, _NVSWITCH_CLASS = "0x03", "0x02", "0x0207", "0x0680"
+_NVIDIA_VENDOR, _AMAZON_VENDOR = "0x10de", "0x1d0f"
+_GPU_BY_DEVICE_ID = {
     "0x20b0": "A100",
     "0x20b2": "A100",
     "0x2324": "H800",
@@ -38,143 +48,174 @@ _GPU_NAMES = {
     "0x3182": "B300",
 }
 
-Found = tuple[Element, Place, int | None]
-"""A PCI device, its place and its NUMA node."""
+
+class _PciEndpoint(NamedTuple):
+    """A `pci` element that has no other below it, and so is a device and not a switch."""
+
+    pci: Element
+    place: PciePath
+    numa: int | None
+
+    @property
+    def bus_id(self) -> str:
+        return self.pci.get("busid", "")
 
 
 def read_nccl_xml(text: str) -> ClusterInventory:
-    """Raises `InputError`, also for a file that declares entities."""
-    system = _parse(text)
-    if len({cpu.get("host_hash") for cpu in system.iter("cpu")} - {None}) > 1:
-        raise InputError("its cpu elements are of several hosts; keep those of one host_hash")
-    devices = [
-        found
-        for number, cpu in enumerate(system.iter("cpu"))
-        for found in _devices(cpu, (f"socket{number}",), _integer(cpu, "numaid"))
-    ]
-    bus_ids = [pci.get("busid", "") for pci, _, _ in devices]
-    gpus = [found for found in devices if _is(found[0], "0x03", "gpu")]
-    nics = [found for found in devices if _is(found[0], "0x02", "nic")]
-    if not gpus:
-        raise InputError("this NCCL topology lists no GPUs; have NCCL write a whole one with NCCL_TOPO_DUMP_FILE")
-    if max(len(gpus), len(nics), len(devices) // 4) > MAX_DEVICES:
-        raise InputError(f"the limit is {MAX_DEVICES} GPUs in a host, and as many NICs")
-    if twice := [bus_id for bus_id in bus_ids if bus_id and bus_ids.count(bus_id) > 1]:
-        line = text.count("\n", 0, max(text.rfind(f'busid="{twice[0]}"'), 0)) + 1
-        raise InputError(f"line {line}: the bus id {twice[0]:.40} is there twice")
-    elements = [element for pci, _, _ in gpus if (element := pci.find("gpu")) is not None]
-    if is_dump := len(elements) == len(gpus):
-        gpus.sort(key=lambda found: _integer(found[0].findall("gpu")[0], "dev") or 0)
-    p2p_groups, nvlinks = _nvlink([pci for pci, _, _ in gpus]) if is_dump else (None, None)
+    """Returns the host that the XML describes.
+
+    Raises `InputError` if the XML is invalid, declares entities, lists no GPU or describes several hosts.
+    """
+    system = _parse_system_element(text)
+    gpus, nics = _find_gpus_and_nics(system, text)
+    # Only a dump has a `gpu` element for every GPU. A hint file gives neither the GPUs' order nor their NVLinks.
+    gpu_elements = [element for gpu in gpus if (element := gpu.pci.find("gpu")) is not None]
+    if is_dump := len(gpu_elements) == len(gpus):
+        gpus.sort(key=lambda gpu: _get_integer(gpu.pci.findall("gpu")[0], "dev") or 0)
+    nvlink_islands, nvlinks = _read_nvlinks(gpus) if is_dump else (None, None)
     rdma_nets = [net for net in system.iter("net") if _is_rdma(net)]
     host = Host(
         gpus=tuple(
-            GpuSlot(
-                label=pci.get("busid", ""), place=place, numa=numa, nics=tuple(_reach(place, nic[1]) for nic in nics)
-            )
-            for pci, place, numa in gpus
+            GpuSlot(label=gpu.bus_id, place=gpu.place, numa=gpu.numa, nics=tuple(_distance(gpu, nic) for nic in nics))
+            for gpu in gpus
         ),
-        nics=tuple(NicSlot(label=pci.get("busid", ""), place=place, ports=_ports(pci)) for pci, place, _ in nics),
-        nvlink_islands=p2p_groups,
+        nics=tuple(NicSlot(label=nic.bus_id, place=nic.place, ports=_read_ports(nic.pci)) for nic in nics),
+        nvlink_islands=nvlink_islands,
         nvlinks=nvlinks,
-        gpu_name=_GPU_NAMES.get(gpus[0][0].get("device", "").lower()),
-        sm_version=_integer(elements[0], "sm") if elements else None,
-        pcie_gbytes_s=min(filter(None, (_pcie_gbytes_s(pci) for pci, _, _ in gpus)), default=None),
+        gpu_name=_GPU_BY_DEVICE_ID.get(gpus[0].pci.get("device", "").lower()),
+        sm_version=_get_integer(gpu_elements[0], "sm") if gpu_elements else None,
+        pcie_gbytes_s=min(filter(None, (_read_pcie_gbytes_s(gpu.pci) for gpu in gpus)), default=None),
         gpudirect_rdma=any(net.get("gdr") != "0" for net in rdma_nets) if rdma_nets else None,
     )
-    notes = ["its NICs are EFA, which is simulated as RoCE, and on which IBGDA and GDAKI do not run"] * any(
-        pci.get("vendor") == _AMAZON for pci, _, _ in nics
-    )
-    notes += ["its GPUs are of several kinds, and the first is taken"] * (len({g[0].get("device") for g in gpus}) > 1)
+    notes = []
+    if any(nic.pci.get("vendor") == _AMAZON_VENDOR for nic in nics):
+        notes.append("the NICs are EFA, which epsim simulates as RoCE; IBGDA and GDAKI do not run on EFA")
+    if len({gpu.pci.get("device") for gpu in gpus}) > 1:
+        notes.append("the host has several GPU models, and epsim uses the first for all GPUs")
     return ClusterInventory(formats=("NCCL topology XML",), host=host, notes=tuple(notes))
 
 
-def _parse(text: str) -> Element:
-    if declared := re.search(r"<!(?:DOCTYPE|ENTITY)", text):
-        line = text.count("\n", 0, declared.start()) + 1
-        raise InputError(f"line {line}: XML entities and DOCTYPE are not read, and NCCL writes none; remove them")
-    uncommented = re.sub(r"<!--.*?(?:-->|\Z)", lambda comment: "\n" * comment[0].count("\n"), text, flags=re.DOTALL)
-    if not (start := START.search(uncommented)):
-        raise InputError("its system element is inside a comment")
-    body, end, rest = uncommented[start.start() :].partition("</system>")
+def _parse_system_element(text: str) -> Element:
+    """Parses the one `system` element and ignores the text around it. Errors give line numbers in `text`."""
+    if declaration := _DECLARATION.search(text):
+        line_number = text.count("\n", 0, declaration.start()) + 1
+        raise InputError(
+            f"line {line_number}: XML entities and DOCTYPE are not supported, and NCCL writes none; remove them"
+        )
+    uncommented = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    if not (start := SYSTEM_TAG.search(uncommented)):
+        raise InputError("the system element is inside a comment")
+    body, closing_tag, rest = uncommented[start.start() :].partition("</system>")
     lines_before = uncommented.count("\n", 0, start.start())
-    if second := START.search(rest):
-        line = lines_before + (body + rest[: second.start()]).count("\n") + 1
-        raise InputError(f"line {line}: a second system element; keep one")
+    if second := SYSTEM_TAG.search(rest):
+        line_number = lines_before + (body + rest[: second.start()]).count("\n") + 1
+        raise InputError(f"line {line_number}: there is a second system element; keep only one")
     try:
-        return ElementTree.fromstring((body + end).rstrip())
+        return ElementTree.fromstring((body + closing_tag).rstrip())
     except ParseError as error:
-        reason = ErrorString(error.code) if end else "it is cut short"
+        reason = ErrorString(error.code) if closing_tag else "it is cut short"
         raise InputError(f"line {lines_before + error.position[0]}: not valid XML: {reason}") from None
 
 
-def _devices(parent: Element, place: Place, numa: int | None) -> Iterator[Found]:
-    if len(place) > _MAX_DEPTH:
-        raise InputError(f"its pci elements nest more than {_MAX_DEPTH} deep")
-    for number, pci in enumerate(parent.findall("pci")):
+def _find_gpus_and_nics(system: Element, text: str) -> tuple[list[_PciEndpoint], list[_PciEndpoint]]:
+    """Returns the GPUs and the NICs in the file's order. `text` serves only to give an error its line number."""
+    if len({cpu.get("host_hash") for cpu in system.iter("cpu")} - {None}) > 1:
+        raise InputError("the cpu elements belong to several hosts; keep only those of one host_hash")
+    endpoints = [
+        endpoint
+        for socket, cpu in enumerate(system.iter("cpu"))
+        for endpoint in _walk_pci_tree(cpu, (f"socket{socket}",), _get_integer(cpu, "numaid"))
+    ]
+    gpus = [endpoint for endpoint in endpoints if _is_gpu(endpoint.pci)]
+    nics = [endpoint for endpoint in endpoints if _is_nic(endpoint.pci)]
+    if not gpus:
+        raise InputError("this NCCL topology lists no GPUs; set NCCL_TOPO_DUMP_FILE to have NCCL write a complete one")
+    if max(len(gpus), len(nics), len(endpoints) // 4) > MAX_DEVICES:
+        raise InputError(f"the limit is {MAX_DEVICES} GPUs and {MAX_DEVICES} NICs per host")
+    bus_ids = [endpoint.bus_id for endpoint in endpoints]
+    if repeated := [bus_id for bus_id in bus_ids if bus_id and bus_ids.count(bus_id) > 1]:
+        line_number = text.count("\n", 0, max(text.rfind(f'busid="{repeated[0]}"'), 0)) + 1
+        raise InputError(f"line {line_number}: the bus id {repeated[0]:.40} appears twice")
+    return gpus, nics
+
+
+def _walk_pci_tree(parent: Element, place: PciePath, numa: int | None) -> Iterator[_PciEndpoint]:
+    if len(place) > _MAX_PCIE_DEPTH:
+        raise InputError(f"the pci elements are nested more than {_MAX_PCIE_DEPTH} deep")
+    for index, pci in enumerate(parent.findall("pci")):
         if pci.find("pci") is None:
-            yield pci, place, numa
+            yield _PciEndpoint(pci, place, numa)
         else:
-            # Switches' bus ids may be made up, so they are named by position.
-            yield from _devices(pci, (*place, f"{place[-1].replace('socket', 'pcie')}.{number}"), numa)
+            # A switch's bus id may be made up, so the switch is named by its position.
+            yield from _walk_pci_tree(pci, (*place, f"{place[-1].replace('socket', 'pcie')}.{index}"), numa)
 
 
-def _is(pci: Element, class_prefix: str, child: str) -> bool:
-    is_display = child == "gpu" and pci.get("vendor", "0x10de").lower() != "0x10de"
-    return pci.find(child) is not None or (pci.get("class", "").startswith(class_prefix) and not is_display)
+def _is_gpu(pci: Element) -> bool:
+    # Another vendor's device of the display class is the host's VGA controller.
+    is_nvidia = pci.get("vendor", _NVIDIA_VENDOR).lower() == _NVIDIA_VENDOR
+    return pci.find("gpu") is not None or (pci.get("class", "").startswith(_DISPLAY_CLASS) and is_nvidia)
 
 
-def _integer(element: Element, key: str) -> int | None:
-    if not (value := element.get(key, "").strip()):
-        return None
-    if not re.fullmatch(r"-?\d{1,9}", value):
-        raise InputError(f'{element.tag} has {key}="{value:.40}": expected a whole number')
-    return int(value) if int(value) >= 0 else None
-
-
-def _reach(gpu: Place, nic: Place) -> Reach:
-    shared = len(set(gpu) & set(nic))
-    return Reach(-shared, ("other cpu", "same cpu", "switch")[min(shared, 2)])
+def _is_nic(pci: Element) -> bool:
+    return pci.find("nic") is not None or pci.get("class", "").startswith(_NETWORK_CLASS)
 
 
 def _is_rdma(net: Element) -> bool:
-    """NCCL lists socket interfaces too, as port 0."""
+    """Returns False for a socket interface, which NCCL lists with port 0."""
     return net.get("port") != "0"
 
 
-def _ports(pci: Element) -> tuple[Port, ...]:
-    layer = "InfiniBand" if pci.get("class", "").startswith(_INFINIBAND_CLASS) else "Ethernet"
+def _get_integer(element: Element, attribute: str) -> int | None:
+    """Returns None if the attribute is missing, empty or negative."""
+    if not (value := element.get(attribute, "").strip()):
+        return None
+    if not _INTEGER.fullmatch(value):
+        raise InputError(f'a {element.tag} element has {attribute}="{value:.40}": expected a whole number')
+    return int(value) if int(value) >= 0 else None
+
+
+def _distance(gpu: _PciEndpoint, nic: _PciEndpoint) -> Reach:
+    """Ranks a NIC as nearer the more of its PCIe path it shares with the GPU."""
+    num_shared = len(set(gpu.place) & set(nic.place))
+    return Reach(-num_shared, ("other cpu", "same cpu", "switch")[min(num_shared, 2)])
+
+
+def _read_ports(pci: Element) -> tuple[Port, ...]:
+    """Returns one port per `net` element, or one unnamed port if there is none, as in a hint file."""
+    link_layer = "InfiniBand" if pci.get("class", "").startswith(_INFINIBAND_CLASS) else "Ethernet"
     ports = tuple(
         Port(
             device=net.get("name", ""),
-            gbit=(_integer(net, "speed") or 0) / 1000 or None,
-            link_layer=layer,
+            gbit=(_get_integer(net, "speed") or 0) / 1000 or None,  # NCCL writes the speed in Mb/s.
+            link_layer=link_layer,
             card=net.get("guid"),
             is_rdma=_is_rdma(net),
         )
         for net in pci.iter("net")
     )
-    return ports or (Port(device="", link_layer=layer),)
+    return ports or (Port(device="", link_layer=link_layer),)
 
 
-def _pcie_gbytes_s(pci: Element) -> float | None:
-    speed, width = re.match(r"(\d{1,3}(?:\.\d)?) *GT/s", pci.get("link_speed", "")), _integer(pci, "link_width")
-    # 128b/130b encoding.
-    return round(float(speed[1]) * width / 8 * 128 / 130, 1) if speed and width else None
+def _read_pcie_gbytes_s(pci: Element) -> float | None:
+    speed, lanes = _LINK_SPEED.match(pci.get("link_speed", "")), _get_integer(pci, "link_width")
+    # PCIe's 128b/130b encoding carries 128 bits of data in every 130.
+    return round(float(speed[1]) * lanes / 8 * 128 / 130, 1) if speed and lanes else None
 
 
-def _nvlink(gpus: list[Element]) -> tuple[tuple[tuple[int, ...], ...], int]:
-    numbers = {pci.get("busid", "").lower(): number for number, pci in enumerate(gpus)}
-    graph, counts = nx.empty_graph(len(gpus)), []
-    for number, pci in enumerate(gpus):
-        to_switches = 0
-        for link in pci.iter("nvlink"):
+def _read_nvlinks(gpus: list[_PciEndpoint]) -> tuple[tuple[tuple[int, ...], ...], int]:
+    """Returns the groups of GPUs that NVLink connects, and the fewest links from a GPU to a peer or to NVSwitches."""
+    index_by_bus_id = {gpu.bus_id.lower(): index for index, gpu in enumerate(gpus)}
+    graph, link_counts = nx.empty_graph(len(gpus)), []
+    for index, gpu in enumerate(gpus):
+        links_to_switches = 0
+        for link in gpu.pci.iter("nvlink"):
             if link.get("tclass", "").startswith(_NVSWITCH_CLASS):
-                graph.add_edge(number, "nvswitch")
-                to_switches += _integer(link, "count") or 1
-            elif (peer := numbers.get(link.get("target", "").lower(), number)) != number:
-                graph.add_edge(number, peer)
-                counts.append(_integer(link, "count") or 1)
-        counts += [to_switches] * bool(to_switches)
-    p2p_groups = (tuple(sorted(group - {"nvswitch"})) for group in nx.connected_components(graph))
-    return tuple(p2p_groups), min(counts, default=0)
+                graph.add_edge(index, "nvswitch")
+                links_to_switches += _get_integer(link, "count") or 1
+            elif (peer := index_by_bus_id.get(link.get("target", "").lower(), index)) != index:
+                graph.add_edge(index, peer)
+                link_counts.append(_get_integer(link, "count") or 1)
+        if links_to_switches:
+            link_counts.append(links_to_switches)
+    groups = (tuple(sorted(group - {"nvswitch"})) for group in nx.connected_components(graph))
+    return tuple(groups), min(link_counts, default=0)

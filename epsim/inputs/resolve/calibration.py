@@ -1,4 +1,4 @@
-"""The scenario's calibration."""
+"""Reads the calibration file that a scenario names, and checks the names of its constants."""
 
 from pathlib import Path
 
@@ -10,14 +10,17 @@ from epsim.job.topology.part_catalogue import FAMILIES
 
 
 def choose_calibration(path: Path | str | None) -> Calibration:
-    """The user's file, or with None the shipped one. A mistyped constant would silently keep its first estimate."""
+    """Returns the calibration at `path`, or the shipped one if `path` is None.
+
+    Raises `InputError` for an unknown constant, because a misspelt one would silently keep its initial estimate.
+    """
     if path is None:
         return shipped_calibration()
-    calibration, fitted = Calibration.read(Path(path)), shipped_calibration().constants.keys()
-    for name in sorted(calibration.constants.keys() - fitted):
+    calibration, shipped_names = Calibration.read(Path(path)), shipped_calibration().constants.keys()
+    for name in sorted(calibration.constants.keys() - shipped_names):
         for library in libraries.names():
             libraries.find(library)  # Loading a library declares its constants.
-        stem, _, family = name.rpartition(".")
-        if (stem if family in FAMILIES else name) not in DECLARED:
-            raise InputError(f"{path}: constants: unknown key {name!r}. {suggestion(name, DECLARED | fitted)}")
+        base_name, _, gpu_family = name.rpartition(".")
+        if (base_name if gpu_family in FAMILIES else name) not in DECLARED:
+            raise InputError(f"{path}: constants: unknown key {name!r}. {suggestion(name, DECLARED | shipped_names)}")
     return calibration

@@ -1,4 +1,4 @@
-"""The scenario's library and versions."""
+"""Resolves a scenario's `[stack]` table: chooses the software versions, and warns of settings that have no effect."""
 
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
@@ -14,10 +14,14 @@ from epsim.job.topology.rank_placement import Topology
 from epsim.libraries.library import AnyLibrary
 
 DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
-NEWEST_READ = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
-_TUNING_PREFIXES = ("NCCL_", "NVSHMEM_", "EP_", "HYBRID_EP_")
+NEWEST_KNOWN_VERSIONS = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
+"""The newest release of each dependency that epsim's model is based on, by `[stack]` key."""
 
-# NCCL and NVSHMEM, from each release's wheel metadata. 2.8 pins no NVSHMEM, and 2.15's pins are reported.
+# A variable with one of these prefixes tunes communication, so the user is told if the prediction ignores it.
+_TUNING_VARIABLE_PREFIXES = ("NCCL_", "NVSHMEM_", "EP_", "HYBRID_EP_")
+
+# These are the NCCL and NVSHMEM versions that each torch release pins in its wheel metadata.
+# torch 2.8 pins no NVSHMEM. The pins of 2.15 come from DeepEP issue 774 and public lock files.
 TORCH_PINS = {
     "2.8": ("2.27.3", DEFAULT_NVSHMEM),
     "2.9": ("2.27.5", "3.3.20"),
@@ -30,40 +34,40 @@ TORCH_PINS = {
 }
 
 
-def choose_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Software, tuple[Finding, ...]]:
-    """The versions, and a warning for each that epsim has not read and for variables that it ignores."""
-    nccl, nvshmem = _pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
+def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Software, tuple[Finding, ...]]:
+    """Returns the versions to simulate, with warnings for unknown versions and ignored environment variables."""
+    nccl, nvshmem = _find_torch_pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
     default = library.default_version(gpu) if library.default_version else library.versions[-1]
     version = Version(stack.version or default)
-    known = [read for read in map(Version, library.versions) if read <= version]
-    if not known:
+    not_newer = [known for known in map(Version, library.versions) if known <= version]
+    if not not_newer:
         raise InputError(f"stack.version = {stack.version!r}: {library.name} is modelled from {library.versions[0]} on")
     warnings = [
-        _unread(name, stated, newest)
-        for name, newest in NEWEST_READ.items()
+        _warn_of_unknown_version(name, stated, newest)
+        for name, newest in NEWEST_KNOWN_VERSIONS.items()
         if (stated := getattr(stack, name)) and Version(stated) > Version(newest)
     ]
-    if known[-1] != version:
-        warnings.append(_unread(library.name, str(version), str(known[-1])))
+    if not_newer[-1] != version:
+        warnings.append(_warn_of_unknown_version(library.name, str(version), str(not_newer[-1])))
     software = Software(
         library=library.name,
-        version=known[-1],
+        version=not_newer[-1],
         nvshmem=Version(stack.nvshmem or nvshmem),
         nccl=Version(stack.nccl or nccl),
         env=stack.env,
     )
-    return software, (*warnings, *_ignored_variables(stack.env, library))
+    return software, (*warnings, *_warn_of_ignored_variables(stack.env, library))
 
 
-def without_effect(stack: Stack, library: AnyLibrary, mode: str, topology: Topology) -> Iterator[Finding]:
-    """Warns of stated settings that the prediction does not follow."""
-    for other, names in library.options_of_mode.items():
-        if other != mode and (idle := [name for name in stack.options if name in names]):
+def warn_of_ignored_settings(stack: Stack, library: AnyLibrary, mode: str, topology: Topology) -> Iterator[Finding]:
+    """Yields a warning for options of another mode, and for a `CUDA_VISIBLE_DEVICES` that hides GPUs in use."""
+    for other_mode, names in library.options_of_mode.items():
+        if other_mode != mode and (ignored := [name for name in stack.options if name in names]):
             yield Finding(
                 id="option-ignored",
                 severity="warning",
-                message=f"this is {mode} mode, and only {other} mode has {', '.join(idle)}",
-                fix=f"Set workload.mode to {other}, or leave that out.",
+                message=f"this is {mode} mode, and only {other_mode} mode has {', '.join(ignored)}",
+                fix=f"Set workload.mode to {other_mode}, or remove those options.",
             )
     visible = stack.env.get("CUDA_VISIBLE_DEVICES", "")
     num_used = int((topology.node == topology.node[0]).sum()) // topology.ranks_per_gpu
@@ -76,16 +80,18 @@ def without_effect(stack: Stack, library: AnyLibrary, mode: str, topology: Topol
         )
 
 
-def _pins(torch: str) -> tuple[str, str]:
+def _find_torch_pins(torch: str) -> tuple[str, str]:
+    """Returns the NCCL and NVSHMEM versions of the newest known torch release that is not newer than `torch`."""
     earlier = [pins for release, pins in TORCH_PINS.items() if Version(release).release <= Version(torch).release]
     if not earlier:
         raise InputError(
-            f"stack.torch = {torch!r}: pins are known from 2.8 on; give stack.nccl and stack.nvshmem instead"
+            f"stack.torch = {torch!r}: epsim knows the versions that torch pins only from 2.8 on; "
+            "give stack.nccl and stack.nvshmem instead"
         )
     return earlier[-1]
 
 
-def _unread(name: str, stated: str, nearest: str) -> Finding:
+def _warn_of_unknown_version(name: str, stated: str, nearest: str) -> Finding:
     return Finding(
         id="unknown-version",
         severity="warning",
@@ -94,22 +100,26 @@ def _unread(name: str, stated: str, nearest: str) -> Finding:
     )
 
 
-def _ignored_variables(names: Iterable[str], library: AnyLibrary) -> list[Finding]:
-    """A warning and no refusal, since a pasted environment has many that change nothing here."""
-    ignored, guesses = [], []
+def _warn_of_ignored_variables(names: Iterable[str], library: AnyLibrary) -> list[Finding]:
+    """Warns and does not raise, because a pasted environment has many variables that do not affect a prediction."""
+    ignored, suggestions = [], []
     for name in sorted(set(names) - set(library.variables)):
-        meant = [known for known in library.variables if _is_a_slip(name, known)]
-        guesses += [f"For {name}, did you mean {known}? " for known in meant[:1]]
-        if meant or name.upper().startswith(_TUNING_PREFIXES):
+        intended = next((known for known in library.variables if _is_typo(name, known)), None)
+        if intended:
+            suggestions.append(f"For {name}, did you mean {intended}?")
+        if intended or name.upper().startswith(_TUNING_VARIABLE_PREFIXES):
             ignored.append(name)
     if not ignored:
         return []
     message = f"the prediction ignores {', '.join(ignored)}, which epsim does not model for {library.name}"
-    fix = "".join(guesses).strip() or f"It models {', '.join(library.variables) or 'none'}."
+    fix = " ".join(suggestions) or f"It models {', '.join(library.variables) or 'none'}."
     return [Finding(id="env-ignored", severity="warning", message=message, fix=fix)]
 
 
-def _is_a_slip(typed: str, known: str) -> bool:
-    """Of a letter or two. Real variables are too much alike for a looser match, as DISABLE_NVLS and DISABLE_MNNVL."""
-    shared = sum(block.size for block in SequenceMatcher(None, typed.upper(), known).get_matching_blocks())
-    return len(typed) + len(known) - 2 * shared <= 2
+def _is_typo(typed: str, known: str) -> bool:
+    """Returns whether the names differ by at most two inserted or deleted letters.
+
+    A looser match would confuse real variables, such as DISABLE_NVLS and DISABLE_MNNVL.
+    """
+    num_matching = sum(block.size for block in SequenceMatcher(None, typed.upper(), known).get_matching_blocks())
+    return len(typed) + len(known) - 2 * num_matching <= 2

@@ -1,5 +1,6 @@
-"""The scenario's model and batch."""
+"""Resolves a scenario's `[workload]` table: chooses the mode, the model's sizes, the routing and the batch."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,32 +8,33 @@ from epsim._util.errors import InputError, suggestion
 from epsim._util.files import exists
 from epsim.formats.scenario import MAX_EXPERTS, MAX_SELECTIONS, Workload
 from epsim.inputs.readers.model_config import read_model_config
-from epsim.inputs.resolve.experts import Experts
+from epsim.inputs.resolve.experts import ResolvedExperts
 from epsim.job.topology.rank_placement import Topology
 from epsim.job.workload.model_presets import ALIASES, PRESETS, Model
 from epsim.job.workload.shape import WorkloadShape
 from epsim.libraries.library import AnyLibrary
 
-DEFAULT_TOKENS = {"low_latency": 128, "normal": 4096, "engram": 512}
-LARGEST_DECODE_BATCH = 512
+DEFAULT_TOKENS_PER_RANK = {"low_latency": 128, "normal": 4096, "engram": 512}
+MAX_DECODE_TOKENS = 512
+"""The most tokens per rank for which low-latency mode is the default."""
 
 
-def modes_to_try(workload: Workload, library: AnyLibrary) -> list[str]:
-    """The stated one, or else the one that suits the batch and then normal, which takes any batch."""
+def candidate_modes(workload: Workload, library: AnyLibrary) -> list[str]:
+    """Returns the stated mode, or else the mode that suits the batch and then normal mode, which takes any batch."""
     modes = list(library.protocols)
     if workload.mode is None:
-        fitting = ("low_latency", "normal") if (workload.tokens or 0) <= LARGEST_DECODE_BATCH else ("normal",)
-        return [mode for mode in fitting if mode in modes] or modes[:1]
+        suitable = ("low_latency", "normal") if (workload.tokens or 0) <= MAX_DECODE_TOKENS else ("normal",)
+        return [mode for mode in suitable if mode in modes] or modes[:1]
     if workload.mode not in modes:
         raise InputError(f"workload.mode = {workload.mode!r}: {library.name} has only {', '.join(modes)}")
     return [workload.mode]
 
 
 def choose_model(workload: Workload, mode: str) -> Model:
-    """The named model with the scenario's overrides. An Engram fetch has no experts."""
-    needed = ("hidden",) if mode == "engram" else ("hidden", "experts", "topk")
-    stated = {key: value for key in needed if (value := getattr(workload, key))}
-    if workload.model is None and (missing := [key for key in needed if key not in stated]):
+    """Returns the named model with the scenario's overrides. In Engram mode it has no experts. Raises `InputError`."""
+    required_keys = ("hidden",) if mode == "engram" else ("hidden", "experts", "topk")
+    stated = {key: value for key in required_keys if (value := getattr(workload, key))}
+    if workload.model is None and (missing := [key for key in required_keys if key not in stated]):
         raise InputError(
             f"workload.model is missing. Give {', '.join(missing)}, a config.json, or one of: {', '.join(PRESETS)}."
         )
@@ -44,20 +46,24 @@ def choose_model(workload: Workload, mode: str) -> Model:
         raise InputError(f"workload.experts = {model.experts}: the limit is {MAX_EXPERTS}")
     if model.topk > model.experts:
         raise InputError(f"workload.topk = {model.topk}: there are only {model.experts} experts")
-    return _with_groups(model, workload)
+    return _apply_group_limit(model, workload)
 
 
 def _find_model(name: str) -> Model:
-    spelling = name.lower().replace("_", "-")
-    if preset := PRESETS.get(ALIASES.get(spelling, spelling)):
+    """Returns the preset of that name, or else the model in the `config.json` at that path."""
+    preset_name = name.lower().replace("_", "-")
+    if preset := PRESETS.get(ALIASES.get(preset_name, preset_name)):
         return preset
     if name and exists(Path(name)):
         return read_model_config(Path(name).expanduser())
-    raise InputError(f"workload.model {name!r} is neither a known name nor a file. {suggestion(spelling, PRESETS)}")
+    raise InputError(f"workload.model {name!r} is neither a known name nor a file. {suggestion(preset_name, PRESETS)}")
 
 
-def _with_groups(model: Model, workload: Workload) -> Model:
-    """A stated group limit always holds. The model's own holds unless the routing or the sizes rule it out."""
+def _apply_group_limit(model: Model, workload: Workload) -> Model:
+    """Returns `model` with the group limit to simulate, which is that a token selects from `topk_groups` groups.
+
+    A limit that the scenario states must be valid. The model's own is dropped if the routing or the sizes rule it out.
+    """
     groups = workload.groups or model.groups
     topk_groups = workload.topk_groups or (min(model.topk_groups, groups) if model.groups > 1 else groups)
     problem = None
@@ -80,29 +86,34 @@ def _with_groups(model: Model, workload: Workload) -> Model:
 
 
 def _choose_routing(workload: Workload, model: Model) -> str:
-    natural = "skewed" if workload.skew else "group_limited" if model.topk_groups < model.groups else "uniform"
-    routing = workload.routing or ("recorded" if workload.expert_load else natural)
+    default = "skewed" if workload.skew else "group_limited" if model.topk_groups < model.groups else "uniform"
+    routing = workload.routing or ("recorded" if workload.expert_load else default)
     if workload.skew and routing != "skewed":
         raise InputError(f'workload.skew = {workload.skew} needs routing = "skewed", not "{routing}"')
     if (routing == "recorded") != bool(workload.expert_load):
         raise InputError(f'workload.routing = "{routing}": workload.expert_load and "recorded" need each other')
     if routing == "balanced" and (workload.placement or workload.redundant_experts or workload.rebalance):
-        raise InputError('workload.routing = "balanced" is even already; leave out the placement and rebalancing')
+        raise InputError(
+            'workload.routing = "balanced" already loads the experts evenly; leave out the placement and rebalancing'
+        )
     return routing
 
 
-def choose_shape(workload: Workload, model: Model, experts: Experts, mode: str, topology: Topology) -> WorkloadShape:
-    tokens = workload.tokens or min(DEFAULT_TOKENS[mode], workload.max_tokens or DEFAULT_TOKENS[mode])
+def resolve_shape(
+    workload: Workload, model: Model, experts: ResolvedExperts, mode: str, topology: Topology
+) -> WorkloadShape:
+    """Returns the workload with every size and default filled in. Raises `InputError`."""
+    tokens = workload.tokens or min(DEFAULT_TOKENS_PER_RANK[mode], workload.max_tokens or DEFAULT_TOKENS_PER_RANK[mode])
     routing, ep = _choose_routing(workload, model), topology.num_ranks
-    rebalanced = workload.rebalance or workload.redundant_experts
+    is_rebalanced = workload.rebalance or workload.redundant_experts
     if (workload.padding_tokens or 0) > tokens:
         raise InputError(f"workload.padding_tokens = {workload.padding_tokens}: a rank has only {tokens} tokens")
     if workload.entries_per_token and mode != "engram":
         raise InputError(f'workload.entries_per_token is for mode = "engram", not "{mode}"')
     entries_per_token = (workload.entries_per_token or 1) if mode == "engram" else 0
-    if (size := ep * max(tokens * (model.topk or entries_per_token), experts.physical)) > MAX_SELECTIONS:
+    if (num_selections := ep * max(tokens * (model.topk or entries_per_token), experts.num_physical)) > MAX_SELECTIONS:
         raise InputError(
-            f"ep x tokens x topk is {size}, and the limit is {MAX_SELECTIONS}; lower workload.tokens or ep"
+            f"ep x tokens x topk is {num_selections}, and the limit is {MAX_SELECTIONS}; lower workload.tokens or ep"
         )
     return WorkloadShape(
         mode=mode,
@@ -110,7 +121,7 @@ def choose_shape(workload: Workload, model: Model, experts: Experts, mode: str, 
         tokens=tokens,
         max_tokens=workload.max_tokens or tokens,
         hidden=model.hidden,
-        experts=experts.physical,
+        experts=experts.num_physical,
         topk=model.topk,
         groups=model.groups,
         topk_groups=model.topk_groups,
@@ -120,9 +131,9 @@ def choose_shape(workload: Workload, model: Model, experts: Experts, mode: str, 
         entries_per_token=entries_per_token,
         cached_handle=bool(workload.cached_handle),
         padding_tokens=workload.padding_tokens or 0,
-        redundant_experts=experts.physical - model.experts,
+        redundant_experts=experts.num_physical - model.experts,
         layer=experts.layer,
         load=experts.load,
         slots=experts.slots,
-        balanced_over_nodes=-(-ep // topology.nvlink_domain_size) if rebalanced else 0,
+        balanced_over_nodes=math.ceil(ep / topology.nvlink_domain_size) if is_rebalanced else 0,
     )

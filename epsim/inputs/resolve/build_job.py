@@ -1,0 +1,86 @@
+"""Builds the job for a scenario. If the mode or EP size is omitted, it prefers one that the library accepts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from epsim import libraries
+from epsim._util.errors import InputError
+from epsim.formats.result import Finding
+from epsim.formats.scenario import Scenario
+from epsim.inputs.resolve.calibration import choose_calibration
+from epsim.inputs.resolve.cluster import candidate_ep_sizes, place_ranks, resolve_cluster, warn_of_assumed_hardware
+from epsim.inputs.resolve.experts import resolve_experts
+from epsim.inputs.resolve.stack import resolve_software, warn_of_ignored_settings
+from epsim.inputs.resolve.workload import candidate_modes, choose_model, resolve_shape
+from epsim.job.job import AnyJob, Job
+from epsim.libraries.library import AnyLibrary
+from epsim.libraries.rule import check_all
+
+
+def resolve(scenario: Scenario) -> AnyJob:
+    """Returns the scenario's job, with every file read and every default chosen.
+
+    Raises `InputError` if the scenario is invalid. A scenario that would fail on a real cluster is still valid.
+    """
+    if scenario.case:
+        raise InputError(f"this scenario has cases ({', '.join(scenario.cases())}); run each of `scenario.cases()`")
+    stack, workload = scenario.stack, scenario.workload
+    library = libraries.find(stack.library or _default_library_name(workload.mode))
+    # Only the rules that limit the EP size or the mode may change a default.
+    # Avoiding the other rules too would hide what is wrong with the cluster or the stack.
+    rule_ids = {*(() if workload.ep else library.limits_ep), *(() if workload.mode else library.limits_mode)}
+    rules = [rule for rule in library.rules if rule.id in rule_ids and rule.id not in stack.unchecked]
+    candidates = _candidate_jobs(scenario, library)
+    preferred = next(candidates)
+    if violations := check_all(rules, preferred):
+        for job in candidates:
+            if not check_all(rules, job):
+                return replace(job, warnings=(*job.warnings, _explain_fallback(preferred, job, violations[0])))
+    return preferred
+
+
+def _default_library_name(mode: str | None) -> str:
+    return "deepep-v2" if mode == "engram" else "deepep-v1"
+
+
+def _candidate_jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
+    """Yields a job for each mode and EP size that the scenario allows, in order of preference."""
+    stack, workload, ranks_per_gpu = scenario.stack, scenario.workload, scenario.cluster.ranks_per_gpu or 1
+    modes = candidate_modes(workload, library)
+    model = choose_model(workload, modes[0])
+    experts = resolve_experts(workload, model)
+    cluster = resolve_cluster(scenario.cluster)
+    software, software_warnings = resolve_software(stack, library, cluster.gpu)
+    max_ranks = cluster.num_gpus * ranks_per_gpu
+    ep_sizes = [experts.ep] if experts.ep else candidate_ep_sizes(max_ranks, experts.num_physical)
+    for mode in modes:
+        for ep in ep_sizes:
+            topology = place_ranks(cluster, ep, ranks_per_gpu)
+            job: AnyJob = Job(
+                topology=topology,
+                workload=resolve_shape(workload, model, experts, mode, topology),
+                stack=software,
+                options=library.options.parse(stack.options, "stack", "options"),
+                features=library.features.parse(stack.features, "stack", "features"),
+                stated=scenario,
+                warnings=(
+                    *software_warnings,
+                    *warn_of_assumed_hardware(topology),
+                    *warn_of_ignored_settings(stack, library, mode, topology),
+                ),
+                calibration=choose_calibration(scenario.calibration),
+            )
+            yield library.apply_defaults(job)
+
+
+def _explain_fallback(preferred: AnyJob, chosen: AnyJob, violation: Finding) -> Finding:
+    """Tells the user that `chosen` runs because `preferred` breaks one of the library's rules."""
+    refused, running = (f"{job.workload.mode} mode at EP{job.workload.ep}" for job in (preferred, chosen))
+    if chosen.workload.tokens != preferred.workload.tokens:
+        running += f" with its default of {chosen.workload.tokens:,} tokens"
+    return Finding(
+        id="default-avoided",
+        severity="info",
+        message=f"this is {running}, since {chosen.stack.library} refuses {refused}: {violation.message}",
+        fix="Set workload.mode, ep and tokens to run a different configuration.",
+    )
