@@ -5,7 +5,7 @@ from epsim.report.inspect_file import inspection
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """Saves text or bytes as a file with no telling name."""
+    """A function that saves text or bytes and returns the path. The file's name does not reveal its format."""
     path = tmp_path_factory.mktemp("readers") / "pasted"
 
     def save(content):
@@ -17,4 +17,5 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def inspect(saved):
+    """A function that returns what `epsim inspect` finds in text or bytes."""
     return lambda content: inspection([saved(content)])

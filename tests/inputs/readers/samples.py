@@ -1,4 +1,4 @@
-"""Listings written for these tests, in the forms that the tools print."""
+"""Builds sample listings, configs and logs for tests, in the formats that the real tools print."""
 
 from itertools import product
 
@@ -12,12 +12,12 @@ FAILURE_LOG = "DeepEP timeout for dispatch receive, rank 0, local_expert_idx 0, 
 
 
 def matrix(cells, num_gpus, *, names=(), separator="\t", numa=lambda gpu: 0):
-    """`cells` is square, with the GPUs first."""
+    """Returns `nvidia-smi topo -m` output. `cells` is square with the GPUs first, and `names` names the NICs."""
     labels = [f"GPU{i}" if i < num_gpus else f"NIC{i - num_gpus}" for i in range(len(cells))]
     rows = [["", *labels, "CPU Affinity", "NUMA Affinity", "GPU NUMA ID"]]
     for index, (label, row) in enumerate(zip(labels, cells, strict=True)):
-        tail = ["0-31,64-95", str(numa(index)), "", "N/A"] if index < num_gpus else []
-        rows.append([label, *(" X " if cell == "X" else cell for cell in row), *tail])
+        affinities = ["0-31,64-95", str(numa(index)), "", "N/A"] if index < num_gpus else []
+        rows.append([label, *(" X " if cell == "X" else cell for cell in row), *affinities])
     legend = [
         "",
         "Legend:",
@@ -32,7 +32,7 @@ def matrix(cells, num_gpus, *, names=(), separator="\t", numa=lambda gpu: 0):
 
 
 def hgx(num_nics=8, *, nvlink="NV18", names=None):
-    """Eight GPUs on two sockets, each on a PCIe switch of its own. The NICs are spread over those switches."""
+    """Returns the matrix of eight GPUs on two sockets, with one PCIe switch per GPU and the NICs spread evenly."""
     switches = [*range(8), *(nic * 8 // num_nics for nic in range(num_nics))]
     cells = [[""] * len(switches) for _ in switches]
     for (i, one), (j, other) in product(enumerate(switches), repeat=2):
@@ -42,7 +42,7 @@ def hgx(num_nics=8, *, nvlink="NV18", names=None):
 
 
 def ibstat(ports):
-    """Each port is a name, whether it is up, a rate and a link layer."""
+    """Returns `ibstat` output. Here and in the next two functions, a port is (name, is up, Gb/s, link layer)."""
     return "".join(
         f"CA '{name}'\n\tCA type: MT4129\n\tNumber of ports: 1\n\tPort 1:\n\t\tState: {'Active' if up else 'Down'}\n"
         f"\t\tPhysical state: LinkUp\n\t\tRate: {gbit}\n\t\tBase lid: 4\n\t\tLink layer: {layer}\n"
@@ -68,13 +68,13 @@ def ibv_devinfo(ports):
 
 
 def nccl_xml(switches, *, nvlinks=18):
-    """Each switch is its numbers of GPUs and of NICs. They alternate between two CPUs."""
+    """Returns an NCCL topology dump. Each PCIe switch is (GPUs, NICs), and the switches alternate between two CPUs."""
     cpus, gpu, nic = [[], []], 0, 0
     for index, (num_gpus, num_nics) in enumerate(switches):
         lines = cpus[index % 2]
         lines.append(f'<pci busid="ffff:{index:02x}:00.0" class="0x060400">')
         for dev in range(gpu, gpu := gpu + num_gpus):
-            link = f'<nvlink target="0000:ff:00.0" count="{nvlinks}" tclass="0x068000"/>' * bool(nvlinks)
+            link = f'<nvlink target="0000:ff:00.0" count="{nvlinks}" tclass="0x068000"/>' if nvlinks else ""
             pci = f'busid="0001:{dev:02x}:00.0" class="0x030200" link_speed="32.0 GT/s PCIe" link_width="16"'
             lines.append(f'<pci {pci}><gpu dev="{dev}" sm="90">{link}</gpu></pci>')
         for dev in range(nic, nic := nic + num_nics):
@@ -86,7 +86,7 @@ def nccl_xml(switches, *, nvlinks=18):
 
 
 def ibnetdiscover(*, leaves, hosts, uplinks):
-    """Each host has an adapter on every leaf, and each leaf has `uplinks` cables to one spine."""
+    """Returns a fabric in which each host has an HCA on every leaf, and each leaf has `uplinks` cables to one spine."""
     cables = [(f"S-leaf{leaf}", f"H-{host}-{leaf}") for leaf in range(leaves) for host in range(hosts)]
     cables += [(f"S-leaf{leaf}", "S-spine") for leaf in range(leaves) for _ in range(uplinks)]
     ports = {}
@@ -103,30 +103,34 @@ def ibnetdiscover(*, leaves, hosts, uplinks):
 
 
 def low_latency_log(dispatch_us, combine_us, *, ep, tokens=128, hidden=7168, topk=8, joint_us=None):
-    """The bandwidths follow the benchmark's own formula."""
+    """Returns the output of DeepEP's `test_low_latency.py`. The bandwidths follow that benchmark's own formula."""
     selections = max(tokens * topk - 10, tokens * topk / 2)
-    sent, returned = selections * (hidden * 33 / 32 + 16) / 1000, selections * 2 * hidden / 1000
-    t = joint_us or dispatch_us + combine_us
+    dispatch_kb, combine_kb = selections * (hidden * 33 / 32 + 16) / 1000, selections * 2 * hidden / 1000
+    total_us = joint_us or dispatch_us + combine_us
     return "".join(
-        f"[rank {rank}] Dispatch + combine bandwidth: {(sent + returned) / t:.2f} GB/s, "
-        f"avg_t={t:.2f} us, min_t={t - 1:.2f} us, max_t={t + 1:.2f} us\n"
-        f"[rank {rank}] Dispatch bandwidth: {sent / dispatch_us:.2f} GB/s, avg_t={dispatch_us:.2f} us | "
-        f"Combine bandwidth: {returned / combine_us:.2f} GB/s, avg_t={combine_us:.2f} us\n"
+        f"[rank {rank}] Dispatch + combine bandwidth: {(dispatch_kb + combine_kb) / total_us:.2f} GB/s, "
+        f"avg_t={total_us:.2f} us, min_t={total_us - 1:.2f} us, max_t={total_us + 1:.2f} us\n"
+        f"[rank {rank}] Dispatch bandwidth: {dispatch_kb / dispatch_us:.2f} GB/s, avg_t={dispatch_us:.2f} us | "
+        f"Combine bandwidth: {combine_kb / combine_us:.2f} GB/s, avg_t={combine_us:.2f} us\n"
         for rank in range(ep)
     )
 
 
 def internode_log(dispatch, combine, *, tokens, sms=24):
-    """For two nodes. Each phase is its notify and kernel times. A token goes to 1.99 nodes and 6.52 ranks."""
+    """Returns the output of DeepEP's `test_internode.py` on two nodes.
+
+    `dispatch` and `combine` are each (notify time, kernel time) in us. On average a token goes to 1.99 nodes and
+    6.52 ranks.
+    """
     text = f"[config] num_tokens={tokens}, hidden=7168, num_topk_groups=2, num_topk=8\n"
-    for name, size, (notify_us, kernel_us) in (("dispatch (FP8)", 7392, dispatch), ("combine", 14336, combine)):
-        rdma, nvl = (tokens * copies * size / kernel_us / 1000 for copies in (1.99, 6.52))
+    for name, token_bytes, (notify_us, kernel_us) in (("dispatch (FP8)", 7392, dispatch), ("combine", 14336, combine)):
+        rdma, nvl = (tokens * copies * token_bytes / kernel_us / 1000 for copies in (1.99, 6.52))
         text += f"[tuning] Best {name}: SMs {sms}, NVL chunk 8, RDMA chunk 16: {notify_us:.0f} + {kernel_us:.0f} us, "
         text += f"{rdma:.2f} GB/s (RDMA), {nvl:.2f} GB/s (NVL)\n"
     return text
 
 
-def _colour(text):
+def _add_colour_codes(text):
     return "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.splitlines())
 
 
@@ -135,8 +139,21 @@ WRAPPINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "nul": lambda text: f"{text}\0\n".encode(),
-    "colour": lambda text: _colour(text).encode(),
+    "colour": lambda text: _add_colour_codes(text).encode(),
     "prompt": lambda text: f"(base) [me@node0 ~]$ cat saved\n{text}\nroot@node0:/work# ".encode(),
     "fence": lambda text: f"Here is mine:\n\n```text\n{text}\n```\n".encode(),
 }
-"""The ways in which a paste comes."""
+"""Functions that encode or surround a text as saving or pasting it can. None of them should change what is read."""
+
+PORTS = [(f"mlx5_{nic}", True, 200, "Ethernet") for nic in range(8)]
+SLURM_TREE = "SwitchName=a Nodes=n[01-04]\nSwitchName=b Nodes=n[05-08]\nSwitchName=top Switches=a,b\n"
+LISTINGS = {
+    "matrix": hgx(4),
+    "xml": nccl_xml([(2, 1)] * 4),
+    "ibstat": ibstat(PORTS),
+    "ibstatus": ibstatus(PORTS),
+    "ibv_devinfo": ibv_devinfo(PORTS),
+    "ibnetdiscover": ibnetdiscover(leaves=4, hosts=4, uplinks=2),
+    "slurm": SLURM_TREE,
+}
+"""One valid listing in each format."""

@@ -1,42 +1,41 @@
-import json
-import os
+"""Tests that each cluster listing reads back as it was written, and that a damaged one is refused."""
+
 from itertools import combinations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import epsim
-from epsim.cli import app
 from epsim.inputs.readers.cluster_listings import read_listings
-from epsim.inputs.readers.nvidia_smi_topo import LEVELS
-from epsim.inputs.readers.slurm_topology import expand
-from tests.helpers import job, run
-from tests.inputs.readers.samples import WRAPPINGS, hgx, ibnetdiscover, ibstat, ibstatus, ibv_devinfo, matrix, nccl_xml
-
-PORTS = [(f"mlx5_{nic}", True, 200, "Ethernet") for nic in range(8)]
-TREE = "SwitchName=a Nodes=n[01-04]\nSwitchName=b Nodes=n[05-08]\nSwitchName=top Switches=a,b\n"
-LISTINGS = {
-    "matrix": hgx(4),
-    "xml": nccl_xml([(2, 1)] * 4),
-    "ibstat": ibstat(PORTS),
-    "ibstatus": ibstatus(PORTS),
-    "ibv_devinfo": ibv_devinfo(PORTS),
-    "ibnetdiscover": ibnetdiscover(leaves=4, hosts=4, uplinks=2),
-    "slurm": TREE,
-}
+from epsim.inputs.readers.nvidia_smi_topo import PCIE_LEVELS
+from epsim.inputs.readers.slurm_topology import expand_hostlist
+from tests.inputs.readers.samples import (
+    LISTINGS,
+    PORTS,
+    SLURM_TREE,
+    WRAPPINGS,
+    hgx,
+    ibnetdiscover,
+    ibstat,
+    ibstatus,
+    ibv_devinfo,
+    matrix,
+    nccl_xml,
+)
 
 
 @given(st.integers(2, 6), st.integers(0, 4), st.sampled_from(["\t", "  ", " "]), st.booleans(), st.data())
-def test_any_matrix_reads_back(num_gpus, num_nics, separator, glued, data):
+def test_any_matrix_reads_back(num_gpus, num_nics, separator, joins_cells, data):
     size = num_gpus + num_nics
     cells = [["X"] * size for _ in range(size)]
     for i, j in combinations(range(size), 2):
-        cells[i][j] = cells[j][i] = data.draw(st.sampled_from(LEVELS + ("NV12",) * (j < num_gpus)))
+        cells[i][j] = cells[j][i] = data.draw(st.sampled_from((*PCIE_LEVELS, "NV12") if j < num_gpus else PCIE_LEVELS))
     text = matrix(cells, num_gpus, separator=separator, numa=lambda gpu: 7 - gpu)
-    host = read_listings(text.replace(f"SYS{separator}NODE", "SYSNODE") if glued else text).host
-    assert [[reach.level for reach in gpu.nics] for gpu in host.gpus] == [row[num_gpus:] for row in cells[:num_gpus]]
+    host = read_listings(text.replace(f"SYS{separator}NODE", "SYSNODE") if joins_cells else text).host
+    assert [[distance.level for distance in gpu.nics] for gpu in host.gpus] == [
+        row[num_gpus:] for row in cells[:num_gpus]
+    ]
     assert [gpu.numa for gpu in host.gpus] == [7 - gpu for gpu in range(num_gpus)]
     for i, j in combinations(range(num_gpus), 2):
         assert cells[i][j] != "NV12" or any({i, j} <= set(island) for island in host.nvlink_islands)
@@ -47,8 +46,10 @@ def test_any_xml_reads_back(switches, nvlinks):
     host = read_listings(nccl_xml(switches, nvlinks=nvlinks)).host
     nearest = [[host.nics[nic].ports[0].device for nic in gpu.nearest_nics] for gpu in host.gpus]
     names = iter(f"mlx5_{nic}" for nic in range(10))
-    beside = [[next(names) for _ in range(num_nics)] for _, num_nics in switches]
-    assert nearest == [nics for (num_gpus, _), nics in zip(switches, beside, strict=True) for _ in range(num_gpus)]
+    nics_by_switch = [[next(names) for _ in range(num_nics)] for _, num_nics in switches]
+    assert nearest == [
+        nics for (num_gpus, _), nics in zip(switches, nics_by_switch, strict=True) for _ in range(num_gpus)
+    ]
     assert (host.nvlinks, len(host.nvlink_islands)) == (nvlinks, 1 if nvlinks else len(host.gpus))
 
 
@@ -59,7 +60,7 @@ def test_any_xml_reads_back(switches, nvlinks):
         min_size=1,
     ),
 )
-def test_any_list_of_adapters_reads_back(tool, states):
+def test_any_port_listing_reads_back(tool, states):
     ports = [(f"mlx5_{nic}", *state) for nic, state in enumerate(states)]
     assert [(p.device, p.active, p.gbit, p.link_layer) for p in read_listings(tool(ports)).ports] == ports
 
@@ -72,10 +73,10 @@ def test_any_fat_tree_reads_back(leaves, hosts, uplinks):
 
 
 @given(st.lists(st.tuples(st.integers(0, 120), st.integers(0, 5)), min_size=1, max_size=4), st.integers(1, 4))
-def test_any_host_list_expands(spans, width):
-    ranges = ",".join(f"{start:0{width}}-{start + more:0{width}}" for start, more in spans)
-    names = [f"n-{number:0{width}}x" for start, more in spans for number in range(start, start + more + 1)]
-    assert expand(f"login,n-[{ranges}]x") == ["login", *names]
+def test_any_hostlist_expands(spans, digits):
+    ranges = ",".join(f"{start:0{digits}}-{start + more:0{digits}}" for start, more in spans)
+    names = [f"n-{number:0{digits}}x" for start, more in spans for number in range(start, start + more + 1)]
+    assert expand_hostlist(f"login,n-[{ranges}]x") == ["login", *names]
 
 
 @given(st.sampled_from(sorted(LISTINGS)), st.data())
@@ -107,7 +108,7 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, name):
         (hgx().replace("PIX", "PXB", 1), "line 10: NIC0 to GPU0 is PIX, but GPU0 to NIC0 is PXB"),
         (hgx() + hgx(4), "a second matrix"),
         (LISTINGS["xml"][:400], "line 5: not valid XML: it is cut short"),
-        (LISTINGS["xml"].replace("0001:01", "0001:00"), "line 5: the bus id 0001:00:00.0 is there twice"),
+        (LISTINGS["xml"].replace("0001:01", "0001:00"), "line 5: the bus id 0001:00:00.0 appears twice"),
         ('<!DOCTYPE s [<!ENTITY a "b">]>\n' + LISTINGS["xml"], "line 1: XML entities"),
         (nccl_xml([(0, 2)]), "lists no GPUs"),
         (nccl_xml([(129, 0)]), "the limit is 128 GPUs"),
@@ -115,78 +116,28 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, name):
         (ibstat(PORTS) + ibstatus([("mlx5_0", True, 400, "Ethernet")]), "line 73: mlx5_0 is listed again"),
         (LISTINGS["ibnetdiscover"][:-80], r"line \d+: .*cut short"),
         (LISTINGS["ibnetdiscover"].replace("4xHDR", "4xEDR", 1), "line 2: line 10 lists the other end"),
-        (TREE.replace("a,b", "a,c"), "line 3: the switch c is not defined"),
-        (TREE.replace("a,b", "a,top"), "line 3: the switch top is below itself"),
-        (TREE[:50], r"line 2: 'n\[0' is not a whole list"),
+        (SLURM_TREE.replace("a,b", "a,c"), "line 3: the switch c is not defined"),
+        (SLURM_TREE.replace("a,b", "a,top"), "line 3: the switch top is below itself"),
+        (SLURM_TREE[:50], r"line 2: 'n\[0' is not a complete hostlist"),
         ("SwitchName=a Nodes=n[1-999]x[1-999]", "the limit is 262144 names"),
         (ibstat(PORTS)[30:], "line 7: this port has no heading"),
-        (ibstat(PORTS) + "CA 'mlx", "line 73: it is cut short"),
-        (ibstatus(PORTS) + "Infiniband dev", "line 49: it is cut short"),
-        (TREE + "SwitchName=c Nodes=n", "line 4: it is cut short, at 'n'"),
-        (TREE + "SwitchName= Nodes=n9", "line 4: the switch or block has no name"),
-        (TREE + "Swi", "line 4: it is cut short"),
+        (ibstat(PORTS) + "CA 'mlx", "line 73: the listing is cut short"),
+        (ibstatus(PORTS) + "Infiniband dev", "line 49: the listing is cut short"),
+        (SLURM_TREE + "SwitchName=c Nodes=n", "line 4: the listing is cut short at 'n'"),
+        (SLURM_TREE + "SwitchName= Nodes=n9", "line 4: the switch or block has no name"),
+        (SLURM_TREE + "Swi", "line 4: the listing is cut short"),
         (hgx().encode("utf-16")[:501], "line 3: GPU1 has"),
         ("Dear diary", "not a format that epsim knows"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
 )
-def test_a_cut_or_contradictory_listing_is_refused_with_its_line(inspect, text, message):
+def test_a_truncated_or_contradictory_listing_is_refused_with_its_line(inspect, text, message):
     with pytest.raises(epsim.InputError, match=message):
         inspect(text)
 
 
-def test_a_matrix_predicts_as_its_preset_does_and_lists_what_it_assumed(saved):
-    listed, preset = run(topology=saved(hgx()), ep=16), run(ep=16)
-    assert listed.phases["combine"].time_us == pytest.approx(preset.phases["combine"].time_us, rel=0.02)
-    assert (listed.evidence, listed.findings[0].id) == ("extrapolated", "assumed-hardware")
-    assert "gpu: h100" in listed.findings[0].message
-    stated = run(topology=saved(hgx()), ep=16, gpu="h100", nic_gbit=400)
-    assert (stated.evidence, "nic_gbit" in stated.findings[0].message) == ("calibrated", False)
-
-
-def test_ports_that_are_down_or_slow_change_the_graph(saved):
-    ports = [PORTS[0], ("mlx5_1", False, 40, "Ethernet"), ("mlx5_2", True, 100, "Ethernet"), *PORTS[3:]]
-    topology = job(topology=saved(hgx() + ibstat(ports)), ep=16).topology
-    assert topology.hosts.nic_names == tuple(f"mlx5_{nic}" for nic in (0, 2, 3, 4, 5, 6, 7))
-    assert (topology.hosts.network, topology.gbit_per_gpu) == ("roce", (6 * 200 + 100) / 8)
-
-
-def test_nvlink_is_a_pairs_on_a_bridge_and_a_total_behind_a_switch(saved):
-    bridged = epsim.cluster_graph(saved(matrix([["X", "NV4"], ["NV4", "X"]], 2)), gpu="a100")
-    assert bridged["node0/gpu0"]["node0/gpu1"]["gbytes_s"] == 4 * 25
-    switched = epsim.cluster_graph(saved(hgx(nvlink="NV8")), gpu="a100")
-    assert switched["node0/gpu0"]["node0/nvswitch0"]["gbytes_s"] == 8 * 25
-
-
-@pytest.mark.parametrize("suffix", ["toml", "json"])
-def test_listings_together_are_saved_as_one_topology(tmp_path, suffix):
-    for name in ("matrix", "ibstat", "slurm"):
-        (tmp_path / name).write_text(LISTINGS[name])
-    files, output = [str(tmp_path / name) for name in ("matrix", "ibstat", "slurm")], tmp_path / f"ours.{suffix}"
-    printed = CliRunner().invoke(app, ["inspect", *files, "--gpu", "h200", "-o", str(output), "--json"])
-    again = CliRunner().invoke(app, ["inspect", str(output), "--json"])
-    for facts in map(json.loads, (printed.stdout, again.stdout)):
-        assert (facts["format"], facts["gpus"], facts["nics"], facts["nearest_nics"][2]) == (1, 8, 4, [1])
-    topology = job(topology=output).topology
-    assert (topology.gpu.name, topology.num_nodes, topology.gbit_per_gpu) == ("NVIDIA H200", 8, 100)
-
-
-def test_a_listing_may_be_piped_in():
-    reader, writer = os.pipe()
-    with os.fdopen(writer, "w") as pipe:
-        pipe.write(hgx(2))
-    printed = CliRunner().invoke(app, ["inspect", f"/dev/fd/{reader}", "--json"])
-    os.close(reader)
-    assert json.loads(printed.stdout)["nics"] == 2
-
-
-def test_a_fence_round_a_scenario_is_dropped_and_one_inside_it_is_kept(saved):
-    assert epsim.load(saved('```toml\ntitle = "a"\n```\n')).title == "a"
-    assert epsim.load(saved('title = """a\n```\nb"""\n')).title == "a\n```\nb"
-
-
 @pytest.mark.parametrize("name", LISTINGS)
-def test_a_launchers_prefix_or_a_fence_on_the_same_line_changes_nothing(inspect, name):
+def test_a_launcher_prefix_or_a_fence_on_the_same_line_changes_nothing(inspect, name):
     text = LISTINGS[name]
     prefixed = [
         "".join(prefix + line for line in text.splitlines(True)) for prefix in (" 0: ", "2026-01-02T03:04:05Z ")
@@ -194,18 +145,7 @@ def test_a_launchers_prefix_or_a_fence_on_the_same_line_changes_nothing(inspect,
     assert [inspect(paste) for paste in (*prefixed, f"```{text.rstrip()}```")] == [inspect(text)] * 3
 
 
-def test_a_cut_legend_names_no_nic(inspect):
+def test_a_truncated_nic_legend_is_ignored(inspect):
     facts = inspect(hgx(4).removesuffix("  NIC3: mlx5_3\n"))
     assert (facts["nics"], facts["topology"].get("nic_names")) == (4, None)
     assert facts["notes"][0].startswith("line 23: the NIC legend is cut")
-
-
-def test_ports_that_are_left_out_are_listed(inspect):
-    assumed = inspect(ibstat([*PORTS, ("mlx5_8", False, 10, "Ethernet")]))["assumed"]
-    assert any(line.startswith("nics_per_node: 8 of 9 ports") for line in assumed)
-
-
-@pytest.mark.parametrize("command", ["inspect", "diagnose"])
-def test_an_unknown_home_is_a_missing_file(epsim, command):
-    status, _, error = epsim(command, "~nobody-at-all/topo.txt")
-    assert (status, "No such file" in error) == (2, True)

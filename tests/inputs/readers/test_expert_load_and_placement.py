@@ -1,3 +1,5 @@
+"""Tests the readers of expert counts, routes and placements, in JSON and in `torch.save` files."""
+
 import io
 import json
 import pickle
@@ -9,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epsim
-from epsim.inputs.readers.expert_load import read_expert_load, read_expert_map
+from epsim.inputs.readers.expert_load_and_placement import read_expert_load, read_expert_placement
 from tests.inputs.readers.samples import WRAPPINGS
 
 COUNTS = json.dumps({"logical_count": [[0, 0, 0], [6, 2, 1]]}, indent=1)
 ROUTES = '{"num_experts": 8, "top_k": 2}\n{"topk_ids": [0, 1]}\n{"topk_ids": [4, 1]}\n'
 
 
-def device_lists(*devices):
+def ascend_expert_map(*devices):
+    """Returns a vLLM Ascend expert map of one layer. It lists the devices in reverse, so the reader must sort them."""
     listed = [{"device_id": number, "device_expert": experts} for number, experts in enumerate(devices)]
     return json.dumps({"moe_layer_count": 1, "layer_list": [{"layer_id": 0, "device_list": listed[::-1]}]})
 
@@ -36,11 +39,11 @@ def test_any_routes_read_back_without_their_warm_up(saved, routes, warm_up):
 
 @given(st.permutations([0, 1, 2, 3, 3, 0]))
 def test_any_placement_reads_back(saved, slots):
-    placement = read_expert_map(saved(device_lists(slots[:3], slots[3:])))
+    placement = read_expert_placement(saved(ascend_expert_map(slots[:3], slots[3:])))
     assert (placement.slots, placement.devices, placement.experts) == ({0: tuple(slots)}, 2, 4)
 
 
-_JSON = st.recursive(
+_ANY_JSON = st.recursive(
     st.none() | st.integers(-1, 9) | st.floats() | st.text(max_size=2),
     lambda inner: (
         st.lists(inner, max_size=3)
@@ -49,7 +52,7 @@ _JSON = st.recursive(
 )
 
 
-@given(st.sampled_from(["logical_count", "physical_to_logical_map", "layer_list", "topk_ids"]), _JSON)
+@given(st.sampled_from(["logical_count", "physical_to_logical_map", "layer_list", "topk_ids"]), _ANY_JSON)
 def test_any_json_is_read_or_refused(inspect, key, value):
     try:
         assert inspect(json.dumps({key: value}))["experts"] > 0
@@ -57,7 +60,7 @@ def test_any_json_is_read_or_refused(inspect, key, value):
         assert "pasted" in str(error)  # noqa: PT017
 
 
-@pytest.mark.parametrize("text", [COUNTS, "[[3, 1], [2, 2]]", ROUTES, device_lists([0, 1], [2, 0])])
+@pytest.mark.parametrize("text", [COUNTS, "[[3, 1], [2, 2]]", ROUTES, ascend_expert_map([0, 1], [2, 0])])
 def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, text):
     assert {way: inspect(wrap(text)) for way, wrap in WRAPPINGS.items()} == dict.fromkeys(WRAPPINGS, inspect(text))
 
@@ -73,17 +76,17 @@ def test_a_paste_reads_the_same_however_it_is_wrapped(inspect, text):
         ("[[1, 2], [3]]", "rows of unequal length"),
         ("[[1, -2]]", "none of them negative"),
         ("[[0, 0]]", "nothing was recorded"),
-        (device_lists([0, 1], [3, 0]), "places expert 2 nowhere"),
-        (device_lists([0, 1], [2, 0]), "holds no counts"),
+        (ascend_expert_map([0, 1], [3, 0]), "has no slot for expert 2"),
+        (ascend_expert_map([0, 1], [2, 0]), "holds no counts"),
     ],
     ids=range(10),
 )
-def test_what_is_no_load_is_refused(saved, text, message):
+def test_a_file_that_is_not_a_valid_load_is_refused(saved, text, message):
     with pytest.raises(epsim.InputError, match=message):
         read_expert_load(saved(text))
 
 
-def test_numbers_may_have_a_point_or_quotes(saved):
+def test_numbers_may_have_a_decimal_point_or_quotes(saved):
     assert read_expert_load(saved('{"topk_ids": [2.0, 0.0]}')).routes[0].tolist() == [[2, 0]]
     assert read_expert_load(saved('{"logical_count": [["3", "1.5"]]}')).counts[0].tolist() == [3, 1.5]
 
@@ -96,7 +99,7 @@ def torch_file(pickled, data=b""):
 
 
 def tensor_pickle(offset=0):
-    """What `torch.save` writes for a dictionary with one tensor of 2 x 1 x 3, in the pickle's text form."""
+    """Returns what `torch.save` writes for a dictionary with one 2 x 1 x 3 tensor, in pickle's text protocol."""
     storage = "(Vstorage\nctorch\nIntStorage\nV0\nVcpu\nI6\ntQ"
     arguments = f"({storage}I{offset}\n(I2\nI1\nI3\nt(I3\nI3\nI1\ntI00\nccollections\nOrderedDict\n)Rt"
     return f"(Vlogical_count\nctorch._utils\n_rebuild_tensor_v2\n{arguments}Rd.".encode()
@@ -123,7 +126,7 @@ def test_a_pickle_cannot_call_anything(saved, tmp_path):
 @pytest.mark.parametrize(
     ("pickled", "message"),
     [
-        (b"}r\x00\x00\x00\x01.", "its memo is larger than itself"),
+        (b"}r\x00\x00\x00\x01.", "its memo is larger than the pickle"),
         (pickle.dumps({"logical_count": [[[1] * 99] * 99] * 99}), "no dictionary of tensors"),
     ],
     ids=["memo", "shared rows"],
@@ -134,6 +137,6 @@ def test_a_small_pickle_cannot_take_much_memory(saved, pickled, message):
 
 
 @pytest.mark.parametrize("cell", ["NaN", "null", "-1", '"n/a"'])
-def test_a_bad_count_is_placed_by_its_index(inspect, cell):
+def test_a_bad_count_is_reported_with_its_index(inspect, cell):
     with pytest.raises(epsim.InputError, match=r"and \[1\]\[0\] is "):
         inspect(f'{{"logical_count": [[1, 2], [{cell}, 4]]}}')

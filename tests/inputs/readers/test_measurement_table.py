@@ -1,3 +1,5 @@
+"""Tests the reader of CSV tables of measured times."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,8 +16,13 @@ def test_columns_read_the_same_in_any_order_and_locale(saved, order, delimiter, 
     row = ROW.strip().split(",")
     row[9] = f"{hundredths // 100}{point}{hundredths % 100:02}"
     lines = (delimiter.join(cells[column] for column in order) + "\n" for cells in (HEADER.strip().split(","), row))
-    (read,) = read_measurements(saved("".join(lines)))
-    assert (read.ep, read.tokens, read.hidden, read.measured_us) == (8, 4096, 7168, hundredths / 100)
+    (measurement,) = read_measurements(saved("".join(lines)))
+    assert (measurement.ep, measurement.tokens, measurement.hidden, measurement.measured_us) == (
+        8,
+        4096,
+        7168,
+        hundredths / 100,
+    )
 
 
 @pytest.mark.parametrize(
@@ -29,11 +36,11 @@ def test_columns_read_the_same_in_any_order_and_locale(saved, order, delimiter, 
     ],
     ids=["cut", "quote", "unit", "typo", "total"],
 )
-def test_a_cut_or_misspelt_table_is_refused(saved, text, message):
+def test_a_truncated_or_misspelt_table_is_refused(saved, text, message):
     with pytest.raises(epsim.InputError, match=message):
         read_measurements(saved(text))
 
 
 @pytest.mark.parametrize("rows", [ROW + ROW[:-1], ROW + ROW[:-2] + "\n", ROW + ROW.replace("13", "\uff11\uff13")])
-def test_a_last_row_may_lack_its_end_or_its_empty_cells_or_be_full_width(saved, rows):
+def test_a_last_row_may_lack_its_newline_or_empty_cells_or_use_full_width_digits(saved, rows):
     assert [row.measured_us for row in read_measurements(saved(HEADER + rows))] == [1307.5, 1307.5]

@@ -1,3 +1,5 @@
+"""Tests the reader of Hugging Face `config.json` files."""
+
 import json
 
 import pytest
@@ -16,7 +18,7 @@ CONFIG = {"hidden_size": 512, "num_hidden_layers": 8, "num_experts": 16, "num_ex
     st.booleans(),
     st.data(),
 )
-def test_a_config_is_read_whole_and_refused_when_cut(inspect, key, experts, dense, is_nested, data):
+def test_a_config_is_read_when_complete_and_refused_when_truncated(inspect, key, experts, dense, is_nested, data):
     config = CONFIG | {"num_experts": None, key: experts, "first_k_dense_replace": dense}
     config = dict(data.draw(st.permutations(list(config.items()))))
     text = json.dumps({"vision_config": {"hidden_size": 64}, "text_config": config} if is_nested else config, indent=1)
@@ -25,13 +27,13 @@ def test_a_config_is_read_whole_and_refused_when_cut(inspect, key, experts, dens
         inspect(text[: data.draw(st.integers(0, len(text) - 1))])
 
 
-def test_a_trailing_comma_is_named(inspect):
+def test_the_error_names_a_trailing_comma(inspect):
     with pytest.raises(epsim.InputError, match=r"line 1: not valid JSON: .*comma"):
         inspect(json.dumps(CONFIG)[:-1] + ",}")
 
 
 @pytest.mark.parametrize(
-    ("config", "read"),
+    ("config", "expected"),
     [
         ({"hidden_size": 64, "language_config": CONFIG}, {"hidden": 512, "experts": 16, "moe_layers": 8}),
         ({"thinker_config": {"text_config": CONFIG}}, {"hidden": 512, "experts": 16}),
@@ -40,8 +42,8 @@ def test_a_trailing_comma_is_named(inspect):
         (CONFIG | {"moe_latent_size": 128}, {"hidden": 512, "moe_latent_size": 128}),
     ],
 )
-def test_a_layout_is_shown_by_its_sizes(inspect, config, read):
-    assert inspect(json.dumps(config)).items() >= read.items()
+def test_sizes_are_read_from_each_config_layout(inspect, config, expected):
+    assert inspect(json.dumps(config)).items() >= expected.items()
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_a_layout_is_shown_by_its_sizes(inspect, config, read):
         ({"num_local_experts": 8}, "line 6: num_local_experts = 8: num_experts is 16"),
         ({"num_experts": 16385}, "line 4: num_experts = 16385: the limit"),
         ({"first_k_dense_replace": 8}, "line 3: num_hidden_layers = 8: .* dense"),
-        ({"num_experts": None}, "it states a top-k, but no number of experts"),
+        ({"num_experts": None}, "the config states a top-k, but no number of experts"),
     ],
 )
 def test_a_contradictory_config_is_refused_with_its_line(inspect, changes, message):
