@@ -1,6 +1,6 @@
 """Converts what cluster listings say into the keys of a topology file, and assumes what they leave out.
 
-Each assumption is recorded as a line of the `assumed` list. A line starts with the `[cluster]` key that overrides it.
+Each assumption is recorded as a line of the `assumed` list. A line starts with the topology key that overrides it.
 """
 
 import re
