@@ -1,4 +1,6 @@
-"""Holds both modes' kernels to a device copy and to plain torch, with DeepSeek-V3's shape and all ranks on one GPU.
+"""Compares the speed of epsim's kernels with a device copy and with plain torch, and checks it against targets.
+
+It uses DeepSeek-V3's shape in both modes, with all ranks on one GPU. The exit status is 1 if a target is missed.
 
 python benchmarks/gpu_targets.py --ep 8
 """
@@ -20,30 +22,32 @@ from epsim.backends.gpu.run_trials import measure
 from epsim.backends.gpu.time_formula import TrialTraffic
 
 TOKENS = {"normal": 4096, "low_latency": 128}
-SHARE_OF_COPY = {"normal": 0.75, "low_latency": 0.60}
-SPEEDUP = 2.0
-# Two chunks a ring keep the slots in the L2 cache. DeepEP's default of 6 and 256 is sized for NVLink's latency.
+MIN_SHARE_OF_COPY_RATE = {"normal": 0.75, "low_latency": 0.60}
+MIN_SPEEDUP = 2.0
+# Two chunks per ring keep the slots in the L2 cache. DeepEP's default of 6 and 256 is sized for NVLink's latency.
 OPTIONS = {"normal": {"num_max_nvl_chunked_send_tokens": 12, "num_max_nvl_chunked_recv_tokens": 24}, "low_latency": {}}
-FORMULA = """\
+METHOD = """\
 bytes = tokens x token + 3 x messages x message. A token is read (or its sum written) once, and each message is
 written to its slot, read from it, and written to (or read from) the output. There is a message for each
 token and expert in low-latency mode, and for each token and rank in normal mode.
-of copy = bytes of all ranks / time of the whole call / copy rate, which also counts reads and writes.
+share of copy rate = bytes of all ranks / time of the whole call / copy rate, which also counts reads and writes.
 torch does all ranks' work in one process: gather, an all-to-all of plain copies, and regroup or sum."""
 
 
 def median_us(call, repeats=10):
+    """Returns the median GPU time of `call`, after three warm-up calls."""
     import torch
 
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 3)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 3)]
+    for event in events:
         call()
-        mark.record()
+        event.record()
     torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks[2:]))
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events[2:]))
 
 
 def copy_bytes_per_us():
+    """Returns the GPU's copy rate, counting both the bytes read and the bytes written."""
     import torch
 
     source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
@@ -51,28 +55,31 @@ def copy_bytes_per_us():
     return 2 * source.nbytes / median_us(lambda: target.copy_(source))
 
 
-def torch_us(trial):
-    """As a plain torch MoE layer would, but with every index known beforehand and no launch for each rank."""
+def time_torch_us(trial):
+    """Times the two phases as a plain torch MoE layer would run them.
+
+    Every index is known beforehand, and all ranks share each launch.
+    """
     import torch
 
-    from epsim.backends.gpu.rank.torch_reference import encode
+    from epsim.backends.gpu.rank.torch_reference import cast_for_dispatch
 
-    shape, is_normal = trial.shape, isinstance(trial.shape, NormalLayout)
+    layout, is_normal = trial.shape, isinstance(trial.shape, NormalLayout)
     topk_idx = torch.tensor(trial.topk_idx, device="cuda").flatten(0, 1)
-    x = torch.randn((len(topk_idx), shape.hidden), device="cuda").bfloat16()
-    weights = torch.rand(topk_idx.shape, device="cuda")
-    ranks = topk_idx // shape.num_local_experts
+    x = torch.randn((len(topk_idx), layout.hidden), device="cuda").bfloat16()
+    weights = torch.rand(topk_idx.size(), device="cuda")
+    ranks = topk_idx // layout.num_local_experts
     if is_normal:
-        _, tokens = (ranks.unsqueeze(0) == torch.arange(shape.ep, device="cuda")[:, None, None]).any(2).nonzero().T
-        columns = [*encode(x, use_fp8=shape.use_fp8), topk_idx.int(), weights]
+        _, tokens = (ranks.unsqueeze(0) == torch.arange(layout.ep, device="cuda")[:, None, None]).any(2).nonzero().T
+        columns = [*cast_for_dispatch(x, use_fp8=layout.use_fp8), topk_idx.int(), weights]
     else:
         by_rank = ranks.flatten().argsort(stable=True)
-        tokens, by_expert = by_rank // shape.topk, topk_idx.flatten()[by_rank].argsort(stable=True)
+        tokens, by_expert = by_rank // layout.topk, topk_idx.flatten()[by_rank].argsort(stable=True)
         unsorted, gains = by_expert.argsort(), weights.flatten()[by_rank, None]
-    results = torch.randn((len(tokens), shape.hidden), device="cuda").bfloat16()
+    results = torch.randn((len(tokens), layout.hidden), device="cuda").bfloat16()
 
     def dispatch():
-        for column in columns if is_normal else encode(x, use_fp8=shape.use_fp8):
+        for column in columns if is_normal else cast_for_dispatch(x, use_fp8=layout.use_fp8):
             if column.numel():
                 arrived = column.view(torch.int32).index_select(0, tokens).clone()
                 arrived = arrived if is_normal else arrived.index_select(0, by_expert)
@@ -85,7 +92,7 @@ def torch_us(trial):
     return {"dispatch": median_us(dispatch), "combine": median_us(combine)}
 
 
-def trials_for(ep, machine):
+def build_trials(ep, machine):
     for mode, dtype in itertools.product(TOKENS, ("fp8", "bf16")):
         workload = {"model": "deepseek-v3", "mode": mode, "ep": ep, "tokens": TOKENS[mode], "dispatch_dtype": dtype}
         scenario = Scenario.parse({"workload": workload, "stack": {"options": OPTIONS[mode]}})
@@ -93,33 +100,33 @@ def trials_for(ep, machine):
         yield trial.model_copy(update={"qp_check": None})
 
 
-def report(trials, results):
-    """Prints a row for each phase, and one for both. True if every target is met."""
+def print_report(trials, results):
+    """Prints a row for each phase and one for both, and returns whether every target is met."""
     with exclusive_turn():
-        copy_rate, baselines = copy_bytes_per_us(), [torch_us(trial) for trial in trials]
-    print(f"copy rate {copy_rate / 1e3:.0f} GB/s\n{FORMULA}\n")
-    print("mode        dtype phase     time_us     p10     p90 of copy torch_us speedup")
-    met = True
+        copy_rate, baselines = copy_bytes_per_us(), [time_torch_us(trial) for trial in trials]
+    print(f"copy rate {copy_rate / 1e3:.0f} GB/s\n{METHOD}\n")
+    print("mode        dtype phase    time (us) p10 (us) p90 (us) share of copy rate torch (us) speedup")
+    all_met = True
     for trial, result, baseline in zip(trials, results, baselines, strict=True):
         mode = "normal" if isinstance(trial.shape, NormalLayout) else "low_latency"
         label = f"{mode:11} {'fp8' if trial.shape.use_fp8 else 'bf16':5}"
         if result.outcome != "ok":
             print(label, f"{result.outcome}: {result.findings[0].message}")
-            met = False
+            all_met = False
             continue
         rows = {
             name: np.array([phase.time_us, *phase.range_us, TrialTraffic.of(trial).moved_bytes[name], baseline[name]])
             for name, phase in result.phases.items()
         }
-        for name, (time_us, p10, p90, size_bytes, plain_us) in (rows | {"both": sum(rows.values())}).items():
-            share, speedup = size_bytes / time_us / copy_rate, plain_us / time_us
-            missed = share < SHARE_OF_COPY[mode] or speedup < SPEEDUP
-            met &= not missed
+        for name, (time_us, p10, p90, size_bytes, baseline_us) in (rows | {"both": sum(rows.values())}).items():
+            share, speedup = size_bytes / time_us / copy_rate, baseline_us / time_us
+            missed = share < MIN_SHARE_OF_COPY_RATE[mode] or speedup < MIN_SPEEDUP
+            all_met &= not missed
             print(
-                f"{label} {name:8} {time_us:8.1f} {p10:7.1f} {p90:7.1f} {share:7.0%} {plain_us:8.0f} {speedup:6.1f}x"
-                + "  below target" * bool(missed)
+                f"{label} {name:8} {time_us:9.1f} {p10:8.1f} {p90:8.1f} "
+                f"{share:18.0%} {baseline_us:10.0f} {speedup:6.1f}x{'  below target' if missed else ''}"
             )
-    return met
+    return all_met
 
 
 def main():
@@ -128,13 +135,13 @@ def main():
     ep = parser.parse_args().ep
     try:
         machine = detect().first_gpu()
-        trials = list(trials_for(ep, machine))
+        trials = list(build_trials(ep, machine))
         results = measure(trials, machine)
     except UnavailableError as error:
         print(error, file=sys.stderr)
         return 3
     print(f"{ep} ranks on one {machine.gpu_name}", end=", ")
-    return 0 if report(trials, results) else 1
+    return 0 if print_report(trials, results) else 1
 
 
 if __name__ == "__main__":

@@ -1,23 +1,24 @@
-// What low-latency dispatch and combine share: send everything, signal every expert, wait for every signal.
+// The code that low-latency dispatch and combine share. A call sends all its messages, signals every expert, and waits
+// for every signal.
 //
-// Calls alternate between two sets of buffers. A call zeroes the other set's signals before it sends its
-// own, and no peer can begin the next call without those, so nobody writes into a dirty set. An expert's
+// Calls alternate between two sets of buffers. A call zeroes the other set's signals before it sends its own, and no
+// peer can begin the next call without those, so no rank writes into a set that is not yet cleared. An expert's
 // messages and its signal share a QP, numbered by its local index, which keeps them in order.
 #pragma once
 
-#include "world.cuh"
+#include "rank_context.cuh"
 
 namespace epsim {
 
 struct LowLatencyCall {
-    World world;
-    Signal* signals;       // [num_experts], in the symmetric buffer like the next three.
-    Signal* next_signals;  // The other set's.
-    char* send_slots;      // Staging for peers that are not mapped.
-    char* recv_slots;      // [num_experts][max_tokens]
-    int* num_blocks_sent;  // Zero between calls.
-    Stamps* stamps;        // May be null.
-    const int* topk_idx;   // [num_tokens][num_topk]; -1 is no expert.
+    RankContext ctx;
+    Signal* signals;         // [num_experts]. This and the next three point into the symmetric buffer.
+    Signal* next_signals;    // The signals of the other buffer set.
+    char* send_slots;        // Staging for peers that are not mapped.
+    char* recv_slots;        // [num_experts][max_tokens]
+    int* num_blocks_sent;    // Zero between calls.
+    Timestamps* timestamps;  // May be null.
+    const int* topk_idx;     // [num_tokens][num_topk]; -1 means no expert.
     int num_tokens;
     int max_tokens;
     int hidden;
@@ -25,36 +26,36 @@ struct LowLatencyCall {
     int num_topk;
     int slot_bytes;
 
-    __device__ int num_local_experts() const { return num_experts / world.num_ranks; }
+    __device__ int num_local_experts() const { return num_experts / ctx.num_ranks; }
 
     __device__ Vec* slot(char* slots, int group, int idx) const {
         return reinterpret_cast<Vec*>(slots + (static_cast<size_t>(group) * max_tokens + idx) * slot_bytes);
     }
 
-    // Room in shared memory for the offsets of all (local expert, source rank) pairs.
+    // Returns the shared memory that the offsets of all (local expert, source rank) pairs need.
     size_t offsets_bytes() const { return (num_experts + 1) * sizeof(int); }
 
-    // False if an earlier call stalled: its outputs, which may be this call's inputs, cannot be trusted.
+    // Starts the call. Returns false if an earlier call stalled, because its outputs may be this call's inputs.
     __device__ bool begin() const {
-        stamp_start(stamps);
+        record_start_time(timestamps);
         if (blockIdx.x == 0)
             for (int i = threadIdx.x; i < num_experts; i += kNumThreads) next_signals[i] = 0;
-        return !world.watchdog.block_sees_stall();
+        return !ctx.watchdog.block_sees_stall();
     }
 
-    // True in the one block that finishes sending last. Its signals are ordered after every block's sends.
+    // Returns true in the one block that finishes sending last. Its signals are ordered after every block's sends.
     template <bool kHasRemote>
     __device__ bool finish_sending() const {
         __syncthreads();
         bool is_last = false;
         if (threadIdx.x == 0) {
-            if constexpr (kHasRemote) world.order_puts();
-            fence_gpu();  // Fences are cumulative, so only the last block pays for the system's scope.
-            is_last = atomicAdd(num_blocks_sent, 1) == world.num_sms - 1;
+            if constexpr (kHasRemote) ctx.order_puts();
+            fence_gpu();  // Fences are cumulative, so only the last block pays for a system-scope fence.
+            is_last = atomicAdd(num_blocks_sent, 1) == ctx.num_sms - 1;
             if (is_last) {
                 *num_blocks_sent = 0;
                 fence_system();
-                if (stamps) stamps->sent_ns = now_ns();
+                if (timestamps) timestamps->sent_ns = now_ns();
             }
         }
         return __syncthreads_or(is_last);
@@ -63,7 +64,7 @@ struct LowLatencyCall {
 
 __device__ inline bool is_set(Signal signal) { return signal != 0; }
 
-// A message in the packed output, which is [local expert][num_ranks * max_tokens] with each expert's rows
+// Locates a message in the packed output, which is [local expert][num_ranks * max_tokens] with each expert's rows
 // grouped by source rank.
 struct PackedMessage {
     int local_expert;
@@ -73,7 +74,7 @@ struct PackedMessage {
 
     // `offsets` counts the messages before each (local expert, source rank) pair.
     __device__ PackedMessage(const LowLatencyCall& call, const int* offsets, int message_idx) {
-        const int num_ranks = call.world.num_ranks;
+        const int num_ranks = call.ctx.num_ranks;
         const int pair = find_range(offsets, call.num_experts, message_idx);
         local_expert = pair / num_ranks;
         src_rank = pair % num_ranks;

@@ -3,7 +3,7 @@
 //
 // A message is the token's data, its scales if it is FP8, and its index on the source rank.
 
-#include "formats.cuh"
+#include "bf16_fp8.cuh"
 #include "low_latency.cuh"
 
 namespace epsim {
@@ -35,27 +35,28 @@ struct MessageLayout {
     }
 };
 
-// Where one (token, k) goes. A peer that is not mapped gets a put of the token's staged copy.
-struct Route {
+// The destination of one (token, k) pair. A peer that is not mapped gets a put of the token's staged copy.
+struct Destination {
     Vec* slot;  // Null for no expert.
     int remote_rank;
     int qp;
 };
 constexpr int kMapped = -1;
 
-__device__ Route draw_slot(const DispatchArgs& args, int expert) {
+// Takes the next free slot of `expert` for this source rank.
+__device__ Destination claim_slot(const DispatchArgs& args, int expert) {
     if (expert < 0) return {nullptr, kMapped};
     const LowLatencyCall& call = args.call;
     const int dst_rank = expert / call.num_local_experts();
-    const int pair = expert % call.num_local_experts() * call.world.num_ranks + call.world.rank;
+    const int pair = expert % call.num_local_experts() * call.ctx.num_ranks + call.ctx.rank;
     Vec* slot = call.slot(call.recv_slots, pair, atomicAdd(args.num_sent + expert, 1));
-    Vec* mapped = call.world.mapped(slot, dst_rank);
-    return mapped ? Route{mapped, kMapped} : Route{slot, dst_rank, expert % call.num_local_experts()};
+    Vec* mapped = call.ctx.mapped(slot, dst_rank);
+    return mapped ? Destination{mapped, kMapped} : Destination{slot, dst_rank, expert % call.num_local_experts()};
 }
 
-// A warp reads 32 vectors' worth of a token once, and stores it from registers to every destination.
+// A warp reads one strip of a token once, and stores it from registers to every destination.
 template <bool kUseFp8, bool kHasRemote>
-__device__ void send_strip(const DispatchArgs& args, int token, int strip, const Route* routes) {
+__device__ void send_strip(const DispatchArgs& args, int token, int strip, const Destination* dsts) {
     const LowLatencyCall& call = args.call;
     const MessageLayout<kUseFp8> layout(call.hidden);
     const Vec* row = args.x + static_cast<size_t>(token) * (call.hidden / kBf16PerVec);
@@ -74,66 +75,67 @@ __device__ void send_strip(const DispatchArgs& args, int token, int strip, const
         if (i == 0) *layout.src_idx(message) = token;
     };
     for (int k = 0; k < call.num_topk; ++k)
-        if (const Route route = routes[k]; route.slot && route.remote_rank == kMapped) store(route.slot);
+        if (const Destination dst = dsts[k]; dst.slot && dst.remote_rank == kMapped) store(dst.slot);
     if constexpr (kHasRemote) store(call.slot(call.send_slots, 0, token));
 }
 
-// Block b takes tokens b, b + blocks, ..., in batches of as many as it has threads to draw slots for.
+// Block b takes tokens b, b + num_sms, and so on, in batches small enough that each (token, k) pair has a thread to
+// claim its slot.
 template <bool kUseFp8, bool kHasRemote>
 __device__ void send_tokens(const DispatchArgs& args) {
-    __shared__ Route routes[kNumThreads];
+    __shared__ Destination dsts[kNumThreads];
     const LowLatencyCall& call = args.call;
     const MessageLayout<kUseFp8> layout(call.hidden);
     const int num_topk = call.num_topk;
     const int num_strips = ceil_div(layout.num_data_vecs, kWarpSize);
     const int max_batch = kNumThreads / num_topk;
 
-    for (int first = blockIdx.x; first < call.num_tokens; first += max_batch * call.world.num_sms) {
-        const int batch = min(max_batch, ceil_div(call.num_tokens - first, call.world.num_sms));
-        const auto token = [&](int idx) -> int { return first + idx * call.world.num_sms; };
+    for (int first = blockIdx.x; first < call.num_tokens; first += max_batch * call.ctx.num_sms) {
+        const int batch = min(max_batch, ceil_div(call.num_tokens - first, call.ctx.num_sms));
+        const auto token = [&](int idx) -> int { return first + idx * call.ctx.num_sms; };
 
         if (const int i = threadIdx.x; i < batch * num_topk)
-            routes[i] = draw_slot(args, call.topk_idx[token(i / num_topk) * num_topk + i % num_topk]);
+            dsts[i] = claim_slot(args, call.topk_idx[token(i / num_topk) * num_topk + i % num_topk]);
         __syncthreads();
 
         for (int item = warp_idx(); item < batch * num_strips; item += kNumWarps) {
             const int idx = item / num_strips;
-            send_strip<kUseFp8, kHasRemote>(args, token(idx), item % num_strips, routes + idx * num_topk);
+            send_strip<kUseFp8, kHasRemote>(args, token(idx), item % num_strips, dsts + idx * num_topk);
         }
 
         if constexpr (kHasRemote) {
             fence_system();  // The NIC reads the staged copies.
             __syncthreads();
             for (int i = warp_idx(); i < batch * num_topk; i += kNumWarps)
-                if (const Route route = routes[i]; route.remote_rank != kMapped)
-                    call.world.warp_put(route.slot, call.slot(call.send_slots, 0, token(i / num_topk)),
-                                        layout.num_vecs * kVecBytes, route.remote_rank, route.qp);
+                if (const Destination dst = dsts[i]; dst.remote_rank != kMapped)
+                    call.ctx.warp_put(dst.slot, call.slot(call.send_slots, 0, token(i / num_topk)),
+                                      layout.num_vecs * kVecBytes, dst.remote_rank, dst.qp);
         }
         __syncthreads();
     }
 }
 
-// Every expert gets a count, even of nothing. It travels as -n-1, so that 0 means "not arrived".
+// Sends every expert its count, even if that is zero. A count n is sent as -n-1, so that 0 means "not arrived".
 template <bool kHasRemote>
 __device__ void send_counts(const DispatchArgs& args) {
     const LowLatencyCall& call = args.call;
     for (int expert = threadIdx.x; expert < call.num_experts; expert += kNumThreads) {
         const int local_expert = expert % call.num_local_experts();
-        const int pair = local_expert * call.world.num_ranks + call.world.rank;
+        const int pair = local_expert * call.ctx.num_ranks + call.ctx.rank;
         const int count = atomicExch(args.num_sent + expert, 0);
-        call.world.signal<kHasRemote>(call.signals + pair, -count - 1, expert / call.num_local_experts(), local_expert);
+        call.ctx.signal<kHasRemote>(call.signals + pair, -count - 1, expert / call.num_local_experts(), local_expert);
     }
 }
 
 // Each block reads all counts for itself, which saves a grid barrier.
 __device__ bool receive_counts(const LowLatencyCall& call, int* offsets) {
-    const World& world = call.world;
+    const RankContext& ctx = call.ctx;
     bool arrived = true;
     for (int pair = threadIdx.x; arrived && pair < call.num_experts; pair += kNumThreads) {
-        const int expert = world.rank * call.num_local_experts() + pair / world.num_ranks;
-        const Stall what{Phase::kDispatch, expert, pair % world.num_ranks};
+        const int expert = ctx.rank * call.num_local_experts() + pair / ctx.num_ranks;
+        const Stall on_timeout{WaitKind::kDispatch, expert, pair % ctx.num_ranks};
         Signal seen;
-        arrived = world.watchdog.wait(call.signals + pair, seen, what, is_set);
+        arrived = ctx.watchdog.wait(call.signals + pair, seen, on_timeout, is_set);
         offsets[pair + 1] = static_cast<int>(-seen - 1);
     }
     if (!__syncthreads_and(arrived)) return false;
@@ -144,7 +146,7 @@ __device__ bool receive_counts(const LowLatencyCall& call, int* offsets) {
     return true;
 }
 
-// Pieces of messages are dealt out over all warps, so a hot expert is packed as fast as an even load.
+// The pieces of all messages are spread over all warps, so a hot expert is packed as fast as an even load.
 template <bool kUseFp8>
 __device__ void pack_messages(const DispatchArgs& args, const int* offsets) {
     const LowLatencyCall& call = args.call;
@@ -152,9 +154,9 @@ __device__ void pack_messages(const DispatchArgs& args, const int* offsets) {
     const int num_pieces = ceil_div(layout.num_vecs, kPieceVecs);
     const int num_items = offsets[call.num_experts] * num_pieces;
 
-    for (int item = call.world.grid_warp_idx(); item < num_items; item += call.world.num_grid_warps()) {
+    for (int item = call.ctx.grid_warp_idx(); item < num_items; item += call.ctx.num_grid_warps()) {
         const PackedMessage message(call, offsets, item / num_pieces);
-        const int pair = message.local_expert * call.world.num_ranks + message.src_rank;
+        const int pair = message.local_expert * call.ctx.num_ranks + message.src_rank;
         const int begin = item % num_pieces * kPieceVecs;
         const int end = min(begin + kPieceVecs, layout.num_vecs);
 
@@ -187,21 +189,21 @@ __device__ void send_and_receive(const DispatchArgs& args) {
     if (blockIdx.x == 0)
         for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) args.recv_offsets[i] = offsets[i];
     pack_messages<kUseFp8>(args, offsets);
-    stamp_end(call.stamps);
+    record_end_time(call.timestamps);
 }
 
 template <bool kUseFp8, bool kHasRemote>
 __global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ DispatchArgs args) {
-    args.call.world.run<kHasRemote>([&] { send_and_receive<kUseFp8, kHasRemote>(args); });
+    args.call.ctx.run<kHasRemote>([&] { send_and_receive<kUseFp8, kHasRemote>(args); });
 }
 
 }  // namespace
 
 EPSIM_API epsim_low_latency_dispatch(const DispatchArgs* args, size_t args_bytes, cudaStream_t stream) {
-    const World& world = args->call.world;
-    const auto fp8 = world.has_remote_peers ? dispatch<true, true> : dispatch<true, false>;
-    const auto bf16 = world.has_remote_peers ? dispatch<false, true> : dispatch<false, false>;
-    return world.launch(args->recv_scales ? fp8 : bf16, args, args_bytes, args->call.offsets_bytes(), stream);
+    const RankContext& ctx = args->call.ctx;
+    const auto fp8 = ctx.has_remote_peers ? dispatch<true, true> : dispatch<true, false>;
+    const auto bf16 = ctx.has_remote_peers ? dispatch<false, true> : dispatch<false, false>;
+    return ctx.launch(args->recv_scales ? fp8 : bf16, args, args_bytes, args->call.offsets_bytes(), stream);
 }
 
 }  // namespace epsim

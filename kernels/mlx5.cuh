@@ -24,7 +24,8 @@ struct Request {
     Signal addend;
 };
 
-// 16-byte segments: control, remote address, an atomic's operands, local address. An opcode skips those it lacks.
+// A WQE has up to four 16-byte segments: control, remote address, atomic operands and local address. It leaves out
+// those that its opcode does not need.
 struct Wqe {
     uint4 segments[4];
 
@@ -49,7 +50,7 @@ struct Wqe {
                 static_cast<Signal>(join(third.x, third.y))};
     }
 
-    // The first word of an entry, and of a doorbell. The NIC sees only 16 bits of an index.
+    // Returns the first word of a WQE or a doorbell. The NIC sees only 16 bits of an index.
     __device__ static uint32_t control(Signal index) { return (index & 0xffff) << 8; }
 
 private:
@@ -69,25 +70,26 @@ struct Cqe {
     uint32_t unused[15];
     uint32_t counter_and_owner;
 
-    // The owner bit flips on each lap of the queue, so a fresh CQE has all bits set.
+    // The owner bit flips each time the queue wraps around, so a CQE that was never written has all bits set.
     __device__ void complete(Signal index) {
         const uint32_t word = (index & 0xffff) << 16 | (index / kDepth & 1);
         *const_cast<volatile uint32_t*>(&counter_and_owner) = swap_bytes(word);
     }
 };
 
-// completed <= rung <= ready <= reserved, and each only grows.
+// The counters only grow, and completed <= rung <= ready <= reserved.
 struct alignas(128) QueuePair {
-    Signal reserved, ready;  // Of epsim's own posters. NCCL keeps its own.
+    Signal reserved, ready;  // Only epsim's kernels use these. NCCL keeps its own.
     Signal doorbell;
-    Signal rung, completed;  // The NIC's.
+    Signal rung, completed;  // The NIC writes these.
     uint32_t doorbell_record;
     alignas(128) Wqe entries[kDepth];
     Cqe completions[kDepth];
 
     __device__ static Signal doorbell_for(Signal num_posted) { return swap_bytes(Wqe::control(num_posted)); }
 
-    __device__ static Signal num_announced(Signal doorbell, Signal num_completed) {
+    // Returns how many requests the doorbell covers, by extending its 16-bit index.
+    __device__ static Signal num_rung(Signal doorbell, Signal num_completed) {
         return num_completed + (((swap_bytes(doorbell) >> 8) - num_completed) & 0xffff);
     }
 };

@@ -1,7 +1,7 @@
 // Normal-mode combine: each received row goes back to its token's rank, which adds the copies in FP32, without
 // weights, and stores BF16.
 
-#include "formats.cuh"
+#include "bf16_fp8.cuh"
 #include "normal.cuh"
 
 namespace epsim {
@@ -16,15 +16,15 @@ struct NormalCombineArgs {
 
 namespace {
 
-__device__ void send_chunk(const NormalCombineArgs& args, const Share* shares) {
+__device__ void send_chunk(const NormalCombineArgs& args, const PeerChunk* peer_chunks) {
     const int num_pieces = ceil_div(args.num_vecs, kPieceVecs);
-    args.call.for_each_row_piece(shares, num_pieces, [&](Vec* slot, size_t row, int piece_idx) {
+    args.call.for_each_row_piece(peer_chunks, num_pieces, [&](Vec* slot, size_t row, int piece_idx) {
         const Piece piece(args.x + row * args.num_vecs, piece_idx * kPieceVecs, args.num_vecs);
         piece.store([&](int i, Vec value) { slot[i] = value; });
     });
 }
 
-__device__ void reduce_chunk(const NormalCombineArgs& args, int first_token, const Share* shares) {
+__device__ void reduce_chunk(const NormalCombineArgs& args, int first_token, const PeerChunk* peer_chunks) {
     const NormalCall& call = args.call;
     const int num_strips = ceil_div(args.num_vecs, kWarpSize);
     const int num_items = min(call.chunk_tokens, args.num_tokens - first_token) * num_strips;
@@ -32,10 +32,10 @@ __device__ void reduce_chunk(const NormalCombineArgs& args, int first_token, con
         const int idx = item / num_strips, i = item % num_strips * kWarpSize + lane_idx();
         if (i >= args.num_vecs) continue;
         const auto copy_from = [&](int peer) -> const Vec* {
-            const Share& share = shares[peer];
-            return share.has(idx) ? share.slots + share.slot_of(idx) * call.slot_vecs + i : nullptr;
+            const PeerChunk& peer_chunk = peer_chunks[peer];
+            return peer_chunk.has(idx) ? peer_chunk.slots + peer_chunk.slot_idx(idx) * call.slot_vecs + i : nullptr;
         };
-        const Vec sum = weighted_sum(call.world.num_ranks, copy_from, [](int) { return 1.0f; });
+        const Vec sum = weighted_sum(call.ctx.num_ranks, copy_from, [](int) { return 1.0f; });
         __stcs(args.combined_x + static_cast<size_t>(first_token + idx) * args.num_vecs + i, sum);
     }
 }
@@ -43,10 +43,10 @@ __device__ void reduce_chunk(const NormalCombineArgs& args, int first_token, con
 template <bool kHasRemote>
 __global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ NormalCombineArgs args) {
     const NormalCall& call = args.call;
-    call.world.run<kHasRemote>([&] {
-        call.stream<kHasRemote>(Phase::kNormalCombine, [&](int first_token, const Share* shares) {
-            if (call.is_sender()) send_chunk(args, shares);
-            else reduce_chunk(args, first_token, shares);
+    call.ctx.run<kHasRemote>([&] {
+        call.run_channel<kHasRemote>(WaitKind::kNormalCombine, [&](int first_token, const PeerChunk* peer_chunks) {
+            if (call.is_sender()) send_chunk(args, peer_chunks);
+            else reduce_chunk(args, first_token, peer_chunks);
         });
     });
 }
@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant_
 }  // namespace
 
 EPSIM_API epsim_normal_combine(const NormalCombineArgs* args, size_t args_bytes, cudaStream_t stream) {
-    const World& world = args->call.world;
-    return world.launch(world.has_remote_peers ? combine<true> : combine<false>, args, args_bytes, 0, stream);
+    const RankContext& ctx = args->call.ctx;
+    return ctx.launch(ctx.has_remote_peers ? combine<true> : combine<false>, args, args_bytes, 0, stream);
 }
 
 }  // namespace epsim

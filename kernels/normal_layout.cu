@@ -1,18 +1,18 @@
-// The layout of a normal-mode exchange: which tokens of each chunk go to each rank, and how many come from it.
-// One block works out each peer's counts, sends them, and sums up those that the peer sent back.
+// Computes normal mode's dispatch layout: which tokens of each chunk go to each rank, and how many come from it. For
+// each peer, one block counts the tokens, sends the counts, and takes the prefix sum of the peer's counts.
 
 #include "normal.cuh"
 
 namespace epsim {
 
-struct LayoutArgs {
-    World world;
-    Signal* epochs;      // [peer], in the symmetric buffer like the next two.
-    int* sent_counts;    // [peer][counts_stride]. Layouts alternate between two sets of counts.
+struct DispatchLayoutArgs {
+    RankContext ctx;
+    Signal* epochs;    // [peer]. This and the next two point into the symmetric buffer.
+    int* sent_counts;  // [peer][counts_stride]. Calls alternate between two sets of counts.
     int* recv_counts;
-    const int* topk_idx;  // [num_tokens][num_topk]; -1 is no expert.
-    unsigned* members;    // [peer][num_chunks]
-    int* recv_offsets;    // [peer][num_chunks + 1]
+    const int* topk_idx;    // [num_tokens][num_topk]; -1 means no expert.
+    unsigned* token_masks;  // [peer][num_chunks]
+    int* recv_offsets;      // [peer][num_chunks + 1]
     Signal epoch;
     int num_tokens;
     int num_topk;
@@ -24,7 +24,7 @@ struct LayoutArgs {
 
 namespace {
 
-__device__ bool selects(const LayoutArgs& args, int token, int peer) {
+__device__ bool selects_peer(const DispatchLayoutArgs& args, int token, int peer) {
     bool found = false;
 #pragma unroll 8
     for (int k = 0; k < args.num_topk; ++k) {
@@ -34,26 +34,26 @@ __device__ bool selects(const LayoutArgs& args, int token, int peer) {
     return found;
 }
 
-// A warp looks at as many whole chunks at once as its lanes can hold.
-__device__ void count_chunks(const LayoutArgs& args, int peer, int* counts) {
+// A warp counts as many whole chunks at once as fit in its lanes, with one token per lane.
+__device__ void count_chunks(const DispatchLayoutArgs& args, int peer, int* counts) {
     const int chunks_per_warp = kWarpSize / args.chunk_tokens;
-    const unsigned one_chunk = kAllLanes >> (kWarpSize - args.chunk_tokens);
+    const unsigned chunk_mask = kAllLanes >> (kWarpSize - args.chunk_tokens);
     for (int first = warp_idx() * chunks_per_warp; first < args.num_chunks; first += kNumWarps * chunks_per_warp) {
         const int token = first * args.chunk_tokens + lane_idx();
-        const unsigned chosen = __ballot_sync(kAllLanes, token < args.num_tokens && selects(args, token, peer));
+        const unsigned chosen = __ballot_sync(kAllLanes, token < args.num_tokens && selects_peer(args, token, peer));
         if (const int chunk = first + lane_idx(); lane_idx() < chunks_per_warp && chunk < args.num_chunks) {
-            const unsigned members = (chosen >> lane_idx() * args.chunk_tokens) & one_chunk;
-            args.members[peer * args.num_chunks + chunk] = members;
-            counts[chunk] = __popc(members);
+            const unsigned token_mask = (chosen >> lane_idx() * args.chunk_tokens) & chunk_mask;
+            args.token_masks[peer * args.num_chunks + chunk] = token_mask;
+            counts[chunk] = __popc(token_mask);
         }
     }
 }
 
 template <bool kHasRemote>
-__device__ void send_counts(const LayoutArgs& args, int peer) {
-    const World& world = args.world;
-    int* dst = args.recv_counts + world.rank * args.counts_stride;
-    int* mapped = world.mapped(dst, peer);
+__device__ void send_counts(const DispatchLayoutArgs& args, int peer) {
+    const RankContext& ctx = args.ctx;
+    int* dst = args.recv_counts + ctx.rank * args.counts_stride;
+    int* mapped = ctx.mapped(dst, peer);
     int* staged = args.sent_counts + peer * args.counts_stride;
     count_chunks(args, peer, mapped ? mapped : staged);
     __syncthreads();
@@ -61,24 +61,26 @@ __device__ void send_counts(const LayoutArgs& args, int peer) {
 
     fence_system();
     if (kHasRemote && !mapped) {
-        world.warp_put(dst, staged, args.counts_stride * sizeof(int), peer, 0);
+        ctx.warp_put(dst, staged, args.counts_stride * sizeof(int), peer, 0);
         __syncwarp();
-        world.order_puts();
+        ctx.order_puts();
     }
-    if (lane_idx() == 0) world.signal<kHasRemote>(args.epochs + world.rank, args.epoch, peer, 0, args.epoch - 1);
+    if (lane_idx() == 0) ctx.signal<kHasRemote>(args.epochs + ctx.rank, args.epoch, peer, 0, args.epoch - 1);
 }
 
-__device__ void receive_counts(const LayoutArgs& args, int peer) {
-    const Stall what{Phase::kLayout, -1, peer};
-    const bool arrived = threadIdx.x != 0 || args.world.watchdog.wait_for_count(args.epochs + peer, args.epoch, what);
+__device__ void receive_counts(const DispatchLayoutArgs& args, int peer) {
+    const Stall on_timeout{WaitKind::kLayout, -1, peer};
+    const bool arrived =
+        threadIdx.x != 0 || args.ctx.watchdog.wait_for_count(args.epochs + peer, args.epoch, on_timeout);
     if (!__syncthreads_and(arrived)) return;
 
-    // Each warp sums its own stretch of the chunks, and adds the totals of the warps before it.
+    // Each warp sums its own range of the chunks, and adds the totals of the warps before it.
     __shared__ int totals[kNumWarps];
     const int* counts = args.recv_counts + peer * args.counts_stride;
     int* offsets = args.recv_offsets + peer * (args.num_chunks + 1);
-    const int stretch = ceil_div(args.num_chunks, kNumWarps);
-    const int begin = min(warp_idx() * stretch, args.num_chunks), end = min(begin + stretch, args.num_chunks);
+    const int chunks_per_warp = ceil_div(args.num_chunks, kNumWarps);
+    const int begin = min(warp_idx() * chunks_per_warp, args.num_chunks);
+    const int end = min(begin + chunks_per_warp, args.num_chunks);
     int total = 0;
     for (int i = begin + lane_idx(); i < end; i += kWarpSize) total += counts[i];
     total = __reduce_add_sync(kAllLanes, total);
@@ -92,20 +94,20 @@ __device__ void receive_counts(const LayoutArgs& args, int peer) {
 }
 
 template <bool kHasRemote>
-__global__ void __launch_bounds__(kNumThreads, 1) layout(const __grid_constant__ LayoutArgs args) {
-    const World& world = args.world;
-    world.run<kHasRemote>([&] {
-        if (world.watchdog.block_sees_stall()) return;
-        for (int peer = blockIdx.x; peer < world.num_ranks; peer += world.num_sms) send_counts<kHasRemote>(args, peer);
-        for (int peer = blockIdx.x; peer < world.num_ranks; peer += world.num_sms) receive_counts(args, peer);
+__global__ void __launch_bounds__(kNumThreads, 1) layout(const __grid_constant__ DispatchLayoutArgs args) {
+    const RankContext& ctx = args.ctx;
+    ctx.run<kHasRemote>([&] {
+        if (ctx.watchdog.block_sees_stall()) return;
+        for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) send_counts<kHasRemote>(args, peer);
+        for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) receive_counts(args, peer);
     });
 }
 
 }  // namespace
 
-EPSIM_API epsim_normal_layout(const LayoutArgs* args, size_t args_bytes, cudaStream_t stream) {
-    const World& world = args->world;
-    return world.launch(world.has_remote_peers ? layout<true> : layout<false>, args, args_bytes, 0, stream);
+EPSIM_API epsim_normal_layout(const DispatchLayoutArgs* args, size_t args_bytes, cudaStream_t stream) {
+    const RankContext& ctx = args->ctx;
+    return ctx.launch(ctx.has_remote_peers ? layout<true> : layout<false>, args, args_bytes, 0, stream);
 }
 
 }  // namespace epsim

@@ -1,18 +1,18 @@
-// How a grid shares out work, and how a warp moves bytes.
+// The launch shape, and warp-level helpers that copy vectors and compute prefix sums.
 #pragma once
 
 #include <cstdint>
 
 namespace epsim {
 
-// One block an SM, so that a grid of `num_sms` blocks is resident all at once.
+// Kernels run one block per SM, so that a grid of `num_sms` blocks is resident all at once.
 constexpr int kNumThreads = 1024;
 constexpr int kWarpSize = 32;
 constexpr int kNumWarps = kNumThreads / kWarpSize;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// Payloads move as 16-byte vectors. A piece is what a warp loads before its first store: 2 KiB a warp
-// keeps enough bytes in flight to cover the latency of HBM.
+// Payloads move as 16-byte vectors. A strip is one vector per lane. A piece is what a warp loads before its first
+// store: 2 KiB per warp keeps enough bytes in flight to cover the latency of HBM.
 using Vec = int4;
 constexpr int kVecBytes = sizeof(Vec);
 constexpr int kVecsPerLane = 4;
@@ -23,7 +23,7 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 __device__ inline int lane_idx() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_idx() { return threadIdx.x / kWarpSize; }
 
-// A lane's part of the piece of `src` that starts at `begin` and stops short of `end`.
+// Holds one lane's vectors of the piece of `src` that starts at `begin` and stops before `end`.
 struct Piece {
     Vec values[kVecsPerLane];
     int first, end;
@@ -35,7 +35,7 @@ struct Piece {
             if (const int i = first + j * kWarpSize; i < end) values[j] = __ldcs(src + i);
     }
 
-    // Calls `store(i, src[i])`.
+    // Calls `store(i, src[i])` for each of this lane's vectors.
     template <typename Store>
     __device__ void store(Store store) const {
 #pragma unroll
@@ -66,7 +66,7 @@ __device__ inline void warp_prefix_sum(int* values, int n) {
     }
 }
 
-// The i in [0, n) with offsets[i] <= position < offsets[i + 1].
+// Returns the i in [0, n) for which offsets[i] <= position < offsets[i + 1].
 __device__ inline int find_range(const int* offsets, int n, int position) {
     int low = 0, high = n;
     while (high - low > 1) {

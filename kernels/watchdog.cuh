@@ -1,5 +1,5 @@
-// Waits that end. A kernel that is killed while it spins can take other MPS clients down with it, so
-// each wait has a deadline, records what it waited for, and lets its kernel return.
+// Waits with a deadline. A kernel that is killed while it spins can take other MPS clients down with it, so each wait
+// has a deadline, records what it waited for, and lets its kernel return.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,8 @@ namespace epsim {
 
 using Signal = int64_t;
 
-enum class Phase : int {
+// What a wait was for. `WaitKind` in epsim/backends/gpu/rank_messages.py lists these in the same order, after kNone.
+enum class WaitKind : int {
     kNone,
     kBarrier,
     kDispatch,
@@ -18,13 +19,13 @@ enum class Phase : int {
     kNormalCombine,
     kCredit,
     kSendQueue,
-    kNic,  // No wait: the software NIC met an entry that it cannot execute.
+    kNic,  // This is not a wait: the software NIC found an entry that it cannot execute.
     kFetch,
 };
 
-// The first wait that gave up. It is never cleared, so kernels queued behind it return at once.
+// The first wait that timed out. It is never cleared, so kernels that are queued behind it return at once.
 struct Stall {
-    Phase phase;
+    WaitKind wait_kind;
     int index;  // The expert, channel or QP; -1 where the wait is for a whole rank.
     int src_rank;
     int seen;
@@ -49,53 +50,56 @@ __device__ inline void store_release(Signal* signal, Signal value) {
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// For a whole block, after its last store. One thread gets the number of blocks that have left, and the others 0.
-__device__ inline Signal block_leaves(Signal* num_blocks_left) {
+// Counts this block as done. All its threads must call this, after their last store. Thread 0 gets the number of blocks
+// that are done, and the others get 0.
+__device__ inline Signal count_block_done(Signal* num_blocks_done) {
     __syncthreads();
     if (threadIdx.x != 0) return 0;
     fence_gpu();
-    return atomicAdd(reinterpret_cast<unsigned long long*>(num_blocks_left), 1) + 1;
+    return atomicAdd(reinterpret_cast<unsigned long long*>(num_blocks_done), 1) + 1;
 }
 
 struct Watchdog {
     Stall* stall;
-    const volatile int* cancelled;  // In pinned host memory.
+    const volatile int* cancelled;  // Points to pinned host memory.
     uint64_t deadline_ns;
 
-    // Between looks at whether to give up. A healthy wait is over sooner, and never pays for a read across PCIe.
-    static constexpr uint64_t kPatienceNs = 2'000'000;
+    // The time between two checks of whether to give up. A healthy wait ends sooner, so it never pays for reading
+    // `cancelled` across PCIe.
+    static constexpr uint64_t kCheckIntervalNs = 2'000'000;
 
-    __device__ bool has_fired() const { return *reinterpret_cast<volatile int*>(&stall->phase) != 0; }
+    __device__ bool has_fired() const { return *reinterpret_cast<volatile int*>(&stall->wait_kind) != 0; }
 
-    // The whole block calls it, and gets one answer.
+    // All threads of a block must call this, and all get the same answer.
     __device__ bool block_sees_stall() const { return __syncthreads_or(threadIdx.x == 0 && has_fired()); }
 
-    // Polls until `arrived(seen)`. Otherwise records `what` and returns false.
+    // Polls until `arrived(seen)` holds. If it gives up first, it records `on_timeout` and returns false.
     template <typename Arrived>
-    __device__ bool wait(const Signal* signal, Signal& seen, Stall what, Arrived arrived) const {
+    __device__ bool wait(const Signal* signal, Signal& seen, Stall on_timeout, Arrived arrived) const {
         const uint64_t start_ns = now_ns();
-        for (unsigned num_looks = 1; !arrived(seen = load_acquire(signal)); __nanosleep(64)) {
+        for (unsigned num_checks = 1; !arrived(seen = load_acquire(signal)); __nanosleep(64)) {
             const uint64_t waited_ns = now_ns() - start_ns;
-            if (waited_ns < num_looks * kPatienceNs) continue;
-            ++num_looks;
+            if (waited_ns < num_checks * kCheckIntervalNs) continue;
+            ++num_checks;
             if (waited_ns > deadline_ns || has_fired() || *cancelled) {
-                what.seen = static_cast<int>(seen);
-                record(what);
+                on_timeout.seen = static_cast<int>(seen);
+                record(on_timeout);
                 return false;
             }
         }
         return true;
     }
 
-    // For a signal that only grows.
-    __device__ bool wait_for_count(const Signal* signal, Signal at_least, Stall what) const {
+    // Waits until a signal that only grows has reached `at_least`.
+    __device__ bool wait_for_count(const Signal* signal, Signal at_least, Stall on_timeout) const {
         Signal seen;
-        return wait(signal, seen, what, [&](Signal count) { return count >= at_least; });
+        return wait(signal, seen, on_timeout, [&](Signal count) { return count >= at_least; });
     }
 
-    __device__ void record(const Stall& what) const {
-        if (atomicCAS(reinterpret_cast<int*>(&stall->phase), 0, static_cast<int>(what.phase)) == 0)
-            *stall = what;
+    // Keeps only the first report.
+    __device__ void record(const Stall& report) const {
+        if (atomicCAS(reinterpret_cast<int*>(&stall->wait_kind), 0, static_cast<int>(report.wait_kind)) == 0)
+            *stall = report;
     }
 };
 

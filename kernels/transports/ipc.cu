@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "../world.cuh"
+#include "../rank_context.cuh"
 
 namespace epsim {
 
@@ -10,31 +10,31 @@ EPSIM_API epsim_require_rdma() {
     return "this build has no NVSHMEM and so no RDMA; it runs normal mode on one node, over CUDA IPC";
 }
 
-// The host asks `epsim_require_rdma` before it leaves any peer unmapped.
+// These are unreachable, because the host calls `epsim_require_rdma` before it leaves any peer unmapped.
 __device__ void remote::warp_put(void*, const void*, size_t, int) { __trap(); }
 __device__ void remote::fence() { __trap(); }
 __device__ void remote::signal(Signal*, Signal, int) { __trap(); }
 
 static_assert(sizeof(cudaIpcMemHandle_t) == 64);
 
-// A new zeroed buffer, and the handle by which other processes open it.
+// Allocates a zeroed buffer, and gives the handle by which other processes open it.
 EPSIM_API epsim_ipc_allocate(int device, size_t size_bytes, void** buffer, cudaIpcMemHandle_t* handle) {
     EPSIM_TRY(cudaSetDevice(device));
     EPSIM_TRY(cudaMalloc(buffer, size_bytes));
     EPSIM_TRY(cudaMemset(*buffer, 0, size_bytes));
     EPSIM_TRY(cudaDeviceSynchronize());
-    return message(cudaIpcGetMemHandle(handle, *buffer));
+    return error_message(cudaIpcGetMemHandle(handle, *buffer));
 }
 
 EPSIM_API epsim_ipc_open(const char* handle_bytes, void** buffer) {
     cudaIpcMemHandle_t handle;
     std::memcpy(&handle, handle_bytes, sizeof(handle));
-    return message(cudaIpcOpenMemHandle(buffer, handle, cudaIpcMemLazyEnablePeerAccess));
+    return error_message(cudaIpcOpenMemHandle(buffer, handle, cudaIpcMemLazyEnablePeerAccess));
 }
 
-EPSIM_API epsim_ipc_close(void* buffer) { return message(cudaIpcCloseMemHandle(buffer)); }
+EPSIM_API epsim_ipc_close(void* buffer) { return error_message(cudaIpcCloseMemHandle(buffer)); }
 
-// Only once every peer has closed it.
-EPSIM_API epsim_ipc_free(void* buffer) { return message(cudaFree(buffer)); }
+// Call this only after every peer has closed the buffer.
+EPSIM_API epsim_ipc_free(void* buffer) { return error_message(cudaFree(buffer)); }
 
 }  // namespace epsim

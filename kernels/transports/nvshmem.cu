@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "../world.cuh"
+#include "../rank_context.cuh"
 
 namespace epsim {
 
@@ -26,7 +26,7 @@ constexpr size_t kUniqueIdBytes = 128;
 constexpr size_t kBufferAlignment = 128;
 static_assert(sizeof(nvshmemx_uniqueid_t) == kUniqueIdBytes);
 
-// One rank makes the id, and all ranks join with it.
+// One rank makes the id, and all ranks pass it to `epsim_init`.
 EPSIM_API epsim_make_unique_id(char* id_bytes) {
     nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
     if (nvshmemx_get_uniqueid(&id) != 0) return "nvshmemx_get_uniqueid failed";
@@ -34,7 +34,7 @@ EPSIM_API epsim_make_unique_id(char* id_bytes) {
     return nullptr;
 }
 
-EPSIM_API epsim_join(const char* id_bytes, int rank, int num_ranks, int device) {
+EPSIM_API epsim_init(const char* id_bytes, int rank, int num_ranks, int device) {
     // torch brings a host library of the same name, which must not have been loaded in place of ours.
     int major, minor, patch;
     nvshmemx_vendor_get_version_info(&major, &minor, &patch);
@@ -51,24 +51,25 @@ EPSIM_API epsim_join(const char* id_bytes, int rank, int num_ranks, int device) 
     return nullptr;
 }
 
-// Collective. Gives each rank's copy of a new zeroed buffer, or null for a rank that is not mapped.
+// Allocates a zeroed symmetric buffer, and gives the address of each rank's copy, or null for a rank that is not
+// mapped. All ranks must call this.
 EPSIM_API epsim_allocate(size_t size_bytes, void** peer_buffers) {
     void* buffer = nvshmem_align(kBufferAlignment, size_bytes);
     if (!buffer) return "NVSHMEM could not allocate the symmetric buffer";
     for (int rank = 0; rank < nvshmem_n_pes(); ++rank)
         peer_buffers[rank] = rank == nvshmem_my_pe() ? buffer : nvshmem_ptr(buffer, rank);
     EPSIM_TRY(cudaMemset(buffer, 0, size_bytes));
-    return message(cudaDeviceSynchronize());
+    return error_message(cudaDeviceSynchronize());
 }
 
-// Collective.
+// All ranks must call this.
 EPSIM_API epsim_free(void* buffer) {
     nvshmem_free(buffer);
     return nullptr;
 }
 
-// Collective.
-EPSIM_API epsim_leave() {
+// All ranks must call this.
+EPSIM_API epsim_finalize() {
     nvshmem_finalize();
     return nullptr;
 }

@@ -1,80 +1,146 @@
-"""The few calls to the CUDA driver that are needed, through ctypes: importing torch to ask would take seconds."""
+"""Queries the CUDA driver directly, because importing torch to ask would take seconds.
+
+The GPU backend uses `DriverApi`, which needs the cuda-bindings package of the cu12 and cu13 extras. `epsim probe`
+uses `Driver`, which reads only integer attributes and so works on a core install.
+"""
 
 import ctypes
 import uuid
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from epsim._util.errors import UnavailableError
 
-_DRIVER = "libcuda.so.1"
+_DRIVER_LIBRARY = "libcuda.so.1"
+_MAX_NAME_BYTES = 256
+_DEFAULT_GRANULARITY_BYTES = 2**21
 
-# From cuda.h: CUdevice_attribute, and the constants of cuMemCreate.
-NUM_SMS, CAPABILITY_MAJOR, CAPABILITY_MINOR, RDMA_WRITES_ORDERING, FABRIC_SUPPORTED = 16, 75, 76, 118, 128
+# The values from cuda.h that `epsim probe` needs without cuda-bindings. A test compares them with its enums.
+NUM_SMS = 16
+RDMA_WRITES_ORDERING = 118
 ORDERS_WRITES_FOR_OWNER = 100
-_PINNED, _FABRIC_HANDLE, _ON_DEVICE, _MINIMUM_GRANULARITY = 1, 8, 1, 0
-
-
-class _AllocationProperties(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int) for name in ("type", "handle_types", "location_type", "device")),
-        ("win32_metadata", c_void_p),
-        ("flags", c_uint64),
-    )
 
 
 class Driver:
+    """Loads and initializes the driver, with no extra installed. Raises `UnavailableError` if there is no GPU."""
+
     def __init__(self) -> None:
         try:
-            self._library = ctypes.CDLL(_DRIVER)
+            self._library = ctypes.CDLL(_DRIVER_LIBRARY)
         except OSError as error:
             raise UnavailableError(
-                f"No GPU: this machine has no NVIDIA driver ({_DRIVER}). The simulator needs none."
+                f"No GPU: this machine has no NVIDIA driver ({_DRIVER_LIBRARY}). The simulator needs none."
             ) from error
         self._call("cuInit", 0)
 
-    def integer(self, function: str, *args: int) -> int:
-        value = c_int()
-        self._call(function, ctypes.byref(value), *args)
+    def attribute(self, attribute: int) -> int:
+        """Returns a `CUdevice_attribute` of the first GPU."""
+        value = ctypes.c_int()
+        self._call("cuDeviceGetAttribute", ctypes.byref(value), attribute, 0)
         return value.value
 
-    def attribute(self, attribute: int) -> int:
-        return self.integer("cuDeviceGetAttribute", attribute, 0)
+    def _call(self, function: str, *args: object) -> None:
+        if status := getattr(self._library, function)(*args):
+            reason = ctypes.c_char_p()
+            self._library.cuGetErrorString(status, ctypes.byref(reason))
+            raise _no_gpu_error(function, _format_status(status, reason.value))
+
+
+class DriverApi:
+    """The driver calls of the GPU backend, through cuda-bindings. Methods that take no device describe the first GPU.
+
+    Raises `UnavailableError` if there is no GPU, if cuda-bindings is missing, or if a call fails.
+    """
+
+    def __init__(self) -> None:
+        Driver()  # This comes first, so that a machine with no GPU is not told to install a package.
+        try:
+            from cuda.bindings import driver
+        except ImportError as error:
+            raise UnavailableError(
+                "The GPU backend needs cuda-bindings. "
+                "In epsim's checkout, run `pip install '.[cu13]'` (cu12 for CUDA 12)."
+            ) from error
+        self._driver = driver
+        self._call("cuInit", 0)
+
+    def cuda_version(self) -> str:
+        """Returns the newest CUDA version that the driver supports, such as "13.0"."""
+        version = self._call("cuDriverGetVersion")
+        return f"{version // 1000}.{version % 1000 // 10}"
+
+    def device_count(self) -> int:
+        return self._call("cuDeviceGetCount")
+
+    def device_name(self, device: int) -> str:
+        # cuda-bindings returns the whole buffer, with padding after the name's terminator.
+        return self._call("cuDeviceGetName", _MAX_NAME_BYTES, device).partition(b"\0")[0].decode()
+
+    def device_uuid(self, device: int) -> str:
+        """Returns the UUID in the form that CUDA_VISIBLE_DEVICES and NVML take."""
+        # Only the second version tells MIG instances apart. cuda-bindings 13 has it under the plain name.
+        function = "cuDeviceGetUuid_v2" if hasattr(self._driver, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+        return f"GPU-{uuid.UUID(bytes=bytes(self._call(function, device).bytes))}"
 
     def memory_bytes(self) -> int:
-        value = c_size_t()
-        self._call("cuDeviceTotalMem_v2", ctypes.byref(value), 0)
-        return value.value
+        return self._call("cuDeviceTotalMem", 0)
 
-    def name(self, device: int) -> str:
-        text = ctypes.create_string_buffer(256)
-        self._call("cuDeviceGetName", text, len(text), device)
-        return text.value.decode()
+    def compute_capability(self) -> tuple[int, int]:
+        return self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
 
-    def uuid(self, device: int) -> str:
-        raw = ctypes.create_string_buffer(16)
-        self._call("cuDeviceGetUuid_v2", raw, device)
-        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+    def num_sms(self) -> int:
+        return self._attribute("MULTIPROCESSOR_COUNT")
 
-    def fabric_refusal(self, device: int) -> str | None:
-        """Makes and frees the smallest allocation with a fabric handle. Gives the error, if there is one."""
-        properties = ctypes.byref(_AllocationProperties(_PINNED, _FABRIC_HANDLE, _ON_DEVICE, device))
-        size_bytes, handle = c_size_t(2**21), c_uint64()
-        self._library.cuMemGetAllocationGranularity(ctypes.byref(size_bytes), properties, _MINIMUM_GRANULARITY)
-        if status := self._library.cuMemCreate(ctypes.byref(handle), size_bytes, properties, c_uint64(0)):
+    def orders_rdma_writes(self) -> bool:
+        """Returns whether the GPU's own kernels see GPUDirect RDMA writes in order, without a flush."""
+        for_owner = self._driver.CUGPUDirectRDMAWritesOrdering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+        return self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= int(for_owner)
+
+    def try_fabric_handle(self, device: int) -> str | None:
+        """Makes and frees the smallest allocation with a fabric handle. Returns the error, or None if it worked."""
+        driver = self._driver
+        properties = driver.CUmemAllocationProp()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = device
+
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        status, size_bytes = driver.cuMemGetAllocationGranularity(properties, minimum)
+        if status:  # Go on, because the error to report is that of cuMemCreate.
+            size_bytes = _DEFAULT_GRANULARITY_BYTES
+        status, handle = driver.cuMemCreate(size_bytes, properties, 0)
+        if status:
             return (
                 f"cuMemCreate with a fabric handle returned {self._describe(status)}, "
-                f"where HANDLE_TYPE_FABRIC_SUPPORTED reads {self.attribute(FABRIC_SUPPORTED)}"
+                f"where HANDLE_TYPE_FABRIC_SUPPORTED reads {self._attribute('HANDLE_TYPE_FABRIC_SUPPORTED')}"
             )
         self._call("cuMemRelease", handle)
         return None
 
-    def _call(self, function: str, *args: object) -> None:
-        if status := self._library[function](*args):
-            raise UnavailableError(
-                f"No GPU: {function} returned {self._describe(status)}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-            )
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return self._call("cuDeviceGetAttribute", attribute, 0)
 
-    def _describe(self, status: int) -> str:
-        reason = ctypes.c_char_p()
-        self._library.cuGetErrorString(status, ctypes.byref(reason))
-        return f"{status} ({(reason.value or b'unknown').decode()})"
+    def _call(self, function: str, *args: object) -> Any:
+        """Calls a driver function, and returns its output, if it has one."""
+        try:
+            status, *outputs = getattr(self._driver, function)(*args)
+        except RuntimeError as error:  # cuda-bindings raises this if it cannot find the function in the driver.
+            raise UnavailableError(
+                f"cuda-bindings could not call {function}: {error}. Install the version that matches the driver."
+            ) from error
+        if status:
+            raise _no_gpu_error(function, self._describe(status))
+        return outputs[0] if outputs else None
+
+    def _describe(self, status: Any) -> str:
+        _, reason = self._driver.cuGetErrorString(status)
+        return _format_status(int(status), reason)
+
+
+def _format_status(status: int, reason: bytes | None) -> str:
+    return f"{status} ({(reason or b'unknown').decode()})"
+
+
+def _no_gpu_error(function: str, status: str) -> UnavailableError:
+    return UnavailableError(f"No GPU: {function} returned {status}. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")

@@ -1,4 +1,4 @@
-"""What this host has. Looking creates no CUDA context, so it takes no GPU memory."""
+"""Detects this host's GPUs and NICs. Detection creates no CUDA context, so it takes no GPU memory."""
 
 import functools
 import importlib.util
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epsim._util.errors import UnavailableError
+from epsim._util.sizes import ceil_div
 from epsim.backends.gpu import cuda_driver
 from epsim.backends.gpu.launch import launcher_env
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
@@ -21,24 +22,28 @@ _IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 
 @dataclass(frozen=True)
 class Machine:
+    """The GPUs, NICs and driver of the host that the kernels run on."""
+
     gpu_name: str
     num_gpus: int
-    """Those that CUDA_VISIBLE_DEVICES leaves visible."""
+    """The number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     capability: tuple[int, int]
     num_sms: int
     memory_bytes: int
     nvlink: bool
-    """All visible GPUs are NVLink peers. False for one GPU."""
+    """Whether all visible GPUs are NVLink peers. It is false for a single GPU."""
     num_nics: int
-    """RDMA devices."""
+    """The number of RDMA devices."""
     nvshmem: str | None
-    """The version of the installed wheel."""
+    """The version of the installed NVSHMEM wheel, if there is one."""
     gpu_uuids: tuple[str, ...] = ()
     orders_rdma_writes: bool = True
-    """The attribute from which NCCL decides whether a flush needs a DUMP."""
+    """Whether the GPU orders GPUDirect RDMA writes. NCCL decides from this whether a flush needs a DUMP."""
     has_imex_channel: bool = False
     cuda_driver: str = ""
+    """The newest CUDA version that the driver supports, such as "13.0"."""
     launcher: LauncherEnv | None = None
+    """This task's rank and peers, if torchrun or Slurm started this process."""
 
     @property
     def arch(self) -> str:
@@ -46,36 +51,38 @@ class Machine:
 
     @property
     def num_hosts(self) -> int:
-        """All are taken to be like this one."""
+        """The number of hosts in the job. All are assumed to be like this one."""
         return self.launcher.num_hosts if self.launcher else 1
 
-    def gpus_of_ranks(self, ep: int) -> list[int]:
-        """A GPU of its host for each rank. Where there are too few, neighbouring ranks share one."""
-        local = ep // self.num_hosts
-        return [rank * min(self.num_gpus, local) // local for rank in range(local)] * self.num_hosts
+    def gpu_by_rank(self, ep: int) -> list[int]:
+        """Returns each rank's GPU index on its host. If there are too few GPUs, neighbouring ranks share one."""
+        ranks_per_host = ep // self.num_hosts
+        num_gpus_used = min(self.num_gpus, ranks_per_host)
+        return [rank * num_gpus_used // ranks_per_host for rank in range(ranks_per_host)] * self.num_hosts
 
     def ranks_per_gpu(self, ep: int) -> int:
-        """On the busiest GPU."""
-        return -(-ep // (self.num_gpus * self.num_hosts))
+        """Returns the number of ranks on the GPU that has the most."""
+        return ceil_div(ep, self.num_gpus * self.num_hosts)
 
     def sms_per_rank(self, ep: int) -> int:
         return self.num_sms // self.ranks_per_gpu(ep)
 
     def first_gpu(self) -> "Machine":
+        """Returns this machine reduced to one host and its first GPU."""
         return replace(self, num_gpus=1, gpu_uuids=self.gpu_uuids[:1], nvlink=False, launcher=None)
 
     def description(self) -> dict[str, Any]:
-        """What is saved with a measurement."""
+        """Returns the description that is saved with a measurement. Users' files hold its keys, so they are fixed."""
         described = {key: value for key, value in asdict(self).items() if key not in ("gpu_uuids", "launcher")}
         return described | {"capability": "{}.{}".format(*self.capability), "num_hosts": self.num_hosts}
 
 
 @functools.cache
 def detect() -> Machine:
-    """This host. Raises `UnavailableError`, with the reason, if it cannot run the kernels."""
-    cuda = cuda_driver.Driver()
-    devices = range(cuda.integer("cuDeviceGetCount"))
-    names = {cuda.name(device) for device in devices}
+    """Describes this host. Raises `UnavailableError`, with the reason, if it cannot run the kernels."""
+    cuda = cuda_driver.DriverApi()
+    devices = range(cuda.device_count())
+    names = {cuda.device_name(device) for device in devices}
     if not names:
         raise UnavailableError("No GPU: the NVIDIA driver sees none.")
     if len(names) > 1:
@@ -86,21 +93,21 @@ def detect() -> Machine:
         raise UnavailableError(
             "The GPU backend needs torch. In epsim's checkout, run `pip install '.[cu13]'` (cu12 for CUDA 12)."
         )
-    uuids = tuple(cuda.uuid(device) for device in devices)
-    nvshmem, version = vendor_wheels.installed("nvshmem"), cuda.integer("cuDriverGetVersion")
+    uuids = tuple(cuda.device_uuid(device) for device in devices)
+    nvshmem = vendor_wheels.find_installed("nvshmem")
     return Machine(
         gpu_name=names.pop(),
         num_gpus=len(devices),
-        capability=(cuda.attribute(cuda_driver.CAPABILITY_MAJOR), cuda.attribute(cuda_driver.CAPABILITY_MINOR)),
-        num_sms=cuda.attribute(cuda_driver.NUM_SMS),
+        capability=cuda.compute_capability(),
+        num_sms=cuda.num_sms(),
         memory_bytes=cuda.memory_bytes(),
         nvlink=len(uuids) > 1 and _are_nvlink_peers(uuids),
         num_nics=len(list(_RDMA_DEVICES.glob("*"))),
         nvshmem=nvshmem.version if nvshmem else None,
         gpu_uuids=uuids,
-        orders_rdma_writes=cuda.attribute(cuda_driver.RDMA_WRITES_ORDERING) >= cuda_driver.ORDERS_WRITES_FOR_OWNER,
+        orders_rdma_writes=cuda.orders_rdma_writes(),
         has_imex_channel=any(os.access(channel, os.R_OK) for channel in _IMEX_CHANNELS.glob("channel*")),
-        cuda_driver=f"{version // 1000}.{version % 1000 // 10}",
+        cuda_driver=cuda.cuda_version(),
         launcher=launcher_env.from_environment(),
     )
 
@@ -110,7 +117,7 @@ def _are_nvlink_peers(uuids: Sequence[str]) -> bool:
         import pynvml
     except ImportError as error:
         raise UnavailableError(
-            "Telling how several GPUs are linked needs NVML. Run `pip install nvidia-ml-py`."
+            "epsim needs NVML to find out how the GPUs are linked. Run `pip install nvidia-ml-py`."
         ) from error
     try:
         pynvml.nvmlInit()

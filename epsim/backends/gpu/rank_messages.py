@@ -1,4 +1,7 @@
-"""What the launcher and the ranks tell each other, as JSON files in the run's folder."""
+"""The plan that the parent process gives the ranks, and the reports that they return.
+
+Both are JSON files in the run's folder.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -20,15 +23,17 @@ WaitKind = Literal[
     "nic",
     "fetch",
 ]
-"""In the order of `Phase` in kernels/watchdog.cuh."""
+"""What a kernel was waiting for, in the order of `WaitKind` in kernels/watchdog.cuh."""
 
 
-class Message(BaseModel):
+class RankMessage(BaseModel):
+    """The base of the models that are passed to and from the ranks."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class SoftwareNicSettings(Message):
-    """Each rank's software NIC."""
+class SoftwareNicSettings(RankMessage):
+    """The settings of each rank's software NIC."""
 
     gbytes_s: float
     latency_us: float
@@ -36,43 +41,47 @@ class SoftwareNicSettings(Message):
     qps_per_peer: int
 
 
-class QpCheck(Message):
+class QpCheck(RankMessage):
     """DeepEP's low-latency dispatch asserts that it has a QP for each local expert."""
 
     only_with_rdma: bool = False
+    """Whether the check is skipped when every peer is mapped."""
     num_emulated_qps: int | None = None
-    """Where the scenario's NICs are not real. Otherwise the count is what NVSHMEM left on the GPU."""
+    """The QP count to check if the NICs are emulated. With None, a kernel reads the count from NVSHMEM's state."""
 
 
-class RankFault(Message):
+class RankFault(RankMessage):
     """What a fault makes one rank do in one call."""
 
     delay_s: float = 0.0
     is_absent: bool = False
+    """Whether the rank does not make the call at all."""
     mutes_puts: bool = False
+    """Whether the rank posts its puts without ringing the doorbell."""
     mutes_signals: bool = False
+    """Whether the rank posts its signals without ringing the doorbell."""
 
 
-class Trial(Message):
-    """One exchange to check and time."""
+class Trial(RankMessage):
+    """One dispatch and combine workload to check and time."""
 
     shape: NormalLayout | LowLatencyLayout
     topk_idx: list[list[list[int]]]
-    """[rank][token][k], with -1 for no expert. Ranks may differ in their number of tokens."""
+    """The experts of each token as [rank][token][k], with -1 for none. Ranks may have different numbers of tokens."""
     seed: int = 0
     num_warmups: int = 10
     num_repeats: int = 50
     check_again: bool = True
-    """Also checks two rounds of other data and counts after the timed calls."""
+    """Whether to check two more rounds, with other data and counts, after the timed calls."""
     deadline_s: float = 10.0
-    """For each wait on the device."""
+    """The deadline of each wait on the device."""
     p2p_groups: list[int] | None = None
-    """Only ranks with the same number store into each other's memory. Others put and signal."""
+    """A group number per rank. Ranks of one group store into each other's memory, and others use puts and signals."""
     nic: SoftwareNicSettings | None = None
-    """Carries those puts and signals, in place of NVSHMEM."""
+    """If it is set, software NICs carry those puts and signals in place of NVSHMEM."""
     qp_check: QpCheck | None = None
     faults: dict[int, dict[str, RankFault]] = {}
-    """By rank and call."""
+    """The injected faults, by rank and by call name."""
 
     @property
     def ep(self) -> int:
@@ -83,18 +92,18 @@ class Trial(Message):
         return self.shape.buffer_bytes
 
 
-class Microbenchmark(Message):
-    """One micro-benchmark. The SMs and bytes are those of each rank."""
+class Microbenchmark(RankMessage):
+    """One micro-benchmark. `num_sms` and `size_bytes` are per rank."""
 
     kind: Literal["copy", "read", "write", "sum", "ping_pong", "rendezvous"]
     num_sms: int = 1
     size_bytes: int = 0
     count: int = 1
-    """The terms of a sum, or the turns of signals."""
+    """The number of terms of a sum, or of rounds of signals."""
 
 
-class MicrobenchmarkSet(Message):
-    """Micro-benchmarks to time, by name."""
+class MicrobenchmarkSet(RankMessage):
+    """The micro-benchmarks to time with one number of ranks. `points` holds them by name."""
 
     ep: int
     points: dict[str, Microbenchmark]
@@ -104,70 +113,78 @@ class MicrobenchmarkSet(Message):
     buffer_bytes: int = 4096
 
 
-class Startup(Message):
+class Startup(RankMessage):
     """How the kernels are built, and what a rank does before its first call."""
 
     nvshmem: str | None
-    """Its version, or None for the build that maps peers by CUDA IPC."""
+    """The NVSHMEM version, or None for the build that maps peers by CUDA IPC."""
     portable: bool = False
+    """Whether the kernels use only the instructions of sm_80."""
     fabric_handle: Literal["unused", "tried", "required"] = "unused"
+    """Whether the library allocates with a fabric handle. With "tried", it falls back if the driver refuses."""
     asks_for_rdma: bool = False
+    """Whether the library needs RDMA at start-up, which the build without NVSHMEM refuses."""
 
 
-class RunPlan(Message):
+class RunPlan(RankMessage):
+    """Everything that the rank processes do between their start and their exit."""
+
     library: Path
     startup: Startup
-    gpus_of_ranks: list[int]
+    gpu_by_rank: list[int]
     max_sms: int
-    """A rank's share, so that the grids of all ranks on a GPU are resident together."""
+    """Each rank's share of the SMs, so that the grids of all ranks on a GPU are resident together."""
     trials: list[Trial | MicrobenchmarkSet]
     launcher: LauncherEnv | None = None
     run_idx: int = 0
-    """Tells apart the runs of one cohort."""
+    """Numbers the runs of one torchrun or Slurm job, so that each has its own keys in the store."""
 
 
-class Stall(Message):
+class Stall(RankMessage):
     """A wait on the device that reached its deadline."""
 
     phase: WaitKind
     index: int
-    """The expert, channel or QP."""
+    """The expert, channel or QP that was waited on, or -1 for a whole rank."""
     src_rank: int
     seen: int
+    """The last value that the wait read."""
 
 
-class Abort(Message):
-    """A step that failed as it would for the real library."""
+class Abort(RankMessage):
+    """A start-up step or check that failed as it would for the real library."""
 
     step: Literal["fabric-handle", "no-rdma", "qp-check"]
     message: str
 
 
-class Times(Message):
-    """One entry a repeat."""
+class Times(RankMessage):
+    """One rank's times for one call, with one entry per repeat."""
 
     call_us: list[float]
+    """The time from the barrier's release to the kernel's end."""
     kernel_us: list[float]
+    """The time from the kernel's start to its end."""
     send_us: list[float]
-    """From the kernel's start until it has sent everything."""
+    """The time from the kernel's start until it has sent everything."""
     late_us: list[float] = []
-    """From the common start until the rank came to the call."""
+    """The time from the barrier's release until the rank's injected delay ended."""
 
 
-class RankReport(Message):
-    """One rank's account of one trial."""
+class RankReport(RankMessage):
+    """What one rank observed in one trial."""
 
     rank: int
     num_sms: int = 0
     stall: Stall | None = None
     stranded: list[tuple[int, int, int, int]] = []
-    """Each QP with requests that were never rung: its peer, its number, and how many were posted and rung."""
+    """The (peer, QP number, posted, rung) of each QP that holds requests whose doorbell was never rung."""
     abort: Abort | None = None
     wrong: dict[str, str] = {}
-    """By phase, the first difference from the reference."""
+    """The first difference from the reference, by phase."""
     times: dict[str, Times] = {}
     observed: list[str] = []
-    """What the steps before the first call found, where they passed."""
+    """What the start-up steps and checks that passed have found."""
 
 
 def plan_path(folder: Path) -> Path:
@@ -178,6 +195,6 @@ def report_path(folder: Path, trial_idx: int, rank: int) -> Path:
     return folder / f"trial{trial_idx}.rank{rank}.json"
 
 
-def refusal_path(folder: Path, rank: int) -> Path:
-    """Where a rank says what this machine lacks, as plain text."""
-    return folder / f"refusal.rank{rank}.txt"
+def unavailable_reason_path(folder: Path, rank: int) -> Path:
+    """Returns the file in which a rank says, as plain text, why this machine cannot run the plan."""
+    return folder / f"unavailable.rank{rank}.txt"

@@ -1,4 +1,4 @@
-"""Runs dispatch and combine on this machine's GPUs."""
+"""Runs trials of dispatch and combine on this machine's GPUs: checks them, builds the kernels and starts the ranks."""
 
 import itertools
 import sys
@@ -10,7 +10,7 @@ from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.gpu import build_trial
 from epsim.backends.gpu.buffer_layout import NormalLayout
 from epsim.backends.gpu.launch import mps
-from epsim.backends.gpu.launch.rank_env import host_environment, passed_on, rank_environment
+from epsim.backends.gpu.launch.rank_env import allowed_variables, host_environment, rank_environment
 from epsim.backends.gpu.launch.rank_processes import exclusive_turn, launch, run_folder, unwinding_on_sigterm
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import verdict
@@ -21,8 +21,8 @@ from epsim.backends.gpu.rank_messages import (
     Startup,
     Trial,
     plan_path,
-    refusal_path,
     report_path,
+    unavailable_reason_path,
 )
 from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import OLDEST_ARCH, build
@@ -34,25 +34,26 @@ RANK_COMMAND = (sys.executable, "-P", "-m", "epsim.backends.gpu.rank")
 
 _MAX_RANKS_PER_GPU = 8
 _GIB = 2**30
-_RANK_OVERHEAD_BYTES = 3 * _GIB // 2  # A CUDA context, the heap's rounding to 512 MiB, and the reference.
+# This covers a CUDA context, the heap's rounding to 512 MiB, and the torch reference.
+_RANK_OVERHEAD_BYTES = 3 * _GIB // 2
 _START_TIMEOUT_S = 180.0
 _TRIAL_TIMEOUT_S = 120.0
-_RUNS = itertools.count()
+_RUN_COUNTER = itertools.count()
 
 
 def run(job: AnyJob, machine: Machine) -> Result:
     """Checks and times the job's dispatch and combine. Raises `UnavailableError` if it cannot run here."""
     env = dict(job.stack.env) | build_trial.nvshmem_settings(job, machine)
     [result] = measure([build_trial.build_trial(job, machine)], machine, startup=build_trial.startup_of(job), env=env)
-    withheld = sorted(set(job.stated.stack.env) - set(passed_on(env)))
+    withheld = sorted(set(job.stated.stack.env) - set(allowed_variables(env)))
     if not withheld:
         return result
-    note = Finding(
+    warning = Finding(
         id="gpu-env-withheld",
         severity="warning",
         message=f"The ranks ran without {', '.join(withheld)}. They get only NVSHMEM's tuning variables.",
     )
-    return result.model_copy(update={"findings": (*result.findings, note)})
+    return result.model_copy(update={"findings": (*result.findings, warning)})
 
 
 def measure(
@@ -63,40 +64,42 @@ def measure(
     env: Mapping[str, object] | None = None,
     command: Sequence[str] = RANK_COMMAND,
 ) -> list[Result]:
-    """A result for each trial, by default over the installed NVSHMEM, if there is one.
+    """Runs the trials, and returns a result for each. By default they use the installed NVSHMEM, if there is one.
 
-    Starting ranks takes seconds, so neighbours with one `ep` share a start.
+    Starting ranks takes seconds, so consecutive trials with the same `ep` share their processes. `env` holds the
+    scenario's variables, and `command` starts one rank. Raises `UnavailableError` if a trial cannot run here, and
+    `InputError` for bad routing.
     """
     for trial in trials:
         _check_ranks(trial.ep, machine)
         if isinstance(trial, Trial):
-            _check_routes(trial)
-            _check_fit(trial, machine)
+            _check_routing(trial)
+            _check_resources(trial, machine)
     startup = startup or Startup(nvshmem=machine.nvshmem)
     nvshmem = vendor_wheels.find("nvshmem", startup.nvshmem) if startup.nvshmem else None
     library = build(machine.arch, nvshmem, portable=startup.portable)
 
     results: list[Result] = []
-    # The ranks of a cohort must all run at once, and their scheduler has given them the GPUs.
+    # The tasks of a torchrun or Slurm job take no lock: they must all run at once, and have been given the GPUs.
     with unwinding_on_sigterm(), nullcontext() if machine.launcher else exclusive_turn():
         while pending := trials[len(results) :]:
-            ep, batch = next(itertools.groupby(pending, attrgetter("ep")))
+            ep, same_ep_trials = next(itertools.groupby(pending, attrgetter("ep")))
             plan = RunPlan(
                 library=library,
                 startup=startup,
-                gpus_of_ranks=machine.gpus_of_ranks(ep),
+                gpu_by_rank=machine.gpu_by_rank(ep),
                 max_sms=machine.sms_per_rank(ep),
-                trials=list(batch),
+                trials=list(same_ep_trials),
                 launcher=machine.launcher,
-                run_idx=next(_RUNS),
+                run_idx=next(_RUN_COUNTER),
             )
-            results += _carry_out(plan, machine, rank_environment(machine, env or {}), command)
+            results += _run_plan(plan, machine, rank_environment(machine, env or {}), command)
     return results
 
 
-def _carry_out(plan: RunPlan, machine: Machine, env: dict[str, str], command: Sequence[str]) -> list[Result]:
-    """Results up to and including the trial, if any, that ended the ranks."""
-    ep = len(plan.gpus_of_ranks)
+def _run_plan(plan: RunPlan, machine: Machine, env: dict[str, str], command: Sequence[str]) -> list[Result]:
+    """Starts the ranks once, and returns the results up to and including the trial, if any, that stopped them."""
+    ep = len(plan.gpu_by_rank)
     with ExitStack() as stack:
         folder = stack.enter_context(run_folder())
         plan_path(folder).write_text(plan.model_dump_json())
@@ -107,7 +110,7 @@ def _carry_out(plan: RunPlan, machine: Machine, env: dict[str, str], command: Se
         timeout_s = _START_TIMEOUT_S + _TRIAL_TIMEOUT_S * len(plan.trials)
         ranks = [machine.launcher.rank] if machine.launcher else range(ep)
         failure = launch([*command, str(folder)], ranks=ranks, env=env, folder=folder, timeout_s=timeout_s)
-        if failure and (reason := refusal_path(folder, failure.rank)).exists():
+        if failure and (reason := unavailable_reason_path(folder, failure.rank)).exists():
             raise UnavailableError(reason.read_text())
 
         results = []
@@ -120,55 +123,55 @@ def _carry_out(plan: RunPlan, machine: Machine, env: dict[str, str], command: Se
         return results
 
 
-def _check_routes(trial: Trial) -> None:
-    """The kernels trust their routes, and would write outside their slots for these."""
-    shape = trial.shape
-    if len(trial.topk_idx) != shape.ep:
-        raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {shape.ep}.")
+def _check_routing(trial: Trial) -> None:
+    """Refuses routing that would make the kernels write outside their slots, since they do not check it."""
+    layout = trial.shape
+    if len(trial.topk_idx) != layout.ep:
+        raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {layout.ep}.")
     for rank, tokens in enumerate(trial.topk_idx):
-        if len(tokens) > shape.max_tokens:
+        if len(tokens) > layout.max_tokens:
             raise UnavailableError(
-                f"The GPU kernels need tokens ({len(tokens)}) to be at most max_tokens ({shape.max_tokens})."
+                f"The GPU kernels need tokens ({len(tokens)}) to be at most max_tokens ({layout.max_tokens})."
             )
         for token, route in enumerate(tokens):
             chosen = [expert for expert in route if expert != -1]
-            distinct = {expert for expert in chosen if 0 <= expert < shape.experts}
-            if len(route) != shape.topk or len(distinct) != len(chosen):
+            distinct = {expert for expert in chosen if 0 <= expert < layout.experts}
+            if len(route) != layout.topk or len(distinct) != len(chosen):
                 raise InputError(
-                    f"Token {token} of rank {rank} is routed to {route}. A route has {shape.topk} entries, "
-                    f"each -1 or a different expert below {shape.experts}."
+                    f"Token {token} of rank {rank} is routed to {route}. A route has {layout.topk} entries, "
+                    f"each -1 or a different expert below {layout.experts}."
                 )
 
 
 def _check_ranks(ep: int, machine: Machine) -> None:
+    """Checks that this machine's GPUs can run `ep` ranks."""
     if int(machine.arch.removeprefix("sm_")) < OLDEST_ARCH:
         raise UnavailableError(
             f"The GPU kernels need sm_{OLDEST_ARCH} or later, and {machine.gpu_name} is {machine.arch}."
         )
     if machine.launcher and machine.launcher.num_ranks != ep:
         raise InputError(f"workload.ep = {ep}, but {machine.launcher.num_ranks} tasks were started; make them equal")
-    sharers = machine.ranks_per_gpu(ep)
-    if sharers > (limit := min(_MAX_RANKS_PER_GPU, machine.num_sms // 2)):
+    ranks_on_gpu = machine.ranks_per_gpu(ep)
+    if ranks_on_gpu > (limit := min(_MAX_RANKS_PER_GPU, machine.num_sms // 2)):
         raise UnavailableError(
-            f"ep {ep} would put {sharers} ranks on a GPU, and at most {limit} can share one. "
+            f"ep {ep} would put {ranks_on_gpu} ranks on one GPU, and at most {limit} can share one. "
             f"Lower ep to {limit * machine.num_gpus} or less, or use the simulator."
         )
 
 
-def _check_fit(trial: Trial, machine: Machine) -> None:
-    shape, nic = trial.shape, trial.nic
-    shape.check()
-    num_sms = (2 * shape.num_channels if isinstance(shape, NormalLayout) else 1) + (nic.num_sms if nic else 0)
-    if num_sms > (share := machine.sms_per_rank(shape.ep)):
-        raise UnavailableError(f"The job needs {num_sms} SMs a rank, and each of {shape.ep} ranks has {share}.")
-    if nic and nic.qps_per_peer * shape.ep > nic.num_sms * build_trial.THREADS_PER_SM:
-        raise UnavailableError(f"A software NIC serves at most {build_trial.THREADS_PER_SM} QPs for each of its SMs.")
-    sharers, rank_bytes = (
-        machine.ranks_per_gpu(shape.ep),
-        shape.buffer_bytes + shape.output_bytes + _RANK_OVERHEAD_BYTES,
-    )
-    if sharers * rank_bytes > machine.memory_bytes:
+def _check_resources(trial: Trial, machine: Machine) -> None:
+    """Checks that the kernels support the trial's sizes, and that it fits the GPU's SMs and memory."""
+    layout, nic = trial.shape, trial.nic
+    layout.check()
+    num_sms = (2 * layout.num_channels if isinstance(layout, NormalLayout) else 1) + (nic.num_sms if nic else 0)
+    if num_sms > (share := machine.sms_per_rank(layout.ep)):
+        raise UnavailableError(f"The job needs {num_sms} SMs per rank, and each of {layout.ep} ranks has {share}.")
+    if nic and nic.qps_per_peer * layout.ep > nic.num_sms * build_trial.THREADS_PER_SM:
+        raise UnavailableError(f"A software NIC serves at most {build_trial.THREADS_PER_SM} QPs per SM.")
+    ranks_on_gpu = machine.ranks_per_gpu(layout.ep)
+    rank_bytes = layout.buffer_bytes + layout.output_bytes + _RANK_OVERHEAD_BYTES
+    if ranks_on_gpu * rank_bytes > machine.memory_bytes:
         raise UnavailableError(
-            f"The job needs {sharers} x {rank_bytes / _GIB:.1f} GiB on a GPU, and {machine.gpu_name} has "
-            f"{machine.memory_bytes / _GIB:.1f} GiB. Lower tokens and max_tokens ({shape.max_tokens}), or ep."
+            f"The job needs {ranks_on_gpu} x {rank_bytes / _GIB:.1f} GiB on one GPU, and {machine.gpu_name} has "
+            f"{machine.memory_bytes / _GIB:.1f} GiB. Lower tokens and max_tokens ({layout.max_tokens}), or ep."
         )

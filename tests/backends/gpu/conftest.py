@@ -11,6 +11,7 @@ from epsim.backends.gpu import Machine, detect
 
 @pytest.fixture
 def machine():
+    """Returns this host, or skips the test if it cannot run the kernels."""
     try:
         return detect()
     except UnavailableError as error:
@@ -19,13 +20,13 @@ def machine():
 
 @pytest.fixture
 def h100():
-    """A description only: nothing runs on it."""
+    """Describes an H100. Nothing runs on it."""
     return Machine("H100", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")
 
 
 @pytest.fixture
 def script(tmp_path):
-    """Writes an executable Python program into `tmp_path / "bin"`."""
+    """Returns a function that writes an executable Python program into `tmp_path / "bin"`."""
 
     def write(name, body):
         path = tmp_path / "bin" / name
@@ -39,10 +40,12 @@ def script(tmp_path):
 
 @pytest.fixture
 def eventually():
+    """Returns a function that waits until a condition holds."""
+
     def wait(condition):
         deadline = time.monotonic() + 120
         while not condition():
-            assert time.monotonic() < deadline, "it never happened"
+            assert time.monotonic() < deadline, "the condition never held"
             time.sleep(0.01)
 
     return wait
@@ -50,7 +53,7 @@ def eventually():
 
 @pytest.fixture
 def descendants(tmp_path, monkeypatch):
-    """Lists the live processes that this test started, however indirectly, by a variable they inherit."""
+    """Returns a function that lists the live processes that this test started, by a variable that they inherit."""
     if not Path("/proc/self/environ").exists():
         pytest.skip("needs /proc")
     monkeypatch.setenv("EPSIM_TEST_MARK", str(tmp_path))

@@ -1,4 +1,4 @@
-"""The kernels themselves. A result is "ok" only if every rank's outputs matched the torch reference."""
+"""Runs the kernels on a GPU. A result is "ok" only if every rank's outputs matched the torch reference."""
 
 import json
 import re
@@ -22,15 +22,15 @@ NIC = SoftwareNicSettings(gbytes_s=50, latency_us=3, num_sms=2, qps_per_peer=3)
 
 
 def trial(ep, rings=None, *, tokens=16, hidden=512, experts=24, topk=4, use_fp8=True, edit=np.copy, **settings):
-    """In normal mode if it has `rings`."""
+    """Returns a trial, which is in normal mode if it has `rings`. `edit` changes the random routing."""
     sizes = {"ep": ep, "max_tokens": tokens, "hidden": hidden, "experts": experts, "topk": topk, "use_fp8": use_fp8}
-    shape = NormalLayout(**sizes, **rings) if rings else LowLatencyLayout(**sizes)
+    layout = NormalLayout(**sizes, **rings) if rings else LowLatencyLayout(**sizes)
     routes = np.random.default_rng(1).random((ep, tokens, experts)).argsort(axis=2)[..., :topk]
     topk_idx = [rank.tolist() for rank in edit(routes)]
-    return Trial(shape=shape, topk_idx=topk_idx, **{"num_warmups": 1, "num_repeats": 5} | settings)
+    return Trial(shape=layout, topk_idx=topk_idx, **{"num_warmups": 1, "num_repeats": 5} | settings)
 
 
-def with_gaps(routes):
+def with_missing_experts(routes):
     return np.where(routes % 3, routes, -1)
 
 
@@ -40,7 +40,7 @@ def edge_cases(ep, rings):
         "smallest": trial(ep, rings, tokens=1, hidden=8, experts=ep, topk=1, use_fp8=False),
         "odd fp8": trial(ep, rings, tokens=37, hidden=128 * 23, topk=11),
         "odd bf16": trial(ep, rings, tokens=37, hidden=2888, topk=3, use_fp8=False),
-        "some -1": trial(ep, rings, edit=with_gaps),
+        "some -1": trial(ep, rings, edit=with_missing_experts),
         "all -1": trial(ep, rings, edit=lambda routes: np.full_like(routes, -1)),
         "no tokens": trial(ep, rings, edit=lambda routes: routes[:, :0]),
         "uneven tokens": trial(ep, rings, edit=lambda routes: [tokens[: 2 * r] for r, tokens in enumerate(routes)]),
@@ -54,14 +54,14 @@ def in_both_modes(make):
     return {f"{mode}, {name}": case for mode, rings in modes.items() for name, case in make(rings).items()}
 
 
-def failures(trials, machine, **settings):
+def failed_trials(trials, machine, **settings):
     results = measure(list(trials.values()), machine, **settings)
     return {name: result.findings for name, result in zip(trials, results, strict=True) if result.outcome != "ok"}
 
 
 @pytest.fixture
 def faulty_rank(script):
-    """The command of a rank in which `fault` has changed `LowLatencyBuffer`."""
+    """Returns a function that writes a rank program which first runs `fault`, and returns its command."""
 
     def write(fault):
         before = """
@@ -79,13 +79,13 @@ def faulty_rank(script):
 
 @pytest.mark.parametrize("ep", [1, 2, 3, 8])
 def test_outputs_match_the_reference(machine, ep):
-    # Starting ranks takes seconds, so one start serves all shapes.
+    # Starting ranks takes seconds, so all the trials share one start.
     trials = in_both_modes(lambda rings: edge_cases(ep, rings)) | {
         "more experts than threads": trial(ep, hidden=128, experts=1056),
         "one slot": trial(ep, {"num_channels": 1, "chunk_tokens": 1, "num_stages": 1}, tokens=40),
         "full chunks": trial(ep, RINGS | {"chunk_tokens": 32}, tokens=300, topk=20),
     }
-    assert failures(trials, machine) == {}
+    assert failed_trials(trials, machine) == {}
 
 
 @pytest.mark.parametrize("p2p_groups", [[0, 1], [0, 0, 1, 1]], ids=["2x1", "2x2"])
@@ -97,16 +97,16 @@ def test_outputs_match_across_nodes(machine, p2p_groups):
         emulated = {name: case.model_copy(update=through_nic) for name, case in edge_cases(ep, rings).items()}
         return emulated | {"by NVSHMEM": trial(ep, rings, tokens=37, hidden=2944, p2p_groups=p2p_groups)}
 
-    # More requests than the doorbell's 16 bits can count, on a queue that is always full.
+    # This posts more requests than the doorbell's 16 bits can count, on a queue that is always full.
     one_qp = NIC.model_copy(update={"qps_per_peer": 1})
-    flood = trial(ep, tokens=1500, hidden=128, topk=20, p2p_groups=p2p_groups, nic=one_qp, check_again=False)
-    assert failures(in_both_modes(cases) | {"wrapping": flood}, machine) == {}
+    index_wraparound = trial(ep, tokens=1500, hidden=128, topk=20, p2p_groups=p2p_groups, nic=one_qp, check_again=False)
+    assert failed_trials(in_both_modes(cases) | {"index wraparound": index_wraparound}, machine) == {}
 
 
 @pytest.mark.parametrize("nvshmem", [False, True], ids=["ipc", "nvshmem"])
 def test_the_portable_build_passes_the_same_checks(machine, nvshmem):
     startup = Startup(nvshmem=machine.nvshmem if nvshmem else None, portable=True)
-    assert failures(in_both_modes(lambda rings: edge_cases(3, rings)), machine, startup=startup) == {}
+    assert failed_trials(in_both_modes(lambda rings: edge_cases(3, rings)), machine, startup=startup) == {}
 
 
 def test_the_build_without_nvshmem_refuses_rdma(machine):
@@ -115,11 +115,11 @@ def test_the_build_without_nvshmem_refuses_rdma(machine):
     assert "this build has no NVSHMEM" in result.findings[0].message
 
 
-def test_nothing_crosses_a_paced_link_early(machine):
-    """Lower bounds only, which a busy machine cannot break."""
-    narrow, distant = (NIC.model_copy(update=change) for change in ({"gbytes_s": 0.1}, {"latency_us": 5000}))
+def test_the_software_nic_is_no_faster_than_its_rate_and_latency(machine):
+    """Checks only lower bounds, which a busy machine cannot break."""
+    slow_nic, high_latency_nic = (NIC.model_copy(update=change) for change in ({"gbytes_s": 0.1}, {"latency_us": 5000}))
     swap = {"experts": 2, "topk": 1, "p2p_groups": [0, 1], "edit": lambda routes: [routes[0] * 0 + 1, routes[1] * 0]}
-    results = measure([trial(2, hidden=8192, nic=nic, **swap) for nic in (narrow, distant)], machine)
+    results = measure([trial(2, hidden=8192, nic=nic, **swap) for nic in (slow_nic, high_latency_nic)], machine)
     assert [result.evidence for result in results] == ["emulated"] * 2
     assert results[0].phases["combine"].time_us > 16 * 16384 / 100
     assert results[1].phases["combine"].time_us > 5000
@@ -132,7 +132,7 @@ def test_torchrun_starts_the_ranks(machine, descendants, mode):
     any_nvshmem = "--set stack.features.skip_qp_check_without_rdma=true"
     command = [sys.executable, *f"{torchrun} {run} {any_nvshmem}".split()]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
-    result = json.loads(done.stdout)  # So only one task printed.
+    result = json.loads(done.stdout)  # This parses only if a single task printed.
     assert (result["outcome"], result["agrees"], result["filled_in"]["cluster.nodes"]) == ("ok", True, 1)
     assert descendants() == []
 
@@ -141,17 +141,17 @@ def test_torchrun_starts_the_ranks(machine, descendants, mode):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(machine, tmp_path, tool):
     def cases(rings):
-        brief = {"tokens": 37, "num_repeats": 1, "check_again": False, "deadline_s": 60}
+        short_run = {"tokens": 37, "num_repeats": 1, "check_again": False, "deadline_s": 60}
         return {
-            "mapped": trial(2, rings, hidden=2944, topk=11, edit=with_gaps, **brief),
-            "by NVSHMEM": trial(2, rings, hidden=2888, use_fp8=False, p2p_groups=[0, 1], **brief),
-            "through the NIC": trial(2, rings, p2p_groups=[0, 1], nic=NIC, **brief),
+            "mapped": trial(2, rings, hidden=2944, topk=11, edit=with_missing_experts, **short_run),
+            "by NVSHMEM": trial(2, rings, hidden=2888, use_fp8=False, p2p_groups=[0, 1], **short_run),
+            "through the NIC": trial(2, rings, p2p_groups=[0, 1], nic=NIC, **short_run),
         }
 
     # NVSHMEM probes the driver with calls that it expects to fail.
     options = ["--report-api-errors", "no", "--kernel-name", "kns=epsim", "--log-file", f"{tmp_path}/%p.log"]
     command = ["compute-sanitizer", "--tool", tool, *options, *RANK_COMMAND]
-    assert failures(in_both_modes(cases), machine, command=command) == {}
+    assert failed_trials(in_both_modes(cases), machine, command=command) == {}
     logs = [log.read_text() for log in tmp_path.glob("*.log")]
     assert [" 0 errors" in log.splitlines()[-1].replace("(", " ") for log in logs] == [True, True], logs[0][:3000]
 
@@ -197,14 +197,14 @@ def test_a_rank_that_returns_no_credit_is_named(machine, faulty_rank, descendant
 
 def test_a_crashed_rank_aborts_and_the_next_trial_runs(machine, faulty_rank, descendants):
     command = faulty_rank("""
-        def fragile(self, x, *args, **kwargs):
-            assert RANK == 0 or len(x) != 13, "unlucky"
+        def crashing_dispatch(self, x, *args, **kwargs):
+            assert RANK == 0 or len(x) != 13, "injected crash"
             dispatch(self, x, *args, **kwargs)
-        LowLatencyBuffer.dispatch = fragile
+        LowLatencyBuffer.dispatch = crashing_dispatch
     """)
     crashed, after = measure([trial(2, tokens=13), trial(2)], machine, command=command)
     assert (crashed.outcome, after.outcome) == ("abort", "ok")
-    assert crashed.findings[0].signature == "AssertionError: unlucky"
+    assert crashed.findings[0].signature == "AssertionError: injected crash"
     assert descendants() == []
 
 
@@ -214,11 +214,11 @@ def test_a_signal_during_a_spinning_kernel_leaves_nothing(
 ):
     spinning = tmp_path / "spinning"
     command = faulty_rank(f"""
-        def alone(*args, **kwargs):
+        def dispatch_without_peer(*args, **kwargs):
             time.sleep(600 * RANK)
             dispatch(*args, **kwargs)
             pathlib.Path({str(spinning)!r}).touch()
-        LowLatencyBuffer.dispatch = alone
+        LowLatencyBuffer.dispatch = dispatch_without_peer
     """)
     caller = script(
         "caller",
@@ -226,8 +226,8 @@ def test_a_signal_during_a_spinning_kernel_leaves_nothing(
         import signal
         from epsim.backends.gpu import detect, rank_messages, run_trials
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        stuck = rank_messages.Trial.model_validate_json({trial(2, deadline_s=150).model_dump_json()!r})
-        run_trials.measure([stuck], detect(), command={command!r})
+        stuck_trial = rank_messages.Trial.model_validate_json({trial(2, deadline_s=150).model_dump_json()!r})
+        run_trials.measure([stuck_trial], detect(), command={command!r})
         """,
     )
     with subprocess.Popen([caller]) as process:

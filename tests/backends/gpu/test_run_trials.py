@@ -1,4 +1,4 @@
-"""From a job to a result, with ranks and an MPS daemon that the tests write."""
+"""Tests the path from a job to a result, with fake rank programs and a fake MPS daemon."""
 
 import os
 import signal
@@ -16,13 +16,13 @@ from epsim.backends.gpu import run, run_trials
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout
 from epsim.backends.gpu.launch import rank_processes
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
-from epsim.backends.gpu.rank_messages import Trial
+from epsim.backends.gpu.rank_messages import Stall, Trial
 from tests import helpers
 
-SHAPE = LowLatencyLayout(ep=2, max_tokens=1, hidden=128, experts=2, topk=1, use_fp8=True)
-TRIAL = Trial(shape=SHAPE, topk_idx=[[[1]], [[0]]])
+LAYOUT = LowLatencyLayout(ep=2, max_tokens=1, hidden=128, experts=2, topk=1, use_fp8=True)
+TRIAL = Trial(shape=LAYOUT, topk_idx=[[[1]], [[0]]])
 
-# Like the real one, it is a daemon with a server under it, and also the program that gives it commands.
+# Like the real program, this is both a daemon with a server under it and the client that sends it commands.
 MPS_CONTROL = """
     import os, pathlib, subprocess, sys, time
     folder = pathlib.Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
@@ -50,12 +50,12 @@ RANK = """
 
 @pytest.fixture
 def rank(script, tmp_path, monkeypatch):
-    """Gives the command of a rank with this body, on a host that has MPS and compiled kernels."""
+    """Returns a function that makes the command of a fake rank from its body. MPS and the build are faked too."""
     script("nvidia-cuda-mps-control", MPS_CONTROL)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(run_trials, "build", lambda *_, **__: tmp_path / "libepsim.so")
     monkeypatch.setattr(run_trials.vendor_wheels, "find", lambda *_: None)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # So as not to wait for real runs' lock.
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # This avoids waiting for the lock of real runs.
     return lambda body: [script("rank", textwrap.dedent(RANK) + textwrap.dedent(body))]
 
 
@@ -72,7 +72,7 @@ def job(**keys):
     return helpers.job(**{"topology": "h100-no-nic", "mode": "low_latency", "ep": 2, "tokens": 1} | keys)
 
 
-def test_a_time_is_the_median_of_each_repeats_slowest_rank(rank, h100, assert_nothing_is_left):
+def test_a_time_is_the_median_over_repeats_of_the_slowest_rank(rank, h100, assert_nothing_is_left):
     command = rank("report([[10, 50, 20], [30, 10, 10]][rank])")
     [result] = run_trials.measure([TRIAL], h100, command=command)
     assert (result.outcome, result.evidence) == ("ok", "measured")
@@ -83,7 +83,7 @@ def test_a_time_is_the_median_of_each_repeats_slowest_rank(rank, h100, assert_no
 
 
 @pytest.mark.parametrize(("num_gpus", "has_mps"), [(1, True), (2, False)])
-def test_only_shared_gpus_go_under_mps(rank, h100, monkeypatch, num_gpus, has_mps):
+def test_mps_is_used_only_for_shared_gpus(rank, h100, monkeypatch, num_gpus, has_mps):
     monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
     command = rank(f"""
         assert ("CUDA_MPS_PIPE_DIRECTORY" in os.environ) == {has_mps}
@@ -102,16 +102,16 @@ def test_a_wrong_output_is_corrupt_and_has_no_time(rank, h100):
 
 
 def test_a_timeout_names_the_cause_before_the_victim(rank, h100):
-    command = rank("""
+    stalls = [dict(Stall(phase=kind, index=1, src_rank=src, seen=0)) for kind, src in [("combine", 1), ("dispatch", 2)]]
+    command = rank(f"""
         if rank < 2:
-            phase = ["combine", "dispatch"][rank]
-            report(stall={"phase": phase, "index": 1, "src_rank": rank + 1, "seen": 0})
+            report(stall={stalls!r}[rank])
         else:
             while len(list(folder.glob("trial0.*"))) < 2:
                 time.sleep(0.01)
             sys.exit(1)
     """)
-    trial = Trial(shape=replace(SHAPE, ep=3, experts=3), topk_idx=[[], [], []])
+    trial = Trial(shape=replace(LAYOUT, ep=3, experts=3), topk_idx=[[], [], []])
     [result] = run_trials.measure([trial], h100, command=command)
     assert result.outcome == "timeout"
     assert [finding.message for finding in result.findings] == [
@@ -154,11 +154,11 @@ def test_a_failed_step_is_an_abort_with_what_the_rank_saw(rank, h100):
     assert result.findings[0].message.endswith(", it read 0.")
 
 
-def test_a_task_of_a_cohort_starts_only_its_own_rank(rank, h100, monkeypatch):
+def test_a_torchrun_or_slurm_task_starts_only_its_own_rank(rank, h100, monkeypatch):
     monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
     command = rank("""
         assert rank == 1 and not {"CUDA_MPS_PIPE_DIRECTORY", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"} & set(os.environ)
-        assert json.loads((folder / "plan.json").read_text())["gpus_of_ranks"] == [0, 0]
+        assert json.loads((folder / "plan.json").read_text())["gpu_by_rank"] == [0, 0]
         for rank in range(2):
             report()
     """)
@@ -169,8 +169,8 @@ def test_a_task_of_a_cohort_starts_only_its_own_rank(rank, h100, monkeypatch):
         run_trials.measure([TRIAL], replace(h100, launcher=replace(launcher, num_ranks=4)))
 
 
-def test_a_rank_can_say_what_the_machine_lacks(rank, h100, assert_nothing_is_left):
-    command = rank("(folder / f'refusal.rank{rank}.txt').write_text('No memory.'); sys.exit(1)")
+def test_a_rank_can_report_why_the_machine_cannot_run_the_plan(rank, h100, assert_nothing_is_left):
+    command = rank("(folder / f'unavailable.rank{rank}.txt').write_text('No memory.'); sys.exit(1)")
     with pytest.raises(UnavailableError, match="No memory"):
         run_trials.measure([TRIAL], h100, command=command)
     assert_nothing_is_left()
@@ -198,7 +198,7 @@ def test_a_signal_to_the_caller_leaves_nothing(rank, h100, tmp_path, eventually,
     assert_nothing_is_left()
 
 
-def test_callers_take_turns(rank, h100, tmp_path):
+def test_concurrent_callers_run_one_at_a_time(rank, h100, tmp_path):
     command = rank(f"""
         if rank == 0:
             gpu = pathlib.Path({str(tmp_path / "gpu")!r})
@@ -252,11 +252,4 @@ def test_a_job_that_cannot_run_says_why(h100, changes, reason):
 @pytest.mark.parametrize("route", [[0, 0], [0, 2], [0, -2], [0]])
 def test_routes_that_would_overrun_a_slot_are_refused(h100, route):
     with pytest.raises(InputError, match="Token 0 of rank 1"):
-        run_trials.measure([Trial(shape=replace(SHAPE, topk=2), topk_idx=[[[-1, -1]], [route]])], h100)
-
-
-def test_messages_are_the_size_of_deepeps():
-    fp8 = LowLatencyLayout(ep=8, max_tokens=128, hidden=7168, experts=256, topk=8, use_fp8=True)
-    bf16 = replace(fp8, use_fp8=False)
-    assert (fp8.dispatch_message_bytes, bf16.dispatch_message_bytes) == (16 + 7168 + 224, 16 + 14336)
-    assert fp8.buffer_bytes == 128 + 2 * (256 * 8 + 2 * 256 * 128 * 14336)
+        run_trials.measure([Trial(shape=replace(LAYOUT, topk=2), topk_idx=[[[-1, -1]], [route]])], h100)

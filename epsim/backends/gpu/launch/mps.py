@@ -1,4 +1,7 @@
-"""Lets ranks share a GPU. Without MPS they take turns in time slices, and each signal costs milliseconds."""
+"""Starts a private MPS daemon, so that ranks can share a GPU.
+
+Without MPS, the ranks are time-sliced and each signal costs milliseconds.
+"""
 
 import json
 import shutil
@@ -10,44 +13,47 @@ from pathlib import Path
 
 from epsim._util.errors import UnavailableError
 
-_CONTROL = "nvidia-cuda-mps-control"
-_KEEPER = Path(__file__).with_name("mps_supervisor.py")
+_CONTROL_PROGRAM = "nvidia-cuda-mps-control"
+_SUPERVISOR = Path(__file__).with_name("mps_supervisor.py")
 
 
 @contextmanager
 def private_daemon(env: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yields the variables that make a process a client of a new daemon."""
-    control = shutil.which(_CONTROL, path=env.get("PATH"))
+    """Runs a new daemon, and yields the variables that make a process its client.
+
+    Raises `UnavailableError` if MPS is not installed or does not start.
+    """
+    control = shutil.which(_CONTROL_PROGRAM, path=env.get("PATH"))
     if control is None:
         raise UnavailableError(
-            f"Ranks that share a GPU need {_CONTROL}, which is not on PATH. It comes with the NVIDIA driver "
+            f"Ranks that share a GPU need {_CONTROL_PROGRAM}, which is not on PATH. It comes with the NVIDIA driver "
             "(nvidia-compute-utils on Ubuntu). Or lower ep to the number of GPUs."
         )
-    # In a session of its own, the keeper outlives a Ctrl-C for long enough to clean up.
+    # The supervisor has its own session, so that it survives a Ctrl-C for long enough to clean up.
     with subprocess.Popen(
-        [sys.executable, "-I", _KEEPER, control],
+        [sys.executable, "-I", _SUPERVISOR, control],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=env,
         start_new_session=True,
-    ) as keeper:
-        assert keeper.stdin is not None
-        assert keeper.stdout is not None
+    ) as supervisor:
+        assert supervisor.stdin is not None
+        assert supervisor.stdout is not None
         try:
-            answer = json.loads(keeper.stdout.readline() or "{}")
-            if "folder" not in answer:
+            reply = json.loads(supervisor.stdout.readline() or "{}")
+            if "folder" not in reply:
                 raise UnavailableError(
                     "The MPS daemon did not start, so ranks cannot share a GPU. Lower ep to the number of "
-                    f"GPUs. The daemon said: {answer.get('error', '').strip() or 'nothing'}"
+                    f"GPUs. The daemon printed: {reply.get('error', '').strip() or 'nothing'}"
                 )
             yield {
-                "CUDA_MPS_PIPE_DIRECTORY": answer["folder"],
-                "CUDA_MPS_LOG_DIRECTORY": answer["folder"],
-                # Each rank keeps to its share by the size of its grid. MPS's own limit reserves nothing:
-                # at 50% each, two ranks' grids of half the SMs were not resident together.
+                "CUDA_MPS_PIPE_DIRECTORY": reply["folder"],
+                "CUDA_MPS_LOG_DIRECTORY": reply["folder"],
+                # Each rank limits itself by the size of its grid. MPS's own limit reserves nothing: at 50% each, two
+                # ranks' grids of half the SMs were not resident together.
                 "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "100",
                 "NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1",
             }
         finally:
-            keeper.stdin.close()
-            keeper.wait()
+            supervisor.stdin.close()
+            supervisor.wait()

@@ -1,7 +1,7 @@
-"""Runs a private MPS daemon until standard input closes, then removes every trace of it.
+"""Runs a private MPS daemon until standard input closes, then stops it and removes its folder.
 
-The input closes however the caller ends, even by SIGKILL. Run as a script, with the control program as its
-argument. It prints one line: the daemon's folder, or why there is none.
+Standard input closes however the caller ends, even by SIGKILL. Run this as a script, with the MPS control program as
+its argument. It prints one line of JSON, with the daemon's "folder" or the "error" that kept it from starting.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _MAX_PARENT_LENGTH = 60  # The daemon's sockets live in the folder, and a socket
 
 
 def main(control: str) -> None:
-    # A scheduler may signal the whole job. The caller then ends, and that is the cue to clean up.
+    # A scheduler may signal the whole job. Ignore that here, and clean up once the caller has ended.
     signal.signal(signal.SIGTERM, lambda *_: None)
     parent = None if len(tempfile.gettempdir()) <= _MAX_PARENT_LENGTH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="epsim-mps-", dir=parent) as folder:
@@ -32,8 +32,8 @@ def main(control: str) -> None:
             )
         try:
             started = _wait_until_ready(control, daemon)
-            answer = {"folder": folder} if started else {"error": log.read_text(errors="replace")[-1000:]}
-            print(json.dumps(answer), flush=True)
+            reply = {"folder": folder} if started else {"error": log.read_text(errors="replace")[-1000:]}
+            print(json.dumps(reply), flush=True)
             sys.stdin.read()
         finally:
             _stop(control, daemon)
@@ -42,22 +42,23 @@ def main(control: str) -> None:
 def _wait_until_ready(control: str, daemon: subprocess.Popen[bytes]) -> bool:
     deadline = time.monotonic() + _START_TIMEOUT_S
     while daemon.poll() is None and time.monotonic() < deadline:
-        if _tell(control, "get_server_list"):
+        if _send_command(control, "get_server_list"):
             return True
         time.sleep(0.02)
     return False
 
 
 def _stop(control: str, daemon: subprocess.Popen[bytes]) -> None:
-    if _tell(control, "quit"):
+    if _send_command(control, "quit"):
         with contextlib.suppress(subprocess.TimeoutExpired):
             daemon.wait(_QUIT_TIMEOUT_S)
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(daemon.pid, signal.SIGKILL)  # Its servers too, if they outlived it.
+        os.killpg(daemon.pid, signal.SIGKILL)  # This also kills any of its servers that outlived it.
     daemon.wait()
 
 
-def _tell(control: str, command: str) -> bool:
+def _send_command(control: str, command: str) -> bool:
+    """Sends a command to the daemon, and returns whether it succeeded."""
     try:
         done = subprocess.run(
             [control],

@@ -1,7 +1,7 @@
-"""Starts one process a rank on this host, and leaves none behind.
+"""Starts one process per rank on this host, and leaves none running.
 
-A rank finds its place in RANK, as under torchrun. It must end when its standard input closes.
-That is how it is asked to stop, and how it learns that the launcher was killed.
+A rank reads its number from RANK, as under torchrun. It must exit when its standard input closes. That is how it is
+asked to stop, and how it learns that its parent was killed.
 """
 
 import contextlib
@@ -19,23 +19,23 @@ from filelock import FileLock
 
 _STOP_TIMEOUT_S = 8.0
 _POLL_S = 0.01
-_LINES_KEPT = 16
+_NUM_LAST_LINES = 16
 
 
 @dataclass(frozen=True)
 class Failure:
-    """The first rank to end badly, or one that did not end."""
+    """The first rank that exited with an error, or a rank that did not exit in time."""
 
     rank: int
     status: int | None
-    """Negative for a signal; None if it was still running at the deadline."""
+    """The exit status. It is negative for a signal, and None if the rank was still running at the deadline."""
     last_lines: tuple[str, ...]
 
 
 def launch(
     command: Sequence[str], *, ranks: Sequence[int], env: Mapping[str, str], folder: Path, timeout_s: float
 ) -> Failure | None:
-    """Runs the ranks until all succeed, one fails or time is up. Their output goes to logs in `folder`."""
+    """Runs the ranks until all succeed, one fails or `timeout_s` has passed. Their output goes to logs in `folder`."""
     logs = [folder / f"rank{rank}.log" for rank in ranks]
     processes: list[subprocess.Popen[bytes]] = []
     try:
@@ -48,55 +48,56 @@ def launch(
                         stdout=output,
                         stderr=output,
                         env={**env, "RANK": str(rank)},
-                        start_new_session=True,  # Ctrl-C must not kill a rank in mid-kernel.
+                        start_new_session=True,  # Ctrl-C must not kill a rank while its kernel runs.
                     )
                 )
-        culprit = _watch(processes, timeout_s)
-        if culprit is None:
+        failed_idx = _wait_for_failure(processes, timeout_s)
+        if failed_idx is None:
             return None
-        lines = list(filter(str.strip, logs[culprit].read_text(errors="replace").splitlines()))
-        return Failure(ranks[culprit], processes[culprit].returncode, tuple(lines[-_LINES_KEPT:]))
+        lines = list(filter(str.strip, logs[failed_idx].read_text(errors="replace").splitlines()))
+        return Failure(ranks[failed_idx], processes[failed_idx].returncode, tuple(lines[-_NUM_LAST_LINES:]))
     finally:
         _stop(processes)
 
 
 @contextlib.contextmanager
 def run_folder() -> Iterator[Path]:
-    """Where one run's plan, logs and reports are, until it ends."""
+    """Yields a temporary folder for one run's plan, logs and reports."""
     with tempfile.TemporaryDirectory(prefix="epsim-run-") as folder:
         yield Path(folder)
 
 
 @contextlib.contextmanager
 def exclusive_turn() -> Iterator[None]:
-    """Waits until none of this user's other runs is on the GPUs. They would spoil each other's times."""
+    """Holds a lock that keeps this user's other runs off the GPUs, because they would distort each other's times."""
     with FileLock(Path(tempfile.gettempdir(), f"epsim-gpu-{os.getuid()}.lock")):
         yield
 
 
 @contextlib.contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """Turns SIGTERM into `SystemExit`, so that clean-up ends before the caller does."""
+    """Turns SIGTERM into `SystemExit`, so that the clean-up finishes before the process exits."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
 
-    def unwind(number: int, _frame: object) -> None:
+    def raise_system_exit(number: int, _frame: object) -> None:
         raise SystemExit(128 + number)
 
-    signal.signal(signal.SIGTERM, unwind)
+    signal.signal(signal.SIGTERM, raise_system_exit)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _watch(ranks: Sequence[subprocess.Popen[bytes]], timeout_s: float) -> int | None:
+def _wait_for_failure(processes: Sequence[subprocess.Popen[bytes]], timeout_s: float) -> int | None:
+    """Returns the index of the first process that fails or times out, or None once all have succeeded."""
     deadline = time.monotonic() + timeout_s
     while True:
-        statuses = [rank.poll() for rank in ranks]
-        if failed := [rank for rank, status in enumerate(statuses) if status]:
+        statuses = [process.poll() for process in processes]
+        if failed := [idx for idx, status in enumerate(statuses) if status]:
             return failed[0]
         if None not in statuses:
             return None
@@ -105,16 +106,17 @@ def _watch(ranks: Sequence[subprocess.Popen[bytes]], timeout_s: float) -> int | 
         time.sleep(_POLL_S)
 
 
-def _stop(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Asks the processes to exit by closing their standard input, and kills those that do not."""
     try:
-        for rank in ranks:
-            assert rank.stdin is not None
-            rank.stdin.close()
+        for process in processes:
+            assert process.stdin is not None
+            process.stdin.close()
         deadline = time.monotonic() + _STOP_TIMEOUT_S
-        while any(rank.poll() is None for rank in ranks) and time.monotonic() < deadline:
+        while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
     finally:
-        for rank in ranks:
+        for process in processes:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(rank.pid, signal.SIGKILL)  # With anything that it started.
-            rank.wait()
+                os.killpg(process.pid, signal.SIGKILL)  # This also kills the processes that it started.
+            process.wait()

@@ -1,1 +1,1 @@
-"""The program of one rank. Only this package imports torch, and only rank processes import it."""
+"""The program that each rank process runs. Only this package imports torch."""

@@ -1,4 +1,4 @@
-"""The C interface of `kernels/`. Each structure mirrors the one of the same name there."""
+"""The ctypes mirror of the C interface of `kernels/`. Each structure has the name and fields of its C++ struct."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from epsim.backends.gpu.rank_messages import Stall, WaitKind
 UNIQUE_ID_BYTES = 128
 IPC_HANDLE_BYTES = 64
 QUEUE_PAIR_BYTES = 128 + 128 * 1024
-POSTED_WORD, RUNG_WORD = 0, 3  # Of a queue pair, in 64 bits.
+POSTED_WORD, RUNG_WORD = 0, 3  # The indices of two counters in `mlx5::QueuePair`, in 64-bit words.
 NUM_STALL_WORDS = 4
-NUM_STAMPS = 3  # Start, sent and end, in nanoseconds.
+NUM_TIMESTAMPS = 3  # A kernel records its start, its last send and its end, in nanoseconds.
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -30,23 +30,23 @@ class SoftwareNic(ctypes.Structure):
         ("region_bytes", c_uint64),
         *_fields(c_int, "num_regions num_qps num_sms is_proxied latency_ns"),
         ("ns_per_byte", c_float),
-        *_fields(c_int, "mutes_writes mutes_atomics"),
+        *_fields(c_int, "drop_write_doorbell drop_atomic_doorbell"),
     )
 
 
-class World(ctypes.Structure):
+class RankContext(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "buffer peer_buffers"),
         ("watchdog", Watchdog),
         ("nic", SoftwareNic),
-        ("num_blocks_left", c_void_p),
+        ("num_blocks_done", c_void_p),
         *_fields(c_int, "rank num_ranks num_sms has_remote_peers"),
     )
 
 
 class BarrierArgs(ctypes.Structure):
     _fields_ = (
-        ("world", World),
+        ("ctx", RankContext),
         ("epochs", c_void_p),
         ("epoch", c_int64),
         ("hold_ns", c_uint64),
@@ -56,8 +56,8 @@ class BarrierArgs(ctypes.Structure):
 
 class LowLatencyCall(ctypes.Structure):
     _fields_ = (
-        ("world", World),
-        *_fields(c_void_p, "signals next_signals send_slots recv_slots num_blocks_sent stamps topk_idx"),
+        ("ctx", RankContext),
+        *_fields(c_void_p, "signals next_signals send_slots recv_slots num_blocks_sent timestamps topk_idx"),
         *_fields(c_int, "num_tokens max_tokens hidden num_experts num_topk slot_bytes"),
     )
 
@@ -76,10 +76,10 @@ class CombineArgs(ctypes.Structure):
     )
 
 
-class LayoutArgs(ctypes.Structure):
+class DispatchLayoutArgs(ctypes.Structure):
     _fields_ = (
-        ("world", World),
-        *_fields(c_void_p, "epochs sent_counts recv_counts topk_idx members recv_offsets"),
+        ("ctx", RankContext),
+        *_fields(c_void_p, "epochs sent_counts recv_counts topk_idx token_masks recv_offsets"),
         ("epoch", c_int64),
         *_fields(c_int, "num_tokens num_topk num_local_experts num_chunks chunk_tokens counts_stride"),
     )
@@ -87,14 +87,14 @@ class LayoutArgs(ctypes.Structure):
 
 class NormalCall(ctypes.Structure):
     _fields_ = (
-        ("world", World),
-        *_fields(c_void_p, "tails heads rings staging stamps members recv_offsets"),
+        ("ctx", RankContext),
+        *_fields(c_void_p, "tails heads rings staging timestamps token_masks recv_offsets"),
         ("first_step", c_int64),
         *_fields(c_int, "num_chunks chunk_tokens num_stages stage_bytes slot_vecs"),
     )
 
 
-class Column(ctypes.Structure):
+class MetadataColumn(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "sent received"), ("num_words", c_int))
 
 
@@ -102,7 +102,7 @@ class NormalDispatchArgs(ctypes.Structure):
     _fields_ = (
         ("call", NormalCall),
         *_fields(c_void_p, "x recv_x"),
-        ("columns", Column * 3),
+        ("columns", MetadataColumn * 3),
         *_fields(c_int, "num_tokens num_data_vecs"),
     )
 
@@ -113,9 +113,9 @@ class NormalCombineArgs(ctypes.Structure):
 
 class BenchArgs(ctypes.Structure):
     _fields_ = (
-        ("world", World),
-        *_fields(c_void_p, "stamps src dst words"),
-        ("first_turn", c_int64),
+        ("ctx", RankContext),
+        *_fields(c_void_p, "timestamps src dst words"),
+        ("first_round", c_int64),
         *_fields(c_int, "num_vecs count"),
     )
 
@@ -128,31 +128,36 @@ class EngramFetch(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "windows peers entries counters times_ns stall"),
         *_fields(c_uint64, "window_bytes table_bytes"),
-        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_ring requests_per_turn"),
+        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_doorbell requests_per_block"),
         *_fields(c_int, "ring_last_get use_mcst nic_handler num_runs num_sms num_nic_sms latency_ns"),
         ("ns_per_byte", c_float),
     )
 
 
 def read_stall(words: Sequence[int]) -> Stall | None:
-    phase, index, src_rank, seen = words
-    return Stall(phase=get_args(WaitKind)[phase - 1], index=index, src_rank=src_rank, seen=seen) if phase else None
+    """Decodes the words of a C++ `Stall`. Returns None if no wait timed out."""
+    kind, index, src_rank, seen = words
+    return Stall(phase=get_args(WaitKind)[kind - 1], index=index, src_rank=src_rank, seen=seen) if kind else None
 
 
 class KernelLibrary:
+    """The compiled kernels. Its methods name a function without the `epsim_` prefix."""
+
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
 
-    def attempt(self, name: str, *args: object) -> str | None:
-        """What failed, if anything did."""
+    def try_call(self, name: str, *args: object) -> str | None:
+        """Calls a function, and returns its error message, or None if it succeeded."""
         function = getattr(self._library, f"epsim_{name}")
         function.restype = c_char_p
         error = function(*args)
         return error.decode() if error else None
 
     def call(self, name: str, *args: object) -> None:
-        if error := self.attempt(name, *args):
+        """Calls a function, and raises `RuntimeError` if it fails."""
+        if error := self.try_call(name, *args):
             raise RuntimeError(f"epsim_{name}: {error}")
 
     def launch(self, name: str, args: ctypes.Structure, stream: int = 0) -> None:
+        """Launches a kernel on a CUDA stream. The library checks the size of `args` against its own struct."""
         self.call(name, ctypes.byref(args), c_size_t(ctypes.sizeof(args)), c_void_p(stream))

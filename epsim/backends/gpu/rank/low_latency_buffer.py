@@ -1,4 +1,4 @@
-"""Low-latency dispatch and combine on torch tensors."""
+"""Launches the low-latency dispatch and combine kernels on torch tensors."""
 
 from dataclasses import dataclass
 
@@ -10,46 +10,54 @@ from epsim.backends.gpu.rank.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Dispatch's output, [local expert][ep * max_tokens], with each expert's rows grouped by source rank."""
+class LowLatencyDispatchOutput:
+    """The output of dispatch, as [local expert][ep * max_tokens], with each expert's rows grouped by source rank."""
 
     x: torch.Tensor
     scales: torch.Tensor
-    """Has no columns for BF16."""
+    """The FP8 scales. The tensor has no columns for BF16."""
     src_idx: torch.Tensor
+    """Each row's token index on its source rank."""
     offsets: torch.Tensor
     """The number of messages before each (local expert, source rank) pair, and then their total."""
 
     @classmethod
-    def empty(cls, shape: LowLatencyLayout, device: torch.device) -> "Packed":
-        rows = (shape.num_local_experts, shape.ep * shape.max_tokens)
-        dtype = torch.float8_e4m3fn if shape.use_fp8 else torch.bfloat16
+    def empty(cls, layout: LowLatencyLayout, device: torch.device) -> "LowLatencyDispatchOutput":
+        rows = (layout.num_local_experts, layout.ep * layout.max_tokens)
+        dtype = torch.float8_e4m3fn if layout.use_fp8 else torch.bfloat16
         return cls(
-            x=torch.empty((*rows, shape.hidden), dtype=dtype, device=device),
-            scales=torch.empty((*rows, shape.num_scales), dtype=torch.float32, device=device),
+            x=torch.empty((*rows, layout.hidden), dtype=dtype, device=device),
+            scales=torch.empty((*rows, layout.num_scales), dtype=torch.float32, device=device),
             src_idx=torch.empty(rows, dtype=torch.int32, device=device),
-            offsets=torch.empty(shape.experts + 1, dtype=torch.int32, device=device),
+            offsets=torch.empty(layout.experts + 1, dtype=torch.int32, device=device),
         )
 
 
 class LowLatencyBuffer:
-    """All ranks make the same calls in the same order. Tensors are contiguous, and `topk_idx` is int32."""
+    """One rank's low-latency buffer.
 
-    def __init__(self, group: ProcessGroup, world: kernel_abi.World, shape: LowLatencyLayout) -> None:
+    All ranks must make the same calls in the same order. Tensors must be contiguous, and `topk_idx` must be int32.
+    `timestamps` is the device address at which the kernel records its times.
+    """
+
+    def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, layout: LowLatencyLayout) -> None:
         self._group = group
-        self._world = world
-        self._shape = shape
-        self._sets = shape.buffer_sets
-        self._num_sent = torch.zeros(shape.experts, dtype=torch.int32, device=group.device)
+        self._ctx = ctx
+        self._layout = layout
+        self._sets = layout.buffer_sets
+        self._num_sent = torch.zeros(layout.experts, dtype=torch.int32, device=group.device)
         self._num_blocks_sent = torch.zeros(1, dtype=torch.int32, device=group.device)
 
-    def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, *, out: Packed, stamps: int | None = None) -> None:
+    def dispatch(
+        self, x: torch.Tensor, topk_idx: torch.Tensor, *, out: LowLatencyDispatchOutput, timestamps: int | None = None
+    ) -> None:
+        """Sends the BF16 tokens `x` to their experts, and packs the received ones into `out`."""
         args = kernel_abi.DispatchArgs(
-            call=self._next_call(topk_idx, self._shape.dispatch_slot_bytes, stamps),
+            call=self._next_call(topk_idx, self._layout.dispatch_slot_bytes, timestamps),
             x=x.data_ptr(),
             num_sent=self._num_sent.data_ptr(),
             recv_x=out.x.data_ptr(),
-            recv_scales=out.scales.data_ptr() if self._shape.use_fp8 else None,
+            recv_scales=out.scales.data_ptr() if self._layout.use_fp8 else None,
             recv_src_idx=out.src_idx.data_ptr(),
             recv_offsets=out.offsets.data_ptr(),
         )
@@ -60,14 +68,17 @@ class LowLatencyBuffer:
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        handle: Packed,
+        handle: LowLatencyDispatchOutput,
         *,
         out: torch.Tensor,
-        stamps: int | None = None,
+        timestamps: int | None = None,
     ) -> None:
-        """`x` holds the experts' BF16 results, in the rows where `handle` has their tokens."""
+        """Sends the experts' results back to their tokens' ranks, and stores each token's weighted sum in `out`.
+
+        `x` holds the BF16 results, in the rows where `handle` has their tokens.
+        """
         args = kernel_abi.CombineArgs(
-            call=self._next_call(topk_idx, self._shape.combine_slot_bytes, stamps),
+            call=self._next_call(topk_idx, self._layout.combine_slot_bytes, timestamps),
             x=x.data_ptr(),
             recv_src_idx=handle.src_idx.data_ptr(),
             recv_offsets=handle.offsets.data_ptr(),
@@ -76,23 +87,24 @@ class LowLatencyBuffer:
         )
         self._group.launch("low_latency_combine", args)
 
-    def _next_call(self, topk_idx: torch.Tensor, slot_bytes: int, stamps: int | None) -> kernel_abi.LowLatencyCall:
+    def _next_call(self, topk_idx: torch.Tensor, slot_bytes: int, timestamps: int | None) -> kernel_abi.LowLatencyCall:
+        """Returns the arguments that both kernels share, and switches to the other buffer set."""
         current, other = self._sets
         self._sets.reverse()
-        base = self._world.buffer
+        base = self._ctx.buffer
         return kernel_abi.LowLatencyCall(
-            world=self._world,
+            ctx=self._ctx,
             signals=base + current.signals,
             next_signals=base + other.signals,
             send_slots=base + current.send_slots,
             recv_slots=base + current.recv_slots,
             num_blocks_sent=self._num_blocks_sent.data_ptr(),
-            stamps=stamps,
+            timestamps=timestamps,
             topk_idx=topk_idx.data_ptr(),
             num_tokens=len(topk_idx),
-            max_tokens=self._shape.max_tokens,
-            hidden=self._shape.hidden,
-            num_experts=self._shape.experts,
-            num_topk=self._shape.topk,
+            max_tokens=self._layout.max_tokens,
+            hidden=self._layout.hidden,
+            num_experts=self._layout.experts,
+            num_topk=self._layout.topk,
             slot_bytes=slot_bytes,
         )

@@ -1,4 +1,4 @@
-"""What differs between the modes in a trial: the buffer, the stand-in for the experts, and the reference."""
+"""Gives both modes one interface for a trial: the buffer, a dummy expert computation, and the output checks."""
 
 from abc import ABC, abstractmethod
 
@@ -6,93 +6,108 @@ import torch
 
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank import kernel_abi, torch_reference
-from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyBuffer, Packed
-from epsim.backends.gpu.rank.normal_buffer import NormalBuffer, Received
+from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyBuffer, LowLatencyDispatchOutput
+from epsim.backends.gpu.rank.normal_buffer import NormalBuffer, NormalDispatchOutput
 from epsim.backends.gpu.rank.process_group import ProcessGroup
-from epsim.backends.gpu.rank.torch_reference import Inputs
+from epsim.backends.gpu.rank.torch_reference import RankInputs
 
 
 class ModeAdapter(ABC):
+    """One rank's dispatch and combine in one mode, with their inputs and outputs."""
+
     num_sms: int
 
     @abstractmethod
-    def load(self, own: Inputs) -> None:
-        """Takes the inputs of the calls that follow, and poisons the outputs."""
+    def set_inputs(self, local_inputs: RankInputs) -> None:
+        """Sets this rank's inputs for the calls that follow, and poisons the outputs."""
 
     @abstractmethod
-    def dispatch(self, stamps: int | None = None) -> None: ...
+    def dispatch(self, timestamps: int | None = None) -> None: ...
 
     @abstractmethod
-    def dispatch_error(self, inputs: list[Inputs]) -> str | None:
-        """After an error the handle is emptied, since combine would follow it out of its slots."""
+    def dispatch_error(self, inputs: list[RankInputs]) -> str | None:
+        """Returns the first difference from the reference, given the inputs of all ranks.
+
+        After an error it empties the handle, because combine could otherwise write outside its slots.
+        """
 
     @abstractmethod
-    def apply_experts(self) -> None: ...
+    def apply_experts(self) -> None:
+        """Computes combine's input from dispatch's output."""
 
     @abstractmethod
-    def combine(self, stamps: int | None = None) -> None: ...
+    def combine(self, timestamps: int | None = None) -> None: ...
 
     @abstractmethod
-    def combine_error(self) -> str | None: ...
+    def combine_error(self) -> str | None:
+        """Returns the first difference from the reference, if there is one."""
 
 
 class LowLatencyAdapter(ModeAdapter):
-    def __init__(self, group: ProcessGroup, world: kernel_abi.World, shape: LowLatencyLayout) -> None:
-        self._rank, self._shape, self.num_sms = group.rank, shape, world.num_sms
-        self._buffer = LowLatencyBuffer(group, world, shape)
-        self._packed = Packed.empty(shape, group.device)
+    """Low-latency mode, in which each expert has its own rows."""
+
+    def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, layout: LowLatencyLayout) -> None:
+        self._rank, self._layout, self.num_sms = group.rank, layout, ctx.num_sms
+        self._buffer = LowLatencyBuffer(group, ctx, layout)
+        self._packed = LowLatencyDispatchOutput.empty(layout, group.device)
         self._expert_x = torch.empty_like(self._packed.x, dtype=torch.bfloat16)
 
-    def load(self, own: Inputs) -> None:
-        self._own, self._combined = own, torch.empty_like(own.x)
+    def set_inputs(self, local_inputs: RankInputs) -> None:
+        self._inputs, self._combined = local_inputs, torch.empty_like(local_inputs.x)
         torch_reference.poison(*vars(self._packed).values(), self._expert_x, self._combined)
 
-    def dispatch(self, stamps: int | None = None) -> None:
-        self._buffer.dispatch(self._own.x, self._own.topk_idx, out=self._packed, stamps=stamps)
+    def dispatch(self, timestamps: int | None = None) -> None:
+        self._buffer.dispatch(self._inputs.x, self._inputs.topk_idx, out=self._packed, timestamps=timestamps)
 
-    def dispatch_error(self, inputs: list[Inputs]) -> str | None:
-        if error := torch_reference.dispatch_error(self._shape, self._rank, inputs, self._packed):
+    def dispatch_error(self, inputs: list[RankInputs]) -> str | None:
+        if error := torch_reference.low_latency_dispatch_error(self._layout, self._rank, inputs, self._packed):
             self._packed.offsets.zero_()
         return error
 
     def apply_experts(self) -> None:
-        packed, first_expert = self._packed, self._rank * self._shape.num_local_experts
-        for local, count in enumerate(packed.offsets[:: self._shape.ep].diff().tolist()):
+        packed, first_expert = self._packed, self._rank * self._layout.num_local_experts
+        for local, count in enumerate(packed.offsets[:: self._layout.ep].diff().tolist()):
             expert = packed.offsets.new_full((1,), first_expert + local)
             self._expert_x[local, :count] = torch_reference.apply_expert(
                 packed.x[local, :count], packed.scales[local, :count], expert
             )
 
-    def combine(self, stamps: int | None = None) -> None:
-        own = self._own
+    def combine(self, timestamps: int | None = None) -> None:
+        local_inputs = self._inputs
         self._buffer.combine(
-            self._expert_x, own.topk_idx, own.topk_weights, self._packed, out=self._combined, stamps=stamps
+            self._expert_x,
+            local_inputs.topk_idx,
+            local_inputs.topk_weights,
+            self._packed,
+            out=self._combined,
+            timestamps=timestamps,
         )
 
     def combine_error(self) -> str | None:
-        return torch_reference.combine_error(self._shape, self._own, self._combined)
+        return torch_reference.combine_error(self._layout, self._inputs, self._combined)
 
 
 class NormalAdapter(ModeAdapter):
-    """A rank's experts act as one, numbered as the rank is."""
+    """Normal mode, in which all of a rank's experts act as one expert that has the rank's number."""
 
-    def __init__(self, group: ProcessGroup, world: kernel_abi.World, shape: NormalLayout) -> None:
-        self._rank, self._shape = group.rank, shape
-        self._buffer = NormalBuffer(group, world, shape)
-        self._received = Received.empty(shape, group.device)
+    def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, layout: NormalLayout) -> None:
+        self._rank, self._layout = group.rank, layout
+        self._buffer = NormalBuffer(group, ctx, layout)
+        self._received = NormalDispatchOutput.empty(layout, group.device)
         self._expert_x = torch.empty_like(self._received.rows.x, dtype=torch.bfloat16)
         self.num_sms = self._buffer.num_sms
 
-    def load(self, own: Inputs) -> None:
-        self._own, self._sent, self._combined = own, own.rows(self._shape), torch.empty_like(own.x)
+    def set_inputs(self, local_inputs: RankInputs) -> None:
+        self._inputs, self._combined = local_inputs, torch.empty_like(local_inputs.x)
+        self._sent = local_inputs.rows(self._layout)
         received = self._received
-        torch_reference.poison(*received.rows, received.members, received.offsets, self._expert_x, self._combined)
+        torch_reference.poison(*received.rows, received.token_masks, received.offsets, self._expert_x, self._combined)
 
-    def dispatch(self, stamps: int | None = None) -> None:
-        self._buffer.dispatch(self._sent, out=self._received, stamps=stamps)
+    def dispatch(self, timestamps: int | None = None) -> None:
+        self._buffer.dispatch(self._sent, out=self._received, timestamps=timestamps)
 
-    def dispatch_error(self, inputs: list[Inputs]) -> str | None:
-        if error := torch_reference.normal_dispatch_error(self._shape, self._rank, inputs, self._received):
+    def dispatch_error(self, inputs: list[RankInputs]) -> str | None:
+        if error := torch_reference.normal_dispatch_error(self._layout, self._rank, inputs, self._received):
             self._received.offsets.zero_()
         return error
 
@@ -102,8 +117,10 @@ class NormalAdapter(ModeAdapter):
         expert = offsets.new_full((1,), self._rank)
         self._expert_x[:count] = torch_reference.apply_expert(rows.x[:count], rows.scales[:count], expert)
 
-    def combine(self, stamps: int | None = None) -> None:
-        self._buffer.combine(self._expert_x, self._received, out=self._combined, stamps=stamps)
+    def combine(self, timestamps: int | None = None) -> None:
+        self._buffer.combine(self._expert_x, self._received, out=self._combined, timestamps=timestamps)
 
     def combine_error(self) -> str | None:
-        return torch_reference.combine_error(self._shape, self._own.by_rank(self._shape), self._combined)
+        return torch_reference.combine_error(
+            self._layout, self._inputs.with_ranks_as_experts(self._layout), self._combined
+        )

@@ -1,4 +1,4 @@
-"""The two sources of a symmetric buffer. All ranks make the same calls in the same order."""
+"""Allocates symmetric buffers through NVSHMEM or CUDA IPC. All ranks must make the same calls in the same order."""
 
 import ctypes
 import itertools
@@ -12,63 +12,71 @@ from epsim.backends.gpu.rank import kernel_abi
 
 
 @dataclass(frozen=True)
-class Place:
+class HeapContext:
+    """What a heap needs from its process group."""
+
     library: kernel_abi.KernelLibrary
     store: Store
     rank: int
     num_ranks: int
     device_idx: int
-    meet: Callable[[], None]
+    host_barrier: Callable[[], None]
 
 
 class NvshmemHeap:
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        if place.rank == 0:
+    """Starts NVSHMEM, and allocates from its symmetric heap."""
+
+    def __init__(self, context: HeapContext) -> None:
+        self._context = context
+        if context.rank == 0:
             unique_id = ctypes.create_string_buffer(kernel_abi.UNIQUE_ID_BYTES)
-            place.library.call("make_unique_id", unique_id)
-            place.store.set("unique_id", unique_id.raw)
-        place.library.call("join", place.store.get("unique_id"), place.rank, place.num_ranks, place.device_idx)
+            context.library.call("make_unique_id", unique_id)
+            context.store.set("unique_id", unique_id.raw)
+        context.library.call(
+            "init", context.store.get("unique_id"), context.rank, context.num_ranks, context.device_idx
+        )
 
     def allocate(self, size_bytes: int) -> list[int]:
-        """The address of each rank's zeroed buffer, or 0 where it is not mapped."""
-        addresses = (c_void_p * self._place.num_ranks)()
-        self._place.library.call("allocate", c_size_t(size_bytes), addresses)
+        """Allocates a zeroed buffer on every rank, and returns each one's address, or 0 where it is not mapped."""
+        addresses = (c_void_p * self._context.num_ranks)()
+        self._context.library.call("allocate", c_size_t(size_bytes), addresses)
         return [address or 0 for address in addresses]
 
     def free(self, addresses: list[int]) -> None:
-        self._place.library.call("free", c_void_p(addresses[self._place.rank]))
+        self._context.library.call("free", c_void_p(addresses[self._context.rank]))
 
     def close(self) -> None:
-        self._place.library.call("leave")
+        self._context.library.call("finalize")
 
 
 class IpcHeap:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    """Allocates with cudaMalloc, and maps the other ranks' buffers by CUDA IPC. It works only within one host."""
+
+    def __init__(self, context: HeapContext) -> None:
+        self._context = context
         self._allocations = itertools.count()
 
     def allocate(self, size_bytes: int) -> list[int]:
-        place, name = self._place, f"ipc{next(self._allocations)}"
-        addresses, handle = (
-            [c_void_p() for _ in range(place.num_ranks)],
-            ctypes.create_string_buffer(kernel_abi.IPC_HANDLE_BYTES),
+        context, name = self._context, f"ipc{next(self._allocations)}"
+        addresses = [c_void_p() for _ in range(context.num_ranks)]
+        handle = ctypes.create_string_buffer(kernel_abi.IPC_HANDLE_BYTES)
+        local_address = addresses[context.rank]
+        context.library.call(
+            "ipc_allocate", context.device_idx, c_size_t(size_bytes), ctypes.byref(local_address), handle
         )
-        own = addresses[place.rank]
-        place.library.call("ipc_allocate", place.device_idx, c_size_t(size_bytes), ctypes.byref(own), handle)
-        place.store.set(f"{name}/{place.rank}", handle.raw)
+        context.store.set(f"{name}/{context.rank}", handle.raw)
         for peer, address in enumerate(addresses):
-            if peer != place.rank:
-                place.library.call("ipc_open", place.store.get(f"{name}/{peer}"), ctypes.byref(address))
+            if peer != context.rank:
+                context.library.call("ipc_open", context.store.get(f"{name}/{peer}"), ctypes.byref(address))
         return [address.value or 0 for address in addresses]
 
     def free(self, addresses: list[int]) -> None:
-        place = self._place
+        context = self._context
         for peer, address in enumerate(addresses):
-            if peer != place.rank:
-                place.library.call("ipc_close", c_void_p(address))
-        place.meet()
-        place.library.call("ipc_free", c_void_p(addresses[place.rank]))
+            if peer != context.rank:
+                context.library.call("ipc_close", c_void_p(address))
+        context.host_barrier()  # Every peer must have closed this rank's buffer before it is freed.
+        context.library.call("ipc_free", c_void_p(addresses[context.rank]))
 
     def close(self) -> None:
-        """There is nothing to shut down."""
+        """Does nothing, because CUDA IPC has no state to shut down."""

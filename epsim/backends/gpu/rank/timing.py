@@ -1,46 +1,49 @@
-"""Times calls by the GPU's own clock. CUDA events would add their own cost, which grows with the MPS clients."""
+"""Times calls by the GPU's own clock. CUDA events would add a cost that grows with the number of MPS clients."""
 
 from collections.abc import Callable, Mapping
 
 import torch
 
-from epsim.backends.gpu.rank.kernel_abi import NUM_STAMPS
+from epsim.backends.gpu.rank.kernel_abi import NUM_TIMESTAMPS
 from epsim.backends.gpu.rank.process_group import ProcessGroup
 from epsim.backends.gpu.rank_messages import Times
 
-# Ample for Python to queue one call. All are queued before the first runs, so no time includes Python.
-_QUEUEING_S = 0.0005
+# This is ample for Python to queue one call. All calls are queued before the first runs, so no time includes Python.
+_QUEUE_ONE_CALL_S = 0.0005
 
-Timed = Callable[[int], None]
-"""Queues a call that stores its stamps at the given address."""
+TimedCall = Callable[[int], None]
+"""A function that queues a call, whose kernel stores its timestamps at the given address."""
 
 
 def time_calls(
     group: ProcessGroup,
-    calls: Mapping[str, Timed],
+    calls: Mapping[str, TimedCall],
     *,
     num_warmups: int,
     num_repeats: int,
     delays_s: Mapping[str, float] | None = None,
 ) -> dict[str, Times]:
-    """Makes the calls in turn, over and over, each from a barrier of all ranks and after this rank's delay."""
-    # For each call: when the barrier released this rank, when its delay ended, then the kernel's own stamps.
-    size = (num_warmups + num_repeats, len(calls), 2 + NUM_STAMPS)
-    stamps = torch.zeros(size, dtype=torch.int64, device=group.device)
-    group.barrier(hold_s=len(stamps) * len(calls) * _QUEUEING_S)
-    for rows in stamps:
+    """Makes the calls in order, repeatedly, and returns their times by name.
+
+    Each call starts after a barrier of all ranks, and then after this rank's delay in `delays_s`.
+    """
+    # Each call has the time of the barrier's release, the end of this rank's delay, and the kernel's own timestamps.
+    size = (num_warmups + num_repeats, len(calls), 2 + NUM_TIMESTAMPS)
+    timestamps = torch.zeros(size, dtype=torch.int64, device=group.device)
+    group.device_barrier(hold_s=len(timestamps) * len(calls) * _QUEUE_ONE_CALL_S)
+    for rows in timestamps:
         for row, (name, call) in zip(rows, calls.items(), strict=True):
-            group.barrier(released_ns=row.data_ptr())
+            group.device_barrier(released_ns=row.data_ptr())
             if delays_s and delays_s[name]:
-                group.pause(delays_s[name], ended_ns=row.data_ptr() + row.itemsize)
+                group.delay_stream(delays_s[name], ended_ns=row.data_ptr() + row.itemsize)
             call(row.data_ptr() + 2 * row.itemsize)
     group.synchronize()
-    return {name: _times(rows) for name, rows in zip(calls, stamps[num_warmups:].cpu().unbind(1), strict=True)}
+    return {name: _to_times(rows) for name, rows in zip(calls, timestamps[num_warmups:].cpu().unbind(1), strict=True)}
 
 
-def _times(stamps: torch.Tensor) -> Times:
-    """A stamp that was never stored counts as the moment of release."""
-    _, late_us, start_us, sent_us, end_us = (stamps - stamps[:, :1]).clamp(min=0).double().T / 1e3
+def _to_times(timestamps: torch.Tensor) -> Times:
+    """Converts [repeat][timestamp] to times. A timestamp that was never stored counts as the barrier's release."""
+    _, late_us, start_us, sent_us, end_us = (timestamps - timestamps[:, :1]).clamp(min=0).double().T / 1e3
     return Times(
         call_us=end_us.tolist(),
         kernel_us=(end_us - start_us).tolist(),

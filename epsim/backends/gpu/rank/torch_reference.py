@@ -1,20 +1,20 @@
-"""Dispatch and combine in plain torch, and the comparison of the kernels' outputs with them."""
+"""Computes dispatch and combine in plain torch, and compares the kernels' outputs with the result."""
 
 from dataclasses import dataclass
 
 import torch
 
 from epsim.backends.gpu.buffer_layout import CHANNELS_PER_SCALE, BufferLayout
-from epsim.backends.gpu.rank.low_latency_buffer import Packed
-from epsim.backends.gpu.rank.normal_buffer import Received, Rows
+from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyDispatchOutput
+from epsim.backends.gpu.rank.normal_buffer import NormalDispatchOutput, TokenTensors
 
 _FP8_MAX = 448.0
 _MIN_AMAX = 1e-4
-_POISON = 0xFF  # In every byte, it is NaN in each float format and -1 as an integer.
+_POISON = 0xFF  # A value with this in every byte is NaN in each float format, and -1 as an integer.
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RankInputs:
     """What one rank passes to dispatch and combine."""
 
     x: torch.Tensor
@@ -22,31 +22,35 @@ class Inputs:
     topk_weights: torch.Tensor
 
     @classmethod
-    def random(cls, shape: BufferLayout, routes: list[list[int]], *, seed: int, device: torch.device) -> "Inputs":
-        """Any rank can draw the same again, since all have the same kind of GPU."""
+    def random(cls, layout: BufferLayout, routes: list[list[int]], *, seed: int, device: torch.device) -> "RankInputs":
+        """Returns random tokens and weights. All ranks have the same kind of GPU, so a seed gives each the same."""
         generator = torch.Generator(device).manual_seed(seed)
-        x = torch.randn((len(routes), shape.hidden), generator=generator, device=device)
-        weights = torch.rand((len(routes), shape.topk), generator=generator, device=device)
-        topk_idx = torch.tensor(routes, dtype=torch.int32).reshape(len(routes), shape.topk)
+        x = torch.randn((len(routes), layout.hidden), generator=generator, device=device)
+        weights = torch.rand((len(routes), layout.topk), generator=generator, device=device)
+        topk_idx = torch.tensor(routes, dtype=torch.int32).reshape(len(routes), layout.topk)
         return cls(x.bfloat16(), topk_idx.to(device), weights)
 
-    def rows(self, shape: BufferLayout) -> Rows:
-        """As normal mode takes them: its caller casts."""
-        return Rows(*encode(self.x, use_fp8=shape.use_fp8), self.topk_idx, self.topk_weights)
+    def rows(self, layout: BufferLayout) -> TokenTensors:
+        """Returns the tensors that normal-mode dispatch takes. In that mode, the caller casts to FP8."""
+        return TokenTensors(*cast_for_dispatch(self.x, use_fp8=layout.use_fp8), self.topk_idx, self.topk_weights)
 
-    def selects(self, shape: BufferLayout) -> torch.Tensor:
-        """Tokens x ranks: whether the rank holds any of the token's experts."""
-        ranks = torch.arange(shape.ep, device=self.x.device)
-        return (self.topk_idx.unsqueeze(2) // shape.num_local_experts == ranks).any(dim=1)
+    def selected_ranks(self, layout: BufferLayout) -> torch.Tensor:
+        """Returns a [token][rank] mask of whether the rank holds any of the token's experts."""
+        ranks = torch.arange(layout.ep, device=self.x.device)
+        return (self.topk_idx.unsqueeze(2) // layout.num_local_experts == ranks).any(dim=1)
 
-    def by_rank(self, shape: BufferLayout) -> "Inputs":
-        """The same tokens with each selected rank as one expert, of weight 1."""
-        selects = self.selects(shape)
-        return Inputs(self.x, torch.where(selects, torch.arange(shape.ep, device=self.x.device), -1), selects.float())
+    def with_ranks_as_experts(self, layout: BufferLayout) -> "RankInputs":
+        """Returns the same tokens, with each selected rank as one expert of weight 1."""
+        selected_ranks = self.selected_ranks(layout)
+        return RankInputs(
+            self.x,
+            torch.where(selected_ranks, torch.arange(layout.ep, device=self.x.device), -1),
+            selected_ranks.float(),
+        )
 
 
-def encode(x: torch.Tensor, *, use_fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The data and scales that dispatch sends."""
+def cast_for_dispatch(x: torch.Tensor, *, use_fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the data and the scales that dispatch sends for the BF16 tokens `x`."""
     if not use_fp8:
         return x, x.new_empty((len(x), 0), dtype=torch.float32)
     groups = x.float().unflatten(1, (-1, CHANNELS_PER_SCALE))
@@ -57,7 +61,7 @@ def encode(x: torch.Tensor, *, use_fp8: bool) -> tuple[torch.Tensor, torch.Tenso
 
 
 def apply_expert(data: torch.Tensor, scales: torch.Tensor, expert: torch.Tensor) -> torch.Tensor:
-    """Stands in for the experts' MLPs. Each has a gain of its own, so that mixing two up shows."""
+    """Replaces the experts' MLPs with a gain. The gain depends on the expert, so that mixing two up is detected."""
     values = data.float()
     if scales.shape[1]:
         values = values * scales.repeat_interleave(CHANNELS_PER_SCALE, dim=1)
@@ -66,76 +70,87 @@ def apply_expert(data: torch.Tensor, scales: torch.Tensor, expert: torch.Tensor)
 
 
 def poison(*tensors: torch.Tensor) -> None:
+    """Fills the tensors with NaN or -1, so that a value that the kernels did not write cannot pass a check."""
     for tensor in tensors:
         if tensor.numel():
             tensor.view(torch.uint8).fill_(_POISON)
 
 
-def dispatch_error(shape: BufferLayout, rank: int, inputs: list[Inputs], packed: Packed) -> str | None:
-    """The first difference from what `rank` must receive, bit for bit. `packed` was poisoned beforehand."""
-    first_expert = rank * shape.num_local_experts
-    counts = packed.offsets.diff().reshape(shape.num_local_experts, shape.ep).tolist()
+def low_latency_dispatch_error(
+    layout: BufferLayout, rank: int, inputs: list[RankInputs], packed: LowLatencyDispatchOutput
+) -> str | None:
+    """Returns the first difference, bit for bit, from what `rank` must receive in low-latency mode.
+
+    `packed` must have been poisoned before the dispatch.
+    """
+    first_expert = rank * layout.num_local_experts
+    counts = packed.offsets.diff().reshape(layout.num_local_experts, layout.ep).tolist()
     routes = [source.topk_idx.cpu() for source in inputs]
     src_idx = packed.src_idx.cpu()
-    data, scales = encode(torch.cat([source.x for source in inputs]), use_fp8=shape.use_fp8)
+    data, scales = cast_for_dispatch(torch.cat([source.x for source in inputs]), use_fp8=layout.use_fp8)
 
-    for local, expert in enumerate(range(first_expert, first_expert + shape.num_local_experts)):
-        senders: list[int] = []  # For each row, its token's place among those of all ranks.
+    for local, expert in enumerate(range(first_expert, first_expert + layout.num_local_experts)):
+        src_tokens: list[int] = []  # For each row, the index of its token among the tokens of all ranks.
         first_token = 0
         for src_rank, count in enumerate(counts[local]):
-            due = (routes[src_rank] == expert).any(dim=1).nonzero().flatten().tolist()
-            if count != len(due):
-                return f"expert {expert} counted {count} tokens from rank {src_rank}, not {len(due)}"
-            tokens = src_idx[local, len(senders) : len(senders) + count].tolist()
-            if sorted(tokens) != due:
-                return f"expert {expert} did not get token {min(set(due) - set(tokens))} of rank {src_rank}"
-            senders += [first_token + token for token in tokens]
+            expected_tokens = (routes[src_rank] == expert).any(dim=1).nonzero().flatten().tolist()
+            if count != len(expected_tokens):
+                return f"expert {expert} counted {count} tokens from rank {src_rank}, not {len(expected_tokens)}"
+            tokens = src_idx[local, len(src_tokens) : len(src_tokens) + count].tolist()
+            if sorted(tokens) != expected_tokens:
+                return f"expert {expert} did not get token {min(set(expected_tokens) - set(tokens))} of rank {src_rank}"
+            src_tokens += [first_token + token for token in tokens]
             first_token += len(routes[src_rank])
 
         outputs = {"data": (packed.x, data), "scales": (packed.scales, scales)}
         for name, (output, sent) in outputs.items():
             if not output.numel():
                 continue
-            got = output[local].view(torch.uint8)
-            expected = torch.full_like(got, _POISON)
-            if senders:
-                expected[: len(senders)] = sent.view(torch.uint8)[senders]
-            if rows := (got != expected).any(dim=1).nonzero().flatten().tolist():
-                return f"expert {expert}, which has {len(senders)} tokens, has wrong {name} in row {rows[0]}"
+            actual = output[local].view(torch.uint8)
+            expected = torch.full_like(actual, _POISON)
+            if src_tokens:
+                expected[: len(src_tokens)] = sent.view(torch.uint8)[src_tokens]
+            if rows := (actual != expected).any(dim=1).nonzero().flatten().tolist():
+                return f"expert {expert}, which has {len(src_tokens)} tokens, has wrong {name} in row {rows[0]}"
     return None
 
 
-def normal_dispatch_error(shape: BufferLayout, rank: int, inputs: list[Inputs], received: Received) -> str | None:
-    """The first difference from what `rank` must receive, bit for bit. `received` was poisoned beforehand."""
+def normal_dispatch_error(
+    layout: BufferLayout, rank: int, inputs: list[RankInputs], received: NormalDispatchOutput
+) -> str | None:
+    """Returns the first difference, bit for bit, from what `rank` must receive in normal mode.
+
+    `received` must have been poisoned before the dispatch.
+    """
     first_row = 0
     for src_rank, (source, count) in enumerate(zip(inputs, received.offsets[:, -1].tolist(), strict=True)):
-        tokens = source.selects(shape)[:, rank].nonzero().flatten()
+        tokens = source.selected_ranks(layout)[:, rank].nonzero().flatten()
         if count != len(tokens):
             return f"it counted {count} tokens from rank {src_rank}, not {len(tokens)}"
-        for name, output, sent in zip(Rows._fields, received.rows, source.rows(shape), strict=True):
+        for name, output, sent in zip(TokenTensors._fields, received.rows, source.rows(layout), strict=True):
             if not (count and output.numel()):
                 continue
-            got = output.view(torch.uint8)[first_row : first_row + count]
-            if wrong := tokens[(got != sent.view(torch.uint8)[tokens]).any(dim=1)].tolist():
+            actual = output.view(torch.uint8)[first_row : first_row + count]
+            if wrong := tokens[(actual != sent.view(torch.uint8)[tokens]).any(dim=1)].tolist():
                 return f"token {wrong[0]} of rank {src_rank} has wrong {name}, the first of {len(wrong)}"
         first_row += count
-    for name, output in zip(Rows._fields, received.rows, strict=True):
+    for name, output in zip(TokenTensors._fields, received.rows, strict=True):
         if output.numel() and (output.view(torch.uint8)[first_row:] != _POISON).any():
             return f"{name} was written beyond its {first_row} rows"
     return None
 
 
-def combine_error(shape: BufferLayout, inputs: Inputs, combined: torch.Tensor) -> str | None:
-    """The first value that is further from the float64 sum than rounding explains."""
-    data, scales = encode(inputs.x, use_fp8=shape.use_fp8)
+def combine_error(layout: BufferLayout, inputs: RankInputs, combined: torch.Tensor) -> str | None:
+    """Describes the first value that is further from the float64 sum than rounding explains, if there is one."""
+    data, scales = cast_for_dispatch(inputs.x, use_fp8=layout.use_fp8)
     expected = torch.zeros_like(combined, dtype=torch.float64)
     for experts, weights in zip(inputs.topk_idx.T, inputs.topk_weights.T, strict=True):
         weights = torch.where(experts >= 0, weights, 0.0).double()
         expected += weights.unsqueeze(1) * apply_expert(data, scales, experts).double()
 
-    # Half a BF16 step, and an FP32 rounding for each term. The terms share a sign, so nothing cancels.
-    tolerance = expected.abs() * (2**-8 + shape.topk * 2**-23)
-    is_wrong = ~((combined.double() - expected).abs() <= tolerance)  # True for NaN.
+    # Allow half a BF16 step, and an FP32 rounding per term. The terms have the same sign, so nothing cancels.
+    tolerance = expected.abs() * (2**-8 + layout.topk * 2**-23)
+    is_wrong = ~((combined.double() - expected).abs() <= tolerance)  # The negation makes NaN count as wrong.
     if not is_wrong.any():
         return None
     token, channel = is_wrong.nonzero()[0].tolist()

@@ -1,4 +1,4 @@
-"""Compiles the kernels once for each set of sources, flags, compiler and vendor's wheel."""
+"""Compiles the kernels, and caches one library for each set of sources, flags, compiler and vendor wheel."""
 
 import hashlib
 import re
@@ -13,41 +13,48 @@ from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.find_nvcc import Nvcc, find_nvcc
 from epsim.backends.gpu.toolchain.vendor_wheels import Wheel
 
-OLDEST_ARCH = 80  # The first with BF16.
-_ENGRAM = "engram_fetch.cu"
+OLDEST_ARCH = 80  # This is the first architecture with BF16.
+_ENGRAM_SOURCE = "engram_fetch.cu"
 
 
 def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_major: int | None = None) -> Path:
-    """Dispatch and combine for an architecture such as "sm_90". Needs no GPU and no torch.
+    """Compiles dispatch and combine for an architecture such as "sm_90", and returns the library's path.
 
-    Without `nvshmem` they run over CUDA IPC. `portable` keeps to the instructions of sm_80.
-    Raises `InputError` for a bad architecture, and `UnavailableError` without a working toolchain.
+    It needs no GPU and no torch. Without `nvshmem`, the kernels run over CUDA IPC. With `portable`, they use only the
+    instructions of sm_80. Raises `InputError` for a bad architecture, and `UnavailableError` if there is no working
+    toolchain.
     """
-    sources = [path for path in sorted(shipped_paths.KERNELS.glob("*.cu")) if path.name != _ENGRAM]
+    sources = [path for path in sorted(shipped_paths.KERNELS.glob("*.cu")) if path.name != _ENGRAM_SOURCE]
     transports = shipped_paths.KERNELS / "transports"
-    # 64 registers are all that a block of 1024 threads has, so the transport's functions must fit too.
+    # A block of 1024 threads has only 64 registers per thread, so the transport's functions must fit in those too.
     flags = ["-rdc=true", "-maxrregcount=64"]
     if nvshmem is None:
-        return _built("ipc", arch, portable, cuda_major, [*sources, transports / "ipc.cu"], flags)
+        return _build_cached("ipc", arch, portable, cuda_major, [*sources, transports / "ipc.cu"], flags)
     libraries = nvshmem.root / "lib"
     flags += [
         f"-I{nvshmem.root / 'include'}",
         f"-Xcompiler=-idirafter,{transports / 'include'}",
         f"-L{libraries}",
-        f"-Xlinker=--disable-new-dtags,-rpath={libraries}",  # Ahead of LD_LIBRARY_PATH, which may hold another.
+        # An RPATH is searched before LD_LIBRARY_PATH, which may hold another NVSHMEM.
+        f"-Xlinker=--disable-new-dtags,-rpath={libraries}",
         *("-lnvshmem_device", "-l:libnvshmem_host.so.3"),
     ]
     sources += [transports / "nvshmem.cu", transports / "ibgda_state.cu"]
-    return _built(f"nvshmem-{nvshmem.version}", arch, portable, nvshmem.cuda_major, sources, flags)
+    return _build_cached(f"nvshmem-{nvshmem.version}", arch, portable, nvshmem.cuda_major, sources, flags)
 
 
 def build_engram(arch: str, nccl: Wheel) -> Path:
-    """The Engram fetch, around that NCCL's own device code. No NCCL library is linked."""
+    """Compiles the Engram fetch against the device code in that NCCL's headers. No NCCL library is linked."""
     flags = ["--expt-relaxed-constexpr", f"-I{nccl.root / 'include'}"]
-    return _built(f"nccl-{nccl.version}", arch, False, nccl.cuda_major, [shipped_paths.KERNELS / _ENGRAM], flags)
+    return _build_cached(
+        f"nccl-{nccl.version}", arch, False, nccl.cuda_major, [shipped_paths.KERNELS / _ENGRAM_SOURCE], flags
+    )
 
 
-def _built(name: str, arch: str, portable: bool, cuda_major: int | None, sources: list[Path], own: list[str]) -> Path:
+def _build_cached(
+    name: str, arch: str, portable: bool, cuda_major: int | None, sources: list[Path], extra_flags: list[str]
+) -> Path:
+    """Returns the path of the cached library, and compiles it first if it is missing."""
     number = re.fullmatch(r"sm_([0-9]{2,3})", arch)
     if not number or int(number[1]) < OLDEST_ARCH:
         raise InputError(f"arch is {arch!r}, but must be sm_{OLDEST_ARCH} or later, such as sm_90 for Hopper.")
@@ -59,9 +66,9 @@ def _built(name: str, arch: str, portable: bool, cuda_major: int | None, sources
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xlinker=--exclude-libs=ALL,--no-undefined",
         f"-L{nvcc.path.parent.parent / 'lib'}",  # nvcc looks in lib64, which its wheels do not have.
-        *own,
+        *extra_flags,
     ]
-    library = cache_dir() / f"{arch}-{name}-{_digest(nvcc.version, *flags)}" / "libepsim.so"
+    library = cache_dir() / f"{arch}-{name}-{_cache_key(nvcc.version, *flags)}" / "libepsim.so"
     if library.exists():
         return library
 
@@ -74,13 +81,13 @@ def _built(name: str, arch: str, portable: bool, cuda_major: int | None, sources
     return library
 
 
-def _digest(*settings: str) -> str:
+def _cache_key(*settings: str) -> str:
     sources = [(path.name, path.read_bytes()) for path in sorted(shipped_paths.KERNELS.rglob("*.*"))]
     return hashlib.sha256(repr((settings, sources)).encode()).hexdigest()[:16]
 
 
 def _compile(nvcc: Nvcc, sources: list[Path], flags: list[str], library: Path) -> None:
-    """The library appears whole or not at all, so readers need no lock."""
+    """Runs nvcc. The library is moved into place atomically, so readers need no lock."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         output = Path(scratch, library.name)
         done = subprocess.run(
@@ -95,6 +102,6 @@ def _compile(nvcc: Nvcc, sources: list[Path], flags: list[str], library: Path) -
             last_lines = "\n".join(done.stdout.splitlines()[-30:])
             raise UnavailableError(
                 f"{nvcc.path} ({nvcc.version}) could not compile the kernels. It needs a g++ that it "
-                f"supports, and the CUDA runtime and CCCL headers. It ended with:\n{last_lines}"
+                f"supports, and the CUDA runtime and CCCL headers. Its last lines were:\n{last_lines}"
             )
         output.replace(library)

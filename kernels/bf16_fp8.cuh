@@ -1,4 +1,5 @@
-// BF16 and FP8 vectors. The toolkit's conversions fall back to software on GPUs without the instruction.
+// Packs, sums and quantizes vectors of BF16 and FP8. The toolkit's conversions fall back to software on GPUs that lack
+// the instruction.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -34,7 +35,7 @@ __device__ inline Vec pack_bf16(const float* values) {
     return {words[0], words[1], words[2], words[3]};
 }
 
-// The sum over j < n of `weight(j) * *source(j)`, in FP32. A null source adds nothing.
+// Returns the sum over j < n of `weight(j) * *source(j)`, accumulated in FP32. A null source adds nothing.
 template <typename Source, typename Weight>
 __device__ inline Vec weighted_sum(int n, Source source, Weight weight) {
     constexpr int kInFlight = 8;  // How many terms a lane loads before it adds any.
@@ -66,7 +67,7 @@ struct ScaledFp8 {
     float scale;  // data * scale gives the values back.
 };
 
-// Casts a lane's 16 channels to e4m3. The whole warp calls it, and each 8 lanes share a scale.
+// Casts a lane's 16 channels to e4m3. All lanes of a warp must call this, and each group of 8 lanes shares a scale.
 __device__ inline ScaledFp8 warp_cast_to_fp8(Vec low, Vec high) {
     float values[kFp8PerVec];
     unpack_bf16(low, values);

@@ -1,4 +1,4 @@
-"""Finding the toolchain and caching its work, against a compiler and a wheel that the tests make."""
+"""Tests how the toolchain is found and its output is cached, with a fake compiler and fake wheels."""
 
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -29,7 +29,7 @@ def build(arch, **settings):
     return compile_kernels.build(arch, vendor_wheels.find("nvshmem", vendor_wheels.default_nvshmem()), **settings)
 
 
-class Host:
+class FakeHost:
     def __init__(self, folder, script):
         self.folder, self.script, self.wheels = folder, script, {}
         self.log = folder / "nvcc.log"
@@ -54,11 +54,11 @@ class Host:
 
 @pytest.fixture
 def host(tmp_path, script, monkeypatch):
-    host = Host(tmp_path, script)
+    host = FakeHost(tmp_path, script)
     host.install_nvcc()
     host.install_wheel("nvidia-nvshmem-cu13", "3.4.5")
     monkeypatch.setattr(shipped_paths, "KERNELS", host.kernels)
-    monkeypatch.setattr(vendor_wheels, "distribution", host.wheels.get)
+    monkeypatch.setattr(vendor_wheels, "find_distribution", host.wheels.get)
     monkeypatch.setattr(find_nvcc, "_SYSTEM_NVCC", tmp_path / "absent")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("EPSIM_CACHE_DIR", str(tmp_path / "cache"))
@@ -83,7 +83,7 @@ def test_concurrent_builds_compile_once(host):
     ],
     ids=["source", "header", "nvcc", "nvshmem"],
 )
-def test_a_change_compiles_again(host, change):
+def test_a_changed_input_is_compiled_again(host, change):
     before = build("sm_90")
     change(host)
     assert build("sm_90") != before
@@ -94,7 +94,7 @@ def test_each_architecture_has_its_own_library(host):
     assert build("sm_80") != build("sm_90")
 
 
-def test_the_portable_build_keeps_to_ampere_instructions(host):
+def test_the_portable_build_uses_only_ampere_instructions(host):
     assert build("sm_90", portable=True) != build("sm_90")
     assert "arch=compute_80,code=sm_90" in host.log.read_text().splitlines()[0]
 

@@ -1,4 +1,4 @@
-"""Where a version of NCCL or NVSHMEM comes from, with wheels that the tests make and pip kept offline."""
+"""Tests how a version of NCCL or NVSHMEM is found and fetched, with fake wheels and pip kept offline."""
 
 import os
 import zipfile
@@ -10,8 +10,8 @@ from epsim.backends.gpu.toolchain import vendor_wheels
 
 
 @pytest.fixture(autouse=True)
-def bare_host(tmp_path, monkeypatch):
-    monkeypatch.setattr(vendor_wheels, "distribution", lambda name: None)
+def host_without_wheels(tmp_path, monkeypatch):
+    monkeypatch.setattr(vendor_wheels, "find_distribution", lambda name: None)
     monkeypatch.delenv("EPSIM_NCCL_DIR", raising=False)
     for name, value in {"EPSIM_CACHE_DIR": tmp_path / "cache", "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
@@ -41,7 +41,7 @@ def test_a_missing_version_gives_the_command_that_gets_it(tmp_path):
 def test_a_failed_download_leaves_nothing():
     with pytest.raises(UnavailableError, match=r"could not download nvidia-nvshmem-cu13==9\.9"):
         vendor_wheels.fetch("nvshmem", "9.9")
-    with pytest.raises(UnavailableError, match="not at hand"):
+    with pytest.raises(UnavailableError, match="was not found"):
         vendor_wheels.find("nvshmem", "9.9")
 
 
@@ -51,7 +51,7 @@ def test_a_named_folder_is_used_for_the_version_in_its_header(tmp_path, monkeypa
         (tmp_path / f"{minor}/include/nccl.h").write_text(nccl_header(minor))
     monkeypatch.setenv("EPSIM_NCCL_DIR", f"{tmp_path / '31'}{os.pathsep}{tmp_path / '32'}")
     assert vendor_wheels.find("nccl", "2.32.3").root == tmp_path / "32"
-    with pytest.raises(UnavailableError, match="not at hand"):
+    with pytest.raises(UnavailableError, match="was not found"):
         vendor_wheels.find("nccl", "2.30.7")
     monkeypatch.setenv("EPSIM_NCCL_DIR", str(tmp_path))
     with pytest.raises(InputError, match=r"has no nccl\.h"):
@@ -59,13 +59,13 @@ def test_a_named_folder_is_used_for_the_version_in_its_header(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("request_", "mend"),
+    ("arguments", "message"),
     [
         (("ncl", "2.32.3"), "Did you mean 'nccl'"),
         (("nccl", "../1"), "expected a version"),
         (("nccl", "2", 11), "12 or 13"),
     ],
 )
-def test_a_bad_request_is_bad_input(request_, mend):
-    with pytest.raises(InputError, match=mend):
-        vendor_wheels.fetch(*request_)
+def test_a_bad_request_is_bad_input(arguments, message):
+    with pytest.raises(InputError, match=message):
+        vendor_wheels.fetch(*arguments)
