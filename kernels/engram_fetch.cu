@@ -29,7 +29,7 @@ struct EngramFetch {
     Stall* stall;        // Out: its kind is kFetch if the watchdog had to abort the waits.
     uint64_t window_bytes, table_bytes;
     int num_ranks, num_contexts, num_requests, entry_bytes;
-    int gets_per_doorbell, requests_per_block;
+    int gets_per_doorbell, gets_per_block;
     int ring_last_get, use_mcst, nic_handler;
     int num_runs, num_sms, num_nic_sms, latency_ns;
     float ns_per_byte;
@@ -142,10 +142,10 @@ __device__ void post_gets(const Args& args, int qp) {
     };
 
     int count = 0, deferred_request = -1;
-    const int block_requests = args.requests_per_block;
-    for (int begin = endpoints.context * block_requests; begin < args.num_requests;
-         begin += args.num_contexts * block_requests) {
-        for (int request = begin; request < min(begin + block_requests, args.num_requests); ++request) {
+    const int gets_per_block = args.gets_per_block;
+    for (int begin = endpoints.context * gets_per_block; begin < args.num_requests;
+         begin += args.num_contexts * gets_per_block) {
+        for (int request = begin; request < min(begin + gets_per_block, args.num_requests); ++request) {
             if (args.peers[first + request] != endpoints.peer) continue;
             if (++count == 1 && args.ring_last_get) deferred_request = request;
             else get(request, count % args.gets_per_doorbell == 0);

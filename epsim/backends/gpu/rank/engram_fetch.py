@@ -68,7 +68,7 @@ def run_fetch(plan: FetchPlan) -> FetchReport:
         num_requests=num_requests,
         entry_bytes=plan.entry_bytes,
         gets_per_doorbell=plan.gets_per_ring,
-        requests_per_block=plan.requests_per_turn,
+        gets_per_block=plan.requests_per_turn,
         ring_last_get=plan.ring_last_get,
         use_mcst=plan.use_mcst,
         nic_handler=plan.nic_handler,

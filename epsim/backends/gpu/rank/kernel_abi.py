@@ -128,7 +128,7 @@ class EngramFetch(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "windows peers entries counters times_ns stall"),
         *_fields(c_uint64, "window_bytes table_bytes"),
-        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_doorbell requests_per_block"),
+        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_doorbell gets_per_block"),
         *_fields(c_int, "ring_last_get use_mcst nic_handler num_runs num_sms num_nic_sms latency_ns"),
         ("ns_per_byte", c_float),
     )

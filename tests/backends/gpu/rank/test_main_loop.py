@@ -84,8 +84,8 @@ def run(monkeypatch):
     return run
 
 
-def trial(buffer_layout, **settings):
-    return Trial(shape=buffer_layout, topk_idx=[[[0], [3]], [[1]]], num_warmups=1, num_repeats=2, **settings)
+def trial(layout, **settings):
+    return Trial(shape=layout, topk_idx=[[[0], [3]], [[1]]], num_warmups=1, num_repeats=2, **settings)
 
 
 @pytest.mark.parametrize("nvshmem", ["3.4.5", None], ids=["nvshmem", "ipc"])
