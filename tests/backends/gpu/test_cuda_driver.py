@@ -16,7 +16,7 @@ GRANULARITY_BYTES = 2**22
 
 @pytest.fixture
 def libcuda(monkeypatch):
-    """Replaces the library that `Driver` loads with ctypes. Every attribute's value is its own number."""
+    """Replaces the driver library that is loaded with ctypes. Every attribute's value is its own number."""
 
     def get_attribute(value, attribute, _device):
         value._obj.value = attribute
