@@ -1,4 +1,4 @@
-"""Array types, and the few array idioms that several parts share."""
+"""Type aliases for numpy arrays, and the array operations that several layers share."""
 
 from collections.abc import Iterator
 
@@ -9,37 +9,43 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
-_BLOCK = 2**19
+_ELEMENTS_PER_SLICE = 2**19
 
 
 def blocks(length: int, *, width: int = 1) -> Iterator[slice]:
-    """Cuts rows of `width` elements into blocks whose temporaries stay in the cache, and need no fresh pages."""
-    step = max(_BLOCK // max(width, 1), 1)
+    """Yields slices that together cover `length` rows of `width` elements each.
+
+    A slice is small enough that its temporary arrays stay in the CPU cache and need no newly mapped pages.
+    """
+    step = max(_ELEMENTS_PER_SLICE // max(width, 1), 1)
     return (slice(start, start + step) for start in range(0, length, step))
 
 
 def stable_order(keys: Ints) -> Ints:
-    """The permutation that sorts non-negative `keys` and keeps equal ones in order."""
-    # Sorting key and position as one integer uses numpy's SIMD sort, several times faster than argsort.
-    bits = len(keys).bit_length()
-    return np.sort((keys << bits) | np.arange(len(keys))) & ((1 << bits) - 1)
+    """Returns the permutation that sorts non-negative `keys` and keeps equal keys in their original order."""
+    # Sorting key and position as one integer uses numpy's SIMD sort, which is several times faster than argsort.
+    position_bits = len(keys).bit_length()
+    return np.sort((keys << position_bits) | np.arange(len(keys))) & ((1 << position_bits) - 1)
 
 
-def runs(sorted_keys: Ints) -> tuple[Ints, Ints]:
-    """Where each run of equal keys starts, and its length."""
-    edge = np.ones(len(sorted_keys) + 1, dtype=bool)
-    edge[1:-1] = sorted_keys[1:] != sorted_keys[:-1]
-    edges = np.flatnonzero(edge)
-    return edges[:-1], edges[1:] - edges[:-1]
+def runs(keys: Ints) -> tuple[Ints, Ints]:
+    """Returns the start index and the length of each run of consecutive equal keys."""
+    is_boundary = np.ones(len(keys) + 1, dtype=bool)
+    is_boundary[1:-1] = keys[1:] != keys[:-1]
+    boundaries = np.flatnonzero(is_boundary)
+    return boundaries[:-1], boundaries[1:] - boundaries[:-1]
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """`arange(start, start + length)` for each pair, joined."""
+    """Returns the concatenation of `arange(start, start + length)` for each start and length."""
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
 
 
 def sequence_numbers(keys: Ints) -> Ints:
-    """For each element, how many earlier ones have the same key: what an atomic counter per key hands out."""
+    """Returns, for each element, the number of earlier elements with the same key.
+
+    These are the values that one atomic counter per key would return.
+    """
     order = stable_order(keys)
     starts, lengths = runs(keys[order])
     numbers = np.empty_like(order)

@@ -1,4 +1,4 @@
-"""Where the shipped data lives: at the top of a checkout, or inside the package in a wheel."""
+"""The paths of the data that ships with epsim. It is at the top of a checkout, and inside the package in a wheel."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Integer arithmetic for buffer layouts."""
+"""Byte units and integer rounding, for computing buffer sizes."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 INT32_MAX = 2**31 - 1
