@@ -31,6 +31,4 @@ def writing_to_cache(folder: Path, *, lock: str = "lock") -> Iterator[None]:
         with FileLock(folder / lock):
             yield
     except OSError as error:
-        raise UnavailableError(
-            f"Cannot write the cache: {error}. Set EPSIM_CACHE_DIR to a writable folder."
-        ) from error
+        raise UnavailableError(f"Cannot write the cache: {error}. Set EPSIM_CACHE_DIR to a writable folder.") from error

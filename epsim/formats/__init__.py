@@ -1,1 +1,1 @@
-"""The files that users store: scenarios, faults, results and calibrations."""
+"""The formats of the files that users store: scenarios with their faults, results and calibrations."""

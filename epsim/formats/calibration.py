@@ -1,40 +1,52 @@
-"""A calibration file: fitted constants, what was measured to fit them, and how well held-out series were predicted."""
+"""The calibration file: the fitted constants, the measurements that they cover, and their held-out errors."""
 
 from functools import cache
 from pathlib import Path
 
 from epsim._util import shipped_paths
-from epsim._util.files import write_text
+from epsim._util.write_output import write_text
 from epsim.formats.validation import Format, Natural, NonNegative, Positive, StrictModel
 
 
 class Errors(StrictModel):
-    """Of |predicted / measured - 1|."""
+    """A summary of the relative error |predicted / measured - 1| over a set of measurements."""
 
     rows: Natural
+    """The number of measurements."""
     median: NonNegative
+    """The median error, as a fraction, so that 0.05 is 5%."""
     p90: NonNegative
+    """The 90th percentile of the error, as a fraction."""
 
 
 class Coverage(StrictModel):
-    """The range of each quantity among the measurements of one kind of run."""
+    """What the measurements of one kind of run cover. A prediction far outside it is labelled `extrapolated`."""
 
     kind: str
+    """The library, mode and GPU architecture of the runs, and whether their traffic crossed a network."""
     networks: tuple[str, ...] = ()
+    """The types of network that were measured, such as `infiniband`; empty if the traffic crossed none."""
     spans: dict[str, tuple[Positive, Positive]]
+    """The lowest and highest value that was measured for each quantity, such as `ep` or `tokens`."""
 
 
 class Calibration(StrictModel):
+    """The fitted constants of the time model and how accurate they are, as `epsim calibrate` writes them."""
+
     format: Format = 1
+    """The version of the file format, which is 1."""
     fitted_on: tuple[str, ...] = ()
+    """The name and row count of each table of measurements that the constants were fitted on, oldest first."""
     constants: dict[str, Positive]
-    """Any that is missing keeps its first estimate."""
+    """The fitted value of each constant by name; a constant that is missing keeps its initial estimate."""
     coverage: tuple[Coverage, ...] = ()
+    """What the measurements cover, for each kind of run."""
     series_left_out: dict[str, Errors] = {}
-    """For "all", and for each library and mode."""
+    """The errors when each series is predicted by a fit without it, keyed by "all" and by library and mode."""
     teams_left_out: dict[str, Errors] = {}
+    """The errors when each team but the largest is predicted by a fit without it, keyed by "all" and by team."""
     misfit: dict[str, Positive] = {}
-    """The factor that nine in ten of a user's own rows came within, fitted or left out. Keyed as `series_left_out`."""
+    """The factor within which 90% of a user's own rows were predicted, fitted or held out, keyed as for the series."""
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=1) + "\n")
@@ -42,4 +54,5 @@ class Calibration(StrictModel):
 
 @cache
 def shipped_calibration() -> Calibration:
+    """Returns the calibration that comes with epsim, which was fitted on published measurements."""
     return Calibration.read(shipped_paths.CALIBRATION)

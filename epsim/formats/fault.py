@@ -1,4 +1,4 @@
-"""A fault as a scenario states it, in a `[[fault]]` table."""
+"""The `[[fault]]` table of a scenario, which describes one fault to inject."""
 
 from typing import Annotated, Self
 
@@ -6,44 +6,51 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from epsim.formats.validation import Count, Natural, NonNegative, Positive, StrictModel, one_of
 
-# For each kind, the keys that it needs and those that it may have.
-_AIM = ("call", "step")
-_KEYS = {
-    "drop_doorbell": (("rank",), _AIM),
-    "delay_rank": (("rank", "time_us"), _AIM),
-    "kill_rank": (("rank",), _AIM),
+_TRIGGER_KEYS = ("call", "step")
+# Each kind of fault has its required keys, followed by its optional keys.
+_KEYS_BY_KIND = {
+    "drop_doorbell": (("rank",), _TRIGGER_KEYS),
+    "delay_rank": (("rank", "time_us"), _TRIGGER_KEYS),
+    "kill_rank": (("rank",), _TRIGGER_KEYS),
     "skip_call": (("rank",), ("call",)),
-    "reorder": (("rank", "time_us"), _AIM),
-    "take_sms": (("rank", "num_sms"), (*_AIM, "time_us")),
-    "collective": (("rank",), (*_AIM, "name", "num_sms", "time_us")),
+    "reorder": (("rank", "time_us"), _TRIGGER_KEYS),
+    "take_sms": (("rank", "num_sms"), (*_TRIGGER_KEYS, "time_us")),
+    "collective": (("rank",), (*_TRIGGER_KEYS, "name", "num_sms", "time_us")),
     "slow_link": (("link", "factor"), ()),
     "cut_link": (("link",), ()),
 }
-_one_or_several = BeforeValidator(
-    lambda one: [one] if isinstance(one, int | str) else one, json_schema_input_type=Natural | list[Natural]
+_accept_single_rank = BeforeValidator(
+    lambda value: [value] if isinstance(value, int | str) else value, json_schema_input_type=Natural | list[Natural]
 )
 
 
 class Fault(StrictModel):
-    kind: Annotated[str, one_of(*_KEYS)]
-    rank: Annotated[tuple[Natural, ...], _one_or_several] = ()
-    """One rank, or several."""
+    """A fault to inject into a rank or a link. Its kind decides which of the other keys it takes."""
+
+    kind: Annotated[str, one_of(*_KEYS_BY_KIND)]
+    """What goes wrong, such as `drop_doorbell` or `slow_link`."""
+    rank: Annotated[tuple[Natural, ...], _accept_single_rank] = ()
+    """The rank, or the list of ranks, that the fault acts on."""
     call: str = ""
-    """A call's name, such as "combine", or "combine 2" for the second. By default the first with such a step."""
+    """The call to act in, such as "combine", or "combine 2" for the second; by default the first that has the step."""
     step: str = ""
-    """Words of a step's label, such as "signal". By default the first step that the fault can act on."""
+    """Words from the label of the step to act on, such as "signal"; by default the first step that the fault fits."""
     link: str = ""
-    """A link's name, or a device's for all its links."""
+    """The name of the link to slow or cut, or the name of a device to select all of its links."""
     time_us: Annotated[NonNegative, Field(le=1e10)] | None = None
+    """The delay in microseconds, or for `take_sms` how long the SMs are held, which by default is forever."""
     factor: Annotated[Positive, Field(gt=1, le=1e6)] | None = None
+    """The factor by which `slow_link` divides the link's bandwidth."""
     num_sms: Count | None = None
+    """The number of SMs that the other kernel holds; with it, a `collective` runs on another CUDA stream."""
     name: str = "another collective"
+    """The name under which findings refer to a `collective`, by default "another collective"."""
 
     @model_validator(mode="after")
-    def _has_the_keys_of_its_kind(self) -> Self:
-        needed, optional = _KEYS[self.kind]
-        if missing := [key for key in needed if getattr(self, key) in (None, "", ())]:
+    def _check_keys_match_kind(self) -> Self:
+        required, optional = _KEYS_BY_KIND[self.kind]
+        if missing := [key for key in required if getattr(self, key) in (None, "", ())]:
             raise ValueError(f"{self.kind} needs {' and '.join(missing)}")
-        if stray := sorted(self.model_fields_set - {"kind", *needed, *optional}):
-            raise ValueError(f"{self.kind} takes {', '.join((*needed, *optional))}, and not {stray[0]}")
+        if unexpected := sorted(self.model_fields_set - {"kind", *required, *optional}):
+            raise ValueError(f"{self.kind} takes {', '.join((*required, *optional))}, and not {unexpected[0]}")
         return self

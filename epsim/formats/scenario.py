@@ -1,4 +1,7 @@
-"""A scenario as the user states it: what hardware, what software and what work. `None` means not stated."""
+"""The scenario format, in which a user describes the hardware, the software and the workload of a run.
+
+A field is `None` if the user left it out. `epsim.inputs.resolve` then chooses the default that its docstring gives.
+"""
 
 from collections.abc import Mapping
 from os import PathLike, fspath
@@ -7,9 +10,9 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field
 
-from epsim._util import shipped_paths
 from epsim._util.errors import InputError, suggestion
-from epsim._util.files import exists, read_table
+from epsim._util.toml_and_json import read_table
+from epsim.formats import scenario_paths
 from epsim.formats.fault import Fault
 from epsim.formats.result import Outcome
 from epsim.formats.validation import (
@@ -28,214 +31,262 @@ MAX_RANKS = 4096
 MAX_TOKENS = 2**20
 MAX_EXPERTS = 16384
 MAX_SELECTIONS = 2**27
-"""Bounds ranks x tokens x top-k, and ranks x experts: the sizes of a simulation's largest arrays."""
+"""The limit on ranks x tokens x top-k and on ranks x experts, which are the sizes of a simulation's largest arrays."""
 MAX_SCHEDULES = 10**6
 
 
-def _name(value: object) -> object:
+def _check_name_or_path(value: object) -> object:
     name = fspath(value) if isinstance(value, PathLike) else value
     if isinstance(name, str) and (not name.strip() or "\0" in name):
-        raise ValueError("expected a name or a file; or leave the key out")
+        raise ValueError("expected a name or a file. Leave the key out to use its default")
     return name
 
 
-Name = Annotated[str, BeforeValidator(_name)]
+def _to_env_string(value: object) -> object:
+    """Converts a number or a boolean to the string that a user would export, such as "1" for true."""
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    return str(value) if isinstance(value, int | float) else value
+
+
+NameOrPath = Annotated[str, BeforeValidator(_check_name_or_path)]
 Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
-Network = Annotated[str, one_of("infiniband", "roce")]
+NetworkKind = Annotated[str, one_of("infiniband", "roce")]
 NetworkRouting = Annotated[str, one_of("adaptive", "static", "ecmp")]
-PerNode = Annotated[Natural, Field(le=128)]
-
-
-def _as_exported(value: object) -> object:
-    return str(int(value)) if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+CountPerNode = Annotated[Natural, Field(le=128)]
 
 
 class Cluster(StrictModel):
+    """The hardware: a topology, and changes to it. A key that is left out keeps the topology's value."""
+
     topology: Any = None
-    """A preset, a topology file or a networkx graph."""
+    """A preset's name, a topology file, a table of such a file's keys, or a networkx graph."""
     nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
-    gpu: Name | None = None
-    gpus_per_node: Annotated[PerNode, Field(gt=0)] | None = None
+    """The number of nodes, by default the topology's or else enough for `workload.ep`."""
+    gpu: NameOrPath | None = None
+    """The type of GPU, as the name of a shipped part such as `h100`, or as a GPU file."""
+    gpus_per_node: Annotated[CountPerNode, Field(gt=0)] | None = None
+    """The number of GPUs per node."""
     nodes_per_nvlink_domain: Count | None = None
+    """The number of nodes that share one NVLink domain."""
     ranks_per_gpu: Count | None = None
-    nics_per_node: PerNode | None = None
+    """The number of ranks that share each GPU's SMs and memory bandwidth, by default 1."""
+    nics_per_node: CountPerNode | None = None
+    """The number of RDMA NICs per node, which may be 0."""
     nic_gbit: Positive | None = None
-    network: Network | None = None
+    """The rate of one NIC, in Gb/s."""
+    network: NetworkKind | None = None
+    """The type of scale-out network, which is `infiniband` or `roce`."""
     oversubscription: Annotated[Positive, Field(ge=1)] | None = None
+    """A leaf switch's bandwidth to its NICs divided by its bandwidth to the spines, which is 1 in every preset."""
     nodes_per_leaf: Count | None = None
+    """The number of nodes whose NICs on one rail share a leaf switch, which is 32 in every preset."""
     network_routing: NetworkRouting | None = None
+    """How traffic is spread over the spines: `adaptive` (as in every preset), `static` or `ecmp`."""
     ecmp_seed: Natural | None = None
+    """The seed of the hash that chooses a spine under `ecmp` routing, which is 0 in every preset."""
     imex_channel: bool | None = None
+    """Whether the job has an IMEX channel, which fabric handles and multi-node NVLink need."""
     data_direct: bool | None = None
+    """Whether the NICs have Data Direct."""
     gpudirect_rdma: bool | None = None
+    """Whether GPU memory can be registered with a NIC through DMA-BUF or a peer-memory module, as in every preset."""
 
 
 class Stack(StrictModel):
+    """The software: the communication library, its dependencies and its settings."""
+
     library: str | None = None
+    """The library's name, by default `deepep-v1`, or `deepep-v2` in `engram` mode."""
     version: VersionText | None = None
+    """The library's version, by default the newest that epsim knows and that supports the GPU."""
     nvshmem: VersionText | None = None
+    """The version of NVSHMEM, by default the one that `torch` pins, or else 3.4.5."""
     nccl: VersionText | None = None
+    """The version of NCCL, by default the one that `torch` pins, or else 2.30.7."""
     torch: VersionText | None = None
-    env: dict[str, Annotated[str, BeforeValidator(_as_exported, json_schema_input_type=str | float | bool)]] = {}
+    """The version of PyTorch, which only sets the defaults of `nccl` and `nvshmem`."""
+    env: dict[str, Annotated[str, BeforeValidator(_to_env_string, json_schema_input_type=str | float | bool)]] = {}
+    """The environment variables of every rank."""
     options: dict[str, Any] = {}
+    """The arguments that the application passes to the library, under the library's own names."""
     features: dict[str, Any] = {}
+    """The library's build switches and upstream fixes."""
     unchecked: tuple[str, ...] = ()
-    """Ids of rules to switch off, as if the library did not assert them."""
+    """The ids of rules to switch off, as if the library did not make those checks."""
 
 
 class Workload(StrictModel):
-    model: Name | None = None
+    """The work: the model, the batch, how its tokens are routed, and the calls that each rank makes."""
+
+    model: NameOrPath | None = None
+    """A preset's name, a Hugging Face `config.json`, or the folder that holds one."""
     mode: Mode | None = None
+    """The kernels to run, by default `low_latency` up to 512 tokens if the library allows it, and else `normal`."""
     ep: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    """The EP size in ranks, by default the largest that the library accepts in the nodes or in one NVLink domain."""
     tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    """The number of tokens per rank, by default 128 in `low_latency`, 4,096 in `normal` and 512 in `engram` mode."""
     max_tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    """The number of tokens per rank that the buffers are sized for, by default `tokens`, rounded up if necessary."""
     hidden: Annotated[Count, Field(le=2**20)] | None = None
+    """The hidden size in elements per token, by default the model's."""
     experts: Annotated[Count, Field(le=MAX_EXPERTS)] | None = None
+    """The number of routed experts without redundant ones, by default the model's."""
     topk: Annotated[Count, Field(le=256)] | None = None
+    """The number of experts that each token selects, by default the model's."""
     groups: Count | None = None
+    """The number of equal groups that group-limited routing divides the experts into, by default the model's."""
     topk_groups: Count | None = None
+    """The largest number of groups in which one token may select experts, by default the model's."""
     dispatch_dtype: Dtype | None = None
+    """The data type of dispatched tokens, by default `fp8` where the library supports it, and else `bf16`."""
     routing: RoutingKind | None = None
+    """How tokens select experts; the default follows from `expert_load`, `skew` and the model's group limit."""
     skew: Annotated[NonNegative, Field(le=100)] | None = None
+    """The exponent of the Zipf distribution of the experts' popularity, by default 1 under `skewed` routing."""
     seed: Natural | None = None
+    """The seed of the token routing, by default 0."""
     entries_per_token: Count | None = None
+    """The number of entries that each token fetches in `engram` mode, by default 1."""
     cached_handle: bool | None = None
+    """Whether dispatch reuses a handle and so skips the layout, the count exchange and the CPU wait; by default not."""
     calls: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
-    """Calls that each rank makes one after another, at its own pace."""
+    """The calls that each rank makes in sequence at its own pace; by default each runs once from a common start."""
     compute_us: Annotated[NonNegative, Field(le=1e10)] | None = None
-    """Between calls."""
-    expert_load: Name | None = None
-    placement: Name | None = None
+    """The time in microseconds that each rank computes between two of its `calls`, by default 0."""
+    expert_load: NameOrPath | None = None
+    """A file of recorded expert counts or token routes to route by."""
+    placement: NameOrPath | None = None
+    """A file that maps each physical expert to a logical one; by default expert i is in slot i."""
     layer: Natural | None = None
+    """The layer to take from `expert_load` or `placement`, by default the one of median skew, or else the first."""
     redundant_experts: Natural | None = None
+    """The number of extra replicas of the busiest experts, by default 0; any more also rebalances the experts."""
     rebalance: bool | None = None
+    """Whether the experts are packed onto ranks by their load, as EPLB does; by default not."""
     padding_tokens: Natural | None = None
+    """The number of each rank's tokens that are padding and all select the first experts, by default 0."""
 
 
 class SlowerThan(StrictModel):
+    """An expectation that all phases together take longer than those of another case."""
+
     case: str
+    """The name of the other case, in the same file."""
     factor: Positive = 1.0
+    """The time must be more than this multiple of the other case's time, by default 1."""
 
 
 class Expect(StrictModel):
+    """What the result must show for the scenario to pass as a test."""
+
     outcome: Annotated[str, one_of(*get_args(Outcome))] = "ok"
+    """The outcome that the run must have, by default `ok`."""
     finding: str | None = None
+    """The id of a finding that the result must have."""
     message: str | None = None
-    """Text that the finding's message or signature must hold."""
+    """Text that must occur in the message or signature of that finding, or of any finding if none is named."""
     max_time_us: Positive | None = None
-    """A bound on all phases together."""
+    """The longest time that all phases together may take, in microseconds."""
     slower_than: SlowerThan | None = None
+    """Another case that this one must be slower than."""
     tolerance: Positive | None = None
-    """On a GPU, how far a phase's predicted time may be from the measured one, as a share of it."""
+    """On a GPU, how far a phase's predicted time may be from the observed time, as a fraction of the observed time."""
 
 
 class Scenario(StrictModel):
-    """One run, or several cases that each override some of its keys."""
+    """The description of one run, or of several cases that each override some of its keys."""
 
     format: Format = 1
+    """The version of the file format, which is 1."""
     title: str = ""
-    calibration: Name | None = None
-    """A file written by `epsim calibrate`, in place of the shipped one."""
+    """A one-line description, which reports show as their heading."""
+    calibration: NameOrPath | None = None
+    """A file written by `epsim calibrate`, to use in place of the shipped calibration."""
     cluster: Cluster = Field(default_factory=Cluster)
+    """The hardware."""
     stack: Stack = Field(default_factory=Stack)
+    """The library, its dependencies and its settings."""
     workload: Workload = Field(default_factory=Workload)
+    """The model, the batch and the token routing."""
     fault: tuple[Fault, ...] = ()
+    """The faults to inject, by default none."""
     schedule: Natural | None = None
-    """The seed of a schedule to run under, in place of program order."""
+    """The seed of a schedule to run under; by default events happen in program order."""
     schedules: Annotated[Count, Field(le=MAX_SCHEDULES)] | None = None
-    """How many schedules to try, from that seed or 0, until one fails."""
+    """The number of schedules to try until one fails, starting from the seed `schedule` or 0; by default none."""
     expect: Expect | None = None
+    """What the result must show; by default only that the outcome is `ok`."""
     case: tuple[dict[str, Any], ...] = ()
+    """The cases to run in place of the scenario itself, each with a unique `name` and the keys that it overrides."""
 
     def cases(self) -> dict[str, "Scenario"]:
-        """Each case as a whole scenario, by name."""
+        """Returns each case as a complete scenario, keyed by name. The result is empty if there are no cases.
+
+        Raises `InputError` if a case is invalid, or if `expect.slower_than` names a case that does not exist.
+        """
         cases: dict[str, Scenario] = {}
         for number, case in enumerate(self.case, start=1):
             name = str(case.get("name", "")).strip()
             if not name or name in cases:
-                raise InputError(f"case {number} needs a name of its own" + (f"; {name!r} is taken" if name else ""))
+                raise InputError(f"case {number} needs a unique name" + (f"; {name!r} is taken" if name else ""))
             if "case" in case:
                 raise InputError(f"case {name!r}: a case cannot have cases")
             overrides = {key: value for key, value in case.items() if key != "name"}
             with error_context(f"case {name!r}"):
-                cases[name] = self._merged(overrides | {"case": ()})
+                cases[name] = self._with_overrides(overrides | {"case": ()})
         for scenario in cases.values() or [self]:
-            if (rival := scenario.expect and scenario.expect.slower_than) and rival.case not in cases:
-                raise InputError(f"expect.slower_than names no case: {rival.case!r}. {suggestion(rival.case, cases)}")
+            if (other := scenario.expect and scenario.expect.slower_than) and other.case not in cases:
+                raise InputError(
+                    f"expect.slower_than: there is no case named {other.case!r}. {suggestion(other.case, cases)}"
+                )
         return cases
 
     def override(self, settings: Mapping[str, object]) -> "Scenario":
-        """A copy with dotted keys such as `stack.nccl` set, in every case too."""
+        """Returns a copy in which dotted keys, such as `stack.nccl`, have new values. They apply to every case too.
+
+        Raises `InputError` for an unknown key or an invalid value.
+        """
         overrides: dict[str, Any] = {}
         for key, value in settings.items():
-            # Reports show keys without their table, so that is how people retype them.
+            # Reports show keys without their table, so users often type them that way.
             for name, table in (("cluster", Cluster), ("stack", Stack), ("workload", Workload)):
                 if key in table.model_fields:
                     raise InputError(f"unknown key {key!r}. Did you mean '{name}.{key}'?")
             for part in reversed(key.split(".")[1:]):
                 value = {part: value}
-            overrides = _merge(overrides, {key.split(".")[0]: value})
-        return self._merged({"case": [_merge(case, overrides) for case in self.case]} | overrides)
+            overrides = _deep_merge(overrides, {key.split(".")[0]: value})
+        return self._with_overrides({"case": [_deep_merge(case, overrides) for case in self.case]} | overrides)
 
-    def _merged(self, overrides: Mapping[str, Any]) -> "Scenario":
-        return Scenario.parse(_merge(self.model_dump(exclude_unset=True), overrides))
+    def _with_overrides(self, overrides: Mapping[str, Any]) -> "Scenario":
+        return Scenario.parse(_deep_merge(self.model_dump(exclude_unset=True), overrides))
 
 
-def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _deep_merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_tables else value
+        both_are_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _deep_merge(merged[key], value) if both_are_tables else value
     return merged
 
 
 def load(path: str | PathLike[str]) -> Scenario:
-    """Reads a TOML or JSON scenario. Files that it names are looked for beside it. Raises `InputError`."""
+    """Reads a scenario from a TOML or JSON file. Files that it names are looked for in its folder first.
+
+    Raises `InputError` if the file or any of its cases is invalid.
+    """
     path = Path(path)
     table = read_table(path)
     with error_context(path):
-        cases = table.get("case")
-        for part in (table, *(cases if isinstance(cases, list) else ())):
-            _anchor_files(part, path.parent)
+        scenario_paths.resolve_relative_paths(table, path.parent)
         scenario = Scenario.parse(table)
-        scenario.cases()
+        scenario.cases()  # Validate the cases here, where an error can name the file.
     return scenario
 
 
-_FILE_KEYS = (
-    "calibration",
-    "cluster.topology",
-    "cluster.gpu",
-    "workload.model",
-    "workload.expert_load",
-    "workload.placement",
-)
-
-
-def _anchor_files(part: object, folder: Path) -> None:
-    for section, _, key in (name.rpartition(".") for name in _FILE_KEYS):
-        table = part.get(section) if section and isinstance(part, dict) else part
-        name = table.get(key) if isinstance(table, dict) else None
-        if isinstance(table, dict) and isinstance(name, str) and set(name) & set("./") and exists(folder / name):
-            table[key] = str((folder / name).resolve())
-
-
-def shipped_scenarios() -> dict[str, Path]:
-    """By name, such as `doorbell/nccl_versions`."""
-    paths = sorted(shipped_paths.SCENARIOS.glob("*/*.toml"))
-    return {f"{path.parent.name}/{path.stem}": path for path in paths}
-
-
-def find_scenario(name: str) -> Path:
-    """The user's file, or else the shipped scenario of that name. The folder may be left out of the name."""
-    if exists(Path(name)) and not Path(name).is_dir():
-        return Path(name)
-    known, spelling = shipped_scenarios(), name.lower().replace("-", "_").removesuffix(".toml").strip("/")
-    spelling = spelling.removeprefix("scenarios/")
-    matches = [full for full in known if spelling in (full, *full.split("/"))]
-    if len(matches) == 1:
-        return known[matches[0]]
-    hint = f"Name one of: {', '.join(matches)}." if matches else suggestion(spelling, known)
-    raise InputError(f"{name!r} is neither a file nor one shipped scenario. {hint}")
+# Temporary re-exports. Import each name from the module that defines it, and delete these lines.
+find_scenario = scenario_paths.find_scenario
+shipped_scenarios = scenario_paths.shipped_scenarios

@@ -1,4 +1,4 @@
-"""Building blocks for validated input, and errors that name the key, the value and the mend."""
+"""The base class and field types of every validated input. Their errors name the key, the value and the fix."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,23 +10,26 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 from epsim._util.errors import InputError, suggestion
-from epsim._util.files import read_table
+from epsim._util.toml_and_json import read_table
+
+_MAX_ERRORS_SHOWN = 5
 
 
-def _not_a_switch(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def _workable(value: float) -> float:
-    """Far outside any real figure, times overflow."""
+def _check_magnitude(value: float) -> float:
+    """Rejects values so far from any real figure that the times computed from them would overflow."""
     if value > 1e15 or 0 < value < 1e-9:
         raise ValueError("it should be between 1e-9 and 1e15")
     return value
 
 
-def _version(value: object) -> str:
+def _parse_version(value: object) -> str:
+    # TOML and JSON read both 3.1 and 3.10 as the same float.
     if isinstance(value, float) and round(value, 1) == value:
         raise ValueError(f'a bare number is ambiguous; write "{value}" or "{value}0" in quotes')
     try:
@@ -35,39 +38,45 @@ def _version(value: object) -> str:
         raise ValueError('expected a version such as "3.4.5"') from None
 
 
-def _format(value: object) -> object:
+def _check_format_version(value: object) -> object:
     if str(value) not in ("1", "1.0"):
         raise ValueError("this release of epsim reads format 1; a later format needs a later release")
     return 1
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """Accepts a choice in any letter case, with hyphens or underscores."""
-    spellings = {choice.replace("-", "_"): choice for choice in choices}
+    """Returns a validator that accepts one of `choices`, in any letter case and with hyphens, underscores or spaces."""
+    choice_by_spelling = {choice.replace("-", "_"): choice for choice in choices}
 
     def check(value: object) -> str:
         spelling = str(value).strip().lower().replace("-", "_").replace(" ", "_")
-        if spelling not in spellings:
-            raise ValueError(f"not known. {suggestion(spelling, choices)}")
-        return spellings[spelling]
+        if spelling not in choice_by_spelling:
+            raise ValueError(f"this value is not known. {suggestion(spelling, choices)}")
+        return choice_by_spelling[spelling]
 
     return BeforeValidator(check, json_schema_input_type=Literal[choices])
 
 
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_switch)]
-Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_not_a_switch)]
-workable = AfterValidator(_workable)
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch), workable]
-NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-VersionText = Annotated[str, BeforeValidator(_version)]
-Format = Annotated[int, BeforeValidator(_format, json_schema_input_type=Literal[1])]
+limit_magnitude = AfterValidator(_check_magnitude)
+
+# Unlike pydantic's own number types, these reject booleans, infinities and values that would overflow.
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_reject_bool)]
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_reject_bool)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_reject_bool), limit_magnitude]
+NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_reject_bool)]
+
+VersionText = Annotated[str, BeforeValidator(_parse_version)]
+"""A software version in its normal form, without a local suffix such as `+cu128`."""
+Format = Annotated[int, BeforeValidator(_check_format_version, json_schema_input_type=Literal[1])]
+"""The type of a stored file's `format` key."""
 
 
 def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:
+    """Raises `InputError` if `table` has a key that is not in `known`, or a `format` that this release cannot read."""
     if "format" in table and "format" in known:
-        # A later format may have new keys, and that is the thing to say about it.
+        # Check the format first, because a later format is the real cause of any unknown keys that it has.
         try:
-            _format(table["format"])
+            _check_format_version(table["format"])
         except ValueError as error:
             raise InputError(f"format = {table['format']!r:.80}: {error}") from None
     for key in table:
@@ -76,38 +85,44 @@ def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:
 
 
 class StrictModel(BaseModel):
-    """A frozen table of input that refuses unknown keys."""
+    """The base class of every table of user input. It is immutable, and it rejects unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _reject_unknown_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
             check_keys(data, cls.model_fields)
         return data
 
     @classmethod
     def parse(cls, data: object, *under: str) -> Self:
-        """Validates `data`, which the user gave `under` those keys. Raises `InputError`."""
+        """Validates `data` and returns the model. Raises `InputError`.
+
+        `under` gives the keys that enclose `data` in the user's file, so that an error can name the full dotted key.
+        """
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise InputError("; ".join(_describe(problem, under) for problem in error.errors()[:5])) from None
+            problems = error.errors()[:_MAX_ERRORS_SHOWN]
+            raise InputError("; ".join(_describe_problem(problem, under) for problem in problems)) from None
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """From a TOML or JSON file. Raises `InputError`."""
+        """Reads and validates a TOML or JSON file. Raises an `InputError` that names the file."""
         table = read_table(path)
         with error_context(path):
             return cls.parse(table)
 
     def fill_in(self, **defaults: object) -> Self:
-        """A copy that takes `defaults` for whatever was not stated."""
-        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
+        """Returns a copy in which each field that has not been set takes its value from `defaults`, unvalidated."""
+        unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
 
-def _describe(problem: ErrorDetails, under: tuple[str, ...]) -> str:
+def _describe_problem(problem: ErrorDetails, under: tuple[str, ...]) -> str:
+    """Rewrites one of pydantic's errors as `key = value: reason`."""
     key = ".".join(map(str, (*under, *problem["loc"])))
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "missing":
@@ -121,7 +136,7 @@ def _describe(problem: ErrorDetails, under: tuple[str, ...]) -> str:
 
 @contextmanager
 def error_context(where: object) -> Iterator[None]:
-    """Puts `where` (a file, a case or a key) in front of any `InputError`."""
+    """Prefixes the message of any `InputError` raised inside it with `where`, which is a file, a case or a key."""
     try:
         yield
     except InputError as error:

@@ -1,1 +1,1 @@
-"""A scenario with every value filled in: its topology graph, its token routing, and the model's constants."""
+"""A scenario with every value filled in: its topology, its token routing, and the constants of the time model."""

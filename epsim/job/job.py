@@ -1,4 +1,4 @@
-"""What both backends take: a scenario with nothing left out."""
+"""The `Job`: a scenario whose files have been read and whose defaults have been chosen. Both backends run one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,48 +22,65 @@ FeaturesT = TypeVar("FeaturesT", bound=StrictModel)
 
 @dataclass(frozen=True, kw_only=True)
 class Software:
+    """The library, the versions and the environment variables that a job runs with."""
+
     library: str
     version: Version
+    """The library version that is modelled, which is the newest known one that is not later than the scenario's."""
     nvshmem: Version
     nccl: Version
     env: Mapping[str, str]
 
     def switch(self, variable: str, *, default: bool = False) -> bool:
-        """An on-off environment variable."""
+        """Reads an environment variable as a boolean. Any value but 0, false, no and off is true."""
         value = self.env.get(variable, "").lower()
         return value not in ("0", "false", "no", "off") if value else default
 
     def number(self, variable: str, *, default: int) -> int:
-        """A whole-number environment variable."""
+        """Reads an environment variable as a non-negative integer. Raises `InputError` if it is anything else."""
         value = self.env.get(variable) or str(default)
-        if not (value.isdecimal() and len(value) < 19):
+        if not (value.isdecimal() and len(value) < 19):  # Up to 18 digits always fit in an int64.
             raise InputError(f"stack.env.{variable} = {value!r}: expected a whole number")
         return int(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Generic[OptionsT, FeaturesT]):
+    """Everything that a run needs. Rules, libraries' programs and users' protocols all read it.
+
+    A library sets its defaults with the `fill_` methods. Each returns a copy, and none changes a value that the
+    scenario gives.
+    """
+
     topology: Topology
+    """The cluster, with the ranks placed on its GPUs."""
     workload: WorkloadShape
+    """The sizes of the model and the batch, and the settings of the token routing."""
     stack: Software
+    """The library's name, the versions and the environment variables."""
     options: OptionsT
+    """The arguments that the application passes to the library."""
     features: FeaturesT
+    """The library's build switches and upstream fixes."""
     stated: Scenario
+    """The scenario as the user wrote it, without the defaults that were chosen for it."""
     warnings: tuple[Finding, ...] = ()
+    """The findings that arose while the scenario was resolved, such as an environment variable that is ignored."""
     calibration: Calibration = field(default_factory=shipped_calibration)
+    """The fitted values that `constant` returns."""
     constants_used: dict[str, Constant] = field(default_factory=dict, init=False)
-    """Those that have been asked for, which are the ones that a fit must try."""
+    """The constants that have been read through `constant`, by name. A fit needs to vary only these."""
 
     @property
     def routing(self) -> Routing:
+        """The experts that each token selects, and the copies of tokens that must be sent."""
         return route(self.workload)
 
     def constant(self, constant: Constant) -> float:
+        """Returns the constant's fitted value for this GPU family, or its initial estimate if it was not fitted."""
         constant = constant.on(self.topology.gpu.family)
         self.constants_used[constant.name] = constant
         return self.calibration.constants.get(constant.name, constant.initial)
-
-    # With these a library chooses what a careful operator would. What the scenario states always stands.
 
     def fill_options(self, **defaults: object) -> Self:
         return replace(self, options=self.options.fill_in(**defaults))
@@ -80,3 +97,4 @@ class Job(Generic[OptionsT, FeaturesT]):
 
 
 AnyJob = Job[Any, Any]
+"""A job of any library."""

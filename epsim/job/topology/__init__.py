@@ -1,1 +1,1 @@
-"""Hardware as a networkx graph, and the routes through it."""
+"""Describes a cluster as a networkx graph, places the ranks on it, and finds the routes between them."""

@@ -1,4 +1,4 @@
-"""A cluster of identical nodes under rail-optimised leaves, and the graph that it stands for."""
+"""Builds the graph of a cluster of identical nodes on a rail-optimised leaf and spine network, as the presets are."""
 
 import math
 from typing import Annotated
@@ -6,104 +6,137 @@ from typing import Annotated
 import networkx as nx
 from pydantic import Field
 
-from epsim.formats.scenario import MAX_RANKS, Network, NetworkRouting, PerNode
+from epsim.formats.scenario import MAX_RANKS, CountPerNode, NetworkKind, NetworkRouting
 from epsim.formats.validation import Count, Format, Natural, Positive, StrictModel
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.part_catalogue import Gpu
 
 
 class Hosts(StrictModel):
-    """What a graph cannot show about its machines. These are the graph's own attributes."""
+    """The properties of a cluster that its devices and links do not show. They are stored as graph attributes."""
 
     gpu: Gpu
-    network: Network = "infiniband"
+    """The type of every GPU in the cluster."""
+    network: NetworkKind = "infiniband"
+    """The type of scale-out network, which is `infiniband` (the default) or `roce`."""
     network_routing: NetworkRouting = "adaptive"
+    """How traffic is spread over the spines: `adaptive` (the default), `static` or `ecmp`."""
     ecmp_seed: Natural = 0
+    """The seed of the hash that chooses a spine under `ecmp` routing, by default 0."""
     imex_channel: bool = False
+    """Whether the job has an IMEX channel, which fabric handles and multi-node NVLink need; by default not."""
     data_direct: bool = False
+    """Whether the NICs have Data Direct, by default as the `nic` part says, or else not."""
     gpudirect_rdma: bool = True
-    """GPU memory can be registered with a NIC, through DMA-BUF or a peer-memory module that is detected."""
+    """Whether GPU memory can be registered with a NIC (by DMA-BUF or a detected peer-memory module); default true."""
     nic_names: tuple[str, ...] = ()
-    """Where NIC i is not `mlx5_i`."""
+    """The device names of a node's NICs in order; by default NIC i is `mlx5_i`."""
     assumed: tuple[str, ...] = ()
-    """What the listings that it was made from did not say, each led by the key that states it."""
+    """What had to be assumed because the tool output that was read does not show it, as lines of `key: assumption`."""
 
 
 class Layout(Hosts):
-    """The keys of a preset."""
+    """A cluster of identical nodes that is described by counts of devices, as every preset is."""
 
     format: Format = 1
+    """The version of the file format, which is 1."""
     title: str = ""
+    """A one-line description, which `epsim list` shows for a preset."""
     nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
-    gpus_per_node: Annotated[PerNode, Field(gt=0)] = 8
-    sockets_per_node: Annotated[PerNode, Field(gt=0)] = 2
+    """The number of nodes, by default as many as the workload needs."""
+    gpus_per_node: Annotated[CountPerNode, Field(gt=0)] = 8
+    """The number of GPUs per node, by default 8."""
+    sockets_per_node: Annotated[CountPerNode, Field(gt=0)] = 2
+    """The number of CPU sockets per node, by default 2."""
     peer_access_across_sockets: bool = True
-    pcie_switches_per_node: Annotated[PerNode, Field(gt=0)] = 4
-    nvswitches: PerNode = 4
-    """In each NVLink domain; 0 for none."""
+    """Whether PCIe peer-to-peer traffic can cross from one socket to another, as it can by default."""
+    pcie_switches_per_node: Annotated[CountPerNode, Field(gt=0)] = 4
+    """The number of PCIe switches per node, over which the GPUs and NICs are spread evenly; by default 4."""
+    nvswitches: CountPerNode = 4
+    """The number of NVSwitches per NVLink domain, by default 4; with 0 there is no NVLink."""
     nodes_per_nvlink_domain: Count = 1
+    """The number of nodes that share one NVLink domain, by default 1."""
     nic_gbit: Positive = 400.0
-    nics_per_node: PerNode = 8
+    """The rate of one NIC in Gb/s, by default that of the `nic` part, or else 400."""
+    nics_per_node: CountPerNode = 8
+    """The number of RDMA NICs per node, by default 8."""
     nodes_per_leaf: Count = 32
+    """The number of nodes whose NICs on one rail share a leaf switch, by default 32."""
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    """A leaf switch's bandwidth to its NICs divided by its bandwidth to the spines, by default 1."""
 
     @property
     def num_gpus(self) -> int:
-        """Those of one NVLink domain, where the number of nodes is open."""
+        """The number of GPUs in the cluster, or in one NVLink domain if `nodes` is not set."""
         return (self.nodes or self.nodes_per_nvlink_domain) * self.gpus_per_node
 
 
 def build_graph(layout: Layout, num_nodes: int) -> nx.DiGraph:
-    graph = nx.DiGraph(**{key: getattr(layout, key) for key in Hosts.model_fields})
+    """Returns the graph of a cluster that has `num_nodes` nodes of this layout."""
+    graph = create_empty_graph(layout)
     for node in range(num_nodes):
-        _add_node(graph, layout, node)
+        _add_cluster_node(graph, layout, node)
     if layout.nics_per_node:
-        add_network(graph, layout, num_nodes, layout.nic_gbit / 8)
+        add_scale_out_network(graph, layout, num_nodes)
     return graph
 
 
+def create_empty_graph(attributes: Hosts) -> nx.DiGraph:
+    """Returns a graph that has the cluster's attributes and no devices yet."""
+    return nx.DiGraph(**{key: getattr(attributes, key) for key in Hosts.model_fields})
+
+
 def connect(graph: nx.DiGraph, one: str, other: str, gbytes_s: float, latency_us: float) -> None:
+    """Links two devices in both directions, replacing any link that they already have."""
     graph.add_edge(one, other, gbytes_s=gbytes_s, latency_us=latency_us)
     graph.add_edge(other, one, gbytes_s=gbytes_s, latency_us=latency_us)
 
 
-def _add_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
-    links, gpu = part_catalogue.links(), layout.gpu
+def _add_cluster_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
+    """Adds one node's sockets, PCIe switches, GPUs and NICs, and connects its GPUs to their domain's NVSwitches."""
+    links, gpu = part_catalogue.load_link_parameters(), layout.gpu
 
-    def add(kind: str, label: str, count: int, parents: list[str]) -> list[str]:
+    def add_devices(kind: str, label: str, count: int, parents: list[str]) -> list[str]:
+        """Adds `count` devices, spreads them evenly over their PCIe `parents`, and returns their names."""
         names = [f"node{node}/{label}{index}" for index in range(count)]
         graph.add_nodes_from(names, kind=kind, node=node)
         for index, name in enumerate(names if parents else ()):
             connect(graph, name, parents[index * len(parents) // count], gpu.pcie_gbytes_s, links.pcie_latency_us)
         return names
 
-    sockets = add("socket", "socket", layout.sockets_per_node, [])
+    sockets = add_devices("socket", "socket", layout.sockets_per_node, [])
     for index, socket in enumerate(sockets):
         for other in sockets[:index] if layout.peer_access_across_sockets else ():
             connect(graph, socket, other, links.socket_gbytes_s, links.socket_latency_us)
-    switches = add("pcie_switch", "pcie", min(layout.pcie_switches_per_node, layout.gpus_per_node), sockets)
-    gpus = add("gpu", "gpu", layout.gpus_per_node, switches)
-    add("nic", "nic", layout.nics_per_node, switches)
+    switches = add_devices("pcie_switch", "pcie", min(layout.pcie_switches_per_node, layout.gpus_per_node), sockets)
+    gpus = add_devices("gpu", "gpu", layout.gpus_per_node, switches)
+    add_devices("nic", "nic", layout.nics_per_node, switches)
 
-    owner = f"node{node}" if layout.nodes_per_nvlink_domain == 1 else f"rack{node // layout.nodes_per_nvlink_domain}"
+    domain = nvlink_domain_name(layout, node)
     for index in range(layout.nvswitches if gpu.nvlink_gbytes_s else 0):
-        graph.add_node(nvswitch := f"{owner}/nvswitch{index}", kind="nvswitch")
+        graph.add_node(nvswitch := f"{domain}/nvswitch{index}", kind="nvswitch")
         for name in gpus:
             connect(graph, name, nvswitch, gpu.nvlink_gbytes_s / layout.nvswitches, links.nvlink_latency_us)
 
 
-def add_network(graph: nx.DiGraph, layout: Layout, num_nodes: int, nic_gbytes_s: float) -> None:
-    """NIC i of every node in a pod shares a leaf. Each leaf reaches every spine."""
-    hops = part_catalogue.links().networks[layout.network]
-    ports = min(num_nodes, layout.nodes_per_leaf)
-    spines = [f"spine{index}" for index in range(math.ceil(ports / layout.oversubscription))]
+def nvlink_domain_name(layout: Layout, node: int) -> str:
+    """Returns the prefix of the names of a node's NVSwitches: the node, or its rack if NVLink spans nodes."""
+    return f"node{node}" if layout.nodes_per_nvlink_domain == 1 else f"rack{node // layout.nodes_per_nvlink_domain}"
+
+
+def add_scale_out_network(graph: nx.DiGraph, layout: Layout, num_nodes: int) -> None:
+    """Adds the leaves and spines. NIC i of `nodes_per_leaf` nodes shares a leaf, and each leaf reaches every spine."""
+    latencies = part_catalogue.load_link_parameters().networks[layout.network]
+    nic_gbytes_s = layout.nic_gbit / 8
+    nics_per_leaf = min(num_nodes, layout.nodes_per_leaf)
+    spines = [f"spine{index}" for index in range(math.ceil(nics_per_leaf / layout.oversubscription))]
     graph.add_nodes_from(spines, kind="spine")
-    uplink_gbytes_s = nic_gbytes_s * ports / layout.oversubscription / len(spines)
+    uplink_gbytes_s = nic_gbytes_s * nics_per_leaf / layout.oversubscription / len(spines)
     for node in range(num_nodes):
         for rail in range(layout.nics_per_node):
-            leaf = f"leaf{node // ports * layout.nics_per_node + rail}"
+            leaf = f"leaf{node // nics_per_leaf * layout.nics_per_node + rail}"
             if leaf not in graph:
                 graph.add_node(leaf, kind="leaf")
                 for spine in spines:
-                    connect(graph, leaf, spine, uplink_gbytes_s, hops.spine_latency_us)
-            connect(graph, f"node{node}/nic{rail}", leaf, nic_gbytes_s, hops.nic_latency_us)
+                    connect(graph, leaf, spine, uplink_gbytes_s, latencies.spine_latency_us)
+            connect(graph, f"node{node}/nic{rail}", leaf, nic_gbytes_s, latencies.nic_latency_us)

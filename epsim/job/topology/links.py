@@ -1,77 +1,91 @@
-"""The graph's links as numbered resources, sorted into the three kinds of wire."""
+"""Numbers the links of a cluster's graph, and classifies each as NVLink, PCIe or network."""
 
 from collections import defaultdict
 
 import networkx as nx
 import numpy as np
 
-_NETWORK = {"nic", "leaf", "spine"}
+from epsim._util.arrays import Floats
+
+_NVLINK_DEVICE_KINDS = {"gpu", "nvswitch"}
+_NETWORK_DEVICE_KINDS = {"nic", "leaf", "spine"}
 
 
 class Links:
-    """Link 0 is no link, and pads routes. A GPU's memory is a link too, since copies share it.
+    """The name, kind, bandwidth and latency of each direction of each link, indexed by link number.
 
-    NVLink stripes traffic over its switches, and adaptive routing spreads it over the spines. So switches of
-    those kinds that have the same neighbours are pooled into one, whose links have the sum of their rates.
+    Link 0 is a placeholder that pads routes to equal length. Each GPU's HBM is a link too, because copies share it.
+
+    NVLink stripes traffic over its switches, and adaptive routing spreads traffic over the spines. So switches of
+    those kinds that have the same neighbours are merged into one, whose links have the sum of their bandwidths.
     """
 
     def __init__(self, graph: nx.DiGraph) -> None:
-        self.wires: dict[str, nx.DiGraph] = {wire: nx.DiGraph() for wire in ("nvlink", "pcie", "network")}
-        """One graph for each kind of wire. Each edge has the `link` number."""
+        self.wires: dict[str, nx.DiGraph] = {kind: nx.DiGraph() for kind in ("nvlink", "pcie", "network")}
+        """One graph for each kind of link, in which an edge's `link` attribute is its link number."""
         self.hbm: dict[str, int] = {}
-        self.names, self.kinds = ["no link"], ["none"]
+        """The link number of each GPU's HBM, by the GPU's name."""
+        self.names = ["no link"]
+        """The name by which faults and results refer to each link, such as `node0/nic3 out`."""
+        self.kinds = ["none"]
+        """The kind of each link: `nvlink`, `pcie`, `network` or `hbm`."""
         self.ends: list[tuple[str, ...]] = [()]
-        gbytes_s, latency_us = [np.inf], [0.0]
+        """The source and target device of each link. It is empty for HBM."""
+        all_gbytes_s, all_latency_us = [np.inf], [0.0]
 
-        def add(name: str, kind: str, rate: float, latency: float, ends: tuple[str, ...] = ()) -> int:
+        def add_link(name: str, kind: str, gbytes_s: float, latency_us: float, ends: tuple[str, ...] = ()) -> int:
             self.names.append(name)
             self.kinds.append(kind)
             self.ends.append(ends)
-            gbytes_s.append(rate)
-            latency_us.append(latency)
+            all_gbytes_s.append(gbytes_s)
+            all_latency_us.append(latency_us)
             return len(self.names) - 1
 
-        kinds, pools = dict(graph.nodes(data="kind")), _pools(graph)
-        for one, other, data in graph.edges(data=True):
-            wire = _wire(kinds[one], kinds[other])
-            ends = pools.get(one, one), pools.get(other, other)
-            if self.wires[wire].has_edge(*ends):
-                gbytes_s[self.wires[wire].edges[ends]["link"]] += data["gbytes_s"]
+        device_kinds, merged_names = dict(graph.nodes(data="kind")), _merge_parallel_switches(graph)
+        for source, target, data in graph.edges(data=True):
+            kind = _link_kind(device_kinds[source], device_kinds[target])
+            ends = merged_names.get(source, source), merged_names.get(target, target)
+            if self.wires[kind].has_edge(*ends):
+                all_gbytes_s[self.wires[kind].edges[ends]["link"]] += data["gbytes_s"]
             else:
-                name = _label(*ends, kinds[one], kinds[other])
-                self.wires[wire].add_edge(*ends, link=add(name, wire, data["gbytes_s"], data["latency_us"], ends))
-        for name in (name for name, kind in kinds.items() if kind == "gpu"):
-            # A copy reads and writes each byte.
-            self.hbm[name] = add(f"{name} HBM", "hbm", graph.graph["gpu"].hbm_gbytes_s / 2, 0.0)
-        self.gbytes_s, self.latency_us = np.array(gbytes_s), np.array(latency_us)
+                name = _link_name(*ends, device_kinds[source], device_kinds[target])
+                self.wires[kind].add_edge(*ends, link=add_link(name, kind, data["gbytes_s"], data["latency_us"], ends))
+        for gpu in (name for name, kind in device_kinds.items() if kind == "gpu"):
+            # A copy both reads and writes each byte, so it gets half of the HBM bandwidth.
+            self.hbm[gpu] = add_link(f"{gpu} HBM", "hbm", graph.graph["gpu"].hbm_gbytes_s / 2, 0.0)
+        self.gbytes_s: Floats = np.array(all_gbytes_s)
+        """The nominal bandwidth of each link in GB/s, before any efficiency or fault is applied."""
+        self.latency_us: Floats = np.array(all_latency_us)
+        """The latency of each link in microseconds."""
 
 
-def _pools(graph: nx.DiGraph) -> dict[str, str]:
-    twins = defaultdict(list)
+def _merge_parallel_switches(graph: nx.DiGraph) -> dict[str, str]:
+    """Maps each switch that can be merged to the name of its merged switch, such as `spine0` to `spine0-3`."""
+    same_neighbours = defaultdict(list)
     for name, kind in graph.nodes(data="kind"):
         if kind == "nvswitch" or (kind == "spine" and graph.graph["network_routing"] == "adaptive"):
-            twins[kind, frozenset(graph[name])].append(name)
-    pools: dict[str, str] = {}
-    for names in twins.values():
-        last = names[-1].removeprefix(names[0].rstrip("0123456789"))
-        pools |= dict.fromkeys(names, f"{names[0]}-{last}" if len(names) > 1 else names[0])
-    return pools
+            same_neighbours[kind, frozenset(graph[name])].append(name)
+    merged_names: dict[str, str] = {}
+    for names in same_neighbours.values():
+        last_suffix = names[-1].removeprefix(names[0].rstrip("0123456789"))
+        merged_names |= dict.fromkeys(names, f"{names[0]}-{last_suffix}" if len(names) > 1 else names[0])
+    return merged_names
 
 
-def _wire(one: str, other: str) -> str:
-    if {one, other} <= {"gpu", "nvswitch"}:
+def _link_kind(source_kind: str, target_kind: str) -> str:
+    if {source_kind, target_kind} <= _NVLINK_DEVICE_KINDS:
         return "nvlink"
-    return "network" if {one, other} <= _NETWORK else "pcie"
+    return "network" if {source_kind, target_kind} <= _NETWORK_DEVICE_KINDS else "pcie"
 
 
-def _label(one: str, other: str, one_kind: str, other_kind: str) -> str:
-    match one_kind, other_kind:
+def _link_name(source: str, target: str, source_kind: str, target_kind: str) -> str:
+    match source_kind, target_kind:
         case "nic", "leaf":
-            return f"{one} out"
+            return f"{source} out"
         case "leaf", "nic":
-            return f"{other} in"
+            return f"{target} in"
         case "gpu", "nvswitch":
-            return f"{one} NVLink out"
+            return f"{source} NVLink out"
         case "nvswitch", "gpu":
-            return f"{other} NVLink in"
-    return f"{one} -> {other}"
+            return f"{target} NVLink in"
+    return f"{source} -> {target}"

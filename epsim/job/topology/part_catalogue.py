@@ -1,4 +1,4 @@
-"""GPUs, NICs and links, read from `topologies/parts/`."""
+"""The formats of the GPU, NIC and link files in `topologies/parts/`, and the functions that find and read them."""
 
 from functools import cache
 from pathlib import Path
@@ -8,115 +8,150 @@ from pydantic import BeforeValidator, Field
 
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, suggestion
-from epsim._util.files import exists
-from epsim.formats.validation import Count, Format, NonNegative, Positive, StrictModel, one_of, workable
+from epsim._util.user_paths import path_exists
+from epsim.formats.validation import Count, Format, NonNegative, Positive, StrictModel, limit_magnitude, one_of
 
 PARTS = shipped_paths.TOPOLOGIES / "parts"
 FAMILIES = ("hopper", "blackwell")
+"""The GPU families that have their own fitted constants."""
 
 
 class Sourced(StrictModel):
-    """A hardware constant with how far to trust it. Users' files may give the bare number instead."""
+    """A hardware figure together with where it came from. A user's file may give the bare number instead."""
 
     value: Any
+    """The figure, in the unit that its key names."""
     basis: Annotated[str, one_of("datasheet", "measured", "fitted", "guessed")]
+    """How the figure was obtained: `datasheet`, `measured`, `fitted` or `guessed`."""
     source: str
+    """The document, measurement or reasoning that the figure came from."""
 
 
-sourced = BeforeValidator(
+_accept_sourced = BeforeValidator(
     lambda given: Sourced.parse(given).value if isinstance(given, dict) else given,
     json_schema_input_type=float | Sourced,
 )
 
 
 class Gpu(StrictModel):
-    """Rates are for one direction."""
+    """A type of GPU."""
 
     format: Format = 1
+    """The version of the file format, which is 1."""
     name: str
-    """As the driver reports it."""
+    """The GPU's name as the driver reports it, such as "NVIDIA H200"."""
     capability: Annotated[str, Field(pattern=r"^\d+\.\d$", coerce_numbers_to_str=True)]
+    """The CUDA compute capability, such as "9.0"."""
     family: Annotated[str, one_of(*FAMILIES)] = "hopper"
-    """Whose fitted constants it takes."""
+    """The family whose fitted constants the GPU uses, which is `hopper` (the default) or `blackwell`."""
     orders_rdma_writes: bool = True
-    """`cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER."""
-    num_sms: Annotated[Count, Field(ge=2), sourced]
-    memory_gib: Annotated[Positive, sourced]
-    shared_memory_kib: Annotated[Count, sourced] = 227
-    hbm_gbytes_s: Annotated[Positive, sourced]
-    nvlink_gbytes_s: Annotated[NonNegative, workable, sourced] = 0.0
-    nvlink_listed_gbytes_s: Annotated[NonNegative, sourced] = 0.0
-    """The sum of the link rates that `nvidia-smi nvlink -s` lists, where it is not `nvlink_gbytes_s`."""
-    pcie_gbytes_s: Annotated[Positive, sourced]
+    """Whether `cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER, as it is by default."""
+    num_sms: Annotated[Count, Field(ge=2), _accept_sourced]
+    """The number of SMs."""
+    memory_gib: Annotated[Positive, _accept_sourced]
+    """The size of the GPU's memory, in GiB."""
+    shared_memory_kib: Annotated[Count, _accept_sourced] = 227
+    """The most shared memory that one thread block can use, in KiB; by default 227."""
+    hbm_gbytes_s: Annotated[Positive, _accept_sourced]
+    """The memory bandwidth in GB/s, which reads and writes share."""
+    nvlink_gbytes_s: Annotated[NonNegative, limit_magnitude, _accept_sourced] = 0.0
+    """The total NVLink bandwidth in GB/s per direction; the default of 0 means that there is no NVLink."""
+    nvlink_listed_gbytes_s: Annotated[NonNegative, _accept_sourced] = 0.0
+    """The sum of the rates that `nvidia-smi nvlink -s` lists, in GB/s; the default of 0 means `nvlink_gbytes_s`."""
+    pcie_gbytes_s: Annotated[Positive, _accept_sourced]
+    """The PCIe bandwidth in GB/s per direction."""
 
     @property
     def sm_version(self) -> int:
-        """90 for compute capability 9.0."""
+        """The compute capability as an integer, such as 90 for 9.0."""
         return int(self.capability.replace(".", ""))
 
 
 class Nic(StrictModel):
+    """A type of NIC."""
+
     format: Format = 1
+    """The version of the file format, which is 1."""
     name: str
-    gbit: Annotated[Positive, sourced]
+    """The product name, such as "ConnectX-7"."""
+    gbit: Annotated[Positive, _accept_sourced]
+    """The rate in Gb/s per direction."""
     data_direct: bool = False
+    """Whether the NIC has Data Direct; by default not."""
 
 
-class NetworkHops(StrictModel):
-    nic_latency_us: Annotated[NonNegative, sourced]
-    spine_latency_us: Annotated[NonNegative, sourced]
+class NetworkLatencies(StrictModel):
+    """The latency of each hop in one type of scale-out network."""
+
+    nic_latency_us: Annotated[NonNegative, _accept_sourced]
+    """The latency between a NIC and its leaf switch, in microseconds."""
+    spine_latency_us: Annotated[NonNegative, _accept_sourced]
+    """The latency between a leaf switch and a spine, in microseconds."""
 
 
 class LinkParameters(StrictModel):
+    """The latencies and bandwidths that do not depend on the type of GPU or NIC, from `links.toml`."""
+
     format: Format
-    nvlink_latency_us: Annotated[NonNegative, sourced]
-    pcie_latency_us: Annotated[NonNegative, sourced]
-    socket_latency_us: Annotated[NonNegative, sourced]
-    socket_gbytes_s: Annotated[Positive, sourced]
-    networks: dict[str, NetworkHops]
+    """The version of the file format, which is 1."""
+    nvlink_latency_us: Annotated[NonNegative, _accept_sourced]
+    """The latency between a GPU and an NVSwitch, in microseconds."""
+    pcie_latency_us: Annotated[NonNegative, _accept_sourced]
+    """The latency of one PCIe hop, in microseconds."""
+    socket_latency_us: Annotated[NonNegative, _accept_sourced]
+    """The latency between two CPU sockets, in microseconds."""
+    socket_gbytes_s: Annotated[Positive, _accept_sourced]
+    """The bandwidth between two CPU sockets, in GB/s per direction."""
+    networks: dict[str, NetworkLatencies]
+    """The latencies of each type of scale-out network, keyed by `infiniband` and `roce`."""
 
 
 def names_in(folder: Path) -> list[str]:
+    """Returns the names of the presets or parts in a shipped folder, in alphabetical order."""
     return sorted(path.stem for path in folder.glob("*.toml"))
 
 
-def find(name: str, folder: Path, what: str, *, beside: Path = Path()) -> Path:
-    """The shipped file of that name, or else the user's own."""
-    known, spelling = names_in(folder), name.strip().lower().replace("_", "-")
-    if spelling in known:
-        return folder / f"{spelling}.toml"
-    if name and exists(beside / name):
+def find(name: str, folder: Path, key: str, *, beside: Path = Path()) -> Path:
+    """Returns the shipped file of that name in `folder`, or else the user's file, relative to the folder `beside`.
+
+    Raises `InputError` if there is neither. Its message names `key`, which is the setting that gave the name.
+    """
+    known, normalized = names_in(folder), name.strip().lower().replace("_", "-")
+    if normalized in known:
+        return folder / f"{normalized}.toml"
+    if name and path_exists(beside / name):
         return beside / name
-    raise InputError(f"{what} {name!r} is neither a known name nor a file. {suggestion(spelling, known)}")
+    raise InputError(f"{key} {name!r} is neither a known name nor a file. {suggestion(normalized, known)}")
 
 
 def gpu(given: object, *, beside: Path = Path()) -> Gpu:
-    """A GPU from its name, its file or its keys."""
+    """Returns the GPU given by a shipped part's name, a file's path or a table of keys. Raises `InputError`."""
     if not isinstance(given, str):
         return Gpu.parse(given, "gpu")
     return Gpu.read(find(given, PARTS / "gpus", "gpu", beside=beside))
 
 
-def gpu_called(name: str) -> str | None:
-    """The shipped part for a GPU that the driver calls `name`."""
-    words = name.lower().replace("-", " ").split()
+def gpu_called(driver_name: str) -> str | None:
+    """Returns the shipped part that matches a name from the driver, such as `h200` for "NVIDIA H200", or None."""
+    words = driver_name.lower().replace("-", " ").split()
     return next((part for part in names_in(PARTS / "gpus") if part in words), None)
 
 
 def has_known_rates(given: Gpu) -> bool:
-    """Whether its memory and NVLink are those of a shipped part."""
-    return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_rates()
+    """Returns whether some shipped GPU has the same HBM and NVLink bandwidths as this one."""
+    return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
 
 
 @cache
-def _shipped_rates() -> set[tuple[float, float]]:
+def _shipped_bandwidths() -> set[tuple[float, float]]:
     return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(gpu, names_in(PARTS / "gpus"))}
 
 
 def nic(name: str, *, beside: Path = Path()) -> Nic:
+    """Returns the NIC given by a shipped part's name or a file's path. Raises `InputError`."""
     return Nic.read(find(name, PARTS / "nics", "nic", beside=beside))
 
 
 @cache
-def links() -> LinkParameters:
+def load_link_parameters() -> LinkParameters:
     return LinkParameters.read(PARTS / "links.toml")

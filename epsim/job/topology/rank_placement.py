@@ -1,4 +1,4 @@
-"""Ranks placed on a graph's GPUs: who can reach whom, and by which links."""
+"""Places ranks on a cluster's GPUs, and says which ranks can reach each other and over which links."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -12,13 +12,20 @@ from epsim._util.arrays import Bools, Floats, Ints, runs
 from epsim._util.errors import InputError
 from epsim.job.topology.cluster_layout import Hosts
 from epsim.job.topology.links import Links
-from epsim.job.topology.shortest_routes import Plane, along, padded
+from epsim.job.topology.shortest_routes import RouteTable, links_along, pad_routes
 
 NicChoice = Literal["nearest_least_used", "nearest_first", "by_local_rank", "first"]
+"""How a rank chooses among the usable NICs of its node.
+
+- `nearest_least_used`: the one with the fewest PCIe hops, and among those the one with the fewest ranks so far.
+- `nearest_first`: the one with the fewest PCIe hops, and among those the first.
+- `by_local_rank`: the one whose index is the local rank, modulo the number of NICs.
+- `first`: the first one.
+"""
 
 
 class Topology:
-    """Ranks fill the GPUs in the order in which the graph lists them."""
+    """A cluster with a job's ranks placed on it. Ranks fill the GPUs in the order in which the graph lists them."""
 
     def __init__(
         self,
@@ -29,7 +36,10 @@ class Topology:
         usable_nics: Collection[int] | None = None,
         nic_choice: NicChoice = "nearest_least_used",
     ) -> None:
-        """`usable_nics` limits each node to those of its NICs, counted from 0."""
+        """`usable_nics` lists the indices, from 0, of the NICs that each node may use. By default it may use all.
+
+        Raises `InputError` if the graph has too few GPUs.
+        """
         gpus = [name for name, kind in graph.nodes(data="kind") if kind == "gpu"]
         if num_ranks > len(gpus) * ranks_per_gpu:
             raise InputError(
@@ -37,173 +47,221 @@ class Topology:
             )
         self.graph, self.num_ranks, self.ranks_per_gpu = graph, num_ranks, ranks_per_gpu
         self.hosts = Hosts(**graph.graph)
+        """The properties that hold for the whole cluster, such as the type of network."""
         self.gpu = self.hosts.gpu
+        """The type of every GPU."""
         self.gpus = [gpus[rank // ranks_per_gpu] for rank in range(num_ranks)]
+        """The name of each rank's GPU in the graph."""
         self.node: Ints = np.array([graph.nodes[gpu]["node"] for gpu in self.gpus])
+        """The number of each rank's node."""
         self.links = Links(graph)
+        """The name, kind, bandwidth and latency of each link, indexed by the link numbers that `routes` returns."""
         self.hbm: Ints = np.array([self.links.hbm[gpu] for gpu in self.gpus])
+        """The link number of each rank's HBM. Ranks that share a GPU have the same one."""
         self.node_nics: dict[int, list[str]] = {}
+        """The names of each node's NICs, by the node's number. A node without NICs has no entry."""
         for name, data in graph.nodes(data=True):
             if data["kind"] == "nic":
                 self.node_nics.setdefault(data["node"], []).append(name)
         self._usable_nics, self._nic_choice = usable_nics, nic_choice
 
     def using_nics(self, usable_nics: Collection[int], nic_choice: NicChoice) -> "Topology":
+        """Returns the same placement, with each rank choosing among the NICs of those indices in the given way."""
         return Topology(
             self.graph, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, usable_nics=usable_nics, nic_choice=nic_choice
         )
 
     @property
     def num_nodes(self) -> int:
-        """Those that hold a rank."""
+        """The number of nodes that have at least one rank."""
         return len(set(self.node.tolist()))
 
     @property
     def num_sms(self) -> int:
-        """What one rank may use."""
+        """The number of SMs that one rank may use. Ranks that share a GPU divide its SMs equally."""
         return max(self.gpu.num_sms // self.ranks_per_gpu, 1)
 
     @property
     def nics_per_node(self) -> int:
+        """The largest number of NICs in any node, whether or not they are used."""
         return max(map(len, self.node_nics.values()), default=0)
 
     @property
     def gbit_per_gpu(self) -> float:
-        """The rate of the NICs in use, over the ranks."""
+        """The total rate of the NICs in use divided by the number of ranks, in Gb/s."""
         network = self.links.wires["network"]
         links = [link for nic in set(self.nics) if nic in network for _, _, link in network.out_edges(nic, data="link")]
         return float(8 * self.links.gbytes_s[links].sum() / self.num_ranks)
 
     @cached_property
     def oversubscription(self) -> float:
-        """The worst leaf's rate down to its NICs over its rate up. A leaf with no way up carries only its rail."""
-        worst, kinds = 1.0, dict(self.graph.nodes(data="kind"))
+        """The highest ratio of any leaf's bandwidth to its NICs to its uplink bandwidth, and at least 1.
+
+        A leaf without uplinks is ignored, because it carries only its own rail's traffic.
+        """
+        highest, kinds = 1.0, dict(self.graph.nodes(data="kind"))
         for leaf in (name for name, kind in kinds.items() if kind == "leaf"):
-            rates = [(kinds[other] == "nic", link["gbytes_s"]) for other, link in self.graph[leaf].items()]
-            if up := sum(rate for is_down, rate in rates if not is_down):
-                worst = max(worst, sum(rate for is_down, rate in rates if is_down) / up)
-        return round(worst, 2)
+            neighbours = self.graph[leaf].items()
+            down_gbytes_s = sum(link["gbytes_s"] for name, link in neighbours if kinds[name] == "nic")
+            if up_gbytes_s := sum(link["gbytes_s"] for name, link in neighbours if kinds[name] != "nic"):
+                highest = max(highest, down_gbytes_s / up_gbytes_s)
+        return round(highest, 2)
 
     @cached_property
     def nvlink_domain(self) -> Ints:
-        """Equal for ranks that NVLink joins, or that share a GPU."""
+        """A label for each rank. Ranks have the same label if NVLink connects them or they share a GPU."""
         has_nvlink = np.array([gpu in self.links.wires["nvlink"] for gpu in self.gpus])
-        return np.where(has_nvlink, self._nvlink.island, 2 * self.num_ranks + self.hbm)
+        # The component labels are below 2 x ranks, so a GPU without NVLink gets a label of its own above them.
+        return np.where(has_nvlink, self._nvlink_routes.component, 2 * self.num_ranks + self.hbm)
 
     @property
     def nvlink_domain_size(self) -> int:
-        """The most consecutive ranks that NVLink joins, in equal groups throughout the job."""
-        return int(np.gcd.reduce(runs(self.nvlink_domain)[1]))
+        """The largest group size that divides the ranks into consecutive groups, each inside one NVLink domain."""
+        _, domain_sizes = runs(self.nvlink_domain)
+        return int(np.gcd.reduce(domain_sizes))
 
     @property
     def nvlink_spans_nodes(self) -> bool:
-        return self._num_node_domains > len(set(self.nvlink_domain.tolist()))
+        """Whether some NVLink domain has ranks on more than one node, as in an NVL72."""
+        return self._num_node_and_domain_pairs > len(set(self.nvlink_domain.tolist()))
 
     @cached_property
     def peer_domain(self) -> Ints:
-        """Equal for ranks that can store into each other's memory, over NVLink or PCIe."""
+        """A label for each rank. Ranks with the same label can store to each other's memory, over NVLink or PCIe."""
         groups = nx.utils.UnionFind()
         if not self.has_full_nvlink:
-            for domain, island in zip(self.nvlink_domain.tolist(), self._pcie.island.tolist(), strict=True):
-                groups.union(("nvlink", domain), ("pcie", island))
-        numbers: dict[object, int] = {}
-        return np.array([numbers.setdefault(groups["nvlink", d], len(numbers)) for d in self.nvlink_domain.tolist()])
+            for nvlink, pcie in zip(self.nvlink_domain.tolist(), self._pcie_routes.component.tolist(), strict=True):
+                groups.union(("nvlink", nvlink), ("pcie", pcie))
+        labels: dict[object, int] = {}
+        return np.array(
+            [labels.setdefault(groups["nvlink", domain], len(labels)) for domain in self.nvlink_domain.tolist()]
+        )
 
     @cached_property
     def has_full_nvlink(self) -> bool:
-        """No two ranks of a node depend on PCIe to reach each other."""
-        return self._num_node_domains == self.num_nodes
+        """Whether the ranks of each node are all in one NVLink domain, so that none needs PCIe to reach another."""
+        return self._num_node_and_domain_pairs == self.num_nodes
 
     @property
-    def _num_node_domains(self) -> int:
+    def _num_node_and_domain_pairs(self) -> int:
         return len(set(zip(self.node.tolist(), self.nvlink_domain.tolist(), strict=True)))
 
     def on_one_network(self, ranks: Ints | int, peers: Ints) -> Bools:
-        """Whether each rank's NIC can reach its peer's."""
-        has_nic = np.array([nic is not None for nic in self.nics])
-        return np.asarray((self._network.island[ranks] == self._network.island[peers]) & has_nic[peers])
+        """Returns whether each rank's NIC can reach the NIC of its peer. It is false if either has no NIC."""
+        has_nic, component = np.array([nic is not None for nic in self.nics]), self._network_routes.component
+        return np.asarray((component[ranks] == component[peers]) & has_nic[peers])
 
     @cached_property
     def nics(self) -> list[str | None]:
-        """The NIC that each rank uses."""
-        return [way[-1] if way else None for way in self._ways_to_nics]
+        """The name of the NIC that each rank uses, or None for a rank that has none."""
+        return [path[-1] if path else None for path in self._paths_to_nics]
 
     def routes(self, sources: Ints, targets: Ints, via_nic: Bools) -> Ints:
-        """The links from each source to its target, as hops x pairs. Each pair must be reachable that way."""
+        """Returns the link numbers from each source rank to its target rank, as hops x pairs, padded with link 0.
+
+        A pair uses its NICs if its `via_nic` is true. Otherwise it uses HBM if it shares a GPU, NVLink if it shares an
+        NVLink domain, and else PCIe. The caller must have checked that each pair is connected in that way.
+        """
         same_gpu = ~via_nic & (self.hbm[sources] == self.hbm[targets])
         on_nvlink = ~via_nic & ~same_gpu & (self.nvlink_domain[sources] == self.nvlink_domain[targets])
-        blocks = []
-        for chosen, find in (
+        on_pcie = ~(via_nic | same_gpu | on_nvlink)
+        parts = []
+        # The lambdas put off building each route table until some pair needs it.
+        for selected, find_routes in (
             (same_gpu, lambda sources, _: self.hbm[sources][np.newaxis]),
-            (on_nvlink, lambda sources, targets: self._nvlink.routes(sources, targets)),
-            (~(via_nic | same_gpu | on_nvlink), lambda sources, targets: self._pcie.routes(sources, targets)),
-            (via_nic, self._nic_routes),
+            (on_nvlink, lambda sources, targets: self._nvlink_routes.routes(sources, targets)),
+            (on_pcie, lambda sources, targets: self._pcie_routes.routes(sources, targets)),
+            (via_nic, self._routes_via_nics),
         ):
-            if len(pairs := np.flatnonzero(chosen)):
-                blocks.append((pairs, find(sources[pairs], targets[pairs])))
-        table = np.zeros((max((len(block) for _, block in blocks), default=1), len(sources)), np.int64)
-        for pairs, block in blocks:
-            table[: len(block), pairs] = block
+            if len(pairs := np.flatnonzero(selected)):
+                parts.append((pairs, find_routes(sources[pairs], targets[pairs])))
+        table = np.zeros((max((len(hops) for _, hops in parts), default=1), len(sources)), np.int64)
+        for pairs, hops in parts:
+            table[: len(hops), pairs] = hops
         return table
 
     def never_full(self, gbytes_s: Floats) -> Bools:
-        """The PCIe links that carry only the traffic of NICs, and are faster than those NICs together."""
-        idle = np.isinf(gbytes_s)
+        """Returns which links can never be a bottleneck, given the bandwidth of every link in `gbytes_s`.
+
+        These are the links of infinite bandwidth, and the PCIe links that carry only NIC traffic and are at least as
+        fast as those NICs together.
+        """
+        is_never_full = np.isinf(gbytes_s)
         if self.has_full_nvlink and all(self.nics):
-            links, nic_links = self._behind_nics
-            idle[links] = (np.bincount(links, gbytes_s[nic_links], len(idle)) <= gbytes_s)[links]
-        return idle
+            pcie_links, nic_links = self._pcie_and_nic_link_pairs
+            nic_total_gbytes_s = np.bincount(pcie_links, gbytes_s[nic_links], len(gbytes_s))
+            is_never_full[pcie_links] = (nic_total_gbytes_s <= gbytes_s)[pcie_links]
+        return is_never_full
 
     @cached_property
-    def _behind_nics(self) -> tuple[Ints, Ints]:
-        """Each PCIe link to or from a NIC, with the link to the NIC's leaf that carries the same traffic, or 0."""
-        hops, leaf_links = self._nic_hops, self._network.access
+    def _pcie_and_nic_link_pairs(self) -> tuple[Ints, Ints]:
+        """Each PCIe link to or from a NIC, paired with the link between NIC and leaf that carries the same traffic.
+
+        The second link of a pair is 0 if the NIC has no single leaf.
+        """
+        leaf_links = self._network_routes.uplinks, self._network_routes.downlinks
         if not all(len(links) for links in leaf_links):
             leaf_links = np.zeros((1, self.num_ranks), np.int64), np.zeros((1, self.num_ranks), np.int64)
-        pairs = [np.stack(np.broadcast_arrays(*way)).reshape(2, -1) for way in zip(hops, leaf_links, strict=True)]
-        links, nic_links = np.unique(np.hstack(pairs), axis=1)
-        return links, nic_links
+        pairs = [
+            np.stack(np.broadcast_arrays(pcie, leaf)).reshape(2, -1)
+            for pcie, leaf in zip(self._pcie_links_to_and_from_nics, leaf_links, strict=True)
+        ]
+        pcie_links, nic_links = np.unique(np.hstack(pairs), axis=1)
+        return pcie_links, nic_links
 
-    def _nic_routes(self, sources: Ints, targets: Ints) -> Ints:
-        to_nic, from_nic = self._nic_hops
-        return np.vstack([to_nic.take(sources, 1), self._network.routes(sources, targets), from_nic.take(targets, 1)])
-
-    @cached_property
-    def _nvlink(self) -> Plane:
-        return Plane(self.links.wires["nvlink"], self.gpus)
-
-    @cached_property
-    def _pcie(self) -> Plane:
-        return Plane(self.links.wires["pcie"], self.gpus)
+    def _routes_via_nics(self, sources: Ints, targets: Ints) -> Ints:
+        to_nic, from_nic = self._pcie_links_to_and_from_nics
+        between_nics = self._network_routes.routes(sources, targets)
+        return np.vstack([to_nic.take(sources, 1), between_nics, from_nic.take(targets, 1)])
 
     @cached_property
-    def _network(self) -> Plane:
+    def _nvlink_routes(self) -> RouteTable:
+        return RouteTable(self.links.wires["nvlink"], self.gpus)
+
+    @cached_property
+    def _pcie_routes(self) -> RouteTable:
+        return RouteTable(self.links.wires["pcie"], self.gpus)
+
+    @cached_property
+    def _network_routes(self) -> RouteTable:
         seed = self.hosts.ecmp_seed if self.hosts.network_routing == "ecmp" else None
-        return Plane(self.links.wires["network"], [nic or "" for nic in self.nics], hash_seed=seed)
+        return RouteTable(self.links.wires["network"], [nic or "" for nic in self.nics], ecmp_seed=seed)
 
     @cached_property
-    def _nic_hops(self) -> tuple[Ints, Ints]:
-        pcie, ways = self.links.wires["pcie"], self._ways_to_nics
-        return padded([along(pcie, way) for way in ways]), padded([along(pcie, way[::-1]) for way in ways])
+    def _pcie_links_to_and_from_nics(self) -> tuple[Ints, Ints]:
+        """The links from each rank's GPU to its NIC, and those back. Each array is hops x ranks."""
+        pcie, paths = self.links.wires["pcie"], self._paths_to_nics
+        return (
+            pad_routes([links_along(pcie, path) for path in paths]),
+            pad_routes([links_along(pcie, path[::-1]) for path in paths]),
+        )
 
     @cached_property
-    def _ways_to_nics(self) -> list[list[str]]:
-        pcie, users = self.links.wires["pcie"], Counter[str]()
-        ways: list[list[str]] = []
-        first_rank: dict[int, int] = {}
-        for gpu, node in zip(self.gpus, self.node.tolist(), strict=True):
+    def _paths_to_nics(self) -> list[list[str]]:
+        """For each rank, the devices from its GPU to the NIC that it chooses. It is empty if it can use no NIC."""
+        pcie, ranks_per_nic = self.links.wires["pcie"], Counter[str]()
+        chosen_paths: list[list[str]] = []
+        first_rank_of_node: dict[int, int] = {}
+        for rank, (gpu, node) in enumerate(zip(self.gpus, self.node.tolist(), strict=True)):
             paths = nx.single_source_shortest_path(pcie, gpu) if gpu in pcie else {}
             nics = [
                 nic
                 for index, nic in enumerate(self.node_nics.get(node, ()))
                 if nic in paths and (self._usable_nics is None or index in self._usable_nics)
             ]
-            if self._nic_choice in ("first", "by_local_rank") and nics:
-                local_rank = len(ways) - first_rank.setdefault(node, len(ways))
-                nics = [nics[local_rank % len(nics) if self._nic_choice == "by_local_rank" else 0]]
-            shares = self._nic_choice == "nearest_least_used"
-            ways.append(
-                min((paths[nic] for nic in nics), key=lambda way: (len(way), shares * users[way[-1]]), default=[])
-            )
-            users.update(ways[-1][-1:])
-        return ways
+            if not nics:
+                chosen_paths.append([])
+                continue
+            match self._nic_choice:
+                case "nearest_least_used":
+                    chosen = min(nics, key=lambda nic: (len(paths[nic]), ranks_per_nic[nic]))
+                case "nearest_first":
+                    chosen = min(nics, key=lambda nic: len(paths[nic]))
+                case "by_local_rank":
+                    local_rank = rank - first_rank_of_node.setdefault(node, rank)
+                    chosen = nics[local_rank % len(nics)]
+                case "first":
+                    chosen = nics[0]
+            ranks_per_nic[chosen] += 1
+            chosen_paths.append(paths[chosen])
+        return chosen_paths

@@ -1,4 +1,4 @@
-"""Shortest routes between ranks over one kind of wire, as arrays."""
+"""Finds the shortest routes between ranks over one kind of link, and stores them as arrays of link numbers."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
@@ -8,89 +8,96 @@ import numpy as np
 
 from epsim._util.arrays import Ints, sequence_numbers
 
-_MAX_EQUAL_PATHS = 64
+_MAX_EQUAL_COST_PATHS = 64
 
 
-def along(graph: nx.DiGraph, devices: Sequence[str]) -> list[int]:
-    return [graph[one][other]["link"] for one, other in pairwise(devices)]
+def links_along(graph: nx.DiGraph, devices: Sequence[str]) -> list[int]:
+    """Returns the numbers of the links that lead through `devices` in order."""
+    return [graph[source][target]["link"] for source, target in pairwise(devices)]
 
 
-def padded(routes: Sequence[Sequence[int]]) -> Ints:
-    """Hops x routes, with link 0 as padding."""
+def pad_routes(routes: Sequence[Sequence[int]]) -> Ints:
+    """Returns the routes as an array of hops x routes, in which the shorter routes are padded with link 0."""
     table = np.zeros((max(map(len, routes), default=0), len(routes)), np.int64)
     for index, route in enumerate(routes):
         table[: len(route), index] = route
     return table
 
 
-class Plane:
-    """A route is the source's way up to its first switch, a path between switches, and the target's way down.
+class RouteTable:
+    """The shortest routes between all ranks over NVLink, PCIe or the network.
 
-    Only the paths between switches are searched for, so the cost does not grow with ranks squared.
+    A route has three parts: the source's uplink to its edge switch, a path between edge switches, and the target's
+    downlink. Only the paths between edge switches are searched for, so the cost does not grow with the square of the
+    number of ranks. An endpoint that is not attached to exactly one switch counts as its own edge switch.
     """
 
-    def __init__(self, graph: nx.DiGraph, ports: Sequence[str], *, hash_seed: int | None = None) -> None:
-        """`ports` names the device at which each rank joins `graph`; one that is not in it reaches nobody.
+    def __init__(self, graph: nx.DiGraph, endpoints: Sequence[str], *, ecmp_seed: int | None = None) -> None:
+        """`endpoints` names each rank's GPU or NIC. A rank whose endpoint is not in `graph` reaches no other rank.
 
-        Among equally short paths each pair takes one by a hash, given a seed. Else the target's port decides, as
-        static routing does, which spreads an all-to-all evenly.
+        With `ecmp_seed`, a hash of the two ranks chooses among equally short paths. Without it, the target's port on
+        its edge switch chooses, as in static routing, which spreads an all-to-all evenly.
         """
-        stubs = {
-            port: switch
-            for port in dict.fromkeys(ports)
-            if port in graph and len(graph[port]) == 1 and len(graph[switch := next(iter(graph[port]))]) > 1
+        switch_of_endpoint = {
+            endpoint: neighbour
+            for endpoint in dict.fromkeys(endpoints)
+            if endpoint in graph
+            and len(graph[endpoint]) == 1
+            and len(graph[neighbour := next(iter(graph[endpoint]))]) > 1
         }
-        ways_up = [[port, stubs[port]] if port in stubs else [port] for port in ports]
-        self._up = padded([along(graph, way) for way in ways_up])
-        self._down = padded([along(graph, way[::-1]) for way in ways_up])
+        paths_up = [[name, switch_of_endpoint[name]] if name in switch_of_endpoint else [name] for name in endpoints]
+        self.uplinks = pad_routes([links_along(graph, path) for path in paths_up])
+        """Each rank's link to its edge switch, as hops x ranks. Every route from the rank starts with it."""
+        self.downlinks = pad_routes([links_along(graph, path[::-1]) for path in paths_up])
+        """Each rank's link from its edge switch, as hops x ranks. Every route to the rank ends with it."""
 
         core = nx.DiGraph()
-        core.add_nodes_from(device for device in graph if device not in stubs)
+        core.add_nodes_from(device for device in graph if device not in switch_of_endpoint)
         core.add_edges_from(edge for edge in graph.edges(data=True) if edge[0] in core and edge[1] in core)
-        numbers = {entry: number for number, entry in enumerate(dict.fromkeys(way[-1] for way in ways_up))}
-        self._entry = np.array([numbers[way[-1]] for way in ways_up])
-        self._port, self._hash_seed = sequence_numbers(self._entry), hash_seed
-        self._first_path = np.zeros((len(numbers), len(numbers)), np.int32)
+        switch_index = {name: index for index, name in enumerate(dict.fromkeys(path[-1] for path in paths_up))}
+        self._edge_switch = np.array([switch_index[path[-1]] for path in paths_up])
+        self._port, self._ecmp_seed = sequence_numbers(self._edge_switch), ecmp_seed
+
+        # The paths between two edge switches are `_num_paths` consecutive columns of `_paths`, from `_first_path`.
+        self._first_path = np.zeros((len(switch_index), len(switch_index)), np.int32)
         self._num_paths = np.ones_like(self._first_path)
         paths: list[list[int]] = [[]]
-        p2p_groups = np.full(len(numbers), -1)
-        for source in (entry for entry in numbers if entry in core):
+        switch_component = np.full(len(switch_index), -1)
+        for source in (name for name in switch_index if name in core):
             predecessors = nx.predecessor(core, source)
-            targets = [device for device in predecessors if device in numbers]
-            p2p_groups[numbers[source]] = min(numbers[target] for target in targets)
+            targets = [device for device in predecessors if device in switch_index]
+            switch_component[switch_index[source]] = min(switch_index[target] for target in targets)
             for target in targets:
-                equal = list(islice(_walk_back(predecessors, target), _MAX_EQUAL_PATHS))
-                self._first_path[numbers[source], numbers[target]] = len(paths)
-                self._num_paths[numbers[source], numbers[target]] = len(equal)
-                paths += [along(core, path) for path in equal]
-        self._paths = padded(paths)
-        alone = len(numbers) + np.arange(len(ports))
-        self.island: Ints = np.where(p2p_groups[self._entry] < 0, alone, p2p_groups[self._entry])
-        """Equal for the ranks that can reach each other."""
+                equal_cost = list(islice(_shortest_paths_to(predecessors, target), _MAX_EQUAL_COST_PATHS))
+                self._first_path[switch_index[source], switch_index[target]] = len(paths)
+                self._num_paths[switch_index[source], switch_index[target]] = len(equal_cost)
+                paths += [links_along(core, path) for path in equal_cost]
+        self._paths = pad_routes(paths)
 
-    @property
-    def access(self) -> tuple[Ints, Ints]:
-        """Each rank's way up to its first switch, and back down. Every route of the rank takes one of them."""
-        return self._up, self._down
+        component = switch_component[self._edge_switch]
+        unique_labels = len(switch_index) + np.arange(len(endpoints))
+        self.component: Ints = np.where(component < 0, unique_labels, component)
+        """A label for each rank's connected component. Ranks with the same label can reach each other."""
 
     def routes(self, sources: Ints, targets: Ints) -> Ints:
-        """Hops x pairs."""
-        entries = self._entry[sources], self._entry[targets]
-        choice = self._port[targets] if self._hash_seed is None else _hash(sources, targets, self._hash_seed)
-        path = self._first_path[entries] + choice % self._num_paths[entries]
-        return np.vstack([self._up.take(sources, 1), self._paths.take(path, 1), self._down.take(targets, 1)])
+        """Returns the link numbers from each source rank to its target rank, as hops x pairs."""
+        switches = self._edge_switch[sources], self._edge_switch[targets]
+        choice = self._port[targets] if self._ecmp_seed is None else _ecmp_hash(sources, targets, self._ecmp_seed)
+        path = self._first_path[switches] + choice % self._num_paths[switches]
+        return np.vstack([self.uplinks.take(sources, 1), self._paths.take(path, 1), self.downlinks.take(targets, 1)])
 
 
-def _hash(sources: Ints, targets: Ints, seed: int) -> Ints:
+def _ecmp_hash(sources: Ints, targets: Ints, seed: int) -> Ints:
     mixed = (sources << 16 | targets).astype(np.uint64) + np.uint64(seed << 32 & 2**64 - 1)
     for _ in range(3):
         mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed >> np.uint64(33)).astype(np.int64)
 
 
-def _walk_back(predecessors: dict[str, list[str]], target: str) -> Iterator[list[str]]:
+def _shortest_paths_to(predecessors: dict[str, list[str]], target: str) -> Iterator[list[str]]:
+    """Yields every shortest path to `target` from the source that `nx.predecessor` searched from."""
     if not predecessors[target]:
         yield [target]
-    for before in predecessors[target]:
-        for path in _walk_back(predecessors, before):
+    for previous in predecessors[target]:
+        for path in _shortest_paths_to(predecessors, previous):
             yield [*path, target]

@@ -1,1 +1,1 @@
-"""Models, and which experts their tokens go to."""
+"""The sizes of a model and its batch, and the experts that each token selects."""

@@ -1,4 +1,7 @@
-"""Replicates hot experts and packs them onto ranks, by the greedy method of DeepSeek's EPLB."""
+"""Replicates the busiest experts and packs the experts onto ranks, by the greedy method of DeepSeek's EPLB.
+
+A *logical* expert is one of the model's. A *physical* expert is a slot on a rank that holds a replica of one.
+"""
 
 import heapq
 
@@ -7,48 +10,57 @@ import numpy as np
 from epsim._util.arrays import Floats, Ints, sequence_numbers, stable_order
 
 
-def balance(load: Floats, *, slots: int, ranks: int, groups: int = 1, nodes: int = 1) -> Ints:
-    """The logical expert for each physical slot.
+def rebalance_experts(load: Floats, *, num_slots: int, num_ranks: int, num_groups: int = 1, num_nodes: int = 1) -> Ints:
+    """Returns the logical expert for each physical slot, given the `load` of each logical expert.
 
-    Where the groups divide among the nodes, a group stays on one node, so that a token still goes to few nodes.
+    If the groups and the ranks divide evenly among the nodes, each group stays on one node, so that a token with
+    group-limited routing still goes to few nodes.
     """
-    if groups % nodes or ranks % nodes:
-        groups = nodes = 1
-    members = np.arange(len(load)).reshape(groups, -1)
-    placed = []
-    for experts in members[_pack(load[members].sum(axis=1), nodes)].reshape(nodes, -1):
-        replicas = experts[_replicate(load[experts], slots // nodes)]
-        share = load[replicas] / np.bincount(replicas)[replicas]
-        placed.append(replicas[_pack(share, ranks // nodes)].ravel())
-    return np.concatenate(placed)
+    if num_groups % num_nodes or num_ranks % num_nodes:
+        num_groups = num_nodes = 1
+    experts_by_group = np.arange(len(load)).reshape(num_groups, -1)
+    groups_by_node = _pack_evenly(load[experts_by_group].sum(axis=1), num_nodes)
+    slots_by_node = []
+    for experts in experts_by_group[groups_by_node].reshape(num_nodes, -1):
+        replicas = experts[_replicate_experts(load[experts], num_slots // num_nodes)]
+        load_per_replica = load[replicas] / np.bincount(replicas)[replicas]
+        slots_by_node.append(replicas[_pack_evenly(load_per_replica, num_ranks // num_nodes)].ravel())
+    return np.concatenate(slots_by_node)
 
 
-def _replicate(load: Floats, slots: int) -> Ints:
-    """Each spare slot goes to the expert whose replicas carry most."""
-    replicas, copies = list(range(len(load))), np.ones(len(load))
-    while len(replicas) < slots:
-        replicas.append(hottest := int(np.argmax(load / copies)))
-        copies[hottest] += 1
+def _replicate_experts(load: Floats, num_slots: int) -> Ints:
+    """Returns the expert for each slot. Each spare slot goes to the expert with the highest load per replica."""
+    replicas, num_replicas = list(range(len(load))), np.ones(len(load))
+    while len(replicas) < num_slots:
+        replicas.append(busiest := int(np.argmax(load / num_replicas)))
+        num_replicas[busiest] += 1
     return np.array(replicas)
 
 
-def _pack(weights: Floats, num_packs: int) -> Ints:
-    """Packs x items, as many in each: the heaviest item left goes to the lightest pack with room."""
-    size = len(weights) // num_packs
-    if size == 1:
+def _pack_evenly(weights: Floats, num_packs: int) -> Ints:
+    """Divides items into packs of equal size and similar weight, and returns their indices as packs x items.
+
+    The heaviest remaining item goes to the lightest pack that has room.
+    """
+    items_per_pack = len(weights) // num_packs
+    if items_per_pack == 1:
         return np.arange(num_packs)[:, np.newaxis]
     packs: list[list[int]] = [[] for _ in range(num_packs)]
-    with_room = [(0.0, pack) for pack in range(num_packs)]
+    packs_with_room = [(0.0, pack) for pack in range(num_packs)]
     for item in np.argsort(-weights, kind="stable").tolist():
-        weight, pack = heapq.heappop(with_room)
+        weight, pack = heapq.heappop(packs_with_room)
         packs[pack].append(item)
-        if len(packs[pack]) < size:
-            heapq.heappush(with_room, (weight + weights[item], pack))
+        if len(packs[pack]) < items_per_pack:
+            heapq.heappush(packs_with_room, (weight + weights[item], pack))
     return np.array(packs)
 
 
-def to_physical(topk_idx: Ints, slots: Ints) -> Ints:
-    """Deals each logical expert's selections to its replicas in turn."""
-    copies, logical = np.bincount(slots), topk_idx.ravel()
-    first = copies.cumsum() - copies
-    return stable_order(slots)[first[logical] + sequence_numbers(logical) % copies[logical]].reshape(topk_idx.shape)
+def logical_to_physical(topk_idx: Ints, slots: Ints) -> Ints:
+    """Returns `topk_idx` with each logical expert replaced by one of its replicas, in round-robin order.
+
+    `slots` gives the logical expert in each physical slot.
+    """
+    num_replicas, logical = np.bincount(slots), topk_idx.ravel()
+    first_replica = num_replicas.cumsum() - num_replicas
+    replica = first_replica[logical] + sequence_numbers(logical) % num_replicas[logical]
+    return stable_order(slots)[replica].reshape(topk_idx.shape)

@@ -1,24 +1,39 @@
-"""The few numbers of a mixture-of-experts model that decide its traffic."""
+"""The sizes that decide a mixture-of-experts model's traffic, and their values for well-known models.
+
+The pytest plugin imports this module in every pytest run, so it must not import numpy, pydantic or networkx.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
+    """The sizes of a mixture-of-experts model.
+
+    `moe_layers`, `num_layers`, `moe_intermediate_size` and `shared_experts` are 0 if a scenario names no model.
+    """
+
     hidden: int
-    """The width of a token as the routed experts see it."""
+    """The number of elements per token that the routed experts receive."""
     experts: int
+    """The number of routed experts per MoE layer."""
     topk: int
+    """The number of routed experts that each token selects."""
     moe_layers: int
+    """The number of layers that have routed experts."""
     groups: int = 1
+    """The number of equal groups that the experts are divided into."""
     topk_groups: int = 1
+    """The largest number of groups in which one token may select experts."""
     num_layers: int = 0
-    """With the dense ones. Here and below, 0 where a scenario gives sizes and names no model."""
+    """The number of layers, including the dense ones."""
     moe_intermediate_size: int = 0
+    """The intermediate size of one expert's feed-forward network."""
     shared_experts: int = 0
+    """The number of experts per MoE layer that every token uses."""
 
 
-# From each model's config.json on Hugging Face.
+# These values come from each model's config.json on Hugging Face.
 PRESETS = {
     "deepseek-v3": Model(
         hidden=7168,
