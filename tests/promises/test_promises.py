@@ -1,4 +1,4 @@
-"""A program written against a release keeps working, and what users stored with one keeps opening."""
+"""Tests that programs written against a release keep working, and that files stored by a release keep opening."""
 
 import json
 from pathlib import Path
@@ -8,27 +8,27 @@ import pytest
 
 import epsim
 from epsim._util import shipped_paths
-from epsim._util.files import read_table
+from epsim._util.toml_and_json import read_table
 from epsim.backends.case_runner import CaseRunner
 from epsim.backends.gpu.microbenchmarks import GpuCalibration
 from epsim.formats.calibration import Calibration
-from epsim.formats.scenario import shipped_scenarios
+from epsim.formats.scenario_paths import shipped_scenarios
 from tests.helpers import run
-from tests.promises.schemas import FOLDER, schemas
-from tests.promises.surface import RELEASED, surface
+from tests.promises.schemas import SCHEMA_FOLDER, build_schemas
+from tests.promises.surface import RELEASED, list_public_names
 
 SAMPLES = Path(__file__).with_name("format1")
 
 
 def test_every_released_name_is_still_there_and_every_new_one_is_listed():
-    released, present = set(RELEASED.read_text().splitlines()), set(surface())
-    assert released - present == set(), "users' programs rely on these"
-    assert present - released == set(), "run `make generated` if these are to be kept for good"
+    released, present = set(RELEASED.read_text().splitlines()), set(list_public_names())
+    assert released - present == set(), "users' programs rely on these names"
+    assert present - released == set(), "run `make generated` if these names are to stay public in every later release"
 
 
-def test_the_published_schemas_are_those_of_the_models():
-    published = {path.stem: json.loads(path.read_text()) for path in FOLDER.iterdir()}
-    assert published == schemas(), "run `make generated`"
+def test_the_published_schemas_match_the_models():
+    published = {path.stem: json.loads(path.read_text()) for path in SCHEMA_FOLDER.iterdir()}
+    assert published == build_schemas(), "run `make generated`"
 
 
 @pytest.mark.parametrize(
@@ -43,15 +43,15 @@ def test_the_published_schemas_are_those_of_the_models():
     }.items(),
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_takes_real_files_and_refuses_a_mistyped_key(kind, paths):
-    validator = jsonschema.Draft202012Validator(json.loads((FOLDER / f"{kind}.json").read_text()))
+def test_a_schema_accepts_real_files_and_rejects_a_mistyped_key(kind, paths):
+    validator = jsonschema.Draft202012Validator(json.loads((SCHEMA_FOLDER / f"{kind}.json").read_text()))
     for path in paths:
         validator.validate(read_table(path))
     assert not validator.is_valid(read_table(paths[0]) | {"fromat": 1})
 
 
 @pytest.mark.parametrize("name", ["scenario.toml", "scenario.json"])
-def test_a_stored_scenario_does_what_it_expects(name):
+def test_a_stored_scenario_meets_its_expectations(name):
     suite = CaseRunner(epsim.load(SAMPLES / name), "sim")
     assert [suite.unmet(case) for case in suite.chosen] == [[]] * len(suite.chosen)
 
@@ -73,6 +73,6 @@ def test_a_stored_topology_has_its_devices(name, num_gpus, num_nics):
         ("result-hang", epsim.Result),
     ],
 )
-def test_a_stored_calibration_or_result_opens_whole(name, model):
+def test_a_stored_calibration_or_result_loads_without_losing_a_value(name, model):
     text = (SAMPLES / f"{name}.json").read_text()
     assert model.model_validate_json(text).model_dump(mode="json", exclude_unset=True) == json.loads(text)

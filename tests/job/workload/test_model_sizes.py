@@ -1,0 +1,70 @@
+"""Tests the model sizes that are read from a `config.json`, and that the presets agree with the public configs."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import epsim
+from epsim.inputs.readers.model_config import read_model_config
+from epsim.job.workload.model_presets import PRESETS, Model
+
+CONFIG = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2, "num_hidden_layers": 6}
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (
+            CONFIG | {"first_k_dense_replace": 2, "n_group": 4, "topk_group": 2},
+            {"moe_layers": 4, "groups": 4, "topk_groups": 2},
+        ),
+        (
+            {"text_config": CONFIG | {"interleave_moe_layer_step": 2}, "vision_config": {"hidden_size": 9}},
+            {"moe_layers": 3},
+        ),
+        (CONFIG | {"moe_latent_size": 128, "hybrid_override_pattern": "MEM*E"}, {"hidden": 128, "moe_layers": 2}),
+        ({"d_model": 512, "n_layers": 6, "ffn_config": {"moe_num_experts": 16, "moe_top_k": 2}}, {}),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_sizes_are_read_from_each_config_layout(tmp_path, config, changes, encoding):
+    (tmp_path / "config.json").write_text(f"SomeConfig {json.dumps(config, indent=2)}", encoding, newline="\r\n")
+    assert read_model_config(tmp_path) == replace(
+        Model(hidden=512, experts=16, topk=2, moe_layers=6, num_layers=6), **changes
+    )
+
+
+@given(st.sampled_from(sorted(CONFIG)), st.none() | st.text() | st.floats() | st.integers() | st.lists(st.integers()))
+def test_a_config_with_any_value_is_read_or_rejected(tmp_path_factory, key, value):
+    (path := tmp_path_factory.mktemp("model") / "config.json").write_text(json.dumps(CONFIG | {key: value}))
+    try:
+        model = read_model_config(path)
+    except epsim.InputError as error:
+        assert str(path) in str(error)  # noqa: PT017
+    else:
+        assert min(model.hidden, model.experts, model.topk) > 0
+
+
+def test_public_configs_match_their_expected_sizes_and_the_presets(shared):
+    folder = shared / "inputs/model-config"
+    for name, entry in json.loads((folder / "expected.json").read_text())["files"].items():
+        expected = entry["expected"]
+        if not expected["is_moe"]:
+            with pytest.raises(epsim.InputError, match="dense model"):
+                read_model_config(folder / name)
+            continue
+        model = Model(
+            hidden=expected.get("moe_latent_size", expected["hidden"]),
+            experts=expected["routed_experts"],
+            topk=expected["topk"],
+            moe_layers=expected["moe_layers"],
+            groups=expected["n_group"] or 1,
+            topk_groups=expected["topk_group"] or 1,
+            num_layers=expected["num_layers"],
+            moe_intermediate_size=expected["moe_intermediate_size"],
+            shared_experts=expected["shared_experts"],
+        )
+        assert read_model_config(folder / name) == model == PRESETS.get(name.removesuffix(".json"), model)
