@@ -1,4 +1,4 @@
-"""What `plan` and `sweep` share: lists of values, and a simulator that says what Ctrl-C has kept."""
+"""What `epsim plan` and `epsim sweep` share: parsing lists of values, and messages about stopping and resuming."""
 
 import re
 import sys
@@ -16,66 +16,69 @@ from epsim.cli.options import parse_settings
 if TYPE_CHECKING:
     from epsim.studies.simulation_pool import SimulationPool
 
-Scheduler = Annotated[str | None, Option(help="The address of a dask.distributed scheduler to run on.")]
+Scheduler = Annotated[str | None, Option(help="The address of a dask.distributed scheduler to run the simulations on.")]
 
-_LONGEST_RANGE = 100_000
-_INTERRUPTED = 130
+_MAX_RANGE_LENGTH = 100_000
+_INTERRUPTED_EXIT_STATUS = 130
 
 
-def listed(given: list[str] | None) -> list[str]:
-    """From a flag that is repeated, or has commas, or both. `0..3` is `0,1,2,3`."""
+def listed(arguments: list[str] | None) -> list[str]:
+    """Returns the distinct values of a flag that may be repeated and may hold commas. `0..3` means `0,1,2,3`."""
     values: list[str] = []
-    for value in (part.strip() for text in given or () for part in text.split(",")):
+    for value in (part.strip() for argument in arguments or () for part in argument.split(",")):
         if not (ends := re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", value)):
             values.append(value)
-        elif 0 <= int(ends[2]) - int(ends[1]) < _LONGEST_RANGE:
+        elif 0 <= int(ends[2]) - int(ends[1]) < _MAX_RANGE_LENGTH:
             values += map(str, range(int(ends[1]), int(ends[2]) + 1))
         else:
-            raise InputError(f"{value}: a range goes upwards, and has at most {_LONGEST_RANGE:,} values")
+            raise InputError(f"{value}: a range must go upwards, and may have at most {_MAX_RANGE_LENGTH:,} values")
     return list(dict.fromkeys(values))
 
 
-def counts(flag: str, given: list[str] | None) -> list[int]:
-    for value in (values := listed(given)):
-        # A leading zero is what 4,096 splits into.
+def counts(flag: str, arguments: list[str] | None) -> list[int]:
+    """Returns the distinct whole numbers that a flag lists. `flag` is its name, for the error message."""
+    values = listed(arguments)
+    for value in values:
+        # Refusing a leading zero catches a thousands separator, since 4,096 splits into 4 and 096.
         if not re.fullmatch(r"0|[1-9]\d{0,17}", value):
             raise InputError(f"{flag} {value!r}: expected whole numbers with commas between them, such as 128,4096")
     return list(dict.fromkeys(map(int, values)))
 
 
-def axes(flag: str, given: list[str] | None) -> dict[str, list[object]]:
-    """`KEY=A,B`, where `none` leaves the key unstated."""
-    found: dict[str, list[object]] = {}
-    for text in given or ():
-        key, _, values = (part.strip() for part in text.partition("="))
-        if not (key and all(listed([values]))):
-            raise InputError(f"{flag} {text!r}: expected KEY=A,B, such as cluster.nic_gbit=400,200")
-        if key in found:
-            raise InputError(f"{flag}: {key} is given twice; list its values with commas")
-        found[key] = [
-            None if value == "none" else parse_settings([f"{key}={value}"])[key] for value in listed([values])
-        ]
-    return found
+def axes(flag: str, arguments: list[str] | None) -> dict[str, list[object]]:
+    """Parses `KEY=A,B` arguments into the values of each key. `none` becomes None, which leaves the key unset."""
+    values_by_key: dict[str, list[object]] = {}
+    for argument in arguments or ():
+        key, _, text = (part.strip() for part in argument.partition("="))
+        if not (key and all(values := listed([text]))):
+            raise InputError(f"{flag} {argument!r}: expected KEY=A,B, such as cluster.nic_gbit=400,200")
+        if key in values_by_key:
+            raise InputError(f"{flag}: {key} is given twice. Give it once, with commas between its values.")
+        values_by_key[key] = [None if value == "none" else parse_settings([f"{key}={value}"])[key] for value in values]
+    return values_by_key
 
 
 @contextmanager
 def simulating(scheduler: str | None) -> Iterator["SimulationPool"]:
+    """Opens a `SimulationPool`, and tells the user when a study stops early or resumes."""
+    from epsim.studies.parallel import WORKER_KILLED
     from epsim.studies.simulation_pool import simulation_pool
 
-    with simulation_pool(scheduler) as study:
+    with simulation_pool(scheduler) as pool:
         try:
-            yield study
+            yield pool
         except KeyboardInterrupt:
-            print(f"epsim: stopped, with {_points(len(study.kept))} kept. The same command resumes.", file=sys.stderr)
-            raise typer.Exit(_INTERRUPTED) from None
+            print(f"epsim: the study was interrupted. {_how_to_resume(pool)}", file=sys.stderr)
+            raise typer.Exit(_INTERRUPTED_EXIT_STATUS) from None
         except BrokenExecutor:
-            raise UnavailableError(
-                f"a worker was killed, perhaps for want of memory, with {_points(len(study.kept))} kept. "
-                "The same command resumes."
-            ) from None
-    if study.num_resumed:
-        print(f"epsim: resumed {_points(study.num_resumed)} from a study that was stopped.", file=sys.stderr)
+            raise UnavailableError(f"{WORKER_KILLED}. {_how_to_resume(pool)}") from None
+    if pool.num_resumed:
+        print(f"epsim: reused {_format_count(pool.num_resumed)} from a study that was stopped.", file=sys.stderr)
 
 
-def _points(count: int) -> str:
-    return f"{count:,} point{'s' * (count != 1)}"
+def _how_to_resume(pool: "SimulationPool") -> str:
+    return f"Run the same command to resume from {_format_count(len(pool.saved_files()))}."
+
+
+def _format_count(num_results: int) -> str:
+    return "1 saved result" if num_results == 1 else f"{num_results:,} saved results"
