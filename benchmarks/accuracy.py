@@ -1,20 +1,28 @@
-"""Writes the tables and the plot of docs/accuracy.md: `python benchmarks/accuracy.py`. Needs matplotlib."""
+"""Writes the tables and the plot of docs/accuracy.md. Run it with `python benchmarks/accuracy.py`.
+
+It fits nothing. The constants' values and the held-out errors come from the shipped calibration.
+"""
 
 import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from epsim import libraries
 from epsim._util import shipped_paths
-from epsim.formats.calibration import Errors, shipped_calibration
-from epsim.inputs.readers.measurement_table import read_measurements
-from epsim.studies.calibrate.sensitivity import constants_of
+from epsim.backends.sim.predict import run_protocol
+from epsim.formats.calibration import Calibration, Errors, shipped_calibration
+from epsim.inputs.readers.measurement_table import Measurement, read_measurements
+from epsim.inputs.resolve import resolve
+from epsim.job.constants import Constant
+from epsim.studies.calibrate.row_scenarios import runs, scenario_of
 from epsim.studies.calibrate.validation import Prediction, errors_by, predict_rows
+from epsim.studies.parallel import parallel_map
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *rows])
 
 
@@ -23,10 +31,15 @@ def errors_table(heading: str, columns: dict[str, dict[str, Errors]]) -> str:
         [name, str(first.rows), *(f"{column[name].median:.1%} / {column[name].p90:.1%}" for column in columns.values())]
         for name, first in next(iter(columns.values())).items()
     ]
-    return table([heading, "Rows", *columns], rows)
+    return markdown_table([heading, "Rows", *columns], rows)
+
+
+def errors_by_library(predictions: list[Prediction]) -> dict[str, Errors]:
+    return errors_by(predictions, lambda row: row.kernel)
 
 
 def h800_table(predictions: list[Prediction]) -> str:
+    """Returns DeepEP's own published H800 times beside the predictions."""
     cells: dict[tuple[str, int], dict[str, str]] = {}
     for prediction in predictions:
         row = prediction.row
@@ -37,21 +50,44 @@ def h800_table(predictions: list[Prediction]) -> str:
             cell = f"{row.measured_us:.0f} | {prediction.predicted_us:.0f} ({prediction.error:+.0%})"
             cells.setdefault((mode, row.ep), {})[row.phase] = cell
     rows = [[mode, str(ep), phases["dispatch"], phases["combine"]] for (mode, ep), phases in sorted(cells.items())]
-    return table(["Mode", "EP", "Dispatch, published", "predicted", "Combine, published", "predicted"], rows)
+    times = [f"{phase}, {source} (us)" for phase in ("Dispatch", "Combine") for source in ("published", "predicted")]
+    return markdown_table(["Mode", "EP size", *times], rows)
 
 
-def plot(predictions: list[Prediction]) -> None:
+def find_constants(row: Measurement) -> dict[str, Constant]:
+    """Returns the constants that the row's simulation reads, by key."""
+    job = resolve(scenario_of(row))
+    run_protocol(job, libraries.find(job.stack.library), audit=False)
+    return job.constants_used
+
+
+def constants_table(rows: list[Measurement], calibration: Calibration) -> str:
+    """Returns a table of the constants that the rows depend on."""
+    constants: dict[str, Constant] = {}
+    for used in parallel_map(find_constants, [rows[group[0]] for group in runs(rows)], "Finding the constants"):
+        constants |= used
+    lines = []
+    for key, constant in sorted(constants.items()):
+        value = calibration.constants[key]
+        notes = ["empirical"] if constant.empirical else []
+        if value in constant.bounds:
+            notes.append("at its lower bound" if value == constant.bounds[0] else "at its upper bound")
+        lines.append([f"`{key}`", f"{value:g} {constant.unit}", ", ".join(notes), constant.meaning])
+    return markdown_table(["Constant", "Value", "Notes", "Meaning"], lines)
+
+
+def write_plot(predictions: list[Prediction]) -> None:
     figure = Figure(figsize=(6.4, 5.2), layout="constrained")
     axes = figure.subplots(
-        subplot_kw={"xscale": "log", "yscale": "log", "xlabel": "published, us", "ylabel": "predicted, us"}
+        subplot_kw={"xscale": "log", "yscale": "log", "xlabel": "published time (us)", "ylabel": "predicted time (us)"}
     )
     for kernel in sorted({prediction.row.kernel for prediction in predictions}):
-        own = [prediction for prediction in predictions if prediction.row.kernel == kernel]
-        axes.scatter([p.row.measured_us for p in own], [p.predicted_us for p in own], s=9, alpha=0.6, label=kernel)
-    ends = 8, 60_000
-    axes.fill_between(
-        ends, [0.8 * end for end in ends], [1.2 * end for end in ends], color="0.9", zorder=0, label="within 20%"
-    )
+        group = [prediction for prediction in predictions if prediction.row.kernel == kernel]
+        measured_us, predicted_us = [each.row.measured_us for each in group], [each.predicted_us for each in group]
+        axes.scatter(measured_us, predicted_us, s=9, alpha=0.6, label=kernel)
+    limits_us = 8, 60_000
+    lower_us, upper_us = ([factor * limit_us for limit_us in limits_us] for factor in (0.8, 1.2))
+    axes.fill_between(limits_us, lower_us, upper_us, color="0.9", zorder=0, label="within 20%")
     axes.legend(title=f"{len(predictions)} fitted rows")
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
@@ -59,23 +95,23 @@ def plot(predictions: list[Prediction]) -> None:
 def main() -> None:
     calibration, rows = shipped_calibration(), read_measurements(shipped_paths.MEASUREMENTS)
     predictions = predict_rows(rows, calibration)
-    fitted, roofline = (
-        errors_by(of, lambda row: row.kernel) for of in (predictions, [p.roofline for p in predictions])
-    )
-    constants = [[f"`{c.name}`", f"{calibration.constants[c.name]:g} {c.unit}", c.meaning] for c in constants_of(rows)]
-    blocks = {
-        "series": errors_table(
-            "Library", {"Series left out": calibration.series_left_out, "Fitted": fitted, "Roofline": roofline}
-        ),
+    error_columns = {
+        "Series left out": calibration.series_left_out,
+        "Fitted": errors_by_library(predictions),
+        "No fit": errors_by_library(predict_rows(rows, Calibration(constants={}))),
+        "Roofline": errors_by_library([prediction.roofline for prediction in predictions]),
+    }
+    tables = {
+        "series": errors_table("Library and mode", error_columns),
         "teams": errors_table("Team left out", {"Error": calibration.teams_left_out}),
         "h800": h800_table(predictions),
-        "constants": table(["Constant", "Value", "Meaning"], constants),
+        "constants": constants_table(rows, calibration),
     }
     text = PAGE.read_text()
-    for name, block in blocks.items():
-        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{block}", text)
+    for name, table in tables.items():
+        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{table}", text)
     PAGE.write_text(text)
-    plot(predictions)
+    write_plot(predictions)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The speed of exploration, and a long search for false alarms: `python -m benchmarks.explore`."""
+"""Measures the speed of exploration, and checks the shipped programs for false alarms under many schedules.
+
+Run it with `python -m benchmarks.explore`.
+"""
 
 import time
 
@@ -6,17 +9,18 @@ import epsim
 from tests.helpers import scenario
 from tests.libraries.mutants import PROGRAMS, TINY
 
-SCHEDULES = 1000
+NUM_SCHEDULES = 1000
 
 
 def main() -> None:
     for name, keys in (("NVLink", {}), ("RDMA", {"options": {"allow_nvlink_for_low_latency_mode": False}})):
         start_s = time.process_time()
         result = epsim.run(scenario(**TINY, **keys, ep=8, tokens=16, schedules=200))
-        rate = result.schedules / (time.process_time() - start_s)
-        print(f"low latency over {name}, 8 ranks, 16 tokens, 16 experts, top-2: {rate:.0f} schedules/s on a core")
+        schedules_per_s = result.schedules / (time.process_time() - start_s)
+        workload = f"low latency over {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
+        print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")
     for name, keys in PROGRAMS.items():
-        result = epsim.explore(scenario(**keys), schedules=SCHEDULES)
+        result = epsim.explore(scenario(**keys), schedules=NUM_SCHEDULES)
         print(f"{name}: {result.outcome} after {result.schedules} schedules", flush=True)
 
 

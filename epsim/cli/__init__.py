@@ -1,4 +1,4 @@
-"""The `epsim` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+"""The `epsim` command. Each subcommand imports what it needs only when it runs, so that `--help` is fast."""
 
 import sys
 from typing import Annotated
@@ -19,8 +19,11 @@ from epsim.cli import (
 )
 
 app = typer.Typer(
-    help="Will expert-parallel dispatch and combine run on this cluster, how fast, and why do they hang?",
-    epilog="Exit status: 0 it works, 1 it does not, 2 bad input, 3 this machine lacks what was asked for.",
+    help="Predict whether expert-parallel dispatch and combine run on a cluster, how fast, and why they hang.",
+    epilog=(
+        "The exit status is 0 if the scenario works or does what it is expected to do, 1 if it does not, "
+        "2 if the input is invalid, and 3 if this machine lacks something that the command needs."
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -30,7 +33,7 @@ app.command("run")(run.run)
 app.command("plan")(plan.plan)
 app.command("sweep")(sweep.sweep)
 app.command("explore")(explore.explore)
-app.command("list")(list_shipped.list_all)
+app.command("list")(list_shipped.list_shipped)
 app.command("inspect")(inspect_and_diagnose.inspect)
 app.command("diagnose")(inspect_and_diagnose.diagnose)
 app.command("probe")(probe.probe)
@@ -40,8 +43,8 @@ app.command("build")(build_and_fetch.build)
 app.command("fetch")(build_and_fetch.fetch)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(f"epsim {version('epsim')}")
@@ -49,7 +52,7 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
@@ -58,11 +61,12 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command line, and turns epsim's own errors into a one-line message and an exit status."""
     try:
         app(prog_name="epsim")
     except (InputError, UnavailableError) as error:
         print(f"epsim: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 3)
     except MemoryError:
-        print("epsim: this machine has too little memory; ask for fewer ranks or tokens", file=sys.stderr)
+        print("epsim: this machine has too little memory. Use fewer ranks or tokens.", file=sys.stderr)
         sys.exit(3)

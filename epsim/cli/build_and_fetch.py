@@ -1,4 +1,4 @@
-"""`epsim build` and `epsim fetch`."""
+"""The `epsim build` and `epsim fetch` commands, which compile the kernels and download NCCL and NVSHMEM."""
 
 from typing import Annotated
 
@@ -6,19 +6,24 @@ from typer import Argument, Option
 
 from epsim.cli.options import Json, print_json
 
-Cuda = Annotated[int | None, Option(help="12 or 13. By default, that of the installed wheels, or else 13.")]
+CudaMajor = Annotated[
+    int | None,
+    Option(help="The CUDA major version, 12 or 13. The default is that of the installed wheels, or else 13."),
+]
 
 
 def build(
-    arch: Annotated[str, Option(help="The GPU architecture.")] = "sm_90",
+    arch: Annotated[str, Option(help="The GPU architecture to compile for.")] = "sm_90",
     nvshmem: Annotated[
-        str | None, Option(help="A version, or none for the build over CUDA IPC. By default, the installed one.")
+        str | None, Option(help="The NVSHMEM version, or `none` to use CUDA IPC. The default is the installed version.")
     ] = None,
-    nccl: Annotated[str | None, Option(help="Also build the Engram fetch against this version's headers.")] = None,
-    cuda: Cuda = None,
+    nccl: Annotated[
+        str | None, Option(help="Also build the Engram fetch kernel against this NCCL version's headers.")
+    ] = None,
+    cuda: CudaMajor = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the CUDA kernels into the cache. Needs nvcc and the vendors' wheels, and no GPU."""
+    """Compile the CUDA kernels into the cache. This needs nvcc and NVIDIA's wheels, but no GPU."""
     from epsim.backends.gpu.toolchain import compile_kernels, vendor_wheels
 
     nccl_wheel = vendor_wheels.find("nccl", nccl, cuda) if nccl else None
@@ -26,28 +31,33 @@ def build(
         None if nvshmem == "none" else vendor_wheels.find("nvshmem", nvshmem or vendor_wheels.default_nvshmem(), cuda)
     )
     artifacts = [compile_kernels.build(arch, nvshmem_wheel, cuda_major=cuda)]
-    artifacts += [compile_kernels.build_engram(arch, nccl_wheel)] if nccl_wheel else []
-    _print("artifacts", list(map(str, artifacts)), as_json)
+    if nccl_wheel:
+        artifacts.append(compile_kernels.build_engram(arch, nccl_wheel))
+    _print_paths("artifacts", list(map(str, artifacts)), as_json)
 
 
 def fetch(
-    versions: Annotated[list[str], Argument(metavar="NAME==VERSION...", help="Such as nccl==2.32.3 nvshmem==3.8.0.")],
-    cuda: Cuda = None,
+    versions: Annotated[
+        list[str], Argument(metavar="NAME==VERSION...", help="The versions, such as nccl==2.32.3 nvshmem==3.8.0.")
+    ],
+    cuda: CudaMajor = None,
     as_json: Json = False,
 ) -> None:
-    """Download NCCL or NVSHMEM versions into the cache with pip, for scenarios that name them. Installs nothing."""
+    """Download NCCL or NVSHMEM versions into the cache with pip, without installing them.
+
+    A scenario that names one of these versions then uses it on the GPU.
+    """
     from epsim.backends.gpu.toolchain import vendor_wheels
 
     requirements = [requirement.lower().partition("==") for requirement in versions]
-    _print(
-        "folders", [str(vendor_wheels.fetch(name, version, cuda).root) for name, _, version in requirements], as_json
-    )
+    folders = [str(vendor_wheels.fetch(name, version, cuda).root) for name, _, version in requirements]
+    _print_paths("folders", folders, as_json)
 
 
-def _print(key: str, paths: list[str], as_json: bool) -> None:
+def _print_paths(json_key: str, paths: list[str], as_json: bool) -> None:
     from epsim._util.files import write_stdout
 
     if as_json:
-        print_json({key: paths})
+        print_json({json_key: paths})
     else:
         write_stdout("\n".join(paths))

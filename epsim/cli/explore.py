@@ -1,4 +1,4 @@
-"""`epsim explore`."""
+"""The `epsim explore` command, which looks for hangs and races under many schedules."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,30 +10,35 @@ from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs,
 
 
 def explore(
-    scenario: Annotated[str, Argument(help="A scenario file, or the name of a shipped one.")],
-    schedules: Annotated[int | None, Option(help="How many to try. By default the scenario's, or 200.")] = None,
+    scenario: Annotated[str, Argument(help="A scenario file, or the name of a shipped scenario.")],
+    schedules: Annotated[
+        int | None, Option(help="The number of schedules to try. The default is the scenario's, or else 200.")
+    ] = None,
     assignments: Assignments = None,
     case: Annotated[str | None, Option(help="Explore only this case of the scenario.")] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Where to write the failure. By default NAME.replay.toml.")
+        Path | None, Option("--output", "-o", help="The replay file to write. The default is NAME.replay.toml.")
     ] = None,
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Run a scenario under many seeded schedules. A failure is shrunk, and written as a scenario that replays it."""
+    """Run a scenario under many seeded schedules to find hangs and races.
+
+    A failure is shrunk to a smaller scenario, which is written to a file that replays it.
+    """
     from epsim.formats.scenario import find_scenario
     from epsim.formats.validation import error_context
     from epsim.report.exploration import print_exploration
-    from epsim.studies.explore.cases import Exploration
+    from epsim.studies.explore.case_explorer import CaseExplorer
 
     path = find_scenario(scenario)
     stated = stated_scenario(scenario, assignments, schedules=schedules, calibration=calibration)
     check_outputs(output, inputs=(path, stated.model_dump()))
     with error_context(scenario):
-        exploration = Exploration(stated, output or Path(f"{path.stem}.replay.toml"), only=case)
-        misses = [exploration.unmet(name) for name in exploration.chosen]
+        explorer = CaseExplorer(stated, output or Path(f"{path.stem}.replay.toml"), only=case)
+        unmet_expectations = [explorer.unmet(name) for name in explorer.chosen]
     if as_json:
-        print_json(exploration.as_json())
+        print_json(explorer.as_json())
     else:
-        print_exploration(exploration)
-    raise typer.Exit(1 if any(misses) else 0)
+        print_exploration(explorer)
+    raise typer.Exit(1 if any(unmet_expectations) else 0)

@@ -1,4 +1,4 @@
-"""`epsim inspect` and `epsim diagnose`."""
+"""The `epsim inspect` and `epsim diagnose` commands, which read users' files and logs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +11,11 @@ from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs,
 
 def inspect(
     files: Annotated[list[Path], Argument(help="A file, or several listings of one cluster.")],
-    gpu: Annotated[str | None, Option(help="The GPU model, where the listing does not name it.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="Save a cluster as a topology file.")] = None,
+    gpu: Annotated[str | None, Option(help="The GPU model, if the listing does not name it.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the cluster to a topology file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Tell a file's format, and show what was understood and what the file cannot say."""
+    """Detect a file's format, and show what epsim read from it and what it has to assume."""
     from epsim._util.files import rereadable, write_table
     from epsim.report.inspect_file import inspection
     from epsim.report.label_table import print_inspection
@@ -24,7 +24,7 @@ def inspect(
     with rereadable(files) as paths:
         facts = inspection(paths, gpu)
     if (output or gpu) and "topology" not in facts:
-        raise InputError(f"--output and --gpu are for a cluster's listings, and this is a {facts['kind']}")
+        raise InputError(f"--output and --gpu apply only to a cluster's listings, but this file is a {facts['kind']}")
     if output:
         write_table(output, facts["topology"])
     if as_json:
@@ -34,20 +34,20 @@ def inspect(
 
 
 def diagnose(
-    logs: Annotated[list[Path], Argument(help="A failure log or a benchmark's output; or one from each node.")],
-    scenario: Annotated[str | None, Option(help="The scenario that ran: a file, or a shipped one's name.")] = None,
-    case: Annotated[str | None, Option(help="Which case of the scenario ran.")] = None,
-    topology: Annotated[str | None, Option(help="A preset, a topology file or a listing.")] = None,
-    model: Annotated[str | None, Option(help="A preset or a Hugging Face config.json.")] = None,
-    ep: Annotated[int | None, Option(help="The number of ranks.")] = None,
-    tokens: Annotated[int | None, Option(help="Tokens on each rank.")] = None,
+    logs: Annotated[list[Path], Argument(help="A failure log or a benchmark's output, or one such file per node.")],
+    scenario: Annotated[str | None, Option(help="The scenario that ran, as a file or a shipped name.")] = None,
+    case: Annotated[str | None, Option(help="The case of the scenario that ran.")] = None,
+    topology: Annotated[str | None, Option(help="A topology preset, a topology file or a cluster listing.")] = None,
+    model: Annotated[str | None, Option(help="A model preset or a Hugging Face config.json.")] = None,
+    ep: Annotated[int | None, Option(help="The EP size, which is the number of ranks.")] = None,
+    tokens: Annotated[int | None, Option(help="The number of tokens per rank.")] = None,
     assignments: Assignments = None,
     calibration: CalibrationFile = None,
     as_json: Json = False,
 ) -> None:
-    """Rank the causes of a failure, or say whether a benchmark's figures are right for its hardware."""
+    """Rank the likely causes of a failure, or check a benchmark's speed against its hardware."""
     from epsim.report.diagnosis import print_diagnosis
-    from epsim.studies import diagnose as diagnosing
+    from epsim.studies.diagnose import diagnose as diagnose_logs
 
     if not scenario and len(logs) > 1 and logs[-1].suffix == ".toml":
         scenario = str(logs.pop())
@@ -56,7 +56,7 @@ def diagnose(
     )
     if case is not None and case not in (cases := stated.cases()):
         raise InputError(f"--case {case!r}: the scenario has no such case. {suggestion(case, cases)}")
-    diagnosis = diagnosing.diagnose(logs, stated.cases()[case] if case else stated)
+    diagnosis = diagnose_logs(logs, stated.cases()[case] if case else stated)
     if as_json:
         print_json(diagnosis.model_dump())
     else:

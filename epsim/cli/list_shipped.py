@@ -1,4 +1,4 @@
-"""`epsim list`."""
+"""The `epsim list` command, which lists the presets, libraries and scenarios that come with epsim."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from epsim.cli.options import Json, print_json
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library's options and rules as Markdown.")]
 
 
-def list_all(as_json: Json = False, markdown: Markdown = False) -> None:
+def list_shipped(as_json: Json = False, markdown: Markdown = False) -> None:
     """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
     from epsim._util.files import write_stdout
     from epsim.report.catalogue import catalogue, print_catalogue

@@ -1,4 +1,4 @@
-"""Options and output that several commands share."""
+"""The command-line options that several commands share, with the code that parses and checks them."""
 
 import json
 import tomllib
@@ -13,7 +13,7 @@ from epsim._util.errors import InputError
 if TYPE_CHECKING:
     from epsim.formats.scenario import Scenario
 
-_KEY_OF_FLAG = {
+_SCENARIO_KEY_BY_FLAG = {
     "topology": "cluster.topology",
     "library": "stack.library",
     "model": "workload.model",
@@ -26,13 +26,15 @@ _KEY_OF_FLAG = {
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any scenario key, such as stack.nccl=2.32.3.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set any scenario key, such as stack.nccl=2.32.3."),
 ]
 CalibrationFile = Annotated[
-    Path | None, typer.Option("--calibration", help="A file from `epsim calibrate`, in place of the shipped one.")
+    Path | None,
+    typer.Option("--calibration", help="Use this file from `epsim calibrate` in place of the shipped calibration."),
 ]
-ReportFile = Annotated[Path | None, typer.Option("--report", help="Write one offline HTML page.")]
-CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the table for a spreadsheet.")]
+ReportFile = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML report to this file.")]
+CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the results to this CSV file.")]
 
 
 def print_json(document: object) -> None:
@@ -42,7 +44,7 @@ def print_json(document: object) -> None:
 
 
 def parse_settings(assignments: list[str]) -> dict[str, object]:
-    """`KEY=VALUE` pairs. A value is TOML if it can be, and text otherwise."""
+    """Parses `KEY=VALUE` arguments. A value is read as TOML if it is valid TOML, and as text otherwise."""
     settings: dict[str, object] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -52,17 +54,17 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             value = text
-        # As text, the version 3.10 keeps its zero, and a key that wants a number still reads it.
+        # A float stays text, so that the version 3.10 keeps its zero. A numeric key converts the text later.
         settings[key.strip()] = text if isinstance(value, float) else value
     return settings
 
 
 def stated_scenario(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
-    """The named scenario, or an empty one, under the command line's settings."""
+    """Loads the named scenario, or starts from an empty one, and applies the flags and then the `--set` arguments."""
     from epsim.formats.scenario import Scenario, find_scenario, load
     from epsim.formats.validation import error_context
 
-    settings = {_KEY_OF_FLAG[flag]: value for flag, value in flags.items() if value is not None}
+    settings = {_SCENARIO_KEY_BY_FLAG[flag]: value for flag, value in flags.items() if value is not None}
     settings |= parse_settings(assignments or [])
     stated = Scenario() if name is None else load(find_scenario(name))
     with error_context(name):
@@ -70,22 +72,28 @@ def stated_scenario(name: str | None, assignments: list[str] | None, **flags: ob
 
 
 def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
-    """Before the work, and not after it. None may replace a file that is named anywhere in `inputs`."""
+    """Raises `InputError` if an output cannot be written, is given twice, or would overwrite an input.
+
+    Call it before the work starts, so that no work is lost. `inputs` may hold file names at any depth of nesting.
+    """
     from epsim._util.files import check_writable, exists, expanded
 
-    given = {expanded(path).resolve(): path for path in paths if path}
-    for output in given.values():
+    outputs = {expanded(path).resolve(): path for path in paths if path}
+    for output in outputs.values():
         check_writable(output)
-    if len(given) < sum(map(bool, paths)):
-        raise InputError("two outputs have the same file; give each its own")
-    for name in _names(inputs) if given else ():
-        if exists(name) and (path := given.get(expanded(name).resolve())):
-            raise InputError(f"{path}: this is the input; write the output to another file")
+    if len(outputs) < sum(map(bool, paths)):
+        raise InputError("two outputs name the same file. Give each output its own file.")
+    if not outputs:
+        return
+    for name in _find_paths(inputs):
+        if exists(name) and (path := outputs.get(expanded(name).resolve())):
+            raise InputError(f"{path}: this is the input. Write the output to another file.")
 
 
-def _names(value: object) -> Iterator[Path]:
+def _find_paths(value: object) -> Iterator[Path]:
+    """Yields every string or path in nested mappings and sequences, since any of them may name a file."""
     if isinstance(value, str | Path):
         yield Path(value)
     elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _names(each)
+            yield from _find_paths(each)

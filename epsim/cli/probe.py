@@ -1,4 +1,4 @@
-"""`epsim probe`."""
+"""The `epsim probe` command, which checks which libraries will work on this host."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,24 +9,26 @@ from epsim.cli.options import Json, print_json
 
 
 def probe(
-    output: Annotated[Path | None, Option("--output", "-o", help="Write this host as a scenario file.")] = None,
-    root: Annotated[Path, Option(help="Where the host's proc, sys and dev folders are.")] = Path("/"),
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a scenario file that describes this host.")
+    ] = None,
+    root: Annotated[Path, Option(help="The folder that holds the host's proc, sys and dev folders.")] = Path("/"),
     as_json: Json = False,
 ) -> None:
-    """Read this host without changing it, and say which libraries and modes will work on it."""
+    """Inspect this host without changing it, and predict which libraries and modes will work on it."""
     from epsim._util.errors import UnavailableError
     from epsim._util.files import check_writable, write_table
     from epsim.report.probe import print_probe, probe_json
-    from epsim.studies import probe as probing
+    from epsim.studies.probe import probe as probe_host
 
     if output:
         check_writable(output)
-    found = probing.probe(root)
-    if output and not found.facts.inventory.host:
+    result = probe_host(root)
+    if output and not result.facts.inventory.host:
         raise UnavailableError("No GPU is visible, so there is no cluster to write. Run this where nvidia-smi works.")
     if output:
-        write_table(output, found.scenario)
+        write_table(output, result.scenario)
     if as_json:
-        print_json(probe_json(found))
+        print_json(probe_json(result))
     else:
-        print_probe(found)
+        print_probe(result)

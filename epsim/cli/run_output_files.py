@@ -1,4 +1,4 @@
-"""The files that `epsim run` writes beside its answer."""
+"""Checks and writes the optional output files of `epsim run`."""
 
 import sys
 from dataclasses import dataclass
@@ -14,46 +14,51 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunFiles:
+    """The values of --report, --csv, --trace, --matrix and --matrix-of."""
+
     report: Path | None
     csv: Path | None
     trace: Path | None
     matrix: Path | None
     matrix_of: str | None
 
-    def check(self, suite: "CaseRunner", backend: str, scenario: str | None) -> None:
-        inputs = scenario, [case.model_dump() for case in suite.cases.values()]
+    def check(self, runner: "CaseRunner", backend: str, scenario: str | None) -> None:
+        """Raises `InputError`, before anything runs, if the files cannot be written for this run."""
+        inputs = scenario, [case.model_dump() for case in runner.cases.values()]
         check_outputs(self.report, self.csv, self.trace, self.matrix, inputs=inputs)
         if self.matrix_of and not self.matrix:
             raise InputError("--matrix-of needs --matrix FILE")
         if (self.trace or self.matrix) and backend == "gpu":
-            raise InputError("--trace and --matrix come from the simulation; leave out --backend gpu")
-        if (self.trace or self.matrix) and len(suite.chosen) > 1:
-            raise InputError(f"--trace and --matrix are for one run. Choose a --case: {', '.join(suite.chosen)}")
+            raise InputError("--trace and --matrix come from the simulator. Remove --backend gpu.")
+        if (self.trace or self.matrix) and len(runner.chosen) > 1:
+            raise InputError(
+                f"--trace and --matrix need a single case. Choose one with --case: {', '.join(runner.chosen)}"
+            )
 
-    def write(self, suite: "CaseRunner") -> None:
+    def write(self, runner: "CaseRunner") -> None:
         if self.trace or self.matrix:
-            self._write_details(suite)
+            self._write_trace_and_matrix(runner)
         if self.csv:
             from epsim.report.exports import write_csv
 
-            document = suite.as_json()
+            document = runner.as_json()
             write_csv(self.csv, document.get("cases", [document]))
         if self.report:
             from epsim.report.command_pages import write_run_page
 
-            write_run_page(self.report, suite)
+            write_run_page(self.report, runner)
 
-    def _write_details(self, suite: "CaseRunner") -> None:
+    def _write_trace_and_matrix(self, runner: "CaseRunner") -> None:
         from epsim.backends.sim.predict import predict_in_detail
         from epsim.inputs.resolve import resolve
         from epsim.report.exports import write_matrix, write_trace
 
-        job = resolve(suite.cases[suite.chosen[0]])
-        _, verdict = predict_in_detail(job)
-        if not verdict.timeline:
-            print("epsim: it stops before its first kernel, so there is no trace or matrix to write.", file=sys.stderr)
+        job = resolve(runner.cases[runner.chosen[0]])
+        _, record = predict_in_detail(job)
+        if not record.timeline:
+            print("epsim: the run stops before its first kernel, so there is no trace or matrix.", file=sys.stderr)
             return
         if self.matrix:
-            write_matrix(self.matrix, verdict, self.matrix_of)
+            write_matrix(self.matrix, record, self.matrix_of)
         if self.trace:
-            write_trace(self.trace, verdict, job.topology.node.tolist(), suite.title)
+            write_trace(self.trace, record, job.topology.node.tolist(), runner.title)

@@ -1,4 +1,4 @@
-"""`epsim validate` and `epsim calibrate`."""
+"""The `epsim validate` and `epsim calibrate` commands, which compare the time model with measurements and fit it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +18,7 @@ from epsim.cli.options import (
     stated_scenario,
 )
 
-TableFile = Annotated[Path | None, Argument(help="A CSV of measured times. By default, the published ones.")]
+TableFile = Annotated[Path | None, Argument(help="A CSV file of measured times. The default is the published times.")]
 
 
 def validate(
@@ -28,7 +28,7 @@ def validate(
     csv: CsvFile = None,
     as_json: Json = False,
 ) -> None:
-    """Predict every row of a table of measured times, and report the errors beside a roofline's."""
+    """Predict every row of a table of measured times, and report the errors of epsim and of a roofline model."""
     from epsim.inputs.readers.measurement_table import read_measurements
     from epsim.inputs.resolve.calibration import choose_calibration
     from epsim.report.accuracy import print_validation, validation_json
@@ -36,36 +36,40 @@ def validate(
     from epsim.studies.calibrate.validation import predict_rows
 
     check_outputs(report, csv, inputs=(table, calibration))
-    constants = choose_calibration(calibration)
-    predictions = predict_rows(read_measurements(table or shipped_paths.MEASUREMENTS), constants)
+    chosen = choose_calibration(calibration)
+    predictions = predict_rows(read_measurements(table or shipped_paths.MEASUREMENTS), chosen)
     if all(prediction.is_refused for prediction in predictions):
-        raise InputError(f"{table}: no row can be predicted; {predictions[0].row.id}: {predictions[0].reason}")
+        first = predictions[0]
+        raise InputError(f"{table}: no row can be predicted. Row {first.row.id}: {first.reason}")
     if csv:
-        write_csv(csv, validation_json(predictions, constants)["rows"])
+        write_csv(csv, validation_json(predictions, chosen)["rows"])
     if report:
         from epsim.report.command_pages import write_validation_page
 
-        write_validation_page(report, predictions, constants, is_published=table is None)
+        write_validation_page(report, predictions, chosen, is_published=table is None)
     if as_json:
-        print_json(validation_json(predictions, constants))
+        print_json(validation_json(predictions, chosen))
     else:
-        print_validation(predictions, constants, is_published=table is None)
+        print_validation(predictions, chosen, is_published=table is None)
     raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
 
 
 def calibrate(
     table: TableFile = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The file to write: calibration.json.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The file to write. The default is calibration.json.")
+    ] = None,
     calibration: CalibrationFile = None,
-    backend: Annotated[str, Option(help="sim, or gpu to measure this machine by micro-benchmarks.")] = "sim",
-    topology: Annotated[str | None, Option(help="For a benchmark's log: the cluster that it ran on.")] = None,
+    backend: Annotated[str, Option(help="sim to fit a table, or gpu to run micro-benchmarks on this machine.")] = "sim",
+    topology: Annotated[str | None, Option(help="The cluster that a benchmark's log comes from.")] = None,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Fit the model's constants to measured times, and write a file for --calibration.
 
-    Your own table, or a DeepEP benchmark's log, adjusts the shipped calibration or the one given. With neither, the
-    shipped one is made afresh.
+    The times come from your own table or from a DeepEP benchmark's log. The fit starts from the shipped calibration, or
+    from --calibration. With neither a table nor --calibration, it rebuilds the shipped calibration from the published
+    times.
     """
     from epsim.backends.run import checked_backend
     from epsim.formats.calibration import Calibration
@@ -76,7 +80,7 @@ def calibrate(
 
     if checked_backend(backend) == "gpu":
         if table or calibration:
-            raise InputError("--backend gpu measures this machine afresh; leave out the table and --calibration")
+            raise InputError("--backend gpu takes its own measurements. Remove the table and --calibration.")
         _calibrate_gpu(output, as_json)
         return
     output = output or Path("calibration.json")

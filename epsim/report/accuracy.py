@@ -1,4 +1,4 @@
-"""Errors against measured times, and fitted constants."""
+"""The output of `epsim validate` and `epsim calibrate`: errors against measured times, and the fitted constants."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,12 +19,11 @@ _GROUPINGS: dict[str, Callable[[Measurement], str]] = {
     "library and mode": lambda row: row.kernel,
     "hardware": lambda row: f"{row.gpu}, {row.network or 'NVLink'}",
 }
+_ERROR_LEGEND = "Errors are the median / 90th percentile of |predicted / measured - 1|."
 
 
 def validation_json(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, Any]:
-    def grouped(of: Sequence[Prediction]) -> dict[str, Any]:
-        return {name: errors.model_dump() for key in _GROUPINGS.values() for name, errors in errors_by(of, key).items()}
-
+    """Returns the object that `epsim validate --json` prints."""
     return {
         "format": 1,
         "rows": [
@@ -32,54 +31,85 @@ def validation_json(predictions: Sequence[Prediction], calibration: Calibration)
             | {"predicted_us": prediction.predicted_us, "evidence": prediction.evidence, "reason": prediction.reason}
             for prediction in predictions
         ],
-        "errors": grouped(predictions),
-        "roofline_errors": grouped([prediction.roofline for prediction in predictions]),
+        "errors": _errors_json(predictions),
+        "roofline_errors": _errors_json([prediction.roofline for prediction in predictions]),
     } | calibration.model_dump(include={"series_left_out", "teams_left_out"})
 
 
+def _errors_json(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    return {
+        name: errors.model_dump() for key in _GROUPINGS.values() for name, errors in errors_by(predictions, key).items()
+    }
+
+
 def print_validation(predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool) -> None:
+    """Prints the output of `epsim validate`. `is_published` says that the rows are those of the shipped table."""
     if any(prediction.error is not None for prediction in predictions):
-        show("Errors are median / 90th percentile." + " These rows were fitted." * is_published, "")
+        show(_ERROR_LEGEND)
+        if is_published:
+            show("The shipped constants were fitted to these rows.")
         for grid in error_tables(predictions):
-            show(grid, "")
-    unmeasured = table("row", "predicted us", "evidence", right=("predicted us",))
+            show("", grid)
+        show("")
+    unmeasured = table("row", "predicted (us)", "evidence", right=("predicted (us)",))
     for prediction in predictions:
         if prediction.predicted_us and prediction.row.measured_us is None:
             unmeasured.add_row(printable(prediction.row.id), f"{prediction.predicted_us:.1f}", prediction.evidence)
     if unmeasured.row_count:
         show(unmeasured, "")
     _print_skipped(predictions)
-    _print_held_out(calibration)
+    _print_held_out_errors(calibration)
     if is_published:
-        sources = Counter(f"{p.row.source.split(' systems/')[0].split(' @')[0]} ({p.row.licence})" for p in predictions)
-        show("Measured and published by:", *(f"  {source}: {count} rows" for source, count in sources.most_common()))
+        _print_sources([prediction.row for prediction in predictions])
 
 
 def print_fit(fit: "Fit", output: Path) -> None:
-    constants = table("constant", "value", "unit", "meaning", right=("value",))
+    """Prints the output of `epsim calibrate`, which wrote the calibration to `output`."""
+    constants = table("constant", "value", "unit", "kind", "meaning", right=("value",))
     for key, constant in fit.model.constants.items():
-        constants.add_row(key, f"{fit.calibration.constants[key]:g}", constant.unit, constant.meaning)
+        kind = "empirical" if constant.empirical else ""
+        constants.add_row(key, f"{fit.calibration.constants[key]:g}", constant.unit, kind, constant.meaning)
+    show(constants, "")
+    if any(constant.empirical for constant in fit.model.constants.values()):
+        show("An empirical constant is a fitted delay for something that epsim does not simulate.")
     fitted, left_out = (errors_by(rows, lambda row: row.kernel) for rows in (fit.fitted, fit.series_left_out))
-    show(constants, "", error_table("median / p90 error", fitted=fitted, **{"series left out": left_out}), "")
+    show(_ERROR_LEGEND, "", error_table("library and mode", fitted=fitted, **{"series left out": left_out}), "")
     _print_skipped(fit.skipped)
-    show(f"Wrote {output}. Give it to any command with --calibration.")
+    show(f"Wrote {output}. Pass it to a command with --calibration.")
 
 
-def _print_held_out(calibration: Calibration) -> None:
+def _print_held_out_errors(calibration: Calibration) -> None:
     if calibration.series_left_out:
-        show(f"Accuracy to quote: from fits on {'; '.join(calibration.fitted_on)}, without the rows predicted.", "")
-        show(error_table("a series left out", epsim=calibration.series_left_out), "")
+        show(
+            "The errors below are the ones to quote, because each row was predicted by a fit that left it out.",
+            f"The calibration was fitted to: {'; '.join(calibration.fitted_on)}.",
+            "",
+        )
+        show(error_table("series left out", epsim=calibration.series_left_out), "")
     if calibration.teams_left_out:
-        show(error_table("a team left out", epsim=calibration.teams_left_out), "")
+        show(error_table("team left out", epsim=calibration.teams_left_out), "")
 
 
 def _print_skipped(predictions: Sequence[Prediction]) -> None:
     reasons = Counter(prediction.reason for prediction in predictions if prediction.reason)
     if reasons:
-        show("Not predicted:", *(f"  {count} rows: {printable(why)}" for why, count in reasons.most_common()), "")
+        lines = [f"  {_format_rows(count)}: {printable(reason)}" for reason, count in reasons.most_common()]
+        show("These rows were not predicted:", *lines, "")
+
+
+def _print_sources(rows: Sequence[Measurement]) -> None:
+    # The file and the commit are cut from each source, so that one project gets one line.
+    sources = Counter(f"{row.source.split(' systems/')[0].split(' @')[0]} ({row.licence})" for row in rows)
+    lines = [f"  {source}: {_format_rows(count)}" for source, count in sources.most_common()]
+    show("The times were measured and published by:", *lines)
+
+
+def _format_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
 
 
 def error_tables(predictions: Sequence[Prediction]) -> list[Table]:
+    """Returns tables of epsim's and the roofline model's errors, by library and mode and then by hardware."""
     rooflines = [prediction.roofline for prediction in predictions]
     return [
         error_table(heading, epsim=errors_by(predictions, key), roofline=errors_by(rooflines, key))
@@ -88,8 +118,13 @@ def error_tables(predictions: Sequence[Prediction]) -> list[Table]:
 
 
 def error_table(heading: str, **columns: dict[str, Errors]) -> Table:
+    """Returns a table with one column of errors per keyword. The first keyword's groups are the rows."""
     grid = table(heading, "rows", *columns, right=("rows", *columns))
     for name, first in next(iter(columns.values())).items():
-        cells = [column.get(name) for column in columns.values()]
-        grid.add_row(printable(name), str(first.rows), *(f"{c.median:.1%} / {c.p90:5.1%}" if c else "-" for c in cells))
+        cells = [_format_errors(column.get(name)) for column in columns.values()]
+        grid.add_row(printable(name), str(first.rows), *cells)
     return grid
+
+
+def _format_errors(errors: Errors | None) -> str:
+    return f"{errors.median:.1%} / {errors.p90:5.1%}" if errors else "-"

@@ -1,4 +1,4 @@
-"""What comes with epsim."""
+"""The output of `epsim list`: the shipped topologies, models, libraries and scenarios, and what runs where."""
 
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +15,7 @@ _RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source
 
 
 def catalogue() -> dict[str, Any]:
+    """Returns the object that `epsim list --json` prints."""
     return {
         "topologies": presets(),
         "models": {name: asdict(model) for name, model in PRESETS.items()},
@@ -35,37 +36,40 @@ def catalogue() -> dict[str, Any]:
 
 
 def print_catalogue() -> None:
-    known = catalogue()
+    shipped = catalogue()
     sections = {
-        "topology": known["topologies"],
+        "topology": shipped["topologies"],
         "model": {
             name: "hidden {hidden}, top-{topk} of {experts} experts".format(**model)
-            for name, model in known["models"].items()
+            for name, model in shipped["models"].items()
         },
         "library": {
             name: f"{entry['title']}: {', '.join(entry['versions'])}; {', '.join(entry['modes'])}"
-            for name, entry in known["libraries"].items()
+            for name, entry in shipped["libraries"].items()
         },
-        "scenario": known["scenarios"],
+        "scenario": shipped["scenarios"],
     }
     for heading, rows in sections.items():
-        grid = table(heading, "")
+        grid = table(heading, "description")
         for name, text in rows.items():
             grid.add_row(name, text)
         show(grid, "")
-    _print_support(known["libraries"])
+    _print_support_matrix(shipped["libraries"])
 
 
-def _print_support(entries: dict[str, Any]) -> None:
-    grid = table("library", "mode", f"{MODEL} at ep {' and '.join(map(str, WIDTHS))}", "on")
+def _print_support_matrix(entries: dict[str, Any]) -> None:
+    """Prints one row per library and outcome. Modes with the same outcomes on every topology share their rows."""
+    ep_sizes = " and ".join(f"EP{ep}" for ep in WIDTHS)
+    grid = table("library", "mode", f"{MODEL} at {ep_sizes}", "topologies")
     for name, entry in entries.items():
-        modes_alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        modes_by_outcomes: dict[tuple[tuple[str, str], ...], list[str]] = {}
         for mode, by_topology in entry["support"].items():
-            answers = tuple((topology, summary(answer)) for topology, answer in by_topology.items())
-            modes_alike.setdefault(answers, []).append(mode)
-        for answers, modes in modes_alike.items():
+            outcomes = tuple((topology, summary(outcome)) for topology, outcome in by_topology.items())
+            modes_by_outcomes.setdefault(outcomes, []).append(mode)
+        for outcomes, modes in modes_by_outcomes.items():
             labels = [name, ", ".join(modes)]
-            for answer in sorted({answer for _, answer in answers}, key=lambda answer: (answer != RUNS, answer)):
-                grid.add_row(*labels, answer, ", ".join(topology for topology, its in answers if its == answer))
+            for outcome in sorted({outcome for _, outcome in outcomes}, key=lambda outcome: (outcome != RUNS, outcome)):
+                topologies = [topology for topology, other in outcomes if other == outcome]
+                grid.add_row(*labels, outcome, ", ".join(topologies))
                 labels = ["", ""]
     show(grid, "", "`epsim list --markdown` prints each library's options, and each rule with its source.")

@@ -1,4 +1,4 @@
-"""Every command, given input that is wrong or only saved differently."""
+"""Tests that every command refuses invalid input, and accepts valid input in any encoding or spelling."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ mode = "low_latency"
 ep = 2
 tokens = 4
 """
-AS_JSON = """{"format": 1, "cluster": {"topology": "h100-ib"},
+SCENARIO_JSON = """{"format": 1, "cluster": {"topology": "h100-ib"},
 "workload": {"model": "deepseek-v3", "mode": "low_latency", "ep": 2, "tokens": 4}}
 """
 TOPOLOGY = """format = 1
@@ -29,9 +29,9 @@ CALIBRATION = '{"format": 1,\n"constants": {"gpu.launch_us": 2.5, "nccl.start_us
 TABLE = """library,mode,phase,gpu,ep,tokens,hidden,experts,topk,measured_us
 trtllm,low_latency,dispatch,H100,2,4,7168,256,8,20.5
 """
-GOOD = {
+VALID_FILES = {
     "scenario.toml": SCENARIO,
-    "scenario.json": AS_JSON,
+    "scenario.json": SCENARIO_JSON,
     "topology.toml": TOPOLOGY,
     "layout.toml": LAYOUT,
     "constants.json": CALIBRATION,
@@ -45,11 +45,11 @@ COMMANDS = {
     "validate": "validate table.csv",
     "calibrate": "calibrate table.csv -o out.json",
 }
-STUDIES = ("run", "explore", "sweep", "plan")
+SCENARIO_COMMANDS = ("run", "explore", "sweep", "plan")
 
 
-def readers(file):
-    """Each command line that reads the file."""
+def commands_that_read(file):
+    """Returns each command line that reads the file."""
     if file.startswith("scenario"):
         return [COMMANDS[name].replace("scenario.toml", file) for name in ("run", "explore", "sweep")]
     if file == "constants.json":
@@ -61,14 +61,16 @@ def readers(file):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder_with_valid_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, text in GOOD.items():
+    for name, text in VALID_FILES.items():
         Path(name).write_text(text)
 
 
 @pytest.fixture
-def refused(epsim):
+def assert_refused(epsim):
+    """Returns a function that checks that a command exits with 2, and that its error contains all the words."""
+
     def check(command, *words):
         status, out, err = epsim(*command.split(), "--json")
         assert (status, out) == (2, ""), command
@@ -77,7 +79,7 @@ def refused(epsim):
     return check
 
 
-@pytest.mark.parametrize("command", STUDIES)
+@pytest.mark.parametrize("command", SCENARIO_COMMANDS)
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
@@ -101,8 +103,8 @@ def refused(epsim):
         ("cluster.nodes=4096", "the limit is 16384 GPUs"),
     ],
 )
-def test_a_bad_setting_is_refused(refused, command, setting, cause):
-    refused(f"{COMMANDS[command]} --set {setting}", cause)
+def test_a_bad_setting_is_refused(assert_refused, command, setting, cause):
+    assert_refused(f"{COMMANDS[command]} --set {setting}", cause)
 
 
 @pytest.mark.parametrize("command", ["run", "sweep", "plan"])
@@ -122,27 +124,29 @@ def test_a_bad_setting_is_refused(refused, command, setting, cause):
         ("--calibration constants.json --csv constants.json", "this is the input"),
     ],
 )
-def test_a_bad_flag_is_refused(refused, command, flags, cause):
-    refused(f"{COMMANDS[command].replace(' --ep 2', '')} {'--ep 2' * ('--ep' not in flags)} {flags}", cause)
+def test_a_bad_flag_is_refused(assert_refused, command, flags, cause):
+    # `plan` collects repeated --ep flags, so the default is removed where the case gives its own.
+    default_ep = "" if "--ep" in flags else "--ep 2"
+    assert_refused(f"{COMMANDS[command].replace(' --ep 2', '')} {default_ep} {flags}", cause)
 
 
-@pytest.mark.parametrize("file", GOOD)
+@pytest.mark.parametrize("file", VALID_FILES)
 @pytest.mark.parametrize(
     ("content", "cause"), [(None, ""), (b"", "empty"), (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1\2", "binary")], ids=str
 )
-def test_a_missing_empty_or_binary_file_is_refused(refused, file, content, cause):
+def test_a_missing_empty_or_binary_file_is_refused(assert_refused, file, content, cause):
     Path(file).unlink()
     if content is not None:
         Path(file).write_bytes(content)
-    for command in readers(file):
-        refused(command, file, cause)
+    for command in commands_that_read(file):
+        assert_refused(command, file, cause)
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
-        *((file, "format = 1", "format = 2", "later release") for file in GOOD if file.endswith(".toml")),
-        *((file, '"format": 1', '"format": 2', "later release") for file in GOOD if file.endswith(".json")),
+        *((file, "format = 1", "format = 2", "later release") for file in VALID_FILES if file.endswith(".toml")),
+        *((file, '"format": 1', '"format": 2', "later release") for file in VALID_FILES if file.endswith(".json")),
         ("scenario.toml", "[stack]", "[stack]\nnvshmem = 3.10", 'write "3.1" or "3.10"'),
         ("scenario.toml", "[stack]", "[stak]", "Did you mean 'stack'?"),
         ("scenario.toml", '"2048"', '"deep"', "NVSHMEM_QP_DEPTH"),
@@ -171,28 +175,28 @@ def test_a_missing_empty_or_binary_file_is_refused(refused, file, content, cause
         ("table.csv", "H100,2", "H100,5000", "4096"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_name_and_the_cause(refused, file, old, new, cause):
-    Path(file).write_text(GOOD[file].replace(old, new))
-    for command in readers(file):
-        refused(command, file, cause)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(assert_refused, file, old, new, cause):
+    Path(file).write_text(VALID_FILES[file].replace(old, new))
+    for command in commands_that_read(file):
+        assert_refused(command, file, cause)
 
 
-def respelled(text):
+def respell(text):
     for name in ("h100-ib", "h100", "deepep-v1", "deepseek-v3", "infiniband", "gpu"):
         text = text.replace(f' "{name}"', f' "{name.upper()}"')
     return text.replace("low_latency", "Low-Latency").replace("trtllm", "TRTLLM").replace('"2048"', "2048")
 
 
-@pytest.mark.parametrize("file", GOOD)
-def test_how_a_file_was_saved_changes_nothing(epsim, file):
-    text = GOOD[file]
-    for command in readers(file):
-        answers = []
-        for saved in (text.encode(), text.replace("\n", "\r\n").encode("utf-16"), respelled(text).encode("utf-8-sig")):
+@pytest.mark.parametrize("file", VALID_FILES)
+def test_encoding_line_endings_and_spelling_do_not_change_the_output(epsim, file):
+    text = VALID_FILES[file]
+    for command in commands_that_read(file):
+        outputs = []
+        for saved in (text.encode(), text.replace("\n", "\r\n").encode("utf-16"), respell(text).encode("utf-8-sig")):
             Path(file).write_bytes(saved)
-            answers.append(epsim(*command.split(), "--json")[:2])
-        assert answers[0][0] == 0, command
-        assert answers == answers[:1] * 3, command
+            outputs.append(epsim(*command.split(), "--json")[:2])
+        assert outputs[0][0] == 0, command
+        assert outputs == outputs[:1] * 3, command
 
 
 @pytest.mark.parametrize(
@@ -207,25 +211,25 @@ def test_how_a_file_was_saved_changes_nothing(epsim, file):
         "explore scenario.toml --calibration constants.json -o constants.json",
     ],
 )
-def test_an_output_never_replaces_an_input(refused, command):
-    refused(command, "this is the input")
+def test_an_output_never_replaces_an_input(assert_refused, command):
+    assert_refused(command, "this is the input")
 
 
 @pytest.mark.parametrize(
     "command", [f"{COMMANDS[name]} --csv out.json" for name in ("run", "sweep", "validate")] + [COMMANDS["calibrate"]]
 )
-def test_a_write_that_fails_leaves_the_old_file(refused, monkeypatch, command):
+def test_a_write_that_fails_leaves_the_old_file(assert_refused, monkeypatch, command):
     def fill_the_disk(path, text, **_):
         path.write_bytes(text[:5].encode())
         raise OSError(28, "No space left on device")
 
     Path("out.json").write_text("old")
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    refused(command, "No space left")
+    assert_refused(command, "No space left")
     assert {path.name: path.read_text() for path in Path().glob("*out.json*")} == {"out.json": "old"}
 
 
-def test_a_scenario_reaches_no_shell(epsim):
+def test_no_text_from_a_scenario_is_run_by_a_shell(epsim):
     Path("scenario.toml").write_text(SCENARIO.replace("[workload]", 'env.LD_PRELOAD = "$(touch made)"\n[workload]'))
     assert epsim("run", "scenario.toml")[0] == 0
     assert epsim("run", "scenario.toml", "--topology", "; touch made")[0] == 2

@@ -1,3 +1,5 @@
+"""Tests the exit statuses and the output of the `epsim` commands."""
+
 import json
 import subprocess
 import sys
@@ -7,18 +9,18 @@ import pytest
 
 from epsim._util.errors import UnavailableError
 
-QUESTION = ["run", "--topology", "h100-no-nic", "--model", "deepseek-v3", "--ep", "2"]
+RUN_TWO_RANKS = ["run", "--topology", "h100-no-nic", "--model", "deepseek-v3", "--ep", "2"]
 
 
-def test_json_has_the_contracts_keys(epsim):
-    status, out, _ = epsim(*QUESTION, "--json")
+def test_json_has_the_documented_keys(epsim):
+    status, out, _ = epsim(*RUN_TWO_RANKS, "--json")
     result = json.loads(out)
     assert (status, result["format"], result["outcome"], result["buffer_bytes"]) == (0, 1, "ok", 1908410496)
     assert result["phases"]["combine"].keys() >= {"time_us", "kernel_us", "bottleneck"}
 
 
 def test_a_failing_scenario_exits_1_with_its_cause_and_fix(epsim):
-    status, out, _ = epsim(*QUESTION, "--set", "stack.nvshmem=3.10")
+    status, out, _ = epsim(*RUN_TWO_RANKS, "--set", "stack.nvshmem=3.10")
     assert status == 1
     assert out.index("qp-check-without-rdma") < out.index("num_rc_per_pe >=") < out.index("PR 695")
 
@@ -37,8 +39,8 @@ def test_an_expected_hang_exits_0_and_an_unexpected_pass_exits_1(epsim):
         (["run"], "workload.model is missing"),
         (["run", "nothing.toml"], "neither a file nor"),
         (["run", "nccl_versions", "--case", "nccl_2.32"], "Did you mean"),
-        ([*QUESTION, "--set", "stack.nccl"], "KEY=VALUE"),
-        ([*QUESTION, "--backend", "cuda"], "gpu, sim"),
+        ([*RUN_TWO_RANKS, "--set", "stack.nccl"], "KEY=VALUE"),
+        ([*RUN_TWO_RANKS, "--backend", "cuda"], "gpu, sim"),
     ],
 )
 def test_bad_input_exits_2(epsim, arguments, message):
@@ -52,7 +54,7 @@ def test_no_gpu_exits_3(epsim, monkeypatch):
         raise UnavailableError("no driver")
 
     monkeypatch.setattr("epsim.backends.gpu.detect", detect)
-    assert epsim(*QUESTION, "--backend", "gpu") == (3, "", "epsim: no driver\n")
+    assert epsim(*RUN_TWO_RANKS, "--backend", "gpu") == (3, "", "epsim: no driver\n")
 
 
 def test_too_little_memory_exits_3(epsim, monkeypatch):
@@ -75,12 +77,12 @@ def test_validate_exits_0_only_if_it_predicted_something(epsim, tmp_path, rows, 
     assert epsim("validate", path)[0] == status
 
 
-def test_a_title_stays_text(epsim, tmp_path):
+def test_markup_and_escape_codes_in_a_title_are_not_interpreted(epsim, tmp_path):
     (path := tmp_path / "a.toml").write_text('title = "[/bold] :smile: \\u001b[2J"')
-    assert epsim(*QUESTION, path)[1].startswith("[/bold] :smile:  [2J\n")
+    assert epsim(*RUN_TWO_RANKS, path)[1].startswith("[/bold] :smile:  [2J\n")
 
 
-def test_list_names_what_run_takes(epsim):
+def test_list_names_topologies_models_libraries_and_scenarios(epsim):
     assert {"nvl72", "kimi-k2", "deepep-v2", "doorbell/ways_out"} <= set(epsim("list")[1].split())
 
 
@@ -96,21 +98,21 @@ def test_list_names_what_run_takes(epsim):
 )
 def test_a_setting_that_changes_nothing_gets_a_warning(epsim, settings, finding):
     _, out, _ = epsim(*f"run --topology h100-ib --model deepseek-v3 --ep 8 --tokens 8 --json {settings}".split())
-    assert [each["id"] for each in json.loads(out)["findings"]] == [finding] * bool(finding)
+    assert [each["id"] for each in json.loads(out)["findings"]] == ([finding] if finding else [])
 
 
 @pytest.mark.parametrize(
-    ("slip", "mend"),
+    ("mistake", "fix"),
     [
         ("--tokens 4,096", "such as 128,4096"),
         ("--set stack.options.num_sms=24", "Add --library deepep-v1,deepep-v2,hybrid-ep"),
         ("--set workload.modle=x", "Did you mean 'model'?"),
     ],
 )
-def test_a_slip_in_a_plan_gets_its_mend(epsim, slip, mend):
-    status, _, error = epsim(*f"plan --topology h100-ib --model deepseek-v3 --ep 8 {slip}".split())
+def test_a_mistake_in_a_plan_is_reported_with_its_fix(epsim, mistake, fix):
+    status, _, error = epsim(*f"plan --topology h100-ib --model deepseek-v3 --ep 8 {mistake}".split())
     assert status == 2
-    assert mend in error
+    assert fix in error
 
 
 def test_routes_of_a_smaller_model_are_refused(epsim, tmp_path):
@@ -122,7 +124,7 @@ def test_routes_of_a_smaller_model_are_refused(epsim, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", ["run --topology=h100-ib --model=deepseek-v3", "list --markdown"])
-def test_a_reader_that_leaves_changes_no_status(arguments):
+def test_a_closed_output_pipe_does_not_change_the_exit_status(arguments):
     command = [sys.executable, "-m", "epsim", *arguments.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()

@@ -1,3 +1,5 @@
+"""Tests predicting a measurement table, fitting constants to it, and the ranges that a calibration gives."""
+
 import csv
 
 import pytest
@@ -15,6 +17,7 @@ from epsim.studies.calibrate.fitting import calibrate
 from epsim.studies.calibrate.row_scenarios import runs, scenario_of
 from epsim.studies.calibrate.validation import errors_by, predict_rows
 from tests.helpers import run
+from tests.inputs.readers.samples import MEASUREMENTS
 
 TABLE = """id,library,mode,phase,timer,gpu,ep,network,nic_gbit,tokens,hidden,experts,topk,dtype,measured_us
 a,deepep-v1,low_latency,dispatch,kernel,H100,16,infiniband,400,128,7168,256,8,fp8,102.1
@@ -24,7 +27,7 @@ d,pplx,low_latency,dispatch,api,H100,2,,,8,7168,256,8,bf16,50
 """
 
 
-def read(tmp_path, text):
+def read_csv_text(tmp_path, text):
     (path := tmp_path / "times.csv").write_text(text)
     return read_measurements(path)
 
@@ -35,7 +38,7 @@ def published():
 
 
 def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
-    a, b, c, d = predict_rows(read(tmp_path, TABLE), shipped_calibration())
+    a, b, c, d = predict_rows(read_csv_text(tmp_path, TABLE), shipped_calibration())
     same = {"routing": "uniform", "cached_handle": True}
     assert a.predicted_us == run(ep=16, **same).phases["dispatch"].kernel_us
     assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, **same).phases["combine"].time_us
@@ -56,7 +59,7 @@ def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
     ids=["title", "semicolons", "tabs", "thousands", "spelling"],
 )
 def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, saved):
-    assert read(tmp_path, saved) == read(tmp_path, TABLE)
+    assert read_csv_text(tmp_path, saved) == read_csv_text(tmp_path, TABLE)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +74,13 @@ def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, saved):
 )
 def test_a_bad_table_is_refused(tmp_path, old, new, message):
     with pytest.raises(epsim.InputError, match=message):
-        read(tmp_path, TABLE.replace(old, new))
+        read_csv_text(tmp_path, TABLE.replace(old, new))
 
 
 @given(st.integers(0, len(TABLE)), st.text(',;"\n 0a.', max_size=4))
 def test_a_damaged_table_is_read_or_refused(tmp_path_factory, at, text):
     try:
-        rows = read(tmp_path_factory.mktemp("table"), TABLE[:at] + text + TABLE[at + 1 :])
+        rows = read_csv_text(tmp_path_factory.mktemp("table"), TABLE[:at] + text + TABLE[at + 1 :])
     except epsim.InputError as error:
         assert "times.csv" in str(error)  # noqa: PT017
     else:
@@ -92,7 +95,7 @@ def test_every_published_row_passes_its_librarys_rules(published):
 
 
 def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
-    # Every fifth run, which unlike every second or fourth does not fall into step with the table's sweeps.
+    # The table's sweeps have even lengths, so every second or fourth run would be a biased sample.
     sample = [published[index] for group in runs(published)[::5] for index in group]
     errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)
     assert errors["all"].rows == len(sample)
@@ -103,8 +106,8 @@ def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
 
 
 def test_the_shipped_table_is_the_published_one(shared):
-    with shipped_paths.MEASUREMENTS.open() as ours, (shared / "measurements/published.csv").open() as theirs:
-        assert list(csv.reader(ours)) == list(csv.reader(theirs))
+    with shipped_paths.MEASUREMENTS.open() as ours, (shared / "measurements/published.csv").open() as reference:
+        assert list(csv.reader(ours)) == list(csv.reader(reference))
 
 
 def test_a_fit_recovers_a_slower_nvlink_and_any_run_can_use_it(tmp_path, published):
@@ -124,9 +127,17 @@ def test_a_fit_recovers_a_slower_nvlink_and_any_run_can_use_it(tmp_path, publish
     assert ratio == pytest.approx(start.constants[key] / 0.62, rel=0.03)
 
 
+def test_the_command_labels_empirical_constants(epsim, tmp_path):
+    (path := tmp_path / "times.csv").write_text(MEASUREMENTS)
+    out = epsim("calibrate", path, "-o", tmp_path / "ours.json")[1]
+    lines = {line.split()[0]: line for line in out.splitlines() if line}
+    assert "empirical" in lines["gpu.straggle_us.hopper"]
+    assert "empirical" not in lines["gpu.launch_us"]
+
+
 @pytest.mark.parametrize(("scatter", "evidence"), [(1.25, "calibrated"), (3, "extrapolated")])
 def test_a_poor_fit_widens_the_range(tmp_path, scatter, evidence):
-    row = read(tmp_path, TABLE)[0].model_copy(update={"ep": 2, "tokens": 64})
+    row = read_csv_text(tmp_path, TABLE)[0].model_copy(update={"ep": 2, "tokens": 64})
     time_us = predict_rows([row], shipped_calibration())[0].predicted_us
     rows = [row.model_copy(update={"measured_us": time_us * factor}) for factor in (scatter, 1 / scatter)]
     calibrate(rows, shipped_calibration(), "ours").calibration.save(path := tmp_path / "ours.json")
@@ -137,7 +148,7 @@ def test_a_poor_fit_widens_the_range(tmp_path, scatter, evidence):
     assert dispatch.range_us == pytest.approx((dispatch.time_us / scatter, dispatch.time_us * scatter), rel=0.03)
 
 
-def test_a_series_that_is_left_out_does_not_shape_its_own_prediction(published):
+def test_a_series_that_is_left_out_does_not_affect_its_own_prediction(published):
     rows = [row for row in published if row.library == "trtllm" and row.ep in (4, 8) and row.tokens == 2048]
     skewed = [row.model_copy(update={"measured_us": row.measured_us * (1.15 if row.ep == 8 else 1)}) for row in rows]
     left_out = [calibrate(table, shipped_calibration(), "").series_left_out for table in (rows, skewed)]
@@ -163,7 +174,7 @@ def test_a_series_that_is_left_out_does_not_shape_its_own_prediction(published):
         ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s for each GPU is 100"),
     ],
 )
-def test_a_time_far_from_any_measurement_says_so(keys, reason):
+def test_a_time_far_from_any_measurement_is_extrapolated_with_the_reason(keys, reason):
     result = run(**{"ep": 8, "tokens": 64} | keys)
     assert (result.outcome, result.evidence) == ("ok", "extrapolated")
     assert reason in " ".join(result.evidence_notes)

@@ -1,3 +1,5 @@
+"""Tests `epsim probe` on made-up proc, sys and dev folders."""
+
 import json
 import os
 
@@ -9,7 +11,7 @@ from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import cuda_driver
 from epsim.cli import app
 from epsim.studies.probe import host_facts, probe
-from epsim.studies.probe.compatibility import answer
+from epsim.studies.probe.compatibility import check_compatibility
 from tests.inputs.readers.samples import hgx
 
 PARAMS = 'EnableStreamMemOPs: 1\nRegistryDwords: "Other=2;PeerMappingOverride=1"\n'
@@ -22,7 +24,7 @@ HIDDEN_PORTS = {
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """Makes up a system tree, and an nvidia-smi to go with it."""
+    """Returns a function that writes a host's proc, sys and dev folders, and a script that imitates its nvidia-smi."""
 
     def no_driver():
         raise UnavailableError
@@ -48,7 +50,9 @@ def host(tmp_path, monkeypatch):
             (tmp_path / "nvidia-smi").write_text(script)
             (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setattr(
-            host_facts, "_version", lambda packages: next((v for k, v in versions.items() if k in packages[0]), None)
+            host_facts,
+            "_installed_version",
+            lambda packages: next((v for k, v in versions.items() if k in packages[0]), None),
         )
         os.environ.update(env)
         return tmp_path
@@ -56,10 +60,10 @@ def host(tmp_path, monkeypatch):
     return make
 
 
-def verdict(root, library, mode, nodes):
-    found = probe(root)
-    said = answer(found.facts, found.scenario, library, mode, nodes)
-    return said.works, said.finding and said.finding.id
+def probe_and_check(root, library, mode, nodes):
+    result = probe(root)
+    compatibility = check_compatibility(result.facts, result.scenario, library, mode, nodes)
+    return compatibility.works, compatibility.finding and compatibility.finding.id
 
 
 def test_a_host_becomes_a_scenario_that_runs(host):
@@ -78,7 +82,9 @@ def test_a_host_becomes_a_scenario_that_runs(host):
         "works": "yes",
         "finding": None,
     } in report["libraries"]
-    assert [finding["message"] for finding in report["findings"]] == ["not active: mlx5_3"]
+    assert [finding["message"] for finding in report["findings"]] == [
+        "these RDMA devices have a port that is not active: mlx5_3"
+    ]
     keys = ("gpu", "nics_per_node", "nic_gbit", "network")
     assert [saved.cluster.topology[key] for key in keys] == ["h100", 7, 200, "roce"]
     assert epsim.run(saved.override({"workload.model": "deepseek-v3", "workload.ep": 16})).outcome == "ok"
@@ -99,8 +105,8 @@ def test_a_host_becomes_a_scenario_that_runs(host):
         ({"env": {"NVSHMEM_QP_DEPTH": "deep"}}, 2, ("unknown", "not-simulated")),
     ],
 )
-def test_whether_low_latency_will_work(host, keys, nodes, expected):
-    assert verdict(host(**keys), "deepep-v1", "low_latency", nodes) == expected
+def test_the_hosts_set_up_decides_whether_low_latency_mode_works(host, keys, nodes, expected):
+    assert probe_and_check(host(**keys), "deepep-v1", "low_latency", nodes) == expected
 
 
 def test_without_nvidia_smi_the_driver_names_the_gpus(host):
@@ -112,11 +118,11 @@ def test_without_nvidia_smi_the_driver_names_the_gpus(host):
     assert any("NVLink" in line for line in topology["assumed"])
 
 
-def test_an_imex_channel_is_seen(host):
+def test_an_imex_channel_is_detected(host):
     assert probe(host(files={"dev/nvidia-caps-imex-channels/channel0": ""})).scenario["cluster"]["imex_channel"]
 
 
-def test_what_is_hidden_is_unknown(host, tmp_path):
+def test_facts_that_cannot_be_read_are_reported_as_unknown(host, tmp_path):
     report = json.loads(CliRunner().invoke(app, ["probe", "--root", str(tmp_path), "--json"]).stdout)
     assert {report["host"][key] for key in ("gpus", "nics", "imex_channel", "peer_mapping_override")} == {"unknown"}
     assert (report["libraries"], report["findings"][0]["id"]) == ([], "no-gpu")

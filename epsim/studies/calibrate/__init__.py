@@ -1,1 +1,1 @@
-"""Holding the model to measured times: predicting a table of them, and fitting the constants to it."""
+"""Compares the time model with a table of measured times (`epsim validate`), and fits it (`epsim calibrate`)."""

@@ -1,4 +1,4 @@
-"""Fits the constants to measured rows, and finds out how well that predicts rows that it has not seen."""
+"""Fits the time model's constants to measured rows, and cross-validates the fit."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -14,104 +14,129 @@ from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.studies.calibrate.row_scenarios import scenario_of
-from epsim.studies.calibrate.sensitivity import Linearised, linearise
-from epsim.studies.calibrate.validation import Prediction, errors_by, grouped, predict_each, predict_rows
+from epsim.studies.calibrate.sensitivity import LinearModel, linearise
+from epsim.studies.calibrate.validation import (
+    Prediction,
+    errors_by,
+    group_predictions,
+    predict_rows,
+    predict_with_calibrations,
+)
 
-REACH = (2.0, 1.5, 1.25, 1.1)
-"""For each round, the factor by which a constant may move before the slopes are measured again."""
-NOISE = 0.06
-"""Two teams that measure the same thing differ by this. Larger errors count in proportion, not squared."""
-PRIOR_WEIGHT = 0.05
-"""What moving a constant by a factor of e from its start costs, as an error in one row."""
+_TRUST_REGION_FACTORS = (2.0, 1.5, 1.25, 1.1)
+"""The factor by which a constant may change in each round, before the slopes are measured again."""
+_LOSS_SCALE = 0.06
+"""The loss is quadratic below this error and linear above. Two teams that measure the same thing differ by this."""
+_PRIOR_WEIGHT = 0.05
+"""Moving a constant from its starting value by a factor of e costs as much as this error in one row."""
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A fitted calibration, with the predictions that show how good it is."""
+
     calibration: Calibration
-    model: Linearised
+    model: LinearModel
+    """The linear model of the last round. Its constants are the ones that were fitted."""
     fitted: list[Prediction]
+    """Each row as predicted by the fit to all rows."""
     series_left_out: list[Prediction]
+    """Each row as predicted by a fit without that row's series."""
     skipped: list[Prediction]
+    """The rows that could not be predicted, and so were not fitted."""
 
 
-def calibrate(table: Sequence[Measurement], start: Calibration, name: str) -> Fit:
-    """Moves the constants that the rows bear on away from `start`, and keeps the others."""
-    first = predict_rows([row for row in table if row.measured_us and row.grade != "c"], start)
-    rows = [prediction.row for prediction in first if prediction.predicted_us]
+def calibrate(table: Sequence[Measurement], start: Calibration, table_name: str) -> Fit:
+    """Fits the constants that the table's rows depend on, starting from `start`. The others keep their values.
+
+    Rows of grade C, and rows without a measured time, are ignored. Raises `InputError` if no row can be fitted.
+    """
+    initial = predict_rows([row for row in table if row.measured_us and row.grade != "c"], start)
+    rows = [prediction.row for prediction in initial if prediction.predicted_us]
     if not rows:
-        reason = (first[0].reason or "the timer reads nothing") if first else "none has a measured_us"
-        raise InputError(f"{name}: no row can be fitted: {reason}")
+        reason = (initial[0].reason or "the predicted time is zero") if initial else "none has a measured_us"
+        raise InputError(f"{table_name}: no row can be fitted: {reason}")
     values = dict(start.constants)
-    for number, reach in enumerate(REACH, start=1):
-        model = linearise(rows, values, f"Round {number} of {len(REACH)}")
-        values |= _solve(model, rows, np.ones(len(rows), bool), start, reach)
+    for round_number, max_factor in enumerate(_TRUST_REGION_FACTORS, start=1):
+        model = linearise(rows, values, f"Round {round_number} of {len(_TRUST_REGION_FACTORS)}")
+        values |= _fit_constants(model, rows, np.ones(len(rows), bool), start, max_factor)
 
-    by_series = _left_out(model, rows, start, lambda row: row.series)
-    largest = Counter(row.team for row in rows).most_common(1)[0][0]
-    by_team = _left_out(model, rows, start, lambda row: None if row.team == largest else row.team)
+    by_series = _cross_validate(model, rows, start, lambda row: row.series)
+    largest_team = Counter(row.team for row in rows).most_common(1)[0][0]
+    by_team = _cross_validate(model, rows, start, lambda row: None if row.team == largest_team else row.team)
     fitted = predict_rows(rows, Calibration(constants=values))
     calibration = Calibration(
-        fitted_on=(*start.fitted_on, f"{name}, {len(rows)} rows"),
+        fitted_on=(*start.fitted_on, f"{table_name}, {len(rows)} rows"),
         constants=dict(sorted(values.items())),
         coverage=widen_coverage(start.coverage, (resolve(scenario_of(row)) for row in rows)),
-        # A user's few series say little about the rest, so the larger test stands for each library.
+        # A user's few series say little about other runs, so the starting calibration's errors take precedence.
         series_left_out=errors_by(by_series, lambda row: row.kernel) | start.series_left_out,
         teams_left_out=errors_by(by_team, lambda row: row.team) | start.teams_left_out,
-        misfit=_misfit(start, fitted, by_series) if start.series_left_out else {},
+        misfit=_p90_error_factors(start, fitted, by_series) if start.series_left_out else {},
     )
-    skipped = [prediction for prediction in first if not prediction.predicted_us]
+    skipped = [prediction for prediction in initial if not prediction.predicted_us]
     return Fit(calibration, model, fitted, by_series, skipped)
 
 
-def _misfit(start: Calibration, *trials: Sequence[Prediction]) -> dict[str, float]:
-    """A factor and no percentage, since a time that is ten times too short is only 90% off."""
+def _p90_error_factors(start: Calibration, *prediction_sets: Sequence[Prediction]) -> dict[str, float]:
+    """Returns the factor that 90% of the rows are within, for each library and mode, in the worst of the sets.
+
+    It is a factor because a percentage hides a time that is ten times too short, which is only 90% off.
+    """
     worst = dict(start.misfit)
-    for predictions in trials:
-        for name, group in grouped(predictions, lambda row: row.kernel).items():
+    for predictions in prediction_sets:
+        for name, group in group_predictions(predictions, lambda row: row.kernel).items():
             if ratios := [1 + error for prediction in group if (error := prediction.error) is not None]:
                 factor = float(np.exp(np.quantile(np.abs(np.log(ratios)), 0.9)))
                 worst[name] = max(round(factor, 3), worst.get(name, 1.0))
     return worst
 
 
-def _left_out(
-    model: Linearised, rows: Sequence[Measurement], start: Calibration, group_of: Callable[[Measurement], Hashable]
+def _cross_validate(
+    model: LinearModel, rows: Sequence[Measurement], start: Calibration, fold_key: Callable[[Measurement], Hashable]
 ) -> list[Prediction]:
-    """Each group's rows, simulated with constants that were fitted to all the other rows. None is no group."""
-    groups = [group_of(row) for row in rows]
+    """Simulates the rows of each fold with constants that were fitted to all the other rows.
+
+    A row whose `fold_key` is None is never left out.
+    """
+    folds = [fold_key(row) for row in rows]
     calibrations = {}
-    for group in dict.fromkeys(groups):
-        others = np.array([other != group for other in groups])
-        if group is not None and others.any():
-            constants = start.constants | _solve(model, rows, others, start, reach=np.inf)
-            calibrations[group] = Calibration(constants=constants)
-    return predict_each(
-        [(row, calibrations[group]) for row, group in zip(rows, groups, strict=True) if group in calibrations]
+    for fold in dict.fromkeys(folds):
+        is_training_row = np.array([other != fold for other in folds])
+        if fold is not None and is_training_row.any():
+            constants = start.constants | _fit_constants(model, rows, is_training_row, start, max_factor=np.inf)
+            calibrations[fold] = Calibration(constants=constants)
+    return predict_with_calibrations(
+        [(row, calibrations[fold]) for row, fold in zip(rows, folds, strict=True) if fold in calibrations]
     )
 
 
-def _solve(
-    model: Linearised, rows: Sequence[Measurement], chosen: Bools, start: Calibration, reach: float
+def _fit_constants(
+    model: LinearModel, rows: Sequence[Measurement], is_training_row: Bools, start: Calibration, max_factor: float
 ) -> dict[str, float]:
-    """Least squares on the logarithms of both times and constants."""
+    """Fits the linear model to the training rows, by least squares on the logarithms of times and constants.
+
+    Each constant stays within its bounds, and within `max_factor` of the value at which its slopes were measured.
+    """
     prior = np.log([start.constants.get(key, constant.initial) for key, constant in model.constants.items()])
     low, high = np.log([constant.bounds for constant in model.constants.values()]).T
-    here = np.clip(np.log(model.values), low, high)
-    low, high = np.maximum(low, here - np.log(reach)), np.minimum(high, here + np.log(reach))
-    measured = np.log(np.array([row.measured_us for row in rows]))[chosen]
-    weights = _weights([row for row, taken in zip(rows, chosen, strict=True) if taken])
+    current = np.clip(np.log(model.values), low, high)
+    low, high = np.maximum(low, current - np.log(max_factor)), np.minimum(high, current + np.log(max_factor))
+    measured = np.log(np.array([row.measured_us for row in rows]))[is_training_row]
+    weights = _row_weights([row for row, is_training in zip(rows, is_training_row, strict=True) if is_training])
 
-    def residuals(logs: Floats) -> Floats:
-        errors = np.log(model.times_at(np.exp(logs))[chosen]) - measured
-        robust = errors * np.sqrt(2 / (1 + np.hypot(1, errors / NOISE)))
-        return np.concatenate([np.sqrt(weights) * robust, PRIOR_WEIGHT * (logs - prior)])
+    def residuals(log_values: Floats) -> Floats:
+        errors = np.log(model.predict_us(np.exp(log_values))[is_training_row]) - measured
+        # The square of this is the pseudo-Huber loss. scipy's `loss` option would apply it to the prior as well.
+        robust = errors * np.sqrt(2 / (1 + np.hypot(1, errors / _LOSS_SCALE)))
+        return np.concatenate([np.sqrt(weights) * robust, _PRIOR_WEIGHT * (log_values - prior)])
 
-    logs = least_squares(residuals, np.clip(prior, low, high), bounds=(low, high)).x
-    return {key: float(f"{value:.4g}") for key, value in zip(model.constants, np.exp(logs), strict=True)}
+    log_values = least_squares(residuals, np.clip(prior, low, high), bounds=(low, high)).x
+    return {key: float(f"{value:.4g}") for key, value in zip(model.constants, np.exp(log_values), strict=True)}
 
 
-def _weights(rows: Sequence[Measurement]) -> Floats:
-    """Rows of one series share its set-up and its faults, so n of them count as the root of n."""
+def _row_weights(rows: Sequence[Measurement]) -> Floats:
+    """Gives a series of n rows the total weight sqrt(n), because its rows share one set-up and its biases."""
     sizes = Counter((row.series, row.kernel) for row in rows)
     weights = np.array([sizes[row.series, row.kernel] ** -0.5 for row in rows])
     return weights / weights.mean()

@@ -1,4 +1,4 @@
-"""A measured row as a scenario, and as one number of that scenario's result."""
+"""Turns a row of a measurement table into a scenario, and finds the row's time in that scenario's result."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,33 +8,33 @@ from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.measurement_table import Measurement
 
-_PCIE_PATH = "pcie-all-via-nic"
-_ORDINARY_VARIANTS = ("", "nvshmem", "nvlink-one-sided", _PCIE_PATH)
+_PCIE_VARIANT = "pcie-all-via-nic"
+_MODELLED_VARIANTS = ("", "nvshmem", "nvlink-one-sided", _PCIE_VARIANT)
 
 
 def scenario_of(row: Measurement) -> Scenario:
-    """Raises `InputError` for a row that epsim does not model."""
-    if row.variant not in _ORDINARY_VARIANTS and not row.variant[:4].isdecimal():
+    """Returns the scenario that the row measured. Raises `InputError` for a row that epsim does not model."""
+    if row.variant not in _MODELLED_VARIANTS and not row.variant[:4].isdecimal():
         raise InputError(f"the variant {row.variant!r} is not modelled")
     if row.mode == "engram":
-        raise InputError("mode = 'engram': a table holds dispatch and combine times, and a fetch has neither")
-    domain = row.nvlink_domain or row.gpus_per_node
+        raise InputError("mode = 'engram': a table holds dispatch and combine times, and an Engram fetch has neither")
+    domain_size = row.nvlink_domain or row.gpus_per_node
     cluster = {
-        "topology": "nvl72" if domain > row.gpus_per_node or row.gpu.startswith("GB") else "h100-ib",
+        "topology": "nvl72" if domain_size > row.gpus_per_node or row.gpu.startswith("GB") else "h100-ib",
         "gpu": row.gpu,
         "gpus_per_node": row.gpus_per_node,
-        "nodes_per_nvlink_domain": -(-domain // row.gpus_per_node),
+        "nodes_per_nvlink_domain": -(-domain_size // row.gpus_per_node),
         "network": row.network or None,
         "nic_gbit": row.nic_gbit,
         "nics_per_node": row.gpus_per_node if row.nics_per_node is None else row.nics_per_node,
     }
-    options: dict[str, Any] = {"num_sms": row.num_sms} if row.num_sms and _chooses_sms(row) else {}
-    if row.variant == _PCIE_PATH:
+    options: dict[str, Any] = {"num_sms": row.num_sms} if row.num_sms and _has_num_sms_option(row) else {}
+    if row.variant == _PCIE_VARIANT:
         options["allow_nvlink_for_normal_mode"] = False
     if row.kernel == "deepep-v1 low_latency" and not row.ll_uses_nvlink:
         options["allow_nvlink_for_low_latency_mode"] = False
     workload = row.model_dump(include={"mode", "ep", "tokens", "hidden", "experts", "topk", "routing"})
-    # The kernel's time does not depend on the handle, and every published call reuses one.
+    # The kernel's time does not depend on the handle, and every published time of a whole call has a cached one.
     workload["cached_handle"] = True
     if row.phase != "combine" and row.dtype:
         workload["dispatch_dtype"] = row.dtype.partition("+")[0]
@@ -45,25 +45,25 @@ def scenario_of(row: Measurement) -> Scenario:
     )
 
 
-def _chooses_sms(row: Measurement) -> bool:
+def _has_num_sms_option(row: Measurement) -> bool:
     return row.library in ("deepep-v2", "hybrid-ep") or row.kernel == "deepep-v1 normal"
 
 
-def time_of(row: Measurement, phases: dict[str, Phase]) -> float:
-    """What the row's timer would read."""
-    timed = phases.values() if row.phase == "round_trip" else [phases[row.phase]]
-    return sum((phase.kernel_us if row.timer == "kernel" else phase.time_us) or 0.0 for phase in timed)
+def timer_reading_us(row: Measurement, phases: dict[str, Phase]) -> float:
+    """Returns the time that the row's timer would read, given the simulated phases."""
+    timed_phases = phases.values() if row.phase == "round_trip" else [phases[row.phase]]
+    return sum((phase.kernel_us if row.timer == "kernel" else phase.time_us) or 0.0 for phase in timed_phases)
 
 
 def runs(rows: Iterable[Measurement]) -> list[list[int]]:
-    """The rows' indices, grouped so that one run answers a group. Its first row gives the scenario."""
+    """Groups the indices of the rows that one simulation predicts. A group's first row gives its scenario."""
     groups: dict[tuple[object, ...], list[int]] = {}
-    latest: dict[tuple[object, ...], str] = {}
-    own = {"id", "phase", "timer", "dtype", "measured_us", "roofline_us", "grade", "source", "licence"}
-    # Combine does not depend on what was dispatched, so it joins a dispatch of any data type.
+    last_dtype: dict[tuple[object, ...], str] = {}
+    per_row_keys = {"id", "phase", "timer", "dtype", "measured_us", "roofline_us", "grade", "source", "licence"}
+    # Combine does not depend on what was dispatched, so it can share the simulation of a dispatch of any dtype.
     for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].phase == "combine"):
-        setting = tuple(row.model_dump(exclude=own).values())
+        setting = tuple(row.model_dump(exclude=per_row_keys).values())
         if row.phase != "combine":
-            latest[setting] = row.dtype
-        groups.setdefault((*setting, latest.get(setting)), []).append(index)
+            last_dtype[setting] = row.dtype
+        groups.setdefault((*setting, last_dtype.get(setting)), []).append(index)
     return list(groups.values())

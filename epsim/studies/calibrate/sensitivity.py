@@ -1,14 +1,15 @@
-"""How each row's predicted time depends on each constant, found by running the simulation.
+"""Measures how each row's predicted time depends on each constant, by finite differences of the simulation.
 
-Between changes of bottleneck, a time is linear in every *cost*: a constant in microseconds, or the inverse of a
-rate or an efficiency. So one set of slopes stands in for the simulation over a wide range, and the fit can try
-thousands of values for the price of a dozen runs a row.
+The *cost* of a constant is the constant itself if it is a time, and its inverse if it is a rate or an efficiency. While
+the bottleneck stays the same, a predicted time is linear in every cost. One set of slopes therefore approximates the
+simulation over a wide range, and the fit can try thousands of values after about a dozen simulations per row.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,72 +20,88 @@ from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.job.constants import Constant
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of, time_of
+from epsim.studies.calibrate.row_scenarios import runs, scenario_of, timer_reading_us
 from epsim.studies.parallel import parallel_map
 
-_NUDGE = 1.1
+_PERTURBATION_FACTOR = 1.1
 
 
 @dataclass(frozen=True)
-class Linearised:
+class LinearModel:
+    """The rows' predicted times as a linear function of the constants' costs."""
+
     constants: dict[str, Constant]
-    """Those that the rows use, by key."""
+    """The constants that the rows depend on, by key."""
     values: Floats
+    """[num_constants] The values at which the slopes were measured."""
     times_us: Floats
-    slopes: Floats
-    """Rows x constants: the time that a row gains when a cost doubles."""
+    """[num_rows] The simulated times at those values."""
+    slopes_us: Floats
+    """[num_rows, num_constants] The increase in a row's time when a constant's cost doubles."""
 
-    def times_at(self, values: Floats) -> Floats:
+    def predict_us(self, values: Floats) -> Floats:
+        """Returns the approximate time of each row at other values of the constants."""
         costs = (values / self.values) ** np.array([constant.power for constant in self.constants.values()])
-        return np.maximum(self.times_us + self.slopes @ (costs - 1), self.times_us / 10)
+        # The lower limit keeps the times positive, since the fit takes their logarithms.
+        return np.maximum(self.times_us + self.slopes_us @ (costs - 1), self.times_us / 10)
 
 
-def linearise(rows: Sequence[Measurement], values: Mapping[str, float], description: str) -> Linearised:
+class _RunSlopes(NamedTuple):
+    """The part of a `LinearModel` for the rows that share one simulation."""
+
+    constants: dict[str, Constant]
+    times_us: Floats
+    slopes_us: dict[str, Floats]
+
+
+def linearise(rows: Sequence[Measurement], values: Mapping[str, float], description: str) -> LinearModel:
+    """Returns the linear model of the rows around the constants' `values`. `description` labels the progress bar."""
     groups = runs(rows)
-    work = [[rows[index] for index in group] for group in groups]
-    answers = list(parallel_map(partial(_probe, dict(values)), work, description))
-    constants = dict(sorted({key: constant for used, _, _ in answers for key, constant in used.items()}.items()))
+    tasks = [[rows[index] for index in group] for group in groups]
+    run_slopes = list(parallel_map(partial(_measure_slopes, dict(values)), tasks, description))
+    constants = dict(sorted({key: constant for run in run_slopes for key, constant in run.constants.items()}.items()))
     column = {key: index for index, key in enumerate(constants)}
-    times_us, slopes = np.zeros(len(rows)), np.zeros((len(rows), len(constants)))
-    for group, (_, own_times_us, own_slopes) in zip(groups, answers, strict=True):
-        times_us[group] = own_times_us
-        for key, slope in own_slopes.items():
-            slopes[group, column[key]] = slope
-    at = np.array([values.get(key, constant.initial) for key, constant in constants.items()])
-    return Linearised(constants, at, times_us, slopes)
+    times_us, slopes_us = np.zeros(len(rows)), np.zeros((len(rows), len(constants)))
+    for group, run in zip(groups, run_slopes, strict=True):
+        times_us[group] = run.times_us
+        for key, slope_us in run.slopes_us.items():
+            slopes_us[group, column[key]] = slope_us
+    current = np.array([values.get(key, constant.initial) for key, constant in constants.items()])
+    return LinearModel(constants, current, times_us, slopes_us)
 
 
-def _probe(values: dict[str, float], rows: list[Measurement]) -> tuple[dict[str, Constant], Floats, dict[str, Floats]]:
+def _measure_slopes(values: dict[str, float], rows: list[Measurement]) -> _RunSlopes:
     job = resolve(scenario_of(rows[0]))
     library = libraries.find(job.stack.library)
 
-    def times_us(changes: dict[str, float]) -> tuple[Floats, dict[str, Constant]]:
+    def simulate_with(changes: dict[str, float]) -> tuple[Floats, dict[str, Constant]]:
         changed = replace(job, calibration=Calibration.model_construct(constants=values | changes))
         phases = run_protocol(changed, library, audit=False).phases
-        return np.array([time_of(row, phases) for row in rows]), changed.constants_used
+        return np.array([timer_reading_us(row, phases) for row in rows]), changed.constants_used
 
-    base_us, used = times_us({})
-    # A constant of dispatch and one of combine can be nudged in the same run.
-    apart = all(row.phase != "round_trip" for row in rows)
-    keys = {phase: [key for key in used if apart and f".{phase}." in key] for phase in ("dispatch", "combine")}
-    nudges = [{key: ""} for key in used if key not in keys["dispatch"] + keys["combine"]]
-    nudges += [
-        {key: phase for key, phase in zip(pair, keys, strict=True) if key} for pair in zip_longest(*keys.values())
+    base_us, used = simulate_with({})
+    slopes_us = {}
+    for phase_by_key in _plan_perturbations(list(used), rows):
+        changes = {
+            key: values.get(key, used[key].initial) * _PERTURBATION_FACTOR ** used[key].power for key in phase_by_key
+        }
+        increase_us = (simulate_with(changes)[0] - base_us) / (_PERTURBATION_FACTOR - 1)
+        for key, phase in phase_by_key.items():
+            is_affected = [phase in (None, row.phase) for row in rows]
+            slopes_us[key] = np.where(is_affected, np.maximum(increase_us, 0), 0.0)
+    return _RunSlopes(used, base_us, slopes_us)
+
+
+def _plan_perturbations(keys: list[str], rows: list[Measurement]) -> list[dict[str, str | None]]:
+    """Returns the constants to perturb in each simulation, with the phase that each affects, or None for both.
+
+    A constant of dispatch and a constant of combine share a simulation, unless a row times both phases together.
+    """
+    can_share = all(row.phase != "round_trip" for row in rows)
+    by_phase = {phase: [key for key in keys if can_share and f".{phase}." in key] for phase in ("dispatch", "combine")}
+    perturbations: list[dict[str, str | None]] = [
+        {key: None} for key in keys if key not in by_phase["dispatch"] + by_phase["combine"]
     ]
-    slopes = {}
-    for nudge in nudges:
-        changes = {key: values.get(key, used[key].initial) * _NUDGE ** used[key].power for key in nudge}
-        gain_us = (times_us(changes)[0] - base_us) / (_NUDGE - 1)
-        for key, phase in nudge.items():
-            slopes[key] = np.maximum(gain_us, 0) * [phase in ("", row.phase) for row in rows]
-    return used, base_us, slopes
-
-
-def constants_of(rows: Sequence[Measurement]) -> list[Constant]:
-    """Those that the rows bear on."""
-    used: dict[str, Constant] = {}
-    for group in runs(rows):
-        job = resolve(scenario_of(rows[group[0]]))
-        run_protocol(job, libraries.find(job.stack.library), audit=False)
-        used |= job.constants_used
-    return [used[name] for name in sorted(used)]
+    for pair in zip_longest(*by_phase.values()):
+        perturbations.append({key: phase for key, phase in zip(pair, by_phase, strict=True) if key})
+    return perturbations

@@ -12,26 +12,31 @@ from epsim.libraries.library import ProtocolFactory
 from epsim.studies.parallel import parallel_map
 
 DEFAULT_SCHEDULES = 200
-_SEEDS_AT_A_TIME = 5
+_MIN_SEEDS_PER_TASK = 5
+_MAX_TASKS = 100_000
 
 
 def explore(scenario: Scenario, *, schedules: int | None = None, protocol: ProtocolFactory | None = None) -> Result:
-    """The first failure found, with its `seed`; or else the result of program order. That is no proof of safety.
+    """Runs the scenario under many schedules, and returns the first failure, whose `seed` replays it.
 
-    `schedules` defaults to the scenario's, or 200. A `protocol` of your own runs in this process, and others on all
-    cores. Raises `InputError`.
+    If no schedule fails, it returns the result of the run in program order. That does not prove that there is no race.
+
+    `schedules` is the number of schedules to try. It defaults to the scenario's number, or else to 200. `protocol` is
+    your own protocol, to run in place of the library's. It runs in this process, whereas a library's runs on all cores.
+    Raises `InputError` if the scenario is invalid.
     """
     if schedules is not None or not scenario.schedules:
         scenario = scenario.override({"schedules": DEFAULT_SCHEDULES if schedules is None else schedules})
-    return predict(resolve(scenario), protocol=protocol, search=None if protocol else _on_all_cores)
+    return predict(resolve(scenario), protocol=protocol, search=None if protocol else _search_in_parallel)
 
 
-def _on_all_cores(job: AnyJob, seeds: range) -> int | None:
-    size = max(_SEEDS_AT_A_TIME, len(seeds) // 100_000)
-    blocks = [seeds[start : start + size] for start in range(0, len(seeds), size)]
-    with closing(parallel_map(partial(_search, job.stated), blocks, "Exploring")) as answers:
-        return next((seed for seed in answers if seed is not None), None)
+def _search_in_parallel(job: AnyJob, seeds: range) -> int | None:
+    """Returns the first seed that fails. Results are read in order, so it does not depend on the number of cores."""
+    seeds_per_task = max(_MIN_SEEDS_PER_TASK, len(seeds) // _MAX_TASKS)
+    tasks = [seeds[start : start + seeds_per_task] for start in range(0, len(seeds), seeds_per_task)]
+    with closing(parallel_map(partial(_search_seeds, job.stated), tasks, "Exploring")) as failing_seeds:
+        return next((seed for seed in failing_seeds if seed is not None), None)
 
 
-def _search(scenario: Scenario, seeds: range) -> int | None:
+def _search_seeds(scenario: Scenario, seeds: range) -> int | None:
     return failing_seed(resolve(scenario), seeds)

@@ -1,4 +1,4 @@
-"""Makes a failing scenario as small as it can while it fails in the same way, and writes it out to replay."""
+"""Reduces a failing scenario to a smaller one that fails in the same way, and writes it to a replay file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,41 +12,45 @@ from epsim.formats.result import Result
 from epsim.formats.scenario import Expect, Scenario
 from epsim.inputs.resolve import resolve
 
-MAX_ATTEMPTS = 60
-_LEAST_SCHEDULES = 20
+_MAX_ATTEMPTS = 60
+_MIN_SCHEDULES_PER_ATTEMPT = 20
 
 
-def under(scenario: Scenario, seed: int | None) -> Scenario:
-    """The scenario under that one schedule, or in program order."""
+def with_schedule(scenario: Scenario, seed: int | None) -> Scenario:
+    """Returns a copy of the scenario that runs under the schedule `seed` only, or in program order if that is None."""
     return scenario.model_copy(update={"schedule": seed, "schedules": None})
 
 
 def shrink(scenario: Scenario, failure: Result) -> tuple[Scenario, Result]:
-    """The smallest scenario found, with the schedule and the `[expect]` that replay its failure, and that failure."""
-    # A race that took n schedules to show gets twice that to show again.
-    schedules = None if failure.seed is None else max(2 * failure.schedules, _LEAST_SCHEDULES)
-    attempts, shrunk = 0, failure.outcome != "abort"
-    while shrunk and attempts < MAX_ATTEMPTS:
-        shrunk = False
-        for smaller in _smaller(under(scenario, None)):
-            attempts += 1
+    """Returns the smallest scenario found that fails in the same way as `failure`, and that scenario's result.
+
+    The scenario has the schedule and the `[expect]` table that replay the failure.
+    """
+    # A race that took n schedules to appear gets 2n schedules to appear in a smaller scenario.
+    schedules = None if failure.seed is None else max(2 * failure.schedules, _MIN_SCHEDULES_PER_ATTEMPT)
+    num_attempts, may_shrink = 0, failure.outcome != "abort"
+    while may_shrink and num_attempts < _MAX_ATTEMPTS:
+        may_shrink = False
+        for smaller in _smaller_scenarios(with_schedule(scenario, None)):
+            num_attempts += 1
             try:
                 result = predict(resolve(smaller.model_copy(update={"schedules": schedules})))
             except InputError:
                 continue
-            if _kind(result) == _kind(failure):
-                scenario, failure, shrunk = smaller, result, True
+            if _failure_key(result) == _failure_key(failure):
+                scenario, failure, may_shrink = smaller, result, True
                 break
     expect = Expect(outcome=failure.outcome, finding=failure.findings[0].id)
-    return under(scenario, failure.seed).model_copy(update={"expect": expect}), failure
+    return with_schedule(scenario, failure.seed).model_copy(update={"expect": expect}), failure
 
 
-def _kind(result: Result) -> tuple[str, str, bool]:
-    """A race is not the same failure as one that program order shows, even with the same finding."""
+def _failure_key(result: Result) -> tuple[str, str, bool]:
+    """Identifies a failure. A race differs from a failure in program order, even if both have the same finding."""
     return result.outcome, result.findings[0].id if result.findings else "", result.seed is None
 
 
-def _smaller(scenario: Scenario) -> Iterator[Scenario]:
+def _smaller_scenarios(scenario: Scenario) -> Iterator[Scenario]:
+    """Yields copies of the scenario with fewer faults, ranks, tokens or calls."""
     shape, faults, calls = resolve(scenario).workload, scenario.fault, scenario.workload.calls or ()
 
     def with_workload(**changes: object) -> Scenario:
@@ -56,7 +60,7 @@ def _smaller(scenario: Scenario) -> Iterator[Scenario]:
         yield scenario.model_copy(update={"fault": faults[:index] + faults[index + 1 :]})
     for ep in sorted({2, shape.ep // 4, shape.ep // 2}):
         if 2 <= ep < shape.ep:
-            # Faults follow their ranks down, keeping their places in a node where they can.
+            # Taking a fault's ranks modulo the new EP size keeps their positions in a node where that is possible.
             moved = [
                 fault.model_copy(update={"rank": tuple({rank % ep: 0 for rank in fault.rank})}) if fault.rank else fault
                 for fault in faults
@@ -70,8 +74,8 @@ def _smaller(scenario: Scenario) -> Iterator[Scenario]:
         yield with_workload(calls=calls[1:])
 
 
-def save(scenario: Scenario, path: Path) -> None:
+def write_replay_file(scenario: Scenario, path: Path) -> None:
+    """Writes the keys that the scenario sets, without its cases, as a TOML file for `epsim run`."""
     table = scenario.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"case"})
-    write_text(
-        path, tomli_w.dumps({"format": scenario.format} | {key: value for key, value in table.items() if value != []})
-    )
+    non_empty = {key: value for key, value in table.items() if value != []}
+    write_text(path, tomli_w.dumps({"format": scenario.format} | non_empty))

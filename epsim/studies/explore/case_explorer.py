@@ -1,4 +1,4 @@
-"""Explores each case of a scenario, and leaves a file that replays each failure."""
+"""Explores each case of a scenario, and writes a file that replays each failure."""
 
 import re
 from dataclasses import dataclass
@@ -10,17 +10,21 @@ from epsim.backends.case_runner import CaseRunner
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.studies.explore import explore
-from epsim.studies.explore.shrinking import save, shrink
+from epsim.studies.explore.shrinking import shrink, write_replay_file
 
 
 @dataclass(frozen=True)
 class Replay:
+    """A shrunk scenario that fails, the file that it was written to, and its result."""
+
     path: Path
     scenario: Scenario
     result: Result
 
 
-class Exploration(CaseRunner):
+class CaseExplorer(CaseRunner):
+    """Explores a scenario's cases, and writes a failure to `output`. Several cases get one file each, named by case."""
+
     def __init__(self, scenario: Scenario, output: Path, *, only: str | None = None) -> None:
         super().__init__(scenario, "sim", only=only)
         check_writable(output)
@@ -28,7 +32,7 @@ class Exploration(CaseRunner):
         self.replays: dict[str, Replay] = {}
 
     def as_json(self) -> dict[str, Any]:
-        """The first failure, or else the first case; and `cases`, where there are any."""
+        """Returns the keys of the first failing case, or else of the first case, and `cases` if there are any."""
         worst = min(self.chosen, key=lambda case: (self.result(case).outcome == "ok", not self.unmet(case)))
         return self._document(worst) | super().as_json()
 
@@ -40,7 +44,7 @@ class Exploration(CaseRunner):
                 name = re.sub(r"[^\w.-]", "_", case)
                 path = path.with_suffix(f".{name}{path.suffix}")
             self.replays[case] = Replay(path, *shrink(self.cases[case], result))
-            save(self.replays[case].scenario, path)
+            write_replay_file(self.replays[case].scenario, path)
         return result
 
     def _document(self, case: str) -> dict[str, Any]:
