@@ -29,11 +29,9 @@ class RunFiles:
         if self.matrix_of and not self.matrix:
             raise InputError("--matrix-of needs --matrix FILE")
         if (self.trace or self.matrix) and backend == "gpu":
-            raise InputError("--trace and --matrix come from the simulator. Remove --backend gpu.")
+            raise InputError("--trace and --matrix come from the simulator, so leave out --backend gpu")
         if (self.trace or self.matrix) and len(runner.chosen) > 1:
-            raise InputError(
-                f"--trace and --matrix need a single case. Choose one with --case: {', '.join(runner.chosen)}"
-            )
+            raise InputError(f"--trace and --matrix need a single run. Choose a --case: {', '.join(runner.chosen)}")
 
     def write(self, runner: "CaseRunner") -> None:
         if self.trace or self.matrix:
