@@ -17,7 +17,7 @@ from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffers import HEADER_BYTES
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.shared.forwarding import copy_us, sm_limit, straggle_us
+from epsim.libraries.shared.kernel_timing import copy_us, sm_limit, straggle_us
 from epsim.protocol import (
     Buffer,
     Call,

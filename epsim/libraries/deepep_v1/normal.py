@@ -10,7 +10,7 @@ import numpy as np
 from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import rings, transport
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.shared.forwarding import straggle_us
+from epsim.libraries.shared.kernel_timing import straggle_us
 from epsim.protocol import (
     Background,
     Barrier,

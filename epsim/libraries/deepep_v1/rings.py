@@ -10,7 +10,8 @@ from epsim.job.constants import per_phase
 from epsim.libraries.deepep_v1.buffers import wire_token_bytes
 from epsim.libraries.deepep_v1.config import chunks
 from epsim.libraries.deepep_v1.settings import V1Job
-from epsim.libraries.shared.forwarding import copy_us, direct, rails
+from epsim.libraries.shared.kernel_timing import copy_us
+from epsim.libraries.shared.rail_routes import direct, rails
 from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
 
 _KERNEL = "deepep-v1.intranode.{}."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from epsim.libraries.deepep_v2 import layout, sizing
 from epsim.libraries.deepep_v2.buffers import size_hint
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.shared import nvlink_domains
+from epsim.libraries.shared import connectivity
 
 
 def apply_defaults(job: V2Job) -> V2Job:
@@ -14,7 +14,7 @@ def apply_defaults(job: V2Job) -> V2Job:
     job = job.fill_options(num_allocated_qps=max(allocated, job.options.num_qps), num_bytes=size_hint(job))
     if engram:
         return job
-    if not nvlink_domains.has_gpudirect_nics(job) and layout.domain_size(job) == job.workload.ep:
+    if not connectivity.has_gpudirect_nics(job) and layout.domain_size(job) == job.workload.ep:
         job = job.fill_env(EP_DISABLE_GIN="1")
     job = _unless_nonzero(job, "num_sms", sizing.theoretical_num_sms(job))
     job = _unless_nonzero(job, "num_qps", sizing.theoretical_num_qps(job))

@@ -8,7 +8,9 @@ from epsim.job.constants import Constant
 from epsim.libraries.deepep_v2 import layout
 from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.libraries.shared.all_gather import AllGather
-from epsim.libraries.shared.forwarding import put_copies, rails, straggle_us
+from epsim.libraries.shared.direct_put import put_copies
+from epsim.libraries.shared.kernel_timing import straggle_us
+from epsim.libraries.shared.rail_routes import rails
 from epsim.protocol import (
     Barrier,
     Buffer,

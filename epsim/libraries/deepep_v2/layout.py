@@ -3,7 +3,7 @@
 from epsim._util.arrays import Ints
 from epsim._util.sizes import KIB, round_up
 from epsim.libraries.deepep_v2.settings import V2Job
-from epsim.libraries.shared import nvlink_domains
+from epsim.libraries.shared import connectivity
 
 TMA_ALIGNMENT_BYTES = 32
 NOTIFY_WARPS = 4
@@ -13,11 +13,11 @@ _MBARRIER_BYTES = 32
 
 def nvlink_teams(job: V2Job) -> Ints:
     """Equal for the ranks of one of NCCL's NVLink teams."""
-    return nvlink_domains.as_nccl_sees(job, job.topology.nvlink_domain)
+    return connectivity.nccl_visible_groups(job, job.topology.nvlink_domain)
 
 
 def domain_size(job: V2Job) -> int:
-    return nvlink_domains.sizes(nvlink_teams(job))[0]
+    return connectivity.group_sizes(nvlink_teams(job))[0]
 
 
 def scale_up(job: V2Job) -> int:

@@ -4,7 +4,7 @@ from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 from epsim._util.sizes import round_up
 from epsim.libraries.hybrid_ep.settings import HybridJob
-from epsim.libraries.shared import nvlink_domains
+from epsim.libraries.shared import connectivity
 
 DOMAIN_OVERRIDE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 _MIN_TOKENS = 512
@@ -25,7 +25,7 @@ def detected_domains(job: HybridJob) -> Ints:
 
 def domain_size(job: HybridJob) -> int:
     """The ranks in what hybrid-ep calls a node."""
-    return _count(job, DOMAIN_OVERRIDE, default=nvlink_domains.sizes(detected_domains(job))[0])
+    return _count(job, DOMAIN_OVERRIDE, default=connectivity.group_sizes(detected_domains(job))[0])
 
 
 def spans_domains(job: HybridJob) -> bool:

@@ -12,7 +12,8 @@ from epsim.job.constants import Constant, per_phase
 from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.settings import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
-from epsim.libraries.shared.forwarding import copy_us, direct, rails, straggle_us
+from epsim.libraries.shared.kernel_timing import copy_us, straggle_us
+from epsim.libraries.shared.rail_routes import direct, rails
 from epsim.protocol import (
     Barrier,
     Buffer,

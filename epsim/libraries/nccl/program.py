@@ -8,8 +8,9 @@ import numpy as np
 
 from epsim.job.constants import Constant
 from epsim.libraries.nccl.settings import NcclJob
-from epsim.libraries.shared import nvlink_domains
-from epsim.libraries.shared.forwarding import put_copies, straggle_us
+from epsim.libraries.shared import connectivity
+from epsim.libraries.shared.direct_put import put_copies
+from epsim.libraries.shared.kernel_timing import straggle_us
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -38,7 +39,7 @@ CPU_SYNC_US = Constant(
 class AllToAll:
     def __init__(self, job: NcclJob, world: World) -> None:
         self._job, self._copies, self._ranks = job, job.routing.per_selection, np.arange(job.workload.ep)
-        self._qps = world.queue_pairs(mapped=nvlink_domains.as_nccl_sees(job, job.topology.peer_domain))
+        self._qps = world.queue_pairs(mapped=connectivity.nccl_visible_groups(job, job.topology.peer_domain))
         self._done = {
             name: world.flags(f"the end of {name}", self._ranks) for name in ("counts", "dispatch", "combine")
         }

@@ -1,13 +1,13 @@
-"""What a plain all-to-all needs. NCCL itself runs nearly anywhere."""
+"""The rules of a plain NCCL all-to-all. There are few, since NCCL itself runs nearly anywhere."""
 
 from epsim.libraries.nccl.buffers import buffer_bytes
 from epsim.libraries.nccl.settings import NcclJob
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import common_rules, nvlink_domains
+from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
 
-rules = Rules[NcclJob]("Communicator and calls", source="the caller, which gives every rank as many experts")
+rules = Rules[NcclJob]("Communicator and calls", source="the caller, which gives every rank the same number of experts")
 
-rules.adopt(common_rules.nccl_has_imex)
+rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
 
 
 @rules.add(
@@ -17,13 +17,13 @@ rules.adopt(common_rules.nccl_has_imex)
     fix="Give every rank an RDMA NIC on one network, or keep to GPUs with peer access.",
     source="a limit of epsim, not of NCCL",
 )
-def _(job: NcclJob) -> str | None:
+def check_every_peer_is_reachable(job: NcclJob) -> str | None:
     """Every peer is mapped by P2P or reachable by RDMA."""
-    mapped = nvlink_domains.as_nccl_sees(job, job.topology.peer_domain)
-    if job.stack.switch("NCCL_IB_DISABLE") and (pair := nvlink_domains.first_split(mapped, job.workload.ep)):
+    mapped = connectivity.nccl_visible_groups(job, job.topology.peer_domain)
+    if job.stack.switch("NCCL_IB_DISABLE") and (pair := connectivity.first_split_pair(mapped, job.workload.ep)):
         peer: int | None = pair[1]
     else:
-        peer = nvlink_domains.first_off_network(job, mapped)
+        peer = connectivity.first_unreachable_rank(job, mapped)
     if peer is None:
         return None
     return (
@@ -32,5 +32,5 @@ def _(job: NcclJob) -> str | None:
     )
 
 
-rules.adopt(common_rules.experts_divide)
-rules.adopt(common_rules.fits_gpu(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
+rules.add_shared(workload_rules.check_ep_divides_experts)
+rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))

@@ -3,27 +3,27 @@
 from epsim.job.job import AnyJob
 
 
-def host(job: AnyJob, condition: str) -> str:
+def host_assert(job: AnyJob, condition: str) -> str:
     return _exception(job, "Assertion", condition)
 
 
-def cuda(job: AnyJob, description: str) -> str:
+def cuda_error(job: AnyJob, description: str) -> str:
     return _exception(job, "CUDA" if _is_before_v2(job) else "CUDA runtime", description)
 
 
-def cuda_driver(job: AnyJob, description: str) -> str:
+def cuda_driver_error(job: AnyJob, description: str) -> str:
     return _exception(job, "CUDA" if _is_before_v2(job) else "CUDA driver", description)
 
 
-def device(job: AnyJob, condition: str) -> str:
+def device_assert(job: AnyJob, condition: str) -> str:
     return f"Assertion failed: <file>:<line>, condition: {condition}"
 
 
-def python(job: AnyJob, message: str) -> str:
+def python_assert(job: AnyJob, message: str) -> str:
     return f"AssertionError: {message}" if message else "AssertionError"
 
 
-def compiler(job: AnyJob, static_assertion: str) -> str:
+def static_assert(job: AnyJob, static_assertion: str) -> str:
     return f"NVCC compilation failed: ... {static_assertion}"
 
 

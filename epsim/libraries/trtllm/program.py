@@ -7,7 +7,8 @@ taken to begin with one, and then to read and sum each token's results where the
 import numpy as np
 
 from epsim.job.constants import Constant, per_phase
-from epsim.libraries.shared.forwarding import put_copies, sm_limit, straggle_us
+from epsim.libraries.shared.direct_put import put_copies
+from epsim.libraries.shared.kernel_timing import sm_limit, straggle_us
 from epsim.libraries.trtllm.settings import TrtllmJob
 from epsim.protocol import (
     Barrier,

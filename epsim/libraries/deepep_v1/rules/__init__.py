@@ -1,17 +1,29 @@
-"""DeepEP V1's checks, in the order in which a job meets them."""
+"""DeepEP V1's rules, in the order in which the library checks them."""
 
-from epsim.libraries.deepep_v1.rules import buffer, build, config, internode, intranode, low_latency, pcie, startup
+from epsim.libraries.deepep_v1.rules import (
+    buffer_constructor,
+    build,
+    kernel_launch,
+    low_latency,
+    normal_arguments,
+    normal_config,
+    normal_internode,
+    normal_intranode,
+    normal_pcie,
+    nvlink_check,
+    nvshmem_init,
+)
 
 RULES = [
     *build.rules,
-    *config.rules,
-    *buffer.nvlink_check,
-    *buffer.rules,
-    *startup.rules,
-    *build.launch,
+    *normal_config.rules,
+    *nvlink_check.rules,
+    *buffer_constructor.rules,
+    *nvshmem_init.rules,
+    *kernel_launch.rules,
     *low_latency.rules,
-    *config.arguments,
-    *intranode.rules,
-    *internode.rules,
-    *pcie.rules,
+    *normal_arguments.rules,
+    *normal_intranode.rules,
+    *normal_internode.rules,
+    *normal_pcie.rules,
 ]

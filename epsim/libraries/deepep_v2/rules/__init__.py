@@ -1,5 +1,11 @@
-"""DeepEP V2's checks, in the order in which a job meets them."""
+"""DeepEP V2's rules, in the order in which the library checks them."""
 
-from epsim.libraries.deepep_v2.rules import calls, startup
+from epsim.libraries.deepep_v2.rules import buffer_constructor, calls
 
-RULES = [*startup.rules, *calls.rules, *calls.tokens, *calls.direct, *calls.hybrid]
+RULES = [
+    *buffer_constructor.rules,
+    *calls.every_call,
+    *calls.dispatch_combine,
+    *calls.direct_kernels,
+    *calls.hybrid_kernels,
+]

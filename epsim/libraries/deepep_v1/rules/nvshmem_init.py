@@ -1,4 +1,4 @@
-"""What stops NVSHMEM from starting, or DeepEP from using it."""
+"""The checks that fail while NVSHMEM initialises its transports for DeepEP V1."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.config import NODE_RANKS, path
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import common_rules, nvlink_domains, nvshmem
+from epsim.libraries.shared import connectivity, nvlink_rules, nvshmem
 
 rules = Rules[V1Job](
     "NVSHMEM's start",
@@ -19,11 +19,12 @@ def _needs_rdma(job: V1Job) -> bool:
     return transport.needs_rdma(job) if path(job) == "low_latency" else job.workload.ep > 1
 
 
-def _first_unreachable(job: V1Job) -> tuple[int, int] | None:
+def _first_unreachable_pair(job: V1Job) -> tuple[int, int] | None:
+    """Returns the first pair of ranks that need RDMA and have no network between them, or None."""
     if path(job) == "internode":
-        return nvlink_domains.first_off_rail(job, NODE_RANKS)
+        return connectivity.first_disconnected_rail_pair(job, NODE_RANKS)
     mapped = transport.mapped_peers(job) if path(job) == "low_latency" else np.arange(job.workload.ep)
-    peer = nvlink_domains.first_off_network(job, mapped)
+    peer = connectivity.first_unreachable_rank(job, mapped)
     return None if peer is None else (0, peer)
 
 
@@ -31,14 +32,14 @@ def _first_unreachable(job: V1Job) -> tuple[int, int] | None:
     "mnnvl-without-imex",
     verbatim,
     "",
-    fix=f"{common_rules.IMEX_FIX}, or turn allow_mnnvl off to cross hosts by RDMA.",
+    fix=f"{nvlink_rules.IMEX_FIX}, or turn allow_mnnvl off to cross hosts by RDMA.",
     source="CUDA 13.0 cuda.h, cuMemCreate",
     inferred=True,
 )
-def _(job: V1Job) -> str | None:
+def check_nvshmem_has_imex_channel(job: V1Job) -> str | None:
     """There is an IMEX channel if NVSHMEM is to use NVLink between hosts."""
-    used = job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL")
-    return common_rules.nvlink_without_imex(job) if used else None
+    uses_mnnvl = job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL")
+    return nvlink_rules.missing_imex_problem(job) if uses_mnnvl else None
 
 
 @rules.add(
@@ -48,10 +49,10 @@ def _(job: V1Job) -> str | None:
     fix="Load nvidia_peermem or enable DMA-BUF, with an NVSHMEM that also probes /sys/module/nvidia_peermem.",
     source="DeepEP PR 151; NVSHMEM 2d7d25f, ibgda.cpp",
 )
-def _(job: V1Job) -> str | None:
+def check_nvshmem_can_register_gpu_memory(job: V1Job) -> str | None:
     """Where RDMA is needed, NVSHMEM finds DMA-BUF or a peer-memory module."""
-    dropped = job.topology.nics_per_node and not job.topology.hosts.gpudirect_rdma
-    return "NVSHMEM cannot register GPU memory, so it drops the NICs" if dropped and _needs_rdma(job) else None
+    drops_nics = job.topology.nics_per_node and not job.topology.hosts.gpudirect_rdma
+    return "NVSHMEM cannot register GPU memory, so it drops the NICs" if drops_nics and _needs_rdma(job) else None
 
 
 @rules.add(
@@ -60,9 +61,9 @@ def _(job: V1Job) -> str | None:
     "building transport map failed",
     fix="Give every rank an RDMA NIC on one network, or keep all ranks in one NVLink domain with P2P allowed.",
 )
-def _(job: V1Job) -> str | None:
+def check_every_peer_is_reachable(job: V1Job) -> str | None:
     """Every peer is mapped by P2P or reachable by RDMA."""
-    if not (pair := _first_unreachable(job)):
+    if not (pair := _first_unreachable_pair(job)):
         return None
     reason = "no network joins their NICs" if nvshmem.has_ibgda(job) else nvshmem.no_nic_reason(job)
     return f"rank {pair[0]} can reach rank {pair[1]} only by RDMA, and {reason}"
@@ -74,7 +75,7 @@ def _(job: V1Job) -> str | None:
     "init failed for transport: IBGDA",
     fix="Set NVSHMEM_QP_DEPTH between 128 and 32768.",
 )
-def _(job: V1Job) -> str | None:
+def check_qp_depth_is_in_range(job: V1Job) -> str | None:
     """`NVSHMEM_QP_DEPTH`, rounded up to a power of two, is 128 to 32768 where RDMA is needed."""
     refused = _needs_rdma(job) and nvshmem.rounded_qp_depth(job) not in nvshmem.QP_DEPTHS
     return f"IBGDA refuses a queue depth of {nvshmem.qp_depth(job)}" if refused else None

@@ -1,41 +1,13 @@
-"""Pieces that several libraries' programs share: a copy of each token per rank, sent directly or along the rails."""
+"""The routes of tokens that cross the network along a rail and are then forwarded within the node."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.job.constants import STRAGGLE_US
-from epsim.job.job import AnyJob
-from epsim.job.workload.token_copies import Copies
 from epsim.job.workload.token_routing import Routing
-from epsim.protocol import Buffer, Cargo, Legs, Limit, Put, QueuePairs
-
-
-def straggle_us(job: AnyJob) -> float:
-    """Ranks never start quite together, and a kernel that hears from all of them waits for the last."""
-    return job.constant(STRAGGLE_US) * math.log2(job.workload.ep)
-
-
-def sm_limit(name: str, num_sms: int, token_bytes: float, *, token_us: float) -> Limit:
-    """SMs that each take `token_us` to move a token."""
-    return Limit(name, num_sms * token_bytes / token_us / 1e3)
-
-
-def copy_us(size_bytes: float, gbytes_s: float) -> float:
-    return size_bytes / gbytes_s / 1e3
-
-
-def put_copies(
-    qps: QueuePairs, copies: Copies, rank: int, token_bytes: int, buffer: Buffer, limit: Limit | None, *, back: bool
-) -> Put:
-    """All that a rank dispatches, or sends `back` in combine, as one message to each peer."""
-    ids = copies.held_by[rank] if back else copies.sent_by[rank]
-    counts = copies.counts[:, rank] if back else copies.counts[rank]
-    cargo = Cargo(buffer, ids, (copies.source if back else copies.target)[ids])
-    return Put(qps, np.arange(copies.num_ranks), counts * token_bytes, cargo=cargo, limit=limit)
+from epsim.protocol import Buffer, Cargo, Legs
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,72 @@
+"""The checks that fail when any of DeepEP V1's kernels is launched on this GPU."""
+
+import re
+
+from epsim._util.sizes import KIB
+from epsim.libraries.deepep_v1.config import num_channels, path
+from epsim.libraries.deepep_v1.rules.build import target_architectures
+from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.rule import Rules, verbatim
+from epsim.libraries.shared import workload_rules
+from epsim.libraries.shared.deepep_errors import cuda_error, host_assert
+
+rules = Rules[V1Job]("Any kernel launch", source="DeepEP dd758ca, csrc/kernels/legacy/")
+
+_SHARED_MEMORY_BYTES = {"intranode": 196608, "internode": 221952, "low_latency": 205312, "pcie": 0}
+"""The most shared memory that an SM90 build's kernels request. In low-latency mode, that is combine at hidden 7168."""
+
+
+@rules.add(
+    "built-for-wrong-arch",
+    cuda_error,
+    "named symbol not found",
+    fix="Rebuild with TORCH_CUDA_ARCH_LIST set to this GPU's compute capability. Its default is 9.0.",
+    source="DeepEP issue 224",
+)
+def check_build_targets_this_gpu(job: V1Job) -> str | None:
+    """`TORCH_CUDA_ARCH_LIST` names an architecture whose code this GPU can run."""
+    gpu = job.topology.gpu
+    targets = re.findall(r"(\d{1,3})\.(\d)[af]?(\+PTX)?", target_architectures(job))
+    # Machine code runs only within its major version, while PTX can be compiled for any later GPU.
+    if not targets or any(
+        int(major + minor) <= gpu.sm_version and (ptx or int(major) == gpu.sm_version // 10)
+        for major, minor, ptx in targets
+    ):
+        return None
+    return f"the build is for {target_architectures(job)}, and the {gpu.name} is {gpu.capability}"
+
+
+@rules.add(
+    "shared-memory-too-small",
+    host_assert,
+    "cudaFuncSetAttribute(...) == cudaSuccess",
+    fix="Across nodes, use at most 56 SMs. On GPUs before Hopper, use nccl, or the Ampere build if they have NVLink.",
+    inferred=True,
+)
+def check_kernels_fit_shared_memory(job: V1Job) -> str | None:
+    """The kernels of an SM90 build fit the GPU's shared memory.
+
+    They need up to 217 KiB, and across nodes also at least 8 KiB per channel.
+    """
+    gpu, needed = job.topology.gpu, _SHARED_MEMORY_BYTES[path(job)]
+    if path(job) == "internode":
+        needed = max(needed, 8 * KIB * num_channels(job))
+    if not job.features.built_with_sm90 or needed <= gpu.shared_memory_kib * KIB:
+        return None
+    return f"a block asks for up to {needed} bytes of shared memory, and the {gpu.name} has {gpu.shared_memory_kib} KiB"
+
+
+rules.add_shared(workload_rules.check_dtype_is_bf16_or_fp8)
+
+
+@rules.add(
+    "fp8-in-ampere-build",
+    verbatim,
+    "",
+    fix="Dispatch BF16.",
+    source="DeepEP b8d90fb",
+)
+def check_fp8_has_sm90_build(job: V1Job) -> str | None:
+    """FP8 is dispatched only by an SM90 build."""
+    missing = job.workload.dispatch_dtype == "fp8" and not job.features.built_with_sm90
+    return "a build with DISABLE_SM90_FEATURES=1 has no FP8" if missing else None

@@ -1,0 +1,61 @@
+"""Rules about the GPU's architecture, SMs and memory that several libraries share."""
+
+from collections.abc import Callable
+
+from epsim._util.sizes import GIB
+from epsim.job.job import AnyJob
+from epsim.libraries.rule import JobT, Rule, Rules, shared_rules, verbatim
+
+_shared = shared_rules()
+
+
+@_shared.add("too-many-sms", verbatim, "", fix="Lower num_sms.")
+def check_num_sms_fits_gpu(job: AnyJob) -> str | None:
+    """`num_sms` is at most the SMs that a rank has."""
+    requested, available = job.options.num_sms, job.topology.num_sms
+    return f"num_sms is {requested}, and a rank has {available} SMs" if requested > available else None
+
+
+@_shared.add(
+    "needs-sm90",
+    verbatim,
+    "requires .target sm_90 or higher",
+    fix="Use nccl. On one NVLink node, normal mode of deepep-v1 1.2.1 also runs if built with DISABLE_SM90_FEATURES=1.",
+)
+def check_gpu_has_sm90(job: AnyJob) -> str | None:
+    """The GPU is Hopper or later."""
+    gpu = job.topology.gpu
+    if gpu.sm_version >= 90:
+        return None
+    return f"the kernels use TMA and other sm_90 instructions, and the {gpu.name} is sm_{gpu.sm_version}"
+
+
+def mean_received_tokens(job: AnyJob) -> int:
+    """Returns the tokens that a rank receives under an even load, counting each once per rank and not per expert."""
+    shape = job.workload
+    return round(shape.ep * shape.tokens * (1 - (1 - 1 / shape.ep) ** shape.topk))
+
+
+def make_memory_rule(buffer_bytes: Callable[[JobT], int], expert_rows: Callable[[JobT], int]) -> Rule[JobT]:
+    """Returns the rule that a library's buffers and tensors fit in GPU memory.
+
+    `expert_rows` gives the rows of combine's input that lie outside the library's buffers. Only combine's tensors are
+    counted, because they are BF16 and so at least as large as those of dispatch.
+    """
+
+    @Rules[JobT]("", source="the buffer and tensor sizes, and the GPU's memory").add(
+        "out-of-gpu-memory", verbatim, "out of memory", fix="Lower tokens, max_tokens or ep, or use smaller buffers."
+    )
+    def check_buffers_fit_gpu_memory(job: JobT) -> str | None:
+        """The buffers and a call's input and output fit a rank's share of the GPU's memory. Weights are not counted."""
+        shape, topology = job.workload, job.topology
+        rows = 0 if shape.mode == "engram" else shape.tokens + expert_rows(job)
+        buffers_gib, tensors_gib = buffer_bytes(job) / GIB, rows * 2 * shape.hidden / GIB
+        if buffers_gib + tensors_gib <= (share_gib := topology.gpu.memory_gib / topology.ranks_per_gpu):
+            return None
+        return (
+            f"the buffers take {buffers_gib:.1f} GiB and a call's input and output {tensors_gib:.1f} GiB, and a rank"
+            f" has {share_gib:g} GiB of the {topology.gpu.name}"
+        )
+
+    return check_buffers_fit_gpu_memory

@@ -1,0 +1,21 @@
+"""Delays and SM rate limits that several libraries' kernels share."""
+
+import math
+
+from epsim.job.constants import STRAGGLE_US
+from epsim.job.job import AnyJob
+from epsim.protocol import Limit
+
+
+def straggle_us(job: AnyJob) -> float:
+    """Ranks never start quite together, and a kernel that hears from all of them waits for the last."""
+    return job.constant(STRAGGLE_US) * math.log2(job.workload.ep)
+
+
+def sm_limit(name: str, num_sms: int, token_bytes: float, *, token_us: float) -> Limit:
+    """SMs that each take `token_us` to move a token."""
+    return Limit(name, num_sms * token_bytes / token_us / 1e3)
+
+
+def copy_us(size_bytes: float, gbytes_s: float) -> float:
+    return size_bytes / gbytes_s / 1e3
