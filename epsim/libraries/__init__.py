@@ -1,20 +1,38 @@
-"""One folder for each communication library. Each is found by its name, and its `__init__` has a `LIBRARY`."""
+"""The communication libraries that epsim models.
+
+Each folder except `shared` is one library, and its `__init__.py` defines `LIBRARY`.
+"""
 
 import pkgutil
-from importlib import import_module
+from importlib import import_module, resources
 
 from epsim._util.errors import InputError, suggestion
 from epsim.libraries.library import AnyLibrary
 
 
 def names() -> list[str]:
+    """Returns the names of all libraries, in alphabetical order."""
     folders = (module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
     return sorted(folder.replace("_", "-") for folder in folders if folder != "shared")
 
 
 def find(name: str) -> AnyLibrary:
+    """Imports and returns a library, ignoring case and underscores in `name`. Raises `InputError` if it is unknown."""
     spelling = name.strip().lower().replace("_", "-")
     if spelling not in names():
         raise InputError(f"stack.library = {name!r}: not known. {suggestion(spelling, names())}")
-    library: AnyLibrary = import_module(f"{__name__}.{spelling.replace('-', '_')}").LIBRARY
+    library: AnyLibrary = import_module(_package_name(spelling)).LIBRARY
     return library
+
+
+def read_not_modelled(name: str | None = None) -> str:
+    """Returns the Markdown that lists what epsim leaves out of a library, or "" if its folder has no such list.
+
+    Without a `name`, returns the list that belongs to no single library.
+    """
+    path = resources.files(_package_name(name) if name else __name__) / "not_modelled.md"
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+def _package_name(name: str) -> str:
+    return f"{__name__}.{name.replace('-', '_')}"

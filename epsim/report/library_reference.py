@@ -1,14 +1,14 @@
-"""The libraries' reference page, written from their settings and rules."""
+"""Writes the libraries' reference page, `docs/libraries.md`, from their options, features and rules."""
 
-import ast
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
+from typing import Any
 
 from epsim import libraries
 from epsim.formats.validation import StrictModel
 from epsim.inputs.cluster_graph import presets
 from epsim.libraries.library import AnyLibrary
+from epsim.libraries.rule import Rule
 from epsim.report.support_matrix import MODEL, WIDTHS, summary, support
 
 _INTRODUCTION = f"""\
@@ -16,85 +16,73 @@ _INTRODUCTION = f"""\
 
 `epsim list --markdown > docs/libraries.md` writes this page from the code.
 
-A rule is something that the real library checks. Every broken rule is reported, in the order in which a job meets them.
-An *inferred* rule was deduced from source or design, and not confirmed by a report or a run. A failure that nothing
-checks has no rule: it comes out of the simulation, as `doorbell-not-rung`, `qp-miswired`, `peer-atomic-lost`,
-`send-queue-overrun` and `credit-starved` do.
+A *rule* is a check that the real library makes. epsim reports every rule that a job breaks, in the order in which the
+library would check them. An *inferred* rule was deduced from source or design, and was not confirmed by a report or a
+run. A version range beside a rule, such as `>=2`, gives the library versions that make the check.
+
+A failure that the library does not check for has no rule. Most such failures come out of the simulation, as
+`doorbell-not-rung`, `qp-miswired` and `send-queue-overrun` do. Two are [known failures](hangs.md#known-failures), which
+epsim looks up and does not simulate: `peer-atomic-lost`, and `credit-starved` when idle warps cause it.
 
 ## What runs where
 
-For `{MODEL}` with nothing else stated, at `ep` {WIDTHS[0]} (one node) and {WIDTHS[1]}.
-A cell that does not run names the first finding.
-"""
-
-_LEFT_OUT = """\
-## Left out
-
-| What | Why |
-|---|---|
-| A 32-bit remote offset that overflows (NCCL 7c308bfe) | It is in NCCL EP, which is not modelled |
-| An unroutable RoCE GID chosen by default (UCCL PR 803) | It is in UCCL-EP, which is not modelled |
-| Tensors' types, shapes and strides; an expert twice in one token | A scenario's are always well formed |
-| A second or different NCCL in the process | A scenario does not describe the process |
-| V1's calls that set and clear the mask | A scenario masks a rank only by timeout |
-| V2's check for torch's deterministic mode | A scenario states that mode only for V1 |
-| V2's separate SM count for combine; the size of Engram's table | A scenario has one SM count, and no table |
-| V2's 65 QPs on ConnectX-8 | A topology has a NIC's rate but not its model. State `num_allocated_qps = 65` |
-| hybrid-ep's fused permute | Its permute is not modelled |
-| TensorRT-LLM's compile-time limits | Its source was not read |
+This table is for `{MODEL}` with default settings, at `ep` {WIDTHS[0]} (one node) and {WIDTHS[1]}.
+Where a job does not run, the cell names the first fatal finding.
 """
 
 
 def library_reference() -> str:
-    everything = [libraries.find(name) for name in libraries.names()]
+    """Returns the whole page as Markdown."""
+    all_libraries = [libraries.find(name) for name in libraries.names()]
+    parts = [_INTRODUCTION, _support_table(all_libraries)]
+    for library in all_libraries:
+        parts += _library_section(library)
+    parts += ["## Not modelled for any library\n", libraries.read_not_modelled()]
+    return "\n".join(parts)
+
+
+def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
     rows = [
         (f"`{library.name}` {mode}", *map(summary, by_topology.values()))
-        for library in everything
+        for library in all_libraries
         for mode, by_topology in support(library).items()
     ]
-    matrix = _table(("", *(f"`{name}`" for name in presets())), rows)
-    return "\n".join([_INTRODUCTION, matrix, *(part for each in everything for part in _section(each)), _LEFT_OUT])
+    return _markdown_table(("Library and mode", *(f"`{name}`" for name in presets())), rows)
 
 
-def _section(library: AnyLibrary) -> Iterator[str]:
+def _library_section(library: AnyLibrary) -> Iterator[str]:
     yield f"## {library.name}\n\n{library.title}. Versions: {', '.join(library.versions)}.\n"
-    for heading, settings in (("options", library.options), ("features", library.features)):
-        if rows := _settings(settings):
-            yield _table((f"`{heading}`", "Default", "Meaning"), rows)
+    for heading, model in (("options", library.options), ("features", library.features)):
+        if model.model_fields:
+            yield _markdown_table((f"`{heading}`", "Default", "Meaning"), _field_rows(model))
     if library.variables:
-        yield f"It reads these from `env`: {', '.join(f'`{name}`' for name in library.variables)}.\n"
+        yield f"epsim reads these variables from `env`: {', '.join(f'`{name}`' for name in library.variables)}.\n"
     for stage, rules in groupby(library.rules, lambda rule: rule.stage):
         yield f"### {stage}\n"
-        rows = []
-        for rule in rules:
-            notes = (rule.versions, rule.severity if rule.severity != "fatal" else "", "inferred" * rule.inferred)
-            label = f"`{rule.id}`" + (f" ({', '.join(filter(None, notes))})" if any(notes) else "")
-            text = f"`` {rule.text} ``" if "`" in rule.text else rule.text and f"`{rule.text}`"
-            rows.append((label, rule.must_hold, text, rule.source))
-        yield _table(("Finding", "Must hold", "In the log", "Source"), rows)
+        yield _markdown_table(("Finding", "Must hold", "In the log", "Source"), map(_rule_row, rules))
+    if not_modelled := libraries.read_not_modelled(library.name):
+        yield f"### Not modelled for {library.name}\n\n{not_modelled}"
 
 
-def _settings(settings: type[StrictModel]) -> list[Sequence[str]]:
-    """A setting's docstring ends with its default, where that depends on the job."""
-    meanings, rows = _docstrings(settings), list[Sequence[str]]()
-    for name, field in settings.model_fields.items():
-        meaning, _, default = meanings[name].partition("Default: ")
-        constant = str(field.default).lower() if isinstance(field.default, int) else ""
-        rows.append((f"`{name}`", default.removesuffix(".") or constant, meaning.strip()))
-    return rows
+def _field_rows(model: type[StrictModel]) -> Iterator[Sequence[str]]:
+    """Yields each field's name, default and meaning. A default that depends on the job ends the field's description."""
+    for name, field in model.model_fields.items():
+        description = " ".join((field.description or "").split())
+        meaning, _, default_in_words = description.partition("Default: ")
+        fixed_default = str(field.default).lower() if isinstance(field.default, int) else ""
+        yield f"`{name}`", default_in_words.removesuffix(".") or fixed_default, meaning.strip()
 
 
-def _docstrings(settings: type[StrictModel]) -> dict[str, str]:
-    """Python does not keep the string that follows a field, so it is read from the source."""
-    found = {}
-    for owner in settings.__mro__[: settings.__mro__.index(StrictModel)]:
-        for field, after in pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(owner)).body[0])):
-            match field, after:
-                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                    found[name] = " ".join(text.split())
-    return found
+def _rule_row(rule: Rule[Any]) -> Sequence[str]:
+    notes = (rule.versions, rule.severity if rule.severity != "fatal" else "", "inferred" if rule.inferred else "")
+    label = f"`{rule.id}` ({', '.join(filter(None, notes))})" if any(notes) else f"`{rule.id}`"
+    return label, rule.must_hold, _code_span(rule.text) if rule.text else "", rule.source
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _code_span(text: str) -> str:
+    return f"`` {text} ``" if "`" in text else f"`{text}`"
+
+
+def _markdown_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head, *body = (f"| {' | '.join(cells)} |\n" for cells in (headers, *rows))
     return "".join([head, "|---" * len(headers) + "|\n", *body])

@@ -1,4 +1,4 @@
-"""Which library runs on which preset, with nothing stated but the model and the number of ranks."""
+"""Works out which library runs on which topology preset, when a scenario sets only the model and the EP size."""
 
 from collections.abc import Mapping
 
@@ -12,33 +12,38 @@ from epsim.libraries.rule import check_all
 
 MODEL = "deepseek-v3"
 WIDTHS = (8, 16)
-"""One node, and two. On NVL72 they are two trays and four."""
+"""The EP sizes of one node and of two. On NVL72 they are two trays and four."""
 RUNS = "runs"
 
 
 def support(library: AnyLibrary) -> dict[str, dict[str, dict[int, str]]]:
-    """By mode, preset and `ep`: `RUNS`, or the id of the finding that stops it."""
+    """Returns `RUNS` or the id of the first fatal finding, keyed by mode, then by preset, then by EP size."""
     topologies = presets()
     return {
-        mode: {topology: {ep: _answer(library, mode, topology, ep) for ep in WIDTHS} for topology in topologies}
+        mode: {
+            topology: {ep: _runs_or_finding_id(library, mode, topology, ep) for ep in WIDTHS} for topology in topologies
+        }
         for mode in library.protocols
     }
 
 
 def summary(answers: Mapping[int, str]) -> str:
-    narrow, wide = (answers[ep] for ep in WIDTHS)
-    return f"{RUNS} at {WIDTHS[0]}, then {wide}" if narrow == RUNS != wide else narrow
+    """Returns one table cell for a preset's answers at both EP sizes."""
+    one_node, two_nodes = (answers[ep] for ep in WIDTHS)
+    if one_node == RUNS and two_nodes != RUNS:
+        return f"{RUNS} at {WIDTHS[0]}, then {two_nodes}"
+    return one_node
 
 
-def _answer(library: AnyLibrary, mode: str, topology: str, ep: int) -> str:
+def _runs_or_finding_id(library: AnyLibrary, mode: str, topology: str, ep: int) -> str:
     workload = {"model": MODEL, "mode": mode, "ep": ep}
     scenario = Scenario.parse(
         {"cluster": {"topology": topology}, "stack": {"library": library.name}, "workload": workload}
     )
     job = resolve(scenario)
     findings = check_all(library.rules, job)
-    # Simulating every cell would take seconds. With these defaults only missing NVLink defeats a job that passes
-    # the rules, and a test holds the table to whole runs.
+    # Simulating every cell would take seconds. With these defaults, a job that passes the rules fails only where
+    # NVLink is missing. A test compares every cell with a full simulation.
     if not job.topology.has_full_nvlink:
         findings += predict(resolve(scenario.override({"workload.tokens": 1}))).findings
     return cause.id if (cause := first_fatal(findings)) else RUNS

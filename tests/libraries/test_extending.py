@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md: a GPU is one file, and a library one folder."""
+"""Runs the examples of docs/extending.md, in which a GPU is one file and a library is one folder."""
 
 import json
 import sys
@@ -15,7 +15,8 @@ PAGE = ROOT / "docs/extending.md"
 
 
 @pytest.fixture
-def direct(tmp_path, monkeypatch):
+def direct_library(tmp_path, monkeypatch):
+    """Installs the page's example library for the length of a test."""
     (tmp_path / "direct").mkdir()
     (tmp_path / "direct/__init__.py").write_text(blocks(PAGE, "python")[0])
     monkeypatch.setattr(libraries, "__path__", [*libraries.__path__, str(tmp_path)])
@@ -31,7 +32,7 @@ def test_a_gpu_with_twice_the_nvlink_is_faster_and_says_that_it_is_extrapolated(
     assert faster.evidence == "extrapolated"
 
 
-def test_a_library_folder_is_run_checked_and_listed(direct, epsim):
+def test_a_library_folder_is_run_checked_and_listed(direct_library, epsim):
     result = run(library="direct", ep=16)
     # Half of a rank's 128 x 8 tokens of 14,336 bytes leave by its NIC, at 50 GB/s.
     assert result.phases["dispatch"].time_us == pytest.approx(512 * 14336 / 50e3, rel=0.25)
@@ -40,7 +41,7 @@ def test_a_library_folder_is_run_checked_and_listed(direct, epsim):
     assert "direct" in json.loads(epsim("list", "--json")[1])["libraries"]
 
 
-def test_its_constant_is_fitted(direct, epsim, tmp_path):
+def test_a_new_librarys_constant_is_fitted(direct_library, epsim, tmp_path):
     kernel_us = run(library="direct", ep=8, tokens=1).phases["dispatch"].kernel_us
     table = tmp_path / "ours.csv"
     table.write_text(f"{MEASUREMENTS.split()[0]}\ndirect,low_latency,dispatch,H100,8,1,7168,256,8,{kernel_us + 5}\n")

@@ -1,4 +1,4 @@
-"""What holds for every library's programs."""
+"""Properties that hold for every library's programs."""
 
 from math import comb
 
@@ -48,7 +48,7 @@ workloads = st.fixed_dictionaries(
 )
 
 
-def verdict_of(resolved, **settings):
+def simulate(resolved, **settings):
     return run_protocol(resolved, libraries.find(resolved.stack.library), World(resolved, **settings))
 
 
@@ -57,15 +57,15 @@ def passes_rules(resolved):
     return all(finding.severity != "fatal" for finding in findings)
 
 
-def bytes_out(resolved, traffic_bytes, wire):
-    """By rank, on its own NIC or NVLink."""
+def bytes_sent(resolved, traffic_bytes, wire):
+    """Returns the bytes that each rank sends on its own NIC or NVLink."""
     names = resolved.topology.links.names
     outs = resolved.topology.nics if wire == "nic" else [f"{gpu} NVLink" for gpu in resolved.topology.gpus]
     return np.array([traffic_bytes[names.index(f"{out} out")] for out in outs])
 
 
-def tokens_out(resolved, program):
-    """Tokens that each rank sends in dispatch by NIC and by NVLink, and takes in, counted one at a time."""
+def count_dispatched_tokens(resolved, program):
+    """Counts, one at a time, the tokens that each rank sends and receives in dispatch by NIC and by NVLink."""
     domain = resolved.topology.nvlink_domain_size
     counts = {key: np.zeros(resolved.workload.ep) for key in ("nic", "nvlink", "nic in", "nvlink in")}
 
@@ -92,11 +92,11 @@ def tokens_out(resolved, program):
 def test_what_passes_the_rules_finishes_with_the_right_bytes_on_each_link(program, workload):
     resolved = job(**PROGRAMS[program] | workload)
     assume(passes_rules(resolved))
-    verdict, shape, counts = verdict_of(resolved), resolved.workload, tokens_out(resolved, program)
-    assert (verdict.outcome, verdict.findings) == ("ok", [])
+    record, shape, counts = simulate(resolved), resolved.workload, count_dispatched_tokens(resolved, program)
+    assert (record.outcome, record.findings) == ("ok", [])
     dispatch_bytes = shape.hidden * (2 if shape.dispatch_dtype == "bf16" else 1)
     # Beside its values a token carries scales, indices, weights or (hybrid-ep) a probability for each expert.
-    extra_bytes = shape.hidden // 32 + 160 + 4 * shape.experts * (program == "hybrid-ep")
+    extra_bytes = shape.hidden // 32 + 160 + (4 * shape.experts if program == "hybrid-ep" else 0)
     # Counts, or hybrid-ep's routing map, go to each peer.
     notify_bytes = 0 if shape.cached_handle else shape.ep * shape.experts * max(shape.tokens, 8)
     for wire in ("nic", "nvlink"):
@@ -104,7 +104,7 @@ def test_what_passes_the_rules_finishes_with_the_right_bytes_on_each_link(progra
             ("dispatch", counts[wire], dispatch_bytes),
             ("combine", counts[f"{wire} in"], 2 * shape.hidden),
         ):
-            carried = bytes_out(resolved, verdict.traffic_bytes[phase], wire)
+            carried = bytes_sent(resolved, record.traffic_bytes[phase], wire)
             assert (carried >= tokens * token_bytes - 1).all()
             assert (carried <= tokens * (token_bytes + extra_bytes) + notify_bytes + 1).all()
 
@@ -113,35 +113,33 @@ def test_what_passes_the_rules_finishes_with_the_right_bytes_on_each_link(progra
 def test_mean_link_bytes_follow_the_published_formulae(program):
     tokens, topk, ranks, nodes = 512, 8, 16, 1 if program == "trtllm" else 2
 
-    def distinct(groups):
+    def mean_groups_reached(groups):
         return groups * (1 - comb(256 - 256 // groups, topk) / comb(256, topk))
 
-    copies = topk if program in PER_SELECTION else distinct(ranks)
+    copies = topk if program in PER_SELECTION else mean_groups_reached(ranks)
     if program in ALL_BY_NIC:
         nic, nvlink = copies * (1 - 1 / ranks), 0
     elif program in FORWARDING:
-        nic, nvlink = distinct(nodes) * (1 - 1 / nodes), copies * (1 - nodes / ranks)
+        nic, nvlink = mean_groups_reached(nodes) * (1 - 1 / nodes), copies * (1 - nodes / ranks)
     else:
         nic, nvlink = copies * (1 - 1 / nodes), copies * (ranks / nodes - 1) / ranks
     resolved = job(**PROGRAMS[program], ep=ranks, tokens=tokens, routing="uniform")
-    combine = verdict_of(resolved).traffic_bytes["combine"]
-    assert bytes_out(resolved, combine, "nic").mean() == pytest.approx(tokens * nic * 14336, rel=0.02)
-    assert bytes_out(resolved, combine, "nvlink").mean() == pytest.approx(tokens * nvlink * 14336, rel=0.02)
+    combine = simulate(resolved).traffic_bytes["combine"]
+    assert bytes_sent(resolved, combine, "nic").mean() == pytest.approx(tokens * nic * 14336, rel=0.02)
+    assert bytes_sent(resolved, combine, "nvlink").mean() == pytest.approx(tokens * nvlink * 14336, rel=0.02)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @settings(max_examples=8)
 @given(workloads, st.sampled_from([100, 200]))
-def test_no_time_beats_its_busiest_link_and_less_is_never_slower(program, workload, nic_gbit):
+def test_time_is_bounded_by_the_busiest_link_and_monotonic_in_tokens_and_nic_rate(program, workload, nic_gbit):
     slow = job(**PROGRAMS[program] | workload, nic_gbit=nic_gbit)
     assume(passes_rules(slow))
-    verdict = verdict_of(slow)
-    faster_nic = verdict_of(job(**PROGRAMS[program] | workload, nic_gbit=400))
-    more_tokens = verdict_of(
-        job(**PROGRAMS[program] | workload | {"tokens": 4 * workload["tokens"]}, nic_gbit=nic_gbit)
-    )
-    for name, phase in verdict.phases.items():
-        assert phase.time_us >= (verdict.traffic_bytes[name] / slow.topology.links.gbytes_s).max() / 1e3
+    record = simulate(slow)
+    faster_nic = simulate(job(**PROGRAMS[program] | workload, nic_gbit=400))
+    more_tokens = simulate(job(**PROGRAMS[program] | workload | {"tokens": 4 * workload["tokens"]}, nic_gbit=nic_gbit))
+    for name, phase in record.phases.items():
+        assert phase.time_us >= (record.traffic_bytes[name] / slow.topology.links.gbytes_s).max() / 1e3
         assert faster_nic.phases[name].time_us <= 1.01 * phase.time_us
         assert phase.time_us <= 1.01 * more_tokens.phases[name].time_us
 
@@ -155,19 +153,19 @@ SMALL_RING = {"num_max_nvl_chunked_send_tokens": 6, "num_max_nvl_chunked_recv_to
         *(("v1-normal", ep, tokens, {}, 0.05) for ep in (2, 4, 8) for tokens in (4, 128)),
         ("v1-normal", 16, 16, {}, 0.05),
         ("v1-pcie-path", 4, 128, {}, 0.05),
-        # The known weak spots: a few chunks through a forwarder, and a ring of one chunk.
+        # Flows are least accurate for a few chunks through a forwarder, and for a ring buffer of one chunk.
         ("v1-normal", 16, 64, {}, 0.1),
         ("v2-hybrid", 16, 32, {}, 0.1),
         ("v1-normal", 4, 32, SMALL_RING, 0.2),
     ],
 )
-def test_coarse_and_chunk_by_chunk_rings_agree(program, ep, tokens, options, tolerance):
+def test_ring_buffers_as_flows_and_chunk_by_chunk_agree(program, ep, tokens, options, tolerance):
     options = PROGRAMS[program].get("options", {}) | {"num_sms": 4} | options
     resolved = job(**PROGRAMS[program] | {"options": options}, ep=ep, tokens=tokens)
-    coarse, fine = verdict_of(resolved), verdict_of(resolved, by_chunk=True)
-    assert coarse.outcome == fine.outcome == "ok"
-    for name, phase in fine.phases.items():
-        assert coarse.phases[name].kernel_us == pytest.approx(phase.kernel_us, rel=tolerance)
+    as_flows, by_chunk = simulate(resolved), simulate(resolved, by_chunk=True)
+    assert as_flows.outcome == by_chunk.outcome == "ok"
+    for name, phase in by_chunk.phases.items():
+        assert as_flows.phases[name].kernel_us == pytest.approx(phase.kernel_us, rel=tolerance)
 
 
 def test_a_cached_handle_shortens_the_call_and_not_the_kernel():
@@ -178,9 +176,9 @@ def test_a_cached_handle_shortens_the_call_and_not_the_kernel():
     assert cached.kernel_us == pytest.approx(first.kernel_us, rel=0.02)
 
 
-def test_logfmt_puts_9184_bytes_a_token_on_the_wire():
+def test_logfmt_sends_9184_bytes_per_token():
     plain, packed = (job(ep=16, options={"use_logfmt": used}) for used in (False, True))
-    ratio = verdict_of(packed).traffic_bytes["combine"].max() / verdict_of(plain).traffic_bytes["combine"].max()
+    ratio = simulate(packed).traffic_bytes["combine"].max() / simulate(plain).traffic_bytes["combine"].max()
     assert ratio == pytest.approx(9184 / 14336)
 
 

@@ -1,3 +1,5 @@
+"""Every library's rules: their boundaries, their order, their names and the lines that they print."""
+
 import re
 from pathlib import Path
 
@@ -13,8 +15,8 @@ from tests.helpers import fatal, job, run
 from tests.libraries.rule_boundaries import BOUNDARIES
 
 
-def stated(name, keys):
-    """The job with these keys, each put in the table that it belongs to."""
+def build_job(name, keys):
+    """Returns the job with these keys, each of which is put in the scenario table that it belongs to."""
     library, keys = libraries.find(name), {key: value for key, value in keys.items() if value is not None}
     tables = {"options": library.options.model_fields, "features": library.features.model_fields}
     tables["env"] = [key for key in keys if key.isupper()]
@@ -27,19 +29,25 @@ def stated(name, keys):
 )
 def test_a_rule_holds_on_one_side_and_breaks_on_the_other(library, stage, finding, holds, breaks):
     (rule,) = (rule for rule in libraries.find(library).rules if (rule.stage, rule.id) == (stage, finding))
-    assert rule.check(stated(library, holds)) is None
-    assert rule.check(stated(library, breaks)).id == finding
+    assert rule.check(build_job(library, holds)) is None
+    assert rule.check(build_job(library, breaks)).id == finding
 
 
 @pytest.mark.parametrize("library", libraries.names())
-def test_every_rule_has_a_boundary_and_says_what_and_whence(library):
+def test_every_rule_has_a_boundary_a_condition_a_fix_and_a_source(library):
     rules = libraries.find(library).rules
     assert {(rule.stage, rule.id) for rule in rules} == {row[1:3] for row in BOUNDARIES if row[0] == library}
     assert [rule.id for rule in rules if not (rule.must_hold and rule.fix and rule.source)] == []
 
 
+@pytest.mark.parametrize("library", libraries.names())
+def test_every_rule_function_is_named_for_what_it_checks(library):
+    names = [(rule.id, rule.find_problem.__name__) for rule in libraries.find(library).rules]
+    assert [(rule_id, name) for rule_id, name in names if not re.fullmatch(r"check(_[a-z0-9]+){2,}", name)] == []
+
+
 @pytest.mark.parametrize("library", [*map(libraries.find, libraries.names())], ids=libraries.names())
-def test_defaults_are_steered_by_rules_that_exist(library):
+def test_the_rules_that_limit_the_default_ep_and_mode_exist(library):
     assert {*library.limits_ep, *library.limits_mode} <= {rule.id for rule in library.rules}
 
 
@@ -55,7 +63,7 @@ def test_nccl_without_rdma_says_that_the_limit_is_epsims():
     assert "epsim does not model" in finding.message
 
 
-def test_findings_come_in_the_order_in_which_a_job_meets_them():
+def test_findings_come_in_the_order_in_which_the_library_checks():
     result = run(mode="normal", ep=12, topk=33, options={"num_sms": 21})
     assert fatal(result)[:3] == ["odd-sm-count", "no-default-config", "ranks-not-multiple-of-8"]
     assert fatal(result).index("experts-not-divisible") < fatal(result).index("topk-too-large")
@@ -96,7 +104,7 @@ def test_a_chunk_of_no_tokens_is_bad_input():
 )
 def test_any_job_gets_a_size_and_uneven_experts_are_always_refused(name, keys, num_sms):
     library = libraries.find(name)
-    resolved = stated(name, keys | {"num_sms": num_sms if "num_sms" in library.options.model_fields else None})
+    resolved = build_job(name, keys | {"num_sms": num_sms if "num_sms" in library.options.model_fields else None})
     assert library.buffer_bytes(resolved) >= 0
     found = [finding.id for finding in check_all(library.rules, resolved)]
     assert ("experts-not-divisible" in found) == bool(keys["experts"] % keys["ep"])

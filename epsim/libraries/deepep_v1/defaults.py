@@ -1,4 +1,4 @@
-"""What a careful operator would choose for DeepEP V1."""
+"""The settings that epsim chooses for DeepEP V1 where a scenario leaves them out."""
 
 import math
 from dataclasses import replace
@@ -6,16 +6,19 @@ from dataclasses import replace
 from packaging.version import Version
 
 from epsim._util.sizes import round_up
-from epsim.libraries.deepep_v1.buffers import hinted_sizes
+from epsim.libraries.deepep_v1.buffers import size_hints_bytes
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.shared import nvshmem
 
 
 def apply_defaults(job: V1Job) -> V1Job:
-    job = _with_whole_slots(_with_build(job))
+    """Returns the job with the build, NICs, data type and options that suit its hardware and workload."""
+    job = _with_aligned_max_tokens(_with_default_build(job))
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
-    by_rail = not low_latency and job.options.allow_nvlink_for_normal_mode
-    choice = nvshmem.nic_choice(job, pe_is_alone_on_host=by_rail, named_per_process=job.features.nic_per_process)
+    one_pe_per_host = not low_latency and job.options.allow_nvlink_for_normal_mode
+    choice = nvshmem.nic_choice(
+        job, pe_is_alone_on_host=one_pe_per_host, named_per_process=job.features.nic_per_process
+    )
     if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node or choice != "nearest_least_used":
         job = replace(job, topology=topology.using_nics(usable, choice))
     if low_latency:
@@ -25,7 +28,7 @@ def apply_defaults(job: V1Job) -> V1Job:
     job = job.fill_options(allow_mnnvl=topology.nvlink_spans_nodes)
     if not low_latency and topology.num_sms < job.options.num_sms:
         job = job.fill_options(num_sms=max(topology.num_sms // 2 * 2, 2))
-    nvl_bytes, rdma_bytes = hinted_sizes(job)
+    nvl_bytes, rdma_bytes = size_hints_bytes(job)
     return job.fill_options(
         low_latency_mode=low_latency,
         use_fabric=job.options.allow_mnnvl and job.features.has_use_fabric,
@@ -36,20 +39,23 @@ def apply_defaults(job: V1Job) -> V1Job:
     )
 
 
-def _with_whole_slots(job: V1Job) -> V1Job:
-    """The low-latency kernels want `ep` x `max_tokens` to be a multiple of 4."""
+def _with_aligned_max_tokens(job: V1Job) -> V1Job:
+    """Rounds the default `max_tokens` up, since the low-latency kernels need `ep` x `max_tokens` to divide by 4."""
     shape = job.workload
     if shape.mode != "low_latency" or job.stated.workload.max_tokens:
         return job
     return replace(job, workload=replace(shape, max_tokens=round_up(shape.tokens, 4 // math.gcd(shape.ep, 4))))
 
 
-def _with_build(job: V1Job) -> V1Job:
+def _with_default_build(job: V1Job) -> V1Job:
+    """Fills in the build switches that suit the GPU, and the upstream fixes that the version has."""
     suits_sm90 = job.topology.gpu.sm_version >= 90 and not job.stack.switch("DISABLE_SM90_FEATURES")
     job = job.fill_features(built_with_sm90=suits_sm90)
     job = job.fill_features(built_with_nvshmem=job.features.built_with_sm90)
     if job.stated.stack.version is None and not (job.features.built_with_sm90 and job.features.built_with_nvshmem):
-        # The last release that can be built without either.
+        # 1.2.1 is the last release that can be built without the SM90 features or without NVSHMEM.
         job = replace(job, stack=replace(job.stack, version=Version("1.2.1")))
-    recent = job.stack.version.major >= 2
-    return job.fill_features(low_latency_timeout=recent, has_use_fabric=recent, has_hidden_3072=recent)
+    is_2_1_or_later = job.stack.version.major >= 2
+    return job.fill_features(
+        low_latency_timeout=is_2_1_or_later, has_use_fabric=is_2_1_or_later, has_hidden_3072=is_2_1_or_later
+    )

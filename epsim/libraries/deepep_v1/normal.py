@@ -1,6 +1,6 @@
-"""Normal-mode dispatch and combine: the host's calls, and the notify kernels before the main one.
+"""DeepEP V1's normal-mode dispatch and combine: the host's calls, and the notify kernels before the main one.
 
-A token goes once to each rank that it selects. `rings` has the main kernels.
+A token goes once to each rank that it selects. The main kernels are built in `normal_pipelines.py`.
 """
 
 import math
@@ -8,7 +8,9 @@ import math
 import numpy as np
 
 from epsim.job.constants import Constant, per_phase
-from epsim.libraries.deepep_v1 import rings, transport
+from epsim.libraries.deepep_v1 import normal_pipelines, transport
+from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, num_channels
+from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.shared.kernel_timing import straggle_us
 from epsim.protocol import (
@@ -33,47 +35,73 @@ from epsim.protocol import (
     World,
 )
 
-NODE_RANKS = 8
-
-_KERNEL = "deepep-v1.normal."
+_PREFIX = "deepep-v1.normal."
 CALL_US = per_phase(
-    _KERNEL + "{}.call_us", "The host's checks, allocations and events", "us", (10, 25), (1, 60), empirical=True
+    _PREFIX + "{}.call_us", "Fixed delay on the host at the start of a call", "us", (10, 25), (1, 60), empirical=True
 )
 CPU_WAIT_US = Constant(
-    _KERNEL + "cpu_wait_us", "The host sees the counts and allocates the output", "us", 20, (5, 60), empirical=True
+    _PREFIX + "cpu_wait_us",
+    "Delay on the host between the notify and dispatch kernels",
+    "us",
+    20,
+    (5, 60),
+    empirical=True,
 )
 RAIL_BARRIER_US = Constant(
-    _KERNEL + "rail_barrier_us", "NVSHMEM's barrier, as the nodes double", "us", 8, (2, 20), empirical=True
+    _PREFIX + "rail_barrier_us",
+    "Delay in each rail barrier, per doubling of the node count",
+    "us",
+    8,
+    (2, 20),
+    empirical=True,
 )
 RDMA_START_US = per_phase(
-    _KERNEL + "{}.rdma_start_us", "Setting up the RDMA rings", "us", (5, 30), (0.5, 50), empirical=True
+    _PREFIX + "{}.rdma_start_us",
+    "Extra delay at the start of a kernel that uses RDMA",
+    "us",
+    (5, 30),
+    (0.5, 50),
+    empirical=True,
 )
 NODES_US = Constant(
-    _KERNEL + "nodes_us", "Serving the nodes in turn, as they double", "us", 10, (1, 20), empirical=True
+    _PREFIX + "nodes_us",
+    "Delay at the start of the kernel, per doubling of the node count",
+    "us",
+    10,
+    (1, 20),
+    empirical=True,
 )
 
 
-class Normal:
-    """One node is intranode. Without NVLink every rank is a node of its own, and there is no forwarding."""
+class NormalPrograms:
+    """The programs that each rank runs for normal-mode dispatch and combine.
+
+    One node runs the intranode kernels. On the PCIe path, every rank counts as a node and nothing is forwarded.
+    """
 
     def __init__(self, job: V1Job, world: World) -> None:
         self._job, num_ranks = job, job.workload.ep
-        self._node_ranks = min(num_ranks, NODE_RANKS) if job.options.allow_nvlink_for_normal_mode else 1
-        self._num_nodes, self._channels = num_ranks // self._node_ranks, job.options.num_sms // 2
+        self._ranks_per_node = min(num_ranks, NODE_RANKS) if job.options.allow_nvlink_for_normal_mode else 1
+        self._num_nodes, self._num_channels = num_ranks // self._ranks_per_node, num_channels(job)
         self._tails = Tails("the ring tails")
         self._heads: Heads | None = None
         if self._num_nodes > 1:
             self._qps = transport.queue_pairs(
-                job, world, used=2 * self._channels, mapped=np.arange(num_ranks), ranks_per_pe=self._node_ranks
+                job,
+                world,
+                num_used=2 * self._num_channels,
+                mapped=np.arange(num_ranks),
+                ranks_per_pe=self._ranks_per_node,
             )
-            self._counts = world.flags("the notify counts", writers=lambda rank: np.array(self._rail(rank)))
+            self._counts = world.flags("the notify counts", writers=lambda rank: np.array(self._rail_ranks(rank)))
             self._offsets, heads = (
-                world.flags(name, writers=lambda rank: np.tile(self._rail(rank), self._channels))
+                world.flags(name, writers=lambda rank: np.tile(self._rail_ranks(rank), self._num_channels))
                 for name in ("the channel offsets", "the ring heads")
             )
-            self._heads = Heads(self._qps, heads, self._node_ranks)
+            self._heads = Heads(self._qps, heads, self._ranks_per_node)
         self._pipelines = {
-            phase: rings.pipeline(job, phase, self._node_ranks, self._tails, self._heads) for phase in CALL_US
+            phase: normal_pipelines.build_pipeline(job, phase, self._ranks_per_node, self._tails, self._heads)
+            for phase in PHASES
         }
 
     def calls(self) -> list[Call]:
@@ -90,87 +118,90 @@ class Normal:
             yield Launch("notify_dispatch", [self._notify(rank)])
             if not job.options.num_worst_tokens:
                 yield Compute(job.constant(CPU_WAIT_US))
-        yield Launch("dispatch", [self._main("dispatch", rank)], num_sms=job.options.num_sms, main=True)
+        yield Launch("dispatch", [self._main_kernel("dispatch", rank)], num_sms=job.options.num_sms, main=True)
 
     def combine(self, rank: int) -> Program:
         yield Compute(self._job.constant(CALL_US["combine"]))
         if self._job.features.fills_new_tensors:
-            # The output is allocated, and so filled on the compute stream, after this stream has waited for that.
+            # DeepEP waits for the compute stream before it allocates the output, so it does not wait for torch's fill.
             yield Background(iter([Launch("fill", [iter([Reset(self._pipelines["combine"].cargo.buffer)])])]))
         yield Launch("cached_notify", [self._cached_notify(rank)])
-        yield Launch("combine", [self._main("combine", rank)], num_sms=self._job.options.num_sms, main=True)
+        yield Launch("combine", [self._main_kernel("combine", rank)], num_sms=self._job.options.num_sms, main=True)
 
     def _notify(self, rank: int) -> Program:
-        """Counts go along the rails, and then across each node."""
+        """Runs `notify_dispatch`, which sends the token counts along the rails and then across each node."""
         line = "DeepEP error: timeout (dispatch CPU)"
-        cpu = Deadline(transport.TIMEOUT_S, lambda *_: line) if self._num_nodes > 1 else None
-        yield from self._barriers(rank, cpu)
+        cpu_deadline = Deadline(transport.TIMEOUT_S, lambda *_: line) if self._num_nodes > 1 else None
+        yield from self._rail_and_node_barriers(rank, cpu_deadline)
         if self._num_nodes > 1:
-            yield from self._tell_rail(rank, self._counts, num_qps=1, deadline=cpu)
-        yield from self._node_barrier(rank, cpu)
-        yield from self._clean(rank, cpu)
+            yield from self._exchange_on_rail(rank, self._counts, num_qps=1, deadline=cpu_deadline)
+        yield from self._node_barrier(rank, cpu_deadline)
+        yield from self._reset_rings(rank, cpu_deadline)
 
     def _cached_notify(self, rank: int) -> Program:
-        yield from self._barriers(rank, None)
-        yield from self._clean(rank, None)
+        yield from self._rail_and_node_barriers(rank, None)
+        yield from self._reset_rings(rank, None)
 
-    def _clean(self, rank: int, deadline: Deadline | None) -> Program:
-        """Zeroes the rings' state. The barriers after it keep peers from using that too soon."""
+    def _reset_rings(self, rank: int, deadline: Deadline | None) -> Program:
+        """Zeroes the state of the ring buffers. The barriers that follow keep peers from using it too soon."""
         yield Reset(self._tails)
         if self._heads:
             yield Reset(self._offsets)
             yield Reset(self._heads.flags)
-        yield from self._barriers(rank, deadline)
+        yield from self._rail_and_node_barriers(rank, deadline)
 
-    def _main(self, phase: str, rank: int) -> Program:
+    def _main_kernel(self, phase: str, rank: int) -> Program:
         job, pipeline = self._job, self._pipelines[phase]
-        deadline = Deadline(transport.TIMEOUT_S, lambda rank, _: self._ring_timeout(phase, rank))
+        deadline = Deadline(transport.TIMEOUT_S, lambda rank, _: self._ring_timeout_line(phase, rank))
         start_us = straggle_us(job)
         if self._num_nodes > 1:
             start_us += job.constant(RDMA_START_US[phase]) + job.constant(NODES_US) * math.log2(self._num_nodes)
         yield Compute(start_us)
         if self._num_nodes > 1 and phase == "dispatch":
-            yield from self._tell_rail(rank, self._offsets, num_qps=self._channels, deadline=deadline)
+            yield from self._exchange_on_rail(rank, self._offsets, num_qps=self._num_channels, deadline=deadline)
         yield Stream(pipeline, deadline)
-        # The receivers have copied each token out as it came.
+        # The receivers have copied each token out as it arrived.
         yield Copy(0, 0, source=pipeline.cargo.buffer)
 
-    def _tell_rail(self, rank: int, flags: Flags, *, num_qps: int, deadline: Deadline | None) -> Program:
-        """A few integers to the same-rail rank of every node, on each of the first QPs, and theirs in return."""
+    def _exchange_on_rail(self, rank: int, flags: Flags, *, num_qps: int, deadline: Deadline | None) -> Program:
+        """Exchanges a few integers with each rank of this rail, on each of the first `num_qps` QPs."""
         qp, node = np.divmod(np.arange(num_qps * self._num_nodes), self._num_nodes)
-        peers, words = np.array(self._rail(rank))[node], qp * self._num_nodes + rank // self._node_ranks
+        peers, words = np.array(self._rail_ranks(rank))[node], qp * self._num_nodes + rank // self._ranks_per_node
         yield Signal(self._qps, peers, flags, words, qp=qp)
         yield Wait(flags, deadline=deadline)
         yield Read(flags, consume=flags is self._counts)
 
-    def _barriers(self, rank: int, deadline: Deadline | None) -> Program:
+    def _rail_and_node_barriers(self, rank: int, deadline: Deadline | None) -> Program:
         if self._num_nodes > 1:
             if self._job.features.drains_before_reset:
                 yield Flush(self._qps)
             cost_us = self._job.constant(RAIL_BARRIER_US) * math.log2(self._num_nodes)
-            yield Barrier("the rail barrier", self._rail(rank), cost_us=cost_us, deadline=deadline)
+            yield Barrier("the rail barrier", self._rail_ranks(rank), cost_us=cost_us, deadline=deadline)
         yield from self._node_barrier(rank, deadline)
 
     def _node_barrier(self, rank: int, deadline: Deadline | None) -> Program:
-        def timeout(rank: int, peer: int) -> str:
+        def timeout_line(rank: int, peer: int) -> str:
             return (
                 f"DeepEP timeout check failed: rank = {rank % NODE_RANKS}, thread = {peer % NODE_RANKS}, value = 1024)"
             )
 
-        if self._node_ranks > 1:
-            first = rank - rank % self._node_ranks
-            node, deadline = range(first, first + self._node_ranks), deadline or Deadline(transport.TIMEOUT_S, timeout)
+        if self._ranks_per_node > 1:
+            first_rank = rank - rank % self._ranks_per_node
+            node, deadline = (
+                range(first_rank, first_rank + self._ranks_per_node),
+                deadline or Deadline(transport.TIMEOUT_S, timeout_line),
+            )
             yield Barrier("the NVLink barrier", node, peer_atomics=True, deadline=deadline)
 
-    def _rail(self, rank: int) -> range:
-        return range(rank % self._node_ranks, self._job.workload.ep, self._node_ranks)
+    def _rail_ranks(self, rank: int) -> range:
+        return range(rank % self._ranks_per_node, self._job.workload.ep, self._ranks_per_node)
 
-    def _ring_timeout(self, phase: str, rank: int) -> str:
+    def _ring_timeout_line(self, phase: str, rank: int) -> str:
         if self._num_nodes == 1:
             return f"DeepEP timeout for {phase} senders, rank {rank}, responsible_channel = 0"
         role = "RDMA" if phase == "dispatch" else "NVL"
-        return f"DeepEP {phase} {role} sender timeout, channel: 0, RDMA: {rank // self._node_ranks}, ..."
+        return f"DeepEP {phase} {role} sender timeout, channel: 0, RDMA: {rank // self._ranks_per_node}, ..."
 
 
 def protocol(job: V1Job, world: World) -> Protocol:
-    return Protocol(Normal(job, world).calls(), transport.fixes(job))
+    return Protocol(NormalPrograms(job, world).calls(), fixes_by_finding(job))

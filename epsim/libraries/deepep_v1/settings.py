@@ -1,59 +1,64 @@
-"""DeepEP V1's arguments and build switches."""
+"""The options and features that a scenario can set for DeepEP V1."""
 
 from pydantic import Field
 
-from epsim.formats.validation import Count, Natural, StrictModel
+from epsim.formats.validation import Count, Natural
 from epsim.job.job import Job
+from epsim.libraries.documented_model import DocumentedModel
 
 
-class ChunkOptions(StrictModel):
+class ChunkOptions(DocumentedModel):
+    """The chunk sizes of DeepEP's `Config`."""
+
     num_max_nvl_chunked_send_tokens: Natural | None = None
-    """Tokens in an NVLink chunk. Default: DeepEP's table for the version and `ep`."""
+    """The number of tokens in an NVLink chunk. Default: DeepEP's table for the version and `ep`."""
     num_max_nvl_chunked_recv_tokens: Natural | None = None
-    """Slots in an NVLink ring. Default: the same table."""
+    """The number of slots in an NVLink ring buffer. Default: the same table."""
     num_max_rdma_chunked_send_tokens: Natural | None = None
-    """Tokens in an RDMA chunk. Default: the same table."""
+    """The number of tokens in an RDMA chunk. Default: the same table."""
     num_max_rdma_chunked_recv_tokens: Natural | None = None
-    """Slots in an RDMA ring, which DeepEP rounds up to whole chunks. Default: the same table."""
+    """The number of slots in an RDMA ring buffer, which DeepEP rounds up to whole chunks. Default: the same table."""
 
 
 class Options(ChunkOptions):
+    """The arguments of DeepEP V1's `Buffer` and its calls, under DeepEP's own names."""
+
     dispatch: ChunkOptions = Field(default_factory=ChunkOptions)
-    """Chunk options for dispatch alone."""
+    """The chunk options that apply only to dispatch."""
     combine: ChunkOptions = Field(default_factory=ChunkOptions)
-    """Chunk options for combine alone."""
+    """The chunk options that apply only to combine."""
     num_sms: Count = 20
-    """SMs for the normal kernels, two to a channel. Default: 20, or what a rank has."""
+    """The number of SMs for the normal kernels, two per channel. Default: 20, or fewer if a rank has fewer."""
     num_worst_tokens: Natural = 0
-    """Above 0, intranode dispatch allocates this many rows and skips the CPU wait."""
+    """If this is above 0, intranode dispatch allocates this many rows and skips the CPU wait."""
     allow_nvlink_for_normal_mode: bool = True
     """False selects the PCIe path of the hybrid-ep branch (PR 375), which sends everything through the NIC."""
     low_latency_mode: bool = False
-    """The buffer serves low-latency calls. Default: in that mode."""
+    """The buffer can be used for low-latency calls. Default: true in low-latency mode."""
     num_nvl_bytes: Natural = 0
-    """The NVLink buffer. Default: the size hint in normal mode, and 0 in low-latency mode."""
+    """The size of the NVLink buffer. Default: the size hint in normal mode, and 0 in low-latency mode."""
     num_rdma_bytes: Natural = 0
-    """The RDMA buffer. Default: the size hint."""
+    """The size of the RDMA buffer. Default: the size hint."""
     num_qps_per_rank: Count = 24
-    """QPs to each peer. Default: one for each local expert, or in normal mode for each SM."""
+    """The number of QPs to each peer. Default: one per local expert, or in normal mode one per SM."""
     allow_nvlink_for_low_latency_mode: bool = True
     """False sends to every other rank by RDMA."""
     allow_mnnvl: bool = False
-    """NVSHMEM may use NVLink between hosts. Default: where NVLink spans hosts."""
+    """NVSHMEM may use NVLink between hosts. Default: true where NVLink spans hosts."""
     use_fabric: bool = False
-    """Memory is shared by fabric handles, not CUDA IPC. Default: as `allow_mnnvl`, where the build has it."""
+    """Memory is shared by fabric handles, not CUDA IPC. Default: the same as `allow_mnnvl`, if the build has it."""
     return_recv_hook: bool = False
     """A low-latency call only sends, and its hook receives."""
     async_finish: bool = False
     """The call returns an event to wait on."""
     use_logfmt: bool = False
-    """Low-latency combine sends 10 bits a value."""
+    """Low-latency combine sends 10 bits per value."""
     zero_copy: bool = False
     """The experts write straight into low-latency combine's send buffer."""
     enable_shrink: bool = False
-    """A low-latency wait that times out masks the silent rank and goes on. It needs `low_latency_timeout`."""
+    """A low-latency wait that times out masks the silent rank and continues. This needs `low_latency_timeout`."""
     round_scale: bool = False
-    """FP8 scales are powers of two. Default: as `use_ue8m0`."""
+    """FP8 scales are powers of two. Default: the same as `use_ue8m0`."""
     use_ue8m0: bool = False
     """FP8 scales are returned as UE8M0."""
 
@@ -75,13 +80,16 @@ OPTIONS_OF_MODE = {
         "enable_shrink",
     ),
 }
+"""The options that have an effect in only one mode."""
 
 
-class Features(StrictModel):
+class Features(DocumentedModel):
+    """DeepEP V1's build switches and upstream fixes. A description starts with the commit or PR that it models."""
+
     built_with_sm90: bool = True
-    """False is the Ampere build, `DISABLE_SM90_FEATURES=1`: no TMA or FP8. Default: on Hopper and later."""
+    """False is the Ampere build (`DISABLE_SM90_FEATURES=1`), with no TMA or FP8. Default: true on Hopper and later."""
     built_with_nvshmem: bool = True
-    """False leaves only the intranode kernels. Default: as `built_with_sm90`."""
+    """False leaves only the intranode kernels. Default: the same as `built_with_sm90`."""
     caller_checks_sm90: bool = True
     """NeMo Automodel PR 1275: the caller skips the RDMA size hint when `is_sm90_compiled()` is false."""
     skip_qp_check_without_rdma: bool = False
@@ -89,23 +97,23 @@ class Features(StrictModel):
     follows_qp_table_layout: bool = False
     """29d31c0 and PR 696: the QP table is indexed as the NVSHMEM in use fills it."""
     low_latency_timeout: bool = True
-    """c475ec6: low-latency waits end after 2e11 cycles. Default: from 2.1.0."""
+    """c475ec6: low-latency waits time out after 2e11 cycles. Default: true from 2.1.0."""
     has_use_fabric: bool = True
-    """9249c25: the buffer can be shared by fabric handles. Default: from 2.1.0."""
+    """9249c25: the buffer can be shared by fabric handles. Default: true from 2.1.0."""
     has_hidden_3072: bool = True
-    """73b6ea4: the low-latency kernels are compiled for hidden size 3072 too. Default: from 2.1.0."""
+    """73b6ea4: the low-latency kernels are compiled for hidden size 3072 too. Default: true from 2.1.0."""
     fits_grid_to_sms: bool = True
-    """1b92be8: a low-latency block takes as many experts as the GPU's SM count calls for, not always 3."""
+    """1b92be8: the number of experts per low-latency block follows the GPU's SM count, instead of always being 3."""
     max_topk: Count = 11
-    """`kNumMaxTopK` of the low-latency kernels, which was 9 before 9af0e0d."""
+    """The value of `kNumMaxTopK` in the low-latency kernels, which was 9 before 9af0e0d."""
     atomic_signals: bool = True
     """458cdcb and 2d0cf41: counts, flags and tails are atomics, which adaptive routing cannot deliver early."""
     drains_before_reset: bool = True
     """b65b22e: the notify kernels wait for every QP before their first barrier."""
     publishes_to_cpu_handler: bool = False
-    """PR 677: where the CPU rings the doorbell, the producer index is put where that thread looks."""
+    """PR 677: when a CPU thread rings the doorbell, the producer index is written where that thread reads it."""
     nic_per_process: bool = True
-    """PR 466: each process of normal mode names its own NIC, and does not leave NVSHMEM to break ties."""
+    """PR 466: each process in normal mode names its own NIC, so that NVSHMEM does not have to break ties."""
     fills_new_tensors: bool = False
     """The caller has torch's deterministic mode on, with `fill_uninitialized_memory`."""
 

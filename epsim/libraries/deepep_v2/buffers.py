@@ -1,4 +1,4 @@
-"""DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no rings."""
+"""DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no ring buffers."""
 
 from epsim._util.sizes import MIB, ceil_div, round_up
 from epsim.libraries.deepep_v2 import layout
@@ -10,26 +10,29 @@ _MAX_CHANNELS = 1280
 
 
 def engram_bytes(entry_bytes: int, num_entries: int) -> int:
+    """Returns the size of a buffer for `num_entries` Engram entries."""
     return round_up(round_up(entry_bytes, layout.TMA_ALIGNMENT_BYTES) * num_entries, ALIGNMENT_BYTES)
 
 
 def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
-    """The larger of dispatch's and combine's layouts, which share the buffer."""
-    shape, up, out = job.workload, layout.scale_up(job), layout.scale_out(job)
-    ranks, tokens, reduces = shape.ep, shape.max_tokens, job.options.allow_multiple_reduction
+    """Returns the size of the larger of dispatch's and combine's layouts, which share the buffer."""
+    shape = job.workload
+    num_scale_up_ranks, num_scale_out_ranks = layout.num_scale_up_ranks(job), layout.num_scale_out_ranks(job)
+    num_ranks, tokens, reduces = shape.ep, shape.max_tokens, job.options.allow_multiple_reduction
     copies_sent = 1 if reduces else topk
 
-    def copies_from(peers: int) -> int:
-        return min(peers, topk) if reduces else topk
+    def copies_from(num_peers: int) -> int:
+        return min(num_peers, topk) if reduces else topk
 
-    if out == 1:
-        staged = int(layout.domain_size(job) < ranks)
-        dispatch_slots = tokens * (ranks + staged)
-        combine_slots = tokens * (copies_from(ranks) + staged * ranks * copies_sent)
+    if num_scale_out_ranks == 1:
+        num_staging_areas = 1 if layout.domain_size(job) < num_ranks else 0
+        dispatch_slots = tokens * (num_ranks + num_staging_areas)
+        combine_slots = tokens * (copies_from(num_ranks) + num_staging_areas * num_ranks * copies_sent)
     else:
-        scale_out_slots = out * (tokens + _MAX_CHANNELS)
-        dispatch_slots = tokens * (ranks + 1) + scale_out_slots
-        combine_slots = tokens * (copies_from(up) * out + copies_from(out)) + copies_sent * scale_out_slots
+        scale_out_slots = num_scale_out_ranks * (tokens + _MAX_CHANNELS)
+        dispatch_slots = tokens * (num_ranks + 1) + scale_out_slots
+        slots_per_token = copies_from(num_scale_up_ranks) * num_scale_out_ranks + copies_from(num_scale_out_ranks)
+        combine_slots = tokens * slots_per_token + copies_sent * scale_out_slots
     return max(
         dispatch_slots * layout.dispatch_slot_bytes(shape.hidden_bytes, scale_bytes, topk),
         combine_slots * layout.combine_slot_bytes(shape.hidden, topk),
@@ -37,14 +40,15 @@ def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
 
 
 def needed_bytes(job: V2Job) -> int:
+    """Returns the buffer size that this job's calls check for."""
     shape = job.workload
     if shape.mode == "engram":
         return engram_bytes(shape.hidden_bytes, shape.tokens * shape.entries_per_token)
     return layout_bytes(job, scale_bytes=shape.scale_bytes, topk=shape.topk)
 
 
-def size_hint(job: V2Job) -> int:
-    """`get_buffer_size_hint`, which leaves room for a scale to every 32 channels."""
+def size_hint_bytes(job: V2Job) -> int:
+    """Returns `get_buffer_size_hint`, which leaves room for one FP8 scale per 32 hidden values."""
     shape = job.workload
     if shape.mode == "engram":
         return engram_bytes(shape.hidden_bytes, shape.max_tokens * shape.entries_per_token)

@@ -1,7 +1,7 @@
-"""V2's dispatch and combine (`impls/`), direct or hybrid.
+"""DeepEP V2's dispatch and combine (`impls/`), with the direct or the hybrid kernels.
 
-Buffers fit the worst case, so there are no rings and no credits, and barriers guard their reuse. The main
-kernel leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
+Buffers fit the worst case, so there are no ring buffers and no credits, and barriers guard their reuse. The main kernel
+leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 """
 
 from epsim.job.constants import Constant
@@ -10,7 +10,7 @@ from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import straggle_us
-from epsim.libraries.shared.rail_routes import rails
+from epsim.libraries.shared.rail_routes import forwarded_routes
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -32,32 +32,42 @@ from epsim.protocol import (
 
 TIMEOUT_S = 100.0
 TOKENS_PER_TAIL = {"dispatch": 6, "combine": 3}
-_ENTRY_TAGS = {("dispatch", False): 2, ("combine", False): 4, ("dispatch", True): 6, ("combine", True): 8}
+"""The number of tokens that the hybrid kernels send between two updates of the tail."""
+_ENTRY_BARRIER_TAGS = {("dispatch", False): 2, ("combine", False): 4, ("dispatch", True): 6, ("combine", True): 8}
+"""The tag of a kernel's first barrier, by phase and by whether it is hybrid. Its last barrier has the next tag."""
+_HYBRID_TIMEOUT_LINES = {
+    "dispatch": "DeepEP hybrid dispatch (forwarding) timeout",
+    "combine": "DeepEP combine (scale-out wait all) timeout",
+}
 
-START_US = Constant("deepep-v2.start_us", "Set-up and grid barriers", "us", 8, (2, 30), empirical=True)
+START_US = Constant("deepep-v2.start_us", "Fixed delay at the start of the kernel", "us", 8, (2, 30), empirical=True)
 CPU_SYNC_US = Constant(
-    "deepep-v2.cpu_sync_us", "The host sees the counts and allocates the output", "us", 20, (5, 60), empirical=True
+    "deepep-v2.cpu_sync_us", "Delay on the host between dispatch and its epilogue", "us", 20, (5, 60), empirical=True
 )
-SM_RATE = Constant("deepep-v2.sm_gbytes_s", "An SM stores tokens by TMA", "GB/s", 28, (15, 60), by_family=True)
+SM_RATE = Constant(
+    "deepep-v2.sm_gbytes_s", "Rate at which one SM stores tokens by TMA", "GB/s", 28, (15, 60), by_family=True
+)
 
 
-class DispatchCombine:
+class ElasticBufferPrograms:
+    """The programs that each rank runs for DeepEP V2's dispatch and combine."""
+
     def __init__(self, job: V2Job, world: World) -> None:
-        self._job, self._ranks, self._scale_up = job, range(job.workload.ep), layout.scale_up(job)
-        self._hybrid = self._scale_up < job.workload.ep
-        self._domains = layout.nvlink_teams(job)
-        self._qps = world.queue_pairs(mapped=self._domains)
-        self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._scale_up)
+        self._job, self._ranks, self._num_scale_up_ranks = job, range(job.workload.ep), layout.num_scale_up_ranks(job)
+        self._is_hybrid = self._num_scale_up_ranks < job.workload.ep
+        self._domain_ids = layout.nvlink_teams(job)
+        self._qps = world.queue_pairs(mapped=self._domain_ids)
+        self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._num_scale_up_ranks)
         self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
         self._token_bytes = {"dispatch": layout.dispatch_token_bytes(job), "combine": layout.combine_token_bytes(job)}
-        self._sms = Limit("SMs storing", job.options.num_sms * job.constant(SM_RATE))
-        # Expanded tokens go home one for each expert, unless a rank may sum its own first.
-        unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._hybrid
+        self._sm_limit = Limit("SMs storing", job.options.num_sms * job.constant(SM_RATE))
+        # Combine returns one copy of an expanded token per expert, unless a rank may sum its copies first.
+        unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._is_hybrid
         self._copies = {
             "dispatch": job.routing.per_rank,
             "combine": job.routing.per_selection if unsummed else job.routing.per_rank,
         }
-        self._pipelines = {phase: self._pipeline(phase) for phase in self._buffers} if self._hybrid else {}
+        self._pipelines = {phase: self._build_pipeline(phase) for phase in self._buffers} if self._is_hybrid else {}
 
     def calls(self) -> list[Call]:
         return [
@@ -67,7 +77,7 @@ class DispatchCombine:
 
     def dispatch(self, rank: int) -> Program:
         job = self._job
-        yield Launch("dispatch", [self._main("dispatch", rank)], num_sms=job.options.num_sms, main=True)
+        yield Launch("dispatch", [self._main_kernel("dispatch", rank)], num_sms=job.options.num_sms, main=True)
         if job.options.do_cpu_sync:
             yield Compute(job.constant(CPU_SYNC_US))
         rows = job.routing.per_selection if job.options.do_expand else job.routing.per_rank
@@ -76,32 +86,34 @@ class DispatchCombine:
 
     def combine(self, rank: int) -> Program:
         job = self._job
-        yield Launch("combine", [self._main("combine", rank)], num_sms=job.options.num_sms, main=True)
-        summed_on_nodes = self._hybrid and job.options.allow_multiple_reduction
-        counts = job.routing.node_counts(self._scale_up) if summed_on_nodes else self._copies["combine"].counts
+        yield Launch("combine", [self._main_kernel("combine", rank)], num_sms=job.options.num_sms, main=True)
+        summed_on_nodes = self._is_hybrid and job.options.allow_multiple_reduction
+        counts = (
+            job.routing.node_counts(self._num_scale_up_ranks) if summed_on_nodes else self._copies["combine"].counts
+        )
         yield self._epilogue("combine", counts[rank].sum(), job.workload.tokens)
 
-    def _main(self, phase: str, rank: int) -> Program:
-        tag = _ENTRY_TAGS[phase, self._hybrid]
+    def _main_kernel(self, phase: str, rank: int) -> Program:
+        tag = _ENTRY_BARRIER_TAGS[phase, self._is_hybrid]
         notifies = phase == "dispatch" and not self._job.workload.cached_handle
         yield Compute(straggle_us(self._job) + self._job.constant(START_US))
         yield self._barrier(tag, self._ranks)
-        # Counts travel while the tokens do.
+        # The counts are exchanged while the tokens are being sent.
         if notifies:
             yield from self._counts.start(rank)
-        if self._hybrid:
-            yield Stream(self._pipelines[phase], _deadline(_RING_TIMEOUTS[phase]))
+        if self._is_hybrid:
+            yield Stream(self._pipelines[phase], _deadline(_HYBRID_TIMEOUT_LINES[phase]))
         else:
             copies, token_bytes, buffer = self._copies[phase], self._token_bytes[phase], self._buffers[phase]
-            yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sms, back=phase == "combine")
+            yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sm_limit, combine=phase == "combine")
         if notifies:
             yield from self._counts.finish(rank, _deadline("DeepEP notify timeout"))
-        if not self._hybrid:
+        if not self._is_hybrid:
             yield Flush(self._qps)
             yield self._barrier(tag + 1, self._ranks)
         elif phase == "dispatch":
-            first = rank - rank % self._scale_up
-            yield self._barrier(tag + 1, range(first, first + self._scale_up))
+            first_rank = rank - rank % self._num_scale_up_ranks
+            yield self._barrier(tag + 1, range(first_rank, first_rank + self._num_scale_up_ranks))
 
     def _epilogue(self, phase: str, tokens_read: int, rows_written: int) -> Launch:
         token_bytes = self._token_bytes[phase]
@@ -109,14 +121,18 @@ class DispatchCombine:
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:
-        kind = "NVLink" if self._domains[ranks[0]] == self._domains[ranks[-1]] else "Gin"
+        kind = "NVLink" if self._domain_ids[ranks[0]] == self._domain_ids[ranks[-1]] else "Gin"
         return Barrier(f"tag {tag}", ranks, deadline=_deadline(f"DeepEP {kind} barrier timeout, tag: {tag}"))
 
-    def _pipeline(self, phase: str) -> Pipeline:
+    def _build_pipeline(self, phase: str) -> Pipeline:
         job, token_bytes, chunk = self._job, self._token_bytes[phase], TOKENS_PER_TAIL[phase]
-        routes, buffer, stores = rails(job.routing, self._scale_up), self._buffers[phase], Work(self._sms, token_bytes)
+        routes, buffer, stores = (
+            forwarded_routes(job.routing, self._num_scale_up_ranks),
+            self._buffers[phase],
+            Work(self._sm_limit, token_bytes),
+        )
         if phase == "dispatch":
-            cargo = routes.dispatched(buffer)
+            cargo = routes.dispatch_payload(buffer)
             stages = [
                 Stage(
                     routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering
@@ -124,7 +140,7 @@ class DispatchCombine:
                 Stage(routes.scale_up_legs, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
-            cargo = routes.combined(buffer)
+            cargo = routes.combine_payload(buffer)
             scale_out_legs = (
                 routes.scale_out_legs if job.options.allow_multiple_reduction else routes.unsummed_scale_out_legs
             )
@@ -135,16 +151,10 @@ class DispatchCombine:
         return Pipeline(phase, stages, channels=job.options.num_sms * layout.channels_per_sm(job), cargo=cargo)
 
 
-_RING_TIMEOUTS = {
-    "dispatch": "DeepEP hybrid dispatch (forwarding) timeout",
-    "combine": "DeepEP combine (scale-out wait all) timeout",
-}
-
-
 def _deadline(line: str) -> Deadline:
     return Deadline(TIMEOUT_S, lambda *_: f"{line}, ...")
 
 
 def protocol(job: V2Job, world: World) -> Protocol:
     fix = "Use DeepEP 099d5f2 or later, which asks for strict ordering (features.strict_ordering)."
-    return Protocol(DispatchCombine(job, world).calls(), {"tail-before-tokens": fix})
+    return Protocol(ElasticBufferPrograms(job, world).calls(), {"tail-before-tokens": fix})

@@ -1,7 +1,7 @@
-"""Engram fetch: each rank reads table entries from their owners (`impls/engram_fetch.cuh`).
+"""DeepEP V2's Engram fetch, in which each rank reads table entries from their owners (`impls/engram_fetch.cuh`).
 
-Gets are posted without ringing, but for every 768th on a QP. The kernel then calls NCCL's `flushAsync`, and
-a second kernel waits for the gets with no deadline. Every get goes through the NIC, even to the rank itself.
+Only every 768th get on a QP rings the doorbell. The kernel then calls NCCL's `flushAsync`, and a second kernel waits
+for the gets with no deadline. Every get goes through the NIC, even one to the rank itself.
 """
 
 import numpy as np
@@ -18,24 +18,30 @@ GETS_PER_RING = 768
 WARPS_PER_BLOCK = 32
 
 FIXES = {
-    "doorbell-not-rung": "Engram counts on NCCL's flushAsync to ring, which it does only when it posts a DUMP; from"
-    " 2.32 it posts none on this hardware. Apply DeepEP PR 752 (features.ring_last_get), set NCCL_GDAKI_FORCE_MCST=1,"
-    " or use NCCL 2.31."
+    "doorbell-not-rung": "Engram relies on NCCL's flushAsync to ring the doorbell, which it does only when it posts a"
+    " DUMP. From 2.32, NCCL posts none on this hardware. Apply DeepEP PR 752 (features.ring_last_get), set"
+    " NCCL_GDAKI_FORCE_MCST=1, or use NCCL 2.31."
 }
 
 
 def num_contexts(job: V2Job) -> int:
+    """Returns the number of GIN contexts in use. Each has one QP to every peer."""
     return job.options.num_qps or job.options.num_allocated_qps
 
 
 def peers_asked(job: V2Job) -> Ints:
-    """Ranks x requests. In hybrid mode a node's table is read through the rank on the reader's own rail."""
+    """Returns the rank that each get reads from, with shape [ranks, requests].
+
+    In hybrid mode, a node's table is read through the rank on the reader's own rail.
+    """
     ranks_per_peer = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
     rails = np.arange(job.workload.ep)[:, np.newaxis] % ranks_per_peer
     return np.asarray(entry_owners(job.workload) // ranks_per_peer * ranks_per_peer + rails)
 
 
-class Engram:
+class EngramFetchPrograms:
+    """The program that each rank runs for an Engram fetch."""
+
     def __init__(self, job: V2Job, world: World) -> None:
         self._job, self._peers = job, peers_asked(job)
         self._num_requests = self._peers.shape[1]
@@ -49,34 +55,36 @@ class Engram:
 
     def fetch(self, rank: int) -> Program:
         num_sms = min(self._num_contexts, self._job.topology.num_sms)
-        yield Launch("engram_fetch", [self._issue(rank)], num_sms=num_sms, main=True)
-        yield Launch("engram_fetch_wait", [self._wait()], num_sms=num_sms, main=True)
+        yield Launch("engram_fetch", [self._post_gets(rank)], num_sms=num_sms, main=True)
+        yield Launch("engram_fetch_wait", [self._wait_for_gets()], num_sms=num_sms, main=True)
 
-    def _issue(self, rank: int) -> Program:
+    def _post_gets(self, rank: int) -> Program:
         peers = self._peers[rank]
-        queue = peers * self._num_contexts + self._contexts
-        sequence = sequence_numbers(queue)
-        rings = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not nccl_gin.honours_aggregation(self._job))
-        firsts, features = np.flatnonzero(sequence == 0), self._job.features
+        qp_ids = peers * self._num_contexts + self._contexts
+        sequence = sequence_numbers(qp_ids)
+        rings_doorbell = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not nccl_gin.honours_aggregation(self._job))
+        first_gets, features = np.flatnonzero(sequence == 0), self._job.features
         if features.ring_last_sequence_number:
-            rings |= sequence_numbers(queue[::-1])[::-1] == 0
-        # A get's sequence number and its slot come from separate atomics, so warps can take slots out of turn.
-        shared = np.flatnonzero(sequence > 0) if features.ring_last_get else np.arange(self._num_requests)
-        yield self._gets(rank, shared, peers, rings[shared], posters=WARPS_PER_BLOCK)
+            rings_doorbell |= sequence_numbers(qp_ids[::-1])[::-1] == 0
+        # A get's sequence number and its slot come from separate atomics, so warps can take slots out of order.
+        concurrent_gets = np.flatnonzero(sequence > 0) if features.ring_last_get else np.arange(self._num_requests)
+        yield self._make_get(rank, concurrent_gets, peers, rings_doorbell[concurrent_gets], posters=WARPS_PER_BLOCK)
         if features.ring_last_get:
-            yield self._gets(rank, firsts, peers, True, posters=1)
-        yield from nccl_gin.flush_async(self._job, self._qps, peers[firsts], self._contexts[firsts])
+            yield self._make_get(rank, first_gets, peers, True, posters=1)
+        yield from nccl_gin.flush_async(self._job, self._qps, peers[first_gets], self._contexts[first_gets])
 
-    def _gets(self, rank: int, requests: Ints, peers: Ints, rings: Bools | bool, *, posters: int) -> Get:
+    def _make_get(self, rank: int, requests: Ints, peers: Ints, rings_doorbell: Bools | bool, *, posters: int) -> Get:
         cargo, size_bytes = Cargo(self._fetched, rank * self._num_requests + requests), self._job.workload.hidden_bytes
         contexts = self._contexts[requests]
-        return Get(self._qps, peers[requests], size_bytes, qp=contexts, ring=rings, posters=posters, cargo=cargo)
+        return Get(
+            self._qps, peers[requests], size_bytes, qp=contexts, ring=rings_doorbell, posters=posters, cargo=cargo
+        )
 
-    def _wait(self) -> Program:
+    def _wait_for_gets(self) -> Program:
         yield Flush(self._qps)
         # The caller uses the entries where they landed.
         yield Copy(0, 0, source=self._fetched)
 
 
 def protocol(job: V2Job, world: World) -> Protocol:
-    return Protocol([Engram(job, world).call()], FIXES)
+    return Protocol([EngramFetchPrograms(job, world).call()], FIXES)

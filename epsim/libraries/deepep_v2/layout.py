@@ -1,4 +1,4 @@
-"""How DeepEP V2 divides its ranks, and lays out a token and an SM's warps (`common/layout.cuh`)."""
+"""How DeepEP V2 configures its kernels: the rank groups, a token's layout and an SM's warps (`common/layout.cuh`)."""
 
 from epsim._util.arrays import Ints
 from epsim._util.sizes import KIB, round_up
@@ -12,29 +12,32 @@ _MBARRIER_BYTES = 32
 
 
 def nvlink_teams(job: V2Job) -> Ints:
-    """Equal for the ranks of one of NCCL's NVLink teams."""
+    """Returns an id per rank. Ranks with the same id are in one of NCCL's NVLink teams."""
     return connectivity.nccl_visible_groups(job, job.topology.nvlink_domain)
 
 
 def domain_size(job: V2Job) -> int:
+    """Returns the number of ranks in the first NVLink team."""
     return connectivity.group_sizes(nvlink_teams(job))[0]
 
 
-def scale_up(job: V2Job) -> int:
-    """Direct mode takes all ranks for one group, whether NVLink joins them or not."""
+def num_scale_up_ranks(job: V2Job) -> int:
+    """Returns the number of ranks in a scale-up group. Direct mode puts all ranks in one, with or without NVLink."""
     return domain_size(job) if job.options.allow_hybrid_mode else job.workload.ep
 
 
-def scale_out(job: V2Job) -> int:
-    """1 selects the direct kernels."""
-    return job.workload.ep // scale_up(job)
+def num_scale_out_ranks(job: V2Job) -> int:
+    """Returns the number of scale-up groups. The direct kernels run if it is 1, and the hybrid kernels otherwise."""
+    return job.workload.ep // num_scale_up_ranks(job)
 
 
 def dispatch_slot_bytes(hidden_bytes: int, scale_bytes: int, topk: int) -> int:
+    """Returns the size of a dispatched token's values, scales and metadata, each aligned for TMA."""
     return sum(round_up(part, TMA_ALIGNMENT_BYTES) for part in (hidden_bytes, scale_bytes, 12 * topk + 4))
 
 
 def combine_slot_bytes(hidden: int, topk: int) -> int:
+    """Returns the size of a combined token's BF16 values and metadata, each aligned for TMA."""
     return sum(round_up(part, TMA_ALIGNMENT_BYTES) for part in (2 * hidden, 8 * topk))
 
 
@@ -47,17 +50,18 @@ def combine_token_bytes(job: V2Job) -> int:
 
 
 def dispatch_warps(job: V2Job) -> int:
-    """Each stages one token in the shared memory that the counts leave."""
-    counts = 4 * round_up(job.workload.ep + job.workload.experts, 128)
-    room = max(job.topology.gpu.shared_memory_kib * KIB - counts, 0)
-    return min(room // (dispatch_token_bytes(job) + _MBARRIER_BYTES), _MAX_DATA_WARPS)
+    """Returns dispatch's data warps per SM. Each stages one token in the shared memory that the counts leave free."""
+    counts_bytes = 4 * round_up(job.workload.ep + job.workload.experts, 128)
+    free_bytes = max(job.topology.gpu.shared_memory_kib * KIB - counts_bytes, 0)
+    return min(free_bytes // (dispatch_token_bytes(job) + _MBARRIER_BYTES), _MAX_DATA_WARPS)
 
 
 def combine_warps(job: V2Job) -> int:
+    """Returns combine's warps per SM. Each stages one token in shared memory."""
     return job.topology.gpu.shared_memory_kib * KIB // (combine_token_bytes(job) + _MBARRIER_BYTES)
 
 
 def channels_per_sm(job: V2Job) -> int:
-    """A hybrid channel is a scale-out warp and a forward warp."""
-    most = 8 if job.options.prefer_overlap_with_compute else 4
-    return min(min(dispatch_warps(job), combine_warps(job)) // 2, most)
+    """Returns the hybrid kernels' channels per SM. A channel is one scale-out warp and one forward warp."""
+    max_channels = 8 if job.options.prefer_overlap_with_compute else 4
+    return min(min(dispatch_warps(job), combine_warps(job)) // 2, max_channels)

@@ -1,45 +1,50 @@
-"""DeepEP V2's arguments and upstream fixes."""
+"""The options and features that a scenario can set for DeepEP V2."""
 
-from epsim.formats.validation import Count, Natural, StrictModel, VersionText
+from epsim.formats.validation import Count, Natural, VersionText
 from epsim.job.job import Job
+from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(StrictModel):
+class Options(DocumentedModel):
+    """The arguments of `ElasticBuffer` and its calls, under DeepEP's own names."""
+
     num_sms: Natural = 0
-    """SMs for dispatch and combine. 0 asks for the default. Default: DeepEP's estimate from the link speeds."""
+    """The number of SMs for dispatch and combine. 0 means the default. Default: DeepEP's estimate from link speeds."""
     num_qps: Natural = 0
-    """GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula; for Engram, all allocated."""
+    """The GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula, or for Engram all allocated."""
     num_allocated_qps: Count = 129
-    """GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more."""
+    """The GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more."""
     num_bytes: Natural = 0
-    """The GPU buffer. Default: the size hint."""
+    """The size of the GPU buffer. Default: the size hint."""
     allow_hybrid_mode: bool = True
-    """Tokens cross the network once for each NVLink domain, and are forwarded inside it."""
+    """A token crosses the network once per NVLink domain, and is forwarded inside the domain."""
     allow_multiple_reduction: bool = True
     """Combine may sum copies on the way, and not only at the end."""
     prefer_overlap_with_compute: bool = True
-    """False takes at least 64 SMs, with at most 4 channels on each."""
+    """False uses at least 64 SMs, with at most 4 channels per SM."""
     do_expand: bool = False
-    """Dispatch writes a row for each token and local expert, not for each token."""
+    """Dispatch writes one row per token and selected local expert, instead of one row per token."""
     do_zero_padding: bool = False
     """The padding between experts in an expanded output is zeroed."""
     do_cpu_sync: bool = True
-    """The CPU waits for the counts, to size the output. Default: unless `cached_handle`."""
+    """The CPU waits for the token counts, to size the output. Default: true unless `cached_handle` is set."""
 
 
-class Features(StrictModel):
+class Features(DocumentedModel):
+    """DeepEP V2's build settings and upstream fixes. A description starts with the commit or PR that it models."""
+
     ring_last_get: bool = False
-    """PR 752: Engram holds back each QP's first get, and posts it last with a ring."""
+    """PR 752: Engram holds back each QP's first get, posts it last, and rings the doorbell with it."""
     ring_last_sequence_number: bool = False
-    """PR 751, which was not merged: Engram counts each QP's gets first, and rings with the last by number."""
+    """PR 751 (not merged): Engram counts each QP's gets, and rings the doorbell with the highest-numbered one."""
     strict_ordering: bool = True
     """099d5f2: the window is registered without PCIe relaxed ordering, so a signal cannot pass its data."""
     honours_disable_gin: bool = True
     """5616959: with `EP_DISABLE_GIN=1`, DeepEP does not check that GIN is available."""
     built_with_nccl: VersionText | None = None
-    """The NCCL that DeepEP was compiled against, if it is not the one loaded."""
+    """The NCCL version that DeepEP was compiled against, if it differs from the one that is loaded."""
     nvcc_version: VersionText | None = None
-    """The compiler that builds the kernels at run time, if it matters."""
+    """The version of the nvcc that compiles the kernels at run time. It is checked only if it is set."""
 
 
 V2Job = Job[Options, Features]

@@ -5,7 +5,11 @@ from epsim.libraries.hybrid_ep.settings import HybridJob
 
 
 def buffer_bytes(job: HybridJob) -> int:
-    """Every rank's tokens could come to one. Dispatch reuses combine's token and probability buffers."""
+    """Returns the size of buffers that can hold every rank's tokens.
+
+    Dispatch reuses combine's token and probability buffers.
+    """
     shape = job.workload
-    tokens, probabilities, scales = 2 * shape.hidden, 4 * shape.local_experts * domain_size(job), shape.hidden // 32
-    return padded_tokens(job) * shape.ep * (tokens + probabilities + scales)
+    value_bytes, scale_bytes = 2 * shape.hidden, shape.hidden // 32
+    probability_bytes = 4 * shape.local_experts * domain_size(job)
+    return padded_tokens(job) * shape.ep * (value_bytes + probability_bytes + scale_bytes)

@@ -1,4 +1,4 @@
-"""How hybrid-ep groups its ranks and chunks its tokens (`deep_ep/hybrid_ep_buffer.py`)."""
+"""How hybrid-ep configures its kernels: the rank groups and the chunk sizes (`deep_ep/hybrid_ep_buffer.py`)."""
 
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
@@ -11,21 +11,27 @@ _MIN_TOKENS = 512
 
 
 def uses_fabric_handles(job: HybridJob) -> bool:
-    """Without the fallback it trusts the device attribute, which says nothing of this process's rights."""
+    """Returns whether hybrid-ep shares memory by fabric handles, rather than by CUDA IPC.
+
+    Without the fallback, it trusts the device attribute, which does not say whether this process may use them.
+    """
     if not job.features.fabric_fallback:
         return True
     return job.topology.hosts.imex_channel and job.stack.switch("USE_MNNVL", default=True)
 
 
 def detected_domains(job: HybridJob) -> Ints:
-    """Equal for ranks that can import each other's fabric handle, or under CUDA IPC that share a hostname."""
+    """Returns an id per rank.
+
+    Ranks with the same id can import each other's fabric handles, or under CUDA IPC have the same hostname.
+    """
     topology = job.topology
     return topology.nvlink_domain if uses_fabric_handles(job) and topology.nvlink_spans_nodes else topology.node
 
 
 def domain_size(job: HybridJob) -> int:
-    """The ranks in what hybrid-ep calls a node."""
-    return _count(job, DOMAIN_OVERRIDE, default=connectivity.group_sizes(detected_domains(job))[0])
+    """Returns the number of ranks per NVLink domain, which hybrid-ep calls a node."""
+    return _read_positive_int(job, DOMAIN_OVERRIDE, default=connectivity.group_sizes(detected_domains(job))[0])
 
 
 def spans_domains(job: HybridJob) -> bool:
@@ -33,15 +39,16 @@ def spans_domains(job: HybridJob) -> bool:
 
 
 def chunk_tokens(job: HybridJob, phase: str) -> int:
-    return _count(job, f"NUM_OF_TOKENS_PER_CHUNK_{phase.upper()}_API", default=64)
+    return _read_positive_int(job, f"NUM_OF_TOKENS_PER_CHUNK_{phase.upper()}_API", default=64)
 
 
 def padded_tokens(job: HybridJob) -> int:
-    """The slots that the buffers keep for each rank."""
+    """Returns the number of token slots that the buffers keep per rank."""
     return round_up(max(job.workload.max_tokens, _MIN_TOKENS), chunk_tokens(job, "dispatch"))
 
 
-def _count(job: HybridJob, variable: str, *, default: int) -> int:
+def _read_positive_int(job: HybridJob, variable: str, *, default: int) -> int:
+    """Returns the value of an environment variable. Raises `InputError` unless it is a whole number above 0."""
     if not (count := job.stack.number(variable, default=default)):
         raise InputError(f"stack.env.{variable} = {job.stack.env[variable]!r}: expected 1 or more")
     return count

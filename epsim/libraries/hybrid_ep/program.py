@@ -1,7 +1,7 @@
-"""HybridEP's dispatch and combine (`csrc/hybrid_ep/`), in one NVLink domain or across several.
+"""hybrid-ep's dispatch and combine (`csrc/hybrid_ep/`), in one NVLink domain or across several.
 
-Every rank knows the whole routing map, and so every offset: there are no counts to wait for, and no credits.
-Tokens land in a registered buffer, from which the call copies them out; combine first copies them in.
+Every rank knows the whole routing map, and so every offset. There are no counts to wait for, and no credits. Dispatch
+copies the tokens out of the registered buffer in which they land, and combine first copies them into it.
 """
 
 import math
@@ -13,7 +13,7 @@ from epsim.libraries.hybrid_ep import layout
 from epsim.libraries.hybrid_ep.settings import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.kernel_timing import copy_us, straggle_us
-from epsim.libraries.shared.rail_routes import direct, rails
+from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -33,32 +33,50 @@ from epsim.protocol import (
 
 PREPROCESSING_SMS = 108
 
-_KERNEL = "hybrid-ep."
+_PREFIX = "hybrid-ep."
 CALL_US = Constant(
-    _KERNEL + "call_us", "The host's work and device synchronisation", "us", 70, (10, 150), empirical=True
+    _PREFIX + "call_us", "Fixed delay in the barrier before each kernel", "us", 70, (10, 150), empirical=True
 )
 DOMAINS_US = Constant(
-    _KERNEL + "domains_us", "Synchronising domains, as they double", "us", 300, (20, 500), empirical=True
+    _PREFIX + "domains_us",
+    "Delay in the barrier before each kernel, per doubling of the NVLink domain count",
+    "us",
+    300,
+    (20, 500),
+    empirical=True,
 )
 RDMA_START_US = Constant(
-    _KERNEL + "rdma_start_us", "Blocks idle until their first remote chunk", "us", 200, (10, 500), empirical=True
+    _PREFIX + "rdma_start_us",
+    "Extra delay at the start of a kernel that uses RDMA",
+    "us",
+    200,
+    (10, 500),
+    empirical=True,
 )
 SM_RATE = per_phase(
-    _KERNEL + "{}.sm_gbytes_s", "An SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
+    _PREFIX + "{}.sm_gbytes_s", "Rate at which one SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
 )
 SCAN_US = Constant(
-    _KERNEL + "dispatch.scan_us", "Checking a token against one rank of the domain", "us", 0.1, (0.01, 0.3)
+    _PREFIX + "dispatch.scan_us",
+    "Time that an SM spends checking one token for one rank of the domain",
+    "us",
+    0.1,
+    (0.01, 0.3),
 )
 
 
-class HybridEp:
+class HybridEpPrograms:
+    """The programs that each rank runs for hybrid-ep's dispatch and combine."""
+
     def __init__(self, job: HybridJob, world: World) -> None:
         self._job, self._ranks, self._domain_size = job, range(job.workload.ep), layout.domain_size(job)
         qps, shape = world.queue_pairs(mapped=np.array(self._ranks) // self._domain_size), job.workload
         self._map_bytes = size_bytes = shape.tokens * shape.experts
-        self._maps = AllGather(world, qps, "the routing maps", domain_size=self._domain_size, size_bytes=size_bytes)
+        self._map_all_gather = AllGather(
+            world, qps, "the routing maps", domain_size=self._domain_size, size_bytes=size_bytes
+        )
         self._payload_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
-        self._pipelines = {phase: self._pipeline(phase) for phase in self._payload_bytes}
+        self._pipelines = {phase: self._build_pipeline(phase) for phase in self._payload_bytes}
 
     def calls(self) -> list[Call]:
         copies = self._job.routing.per_rank
@@ -70,21 +88,21 @@ class HybridEp:
             map_bytes = len(self._ranks) * self._map_bytes
             num_sms = min(PREPROCESSING_SMS, self._job.topology.num_sms)
             yield Launch("preprocess", [iter([Copy(map_bytes, 0)])], num_sms=num_sms)
-        yield from self._kernel("dispatch")
+        yield from self._sync_and_launch("dispatch")
         yield self._device_copy("dispatch", rank, self._pipelines["dispatch"].cargo.buffer)
 
     def combine(self, rank: int) -> Program:
         yield self._device_copy("combine", rank, None)
-        yield from self._kernel("combine")
-        # The kernel has summed each token as it came.
+        yield from self._sync_and_launch("combine")
+        # The kernel has summed each token as it arrived.
         yield Copy(0, 0, source=self._pipelines["combine"].cargo.buffer)
 
     def _gather_routing_map(self, rank: int) -> Program:
         yield Barrier("the routing map's all-gather", self._ranks)
-        yield from self._maps.start(rank)
-        yield from self._maps.finish(rank)
+        yield from self._map_all_gather.start(rank)
+        yield from self._map_all_gather.finish(rank)
 
-    def _kernel(self, phase: str) -> Program:
+    def _sync_and_launch(self, phase: str) -> Program:
         job, num_domains = self._job, len(self._ranks) // self._domain_size
         cost_us = job.constant(DOMAINS_US) * math.log2(num_domains) if num_domains > 1 else 0.0
         yield Barrier(f"the sync before {phase}", self._ranks, cost_us=job.constant(CALL_US) + cost_us)
@@ -95,30 +113,35 @@ class HybridEp:
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)
 
     def _device_copy(self, phase: str, rank: int, source: Buffer | None) -> Copy:
+        """Returns the copy of this rank's received tokens out of the registered buffer, or into it."""
         size_bytes = int(self._job.routing.per_rank.counts[:, rank].sum()) * self._payload_bytes[phase]
         return Copy(size_bytes, size_bytes, source=source)
 
-    def _pipeline(self, phase: str) -> Pipeline:
+    def _build_pipeline(self, phase: str) -> Pipeline:
         job, buffer, chunk = self._job, Buffer(phase), layout.chunk_tokens(self._job, phase)
-        several = self._domain_size < len(self._ranks)
-        routes = rails(job.routing, self._domain_size) if several else direct(job.routing)
-        inside = routes.scale_up_legs if several else routes.scale_out_legs
+        spans_domains = self._domain_size < len(self._ranks)
+        routes = forwarded_routes(job.routing, self._domain_size) if spans_domains else direct_routes(job.routing)
+        nvlink_legs = routes.scale_up_legs if spans_domains else routes.scale_out_legs
         token_bytes, sm_gbytes_s = self._payload_bytes[phase], job.constant(SM_RATE[phase])
-        sms = Limit("SMs", job.options.num_sms * sm_gbytes_s)
+        limit = Limit("SMs", job.options.num_sms * sm_gbytes_s)
         if phase == "dispatch":
             # A token carries a probability for every expert of the domain.
             token_bytes += 4 * job.workload.local_experts * self._domain_size
-            scans_per_copy = self._domain_size * job.routing.node_counts(self._domain_size).sum() / inside.tokens.sum()
+            scans_per_copy = (
+                self._domain_size * job.routing.node_counts(self._domain_size).sum() / nvlink_legs.tokens.sum()
+            )
             busy_us = max(copy_us(token_bytes, sm_gbytes_s), scans_per_copy * job.constant(SCAN_US))
-            stores = Work(sms, busy_us * sm_gbytes_s * 1e3)
-            stages = [Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True)] * several
-            stages.append(Stage(inside, token_bytes, chunk=1, sender=stores))
+            stores = Work(limit, busy_us * sm_gbytes_s * 1e3)
+            stages = [Stage(nvlink_legs, token_bytes, chunk=1, sender=stores)]
+            if spans_domains:
+                stages.insert(0, Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True))
         else:
-            stages = [Stage(inside.reversed(), token_bytes, chunk=1, receiver=Work(sms, token_bytes))]
-            stages += [Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True)] * several
-        cargo = routes.dispatched(buffer) if phase == "dispatch" else routes.combined(buffer)
+            stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=Work(limit, token_bytes))]
+            if spans_domains:
+                stages.append(Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True))
+        cargo = routes.dispatch_payload(buffer) if phase == "dispatch" else routes.combine_payload(buffer)
         return Pipeline(phase, stages, channels=job.options.num_sms, cargo=cargo)
 
 
 def protocol(job: HybridJob, world: World) -> Protocol:
-    return Protocol(HybridEp(job, world).calls())
+    return Protocol(HybridEpPrograms(job, world).calls())

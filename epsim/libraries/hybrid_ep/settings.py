@@ -1,19 +1,24 @@
-"""hybrid-ep's arguments and build switches."""
+"""The options and features that a scenario can set for hybrid-ep."""
 
-from epsim.formats.validation import Count, StrictModel
+from epsim.formats.validation import Count
 from epsim.job.job import Job
+from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(StrictModel):
+class Options(DocumentedModel):
+    """The arguments of `HybridEPBuffer`."""
+
     num_sms: Count = 24
-    """SMs for dispatch and combine. Default: 24 in one NVLink domain, and 8 across several."""
+    """The number of SMs for dispatch and combine. Default: 24 in one NVLink domain, and 8 across several."""
 
 
-class Features(StrictModel):
+class Features(DocumentedModel):
+    """hybrid-ep's build switches and upstream fixes."""
+
     fabric_fallback: bool = True
-    """a484936: it tries a small fabric allocation and falls back to CUDA IPC, and reads `USE_MNNVL`."""
+    """a484936: the library reads `USE_MNNVL`, tries a small fabric allocation, and falls back to CUDA IPC."""
     built_with_multinode: bool = False
-    """`HYBRID_EP_MULTINODE=1`: it has the RDMA warps. Default: where there are several domains."""
+    """The build has the RDMA warps (`HYBRID_EP_MULTINODE=1`). Default: true if there are several NVLink domains."""
 
 
 HybridJob = Job[Options, Features]

@@ -4,6 +4,9 @@ from epsim.libraries.nccl.settings import NcclJob
 
 
 def buffer_bytes(job: NcclJob) -> int:
-    """Combine's send and receive tensors under an even load, with a BF16 row for each token and expert."""
+    """Returns the size of combine's send and receive tensors under an even load.
+
+    Each has one BF16 row per token and selected expert.
+    """
     shape = job.workload
     return 2 * shape.tokens * shape.topk * 2 * shape.hidden

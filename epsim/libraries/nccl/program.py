@@ -1,7 +1,8 @@
-"""A plain all-to-all, as a framework does it without an expert-parallel library.
+"""Dispatch and combine by a plain NCCL all-to-all, as a framework does them without an expert-parallel library.
 
-Ranks exchange counts, which the host must read to size the call. Tokens are permuted into one row for each
-selection, sent, and sorted by expert; combine undoes each step. No published time bears on these constants.
+Ranks exchange token counts, which the host must read to size the call. Tokens are permuted into one row per selected
+expert, sent, and sorted by expert. Combine undoes each step. The constants here are estimates, since no published time
+depends on them.
 """
 
 import numpy as np
@@ -30,13 +31,15 @@ from epsim.protocol import (
 
 NUM_SMS = 32
 
-START_US = Constant("nccl.start_us", "A collective's set-up", "us", 2, (1, 20), empirical=True)
+START_US = Constant("nccl.start_us", "Fixed delay at the start of each all-to-all", "us", 2, (1, 20), empirical=True)
 CPU_SYNC_US = Constant(
-    "nccl.cpu_sync_us", "The host reads the counts and makes the call", "us", 30, (5, 100), empirical=True
+    "nccl.cpu_sync_us", "Delay on the host after the count exchange", "us", 30, (5, 100), empirical=True
 )
 
 
-class AllToAll:
+class NcclAllToAllPrograms:
+    """The programs that each rank runs for dispatch and combine by all-to-all."""
+
     def __init__(self, job: NcclJob, world: World) -> None:
         self._job, self._copies, self._ranks = job, job.routing.per_selection, np.arange(job.workload.ep)
         self._qps = world.queue_pairs(mapped=connectivity.nccl_visible_groups(job, job.topology.peer_domain))
@@ -57,39 +60,42 @@ class AllToAll:
         if not shape.cached_handle:
             yield self._all_to_all(rank, Put(self._qps, self._ranks, 8 * shape.local_experts), "counts")
             yield Compute(job.constant(CPU_SYNC_US))
-        yield self._shuffle("permute", shape.tokens, shape.tokens * shape.topk, token_bytes)
-        rows = put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, None, back=False)
-        yield self._all_to_all(rank, rows, "dispatch")
-        received = len(self._copies.held_by[rank])
-        yield self._shuffle("sort by expert", received, received, token_bytes, self._dispatched)
+        yield self._reorder_kernel("permute", shape.tokens, shape.tokens * shape.topk, token_bytes)
+        put = put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, None, combine=False)
+        yield self._all_to_all(rank, put, "dispatch")
+        num_received = len(self._copies.held_by[rank])
+        yield self._reorder_kernel("sort by expert", num_received, num_received, token_bytes, self._dispatched)
 
     def combine(self, rank: int) -> Program:
-        shape, held = self._job.workload, len(self._copies.held_by[rank])
+        shape, num_held = self._job.workload, len(self._copies.held_by[rank])
         token_bytes = 2 * shape.hidden
-        yield self._shuffle("sort by rank", held, held, token_bytes)
-        rows = put_copies(self._qps, self._copies, rank, token_bytes, self._combined, None, back=True)
-        yield self._all_to_all(rank, rows, "combine")
-        yield self._shuffle("unpermute", shape.tokens * shape.topk, shape.tokens, token_bytes, self._combined)
+        yield self._reorder_kernel("sort by rank", num_held, num_held, token_bytes)
+        put = put_copies(self._qps, self._copies, rank, token_bytes, self._combined, None, combine=True)
+        yield self._all_to_all(rank, put, "combine")
+        yield self._reorder_kernel("unpermute", shape.tokens * shape.topk, shape.tokens, token_bytes, self._combined)
 
-    def _all_to_all(self, rank: int, rows: Put, name: str) -> Launch:
+    def _all_to_all(self, rank: int, put: Put, name: str) -> Launch:
         num_sms = min(NUM_SMS, self._job.topology.num_sms)
         return Launch(
-            "all_to_all", [self._exchange(rank, rows, self._done[name])], num_sms=num_sms, main=name != "counts"
+            "all_to_all", [self._exchange(rank, put, self._done[name])], num_sms=num_sms, main=name != "counts"
         )
 
-    def _exchange(self, rank: int, rows: Put, done: Flags) -> Program:
+    def _exchange(self, rank: int, put: Put, done: Flags) -> Program:
         yield Compute(straggle_us(self._job) + self._job.constant(START_US))
         # A send waits until its receive is posted.
         yield Barrier("all_to_all", range(len(self._ranks)))
-        yield rows
+        yield put
         yield Signal(self._qps, self._ranks, done, rank)
         yield Wait(done)
         yield Read(done, consume=True)
 
-    def _shuffle(self, name: str, read: int, written: int, token_bytes: int, source: Buffer | None = None) -> Launch:
-        copy = Copy(read * token_bytes, written * token_bytes, source=source)
+    def _reorder_kernel(
+        self, name: str, rows_read: int, rows_written: int, token_bytes: int, source: Buffer | None = None
+    ) -> Launch:
+        """Returns the launch of a kernel that permutes or sums rows in this GPU's memory."""
+        copy = Copy(rows_read * token_bytes, rows_written * token_bytes, source=source)
         return Launch(name, [iter([copy])], num_sms=self._job.topology.num_sms)
 
 
 def protocol(job: NcclJob, world: World) -> Protocol:
-    return Protocol(AllToAll(job, world).calls())
+    return Protocol(NcclAllToAllPrograms(job, world).calls())

@@ -1,4 +1,7 @@
-"""Which ranks share memory, and which can reach each other by RDMA."""
+"""Which ranks share memory, and which can reach each other by RDMA.
+
+A `group_ids` array has one entry per rank. Ranks with the same entry are in one group, such as an NVLink domain.
+"""
 
 import numpy as np
 
@@ -6,39 +9,46 @@ from epsim._util.arrays import Ints, runs
 from epsim.job.job import AnyJob
 
 
-def _split_by_host(job: AnyJob, domains: Ints) -> Ints:
-    """`domains` cut at every host's edge, as they are without fabric handles."""
-    return np.unique(job.topology.node * (domains.max() + 1) + domains, return_inverse=True)[1]
+def _split_by_host(job: AnyJob, group_ids: Ints) -> Ints:
+    """Splits each group at host boundaries, since memory cannot be shared across hosts without fabric handles."""
+    return np.unique(job.topology.node * (group_ids.max() + 1) + group_ids, return_inverse=True)[1]
 
 
-def nccl_visible_groups(job: AnyJob, domains: Ints) -> Ints:
-    return domains if job.stack.switch("NCCL_MNNVL_ENABLE", default=True) else _split_by_host(job, domains)
+def nccl_visible_groups(job: AnyJob, group_ids: Ints) -> Ints:
+    """Returns the groups as NCCL uses them, which is split by host if `NCCL_MNNVL_ENABLE=0`."""
+    return group_ids if job.stack.switch("NCCL_MNNVL_ENABLE", default=True) else _split_by_host(job, group_ids)
 
 
-def group_sizes(domains: Ints) -> list[int]:
-    """How many consecutive ranks each domain has."""
-    return runs(domains)[1].tolist()
+def group_sizes(group_ids: Ints) -> list[int]:
+    """Returns the length of each run of consecutive ranks that are in one group."""
+    return runs(group_ids)[1].tolist()
 
 
-def first_split_pair(domains: Ints, block: int) -> tuple[int, int] | None:
-    """The first two ranks that are in one block of consecutive ranks, but not in one domain."""
-    leaders = np.arange(len(domains)) // block * block
-    split = np.flatnonzero(domains != domains[leaders])
-    return (int(leaders[split[0]]), int(split[0])) if len(split) else None
+def first_split_pair(group_ids: Ints, block_size: int) -> tuple[int, int] | None:
+    """Returns the first two ranks that are in one block of `block_size` consecutive ranks but in different groups."""
+    first_ranks = np.arange(len(group_ids)) // block_size * block_size
+    split = np.flatnonzero(group_ids != group_ids[first_ranks])
+    return (int(first_ranks[split[0]]), int(split[0])) if len(split) else None
 
 
 def has_gpudirect_nics(job: AnyJob) -> bool:
+    """Returns whether every rank has a NIC that can reach GPU memory."""
     return all(job.topology.nics) and job.topology.hosts.gpudirect_rdma
 
 
-def first_unreachable_rank(job: AnyJob, domains: Ints) -> int | None:
-    """The first rank outside rank 0's domain that no network joins to rank 0."""
-    cut = np.flatnonzero((domains != domains[0]) & ~job.topology.on_one_network(0, np.arange(len(domains))))
-    return int(cut[0]) if len(cut) else None
+def first_unreachable_rank(job: AnyJob, group_ids: Ints) -> int | None:
+    """Returns the first rank outside rank 0's group that no network joins to rank 0."""
+    unreachable = np.flatnonzero(
+        (group_ids != group_ids[0]) & ~job.topology.on_one_network(0, np.arange(len(group_ids)))
+    )
+    return int(unreachable[0]) if len(unreachable) else None
 
 
-def first_disconnected_rail_pair(job: AnyJob, block: int) -> tuple[int, int] | None:
-    """The first two ranks with the same index in their blocks that no network joins."""
-    peers = np.arange(block, job.workload.ep)
-    cut = peers[~job.topology.on_one_network(peers % block, peers)]
-    return (int(cut[0]) % block, int(cut[0])) if len(cut) else None
+def first_disconnected_rail_pair(job: AnyJob, block_size: int) -> tuple[int, int] | None:
+    """Returns the first two ranks on one rail that no network joins.
+
+    A rail is the ranks with the same index in their blocks of `block_size` consecutive ranks.
+    """
+    peers = np.arange(block_size, job.workload.ep)
+    unreachable = peers[~job.topology.on_one_network(peers % block_size, peers)]
+    return (int(unreachable[0]) % block_size, int(unreachable[0])) if len(unreachable) else None

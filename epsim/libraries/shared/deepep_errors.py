@@ -1,18 +1,22 @@
-"""How DeepEP and its branches print a failed check. File names and lines change with every build."""
+"""The lines that DeepEP and its branches print when a check fails.
+
+Each public function is a rule's `Printer`. File names and line numbers differ between builds, so they are left as
+`<file>:<line>`.
+"""
 
 from epsim.job.job import AnyJob
 
 
 def host_assert(job: AnyJob, condition: str) -> str:
-    return _exception(job, "Assertion", condition)
+    return _runtime_error(job, "Assertion", condition)
 
 
 def cuda_error(job: AnyJob, description: str) -> str:
-    return _exception(job, "CUDA" if _is_before_v2(job) else "CUDA runtime", description)
+    return _runtime_error(job, "CUDA" if _uses_v1_format(job) else "CUDA runtime", description)
 
 
 def cuda_driver_error(job: AnyJob, description: str) -> str:
-    return _exception(job, "CUDA" if _is_before_v2(job) else "CUDA driver", description)
+    return _runtime_error(job, "CUDA" if _uses_v1_format(job) else "CUDA driver", description)
 
 
 def device_assert(job: AnyJob, condition: str) -> str:
@@ -27,12 +31,15 @@ def static_assert(job: AnyJob, static_assertion: str) -> str:
     return f"NVCC compilation failed: ... {static_assertion}"
 
 
-def _exception(job: AnyJob, kind: str, text: str) -> str:
-    if _is_before_v2(job):
+def _runtime_error(job: AnyJob, kind: str, text: str) -> str:
+    if _uses_v1_format(job):
         return f"RuntimeError: Failed: {kind} error <file>:<line> '{text}'"
     return f"RuntimeError: {kind} exception (<file>:<line>): {text}"
 
 
-def _is_before_v2(job: AnyJob) -> bool:
-    """The PCIe path exists only in the hybrid-ep branch, which prints as 1.2.1 does."""
+def _uses_v1_format(job: AnyJob) -> bool:
+    """Returns whether errors look as they do in 1.2.1.
+
+    The PCIe path exists only on the hybrid-ep branch, which prints them that way.
+    """
     return job.stack.version.major < 2 or not getattr(job.options, "allow_nvlink_for_normal_mode", True)

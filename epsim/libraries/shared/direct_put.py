@@ -7,10 +7,13 @@ from epsim.protocol import Buffer, Cargo, Limit, Put, QueuePairs
 
 
 def put_copies(
-    qps: QueuePairs, copies: Copies, rank: int, token_bytes: int, buffer: Buffer, limit: Limit | None, *, back: bool
+    qps: QueuePairs, copies: Copies, rank: int, token_bytes: int, buffer: Buffer, limit: Limit | None, *, combine: bool
 ) -> Put:
-    """All that a rank dispatches, or sends `back` in combine, as one message to each peer."""
-    ids = copies.held_by[rank] if back else copies.sent_by[rank]
-    counts = copies.counts[:, rank] if back else copies.counts[rank]
-    cargo = Cargo(buffer, ids, (copies.source if back else copies.target)[ids])
+    """Returns a `Put` with one message per peer, holding the copies of tokens that `rank` sends to that peer.
+
+    In dispatch, a copy goes from its source to its target. With `combine`, it goes the other way.
+    """
+    ids = copies.held_by[rank] if combine else copies.sent_by[rank]
+    counts = copies.counts[:, rank] if combine else copies.counts[rank]
+    cargo = Cargo(buffer, ids, (copies.source if combine else copies.target)[ids])
     return Put(qps, np.arange(copies.num_ranks), counts * token_bytes, cargo=cargo, limit=limit)

@@ -8,12 +8,15 @@ from epsim.protocol import Limit
 
 
 def straggle_us(job: AnyJob) -> float:
-    """Ranks never start quite together, and a kernel that hears from all of them waits for the last."""
+    """Returns the empirical delay at the start of a kernel, which is a fitted constant times log2(EP size).
+
+    Every rank sleeps for this same time. No rank is simulated as starting later than another.
+    """
     return job.constant(STRAGGLE_US) * math.log2(job.workload.ep)
 
 
 def sm_limit(name: str, num_sms: int, token_bytes: float, *, token_us: float) -> Limit:
-    """SMs that each take `token_us` to move a token."""
+    """Returns the rate limit of `num_sms` SMs that each take `token_us` to move a token of `token_bytes`."""
     return Limit(name, num_sms * token_bytes / token_us / 1e3)
 
 

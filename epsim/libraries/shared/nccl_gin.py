@@ -1,6 +1,6 @@
-"""NCCL's GPU-initiated networking (GIN, on its GDAKI backend): when a post rings, and what a flush does.
+"""NCCL's GPU-initiated networking (GIN) on its GDAKI backend: when it rings the doorbell, and what a flush does.
 
-Read from `gin_gdaki.h` in the wheels 2.30.4 to 2.32.7, and from `gin_host_gdaki.cc` at 02dc723.
+This follows `gin_gdaki.h` in the wheels 2.30.4 to 2.32.7, and `gin_host_gdaki.cc` at 02dc723.
 """
 
 from packaging.version import Version
@@ -10,24 +10,28 @@ from epsim.job.job import AnyJob
 from epsim.protocol import Get, Program, QueuePairs
 
 _CPU_HANDLERS = (1, 17)
+"""The values of `NCCL_GIN_GDAKI_NIC_HANDLER` with which the CPU rings the doorbell."""
 _DUMP_BYTES = 0
 """A DUMP reads one byte of local memory, and nothing crosses the wire."""
 
 
 def honours_aggregation(job: AnyJob) -> bool:
-    """Only GPU threads hold a doorbell back. The CPU handlers publish every request."""
+    """Returns whether a request can be posted without ringing the doorbell.
+
+    Only GPU threads can defer the doorbell. The CPU handlers publish every request.
+    """
     return job.stack.number("NCCL_GIN_GDAKI_NIC_HANDLER", default=0) not in _CPU_HANDLERS
 
 
 def use_mcst(job: AnyJob, *, orders_rdma_writes: bool) -> bool:
-    """Whether the platform needs a DUMP before the payload of a completed read is visible."""
+    """Returns whether the platform needs a DUMP request before the payload of a completed read is visible."""
     hosts, stack = job.topology.hosts, job.stack
     data_direct = hosts.data_direct and stack.switch("NCCL_IB_DATA_DIRECT", default=True)
     return stack.switch("NCCL_GDAKI_FORCE_MCST") or not orders_rdma_writes or data_direct
 
 
 def flush_async(job: AnyJob, qps: QueuePairs, peers: Ints, contexts: Ints) -> Program:
-    """`flushAsync` on queues with new gets. It rings only as a side effect of posting a DUMP."""
+    """Runs NCCL's `flushAsync` on QPs with new gets. It rings the doorbell only as a side effect of posting a DUMP."""
     dumps_only_where_needed = job.stack.nccl >= Version("2.32")
     if use_mcst(job, orders_rdma_writes=job.topology.gpu.orders_rdma_writes) or not dumps_only_where_needed:
         yield Get(qps, peers, _DUMP_BYTES, qp=contexts, ring=True)

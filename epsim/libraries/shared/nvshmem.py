@@ -9,29 +9,37 @@ from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
 from epsim.job.topology.rank_placement import NicChoice
 
-UNSET = 0xFFFFFFFF
-"""`NVSHMEMI_IBGDA_USCALAR_INVALID`, which the host's copy of the IBGDA state starts with."""
+USCALAR_INVALID = 0xFFFFFFFF
+"""`NVSHMEMI_IBGDA_USCALAR_INVALID`, the initial value in the host's copy of the IBGDA state."""
 QP_DEPTHS = range(128, 32768 + 1)
+"""The queue depths that IBGDA accepts."""
 
 
 def usable_nics(job: AnyJob) -> list[int]:
-    """The NICs of a node that `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX` leave. Unless named, NIC i is `mlx5_i`."""
+    """Returns the indices of a node's NICs that pass `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX`.
+
+    NIC i is called `mlx5_i`, unless the topology names it.
+    """
     if not job.topology.hosts.gpudirect_rdma:
         return []
-    listed = job.stack.env.get("NVSHMEM_HCA_LIST") or job.stack.env.get("NVSHMEM_HCA_PE_MAPPING", "")
-    names = set(re.findall(r"([^\s,:^]+)[^,]*", listed))
+    hca_list = job.stack.env.get("NVSHMEM_HCA_LIST") or job.stack.env.get("NVSHMEM_HCA_PE_MAPPING", "")
+    names = set(re.findall(r"([^\s,:^]+)[^,]*", hca_list))
     prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX", "")
-    devices = dict(enumerate(job.topology.hosts.nic_names))
+    nic_names = dict(enumerate(job.topology.hosts.nic_names))
     return [
         index
         for index in range(job.topology.nics_per_node)
-        if (name := devices.get(index, f"mlx5_{index}")).startswith(prefix)
-        and (not names or (name in names) != listed.startswith("^"))
+        if (name := nic_names.get(index, f"mlx5_{index}")).startswith(prefix)
+        and (not names or (name in names) != hca_list.startswith("^"))
     ]
 
 
 def nic_choice(job: AnyJob, *, pe_is_alone_on_host: bool, named_per_process: bool) -> NicChoice:
-    """A PE that is its job's only one on a host knows of no neighbour, and so chooses just as they all do."""
+    """Returns how each PE chooses its NIC.
+
+    A PE that is its NVSHMEM job's only one on a host does not know what the host's other processes chose, so they all
+    break ties in the same way. `named_per_process` means that the caller names a NIC for each process.
+    """
     if job.stack.switch("NVSHMEM_ENABLE_NIC_PE_MAPPING"):
         return "first" if pe_is_alone_on_host else "by_local_rank"
     return "nearest_first" if pe_is_alone_on_host and not named_per_process else "nearest_least_used"
@@ -42,10 +50,12 @@ def cpu_rings_doorbell(job: AnyJob) -> bool:
 
 
 def has_ibgda(job: AnyJob) -> bool:
+    """Returns whether IBGDA starts, which requires a usable NIC for every rank."""
     return all(job.topology.nics)
 
 
 def no_nic_reason(job: AnyJob) -> str:
+    """Returns a clause for a message that says why NVSHMEM has no NIC."""
     if not job.topology.nics_per_node or usable_nics(job):
         return "there is no RDMA NIC"
     if not job.topology.hosts.gpudirect_rdma:
@@ -54,27 +64,29 @@ def no_nic_reason(job: AnyJob) -> str:
 
 
 def num_rc_per_pe(job: AnyJob, requested: int) -> int:
-    """The QPs per peer that a kernel reads, once IBGDA has been requested."""
+    """Returns the number of QPs per peer that a kernel reads from the IBGDA state, when IBGDA was requested."""
     if has_ibgda(job):
         return requested
-    # Up to 3.5 the host's copy goes to the GPU whenever IBGDA was requested; later only if it was selected.
+    # Up to 3.5, NVSHMEM copies the host's state to the GPU if IBGDA was requested. From 3.6, it must also have started.
     copies_unused_state = job.stack.nvshmem < Version("3.6")
-    return UNSET if copies_unused_state else 0
+    return USCALAR_INVALID if copies_unused_state else 0
 
 
 def qp_depth(job: AnyJob) -> int:
-    """As the user set it. NVSHMEM then rounds it up to a power of two."""
+    """Returns `NVSHMEM_QP_DEPTH` as the user set it."""
     return job.stack.number("NVSHMEM_QP_DEPTH", default=1024)
 
 
 def rounded_qp_depth(job: AnyJob) -> int:
+    """Returns the queue depth that NVSHMEM uses, which is rounded up to a power of two."""
     return 1 << (qp_depth(job) - 1).bit_length()
 
 
 def fills_qp_table_by_qp(job: AnyJob) -> bool:
+    """Returns whether NVSHMEM orders its QP table by QP index first, rather than by PE first."""
     return job.stack.nvshmem >= Version("3.5.19")
 
 
 def peer_of_table_entry(job: AnyJob, entries: Ints, *, num_pes: int, num_qps: int) -> Ints:
-    """The PE that each entry of the QP table is connected to."""
+    """Returns the PE that each of the QP table's `entries` is connected to."""
     return np.asarray(entries % num_pes if fills_qp_table_by_qp(job) else entries // num_qps)

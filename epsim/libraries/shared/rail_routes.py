@@ -11,10 +11,11 @@ from epsim.protocol import Buffer, Cargo, Legs
 
 
 @dataclass(frozen=True, eq=False)
-class Rails:
-    """A token crosses the network once for each node, to the rank on its own rail, which hands it on to each rank.
+class RailRoutes:
+    """The legs of a routing in which a token crosses the network once per destination node.
 
-    Legs point as in dispatch. A lane is all that one rank sends to one node.
+    The token goes to the rank on its sender's rail, called the forwarder, which passes it on to the ranks of that node.
+    Legs point in the direction of dispatch. A lane is all the tokens that one rank sends to one node.
     """
 
     routing: Routing
@@ -22,56 +23,57 @@ class Rails:
 
     @cached_property
     def scale_out_legs(self) -> Legs:
-        """From each rank to its forwarder on each node."""
+        """The legs from each rank to its forwarder on each node."""
         counts = self.routing.node_counts(self.ranks_per_node)
         source, node = np.nonzero(counts)
         return Legs(np.arange(len(source)), source, self._forwarder(source, node), counts[source, node])
 
     @cached_property
     def unsummed_scale_out_legs(self) -> Legs:
-        """The trunks, carrying every rank's copy of a token."""
-        return replace(
-            self.scale_out_legs, tokens=np.bincount(self.scale_up_legs.lane, self.scale_up_legs.tokens).astype(np.int64)
-        )
+        """The scale-out legs for a combine in which the forwarder returns every rank's copy without summing them."""
+        copies_per_lane = np.bincount(self.scale_up_legs.lane, self.scale_up_legs.tokens).astype(np.int64)
+        return replace(self.scale_out_legs, tokens=copies_per_lane)
 
     @cached_property
     def scale_up_legs(self) -> Legs:
-        """From each forwarder to the ranks of its node."""
+        """The legs from each forwarder to the ranks of its node."""
         counts = self.routing.per_rank.counts
         source, target = np.nonzero(counts)
         node = target // self.ranks_per_node
-        lanes = _numbered(self.routing.node_counts(self.ranks_per_node))
+        lanes = _nonzero_indices(self.routing.node_counts(self.ranks_per_node))
         return Legs(lanes[source, node], self._forwarder(source, node), target, counts[source, target])
 
-    def dispatched(self, buffer: Buffer) -> Cargo:
-        return Cargo(buffer, self.routing.per_rank.ids, self._branch_of_copy)
+    def dispatch_payload(self, buffer: Buffer) -> Cargo:
+        """Returns the payload of dispatch, in which each copy arrives on its scale-up leg."""
+        return Cargo(buffer, self.routing.per_rank.ids, self._scale_up_leg_by_copy)
 
-    def combined(self, buffer: Buffer) -> Cargo:
-        """A node's copies of a token come home as one sum."""
-        return Cargo(buffer, self.routing.per_rank.ids, self._trunk_of_copy)
-
-    @cached_property
-    def _branch_of_copy(self) -> Ints:
-        return self.routing.per_rank.look_up(_numbered(self.routing.per_rank.counts))
+    def combine_payload(self, buffer: Buffer) -> Cargo:
+        """Returns the payload of combine, in which a node's copies of a token return as one sum on a scale-out leg."""
+        return Cargo(buffer, self.routing.per_rank.ids, self._scale_out_leg_by_copy)
 
     @cached_property
-    def _trunk_of_copy(self) -> Ints:
-        return self.scale_up_legs.lane[self._branch_of_copy]
+    def _scale_up_leg_by_copy(self) -> Ints:
+        return self.routing.per_rank.look_up(_nonzero_indices(self.routing.per_rank.counts))
+
+    @cached_property
+    def _scale_out_leg_by_copy(self) -> Ints:
+        return self.scale_up_legs.lane[self._scale_up_leg_by_copy]
 
     def _forwarder(self, source: Ints, node: Ints) -> Ints:
         return node * self.ranks_per_node + source % self.ranks_per_node
 
 
 @lru_cache(maxsize=2)
-def rails(routing: Routing, ranks_per_node: int) -> Rails:
-    return Rails(routing, ranks_per_node)
+def forwarded_routes(routing: Routing, ranks_per_node: int) -> RailRoutes:
+    """Returns the routes with forwarding. They are cached, because dispatch and combine use the same ones."""
+    return RailRoutes(routing, ranks_per_node)
 
 
-def direct(routing: Routing) -> Rails:
-    """With one rank to a node, the trunks go straight to each rank, and there is nothing to forward."""
-    return rails(routing, 1)
+def direct_routes(routing: Routing) -> RailRoutes:
+    """Returns routes with no forwarding. Each rank counts as a node, so the scale-out legs go straight to it."""
+    return forwarded_routes(routing, 1)
 
 
-def _numbered(counts: Ints) -> Ints:
-    """The index of each element among those that are not zero."""
+def _nonzero_indices(counts: Ints) -> Ints:
+    """Returns, for each nonzero element of `counts`, its index among the nonzero elements."""
     return np.cumsum(counts > 0).reshape(counts.shape) - 1

@@ -1,14 +1,14 @@
-"""TensorRT-LLM's one-sided all-to-all has no arguments or build switches that epsim models."""
+"""The options and features of TensorRT-LLM's one-sided all-to-all. epsim models none."""
 
-from epsim.formats.validation import StrictModel
 from epsim.job.job import Job
+from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(StrictModel):
+class Options(DocumentedModel):
     pass
 
 
-class Features(StrictModel):
+class Features(DocumentedModel):
     pass
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from epsim._util.sizes import INT32_MAX
 from epsim.libraries.deepep_v1.buffers import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
 from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
-from epsim.libraries.deepep_v1.rings import forwarder_warps
+from epsim.libraries.deepep_v1.normal_pipelines import forwarder_warps
 from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rule import Rules, join_numbers
 from epsim.libraries.shared import workload_rules

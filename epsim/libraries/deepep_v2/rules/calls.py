@@ -1,6 +1,6 @@
 """The checks in DeepEP V2's dispatch, combine and Engram fetch, including those made as their kernels are compiled."""
 
-from epsim.libraries.deepep_v2 import layout, sizing
+from epsim.libraries.deepep_v2 import layout, sm_and_qp_counts
 from epsim.libraries.deepep_v2.buffers import needed_bytes
 from epsim.libraries.deepep_v2.settings import V2Job
 from epsim.libraries.rule import Rules, verbatim
@@ -17,10 +17,14 @@ def _is_dispatch_combine(job: V2Job) -> bool:
 every_call = Rules[V2Job]("Every call", source=_SOURCE)
 dispatch_combine = Rules[V2Job]("Dispatch and combine", source=_SOURCE, applies=_is_dispatch_combine)
 direct_kernels = Rules[V2Job](
-    "Direct kernels", source=_SOURCE, applies=lambda job: _is_dispatch_combine(job) and layout.scale_out(job) == 1
+    "Direct kernels",
+    source=_SOURCE,
+    applies=lambda job: _is_dispatch_combine(job) and layout.num_scale_out_ranks(job) == 1,
 )
 hybrid_kernels = Rules[V2Job](
-    "Hybrid kernels", source=_SOURCE, applies=lambda job: _is_dispatch_combine(job) and layout.scale_out(job) > 1
+    "Hybrid kernels",
+    source=_SOURCE,
+    applies=lambda job: _is_dispatch_combine(job) and layout.num_scale_out_ranks(job) > 1,
 )
 
 
@@ -123,7 +127,7 @@ dispatch_combine.add_shared(workload_rules.check_topk_is_at_most_32, static_asse
 )
 def check_token_fits_shared_memory(job: V2Job) -> str | None:
     """Shared memory holds at least one token in each phase, or two for the hybrid kernels."""
-    needed = 1 if layout.scale_out(job) == 1 else 2
+    needed = 1 if layout.num_scale_out_ranks(job) == 1 else 2
     if min(layout.dispatch_warps(job), layout.combine_warps(job)) >= needed:
         return None
     return f"tokens of hidden size {job.workload.hidden} do not fit {job.topology.gpu.shared_memory_kib} KiB"
@@ -142,7 +146,7 @@ def check_block_has_thread_per_rank(job: V2Job) -> str | None:
 @hybrid_kernels.add("link-speed-unknown", verbatim, "ZeroDivisionError", fix="Set num_sms yourself.", inferred=True)
 def check_nvlink_speed_is_known(job: V2Job) -> str | None:
     """With `num_sms = 0`, DeepEP can read the NVLink speed."""
-    unknown = job.stated.stack.options.get("num_sms") == 0 and not sizing.nvlink_gbytes_s(job)
+    unknown = job.stated.stack.options.get("num_sms") == 0 and not sm_and_qp_counts.nvlink_gbytes_s(job)
     return "the SM estimate divides by the NVLink speed, and there is no NVLink" if unknown else None
 
 
@@ -160,7 +164,7 @@ def check_num_sms_is_at_most_160(job: V2Job) -> str | None:
 )
 def check_domains_are_at_most_32(job: V2Job) -> str | None:
     """There are at most 32 NVLink domains."""
-    count = layout.scale_out(job)
+    count = layout.num_scale_out_ranks(job)
     return f"{count} NVLink domains are above a warp's 32 lanes" if count > 32 else None
 
 
@@ -172,7 +176,7 @@ def check_domains_are_at_most_32(job: V2Job) -> str | None:
 )
 def check_domain_has_at_most_64_ranks(job: V2Job) -> str | None:
     """An NVLink domain has at most 64 ranks, so a job on several full NVL72 racks fails."""
-    size = layout.scale_up(job)
+    size = layout.num_scale_up_ranks(job)
     return f"the hybrid kernels forward to 64 ranks, and a domain has {size}" if size > 64 else None
 
 

@@ -1,3 +1,5 @@
+"""DeepEP V1's low-latency program: its times, its hangs and its buffer size."""
+
 from dataclasses import replace
 
 import pytest
@@ -8,17 +10,18 @@ from epsim.engine.world import World
 from tests.helpers import fatal, job, run
 
 
-def mutated(rewrite, **keys):
+def predict_with_rewrite(rewrite, **keys):
     resolved = job(mode="low_latency", ep=16, **keys)
     return predict(resolved, World(resolved, rewrite=rewrite))
 
 
-def unring_last_signal_of_rank_3(rank, verb):
-    last = rank == 3 and isinstance(verb, Signal) and verb.flags.name == "signals 1"
-    return replace(verb, ring=False) if last else verb
+def drop_last_doorbell_of_rank_3(rank, verb):
+    is_last_signal = rank == 3 and isinstance(verb, Signal) and verb.flags.name == "signals 1"
+    return replace(verb, ring=False) if is_last_signal else verb
 
 
 def test_h800_at_ep64_is_near_deepeps_published_times():
+    # The calibration was fitted to these times, so this guards against regressions and does not measure accuracy.
     phases = run(topology="h800-ib", mode="low_latency", ep=64, tokens=128).phases
     assert phases["dispatch"].kernel_us == pytest.approx(173, rel=0.2)
     assert phases["combine"].kernel_us == pytest.approx(314, rel=0.2)
@@ -27,7 +30,7 @@ def test_h800_at_ep64_is_near_deepeps_published_times():
 
 @pytest.mark.parametrize(("version", "outcome"), [("1.2.1", "hang"), ("2.1.0", "timeout")])
 def test_the_engine_finds_a_doorbell_removed_from_the_last_signal(version, outcome):
-    result = mutated(unring_last_signal_of_rank_3, version=version)
+    result = predict_with_rewrite(drop_last_doorbell_of_rank_3, version=version)
     assert (result.outcome, fatal(result)) == (outcome, ["doorbell-not-rung"])
     lines = result.findings[0].message.splitlines()
     assert lines[0].startswith("rank 3, QP 0 to rank 8: ")
@@ -38,12 +41,15 @@ def test_the_engine_finds_a_doorbell_removed_from_the_last_signal(version, outco
 
 
 def test_a_timeout_prints_deepeps_line():
-    signature = mutated(unring_last_signal_of_rank_3).findings[0].signature
+    signature = predict_with_rewrite(drop_last_doorbell_of_rank_3).findings[0].signature
     assert signature == "Warning: DeepEP timeout for combine receive, rank 8, local_expert_idx 0, src_rank 3"
 
 
 def test_reading_without_waiting_is_corrupt():
-    assert mutated(lambda rank, verb: None if rank == 5 and isinstance(verb, Wait) else verb).outcome == "corrupt"
+    assert (
+        predict_with_rewrite(lambda rank, verb: None if rank == 5 and isinstance(verb, Wait) else verb).outcome
+        == "corrupt"
+    )
 
 
 def test_the_same_seed_gives_the_same_result():

@@ -1,17 +1,16 @@
-from pathlib import Path
+"""The support matrix agrees with full simulations, and with what each preset's hardware allows."""
 
 import pytest
 
 from epsim import libraries
-from epsim.report.library_reference import library_reference
 from epsim.report.support_matrix import support
 from tests.helpers import fatal, run
 
 V2_AND_HYBRID_EP = ("deepep-v2", "hybrid-ep")
 
 
-def expected(library, mode, topology, ep):
-    """What the hardware rules out, when nothing else is stated."""
+def expected_answer(library, mode, topology, ep):
+    """Returns "runs", or the finding with which the hardware rules out a job that has default settings."""
     if library == "trtllm":
         in_one_domain = topology == "nvl72" or (ep == 8 and topology != "l20-pcie")
         return "runs" if in_one_domain else "needs-one-nvlink-domain"
@@ -30,11 +29,6 @@ def expected(library, mode, topology, ep):
 def test_defaults_fail_only_for_what_the_hardware_cannot_do(library):
     for mode, by_topology in support(libraries.find(library)).items():
         for topology, by_ep in by_topology.items():
-            for ep, listed in by_ep.items():
+            for ep, in_matrix in by_ep.items():
                 simulated = [*fatal(run(library=library, mode=mode, topology=topology, ep=ep, tokens=1)), "runs"][0]
-                assert listed == simulated == expected(library, mode, topology, ep), (mode, topology, ep)
-
-
-def test_the_page_is_current():
-    page = Path(__file__).parents[2] / "docs" / "libraries.md"
-    assert page.read_text() == library_reference(), "run: epsim list --markdown > docs/libraries.md"
+                assert in_matrix == simulated == expected_answer(library, mode, topology, ep), (mode, topology, ep)

@@ -1,15 +1,10 @@
-"""Sizes and counts against values got by compiling and running upstream's own functions; hybrid-ep's are by hand."""
-
-from dataclasses import astuple
+"""Buffer sizes, against values from compiling and running upstream's own functions. hybrid-ep's are worked by hand."""
 
 import pytest
 
 from epsim import libraries
 from epsim.libraries.deepep_v1 import buffers as v1
-from epsim.libraries.deepep_v1.config import chunks
 from epsim.libraries.deepep_v2 import buffers as v2
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.hybrid_ep.layout import domain_size
 from tests.helpers import job
 
 CHUNK_OPTIONS = [f"num_max_{link}_chunked_{end}_tokens" for link in ("nvl", "rdma") for end in ("send", "recv")]
@@ -20,7 +15,7 @@ def buffer_bytes(**keys):
     return libraries.find(resolved.stack.library).buffer_bytes(resolved)
 
 
-def v1_normal(config, options=None, **keys):
+def v1_normal_job(config, options=None, **keys):
     stated = dict(zip(["num_sms", *CHUNK_OPTIONS], config, strict=True))
     return job(mode="normal", options=stated | (options or {}), **keys)
 
@@ -37,7 +32,7 @@ def v1_normal(config, options=None, **keys):
     ],
 )
 def test_v1_normal_size_hints(config, hidden, ep, nvl, rdma):
-    resolved = v1_normal(config, hidden=hidden, ep=ep)
+    resolved = v1_normal_job(config, hidden=hidden, ep=ep)
     assert (resolved.options.num_nvl_bytes, resolved.options.num_rdma_bytes) == (nvl, rdma)
     assert v1.buffer_bytes(resolved) == nvl + rdma
 
@@ -53,7 +48,7 @@ def test_v1_nvl_hint_follows_the_build():
     [(24, 16, 7168, 8, 403047936), (24, 16, 7168, 16, 806095872), (20, 6, 4096, 4, 108304000)],
 )
 def test_v1_pcie_size_hint(num_sms, rdma_send, hidden, ep, hint):
-    resolved = v1_normal(
+    resolved = v1_normal_job(
         (num_sms, 6, 256, rdma_send, 128), {"allow_nvlink_for_normal_mode": False}, hidden=hidden, ep=ep
     )
     assert v1.buffer_bytes(resolved) == hint
@@ -73,36 +68,6 @@ def test_v1_wire_tokens(keys, dispatch, combine):
     assert [v1.wire_token_bytes(resolved, phase) for phase in ("dispatch", "combine")] == [dispatch, combine]
 
 
-def test_v1_chunks_come_from_the_phase_then_both_phases_then_the_versions_table():
-    def both(**keys):
-        resolved = job(mode="normal", ep=64, **keys)
-        return [astuple(chunks(resolved, phase)) for phase in ("dispatch", "combine")]
-
-    assert both() == [(32, 288, 8, 128), (1, 288, 8, 128)]
-    assert both(version="1.2.1") == [(20, 288, 28, 140), (1, 288, 20, 140)]
-    options = {CHUNK_OPTIONS[0]: 5, "combine": {CHUNK_OPTIONS[0]: 2, CHUNK_OPTIONS[3]: 65}}
-    assert both(options=options) == [(5, 288, 8, 128), (2, 288, 8, 72)]
-
-
-@pytest.mark.parametrize(
-    ("topology", "ep", "topk", "options", "num_sms", "num_qps"),
-    [
-        ("h100-ib", 8, 8, {}, 14, 129),
-        ("b200-ib", 8, 8, {}, 24, 129),
-        ("h100-ib", 16, 8, {}, 12, 129),
-        ("h800-ib", 32, 8, {}, 6, 97),
-        ("h100-ib", 64, 8, {}, 4, 65),
-        ("h100-ib", 16, 8, {"allow_hybrid_mode": False}, 18, 9),
-        ("h100-ib", 16, 6, {"prefer_overlap_with_compute": False}, 64, 129),
-        ("h100-ib", 64, 8, {"num_sms": 0, "num_qps": 0}, 4, 65),
-        ("h100-ib", 1, 8, {}, 132, 129),
-    ],
-)
-def test_v2_sm_and_qp_counts(topology, ep, topk, options, num_sms, num_qps):
-    chosen = job(library="deepep-v2", mode="normal", topology=topology, ep=ep, topk=topk, options=options).options
-    assert (chosen.num_sms, chosen.num_qps) == (num_sms, num_qps)
-
-
 @pytest.mark.parametrize(
     ("topology", "ep", "tokens", "hidden", "topk", "dtype", "options", "hint"),
     [
@@ -118,15 +83,6 @@ def test_v2_sm_and_qp_counts(topology, ep, topk, options, num_sms, num_qps):
 def test_v2_size_hint(topology, ep, tokens, hidden, topk, dtype, options, hint):
     shape = {"ep": ep, "tokens": tokens, "hidden": hidden, "topk": topk, "dispatch_dtype": dtype}
     assert buffer_bytes(library="deepep-v2", topology=topology, options=options, **shape) == hint
-
-
-def test_v2_tokens_and_channels():
-    fp8, bf16 = (job(library="deepep-v2", ep=16, dispatch_dtype=dtype) for dtype in ("fp8", "bf16"))
-    assert [layout.dispatch_token_bytes(each) for each in (fp8, bf16)] == [7520, 14464]
-    assert layout.combine_token_bytes(fp8) == 14400
-    # 227 KiB hold 16 combine tokens, but after 1536 bytes of counts only 15 BF16 dispatch tokens.
-    assert [layout.channels_per_sm(each) for each in (fp8, bf16)] == [8, 7]
-    assert layout.channels_per_sm(job(library="deepep-v2", ep=16, options={"prefer_overlap_with_compute": False})) == 4
 
 
 @pytest.mark.parametrize(
@@ -153,18 +109,3 @@ def test_engram_sizes(entries, hidden, gets, dtype, gpu, cpu):
 def test_hybrid_ep_buffers(topology, ep, tokens, hidden, experts, combine, probabilities, scales):
     size = buffer_bytes(library="hybrid-ep", topology=topology, ep=ep, tokens=tokens, hidden=hidden, experts=experts)
     assert size == combine + probabilities + scales
-
-
-@pytest.mark.parametrize(
-    ("keys", "size", "num_sms"),
-    [
-        ({}, 16, 24),
-        ({"imex_channel": False}, 4, 8),
-        ({"env": {"USE_MNNVL": "false"}}, 4, 8),
-        ({"env": {"USE_MNNVL": "0"}, "features": {"fabric_fallback": False}}, 16, 24),
-        ({"env": {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": "8"}}, 8, 8),
-    ],
-)
-def test_hybrid_eps_domain_on_nvl72(keys, size, num_sms):
-    resolved = job(library="hybrid-ep", topology="nvl72", ep=16, **keys)
-    assert (domain_size(resolved), resolved.options.num_sms) == (size, num_sms)

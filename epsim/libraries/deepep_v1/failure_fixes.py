@@ -1,0 +1,31 @@
+"""The fixes that DeepEP V1 offers for the hangs and corruptions that the engine reports."""
+
+from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.shared import nvshmem
+
+_FIXES = {
+    "qp-miswired": "From 3.5.19, NVSHMEM fills its QP table in a different order from the one in which DeepEP reads it."
+    " Use NVSHMEM 3.4.5, or apply DeepEP PR 696 (features.follows_qp_table_layout).",
+    "peer-atomic-lost": 'DeepEP\'s normal kernels need NVLink. Use a plain NCCL all-to-all (library = "nccl").',
+    "ring-overrun": "Use DeepEP b65b22e or later, which drains its QPs before a reset (features.drains_before_reset).",
+    "peer-died": "Restart the group. In low-latency mode on 2.1.0, you can set enable_shrink and read the mask.",
+    "send-queue-overrun": "Set NVSHMEM_QP_DEPTH to at least 2 x (max_tokens + 1).",
+}
+
+
+def fixes_by_finding(job: V1Job) -> dict[str, str]:
+    """Returns the fix for each finding id. Some fixes apply only to jobs with the setting that causes the failure."""
+    fixes = dict(_FIXES)
+    if nvshmem.cpu_rings_doorbell(job) and not job.features.publishes_to_cpu_handler:
+        fixes["doorbell-not-rung"] = (
+            "DeepEP advances a counter that NVSHMEM's CPU handler does not read. Let the GPU ring the doorbell (the"
+            " driver's PeerMappingOverride=1 and EnableStreamMemOPs=1), or apply PR 677"
+            " (features.publishes_to_cpu_handler)."
+        )
+    if job.options.return_recv_hook:
+        fixes["signal-erased"] = "Run each call's receive hook before the next call on the same buffer."
+    if not job.features.atomic_signals:
+        fixes["wrong-tokens"] = "Use DeepEP 2d0cf41 or later (features.atomic_signals), or static routing."
+    if job.features.fills_new_tensors:
+        fixes["wrong-tokens"] = "Set torch.utils.deterministic.fill_uninitialized_memory = False."
+    return fixes

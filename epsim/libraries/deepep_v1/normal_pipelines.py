@@ -1,0 +1,132 @@
+"""The main kernels of normal mode, as pipelines of ring buffers with credits.
+
+They follow `intranode.cu`, `internode.cu` and `pcie.cu`. A channel is two SMs. Within a node, one sends and the other
+receives. Across nodes, one forwards, while the other both stages tokens for RDMA and receives forwarded tokens.
+"""
+
+from dataclasses import replace
+
+from epsim.job.constants import per_phase
+from epsim.libraries.deepep_v1.buffers import wire_token_bytes
+from epsim.libraries.deepep_v1.config import chunks, num_channels
+from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.shared.kernel_timing import copy_us
+from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
+from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
+
+_PREFIX = "deepep-v1.intranode.{}."
+SM_RATE = per_phase(
+    _PREFIX + "sm_gbytes_s", "Rate at which one SM copies or sums tokens", "GB/s", (60, 60), (20, 150), by_family=True
+)
+SCAN_US = per_phase(
+    _PREFIX + "scan_us",
+    "Time that a channel spends checking one token for one peer",
+    "us",
+    (0.2, 0.2),
+    (0.01, 1),
+    by_family=True,
+)
+COPY_US = per_phase(
+    _PREFIX + "copy_us", "Fixed time that an SM spends per copy of a token", "us", (0.05, 0.02), (0.002, 0.3)
+)
+RDMA_SM_RATE = per_phase(
+    "deepep-v1.internode.{}.sm_gbytes_s",
+    "Rate at which one SM copies or sums tokens across nodes",
+    "GB/s",
+    (35, 25),
+    (15, 80),
+)
+
+
+def build_pipeline(job: V1Job, phase: str, ranks_per_node: int, tails: Tails, heads: Heads | None) -> Pipeline:
+    """Returns the pipeline of one phase. It has two stages if tokens are forwarded, and one otherwise."""
+    if 1 < ranks_per_node < job.workload.ep:
+        routes, stages = forwarded_routes(job.routing, ranks_per_node), _internode_stages(job, phase, ranks_per_node)
+    else:
+        routes, stages = direct_routes(job.routing), [_direct_stage(job, phase, via_nic=ranks_per_node == 1)]
+    in_order = job.features.atomic_signals or job.topology.hosts.network_routing != "adaptive"
+    stages = [replace(stage, heads=heads, in_order=in_order) if stage.via_nic else stage for stage in stages]
+    cargo = routes.dispatch_payload(Buffer(phase)) if phase == "dispatch" else routes.combine_payload(Buffer(phase))
+    return Pipeline(phase, stages, channels=num_channels(job), cargo=cargo, tails=tails)
+
+
+def forwarder_warps(num_nodes: int) -> int:
+    """Returns the number of forwarder warps that combine has per destination node."""
+    return max(24 // num_nodes, 1)
+
+
+def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
+    """Returns the single stage of the intranode kernels, or with `via_nic` that of the PCIe path."""
+    legs, config, token_bytes = (
+        direct_routes(job.routing).scale_out_legs,
+        chunks(job, phase),
+        wire_token_bytes(job, phase),
+    )
+    sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
+    scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
+    # Combine also writes each token's sum.
+    scan_us = job.constant(SCAN_US[phase]) + (copy_us(token_bytes, sm_gbytes_s) if phase == "combine" else 0.0)
+    overhead_us = job.constant(COPY_US[phase]) + scans_per_copy * scan_us
+    # A limit counts bytes, so the overhead is charged as the bytes that an SM could have copied in that time.
+    work_bytes, gbytes_s = token_bytes + overhead_us * sm_gbytes_s * 1e3, num_channels(job) * sm_gbytes_s
+    return Stage(
+        legs if phase == "dispatch" else legs.reversed(),
+        token_bytes,
+        chunk=config.rdma_send if via_nic else config.nvl_send,
+        capacity=config.rdma_recv if via_nic else config.nvl_recv,
+        via_nic=via_nic,
+        sender=Work(Limit("SMs sending", gbytes_s), work_bytes),
+        receiver=Work(Limit("SMs receiving", gbytes_s), work_bytes),
+    )
+
+
+def _internode_stages(job: V1Job, phase: str, ranks_per_node: int) -> list[Stage]:
+    """Returns the RDMA stage and the NVLink stage, in the order in which this phase's tokens pass through them."""
+    routes, config, token_bytes = (
+        forwarded_routes(job.routing, ranks_per_node),
+        chunks(job, phase),
+        wire_token_bytes(job, phase),
+    )
+    gbytes_s = num_channels(job) * job.constant(RDMA_SM_RATE[phase])
+    endpoint = Work(Limit("SMs sending and receiving", gbytes_s), token_bytes)
+    forwarder = Work(Limit("SMs forwarding", gbytes_s), token_bytes)
+    if phase == "dispatch":
+        return [
+            Stage(
+                routes.scale_out_legs,
+                token_bytes,
+                chunk=config.rdma_send,
+                capacity=config.rdma_recv,
+                via_nic=True,
+                sender=endpoint,
+            ),
+            Stage(
+                routes.scale_up_legs,
+                token_bytes,
+                chunk=config.nvl_send,
+                capacity=config.nvl_recv,
+                sender=forwarder,
+                receiver=endpoint,
+            ),
+        ]
+    # Each node has its own share of the NVLink ring buffer, so that a slow node cannot block the others.
+    slots_per_node = config.nvl_recv * ranks_per_node // job.workload.ep
+    return [
+        Stage(
+            routes.scale_up_legs.reversed(),
+            token_bytes,
+            chunk=config.nvl_send,
+            capacity=slots_per_node,
+            sender=endpoint,
+        ),
+        Stage(
+            routes.scale_out_legs.reversed(),
+            token_bytes,
+            chunk=config.rdma_send,
+            capacity=config.rdma_recv,
+            via_nic=True,
+            sender=forwarder,
+            receiver=endpoint,
+            workers=forwarder_warps(job.workload.ep // ranks_per_node),
+        ),
+    ]
