@@ -1,8 +1,10 @@
 """Writes the libraries' reference page, `docs/libraries.md`, from their options, features and rules."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec, module_from_spec
 from itertools import groupby
 from typing import Any
+from unittest.mock import patch
 
 from epsim import libraries
 from epsim.formats.validation import StrictModel
@@ -66,11 +68,26 @@ def _library_section(library: AnyLibrary) -> Iterator[str]:
 
 def _field_rows(model: type[StrictModel]) -> Iterator[Sequence[str]]:
     """Yields each field's name, default and meaning. A default that depends on the job ends the field's description."""
-    for name, field in model.model_fields.items():
+    for name, field in _with_descriptions(model).model_fields.items():
         description = " ".join((field.description or "").split())
         meaning, _, default_in_words = description.partition("Default: ")
         fixed_default = str(field.default).lower() if isinstance(field.default, int) else ""
         yield f"`{name}`", default_in_words.removesuffix(".") or fixed_default, meaning.strip()
+
+
+def _with_descriptions(model: type[StrictModel]) -> type[StrictModel]:
+    """Returns a copy of the model whose fields have their docstrings as descriptions.
+
+    pydantic reads docstrings only while a class is being defined, and doing so on import would add about 5% to a plain
+    `epsim run`. So this runs a private copy of the model's module with `use_attribute_docstrings` turned on.
+    """
+    spec = find_spec(model.__module__)
+    assert spec is not None
+    assert spec.loader is not None
+    module = module_from_spec(spec)
+    with patch.dict(StrictModel.model_config, use_attribute_docstrings=True):
+        spec.loader.exec_module(module)
+    return getattr(module, model.__name__)
 
 
 def _rule_row(rule: Rule[Any]) -> Sequence[str]:

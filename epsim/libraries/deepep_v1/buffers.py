@@ -5,8 +5,10 @@ from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_cha
 from epsim.libraries.deepep_v1.settings import V1Job
 
 HEADER_BYTES = 16
+"""The size of the header of a low-latency dispatch message."""
 ALIGNMENT_BYTES = 128
 SOURCE_META_BYTES = 8
+"""The size of `SourceMeta`, which the internode kernels send with each token."""
 _MAX_TOPK = _MAX_SCALES = 128
 """The largest top-k and the most scales per token that the size hints leave room for."""
 

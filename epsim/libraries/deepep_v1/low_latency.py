@@ -88,6 +88,7 @@ def warp_groups_per_block(job: V1Job) -> int:
 
 
 def num_blocks(job: V1Job) -> int:
+    """Returns the size of the kernels' grid, which has at most one block per SM."""
     return min(ceil_div(job.workload.experts, warp_groups_per_block(job)), job.topology.num_sms)
 
 
@@ -112,7 +113,7 @@ class LowLatencyPrograms:
         ]
         self._next_set = [cycle(self._sets) for _ in range(shape.ep)]
         self._pending_receives = defaultdict[tuple[str, int], deque[Program]](deque)
-        self._scenario_calls_hooks = any(name.endswith("_run_hook") for name in world.call_names or ())
+        self._scenario_calls_hooks = any(name.endswith("_hook") for name in world.call_names or ())
 
         selected_experts = job.routing.topk_idx.ravel()
         self._qp_by_copy = selected_experts - self._copies.target * shape.local_experts
@@ -161,10 +162,10 @@ class LowLatencyPrograms:
         job, shape = self._job, self._shape
         token_us = job.constant(TOKEN_US) + copy_us(2 * shape.hidden, job.constant(CAST_RATE))
         limit = sm_limit("SMs casting", self._num_blocks, shape.topk * self._message_bytes, token_us=token_us)
+        # Nothing can be sent until the first token has been cast.
         yield Compute(self._start_us["dispatch"] + token_us)
-        yield self._put_copies(
-            self._copies.sent_by[rank], self._copies.target, self._message_bytes, buffer_set.tokens, limit
-        )
+        ids = self._copies.sent_by[rank]
+        yield self._put_copies(ids, self._copies.target, self._message_bytes, buffer_set.tokens, limit)
         yield from self._clean_and_signal(rank, buffer_set)
 
     def _receive_tokens(self, rank: int, buffer_set: _BufferSet) -> Program:
@@ -177,9 +178,8 @@ class LowLatencyPrograms:
         gbytes_s = min(self._num_blocks * self._job.constant(BLOCK_RATE), self._job.constant(GRID_RATE))
         limit = Limit("SMs returning tokens", gbytes_s)
         yield Compute(self._start_us["combine"])
-        yield self._put_copies(
-            self._copies.held_by[rank], self._copies.source, self._result_bytes, buffer_set.tokens, limit
-        )
+        ids = self._copies.held_by[rank]
+        yield self._put_copies(ids, self._copies.source, self._result_bytes, buffer_set.tokens, limit)
         yield from self._clean_and_signal(rank, buffer_set)
 
     def _sum_tokens(self, buffer_set: _BufferSet) -> Program:
@@ -229,6 +229,8 @@ class LowLatencyPrograms:
         return delay_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)
 
     def _deadline(self, call: str) -> Deadline | None:
+        """Returns the deadline of a receive, or None in builds that wait forever."""
+
         def timeout_line(rank: int, word: int) -> str:
             expert, source = divmod(word, self._shape.ep)
             where = f"rank {rank}, local_expert_idx {expert}, src_rank {source}"

@@ -187,11 +187,9 @@ class NormalPrograms:
 
         if self._ranks_per_node > 1:
             first_rank = rank - rank % self._ranks_per_node
-            node, deadline = (
-                range(first_rank, first_rank + self._ranks_per_node),
-                deadline or Deadline(transport.TIMEOUT_S, timeout_line),
-            )
-            yield Barrier("the NVLink barrier", node, peer_atomics=True, deadline=deadline)
+            node_ranks = range(first_rank, first_rank + self._ranks_per_node)
+            deadline = deadline or Deadline(transport.TIMEOUT_S, timeout_line)
+            yield Barrier("the NVLink barrier", node_ranks, peer_atomics=True, deadline=deadline)
 
     def _rail_ranks(self, rank: int) -> range:
         return range(rank % self._ranks_per_node, self._job.workload.ep, self._ranks_per_node)

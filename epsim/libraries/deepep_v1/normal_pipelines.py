@@ -57,11 +57,8 @@ def forwarder_warps(num_nodes: int) -> int:
 
 def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
     """Returns the single stage of the intranode kernels, or with `via_nic` that of the PCIe path."""
-    legs, config, token_bytes = (
-        direct_routes(job.routing).scale_out_legs,
-        chunks(job, phase),
-        wire_token_bytes(job, phase),
-    )
+    legs = direct_routes(job.routing).scale_out_legs
+    config, token_bytes = chunks(job, phase), wire_token_bytes(job, phase)
     sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
     scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
     # Combine also writes each token's sum.
@@ -82,11 +79,8 @@ def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
 
 def _internode_stages(job: V1Job, phase: str, ranks_per_node: int) -> list[Stage]:
     """Returns the RDMA stage and the NVLink stage, in the order in which this phase's tokens pass through them."""
-    routes, config, token_bytes = (
-        forwarded_routes(job.routing, ranks_per_node),
-        chunks(job, phase),
-        wire_token_bytes(job, phase),
-    )
+    routes = forwarded_routes(job.routing, ranks_per_node)
+    config, token_bytes = chunks(job, phase), wire_token_bytes(job, phase)
     gbytes_s = num_channels(job) * job.constant(RDMA_SM_RATE[phase])
     endpoint = Work(Limit("SMs sending and receiving", gbytes_s), token_bytes)
     forwarder = Work(Limit("SMs forwarding", gbytes_s), token_bytes)

@@ -2,12 +2,11 @@
 
 from pydantic import Field
 
-from epsim.formats.validation import Count, Natural
+from epsim.formats.validation import Count, Natural, StrictModel
 from epsim.job.job import Job
-from epsim.libraries.documented_model import DocumentedModel
 
 
-class ChunkOptions(DocumentedModel):
+class ChunkOptions(StrictModel):
     """The chunk sizes of DeepEP's `Config`."""
 
     num_max_nvl_chunked_send_tokens: Natural | None = None
@@ -83,7 +82,7 @@ OPTIONS_OF_MODE = {
 """The options that have an effect in only one mode."""
 
 
-class Features(DocumentedModel):
+class Features(StrictModel):
     """DeepEP V1's build switches and upstream fixes. A description starts with the commit or PR that it models."""
 
     built_with_sm90: bool = True

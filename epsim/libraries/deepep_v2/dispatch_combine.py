@@ -116,6 +116,7 @@ class ElasticBufferPrograms:
             yield self._barrier(tag + 1, range(first_rank, first_rank + self._num_scale_up_ranks))
 
     def _epilogue(self, phase: str, tokens_read: int, rows_written: int) -> Launch:
+        """Returns the launch of the kernel that copies or sums the received tokens out of the buffer."""
         token_bytes = self._token_bytes[phase]
         copy = Copy(tokens_read * token_bytes, rows_written * token_bytes, source=self._buffers[phase])
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
@@ -126,11 +127,8 @@ class ElasticBufferPrograms:
 
     def _build_pipeline(self, phase: str) -> Pipeline:
         job, token_bytes, chunk = self._job, self._token_bytes[phase], TOKENS_PER_TAIL[phase]
-        routes, buffer, stores = (
-            forwarded_routes(job.routing, self._num_scale_up_ranks),
-            self._buffers[phase],
-            Work(self._sm_limit, token_bytes),
-        )
+        routes = forwarded_routes(job.routing, self._num_scale_up_ranks)
+        buffer, stores = self._buffers[phase], Work(self._sm_limit, token_bytes)
         if phase == "dispatch":
             cargo = routes.dispatch_payload(buffer)
             stages = [

@@ -1,11 +1,10 @@
 """The options and features that a scenario can set for DeepEP V2."""
 
-from epsim.formats.validation import Count, Natural, VersionText
+from epsim.formats.validation import Count, Natural, StrictModel, VersionText
 from epsim.job.job import Job
-from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(DocumentedModel):
+class Options(StrictModel):
     """The arguments of `ElasticBuffer` and its calls, under DeepEP's own names."""
 
     num_sms: Natural = 0
@@ -30,7 +29,7 @@ class Options(DocumentedModel):
     """The CPU waits for the token counts, to size the output. Default: true unless `cached_handle` is set."""
 
 
-class Features(DocumentedModel):
+class Features(StrictModel):
     """DeepEP V2's build settings and upstream fixes. A description starts with the commit or PR that it models."""
 
     ring_last_get: bool = False

@@ -31,9 +31,8 @@ def theoretical_num_sms(job: V2Job) -> int:
     num_ranks, domain_size, num_domains = shape.ep, layout.domain_size(job), layout.num_scale_out_ranks(job)
 
     def mean_groups_reached(num_groups: int) -> float:
-        miss_probability = comb(shape.experts - max(shape.experts // num_groups, 1), shape.topk) / comb(
-            shape.experts, shape.topk
-        )
+        other_experts = shape.experts - max(shape.experts // num_groups, 1)
+        miss_probability = comb(other_experts, shape.topk) / comb(shape.experts, shape.topk)
         return num_groups * (1 - miss_probability)
 
     ranks_reached, domains_reached = mean_groups_reached(num_ranks), mean_groups_reached(num_domains)

@@ -21,7 +21,7 @@ def uses_fabric_handles(job: HybridJob) -> bool:
 
 
 def detected_domains(job: HybridJob) -> Ints:
-    """Returns an id per rank.
+    """Returns the id of the NVLink domain that hybrid-ep detects for each rank.
 
     Ranks with the same id can import each other's fabric handles, or under CUDA IPC have the same hostname.
     """
@@ -39,6 +39,7 @@ def spans_domains(job: HybridJob) -> bool:
 
 
 def chunk_tokens(job: HybridJob, phase: str) -> int:
+    """Returns the number of tokens per chunk in this phase."""
     return _read_positive_int(job, f"NUM_OF_TOKENS_PER_CHUNK_{phase.upper()}_API", default=64)
 
 

@@ -1,18 +1,17 @@
 """The options and features that a scenario can set for hybrid-ep."""
 
-from epsim.formats.validation import Count
+from epsim.formats.validation import Count, StrictModel
 from epsim.job.job import Job
-from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(DocumentedModel):
+class Options(StrictModel):
     """The arguments of `HybridEPBuffer`."""
 
     num_sms: Count = 24
     """The number of SMs for dispatch and combine. Default: 24 in one NVLink domain, and 8 across several."""
 
 
-class Features(DocumentedModel):
+class Features(StrictModel):
     """hybrid-ep's build switches and upstream fixes."""
 
     fabric_fallback: bool = True

@@ -1,14 +1,14 @@
 """The options and features of a plain NCCL all-to-all. epsim models none."""
 
+from epsim.formats.validation import StrictModel
 from epsim.job.job import Job
-from epsim.libraries.documented_model import DocumentedModel
 
 
-class Options(DocumentedModel):
+class Options(StrictModel):
     pass
 
 
-class Features(DocumentedModel):
+class Features(StrictModel):
     pass
 
 

@@ -11,7 +11,7 @@ _shared = shared_rules()
 
 @_shared.add("too-many-sms", verbatim, "", fix="Lower num_sms.")
 def check_num_sms_fits_gpu(job: AnyJob) -> str | None:
-    """`num_sms` is at most the SMs that a rank has."""
+    """`num_sms` is at most the number of SMs that a rank has."""
     requested, available = job.options.num_sms, job.topology.num_sms
     return f"num_sms is {requested}, and a rank has {available} SMs" if requested > available else None
 

@@ -21,4 +21,5 @@ def sm_limit(name: str, num_sms: int, token_bytes: float, *, token_us: float) ->
 
 
 def copy_us(size_bytes: float, gbytes_s: float) -> float:
+    """Returns the time that copying `size_bytes` takes at a rate of `gbytes_s` GB/s."""
     return size_bytes / gbytes_s / 1e3

@@ -47,12 +47,9 @@ def check_ampere_build_has_no_nvshmem(job: V1Job) -> str | None:
 def check_aggressive_ptx_is_only_for_sm90(job: V1Job) -> str | None:
     """`DISABLE_AGGRESSIVE_PTX_INSTRS` is 1, unless the build is only for compute capability 9.0."""
     aggressive = not job.stack.switch("DISABLE_AGGRESSIVE_PTX_INSTRS", default=True)
-    unsupported = aggressive and target_architectures(job) != "9.0"
-    return (
-        f"the aggressive loads are only for 9.0, and the build is for {target_architectures(job)}"
-        if unsupported
-        else None
-    )
+    targets = target_architectures(job)
+    unsupported = aggressive and targets != "9.0"
+    return f"the aggressive loads are only for 9.0, and the build is for {targets}" if unsupported else None
 
 
 @rules.add(

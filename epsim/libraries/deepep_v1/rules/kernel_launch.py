@@ -48,12 +48,15 @@ def check_kernels_fit_shared_memory(job: V1Job) -> str | None:
 
     They need up to 217 KiB, and across nodes also at least 8 KiB per channel.
     """
-    gpu, needed = job.topology.gpu, _SHARED_MEMORY_BYTES[path(job)]
+    gpu, needed_bytes = job.topology.gpu, _SHARED_MEMORY_BYTES[path(job)]
     if path(job) == "internode":
-        needed = max(needed, 8 * KIB * num_channels(job))
-    if not job.features.built_with_sm90 or needed <= gpu.shared_memory_kib * KIB:
+        needed_bytes = max(needed_bytes, 8 * KIB * num_channels(job))
+    if not job.features.built_with_sm90 or needed_bytes <= gpu.shared_memory_kib * KIB:
         return None
-    return f"a block asks for up to {needed} bytes of shared memory, and the {gpu.name} has {gpu.shared_memory_kib} KiB"
+    return (
+        f"a block asks for up to {needed_bytes} bytes of shared memory, and the {gpu.name} has"
+        f" {gpu.shared_memory_kib} KiB"
+    )
 
 
 rules.add_shared(workload_rules.check_dtype_is_bf16_or_fp8)

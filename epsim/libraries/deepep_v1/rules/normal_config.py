@@ -16,7 +16,9 @@ rules = Rules[V1Job](
 
 
 _HINT_ERROR = 'false and "NVSHMEM is disable during compilation"'
-_HINT_FIX = "Call get_rdma_buffer_size_hint in a try block, pass num_rdma_bytes = 0 without it, or build with NVSHMEM."
+_HINT_FIX = (
+    "Call get_rdma_buffer_size_hint in a try block, or skip it and pass num_rdma_bytes = 0, or build with NVSHMEM."
+)
 
 
 @rules.add("odd-sm-count", python_assert, "The SM count must be even", fix="Use an even num_sms.")
