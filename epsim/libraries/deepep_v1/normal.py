@@ -41,7 +41,7 @@ CALL_US = per_phase(
 )
 CPU_WAIT_US = Constant(
     _PREFIX + "cpu_wait_us",
-    "Delay on the host between the notify and dispatch kernels",
+    "Delay on the host when it waits for the token counts",
     "us",
     20,
     (5, 60),
@@ -181,9 +181,8 @@ class NormalPrograms:
 
     def _node_barrier(self, rank: int, deadline: Deadline | None) -> Program:
         def timeout_line(rank: int, peer: int) -> str:
-            return (
-                f"DeepEP timeout check failed: rank = {rank % NODE_RANKS}, thread = {peer % NODE_RANKS}, value = 1024)"
-            )
+            local_rank, local_peer = rank % NODE_RANKS, peer % NODE_RANKS
+            return f"DeepEP timeout check failed: rank = {local_rank}, thread = {local_peer}, value = 1024)"
 
         if self._ranks_per_node > 1:
             first_rank = rank - rank % self._ranks_per_node

@@ -31,7 +31,7 @@ COPY_US = per_phase(
 )
 RDMA_SM_RATE = per_phase(
     "deepep-v1.internode.{}.sm_gbytes_s",
-    "Rate at which one SM copies or sums tokens across nodes",
+    "Rate at which one SM copies or sums tokens",
     "GB/s",
     (35, 25),
     (15, 80),

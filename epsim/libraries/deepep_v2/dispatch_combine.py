@@ -42,7 +42,7 @@ _HYBRID_TIMEOUT_LINES = {
 
 START_US = Constant("deepep-v2.start_us", "Fixed delay at the start of the kernel", "us", 8, (2, 30), empirical=True)
 CPU_SYNC_US = Constant(
-    "deepep-v2.cpu_sync_us", "Delay on the host between dispatch and its epilogue", "us", 20, (5, 60), empirical=True
+    "deepep-v2.cpu_sync_us", "Delay on the host when it waits for the token counts", "us", 20, (5, 60), empirical=True
 )
 SM_RATE = Constant(
     "deepep-v2.sm_gbytes_s", "Rate at which one SM stores tokens by TMA", "GB/s", 28, (15, 60), by_family=True
