@@ -1,4 +1,4 @@
-"""A plain NCCL all-to-all has no arguments or build switches that epsim models."""
+"""The options and features of a plain NCCL all-to-all. epsim models none."""
 
 from epsim.formats.validation import StrictModel
 from epsim.job.job import Job

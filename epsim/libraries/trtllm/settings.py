@@ -1,4 +1,4 @@
-"""TensorRT-LLM's one-sided all-to-all has no arguments or build switches that epsim models."""
+"""The options and features of TensorRT-LLM's one-sided all-to-all. epsim models none."""
 
 from epsim.formats.validation import StrictModel
 from epsim.job.job import Job
