@@ -1,7 +1,7 @@
-"""Times each command of docs/planning.md, the first against its target: `python benchmarks/plan.py`.
+"""Times each command in docs/planning.md, and compares the first with its target. Run `python benchmarks/plan.py`.
 
 With `--write`, it also renews the output and the time that the page quotes.
-With `--picture`, it only renews docs/planning.png, which takes the `browser` extra and Chromium on the PATH.
+With `--picture`, it only renews docs/planning.png, which needs the `browser` extra and Chromium on the PATH.
 """
 
 import os
@@ -16,38 +16,43 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "planning.md"
 TARGET_S = 20
-SPEED = r"takes [\d.]+ s \([\d.]+ s of CPU\)"
+TIMING_PATTERN = r"takes [\d.]+ s \([\d.]+ s of CPU\)"
 
 
-def run(command: str) -> tuple[str, float, float]:
-    """Its output, and its seconds of wall and of CPU time."""
+def run_timed(command: str) -> tuple[str, float, float]:
+    """Runs an epsim command in an empty folder. Returns its output, its wall time and its CPU time in seconds."""
     arguments = shlex.split(command.replace("\\\n", " "))
     before, start_s = os.times(), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        out = subprocess.run([sys.executable, "-m", *arguments], cwd=folder, check=True, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-m", *arguments], cwd=folder, check=True, capture_output=True, text=True
+        )
     wall_s, after = time.perf_counter() - start_s, os.times()
     cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return out.stdout, wall_s, cpu_s
+    return done.stdout, wall_s, cpu_s
 
 
-def excerpt(out: str, quoted: str) -> str:
-    """The paragraphs of the output that take the place of those quoted: a heading's, or else the first."""
+def select_excerpt(out: str, quoted: str) -> str:
+    """Returns the new text for a quoted excerpt.
+
+    Each quoted paragraph becomes the output's paragraph with the same first line or, if there is none, its first.
+    """
     paragraphs = out.strip().split("\n\n")
     by_heading = {paragraph.partition("\n")[0]: paragraph for paragraph in paragraphs}
     return "\n\n".join(by_heading.get(old.partition("\n")[0], paragraphs[0]) for old in quoted.strip().split("\n\n"))
 
 
-def command_of(section: str) -> str:
+def first_command(section: str) -> str:
     return section.split("```")[1].removeprefix("sh\n").strip()
 
 
-def photograph(command: str) -> None:
-    """The top of the command's page, down to the line below its first table."""
+def save_screenshot(command: str) -> None:
+    """Saves a picture of the top of the command's HTML page, down to the line below its first table."""
     from playwright.sync_api import sync_playwright
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         report = Path(folder) / "plan.html"
-        run(f"{command} --report {shlex.quote(str(report))}")
+        run_timed(f"{command} --report {shlex.quote(str(report))}")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1120, "height": 800})
         page.goto(report.as_uri())
@@ -59,17 +64,18 @@ def photograph(command: str) -> None:
 def main() -> None:
     sections = re.split(r"(?=```sh\n)", PAGE.read_text())
     if "--picture" in sys.argv:
-        photograph(command_of(sections[1]))
+        save_screenshot(first_command(sections[1]))
         return
     for number, section in enumerate(sections[1:], start=1):
-        command = command_of(section)
-        out, wall_s, cpu_s = run(command)
+        command = first_command(section)
+        out, wall_s, cpu_s = run_timed(command)
+        verdict = ""
         if number == 1:
-            sections[-1] = re.sub(SPEED, f"takes {wall_s:.1f} s ({cpu_s:.1f} s of CPU)", sections[-1])
-        verdict = f"{'meets' if wall_s <= TARGET_S else 'MISSES'} {TARGET_S} s" * (number == 1)
+            verdict = f"{'meets' if wall_s <= TARGET_S else 'MISSES'} {TARGET_S} s"
+            sections[-1] = re.sub(TIMING_PATTERN, f"takes {wall_s:.1f} s ({cpu_s:.1f} s of CPU)", sections[-1])
         print(f"{command.splitlines()[0][:100]:<101}{wall_s:6.1f} s,{cpu_s:6.1f} s of CPU  {verdict}", flush=True)
         if quote := re.search(r"```text\n(.*?)\n```", section, re.DOTALL):
-            sections[number] = sections[number].replace(quote[1], excerpt(out, quote[1]))
+            sections[number] = sections[number].replace(quote[1], select_excerpt(out, quote[1]))
     if "--write" in sys.argv:
         PAGE.write_text("".join(sections))
 

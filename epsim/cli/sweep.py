@@ -1,4 +1,4 @@
-"""`epsim sweep`."""
+"""The `epsim sweep` command."""
 
 from typing import Annotated
 
@@ -17,25 +17,36 @@ from epsim.cli.options import (
 )
 from epsim.cli.study_options import Scheduler, axes, simulating
 
-_AXIS = "KEY=A,B,..."
+_AXIS_METAVAR = "KEY=A,B,..."
 
 
 def sweep(
     scenario: Annotated[str | None, Argument(help="A scenario file, or the name of a shipped one.")] = None,
     vary: Annotated[
-        list[str] | None, Option(metavar=_AXIS, help="A key and its values, the baseline first. `none` unsets it.")
+        list[str] | None,
+        Option(
+            metavar=_AXIS_METAVAR,
+            help="A scenario key and its values. The first is the baseline; `none` unsets the key.",
+        ),
     ] = None,
-    each: Annotated[bool, Option("--each", help="Change one key at a time, and not all together.")] = False,
-    by: Annotated[list[str] | None, Option(metavar=_AXIS, help="Compare apart for each of these values.")] = None,
+    each: Annotated[
+        bool, Option("--each", help="Change one key at a time, instead of trying every combination.")
+    ] = False,
+    by: Annotated[
+        list[str] | None, Option(metavar=_AXIS_METAVAR, help="Make a separate comparison for each of these values.")
+    ] = None,
     over: Annotated[
-        list[str] | None, Option(metavar=_AXIS, help="Give the median and the worst over these, such as seeds 0..15.")
+        list[str] | None,
+        Option(
+            metavar=_AXIS_METAVAR, help="Report the median and the worst run over these values, such as seeds 0..15."
+        ),
     ] = None,
-    topology: Annotated[str | None, Option(help="As for run; so are the next five.")] = None,
-    library: str | None = None,
-    model: str | None = None,
-    mode: str | None = None,
-    ep: int | None = None,
-    tokens: int | None = None,
+    topology: Annotated[str | None, Option(help="A topology preset or file.")] = None,
+    library: Annotated[str | None, Option(help="The communication library.")] = None,
+    model: Annotated[str | None, Option(help="A model preset, or a Hugging Face config.json.")] = None,
+    mode: Annotated[str | None, Option(help="The mode: normal, low_latency or engram.")] = None,
+    ep: Annotated[int | None, Option(help="The EP size.")] = None,
+    tokens: Annotated[int | None, Option(help="The batch, in tokens per GPU.")] = None,
     assignments: Assignments = None,
     calibration: CalibrationFile = None,
     scheduler: Scheduler = None,
@@ -43,28 +54,28 @@ def sweep(
     csv: CsvFile = None,
     as_json: Json = False,
 ) -> None:
-    """Vary any keys of a scenario: what each change costs, and where the bottleneck moves."""
+    """Vary keys of a scenario, and show how each change affects the time and the bottleneck."""
     from epsim.formats.validation import error_context
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
-    from epsim.report.sweep import answer, sweep_blocks
-    from epsim.studies.sweep import Grid, run_sweep
+    from epsim.report.sweep import sweep_blocks, sweep_headline
+    from epsim.studies.sweep import SweepGrid, run_sweep
 
-    grid = Grid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
+    grid = SweepGrid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
-    stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
-    check_outputs(report, csv, inputs=(scenario, stated.model_dump(), grid.vary, grid.by, grid.over))
-    with simulating(scheduler) as simulator:
+    base = stated_scenario(scenario, assignments, calibration=calibration, **flags)
+    check_outputs(report, csv, inputs=(scenario, base.model_dump(), grid.vary, grid.by, grid.over))
+    with simulating(scheduler) as pool:
         with error_context(scenario):
-            found = run_sweep(stated, grid, simulator)
+            result = run_sweep(base, grid, pool)
         if csv:
-            write_csv(csv, found.as_json()["rows"])
+            write_csv(csv, result.as_json()["rows"])
         if report:
             from epsim.report.command_pages import write_sweep_page
 
-            write_sweep_page(report, found)
+            write_sweep_page(report, result)
     if as_json:
-        print_json(found.as_json())
+        print_json(result.as_json())
     else:
-        show_blocks([answer(found), *sweep_blocks(found)])
-    raise typer.Exit(0 if any(not variant.point.cause for group in found.groups for variant in group) else 1)
+        show_blocks([sweep_headline(result), *sweep_blocks(result)])
+    raise typer.Exit(0 if any(not variant.median.fatal_finding for variant in result.variants) else 1)

@@ -1,4 +1,4 @@
-"""What each command puts on its page."""
+"""Assembles the HTML page that `--report` writes for each of `plan`, `sweep`, `run` and `validate`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,97 +10,118 @@ from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
-from epsim.report import plan_recommendation
-from epsim.report import sweep as sweeps
 from epsim.report.accuracy import error_table, error_tables
 from epsim.report.console import Block, heading, printable
-from epsim.report.html_page import Chart, write_page
-from epsim.report.plan_details import inputs, plan_blocks
-from epsim.report.plan_tables import name_of
-from epsim.report.run_charts import run_charts
+from epsim.report.html.page import write_page
+from epsim.report.html.run_charts import run_charts
+from epsim.report.html.svg_chart import Chart
+from epsim.report.html.time_charts import accuracy_chart, step_time_chart, sweep_chart
+from epsim.report.plan.labels import deployment_label
+from epsim.report.plan.recommendation import plan_headline
+from epsim.report.plan.sections import input_blocks, plan_blocks
 from epsim.report.run_result import MEANING, details, microseconds, side_by_side
-from epsim.report.time_charts import accuracy_chart, latency_chart, sweep_chart
+from epsim.report.sweep import finding_blocks, group_blocks, note_blocks, sweep_headline
 from epsim.studies.calibrate.validation import Prediction, errors_of
 from epsim.studies.plan.candidate import Candidate
-from epsim.studies.plan.ranking import Plan
+from epsim.studies.plan.planner import Plan
 from epsim.studies.sweep import Sweep
 
 
-def write_plan_page(path: Path, plan: Plan, curves: Sequence[Sequence[Candidate]], *, every: bool) -> None:
-    blocks: list[Block | Chart] = [*plan_blocks(plan, every=every), *inputs(plan)]
-    if curves:
+def write_plan_page(
+    path: Path, plan: Plan, batch_curves: Sequence[Sequence[Candidate]], *, all_libraries: bool
+) -> None:
+    """Writes the plan's tables, a chart of step times, its inputs, and the details of the best candidate's run."""
+    blocks: list[Block | Chart] = [*plan_blocks(plan, all_libraries=all_libraries), *input_blocks(plan)]
+    if batch_curves:
         first_heading = next(index for index, block in enumerate(blocks) if not isinstance(block, str))
-        blocks.insert(first_heading, latency_chart(plan, curves))
-    for best in plan.contenders[:1]:
-        blocks += [heading(f"A closer look at {name_of(best)}"), *details(best.point.result, verbose=True)]
-        blocks += _anatomy(best.job)
+        blocks.insert(first_heading, step_time_chart(plan, batch_curves))
+    if plan.eligible:
+        best = plan.eligible[0]
+        blocks += [heading(f"Details of {deployment_label(best)}"), *details(best.run.result, verbose=True)]
+        blocks += _simulate_and_chart(best.job)
     title = f"{Path(plan.request.base.workload.model or '').name} on up to {plan.request.gpus:,} GPUs"
-    write_page(path, plan.request.base.title or title, plan_recommendation.answer(plan), blocks)
+    write_page(path, plan.request.base.title or title, plan_headline(plan), blocks)
 
 
 def write_sweep_page(path: Path, sweep: Sweep) -> None:
-    limits = list(dict.fromkeys(variant.point.limit for group in sweep.groups for variant in group))
+    """Writes a table and a bar chart for each group of the sweep."""
+    bottleneck_kinds = list(dict.fromkeys(variant.median.bottleneck_kind for variant in sweep.variants))
     blocks: list[Block | Chart] = []
     for group in sweep.groups:
-        blocks += sweeps.group_blocks(sweep, group)
-        blocks += [sweep_chart(group, limits)] if any(variant.point.time_us for variant in group) else []
-        blocks += sweeps.findings(group)
-    write_page(
-        path,
-        sweep.scenario.title or _subject(sweep.scenario),
-        sweeps.answer(sweep),
-        [*blocks, *sweeps.notes(sweep)],
-    )
+        blocks += group_blocks(sweep, group)
+        if any(variant.median.total_us for variant in group):
+            blocks.append(sweep_chart(group, bottleneck_kinds))
+        blocks += finding_blocks(group)
+    blocks += note_blocks(sweep)
+    write_page(path, sweep.scenario.title or _default_title(sweep.scenario), sweep_headline(sweep), blocks)
 
 
 def write_run_page(path: Path, suite: CaseRunner) -> None:
+    """Writes the result of each selected case. A simulated case also gets the charts of its run."""
     results = {case: suite.result(case) for case in suite.chosen}
-    several = len(results) > 1
-    blocks: list[Block | Chart] = [side_by_side(results)] if several else []
+    has_several_cases = len(results) > 1
+    blocks: list[Block | Chart] = [side_by_side(results)] if has_several_cases else []
     for case, result in results.items():
-        blocks += [heading(f"{case}: {_verdict(result)}")] if several else []
+        if has_several_cases:
+            blocks.append(heading(f"{case}: {_describe_outcome(result)}"))
         blocks += details(result, verbose=True)
-        blocks += [f"FAILED: {printable(miss)}" for miss in suite.unmet(case) if suite.cases[case].expect]
-        blocks += [] if result.predicted else _anatomy(resolve(suite.cases[case]))
-    failing = [f"{printable(case)} ({_failure(result)})" for case, result in results.items() if result.outcome != "ok"]
-    answer = f"{len(results) - len(failing)} of {len(results)} cases run"
-    answer += f". Failing: {', '.join(failing)}." if failing else "."
+        if suite.cases[case].expect:
+            blocks += [f"FAILED: {printable(expectation)}" for expectation in suite.unmet(case)]
+        # Only a result from the GPU carries a separate prediction.
+        if not result.predicted:
+            blocks += _simulate_and_chart(resolve(suite.cases[case]))
     first = suite.chosen[0]
-    write_page(
-        path, suite.title or _subject(suite.cases[first]), answer if several else _verdict(results[first]), blocks
-    )
+    headline = _describe_cases(results) if has_several_cases else _describe_outcome(results[first])
+    write_page(path, suite.title or _default_title(suite.cases[first]), headline, blocks)
 
 
 def write_validation_page(
     path: Path, predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool
 ) -> None:
+    """Writes the errors of the predictions.
+
+    `is_published` says that the rows are those to which the calibration was fitted. The headline then gives the
+    held-out errors, because the errors on fitted rows are too low.
+    """
     errors = errors_of(predictions)
-    answer = "No row has both a measured and a predicted time."
+    headline = "No row has both a measured and a predicted time."
     blocks: list[Block | Chart] = []
     if errors:
-        answer = f"Half of {errors.rows} rows come within {errors.median:.1%}, and 9 in 10 within {errors.p90:.1%}."
-        if is_published and (unseen := calibration.series_left_out.get("all")):
-            blocks.append(f"The chart and the first two tables are of the fit to all rows, and flatter it. {answer}")
-            answer = f"Left out of the fit, half of {unseen.rows} rows come within {unseen.median:.1%}"
-            answer += f", and 9 in 10 within {unseen.p90:.1%}."
+        headline = f"The {_describe_errors(errors.rows, errors.median, errors.p90)}."
+        if is_published and (held_out := calibration.series_left_out.get("all")):
+            blocks.append(
+                "The form of the model was chosen with all of these rows in view. The chart and the first two tables "
+                f"show rows that the fit also used, so they understate the error. {headline}"
+            )
+            headline = (
+                "With each series left out of the fit in turn, the "
+                f"{_describe_errors(held_out.rows, held_out.median, held_out.p90)}."
+            )
         blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
-    held_out = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
-    if tables := [error_table(name, epsim=group) for name, group in held_out.items() if group]:
-        blocks += [heading("Held-out errors of the calibration: fits without the rows predicted"), *tables]
-    if skipped := sum(bool(prediction.reason) for prediction in predictions):
-        blocks.append(f"{skipped} rows were not predicted; --csv says why.")
-    write_page(path, "Predicted against measured times", answer, blocks)
+    groups = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
+    if tables := [error_table(name, epsim=group) for name, group in groups.items() if group]:
+        blocks += [heading("Held-out errors: each row is predicted by a fit that did not use it"), *tables]
+    if num_skipped := sum(bool(prediction.reason) for prediction in predictions):
+        blocks.append(f"{num_skipped} rows were not predicted; --csv gives the reason for each.")
+    write_page(path, "Predicted against measured times", headline, blocks)
 
 
-def _subject(scenario: Scenario) -> str:
-    """A title, from the chief things that were stated."""
+def _describe_errors(num_rows: int, median: float, p90: float) -> str:
+    return f"median error of {num_rows} rows is {median:.1%}, and the 90th percentile is {p90:.1%}"
+
+
+def _default_title(scenario: Scenario) -> str:
+    """Returns a title from the model, topology, library, EP size and batch, as far as the scenario sets them."""
     workload, topology = scenario.workload, scenario.cluster.topology
-    names = [Path(name).name for name in (workload.model, topology, scenario.stack.library) if isinstance(name, str)]
-    sizes = [workload.ep and f"EP{workload.ep}", workload.tokens and f"{workload.tokens:,} tokens a GPU"]
-    return ", ".join(map(str, filter(None, [*names, *sizes]))) or "epsim"
+    parts = [Path(name).name for name in (workload.model, topology, scenario.stack.library) if isinstance(name, str)]
+    if workload.ep:
+        parts.append(f"EP{workload.ep}")
+    if workload.tokens:
+        parts.append(f"{workload.tokens:,} tokens per GPU")
+    return ", ".join(filter(None, parts)) or "epsim"
 
 
-def _verdict(result: Result) -> str:
+def _describe_outcome(result: Result) -> str:
     if result.outcome == "ok":
         times = ", ".join(f"{call} {microseconds(phase.time_us)}" for call, phase in result.phases.items())
         return f"It runs: {times} ({result.evidence})."
@@ -108,9 +129,16 @@ def _verdict(result: Result) -> str:
     return f"{MEANING[result.outcome].capitalize()}{cause}."
 
 
-def _failure(result: Result) -> str:
-    return ": ".join([result.outcome, *(printable(finding.id) for finding in result.findings[:1])])
+def _describe_cases(results: dict[str, Result]) -> str:
+    failures = []
+    for case, result in results.items():
+        if result.outcome != "ok":
+            cause = f": {printable(result.findings[0].id)}" if result.findings else ""
+            failures.append(f"{printable(case)} ({result.outcome}{cause})")
+    counts = f"{len(results) - len(failures)} of {len(results)} cases run."
+    return f"{counts} These fail: {', '.join(failures)}." if failures else counts
 
 
-def _anatomy(job: AnyJob) -> list[Block | Chart]:
+def _simulate_and_chart(job: AnyJob) -> list[Block | Chart]:
+    """Simulates the job again, because a `Result` holds no timeline and no traffic per link."""
     return list(run_charts(job.topology, predict_in_detail(job)[1]))

@@ -1,4 +1,4 @@
-"""The terminal, set up so that users' text stays text."""
+"""Builds tables and headings, and prints them. Text from users is never interpreted as markup or terminal codes."""
 
 import re
 
@@ -9,44 +9,52 @@ from rich.text import Text
 from epsim._util.files import write_stdout
 
 Block = str | Text | Table
-"""A paragraph, a heading or a table. A terminal and a page show the same ones."""
+"""A paragraph (`str`), a heading (`Text`) or a table. The terminal and the HTML page show the same blocks."""
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # Surrogates are undecodable bytes of a file name.
+MIN_PIPED_WIDTH = 100
+"""Output that does not go to a terminal has at least this many columns."""
+
+# Surrogates stand for the bytes of a file name that could not be decoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def show(*renderables: RenderableType) -> None:
-    """Prints each below the last, without the padding that tables leave at the ends of lines."""
+    """Prints the renderables one below the other, without the spaces that tables leave at the ends of lines."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = max(console.width, 100)
+        console.width = max(console.width, MIN_PIPED_WIDTH)
     with console.capture() as capture:
         console.print(Group(*renderables))
     write_stdout("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
-def printable(text: str) -> str:
-    return _CONTROL.sub(" ", text)
-
-
-def table(*headers: str, right: tuple[str, ...] = (), columns: int = 2) -> Table:
-    """Columns with no rules. With no headers, it lines up labels and their text."""
-    grid = Table(box=None, pad_edge=False, show_header=bool(headers), header_style="bold")
-    for header in headers or ("",) * columns:
-        grid.add_column(header, justify="right" if header in right else "left", overflow="fold")
-    return grid
-
-
 def show_blocks(blocks: list[Block]) -> None:
-    """With an empty line above each heading."""
+    """Prints the blocks, with an empty line above each heading."""
     show(*(part for block in blocks for part in (("", block) if isinstance(block, Text) else (block,))))
+
+
+def printable(text: str) -> str:
+    """Returns the text with a space in place of each control character. Newlines are kept."""
+    return _UNPRINTABLE.sub(" ", text)
 
 
 def heading(text: str) -> Text:
     return Text(printable(text), "bold")
 
 
-def filled(columns: dict[str, list[str]], *, left: tuple[str, ...]) -> Table:
-    """A table from its columns, less those with nothing to say. All but those named are numbers."""
+def table(*headers: str, right: tuple[str, ...] = (), columns: int = 2) -> Table:
+    """Returns an empty table without borders, in which the columns named in `right` are right-aligned.
+
+    Without headers it has `columns` unnamed columns, which line up labels with their text.
+    """
+    grid = Table(box=None, pad_edge=False, show_header=bool(headers), header_style="bold")
+    for header in headers or ("",) * columns:
+        grid.add_column(header, justify="right" if header in right else "left", overflow="fold")
+    return grid
+
+
+def table_from_columns(columns: dict[str, list[str]], *, left: tuple[str, ...]) -> Table:
+    """Returns a table of the columns that are not empty. Those named in `left` are left-aligned, and the rest right."""
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     grid = table(*columns, right=tuple(header for header in columns if header not in left))
     for row in zip(*columns.values(), strict=True):
@@ -54,8 +62,11 @@ def filled(columns: dict[str, list[str]], *, left: tuple[str, ...]) -> Table:
     return grid
 
 
-def figure(value: float | None) -> str:
-    """Three digits or so, which is more than any prediction deserves."""
+def format_number(value: float | None) -> str:
+    """Formats a number to two or three digits, since no prediction is more precise than that. None becomes "-"."""
     if value is None:
         return "-"
-    return f"{value:.2g}" if 0 < value < 0.1 else f"{value:,.{0 if value >= 99.95 else 1 if value >= 0.995 else 2}f}"
+    if 0 < value < 0.1:
+        return f"{value:.2g}"
+    decimals = 0 if value >= 99.95 else 1 if value >= 0.995 else 2
+    return f"{value:,.{decimals}f}"

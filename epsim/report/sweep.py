@@ -1,173 +1,218 @@
-"""A sweep: what each setting costs beside the first, and where the bottleneck moves."""
+"""The sentences and tables of `epsim sweep`: each variant's time against the baseline, and its bottleneck."""
 
 from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 
-from epsim.report.console import Block, filled, heading, printable, table
+from epsim.report.console import Block, heading, printable, table, table_from_columns
 from epsim.studies.run_summary import RunSummary
-from epsim.studies.sweep import Settings, Sweep, Variant, slowdown
+from epsim.studies.sweep import Overrides, Sweep, Variant, slowdown
 
-_WIDEST_VALUE = 20
-
-
-def spelled(value: object) -> str:
-    text = str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
-    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
+_MAX_VALUE_CHARS = 20
+_MAX_HEADER_CHARS = 9
+_LOAD_AND_PLACEMENT_KEYS = {"expert_load", "skew", "routing", "rebalance", "redundant_experts", "placement"}
 
 
-def short(key: str) -> str:
-    return printable(key.rpartition(".")[2])
-
-
-def described(settings: Settings) -> str:
-    return ", ".join(f"{short(key)} {spelled(value)}" for key, value in settings.items())
-
-
-def changes(variant: Variant, baseline: Variant) -> str:
-    changed = {key: value for key, value in variant.settings.items() if value != baseline.settings[key]}
-    return described(changed) or "the baseline"
-
-
-def answer(sweep: Sweep) -> str:
+def sweep_headline(sweep: Sweep) -> str:
+    """Says how many variants run, and which one differs the most from its baseline."""
+    failing = [variant for variant in sweep.variants if variant.worst.result.outcome != "ok"]
+    counts = f"{len(sweep.variants) - len(failing)} of {len(sweep.variants)} variants run."
+    if failing:
+        first = failing[0]
+        settings = first.group_settings | first.settings | first.samples[-1][0]
+        counts += f" The first that fails has {_format_settings(settings)}."
     ratios = [
         (ratio, variant, group[0])
         for group in sweep.groups
         for variant in (group if sweep.grid.over else group[1:])
-        if (ratio := slowdown(variant.worst, group[0].point))
+        if (ratio := slowdown(variant.worst, group[0].median))
     ]
-    variants = [variant for group in sweep.groups for variant in group]
-    failing = [variant for variant in variants if variant.worst.result.outcome != "ok"]
-    counted = f"{len(variants) - len(failing)} of {len(variants)} settings run"
-    if failing:
-        first = failing[0]
-        counted += f". The first that fails: {described(first.group | first.settings | first.samples[-1][0])}"
     if not ratios:
-        return f"{counted}."
+        return counts
     ratio, variant, baseline = max(ratios, key=lambda entry: max(entry[0], 1 / entry[0]))
     if f"{ratio:.2f}" == "1.00":
-        return f"{counted}. {'Among the rest, no' if failing else 'No'} change moves the time by as much as 1%."
-    where = f", at {described(variant.group)}" if variant.group else ""
-    worst = " at worst" * bool(sweep.grid.over)
-    return f"{counted}. The largest change{where}: {changes(variant, baseline)} takes {ratio:.2f} times as long{worst}."
+        return f"{counts} {'Among the rest, no' if failing else 'No'} change moves the time by as much as 1%."
+    where = f" at {_format_settings(variant.group_settings)}" if variant.group_settings else ""
+    if sweep.grid.over:
+        effect = f"its worst run takes {ratio:.2f} times as long as the baseline's median"
+    else:
+        effect = f"it takes {ratio:.2f} times as long as the baseline"
+    return f"{counts} The largest effect is that of {describe_changes(variant, baseline)}{where}: {effect}."
 
 
 def sweep_blocks(sweep: Sweep) -> list[Block]:
-    blocks = (block for group in sweep.groups for block in (*group_blocks(sweep, group), *findings(group)))
-    return [*blocks, *notes(sweep)]
+    """Returns everything that follows the headline in the terminal."""
+    blocks = (block for group in sweep.groups for block in (*group_blocks(sweep, group), *finding_blocks(group)))
+    return [*blocks, *note_blocks(sweep)]
 
 
 def group_blocks(sweep: Sweep, group: Sequence[Variant]) -> list[Block]:
-    title = heading(described(group[0].group) or "Each setting beside the first")
-    return [title, _table(sweep, group), _baseline(group[0]), *_moves(group), *_rebalancing(group)]
+    """Returns the table of one group of variants, and the sentences below it."""
+    where = f", at {_format_settings(group[0].group_settings)}" if group[0].group_settings else ""
+    return [
+        heading(f"Each variant compared with the baseline{where}"),
+        _variant_table(sweep, group),
+        _describe_baseline(group[0]),
+        *_describe_bottleneck_changes(group),
+        *_describe_rebalancing(group),
+    ]
 
 
-def _baseline(variant: Variant) -> str:
-    shape = variant.job.workload
-    stated = f"; {described(variant.settings)}" * bool(variant.settings)
-    return f"The baseline: {_kernels(variant)}, EP{shape.ep}, {shape.tokens:,} tokens a GPU{stated}."
+def describe_changes(variant: Variant, baseline: Variant) -> str:
+    """Lists the settings in which a variant differs from the baseline."""
+    changed = {key: value for key, value in variant.settings.items() if value != baseline.settings[key]}
+    return _format_settings(changed) or "the baseline"
 
 
-def _kernels(variant: Variant) -> str:
+def _format_settings(settings: Overrides) -> str:
+    return ", ".join(f"{_short_key(key)}={_format_value(value)}" for key, value in settings.items())
+
+
+def _short_key(key: str) -> str:
+    return printable(key.rpartition(".")[2])
+
+
+def _format_value(value: object) -> str:
+    """Writes a value as on the command line. A long value, such as a path, keeps only its end."""
+    text = str(value).lower() if value is None or isinstance(value, bool) else printable(str(value))
+    return text if len(text) <= _MAX_VALUE_CHARS else f"...{text[3 - _MAX_VALUE_CHARS :]}"
+
+
+def _library_and_mode(variant: Variant) -> str:
     return f"{variant.job.stack.library} {variant.job.workload.mode}"
 
 
-def _table(sweep: Sweep, group: Sequence[Variant]) -> Table:
-    def ratio(point: RunSummary) -> str:
-        return f"{times:.2f}x" if (times := slowdown(point, group[0].point)) else "fails" if point.cause else "-"
+def _describe_baseline(baseline: Variant) -> str:
+    workload = baseline.job.workload
+    settings = f", with {_format_settings(baseline.settings)}" if baseline.settings else ""
+    return (
+        f"The baseline is {_library_and_mode(baseline)} at EP{workload.ep} and {workload.tokens:,} tokens per GPU"
+        f"{settings}."
+    )
 
-    def calls(point: RunSummary) -> str:
-        times = " + ".join(f"{phase.time_us or 0:.0f}" for phase in point.result.phases.values())
-        return times if point.time_us else point.result.outcome
 
-    points = [variant.point for variant in group]
-    names = next((point.result.phases for point in points if point.time_us), ["time"])
-    uneven = any(variant.job.workload.is_uneven for variant in group)
-    keys = {
-        short(key).replace("_", "\n", 1) if len(short(key)) > 9 else short(key): [
-            spelled(v.settings[key]) for v in group
-        ]
-        for key in sweep.grid.vary
+def _variant_table(sweep: Sweep, group: Sequence[Variant]) -> Table:
+    def time_ratio(run: RunSummary) -> str:
+        if ratio := slowdown(run, group[0].median):
+            return f"{ratio:.2f}x"
+        return "fails" if run.fatal_finding else "-"
+
+    def call_times(run: RunSummary) -> str:
+        times = " + ".join(f"{phase.time_us or 0:.0f}" for phase in run.result.phases.values())
+        return times if run.total_us else run.result.outcome
+
+    runs = [variant.median for variant in group]
+    call_names = next((run.result.phases for run in runs if run.total_us), ["time"])
+    settings = _setting_columns(sweep, group)
+    results = {
+        " +\n".join(call_names) + " (us)": [call_times(run) for run in runs],
+        "likely\ntotal (us)": [
+            f"{run.total_us.low:.0f}-{run.total_us.high:.0f}" if run.total_us else "-" for run in runs
+        ],
+        "median\nratio" if sweep.grid.over else "time\nratio": [time_ratio(run) for run in runs],
     }
-    if sweep.grid.each or len(keys) < len(sweep.grid.vary):
-        keys = {"change": [changes(variant, group[0]) for variant in group]}
-    # What is left unstated follows the setting, and a ratio across two modes must show it.
-    if len(set(map(_kernels, group))) > 1 and not {"stack.library", "workload.mode"} & sweep.grid.vary.keys():
-        keys["runs as"] = [_kernels(variant) for variant in group]
-    figures = {
-        " +\n".join(names) + " us": [calls(point) for point in points],
-        "likely sum": [f"{p.time_us.low:.0f}-{p.time_us.high:.0f}" if p.time_us else "-" for p in points],
-        "median" if sweep.grid.over else "time": [ratio(point) for point in points],
-        "worst": [ratio(variant.worst) for variant in group if sweep.grid.over],
-        "max/mean\nload": [f"{p.max_over_mean_load:.2f}" if p.max_over_mean_load else "-" for p in points if uneven],
-        "limit": [point.limit or "-" for point in points],
-        "evidence": [point.result.evidence if point.time_us else "-" for point in points],
+    if sweep.grid.over:
+        results["worst\nratio"] = [time_ratio(variant.worst) for variant in group]
+    if any(variant.job.workload.is_uneven for variant in group):
+        results["max/mean\nload"] = [f"{run.max_over_mean_load:.2f}" if run.max_over_mean_load else "-" for run in runs]
+    labels = {
+        "limited\nby": [run.bottleneck_kind or "-" for run in runs],
+        "evidence": [run.result.evidence if run.total_us else "-" for run in runs],
     }
-    return filled(keys | figures, left=(*keys, "limit", "evidence"))
+    return table_from_columns(settings | results | labels, left=(*settings, *labels))
 
 
-def _moves(group: Sequence[Variant]) -> Iterator[str]:
-    """Each setting is held against the nearest above it that differs in one key."""
-    moves = {}
+def _setting_columns(sweep: Sweep, group: Sequence[Variant]) -> dict[str, list[str]]:
+    """Returns the columns that say what each row varies."""
+    columns = {}
+    for key in sweep.grid.vary:
+        name = _short_key(key)
+        header = name.replace("_", "\n", 1) if len(name) > _MAX_HEADER_CHARS else name
+        columns[header] = [_format_value(variant.settings[key]) for variant in group]
+    # Two keys can have the same short name, and would then share a column.
+    if sweep.grid.each or len(columns) < len(sweep.grid.vary):
+        columns = {"change": [describe_changes(variant, group[0]) for variant in group]}
+    # The default library and mode depend on other keys, so a ratio may compare different kernels.
+    kernels = [_library_and_mode(variant) for variant in group]
+    if len(set(kernels)) > 1 and not {"stack.library", "workload.mode"} & sweep.grid.vary.keys():
+        columns["runs as"] = kernels
+    return columns
+
+
+def _describe_bottleneck_changes(group: Sequence[Variant]) -> Iterator[str]:
+    """Compares each variant's bottleneck with that of the nearest row above it that differs in one key."""
+    first_seen_at = {}
     for index, variant in enumerate(group):
         neighbours = (
             other
             for other in reversed(group[:index])
             if sum(other.settings[key] != value for key, value in variant.settings.items()) == 1
         )
-        before = next(neighbours, group[0])
-        limits = before.point.limit, variant.point.limit
-        if all(limits) and limits[0] != limits[1] and limits not in moves:
-            moves[limits] = changes(variant, group[0])
-    for (before_limit, limit), where in moves.items():
-        yield f"The bottleneck moves from {before_limit} to {limit} at {where}."
+        before, after = next(neighbours, group[0]).median.bottleneck_kind, variant.median.bottleneck_kind
+        if before and after and before != after and (before, after) not in first_seen_at:
+            first_seen_at[before, after] = describe_changes(variant, group[0])
+    for (before, after), where in first_seen_at.items():
+        yield f"The bottleneck moves from {before} to {after} at {where}."
 
 
-def _rebalancing(group: Sequence[Variant]) -> Iterator[str]:
-    """Where the baseline is even and only the load and its placement vary."""
-    about_load = {"expert_load", "skew", "routing", "rebalance", "redundant_experts", "placement"}
-    if group[0].job.workload.is_uneven or not {short(key) for key in group[0].settings} <= about_load:
+def _describe_rebalancing(group: Sequence[Variant]) -> Iterator[str]:
+    """Says how much time an uneven load adds, and how much of it the best placement of the experts recovers.
+
+    It applies only if the baseline's load is even, and nothing but the load and the placement varies.
+    """
+    baseline = group[0]
+    if baseline.job.workload.is_uneven or not set(map(_short_key, baseline.settings)) <= _LOAD_AND_PLACEMENT_KEYS:
         return
     by_load: dict[object, list[tuple[float, Variant]]] = {}
     for variant in group:
-        shape = variant.job.workload
-        if (shape.load or shape.skew) and (ratio := slowdown(variant.point, group[0].point)):
-            by_load.setdefault((shape.load, shape.skew), []).append((ratio, variant))
-    for (cost, skewed), *placed in by_load.values():
-        if placed and cost > 1:
-            ratio, best = min(placed, key=lambda entry: entry[0])
-            back = f"{changes(best, skewed)} wins back {(cost - ratio) / (cost - 1):.0%} of that"
-            back = back if ratio < cost else "no placement wins it back"
-            yield f"The uneven load ({changes(skewed, group[0])}) adds {cost - 1:.0%}, and {back}."
+        workload = variant.job.workload
+        if (workload.load or workload.skew) and (ratio := slowdown(variant.median, baseline.median)):
+            by_load.setdefault((workload.load, workload.skew), []).append((ratio, variant))
+    for (uneven_ratio, uneven), *placements in by_load.values():
+        if placements and uneven_ratio > 1:
+            ratio, best = min(placements, key=lambda entry: entry[0])
+            recovery = "no placement recovers any of that"
+            if ratio < uneven_ratio:
+                share = (uneven_ratio - ratio) / (uneven_ratio - 1)
+                recovery = f"{describe_changes(best, uneven)} recovers {share:.0%} of that"
+            load = describe_changes(uneven, baseline)
+            yield f"The uneven load ({load}) adds {uneven_ratio - 1:.0%} to the time, and {recovery}."
 
 
-def findings(group: Sequence[Variant]) -> Iterator[Block]:
-    """Each cause of failure and each warning, where it first appears."""
+def finding_blocks(group: Sequence[Variant]) -> Iterator[Block]:
+    """Yields a table of each failure and each warning, with the first variant that has it."""
     grid, seen = table(), set()
     for variant in group:
-        warnings = [finding for finding in variant.point.result.findings if finding.severity == "warning"]
-        for finding in filter(None, [variant.worst.cause, *warnings]):
+        warnings = variant.median.warnings
+        for finding in filter(None, [variant.worst.fatal_finding, *warnings]):
             if finding.id not in seen:
                 seen.add(finding.id)
-                where = "warning, first" if finding in warnings else "first"
-                where += f" at {changes(variant, group[0])}"
+                kind = "warning" if finding in warnings else "failure"
+                where = f"{kind}, first at {describe_changes(variant, group[0])}"
                 grid.add_row(finding.id, printable(f"{where}: {finding.message}\nfix: {finding.fix}"))
-    yield from (heading("Failures and warnings"), grid) if grid.row_count else ()
+    if grid.row_count:
+        yield heading("Failures and warnings")
+        yield grid
 
 
-def notes(sweep: Sweep) -> Iterator[Block]:
-    variants = [variant for group in sweep.groups for variant in group]
+def note_blocks(sweep: Sweep) -> Iterator[Block]:
+    """Yields the section "How to read this", which explains the columns and states what the sweep assumes."""
+    variants = sweep.variants
     yield heading("How to read this")
     yield (
-        "Times are for one layer, and ratios are to the first row. The ranges are for the times. A ratio has the same "
-        "constants on both sides, but no measured error: where ranges overlap, only the model tells two rows apart."
+        "Times are for one layer. A ratio divides a row's total time by that of the first row, which is the baseline. "
+        "Both times come from the same constants, but the error of a ratio has not been measured. Where the likely "
+        "totals of two rows overlap, the difference between them rests on the simulator alone."
     )
     if sweep.grid.over:
-        count, keys = len(variants[0].samples), " and ".join(map(short, sweep.grid.over))
-        yield f"Each row is the median of {count} runs over {keys}, with the worst beside it."
+        num_runs, keys = len(variants[0].samples), " and ".join(map(_short_key, sweep.grid.over))
+        yield f"Each row shows the median of {num_runs} runs that differ in {keys}, and the ratio of the worst run."
     if any(len(set(variant.job.topology.peer_domain.tolist())) > 1 for variant in variants):
-        yield "Congestion control (PFC, ECN, DCQCN) is not modelled: links are shared fairly and lose nothing."
+        yield "Congestion control (PFC, ECN, DCQCN) is not modelled: links are shared fairly and drop no packets."
     if any((load := variant.job.workload.load) and not load.routes for variant in variants):
-        yield "Counts do not say which experts a token picks together, so its picks are taken to be independent."
-    if any(variant.point.result.evidence == "extrapolated" for variant in variants):
-        yield "An extrapolated row has no measurement near it, and its range is a guess; --json says why."
+        yield "Recorded counts do not say which experts a token selects together, so they are selected independently."
+    if any(variant.median.result.evidence == "extrapolated" for variant in variants):
+        yield (
+            "No measurement is close to an extrapolated row, so its likely range is a guess. "
+            "--json gives the reason for each row."
+        )

@@ -1,4 +1,4 @@
-"""One simulation, with what a study needs to know beside its result."""
+"""Simulates one job, and adds to its result the figures that plans and sweeps need."""
 
 import re
 from collections import defaultdict
@@ -14,17 +14,18 @@ from epsim.formats.result import Finding, Result, first_fatal
 from epsim.job.job import AnyJob
 from epsim.job.topology.links import Links
 
-_WIRES = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM"}
+_LINK_KIND_LABELS = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM"}
 
 
 class Estimate(NamedTuple):
-    """A figure, and the range in which it is likely to lie."""
+    """A predicted value, and the range in which the true value is likely to lie."""
 
     value: float
     low: float
     high: float
 
-    def times(self, factor: float) -> "Estimate":
+    def scale(self, factor: float) -> "Estimate":
+        """Returns the estimate multiplied by a positive factor."""
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
     def overlaps(self, other: "Estimate") -> bool:
@@ -32,70 +33,83 @@ class Estimate(NamedTuple):
 
 
 class RunSummary(BaseModel):
+    """The result of one simulation, with derived figures. They are None if the run fails or has no times."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: Literal[1] = 1
     result: Result
-    limit: str | None = None
-    """The kind of thing that limits the slowest call: NIC, spine, NVLink, PCIe, HBM or SMs."""
+    bottleneck_kind: str | None = None
+    """The kind of resource that limits the slowest call: NIC, spine, NVLink, PCIe, HBM or SMs."""
     num_sms: int | None = None
-    """Those that the main kernels hold."""
-    gpu_us: float | None = None
-    """What the calls take from computing beside them: each kernel's time, by its share of the SMs."""
+    """The largest number of SMs that a main kernel occupies."""
+    gpu_busy_us: float | None = None
+    """The GPU time that the calls take away from compute: each kernel's time, multiplied by its share of the SMs."""
     max_over_mean_load: float | None = None
+    """The load of the busiest rank, divided by the mean load of all ranks."""
 
     @property
-    def time_us(self) -> Estimate | None:
-        """All calls together, if it runs and is timed."""
+    def total_us(self) -> Estimate | None:
+        """The sum of the times of all calls, or None if the run fails or has no times."""
         if self.result.outcome != "ok" or not any(phase.time_us for phase in self.result.phases.values()):
             return None
         calls = [(phase.time_us or 0.0, *(phase.range_us or (0.0, 0.0))) for phase in self.result.phases.values()]
         return Estimate(*map(sum, zip(*calls, strict=True)))
 
     @property
-    def cause(self) -> Finding | None:
+    def fatal_finding(self) -> Finding | None:
         return first_fatal(self.result.findings)
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.result.findings if finding.severity == "warning"]
 
 
 def simulate_and_summarise(job: AnyJob) -> RunSummary:
+    """Simulates a job once. Worker processes call this, so its argument and its result can be pickled."""
     kernels: dict[str, Launch] = {}
 
-    def note_kernel(_: int, verb: Verb) -> Verb:
+    def record_launch(_: int, verb: Verb) -> Verb:
         if isinstance(verb, Launch):
             kernels[verb.name] = verb
         return verb
 
-    result, verdict = predict_in_detail(job, World(job, rewrite=note_kernel))
-    if (point := RunSummary(result=result)).time_us is None:
-        return point
+    result, record = predict_in_detail(job, World(job, rewrite=record_launch))
+    if (summary := RunSummary(result=result)).total_us is None:
+        return summary
     slowest = max(result.phases.values(), key=lambda phase: phase.time_us or 0.0)
     return RunSummary(
         result=result,
-        limit=slowest.bottleneck and kind_of_limit(slowest.bottleneck, job.topology.links),
+        bottleneck_kind=slowest.bottleneck and _classify_bottleneck(slowest.bottleneck, job.topology.links),
         num_sms=max((kernel.num_sms for kernel in kernels.values() if kernel.main), default=0),
-        gpu_us=_gpu_us(job, verdict, kernels),
+        gpu_busy_us=_gpu_busy_us(job, record, kernels),
         max_over_mean_load=job.routing.max_over_mean_load if job.workload.experts else None,
     )
 
 
-def kind_of_limit(name: str, links: Links) -> str:
+def _classify_bottleneck(name: str, links: Links) -> str:
+    """Returns the kind of the named link or rate limit, such as "NIC" or "SMs"."""
     if name not in links.names:
         return "SMs" if "SM" in name else re.sub(r"^rank \d+ ", "", name)
-    wire = links.kinds[links.names.index(name)]
-    return _WIRES.get(wire) or ("spine" if " -> " in name else "NIC")
+    link_kind = links.kinds[links.names.index(name)]
+    return _LINK_KIND_LABELS.get(link_kind) or ("spine" if " -> " in name else "NIC")
 
 
-def _gpu_us(job: AnyJob, verdict: SimulationRecord, kernels: dict[str, Launch]) -> float:
-    """On the busiest rank. A receive hook gives the SMs back while the NICs work, and overlap would use it."""
+def _gpu_busy_us(job: AnyJob, record: SimulationRecord, kernels: dict[str, Launch]) -> float:
+    """Returns `RunSummary.gpu_busy_us` for the busiest rank.
+
+    A receive hook frees the SMs while the NICs work. An engine that overlaps would use the hook, so where the library
+    has one, the time that a kernel spends waiting is not counted.
+    """
     has_hook = job.workload.mode == "low_latency" and hasattr(job.options, "return_recv_hook")
-    # Over NVLink alone it is the SMs that move the bytes.
+    # Within one NVLink domain the SMs move the bytes themselves, so the hook frees nothing.
     has_hook &= job.topology.nvlink_domain_size < job.workload.ep
-    widest = max((kernel.num_sms for kernel in kernels.values()), default=0)
-    sm_us: dict[int, float] = defaultdict(float)
-    for span in verdict.timeline:
+    max_sms = max((kernel.num_sms for kernel in kernels.values()), default=0)
+    sm_us_by_rank: dict[int, float] = defaultdict(float)
+    for span in record.timeline:
         time_us = (span.end_us or span.start_us) - span.start_us
         if not span.waiting and span.name in kernels:
-            sm_us[span.rank] += time_us * kernels[span.name].num_sms
+            sm_us_by_rank[span.rank] += time_us * kernels[span.name].num_sms
         elif span.waiting and has_hook:
-            sm_us[span.rank] -= time_us * widest
-    return max([0.0, *sm_us.values()]) / job.topology.num_sms
+            sm_us_by_rank[span.rank] -= time_us * max_sms
+    return max([0.0, *sm_us_by_rank.values()]) / job.topology.num_sms

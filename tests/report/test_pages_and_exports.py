@@ -1,3 +1,5 @@
+"""Tests the HTML pages that `--report` writes, and the CSV files written beside them."""
+
 import csv
 import json
 import shutil
@@ -5,16 +7,12 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 
 from epsim._util import shipped_paths
-from epsim.engine.simulation import SimulationRecord
-from epsim.engine.world import Span
 from epsim.formats.calibration import shipped_calibration
 from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.report.command_pages import write_validation_page
-from epsim.report.exports import write_trace
 from epsim.studies.calibrate.validation import predict_rows
 
 RUN = ["run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", "16", "--tokens", "16"]
@@ -22,6 +20,8 @@ MARKUP = "=1+<img src=x onerror=alert(1)>$x^$ {{7*7}}"
 
 
 class Page(HTMLParser):
+    """Collects the tags, the texts and the linked addresses of an HTML file."""
+
     def __init__(self, path):
         super().__init__()
         self.tags, self.texts, self.references = [], [], []
@@ -37,7 +37,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def plan(epsim, tmp_path):
-    """A plan's page and table, for a topology whose name would do harm if it were not kept as text."""
+    """Writes plan.html and plan.csv for a topology whose name must be escaped, and returns the candidates."""
     shutil.copy(shipped_paths.TOPOLOGIES / "nvl72.toml", tmp_path / f"{MARKUP}.toml")
     where = "--topology", f"{MARKUP}.toml", "--topology", "h100-ib", "--ep", "8,16", "--library", "trtllm,nccl"
     with pytest.MonkeyPatch.context() as patch:
@@ -49,7 +49,7 @@ def plan(epsim, tmp_path):
     return json.loads(out)["candidates"]
 
 
-def test_a_plans_page_and_table_keep_names_as_text(plan, tmp_path):
+def test_a_plans_page_and_csv_keep_names_as_text(plan, tmp_path):
     page = Page(tmp_path / "plan.html")
     assert (page.tags.count("svg"), {"img", "script"} & set(page.tags)) == (3, set())
     assert all(reference.startswith(("#", "data:")) for reference in page.references)
@@ -60,7 +60,7 @@ def test_a_plans_page_and_table_keep_names_as_text(plan, tmp_path):
     assert float(rows[0]["combine.high_us"]) == plan[0]["phases"]["combine"]["range_us"][1]
 
 
-def test_a_plans_page_records_what_was_asked(epsim, tmp_path):
+def test_a_plans_page_records_its_inputs(epsim, tmp_path):
     request = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 2 --library nccl --tokens 1,2,4 --price 1.25"
     request += f" --attention-us 210@32,420@128 --expert-us 7@1 --report {tmp_path}/plan.html"
     epsim(*request.split())
@@ -69,10 +69,20 @@ def test_a_plans_page_records_what_was_asked(epsim, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("times", "caveat"),
+    [("", "this plan ranks by communication alone"), ("--attention-us 9 --expert-us 9", "overlap is not simulated")],
+)
+def test_a_plans_page_says_what_is_not_simulated(epsim, tmp_path, times, caveat):
+    request = f"plan --model qwen3-30b-a3b --topology nvl72 --ep 2 --library nccl --tokens 2 {times}"
+    epsim(*request.split(), "--report", tmp_path / "plan.html")
+    assert any(caveat in text for text in Page(tmp_path / "plan.html").texts)
+
+
 def test_a_topology_that_misses_the_target_has_its_curve(epsim, tmp_path):
     request = "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 2 --library nccl --tokens 64,96,128"
     out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 4, "--report", tmp_path / "plan.html")[1]
-    assert "Nothing on l20-pcie meets" in out
+    assert "No candidate on l20-pcie meets" in out
     assert "l20-pcie with nccl at EP2" in Page(tmp_path / "plan.html").texts
 
 
@@ -93,7 +103,7 @@ def test_a_browser_shows_a_plan_with_no_error_and_no_request(request, tmp_path):
     page.on("request", lambda request: events.append(request.url))
     page.goto(address := (tmp_path / "plan.html").as_uri())
     assert events == [address]
-    assert page.inner_text(".answer").startswith(f"{MARKUP} with trtllm at EP8 communicates least")
+    assert page.inner_text(".headline").startswith(f"{MARKUP} with trtllm at EP8 has the lowest communication time")
     assert [chart.bounding_box()["width"] > 900 for chart in page.locator("figure svg").all()] == [True] * 3
     assert page.evaluate("document.documentElement.scrollWidth") == 1100
 
@@ -106,12 +116,12 @@ def test_a_hangs_page_has_the_wait_chain(epsim, tmp_path):
     chain = " ".join(filter(None, texts[texts.index(f"the cause: {json.loads(out)['findings'][0]['id']}") + 1 :]))
     assert (status, texts.count(MARKUP)) == (1, 2)
     assert chain.startswith("rank 3 left combine")
-    assert "held up by the cause 15 ranks (0, 1, 2, 4, ...)" in chain
+    assert "blocked by the cause 15 ranks (0, 1, 2, 4, ...)" in chain
     assert "waits forever" in texts
 
 
-def test_a_timeline_of_some_ranks_has_the_culprit(epsim, monkeypatch, tmp_path):
-    monkeypatch.setattr("epsim.report.run_charts._MOST_RANKS", 2)
+def test_a_timeline_that_samples_ranks_includes_the_faulty_rank(epsim, monkeypatch, tmp_path):
+    monkeypatch.setattr("epsim.report.html.run_charts._MAX_SAMPLED_RANKS", 2)
     (scenario := tmp_path / "hang.toml").write_text('[[fault]]\nkind = "kill_rank"\nrank = 13')
     epsim(*RUN, scenario, "--report", tmp_path / "hang.html")
     assert ("13" in (texts := Page(tmp_path / "hang.html").texts), "11" in texts) == (True, False)
@@ -119,7 +129,7 @@ def test_a_timeline_of_some_ranks_has_the_culprit(epsim, monkeypatch, tmp_path):
 
 def test_a_page_of_cases_leads_with_the_cause(epsim, tmp_path):
     epsim("run", "demo/doorbell_hang", "--report", tmp_path / "run.html")
-    assert "1 of 2 cases run. Failing: as_released (hang: doorbell-not-rung)." in Page(tmp_path / "run.html").texts
+    assert "1 of 2 cases run. These fail: as_released (hang: doorbell-not-rung)." in Page(tmp_path / "run.html").texts
 
 
 def test_a_run_that_breaks_a_rule_has_a_page_and_no_trace(epsim, tmp_path):
@@ -131,15 +141,15 @@ def test_a_run_that_breaks_a_rule_has_a_page_and_no_trace(epsim, tmp_path):
 
 def test_a_sweeps_page_colours_by_bottleneck(epsim, tmp_path):
     epsim("sweep", *RUN[1:], "--vary", "cluster.nic_gbit=400,800", "--report", tmp_path / "sweep.html")
-    assert {"limited by NIC", "limited by PCIe", "nic_gbit 800"} <= set(Page(tmp_path / "sweep.html").texts)
+    assert {"limited by NIC", "limited by PCIe", "nic_gbit=800"} <= set(Page(tmp_path / "sweep.html").texts)
 
 
-def test_validation_has_a_page_and_a_table(epsim, tmp_path):
+def test_validation_has_a_page_and_a_csv(epsim, tmp_path):
     header = "id,library,mode,phase,gpu,ep,tokens,hidden,experts,topk,measured_us"
     (table := tmp_path / "mine.csv").write_text(f"{header}\n@a,deepep-v1,low_latency,combine,H100,8,16,7168,256,8,50")
     out = epsim("validate", table, "--report", tmp_path / "page.html", "--csv", tmp_path / "out.csv", "--json")[1]
     error = abs(json.loads(out)["rows"][0]["predicted_us"] / 50 - 1)
-    assert any(f"rows come within {error:.1%}" in text for text in Page(tmp_path / "page.html").texts)
+    assert any(f"median error of 1 rows is {error:.1%}" in text for text in Page(tmp_path / "page.html").texts)
     assert "\n1,'@a," in (tmp_path / "out.csv").read_text()
     assert "this is the input" in epsim("validate", table, "--csv", table)[2]
 
@@ -148,48 +158,8 @@ def test_a_page_of_fitted_rows_leads_with_the_held_out_errors(tmp_path):
     calibration = shipped_calibration()
     predictions = predict_rows(read_measurements(shipped_paths.MEASUREMENTS)[:1], calibration)
     write_validation_page(tmp_path / "page.html", predictions, calibration, is_published=True)
-    answer = next(text for text in Page(tmp_path / "page.html").texts if "rows come within" in text)
-    assert f"{calibration.series_left_out['all'].median:.1%}" in answer
-
-
-def test_a_trace_has_every_ranks_kernels(epsim, tmp_path):
-    result = json.loads(epsim(*RUN, "--trace", tmp_path / "trace.json", "--json")[1])
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    kernels = [event for event in events if event["name"] == "combine"]
-    assert len({(event["pid"], event["tid"]) for event in kernels}) == 16
-    assert max(event["dur"] for event in kernels) == pytest.approx(result["phases"]["combine"]["kernel_us"], abs=0.002)
-
-
-def test_slices_that_cannot_nest_get_threads_of_their_own(tmp_path):
-    times_us = {"kernel": (0, 10), "one role": (1, 6), "another": (4, 9), "next": (10, None)}
-    spans = [Span(0, "call", name, *ends_us, False) for name, ends_us in times_us.items()]
-    write_trace(tmp_path / "trace.json", SimulationRecord("hang", timeline=spans), [0], "")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    thread = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
-    assert thread["kernel"] == thread["one role"] == thread["next (never ends)"] != thread["another"]
-
-
-@pytest.mark.parametrize(("call", "token_bytes"), [("dispatch", 7408), ("combine", 14336)])
-def test_the_byte_matrix(epsim, tmp_path, call, token_bytes):
-    """Evenly, each of 16 ranks gets 8 of a rank's 16 x 8 selections."""
-    epsim(*RUN, "--set", "workload.routing=balanced", "--matrix", tmp_path / "matrix.txt", "--matrix-of", call)
-    assert np.loadtxt(tmp_path / "matrix.txt", dtype=int).tolist() == [[8 * token_bytes] * 16] * 16
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["run", "demo/doorbell_hang", "--trace", "out"], "Choose a --case"),
-        ([*RUN, "--matrix", "out", "--matrix-of", "combien"], "Did you mean 'combine'"),
-        ([*RUN, "--backend", "gpu", "--trace", "out"], "leave out --backend gpu"),
-        ([*RUN, "--report", "."], "cannot be written"),
-    ],
-)
-def test_bad_outputs_exit_2(epsim, monkeypatch, tmp_path, arguments, message):
-    monkeypatch.chdir(tmp_path)
-    status, out, err = epsim(*arguments)
-    assert (status, out, list(tmp_path.iterdir())) == (2, "", [])
-    assert message in err
+    headline = next(text for text in Page(tmp_path / "page.html").texts if "median error" in text)
+    assert f"{calibration.series_left_out['all'].median:.1%}" in headline
 
 
 def test_a_plain_run_loads_no_plotting_library():

@@ -1,1 +1,1 @@
-"""Studies for a buyer: which hardware, how wide, at what cost, and what each saving would cost."""
+"""The planner behind `epsim plan`. It compares topologies, libraries and EP sizes for one model, by time and cost."""

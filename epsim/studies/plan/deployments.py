@@ -1,4 +1,4 @@
-"""The ways to run a model on a topology: a library, its mode, and a width."""
+"""Lists the deployments that a plan tries: every combination of topology, EP size, library and mode."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +14,27 @@ from epsim.job.topology.cluster_layout import Layout
 from epsim.studies.plan.request import PlanRequest
 
 _MODES = ("low_latency", "normal")
-_NARROWEST = 8
+_MIN_DEFAULT_EP = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """One way to run the model, at any batch."""
+
     topology: str
     ep: int
     library: str
     mode: str | None
-    """None where the library has the same kernels for every batch."""
+    """The mode is None if the library uses the same kernels in both modes."""
 
-    def job(self, request: PlanRequest, tokens: int, *, max_tokens: int | None = None) -> AnyJob:
+    def make_job(self, request: PlanRequest, tokens: int, *, max_tokens: int | None = None) -> AnyJob:
+        """Returns the job for a batch of `tokens` per GPU.
+
+        Unless the user placed the experts, it adds the fewest redundant experts that give every rank the same number.
+        """
         workload = request.base.workload
-        spare = workload.redundant_experts or 0
+        num_redundant = workload.redundant_experts or 0
+        num_redundant += -(request.model.experts + num_redundant) % self.ep
         settings = {
             "cluster.topology": self.topology,
             "stack.library": self.library,
@@ -35,48 +42,50 @@ class Deployment:
             "workload.ep": self.ep,
             "workload.tokens": tokens,
             "workload.max_tokens": max_tokens,
-            "workload.redundant_experts": not workload.placement and spare + -(request.model.experts + spare) % self.ep,
+            "workload.redundant_experts": None if workload.placement else num_redundant,
         }
         with error_context(f"{self.library} at EP{self.ep} on {self.topology}"):
             return resolve(request.base.override({key: value for key, value in settings.items() if value}))
 
 
-def deployments(request: PlanRequest) -> list[Deployment]:
-    kernels = list(dict.fromkeys(_kernels(request)))
+def list_deployments(request: PlanRequest) -> list[Deployment]:
+    libraries_and_modes = list(dict.fromkeys(_libraries_and_modes(request)))
     return [
         Deployment(topology=topology, ep=ep, library=library, mode=mode)
         for topology in request.topologies
-        for ep in _widths(request, topology)
-        for library, mode in kernels
+        for ep in _ep_sizes(request, topology)
+        for library, mode in libraries_and_modes
     ]
 
 
-def _kernels(request: PlanRequest) -> Iterator[tuple[str, str | None]]:
-    candidates, stack = list(map(libraries.find, request.libraries or libraries.names())), request.base.stack
+def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None]]:
+    """Yields each library with each mode. Raises InputError if an option is set that only some libraries have."""
+    selected, stack = list(map(libraries.find, request.libraries or libraries.names())), request.base.stack
     for table in ("options", "features"):
         for key in getattr(stack, table):
-            owners = [library.name for library in candidates if key in getattr(library, table).model_fields]
-            if 0 < len(owners) < len(candidates):
-                raise InputError(f"not every library has stack.{table}.{key}. Add --library {','.join(owners)}")
-    for library in candidates:
+            with_key = [library.name for library in selected if key in getattr(library, table).model_fields]
+            if 0 < len(with_key) < len(selected):
+                raise InputError(f"not every library has stack.{table}.{key}. Add --library {','.join(with_key)}")
+    for library in selected:
         modes = [mode for mode in _MODES if mode in library.protocols and request.base.workload.mode in (None, mode)]
-        differ = len({library.protocols.get(mode) for mode in _MODES}) > 1
-        yield from ((library.name, mode if differ else None) for mode in modes)
+        modes_differ = len({library.protocols.get(mode) for mode in _MODES}) > 1
+        yield from ((library.name, mode if modes_differ else None) for mode in modes)
 
 
-def _widths(request: PlanRequest, topology: str) -> list[int]:
-    """Those asked for; or else powers of two, a whole NVLink domain, and the whole budget."""
+def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
+    """Returns the requested EP sizes. The defaults are the powers of two, one NVLink domain, and the whole budget."""
     cluster = describe(request.base.override({"cluster.topology": topology}).cluster)
-    room, domain = min(request.gpus, MAX_RANKS), cluster.num_gpus
+    max_ep, domain_size = min(request.gpus, MAX_RANKS), cluster.num_gpus
     if isinstance(cluster, Layout):
-        domain = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
-        room = room // cluster.gpus_per_node * cluster.gpus_per_node or room
+        domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
+        max_ep = max_ep // cluster.gpus_per_node * cluster.gpus_per_node or max_ep
+    # A cluster cannot grow if it is wired by hand, has a fixed number of nodes, or has no NICs.
     if not isinstance(cluster, Layout) or cluster.nodes or not cluster.nics_per_node:
-        room = min(room, cluster.num_gpus)
-        if request.widths and min(request.widths) > cluster.num_gpus:
-            raise InputError(f"--ep {min(request.widths)}: {topology} has only {cluster.num_gpus} GPUs")
-        if request.widths:
-            return sorted({ep for ep in request.widths if ep <= cluster.num_gpus})
-    room = min(room, request.model.experts + (request.base.workload.redundant_experts or 0))
-    natural = {room, domain, *(_NARROWEST << doublings for doublings in range(room.bit_length()))}
-    return sorted(set(request.widths) or {ep for ep in natural if min(_NARROWEST, room) <= ep <= room})
+        max_ep = min(max_ep, cluster.num_gpus)
+        if request.ep_sizes and min(request.ep_sizes) > cluster.num_gpus:
+            raise InputError(f"--ep {min(request.ep_sizes)}: {topology} has only {cluster.num_gpus} GPUs")
+        if request.ep_sizes:
+            return sorted({ep for ep in request.ep_sizes if ep <= cluster.num_gpus})
+    max_ep = min(max_ep, request.model.experts + (request.base.workload.redundant_experts or 0))
+    defaults = {max_ep, domain_size, *(_MIN_DEFAULT_EP << doublings for doublings in range(max_ep.bit_length()))}
+    return sorted(set(request.ep_sizes) or {ep for ep in defaults if min(_MIN_DEFAULT_EP, max_ep) <= ep <= max_ep})

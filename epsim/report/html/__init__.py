@@ -1,0 +1,1 @@
+"""The HTML pages that `--report` writes, and their charts."""

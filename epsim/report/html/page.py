@@ -1,0 +1,27 @@
+"""Writes blocks and charts as one HTML file, which needs no network and runs no script."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader
+
+from epsim._util.files import write_text
+from epsim.report.console import Block, printable
+from epsim.report.html.svg_chart import Chart
+
+
+def write_page(path: Path, title: str, headline: str, blocks: Sequence[Block | Chart]) -> None:
+    """Writes the page. Its footer records epsim's version and the command line."""
+    environment = Environment(loader=PackageLoader("epsim.report.html"), autoescape=True, trim_blocks=True)
+    page = environment.get_template("page.html").render(
+        title=printable(title),
+        headline=headline,
+        blocks=blocks,
+        table_rows=lambda grid: zip(*(column.cells for column in grid.columns), strict=True),
+        version=version("epsim"),
+        command=printable(shlex.join(["epsim", *sys.argv[1:]])),
+    )
+    write_text(path, page)

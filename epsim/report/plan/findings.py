@@ -1,0 +1,56 @@
+"""Lists the warnings and failures of a plan's candidates, each with its cause and its fix."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from epsim.formats.result import Finding
+from epsim.report.console import Block, heading, printable, table
+from epsim.report.plan.labels import join_with_and, library_label, topology_label
+from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.planner import Plan
+from epsim.studies.plan.selection import group_by
+
+
+def finding_blocks(plan: Plan, shown: Sequence[Candidate]) -> Iterator[Block]:
+    """Yields the warnings of the candidates that the tables show, and then the failures of all candidates."""
+    yield from _section("Warnings", plan, shown, lambda each: each.run.warnings)
+    yield from _section("What does not work", plan, plan.candidates, lambda each: filter(None, [each.failure]))
+
+
+def _section(
+    title: str, plan: Plan, candidates: Sequence[Candidate], get_findings: Callable[[Candidate], Iterable[Finding]]
+) -> Iterator[Block]:
+    """Lists each finding once per topology, with the message of the candidate that has the smallest EP size."""
+    topologies = plan.request.topologies
+    occurrences: dict[tuple[str, str], list[tuple[Candidate, Finding]]] = defaultdict(list)
+    for each in sorted(candidates, key=lambda each: (topologies.index(each.deployment.topology), each.deployment.ep)):
+        for finding in get_findings(each):
+            occurrences[topology_label(each), finding.id].append((each, finding))
+    grid = table(columns=3)
+    for (topology, finding_id), pairs in occurrences.items():
+        finding = pairs[0][1]
+        grid.add_row(topology, "what", f"{_name_candidates(plan, [each for each, _ in pairs])} ({finding_id})")
+        grid.add_row("", "why", printable(finding.message.partition("\n")[0]))
+        if finding.fix:
+            grid.add_row("", "fix", printable(finding.fix))
+    if occurrences:
+        yield heading(title)
+        yield grid
+
+
+def _name_candidates(plan: Plan, candidates: Sequence[Candidate]) -> str:
+    """Names exactly these candidates. Libraries are listed together only if their EP sizes and batches are the same."""
+    ep_sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for (library, ep), group in group_by(candidates, lambda each: (library_label(each), each.deployment.ep)).items():
+        batches = ""
+        if len(group) < len(plan.request.batches):
+            batches = f" with {join_with_and(str(each.tokens) for each in group)} tokens per GPU"
+        ep_sizes[library, batches].append(ep)
+    libraries: dict[str, list[str]] = defaultdict(list)
+    for (library, batches), sizes in ep_sizes.items():
+        libraries[join_with_and(f"EP{ep}" for ep in sizes) + batches].append(library)
+    num_libraries = len(set(map(library_label, plan.candidates)))
+    return "; ".join(
+        f"{'every library' if len(names) == num_libraries > 1 else join_with_and(names)} at {where}"
+        for where, names in libraries.items()
+    )
