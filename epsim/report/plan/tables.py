@@ -98,7 +98,7 @@ def memory_table(rows: Sequence[Candidate], limits: Mapping[Deployment, BufferLi
             "buffer\n(GiB)": lambda each: _format_gib(each.run.result.buffer_bytes),
             "free\n(GiB)": lambda each: f"{each.free_bytes / GIB:.1f}",
             "largest\nmax_tokens": largest_max_tokens,
-            "its buffer\n(GiB)": lambda each: _format_gib(limits[each.deployment].buffer_bytes),
+            "its\nbuffer\n(GiB)": lambda each: _format_gib(limits[each.deployment].buffer_bytes),
             "limited by": lambda each: limits[each.deployment].finding_id or "-",
         },
     )
