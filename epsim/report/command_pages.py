@@ -100,7 +100,7 @@ def write_validation_page(
         blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
     groups = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
     if tables := [error_table(name, epsim=group) for name, group in groups.items() if group]:
-        blocks += [heading("Held-out errors: each row is predicted by a fit that did not use it"), *tables]
+        blocks += [heading("Held-out errors of the calibration, from fits that left out the predicted rows"), *tables]
     if num_skipped := sum(bool(prediction.reason) for prediction in predictions):
         blocks.append(f"{num_skipped} rows were not predicted; --csv gives the reason for each.")
     write_page(path, "Predicted against measured times", headline, blocks)
