@@ -10,16 +10,16 @@ from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 from epsim.engine import argument_checks, verbs
 from epsim.engine.checkers.token_delivery import NO_CALL, NO_TOKENS, Buffer
-from epsim.engine.clock import call_at
 from epsim.engine.devices import queue_pairs
 from epsim.engine.devices.barriers import BarrierState
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.pipeline import Tails
 from epsim.engine.devices.pipeline_runner import OpenStream
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.simpy_events import call_at
 from epsim.engine.verbs import Deadline, Program, Verb
 from epsim.engine.world import CallInstance, Span, World
-from epsim.fabric.sharing import NO_LINK, Paths
+from epsim.fabric.max_min_fairness import NO_LINK, Paths
 from epsim.formats.result import Finding
 
 Steps = Generator[simpy.Event, object, None]

@@ -12,9 +12,9 @@ from epsim._util.errors import InputError, suggestion
 from epsim.engine import argument_checks, verbs
 from epsim.engine.checkers.deadlines import deadline_passed, late_rank, masking
 from epsim.engine.checkers.deadlock import WaitForGraph, left_unrung, overruns
-from epsim.engine.clock import call_at
 from epsim.engine.devices.network import Traffic
 from epsim.engine.rank_process import FlagWait, Rank
+from epsim.engine.simpy_events import call_at
 from epsim.engine.world import CallInstance, Protocol, Span, World
 from epsim.formats.result import Finding, Outcome, Phase
 

@@ -15,9 +15,9 @@ from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline_runner import Streams
 from epsim.engine.devices.queue_pairs import Devices, QueuePairs
 from epsim.engine.fault_injection import Faults
-from epsim.engine.schedule import Schedule
+from epsim.engine.seeded_schedule import Schedule
 from epsim.engine.verbs import Program, Verb
-from epsim.fabric.stepping import Resolution
+from epsim.fabric.time_steps import Resolution
 from epsim.formats.result import Finding
 from epsim.job.constants import EFFICIENCY, LAUNCH_US
 from epsim.job.job import AnyJob

@@ -1,5 +1,5 @@
 """Max-min fair sharing of links: pure functions of arrays."""
 
-from epsim.fabric.finish import finish_times
+from epsim.fabric.flow_completion import finish_times
 
 __all__ = ["finish_times"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from epsim._util.arrays import Floats, Ints, blocks
 from epsim._util.errors import InputError
 from epsim.engine import argument_checks
-from epsim.engine.clock import EPSILON_US
+from epsim.engine.simpy_events import EPSILON_US
 from epsim.formats.result import Finding
 
 NO_TOKENS = NO_CALL = -1

@@ -8,8 +8,8 @@ import numpy as np
 import simpy
 
 from epsim._util.errors import InputError
-from epsim.engine.clock import call_at
 from epsim.engine.devices.queue_pairs import Devices
+from epsim.engine.simpy_events import call_at
 
 
 @dataclass(eq=False)

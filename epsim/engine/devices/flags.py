@@ -10,7 +10,7 @@ import numpy as np
 import simpy
 
 from epsim._util.arrays import Bools, Floats, Ints
-from epsim.engine.clock import EPSILON_US, call_at
+from epsim.engine.simpy_events import EPSILON_US, call_at
 
 
 @dataclass(slots=True, eq=False)

@@ -9,10 +9,10 @@ import simpy
 
 from epsim._util.arrays import Bools, Floats, Ints, runs
 from epsim.engine import argument_checks
-from epsim.engine.clock import EPSILON_US, NETWORK, Later
-from epsim.engine.schedule import Schedule
-from epsim.fabric.sharing import NO_LINK, Paths
-from epsim.fabric.stepping import Resolution, Step, busiest_link_time, next_step
+from epsim.engine.seeded_schedule import Schedule
+from epsim.engine.simpy_events import EPSILON_US, NETWORK, Later
+from epsim.fabric.max_min_fairness import NO_LINK, Paths
+from epsim.fabric.time_steps import Resolution, Step, busiest_link_time, next_step
 from epsim.job.topology.rank_placement import Topology
 
 OnSent = Callable[[Ints, Floats], None]

@@ -6,12 +6,12 @@ import numpy as np
 
 from epsim._util.arrays import Floats, Ints
 from epsim.engine import argument_checks
-from epsim.engine.clock import call_at
 from epsim.engine.devices.barriers import BarrierState
 from epsim.engine.devices.pipeline import Pipeline, hops_of
 from epsim.engine.devices.queue_pairs import Devices
 from epsim.engine.devices.ring_chunks import Rings
 from epsim.engine.devices.ring_flows import Lanes
+from epsim.engine.simpy_events import call_at
 from epsim.formats.result import Finding
 
 

@@ -10,11 +10,11 @@ import simpy
 from epsim._util.arrays import Bools, Floats, Ints, ranges, runs, sequence_numbers, stable_order
 from epsim._util.errors import InputError
 from epsim.engine.checkers.token_delivery import NO_TOKENS, Ledger
-from epsim.engine.clock import EPSILON_US, NICS, call_at
 from epsim.engine.devices.flags import Counters, Flags, Landings
 from epsim.engine.devices.network import Network
-from epsim.engine.schedule import Schedule
-from epsim.fabric.sharing import Paths
+from epsim.engine.seeded_schedule import Schedule
+from epsim.engine.simpy_events import EPSILON_US, NICS, call_at
+from epsim.fabric.max_min_fairness import Paths
 from epsim.job.topology.rank_placement import Topology
 
 # Work requests are the columns of one integer array, so that moving a million of them is one operation.

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from epsim._util.errors import InputError
-from epsim.engine.clock import call_at
 from epsim.engine.devices import queue_pairs
 from epsim.engine.devices.pipeline import Heads, Hop, Pipeline
 from epsim.engine.devices.queue_pairs import Devices
 from epsim.engine.devices.ring_flows import OnEnd
-from epsim.fabric.sharing import Paths
+from epsim.engine.simpy_events import call_at
+from epsim.fabric.max_min_fairness import Paths
 from epsim.formats.result import Finding
 
 _FIXES = {

@@ -13,11 +13,11 @@ from itertools import zip_longest
 import numpy as np
 
 from epsim._util.arrays import Floats, Ints, runs, sequence_numbers, stable_order
-from epsim.engine.clock import call_at
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline import Hop, Pipeline
 from epsim.engine.devices.queue_pairs import Devices
-from epsim.fabric.sharing import NO_LINK, Paths
+from epsim.engine.simpy_events import call_at
+from epsim.fabric.max_min_fairness import NO_LINK, Paths
 
 OnEnd = Callable[[Ints, Floats, bool], None]
 """Takes lanes, when they end, and whether their tokens are intact."""

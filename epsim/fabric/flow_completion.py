@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from epsim._util.arrays import Floats, Ints
 from epsim._util.errors import InputError
-from epsim.fabric.sharing import NO_LINK, Paths
-from epsim.fabric.stepping import Resolution, busiest_link_time, next_step
+from epsim.fabric.max_min_fairness import NO_LINK, Paths
+from epsim.fabric.time_steps import Resolution, busiest_link_time, next_step
 
 _SMALLEST, _LARGEST = 1e-100, 1e100
 """Between these no time overflows and no share rounds to zero. Either would leave a flow going for ever."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from epsim._util.arrays import Floats
-from epsim.fabric.sharing import Paths, fair_shares
+from epsim.fabric.max_min_fairness import Paths, fair_shares
 
 _ROUNDING = 1e-9
 
