@@ -1,18 +1,21 @@
-"""The interface for writing a protocol. The shipped libraries use nothing else of the engine.
+"""The public interface for writing a protocol. The shipped libraries use nothing else from the engine.
 
-A protocol is a function of `(job, world)` that sets up flags and queues on the world, and returns a `Protocol`
-whose calls each give every rank a generator of verbs. docs/protocols.md has an example.
+A protocol is a function of `(job, world)`. It allocates flags and QPs on the world, and returns a `Protocol` whose
+calls each give every rank a generator of verbs. docs/protocols.md has an example.
+
+`Cargo`, `Ring` and `Stream` are aliases of `Payload`, `RingDoorbell` and `RunPipeline`.
 """
 
-from epsim.engine.checkers.token_delivery import Buffer, Cargo
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.devices.token_buffers import Buffer, Cargo, Payload
 from epsim.engine.verbs import (
     Background,
     Barrier,
     Compute,
+    Consume,
     Copy,
     Deadline,
     Flush,
@@ -23,6 +26,8 @@ from epsim.engine.verbs import (
     Read,
     Reset,
     Ring,
+    RingDoorbell,
+    RunPipeline,
     Signal,
     Stream,
     Wait,
@@ -36,6 +41,7 @@ __all__ = [
     "Call",
     "Cargo",
     "Compute",
+    "Consume",
     "Copy",
     "Deadline",
     "Flags",
@@ -45,6 +51,7 @@ __all__ = [
     "Launch",
     "Legs",
     "Limit",
+    "Payload",
     "Pipeline",
     "Program",
     "Protocol",
@@ -53,6 +60,8 @@ __all__ = [
     "Read",
     "Reset",
     "Ring",
+    "RingDoorbell",
+    "RunPipeline",
     "Signal",
     "Stage",
     "Stream",

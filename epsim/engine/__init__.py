@@ -1,4 +1,5 @@
-"""SimPy devices, and the verbs with which a protocol's programs use them. It knows no library.
+"""The discrete-event simulator: SimPy devices, the verbs that programs run on them, and the checkers of a run.
 
-Time is in microseconds, and a rate in bytes per microsecond unless its name says otherwise.
+The engine imports no library. Times are in microseconds, and rates are in bytes per microsecond unless a name gives
+another unit.
 """

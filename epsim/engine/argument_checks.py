@@ -1,7 +1,10 @@
-"""Checks of the values that a protocol gives to verbs and devices. Each raises `InputError`, naming `what` is wrong."""
+"""Checks the arguments that a protocol passes to verbs and devices.
 
+Each check raises `InputError`. Its `name` parameter is how the error refers to the argument, such as "Put's peers".
+"""
+
+import reprlib
 from collections.abc import Iterable
-from reprlib import repr as brief
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,59 +12,61 @@ import numpy as np
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 
-LARGEST = 10**15
-"""Of any size, time or count. Sums of such still fit the arrays."""
+MAX_VALUE = 10**15
+"""The largest size, time or count that is accepted. Sums of such values still fit in 64-bit arrays."""
 
 
-def refuse(what: str, value: object, rule: str) -> NoReturn:
+def reject(name: str, value: object, requirement: str) -> NoReturn:
+    """Raises an error that shows the value and says what it must be."""
     shown = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    raise InputError(f"{what} is {brief(shown)}; it must be {rule}")
+    raise InputError(f"{name} is {reprlib.repr(shown)}; it must be {requirement}")
 
 
-def amount(what: str, value: object, *, positive: bool = False) -> None:
-    if not (isinstance(value, float | int | np.integer | np.floating) and 0 <= value <= LARGEST) or (
-        positive and not value
-    ):
-        refuse(what, value, f"a number {'above 0 and up' if positive else 'from 0'} to {LARGEST:g}")
+def check_number(name: str, value: object, *, positive: bool = False) -> None:
+    """Requires a number from 0 to `MAX_VALUE`. With `positive`, 0 is rejected."""
+    in_range = isinstance(value, float | int | np.integer | np.floating) and 0 <= value <= MAX_VALUE
+    if not in_range or (positive and not value):
+        reject(name, value, f"a number {'above 0 and up' if positive else 'from 0'} to {MAX_VALUE:g}")
 
 
-def whole(what: str, value: object, least: int = 1) -> None:
-    if not (isinstance(value, int | np.integer) and least <= value <= LARGEST):
-        refuse(what, value, f"a whole number, {least} or more")
+def check_integer(name: str, value: object, minimum: int = 1) -> None:
+    if not (isinstance(value, int | np.integer) and minimum <= value <= MAX_VALUE):
+        reject(name, value, f"a whole number, {minimum} or more")
 
 
-def instance(what: str, value: object, kind: type, rule: str = "", *, optional: bool = False) -> None:
-    if not (isinstance(value, kind) or (optional and value is None)):
-        refuse(what, value, rule or f"a {kind.__name__}")
+def check_type(name: str, value: object, expected: type, requirement: str = "", *, optional: bool = False) -> None:
+    """Requires an instance of `expected`. With `optional`, None is accepted too."""
+    if not (isinstance(value, expected) or (optional and value is None)):
+        reject(name, value, requirement or f"a {expected.__name__}")
 
 
-def program(what: str, value: object) -> None:
-    instance(what, value, Iterable, "a generator of verbs: the result of calling a function that yields them")
+def check_program(name: str, value: object) -> None:
+    check_type(name, value, Iterable, "a generator of verbs: the result of calling a function that yields them")
 
 
-def integers(what: str, values: object, *, least: int = 0, below: int = LARGEST + 1) -> Ints:
-    """As an array of one dimension. A single value is an array of one."""
+def to_int_array(name: str, values: object, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Ints:
+    """Returns the values as a one-dimensional integer array. A single value becomes an array of length one."""
     try:
         array = np.atleast_1d(np.asarray(values))
-    except ValueError:
+    except ValueError:  # A ragged list is rejected below, with the other values that are not numbers.
         array = np.array([None])
     if array.ndim != 1 or array.dtype.kind not in "iubf":
-        refuse(what, values, "a whole number, or a flat array of them")
-    if array.size and not least <= array.min() <= array.max() < below:
-        outside = array[~((least <= array) & (array < below))][0]
-        raise InputError(f"{what} has {outside}; it must be from {least} to {below - 1:g}")
+        reject(name, values, "a whole number, or a flat array of them")
+    if array.size and not minimum <= array.min() <= array.max() < below:
+        out_of_range = array[~((minimum <= array) & (array < below))][0]
+        raise InputError(f"{name} has {out_of_range}; it must be from {minimum} to {below - 1:g}")
     if array.dtype.kind == "f" and (array % 1).any():
-        refuse(what, values, "a whole number, or a flat array of them")
+        reject(name, values, "a whole number, or a flat array of them")
     return array.astype(np.int64, copy=False)
 
 
-def one_or_each(what: str, values: Any, length: int, *, least: int = 0, below: int = LARGEST + 1) -> Any:
-    """One integer for all, or an array of `length`."""
-    if isinstance(values, int) and least <= values < below:
+def to_int_or_array(name: str, values: Any, length: int, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Any:
+    """Returns a single value as an integer, and anything else as an integer array, which must have `length` values."""
+    if isinstance(values, int) and minimum <= values < below:
         return values
-    array = integers(what, values, least=least, below=below)
+    array = to_int_array(name, values, minimum=minimum, below=below)
     if not np.ndim(values):
         return array.item()
     if len(array) != length:
-        raise InputError(f"{what} has {len(array)} values; it must be one value, or have {length}")
+        raise InputError(f"{name} has {len(array)} values; it must be one value, or have {length}")
     return array

@@ -1,7 +1,7 @@
-"""One seeded order of events, out of all that the hardware allows.
+"""A schedule is one seeded order of events, out of all the orders that the hardware allows.
 
-Under a schedule each step of each actor and each message is delayed on its own, and links are not shared. So a
-schedule shows what can happen, and says nothing of how long it takes or how likely it is.
+Under a schedule, each step of each program and each message is delayed independently, and links are not shared. So a
+schedule shows what can happen, but not how long it takes or how likely it is.
 """
 
 import numpy as np
@@ -10,25 +10,30 @@ from epsim._util.arrays import Floats, Ints
 
 
 class Schedule:
-    """Each has its own temper: some stall actors often and briefly, others hold a rare message for long."""
+    """Draws the random delays of one run.
+
+    Each seed sets how often, and for how long, steps and messages are delayed. Some seeds stall programs often and
+    briefly, and others hold back a rare message for a long time.
+    """
 
     def __init__(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
-        self._stall_us, self._delay_us = self._log_uniform(1.0, 1000.0)
-        self._stall_odds, self._delay_odds = self._log_uniform(0.02, 0.7)
+        self._max_stall_us, self._max_delay_us = self._draw_log_uniform_pair(1.0, 1000.0)
+        self._stall_probability, self._delay_probability = self._draw_log_uniform_pair(0.02, 0.7)
 
-    def _log_uniform(self, low: float, high: float) -> list[float]:
+    def _draw_log_uniform_pair(self, low: float, high: float) -> list[float]:
         return (low * (high / low) ** self._rng.random(2)).tolist()
 
     def stall_us(self) -> float:
-        """Before an actor's next step."""
-        draw = self._rng.random() / self._stall_odds
-        return draw * self._stall_us if draw < 1 else 0.0
+        """Draws the time for which a program stalls before its next step."""
+        draw = self._rng.random() / self._stall_probability
+        return draw * self._max_stall_us if draw < 1 else 0.0
 
     def delays_us(self, num_messages: int) -> Floats:
-        draws = self._rng.random(num_messages) / self._delay_odds
-        return draws * self._delay_us * (draws < 1)
+        """Draws the extra delay of each message."""
+        draws = self._rng.random(num_messages) / self._delay_probability
+        return draws * self._max_delay_us * (draws < 1)
 
     def slot_order(self, num_requests: int, posters: int) -> Ints:
-        """The order in which requests take their slots, when that many threads post them side by side."""
+        """Draws the order in which requests take their send queue slots, when `posters` threads post concurrently."""
         return np.argsort(np.arange(num_requests) + self._rng.uniform(0, posters, num_requests))

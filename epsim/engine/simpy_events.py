@@ -1,4 +1,4 @@
-"""Scheduling helpers that SimPy lacks."""
+"""SimPy events and callbacks at an absolute time and with a priority, which SimPy itself does not offer."""
 
 from collections.abc import Callable
 
@@ -6,15 +6,15 @@ import simpy
 from simpy.events import EventPriority
 
 EPSILON_US = 1e-6
-"""Times this close are the same instant."""
+"""Two times that differ by no more than this are the same instant."""
 
-# After every actor (SimPy's NORMAL is 1), so that a device sees all that was asked of it in one instant.
-NICS = EventPriority(2)
-NETWORK = EventPriority(3)
+# Devices run after every program (SimPy's NORMAL is 1), so that they see all the requests of one instant together.
+NIC_PRIORITY = EventPriority(2)
+NETWORK_PRIORITY = EventPriority(3)
 
 
-class Later(simpy.Event):
-    """Fires at `time_us`, after all other events of that instant with a lower `priority`."""
+class TimedEvent(simpy.Event):
+    """An event that fires at `time_us`, after all other events of that instant with a smaller `priority` number."""
 
     def __init__(self, env: simpy.Environment, time_us: float, priority: EventPriority) -> None:
         super().__init__(env)
@@ -28,7 +28,9 @@ def call_at(
     action: Callable[[], object],
     priority: EventPriority = simpy.events.NORMAL,
 ) -> None:
-    def act(_: simpy.Event) -> None:
+    """Calls `action` at `time_us`, or in the current instant if that time has passed."""
+
+    def callback(_: simpy.Event) -> None:
         action()
 
-    Later(env, time_us, priority).callbacks.append(act)
+    TimedEvent(env, time_us, priority).callbacks.append(callback)

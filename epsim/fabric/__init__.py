@@ -1,4 +1,4 @@
-"""Max-min fair sharing of links: pure functions of arrays."""
+"""Max-min fair sharing of links between flows, as pure functions of arrays."""
 
 from epsim.fabric.flow_completion import finish_times
 

@@ -1,4 +1,4 @@
-"""Max-min fair sharing of links between flows, by water-filling."""
+"""Computes the max-min fair rates of flows that share links, by water-filling."""
 
 from dataclasses import dataclass
 
@@ -7,42 +7,46 @@ import numpy as np
 from epsim._util.arrays import Bools, Floats, Ints
 
 NO_LINK = 0
-"""Pads short routes. Its capacity must be infinite."""
+"""The link index that pads short routes. Its capacity must be infinite."""
 
 
 @dataclass(frozen=True, slots=True)
-class Paths:
-    """The links that a set of flows cross, as hops x flows."""
+class FlowPaths:
+    """The links that a set of flows cross. Both arrays are hops x flows."""
 
     links: Ints
     weights: Floats | None = None
-    """Bytes put on each hop for a byte of the flow, where that is not 1: a forwarder may fan a token out."""
+    """The bytes on each hop per byte of the flow, or None if all are 1. They differ where a forwarder fans out."""
 
-    def select(self, flows: Bools | Ints) -> "Paths":
+    def select(self, flows: Bools | Ints) -> "FlowPaths":
+        """Returns the paths of the flows given by a mask or by indices."""
         index = np.flatnonzero(flows) if flows.dtype == bool else flows
         weights = None if self.weights is None else self.weights.take(index, axis=1)
-        return Paths(self.links.take(index, axis=1), weights)
+        return FlowPaths(self.links.take(index, axis=1), weights)
 
-    def without(self, unwanted: Bools) -> "Paths":
-        """Drops each hop at which every flow crosses an `unwanted` link. Links past its end are as its last."""
-        hops = ~unwanted.take(self.links, mode="clip").all(axis=1)
-        return Paths(self.links[hops], None if self.weights is None else self.weights[hops])
+    def drop_hops(self, ignored_links: Bools) -> "FlowPaths":
+        """Returns the paths without the hops at which every flow crosses an ignored link.
 
-    def on_hops(self, amounts: Floats) -> Floats:
-        """What `amounts`, one a flow, put on each hop."""
+        The mask's last element also applies to all link indices beyond its end.
+        """
+        kept = ~ignored_links.take(self.links, mode="clip").all(axis=1)
+        return FlowPaths(self.links[kept], None if self.weights is None else self.weights[kept])
+
+    def load_per_hop(self, amounts: Floats) -> Floats:
+        """Returns, as hops x flows, the load that one amount per flow puts on each hop."""
         if self.weights is None:
             return amounts[np.newaxis].repeat(len(self.links), axis=0)
         return self.weights * amounts
 
-    def load(self, amounts: Floats | None, num_links: int) -> Floats:
-        """What `amounts`, one a flow and 1 if None, add up to on each link."""
-        on_hops = self.weights if amounts is None else self.on_hops(amounts)
-        flat = None if on_hops is None else on_hops.ravel()
+    def load_per_link(self, amounts: Floats | None, num_links: int) -> Floats:
+        """Returns the total load that one amount per flow puts on each link. None stands for 1 per flow."""
+        per_hop = self.weights if amounts is None else self.load_per_hop(amounts)
+        flat = None if per_hop is None else per_hop.ravel()
         return np.bincount(self.links.ravel(), flat, num_links).astype(float, copy=False)
 
     @staticmethod
-    def join(parts: "list[Paths]") -> "Paths":
-        """The flows of all parts, side by side."""
+    def concatenate(parts: "list[FlowPaths]") -> "FlowPaths":
+        """Returns the flows of all parts in order, padded to the longest route."""
         if len(parts) == 1:
             return parts[0]
         shape = max(len(part.links) for part in parts), sum(part.links.shape[1] for part in parts)
@@ -50,33 +54,33 @@ class Paths:
         weights = np.ones(shape) if any(part.weights is not None for part in parts) else None
         first = 0
         for part in parts:
-            hops, flows = part.links.shape
-            links[:hops, first : first + flows] = part.links
+            num_hops, num_flows = part.links.shape
+            links[:num_hops, first : first + num_flows] = part.links
             if weights is not None and part.weights is not None:
-                weights[:hops, first : first + flows] = part.weights
-            first += flows
-        return Paths(links, weights)
+                weights[:num_hops, first : first + num_flows] = part.weights
+            first += num_flows
+        return FlowPaths(links, weights)
 
 
-def fair_shares(capacities: Floats, paths: Paths, demands: Floats, slack: float) -> Floats:
-    """What each flow gets, at most its demand, such that none could get more without a poorer one losing.
+def max_min_rates(capacities: Floats, paths: FlowPaths, demands: Floats, slack: float) -> Floats:
+    """Returns each flow's rate, at most its demand, such that no rate could rise without a lower one falling.
 
-    A link counts as full once no more than the fraction `slack` of what it had left is unused.
+    A link counts as saturated once at most the fraction `slack` of its remaining capacity is unused.
     """
-    shares = np.empty_like(demands)
+    rates = np.empty_like(demands)
     flows = np.arange(len(demands))
-    left = capacities.copy()
-    full_above = 1 - max(slack, 1e-11)
+    remaining = capacities.copy()
+    saturated_above = 1 - max(slack, 1e-11)
     with np.errstate(divide="ignore", invalid="ignore"):
         while True:
-            equal_split = left / paths.load(None, len(left))
-            offers = np.minimum(equal_split[paths.links].min(axis=0), demands)
-            shares[flows] = offers
-            # Every full link is a bottleneck, not only the tightest, so one round settles many.
-            offered = paths.load(offers, len(left))
-            full = offered >= left * full_above
-            rising = np.flatnonzero(~(full[paths.links].any(axis=0) | (offers == demands)))
-            if not len(rising):
-                return shares
-            paths, flows, demands = paths.select(rising), flows[rising], demands[rising]
-            left = np.maximum(left - offered + paths.load(offers[rising], len(left)), 0)
+            equal_share = remaining / paths.load_per_link(None, len(remaining))
+            trial_rates = np.minimum(equal_share[paths.links].min(axis=0), demands)
+            rates[flows] = trial_rates
+            # Every saturated link is a bottleneck, not only the tightest one, so one round settles many flows.
+            load = paths.load_per_link(trial_rates, len(remaining))
+            saturated = load >= remaining * saturated_above
+            can_rise = np.flatnonzero(~(saturated[paths.links].any(axis=0) | (trial_rates == demands)))
+            if not len(can_rise):
+                return rates
+            paths, flows, demands = paths.select(can_rise), flows[can_rise], demands[can_rise]
+            remaining = np.maximum(remaining - load + paths.load_per_link(trial_rates[can_rise], len(remaining)), 0)

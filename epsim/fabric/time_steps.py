@@ -1,10 +1,10 @@
-"""Advancing flows through time, one step of constant rates after another.
+"""Advances flows through time, in steps during which every rate is constant.
 
-Exact sharing solves again whenever a flow ends, and an all-to-all has ranks squared of those. With a
-tolerance, a step is instead a fixed fraction of the time that the busiest link still needs, and each flow
-asks for no more than it has left. What the flows that end inside the step do not use goes to the others,
-so no capacity is lost: on one link the state after a step is exact. On several, a flow misses the moments inside
-a step at which its bottleneck changes, and that is the error.
+Exact sharing solves for the rates again whenever a flow finishes, and an all-to-all has one flow per pair of ranks.
+With a tolerance, a step instead lasts a fixed fraction of the time that the busiest link still needs, and each flow
+asks for no more than it has left. The capacity that a flow frees by finishing inside the step goes to the others,
+so none is lost, and with one link the state after a step is exact. With several links, a flow's bottleneck may
+change inside a step. The solver misses that change, which is the source of its error.
 """
 
 from dataclasses import dataclass
@@ -12,71 +12,75 @@ from dataclasses import dataclass
 import numpy as np
 
 from epsim._util.arrays import Floats
-from epsim.fabric.max_min_fairness import Paths, fair_shares
+from epsim.fabric.max_min_fairness import FlowPaths, max_min_rates
 
-_ROUNDING = 1e-9
+_ROUNDING_ERROR = 1e-9
 
 
 @dataclass(frozen=True, slots=True)
-class Resolution:
-    """How finely time is stepped. All zeros is exact."""
+class TimeResolution:
+    """Sets how long the time steps are. With all fields zero, the sharing is exact."""
 
-    step: float = 0.0
-    """A step's length, over the time that the busiest link still needs."""
-    shortest_step: float = 0.0
-    """Its floor, over the most that the busiest link has needed."""
+    step_fraction: float = 0.0
+    """A step's length, as a fraction of the time that the busiest link still needs."""
+    min_step_fraction: float = 0.0
+    """A step's minimum length, as a fraction of the longest time that the busiest link has needed so far."""
     slack: float = 0.0
-    """The share of a link that may go unused."""
+    """The fraction of a link's capacity that may go unused."""
 
     @classmethod
-    def within(cls, tolerance: float) -> "Resolution":
-        if tolerance < _ROUNDING:
+    def from_tolerance(cls, tolerance: float) -> "TimeResolution":
+        """Returns a resolution that keeps the relative error of the last finish time within `tolerance`."""
+        if tolerance < _ROUNDING_ERROR:
             return cls()
-        # On random networks of a few flows, the hardest case, the last finish is then off by under 0.8 tolerances.
+        # On random networks of a few flows, which are the hardest case, these give errors below 0.8 x tolerance.
         return cls(min(3 * tolerance, 0.5), min(2 * tolerance, 0.2), min(tolerance / 2, 0.1))
 
-    def step_length(self, bound: float, longest_bound: float) -> float:
-        return max(self.step * bound, self.shortest_step * longest_bound)
+    def step_length(self, bound: float, max_bound: float) -> float:
+        """Returns the next step's length, from the current `busiest_link_time` and its largest value so far."""
+        return max(self.step_fraction * bound, self.min_step_fraction * max_bound)
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """What the flows do in the next `duration`, in the time unit of the capacities."""
+class TimeStep:
+    """The progress of all flows during one step. Times are in the time unit of the capacities."""
 
     duration: float
     sent: Floats
+    """The amount that each flow sends."""
     finish: Floats
-    """How far into the step each flow ends; infinite for those that go on."""
-    exact: bool
-    """Rates are constant, and flows end only when the step does."""
+    """The time from the step's start at which each flow finishes, or infinity if it does not."""
+    is_exact: bool
+    """Whether flows finish only at the end of the step, so that the rates really are constant."""
 
 
-def busiest_link_time(capacities: Floats, paths: Paths, sizes: Floats) -> float:
-    """A lower bound on the last finish time."""
-    return float((paths.load(sizes, len(capacities)) / capacities).max())
+def busiest_link_time(capacities: Floats, paths: FlowPaths, sizes: Floats) -> float:
+    """Returns the time that the busiest link needs for its load, which is a lower bound on the last finish time."""
+    return float((paths.load_per_link(sizes, len(capacities)) / capacities).max())
 
 
-def next_step(capacities: Floats, paths: Paths, remaining: Floats, length: float, slack: float) -> Step:
-    """A step of `length`, or up to the first finish if that comes later."""
+def solve_step(capacities: Floats, paths: FlowPaths, remaining: Floats, length: float, slack: float) -> TimeStep:
+    """Returns a step that lasts `length`, or until the first flow finishes if that is later."""
     demands = remaining / length if length else np.full_like(remaining, np.inf)
-    rates = fair_shares(capacities, paths, demands, slack)
-    ends = rates == demands
-    if not ends.any():
-        needed = remaining / rates
-        duration = float(needed.min())
-        ends = needed <= duration * (1 + _ROUNDING)
-        return Step(duration, np.where(ends, remaining, rates * duration), np.where(ends, duration, np.inf), True)
+    rates = max_min_rates(capacities, paths, demands, slack)
+    finishes = rates == demands
+    if not finishes.any():
+        time_needed = remaining / rates
+        duration = float(time_needed.min())
+        finishes = time_needed <= duration * (1 + _ROUNDING_ERROR)
+        sent = np.where(finishes, remaining, rates * duration)
+        return TimeStep(duration, sent, np.where(finishes, duration, np.inf), is_exact=True)
 
-    sent = np.where(ends, remaining, rates * length)
+    sent = np.where(finishes, remaining, rates * length)
     finish = np.full_like(remaining, np.inf)
-    pace = _paces(capacities, paths, sent)[paths.select(ends).links].max(axis=0)
-    finish[ends] = np.minimum(pace * sent[ends], length)
-    return Step(float(finish.max()) if ends.all() else length, sent, finish, False)
+    time_per_byte = _time_per_byte(capacities, paths, sent)[paths.select(finishes).links].max(axis=0)
+    finish[finishes] = np.minimum(time_per_byte * sent[finishes], length)
+    return TimeStep(float(finish.max()) if finishes.all() else length, sent, finish, is_exact=False)
 
 
-def _paces(capacities: Floats, paths: Paths, sent: Floats) -> Floats:
-    """Time a byte on each link, such that the link's largest flow ends when the link falls idle."""
+def _time_per_byte(capacities: Floats, paths: FlowPaths, sent: Floats) -> Floats:
+    """Returns each link's time per byte of a flow, such that its largest flow finishes when the link becomes idle."""
     largest = np.full_like(capacities, np.finfo(float).tiny)
     for hop in paths.links:
         np.maximum.at(largest, hop, sent)
-    return paths.load(sent, len(capacities)) / capacities / largest
+    return paths.load_per_link(sent, len(capacities)) / capacities / largest

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from epsim.engine.checkers.token_delivery import Buffer, Cargo
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.pipeline import Legs, Pipeline, Stage, Work
+from epsim.engine.devices.token_buffers import Buffer, Cargo
 from epsim.engine.verbs import Copy, Stream
 from tests.helpers import ints, play, toy_world
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epsim.engine.checkers.token_delivery import Buffer, Cargo
 from epsim.engine.devices.network import Limit
+from epsim.engine.devices.token_buffers import Buffer, Cargo
 from epsim.engine.verbs import (
     Barrier,
     Compute,

@@ -1,1 +1,1 @@
-"""Checkers judge a finished simulation: deadlocks, missed deadlines, and lost or duplicated tokens."""
+"""The checkers, which examine a finished simulation for deadlocks, missed deadlines, lost requests and wrong tokens."""

@@ -1,65 +1,73 @@
-"""Findings about time: deadlines that pass though nothing is deadlocked, and ranks that come late."""
+"""Findings about time: deadlines that expire without a deadlock, ranks that start late, and masked ranks."""
 
 from collections.abc import Sequence
 from statistics import median
 
 from epsim.engine.checkers.deadlock import name_ranks
-from epsim.engine.rank_process import Rank
+from epsim.engine.rank_process import RankProcess
 from epsim.engine.world import CallInstance
 from epsim.formats.result import Finding
 
-_LATE_SHARE = 0.2
-"""A rank is late if it starts behind the others by this share of their time."""
+_LATE_FRACTION = 0.2
+"""A rank is late if it starts after the others by more than this fraction of the time that they take."""
 
 
-def deadline_passed(ranks: Sequence[Rank]) -> Finding:
-    waiters = [rank for rank in ranks if rank.overdue]
-    first = waiters[0].overdue[0]
+def report_missed_deadline(processes: Sequence[RankProcess]) -> Finding:
+    """Returns the finding for a run in which some waits ended, but only after their deadline."""
+    overdue = [process for process in processes if process.overdue]
+    first = overdue[0].overdue[0]
     assert first.deadline is not None
-    late = late_rank(ranks, first.instance)
+    late = check_late_rank(processes, first.instance)
     return Finding(
         id="deadline-passed",
         message=(f"{late.message}\n" if late else "")
         + f"Nothing is deadlocked, but a wait in {first.instance.name} outlasts its limit of"
-        f" {first.deadline.seconds:g} s on {name_ranks([rank.rank for rank in waiters])}.",
+        f" {first.deadline.seconds:g} s on {name_ranks([process.rank for process in overdue])}.",
         signature=first.deadline.line(first.rank, 0),
-        fix="Find the slow rank or link, which is seldom the one that reports this, or raise the limit.",
+        fix="Find the slow rank or link, or raise the limit. The rank that reports the timeout is seldom the slow one.",
     )
 
 
-def late_rank(ranks: Sequence[Rank], instance: CallInstance) -> Finding | None:
+def check_late_rank(processes: Sequence[RankProcess], instance: CallInstance) -> Finding | None:
+    """Returns a warning if one rank starts the call's first kernel well after the others."""
     spans = {
-        rank.rank: (timing.first_kernel_us, timing.end_us - timing.first_kernel_us)
-        for rank in ranks
-        for timing in rank.timings[instance.position : instance.position + 1]
-        if timing.first_kernel_us and timing.end_us
+        process.rank: (timing.first_kernel_start_us, timing.end_us - timing.first_kernel_start_us)
+        for process in processes
+        for timing in process.timings[instance.position : instance.position + 1]
+        if timing.first_kernel_start_us and timing.end_us
     }
     return late_among(spans, instance.name)
 
 
 def late_among(spans: dict[int, tuple[float, float]], call: str) -> Finding | None:
-    """From each rank's start and its time from there. So timed, as by a profiler, the late rank looks the fastest."""
+    """Returns a warning if one rank starts `call` well after the others.
+
+    `spans` maps each rank to its start time and its duration, in us, and loses the latest rank's entry. A profiler
+    shows only the durations, in which the late rank looks the fastest because the others wait for it.
+    """
     if len(spans) < 2:
         return None
-    last = max(spans, key=spans.__getitem__)
-    (start_us, own_us), others = spans.pop(last), spans.values()
-    late_us, usual_us = start_us - median(start for start, _ in others), median(taken for _, taken in others)
-    if late_us <= _LATE_SHARE * usual_us:
+    last_rank = max(spans, key=spans.__getitem__)
+    (start_us, duration_us), others = spans.pop(last_rank), spans.values()
+    late_us = start_us - median(start for start, _ in others)
+    usual_us = median(duration for _, duration in others)
+    if late_us <= _LATE_FRACTION * usual_us:
         return None
     return Finding(
         id="late-rank",
         severity="warning",
-        message=f"rank {last} starts {call} {late_us:,.0f} us after the others. It then takes {own_us:,.0f} us,"
-        f" and they take {usual_us:,.0f} us, so in a profile the late rank looks the fastest",
+        message=f"rank {last_rank} starts {call} {late_us:,.0f} us after the others. It then takes"
+        f" {duration_us:,.0f} us, and they take {usual_us:,.0f} us, so in a profile the late rank looks the fastest",
         fix="Look at what that rank's host or GPU does before the call, and not at the network.",
     )
 
 
-def masking(masked: Sequence[int], num_lost: int) -> Finding:
+def report_masked_ranks(masked_ranks: Sequence[int], num_lost_tokens: int) -> Finding:
+    """Returns the warning for a run that finished because silent ranks were masked."""
     return Finding(
         id="rank-masked",
         severity="warning",
-        message=f"the others waited out their deadline, masked {name_ranks(masked)} and went on."
-        f" {num_lost} tokens to or from there are missing from the results",
+        message=f"the others waited out their deadline, masked {name_ranks(masked_ranks)} and went on."
+        f" {num_lost_tokens} tokens to or from there are missing from the results",
         fix="Read the mask after each step, and route around the lost experts.",
     )

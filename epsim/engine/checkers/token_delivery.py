@@ -1,150 +1,108 @@
-"""The record of every token written and every buffer read, and the check that each token arrived once."""
+"""Checks that every token was read exactly once, by the right rank and in the call that sent it.
+
+The check compares timestamps: a read takes the tokens that landed before it. So it finds a missing synchronisation only
+in a run in which the read really comes too early.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from epsim._util.arrays import Floats, Ints, blocks
 from epsim._util.errors import InputError
-from epsim.engine import argument_checks
+from epsim.engine.devices.token_buffers import NO_CALL, Buffer
+from epsim.engine.devices.token_ledger import PayloadWrite, TokenLedger
 from epsim.engine.simpy_events import EPSILON_US
 from epsim.formats.result import Finding
 
-NO_TOKENS = NO_CALL = -1
-_UNREAD, _OTHER_CALL = -2, -3
+# These take the place of a reader's rank, so they are negative and match no destination.
+_UNREAD, _READ_IN_OTHER_CALL = -2, -3
 
 
-@dataclass(eq=False)
-class Buffer:
-    """Symmetric memory that tokens are written into. A read takes whatever has landed since the last one."""
+def check_token_delivery(
+    ledger: TokenLedger, calls: list[tuple[str, Ints]], num_ranks: int, *, masked_ranks: Sequence[int] = ()
+) -> tuple[list[Finding], int]:
+    """Returns a finding for each call with wrong tokens, and the number of tokens that were lost to masked ranks.
 
-    name: str
-    reads: list[tuple[int, float, int]] = field(default_factory=list, init=False)
-    """Rank, time and call. One by no call overwrites the tokens."""
-    filled_in: dict[int, int] = field(default_factory=dict, init=False)
-    """The call in which each rank last filled it for its peers to get."""
-
-
-@dataclass(slots=True)
-class Cargo:
-    """The tokens that some messages carry, and where they go."""
-
-    buffer: Buffer
-    tokens: Ints
-    """Their ids."""
-    carriers: Ints | None = None
-    """The message that carries each token, where it is not one a message."""
-
-    def __post_init__(self) -> None:
-        argument_checks.instance("Cargo's buffer", self.buffer, Buffer)
-        self.tokens = argument_checks.integers("Cargo's tokens", self.tokens)
-
-    def check_fits(self, num_messages: int) -> None:
-        if self.carriers is not None:
-            self.carriers = argument_checks.integers("Cargo's carriers", self.carriers, below=num_messages)
-        length, noun = (num_messages, "messages") if self.carriers is None else (len(self.carriers), "carriers")
-        if len(self.tokens) != length:
-            raise InputError(f"Cargo has {len(self.tokens)} tokens for {length} {noun}; give each token one carrier")
-
-
-class Ledger:
-    """Devices carry only a message's serial number. The tokens in it stay here."""
-
-    def __init__(self, num_ranks: int) -> None:
-        self._num_ranks, self._num_messages = num_ranks, 0
-        self._writes: dict[tuple[int, Buffer], list[tuple[int, Cargo]]] = {}
-        self._landings: list[tuple[Ints, Ints, Floats]] = []
-        self._late: list[tuple[Ints, float]] = []
-
-    def write(self, call: int, cargo: Cargo, num_messages: int, late_us: float = 0.0) -> Ints:
-        """The messages' serial numbers."""
-        first, self._num_messages = self._num_messages, self._num_messages + num_messages
-        self._writes.setdefault((call, cargo.buffer), []).append((first, cargo))
-        serials = np.arange(first, self._num_messages)
-        if late_us:
-            self._late.append((serials, late_us))
-        return serials
-
-    def land(self, serials: Ints, ranks: Ints, times_us: Floats) -> None:
-        self._landings.append((serials, ranks, times_us))
-
-    def audit(self, calls: list[tuple[str, Ints]], *, excused: Sequence[int] = ()) -> tuple[list[Finding], int]:
-        """`calls` gives each call's name, and the rank that must read each token id.
-
-        Tokens that `excused` ranks never sent or never read are not findings, and are counted instead.
-        """
-        landed_on, landed_us = np.zeros(self._num_messages, np.int64), np.full(self._num_messages, np.inf)
-        for serials, ranks, times_us in self._landings:
-            landed_on[serials], landed_us[serials] = ranks, times_us
-        for serials, late_us in self._late:
-            landed_us[serials] += late_us
-        findings, num_lost = [], 0
-        for call, (name, destinations) in enumerate(calls):
-            written = {buffer: writes for (writer, buffer), writes in self._writes.items() if writer == call}
-            copies, strays = np.zeros(len(destinations), np.int32), 0
-            for buffer, writes in written.items():
-                reading_calls = self._reading_calls(buffer, landed_on, landed_us)
-                readers = np.where(reading_calls == call, landed_on, np.where(reading_calls < 0, _UNREAD, _OTHER_CALL))
-                for tokens, reader in _tokens_and_readers(writes, readers):
-                    if tokens.max() >= len(destinations):
-                        raise InputError(
-                            f"{name} sends token {tokens.max()}, and its Call has {len(destinations)} destinations"
-                        )
-                    if not (right := reader == destinations[tokens]).all():
-                        tokens, strays = tokens[right], strays + int(np.count_nonzero(~right & (reader != _UNREAD)))
-                    np.add.at(copies, tokens, np.int32(1))
-            if excused:
-                lost = np.ones(len(destinations), bool)
-                for _, cargo in (write for writes in written.values() for write in writes):
-                    lost[cargo.tokens] = np.isin(destinations[cargo.tokens], excused)
-                num_lost += int(np.count_nonzero(lost & (copies == 0)))
-                copies[lost] = 1
-            if finding := _wrong_tokens(name, destinations, copies, strays):
-                findings.append(finding)
-        return findings, num_lost
-
-    def _reading_calls(self, buffer: Buffer, ranks: Ints, landed_us: Floats) -> Ints:
-        """The call whose read took each message, or -1."""
-        calls = np.full(len(ranks), -1)
-        instances: list[tuple[Floats, Ints]] = []
-        num_reads = [0] * self._num_ranks
-        for rank, time_us, call in buffer.reads:
-            if num_reads[rank] == len(instances):
-                instances.append((np.full(self._num_ranks, -np.inf), np.full(self._num_ranks, -1)))
-            times_us, readers = instances[num_reads[rank]]
-            times_us[rank], readers[rank] = time_us, call
-            num_reads[rank] += 1
-        for times_us, readers in reversed(instances):
-            calls = np.where(landed_us <= times_us[ranks] + EPSILON_US, readers[ranks], calls)
-        return calls
+    `calls` holds, in the order of the run, each call's name and the rank that must read each token id. Tokens that
+    masked ranks never sent or never read are only counted.
+    """
+    landed_on, landed_us = ledger.landings()
+    findings, num_lost = [], 0
+    for tag, (name, destinations) in enumerate(calls):
+        writes_by_buffer = ledger.writes_by_buffer(tag)
+        times_read, num_misread = np.zeros(len(destinations), np.int32), 0
+        for buffer, writes in writes_by_buffer.items():
+            read_tags = _match_reads(buffer, landed_on, landed_us, num_ranks)
+            message_readers = np.where(
+                read_tags == tag, landed_on, np.where(read_tags == NO_CALL, _UNREAD, _READ_IN_OTHER_CALL)
+            )
+            for tokens, readers in _tokens_and_readers(writes, message_readers):
+                if tokens.max() >= len(destinations):
+                    raise InputError(
+                        f"{name} sends token {tokens.max()}, but its Call has {len(destinations)} destinations"
+                    )
+                if not (correct := readers == destinations[tokens]).all():
+                    tokens = tokens[correct]
+                    num_misread += int(np.count_nonzero(~correct & (readers != _UNREAD)))
+                np.add.at(times_read, tokens, np.int32(1))
+        if masked_ranks:
+            # A token is exempt if it was never sent, or was sent to a masked rank.
+            exempt = np.ones(len(destinations), bool)
+            for _, payload in (write for writes in writes_by_buffer.values() for write in writes):
+                exempt[payload.tokens] = np.isin(destinations[payload.tokens], masked_ranks)
+            num_lost += int(np.count_nonzero(exempt & (times_read == 0)))
+            times_read[exempt] = 1
+        if finding := _report_wrong_tokens(name, destinations, times_read, num_misread):
+            findings.append(finding)
+    return findings, num_lost
 
 
-def _tokens_and_readers(writes: list[tuple[int, Cargo]], of_each_message: Ints) -> Iterator[tuple[Ints, Ints]]:
-    for first, cargo in writes:
-        readers = of_each_message[first:]
-        for block in blocks(len(cargo.tokens)):
-            tokens = cargo.tokens[block]
-            yield tokens, readers[block][: len(tokens)] if cargo.carriers is None else readers[cargo.carriers[block]]
+def _match_reads(buffer: Buffer, landed_on: Ints, landed_us: Floats, num_ranks: int) -> Ints:
+    """Returns, for each message, the token tag of the first read of `buffer` after it landed, or `NO_CALL`."""
+    # Element n holds the time and the tag of every rank's nth read.
+    nth_reads: list[tuple[Floats, Ints]] = []
+    num_reads = [0] * num_ranks
+    for rank, time_us, tag in buffer.reads:
+        if num_reads[rank] == len(nth_reads):
+            nth_reads.append((np.full(num_ranks, -np.inf), np.full(num_ranks, NO_CALL)))
+        times_us, tags = nth_reads[num_reads[rank]]
+        times_us[rank], tags[rank] = time_us, tag
+        num_reads[rank] += 1
+    read_tags = np.full(len(landed_on), NO_CALL)
+    for times_us, tags in reversed(nth_reads):
+        read_tags = np.where(landed_us <= times_us[landed_on] + EPSILON_US, tags[landed_on], read_tags)
+    return read_tags
 
 
-def _wrong_tokens(call: str, destinations: Ints, copies: NDArray[np.int32], strays: int) -> Finding | None:
-    wrong = np.flatnonzero(copies != 1)
-    if not len(wrong) and not strays:
+def _tokens_and_readers(writes: list[PayloadWrite], message_readers: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Yields the written token ids in blocks, each with the reader of the message that carried it."""
+    for first_message, payload in writes:
+        readers, carriers = message_readers[first_message:], payload.carriers
+        for block in blocks(len(payload.tokens)):
+            tokens = payload.tokens[block]
+            yield tokens, readers[block][: len(tokens)] if carriers is None else readers[carriers[block]]
+
+
+def _report_wrong_tokens(
+    call: str, destinations: Ints, times_read: NDArray[np.int32], num_misread: int
+) -> Finding | None:
+    wrong = np.flatnonzero(times_read != 1)
+    if not len(wrong) and not num_misread:
         return None
     lines = []
     if len(wrong):
         rank = destinations[wrong].min()
-        own = copies[destinations == rank]
-        others = len(np.unique(destinations[wrong])) - 1
+        read_by_rank = times_read[destinations == rank]
+        num_other_ranks = len(np.unique(destinations[wrong])) - 1
         lines.append(
-            f"in {call}, rank {rank} read {np.count_nonzero(own)} of its {len(own)} tokens"
-            + (f", {np.count_nonzero(own > 1)} of them more than once" if own.max() > 1 else "")
-            + (f"; {others} more ranks also read wrong data" if others else "")
+            f"in {call}, rank {rank} read {np.count_nonzero(read_by_rank)} of its {len(read_by_rank)} tokens"
+            + (f", {np.count_nonzero(read_by_rank > 1)} of them more than once" if read_by_rank.max() > 1 else "")
+            + (f"; {num_other_ranks} more ranks also read wrong data" if num_other_ranks else "")
         )
-    if strays:
-        lines.append(f"{strays} tokens of {call} were read by the wrong rank or in another call")
+    if num_misread:
+        lines.append(f"{num_misread} tokens of {call} were read by the wrong rank or in another call")
     return Finding(
         id="wrong-tokens",
         message="\n".join(lines),

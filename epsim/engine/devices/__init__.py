@@ -1,1 +1,1 @@
-"""The simulated hardware: send queues, flags, barriers, ring buffers and the network."""
+"""The simulated hardware: QPs, flags, token buffers, barriers, ring buffers and the network."""

@@ -1,4 +1,4 @@
-"""The fabric as one SimPy process that owns every flow's state as arrays."""
+"""The network: one SimPy process that shares the links between all active flows, whose state it keeps in arrays."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -8,188 +8,209 @@ import numpy as np
 import simpy
 
 from epsim._util.arrays import Bools, Floats, Ints, runs
-from epsim.engine import argument_checks
+from epsim.engine.argument_checks import check_number
 from epsim.engine.seeded_schedule import Schedule
-from epsim.engine.simpy_events import EPSILON_US, NETWORK, Later
-from epsim.fabric.max_min_fairness import NO_LINK, Paths
-from epsim.fabric.time_steps import Resolution, Step, busiest_link_time, next_step
+from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
+from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
+from epsim.fabric.time_steps import TimeResolution, TimeStep, busiest_link_time, solve_step
 from epsim.job.topology.rank_placement import Topology
 
 OnSent = Callable[[Ints, Floats], None]
-"""Takes flows, numbered within their `send`, and when their last bytes leave. That may be shortly ahead."""
+"""A callback that gets flows, by index within their `send`, and the times at which their last bytes leave.
 
-_ANNOUNCED = -1
+Those times may be slightly in the future.
+"""
+
+_ALREADY_NOTIFIED = -1
 
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """A rate that one rank's transfers share beside the links, such as what its kernel's SMs can copy."""
+    """A rate that one rank's transfers share in addition to the links, such as what its kernel's SMs can copy."""
 
     name: str
     gbytes_s: float
 
     def __post_init__(self) -> None:
-        argument_checks.amount(f"gbytes_s of the limit {self.name!r}", self.gbytes_s, positive=True)
+        check_number(f"gbytes_s of the limit {self.name!r}", self.gbytes_s, positive=True)
 
 
 @dataclass(slots=True)
-class _Flows:
-    paths: Paths
-    remaining: Floats
-    sender: Ints
-    number: Ints
+class _ActiveFlows:
+    """The state of the flows that have not finished, with one element per flow."""
 
-    def select(self, chosen: Bools) -> "_Flows":
-        index = np.flatnonzero(chosen)
-        return _Flows(self.paths.select(index), self.remaining[index], self.sender[index], self.number[index])
+    paths: FlowPaths
+    remaining: Floats
+    send_id: Ints
+    """The `send` that started the flow, or `_ALREADY_NOTIFIED` once its callback has been called."""
+    index_in_send: Ints
+
+    def select(self, mask: Bools) -> "_ActiveFlows":
+        kept = np.flatnonzero(mask)
+        return _ActiveFlows(self.paths.select(kept), self.remaining[kept], self.send_id[kept], self.index_in_send[kept])
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class NetworkTraffic:
+    """The bytes that were sent during part of a run."""
+
     link_bytes: Floats
+    """One total for each link of the topology."""
     pair_bytes: Floats
+    """The totals as source ranks x target ranks."""
     bottleneck: str | None
-    """The link or limit that was busy for longest."""
+    """The name of the link or limit that was busy for longest."""
 
 
 class Network:
+    """Carries flows over the topology's links, and over the extra links that enforce limits and ring credits."""
+
     def __init__(
         self,
         env: simpy.Environment,
         topology: Topology,
         gbytes_s: Floats,
-        cut: Bools,
-        resolution: Resolution,
+        is_cut: Bools,
+        resolution: TimeResolution,
         schedule: Schedule | None,
     ) -> None:
         self._env, self._resolution, self._schedule = env, resolution, schedule
         self.names, self.capacities = list(topology.links.names), gbytes_s * 1e3
-        # These are left out of the sharing, to save time.
-        self._never_full = np.append(topology.never_full(gbytes_s), False)
-        self._cut = cut if cut.any() else None
-        self.used = np.zeros(len(cut), bool)
-        """The topology's links that something has tried to cross."""
+        # Links that can never be a bottleneck are left out of the sharing, to save time.
+        self._never_saturated = np.append(topology.never_full(gbytes_s), False)
+        self._is_cut = is_cut if is_cut.any() else None
+        self.used = np.zeros(len(is_cut), bool)
+        """A mask of the topology's links that a message has crossed or tried to cross."""
         self._pair_bytes = np.zeros((topology.num_ranks, topology.num_ranks))
-        self._carried = np.zeros_like(self.capacities)
-        self._limits: dict[tuple[int, Limit], int] = {}
-        self._senders: dict[int, OnSent] = {}
-        self._sender_ids = count()
-        self._arrivals: list[_Flows] = []
-        self._arrived = env.event()
-        self._longest_bound_us = 0.0
+        self._link_bytes = np.zeros_like(self.capacities)
+        self._limit_links: dict[tuple[int, Limit], int] = {}
+        self._callbacks: dict[int, OnSent] = {}
+        self._send_ids = count()
+        self._new_flows: list[_ActiveFlows] = []
+        self._has_new_flows = env.event()
+        self._max_bound_us = 0.0
+        """The largest `busiest_link_time` since the network was last idle."""
         env.process(self._run())
 
     @property
-    def patience_us(self) -> float:
-        """How long work that trickles in may be held back, so that it costs one solve and not one each."""
-        return self._resolution.slack * self._longest_bound_us
+    def coalescing_window_us(self) -> float:
+        """How long new flows may be held back, so that those that start close together cost only one solve."""
+        return self._resolution.slack * self._max_bound_us
 
     def add_link(self, name: str, capacity: float) -> int:
+        """Adds a link that is not in the topology, and returns its index."""
         link = len(self.names)
         self.names.append(name)
         if link == len(self.capacities):
             self.capacities = np.concatenate([self.capacities, np.full(link, np.inf)])
-            self._carried = np.concatenate([self._carried, np.zeros(link)])
+            self._link_bytes = np.concatenate([self._link_bytes, np.zeros(link)])
         self.capacities[link] = capacity
         return link
 
     def limit_link(self, rank: int, limit: Limit | None) -> int:
+        """Returns the link that enforces `limit` on this rank. The link is added on first use."""
         if limit is None:
             return NO_LINK
-        if (rank, limit) not in self._limits:
-            self._limits[rank, limit] = self.add_link(f"rank {rank} {limit.name}", limit.gbytes_s * 1e3)
-        return self._limits[rank, limit]
+        if (rank, limit) not in self._limit_links:
+            self._limit_links[rank, limit] = self.add_link(f"rank {rank} {limit.name}", limit.gbytes_s * 1e3)
+        return self._limit_links[rank, limit]
 
-    def enter(self, sources: Ints, targets: Ints, links: Ints, size_bytes: Floats) -> Ints:
-        """Notes messages between ranks, by `links` (hops x messages). Gives the cut link that stops each, or 0."""
+    def record_messages(self, sources: Ints, targets: Ints, links: Ints, size_bytes: Floats) -> Ints:
+        """Counts messages between ranks, and returns for each a cut link on its route, or `NO_LINK` if there is none.
+
+        `links` holds the routes, as hops x messages.
+        """
         np.add.at(self._pair_bytes.ravel(), sources * len(self._pair_bytes) + targets, size_bytes)
-        if self._cut is None:
+        if self._is_cut is None:
             return np.zeros(len(sources), np.int64)
-        stoppers = (links * self._cut[links]).max(axis=0)
-        self.used[stoppers] = True
-        return stoppers
+        cut_links = (links * self._is_cut[links]).max(axis=0)
+        self.used[cut_links] = True
+        return cut_links
 
-    def cut_line(self, link: int, source: int, target: int) -> str:
+    def describe_cut_link(self, link: int, source: int, target: int) -> str:
         return f"the link {self.names[link]} is down, and rank {source} needs it to reach rank {target}"
 
-    def send(self, paths: Paths, size_bytes: Floats, on_sent: OnSent) -> None:
-        """Starts one flow for each size, which must be above zero."""
-        self._carried += paths.load(size_bytes, len(self._carried))
+    def send(self, paths: FlowPaths, size_bytes: Floats, on_sent: OnSent) -> None:
+        """Starts one flow for each size, which must be above zero. Under a schedule, the flows do not share links."""
+        self._link_bytes += paths.load_per_link(size_bytes, len(self._link_bytes))
         flows = np.arange(len(size_bytes))
         if self._schedule:
-            alone_us = (paths.on_hops(size_bytes) / self.capacities[paths.links]).max(axis=0)
-            on_sent(flows, self._env.now + alone_us + self._schedule.delays_us(len(flows)))
+            uncontended_us = (paths.load_per_hop(size_bytes) / self.capacities[paths.links]).max(axis=0)
+            on_sent(flows, self._env.now + uncontended_us + self._schedule.delays_us(len(flows)))
             return
-        sender = next(self._sender_ids)
-        self._senders[sender] = on_sent
-        self._arrivals.append(_Flows(paths.without(self._never_full), size_bytes, np.full(len(flows), sender), flows))
-        if not self._arrived.triggered:
-            self._arrived.succeed()
+        send_id = next(self._send_ids)
+        self._callbacks[send_id] = on_sent
+        shared_paths = paths.drop_hops(self._never_saturated)
+        self._new_flows.append(_ActiveFlows(shared_paths, size_bytes, np.full(len(flows), send_id), flows))
+        if not self._has_new_flows.triggered:
+            self._has_new_flows.succeed()
 
-    def time_alone_us(self, link: int, size_bytes: float) -> float:
-        """Carries bytes on a link that nothing else is using, with no flow."""
-        self._carried[link] += size_bytes
+    def send_uncontended(self, link: int, size_bytes: float) -> float:
+        """Counts bytes on a link without starting a flow, and returns their time in us at the link's full rate."""
+        self._link_bytes[link] += size_bytes
         return float(size_bytes / self.capacities[link])
 
-    def take_traffic(self) -> Traffic:
-        """What was sent since this was last called."""
-        carried, self._carried = self._carried, np.zeros_like(self._carried)
+    def collect_traffic(self) -> NetworkTraffic:
+        """Returns the traffic since the last call, and zeroes the totals."""
+        link_bytes, self._link_bytes = self._link_bytes, np.zeros_like(self._link_bytes)
         pair_bytes, self._pair_bytes = self._pair_bytes, np.zeros_like(self._pair_bytes)
-        self.used |= carried[: len(self.used)] > 0
-        bottleneck = self.names[(carried / self.capacities).argmax()] if carried.any() else None
-        return Traffic(carried[: len(self.used)], pair_bytes, bottleneck)
+        self.used |= link_bytes[: len(self.used)] > 0
+        bottleneck = self.names[(link_bytes / self.capacities).argmax()] if link_bytes.any() else None
+        return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes, bottleneck)
 
     def _run(self) -> Generator[simpy.Event, object, None]:
+        """Advances the flows one time step after another. New flows end a step early."""
         env, flows = self._env, None
         while True:
-            if flows is None and not self._arrivals:
-                self._longest_bound_us = 0.0
-                self._senders.clear()
-                yield self._arrived
-            yield Later(env, env.now, NETWORK)
-            flows = self._admit(flows)
-            start_us, step = env.now, self._plan(flows)
+            if flows is None and not self._new_flows:
+                self._max_bound_us = 0.0
+                self._callbacks.clear()
+                yield self._has_new_flows
+            yield TimedEvent(env, env.now, NETWORK_PRIORITY)
+            flows = self._merge_new_flows(flows)
+            start_us, step = env.now, self._solve_step(flows)
             end_us = start_us + step.duration
-            if not step.exact:
-                self._announce(flows, start_us + step.finish)
-            yield env.timeout(step.duration) | self._arrived
+            if not step.is_exact:
+                self._notify_senders(flows, start_us + step.finish)
+            yield env.timeout(step.duration) | self._has_new_flows
             if env.now < end_us - EPSILON_US:
-                yield Later(env, min(start_us + self.patience_us, end_us), NETWORK)
+                yield TimedEvent(env, min(start_us + self.coalescing_window_us, end_us), NETWORK_PRIORITY)
             if env.now < end_us - EPSILON_US:
                 flows.remaining = flows.remaining - step.sent * ((env.now - start_us) / step.duration)
                 continue
-            if step.exact:
-                self._announce(flows, start_us + step.finish)
+            if step.is_exact:
+                self._notify_senders(flows, start_us + step.finish)
             flows.remaining = flows.remaining - step.sent
-            going = np.isinf(step.finish)
-            flows = flows.select(going) if going.any() else None
+            unfinished = np.isinf(step.finish)
+            flows = flows.select(unfinished) if unfinished.any() else None
 
-    def _admit(self, flows: _Flows | None) -> _Flows:
-        parts = [flows, *self._arrivals] if flows else self._arrivals
-        self._arrivals, self._arrived = [], self._env.event()
+    def _merge_new_flows(self, flows: _ActiveFlows | None) -> _ActiveFlows:
+        parts = [flows, *self._new_flows] if flows else self._new_flows
+        self._new_flows, self._has_new_flows = [], self._env.event()
         if len(parts) == 1:
             return parts[0]
-        return _Flows(
-            Paths.join([part.paths for part in parts]),
+        return _ActiveFlows(
+            FlowPaths.concatenate([part.paths for part in parts]),
             np.concatenate([part.remaining for part in parts]),
-            np.concatenate([part.sender for part in parts]),
-            np.concatenate([part.number for part in parts]),
+            np.concatenate([part.send_id for part in parts]),
+            np.concatenate([part.index_in_send for part in parts]),
         )
 
-    def _plan(self, flows: _Flows) -> Step:
+    def _solve_step(self, flows: _ActiveFlows) -> TimeStep:
         bound_us = busiest_link_time(self.capacities, flows.paths, flows.remaining)
-        self._longest_bound_us = max(self._longest_bound_us, bound_us)
-        length_us = self._resolution.step_length(bound_us, self._longest_bound_us)
-        return next_step(self.capacities, flows.paths, flows.remaining, length_us, self._resolution.slack)
+        self._max_bound_us = max(self._max_bound_us, bound_us)
+        length_us = self._resolution.step_length(bound_us, self._max_bound_us)
+        return solve_step(self.capacities, flows.paths, flows.remaining, length_us, self._resolution.slack)
 
-    def _announce(self, flows: _Flows, finish_us: Floats) -> None:
-        """A flow that ends inside a step is announced when the step begins, since no event marks its end.
+    def _notify_senders(self, flows: _ActiveFlows, finish_us: Floats) -> None:
+        """Calls the callbacks of the flows that have a finish time.
 
-        If an arrival then cuts the step short, the flow keeps its time but goes on taking its share.
+        A flow that finishes inside a step is reported when the step begins, because no event marks its end. If new
+        flows then end the step early, it keeps the reported time but continues to take its share of the links.
         """
-        ending = np.flatnonzero(np.isfinite(finish_us) & (flows.sender != _ANNOUNCED))
-        senders = flows.sender[ending]
-        flows.sender[ending] = _ANNOUNCED
-        for start, length in zip(*runs(senders), strict=True):
-            own = ending[start : start + length]
-            self._senders[senders[start]](flows.number[own], finish_us[own])
+        finishing = np.flatnonzero(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
+        send_ids = flows.send_id[finishing]
+        flows.send_id[finishing] = _ALREADY_NOTIFIED
+        for start, length in zip(*runs(send_ids), strict=True):
+            same_send = finishing[start : start + length]
+            self._callbacks[send_ids[start]](flows.index_in_send[same_send], finish_us[same_send])

@@ -1,8 +1,8 @@
-"""A pipeline: tokens that pass through bounded rings, perhaps by way of a forwarding rank.
+"""Describes a pipeline, in which tokens pass through bounded ring buffers, possibly by way of a forwarding rank.
 
-A *lane* is the tokens that move together, such as all from one rank to one node. In each *stage* a lane has one
-or more *legs*, each from one rank to another: more than one where a forwarder fans tokens out, or sums them.
-Every leg has a ring on each channel, and the channels split its tokens evenly.
+A *lane* is a set of tokens that move together, such as all tokens from one rank to one node. In each *stage*, a lane
+has one or more *legs*, each from one rank to another. It has several where a forwarder fans tokens out or sums them.
+Every leg has one ring buffer per channel, and the channels split its tokens evenly.
 """
 
 from collections.abc import Sequence
@@ -10,61 +10,65 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints
+from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
-from epsim.engine import argument_checks
-from epsim.engine.checkers.token_delivery import Cargo
+from epsim.engine.argument_checks import check_integer, check_number, check_type, reject, to_int_array
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
-from epsim.engine.devices.queue_pairs import Devices, QueuePairs
+from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.devices.token_buffers import Payload
 
 
 @dataclass
 class Legs:
+    """The rank-to-rank transfers of one stage. Each array has one element per leg."""
+
     lane: Ints
     source: Ints
     target: Ints
     tokens: Ints
-    """How many; above zero."""
+    """The number of tokens, which must be above zero."""
 
     def __post_init__(self) -> None:
-        self.lane = argument_checks.integers("Legs' lane", self.lane)
-        self.source = argument_checks.integers("Legs' source", self.source)
-        self.target = argument_checks.integers("Legs' target", self.target)
-        self.tokens = argument_checks.integers("Legs' tokens", self.tokens, least=1)
+        self.lane = to_int_array("Legs' lane", self.lane)
+        self.source = to_int_array("Legs' source", self.source)
+        self.target = to_int_array("Legs' target", self.target)
+        self.tokens = to_int_array("Legs' tokens", self.tokens, minimum=1)
         if not 0 < len(self.lane) == len(self.source) == len(self.target) == len(self.tokens):
             raise InputError("Legs needs a lane, a source, a target and tokens for each leg, and at least one leg")
 
     def reversed(self) -> "Legs":
+        """Returns the same legs with source and target swapped, as combine uses those of dispatch."""
         return Legs(self.lane, self.target, self.source, self.tokens)
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a rank's SMs do for each token, as bytes against a limit."""
+    """The work that a rank's SMs do per token, expressed as `token_bytes` counted against a `Limit`."""
 
     limit: Limit
     token_bytes: float
 
     def __post_init__(self) -> None:
-        argument_checks.instance("Work's limit", self.limit, Limit)
-        argument_checks.amount("Work's token_bytes", self.token_bytes, positive=True)
+        check_type("Work's limit", self.limit, Limit)
+        check_number("Work's token_bytes", self.token_bytes, positive=True)
 
 
 @dataclass(eq=False)
 class Tails:
-    """The rings' tails, in their receivers' memory. Each rank must `Reset` its own before every use."""
+    """The tail pointers of a pipeline's rings, in the receivers' memory. Each rank must `Reset` them before a use."""
 
     name: str
     clean_since_us: dict[int, float] = field(default_factory=dict, init=False)
-    """By rank; infinite once used."""
+    """By rank, the time of the last reset, or infinity if the tails have been used since."""
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Credits as atomic adds to flags on the sender, a chunk or more at a time. They may outlive the kernel.
+    """Returns a ring's credits as atomic adds to `flags` on the sender, for at least one chunk at a time.
 
-    A peer is one of `ranks_per_peer` ranks. A ring's word is channel x peers + peer, and its QP is channels + channel.
+    Such a credit may still be in flight when the kernel ends. Each `ranks_per_peer` consecutive ranks count as one
+    peer. A ring's word is `channel * num_peers + peer`, and its QP is `channels + channel`.
     """
 
     qps: QueuePairs
@@ -74,32 +78,36 @@ class Heads:
 
 @dataclass(frozen=True)
 class Stage:
+    """One set of ring buffers that the tokens pass through, such as the scale-out half of a dispatch."""
+
     legs: Legs
     token_bytes: int
     _: KW_ONLY
     chunk: int
-    """Tokens sent at once. The sender waits for that many free slots."""
+    """The number of tokens that are sent at once. The sender waits for that many free slots."""
     capacity: int | None = None
-    """Slots in each ring; None where the buffer fits the worst case, and there are no credits."""
+    """The number of slots per ring. None means that the buffer fits the worst case, so there are no credits."""
     via_nic: bool = False
-    """Else by stores into the peer's memory. A rank reaches itself without a NIC either way."""
+    """Whether tokens go by RDMA, and not by stores into the peer's memory. A rank never uses a NIC to reach itself."""
     sender: Work | None = None
+    """The work of filling the ring."""
     receiver: Work | None = None
-    """Empties the ring. Before another stage, that stage's sender does."""
+    """The work of emptying the ring. Leave it out if another stage follows, because that stage's sender does it."""
     workers: int = 1
-    """Warps of the sender that share each chunk. The stage before gets credit for the slowest of them."""
+    """The number of sender warps that share each chunk. It takes no time; more than `chunk` is a known failure."""
     in_order: bool = True
-    """A ring's tail is never seen before its tokens."""
+    """Whether a ring's new tail always becomes visible after its tokens."""
     heads: Heads | None = None
-    """Else credits come back at once, and start from nothing in each call."""
+    """How credits return. With None, each returns after one latency without using a QP, and none outlives the call."""
 
     def __post_init__(self) -> None:
-        argument_checks.instance("Stage's legs", self.legs, Legs)
-        argument_checks.amount("Stage's token_bytes", self.token_bytes, positive=True)
-        argument_checks.whole("a ring's chunk", self.chunk)
-        argument_checks.whole("a ring's capacity", self.capacity or 0, least=0)
+        check_type("Stage's legs", self.legs, Legs)
+        check_number("Stage's token_bytes", self.token_bytes, positive=True)
+        check_integer("a ring's chunk", self.chunk)
+        check_integer("a ring's capacity", self.capacity or 0, minimum=0)
 
     def starved(self, leg: int, *, in_use: int) -> str:
+        """Returns the line that reports a sender without enough credit, when `in_use` slots of its ring are taken."""
         return (
             f"ring from rank {self.legs.source[leg]} to rank {self.legs.target[leg]}: the sender needs {self.chunk}"
             f" free slots, and has credit for {(self.capacity or 0) - in_use} of {self.capacity}"
@@ -108,64 +116,23 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
+    """The stages that a kernel's tokens pass through, in order. `RunPipeline` runs it."""
+
     name: str
     stages: Sequence[Stage]
     _: KW_ONLY
     channels: int
-    cargo: Cargo
-    """Its carriers are the last stage's legs."""
+    cargo: Payload
+    """The tokens that are delivered. Its `carriers` are indices of the last stage's legs."""
     tails: Tails | None = None
 
     def __post_init__(self) -> None:
-        argument_checks.whole("Pipeline's channels", self.channels)
-        argument_checks.instance("Pipeline's cargo", self.cargo, Cargo)
+        check_integer("Pipeline's channels", self.channels)
+        check_type("Pipeline's cargo", self.cargo, Payload)
         if not (self.stages and all(isinstance(stage, Stage) for stage in self.stages)):
-            argument_checks.refuse("Pipeline's stages", self.stages, "a list of one Stage or more")
+            reject("Pipeline's stages", self.stages, "a list of one Stage or more")
         num_lanes = max(int(stage.legs.lane.max()) for stage in self.stages) + 1
-        if any(
-            num_lanes > len(s.legs.lane) or not np.bincount(s.legs.lane, minlength=num_lanes).all() for s in self.stages
-        ):
-            raise InputError(f"every stage of {self.name!r} must have a leg in each lane from 0 to {num_lanes - 1}")
+        for lanes in (stage.legs.lane for stage in self.stages):
+            if num_lanes > len(lanes) or not np.bincount(lanes, minlength=num_lanes).all():
+                raise InputError(f"every stage of {self.name!r} must have a leg in each lane from 0 to {num_lanes - 1}")
         self.cargo.check_fits(len(self.stages[-1].legs.lane))
-
-
-@dataclass(frozen=True)
-class Hop:
-    """One thing that happens to a stage's tokens, sending or receiving, as loads on links."""
-
-    stage: Stage
-    links: Ints
-    """Hops x legs."""
-    token_bytes: Floats
-    """For each row of `links`."""
-    latency_us: Floats
-    receives: bool
-
-    @property
-    def waits_for_full_chunk(self) -> bool:
-        """A chunk is one RDMA write. Stores go as tokens come."""
-        return self.stage.via_nic and not self.receives
-
-
-def hops_of(pipeline: Pipeline, devices: Devices) -> tuple[list[Hop], list[str]]:
-    """The hops, and a line for each leg that a cut link stops."""
-    topology, network = devices.topology, devices.network
-
-    def limit_links(work: Work, ranks: Ints) -> Ints:
-        return np.array([network.limit_link(rank, work.limit) for rank in range(topology.num_ranks)])[ranks]
-
-    hops, cut_lines = [], []
-    for stage in pipeline.stages:
-        legs = stage.legs
-        links = topology.routes(legs.source, legs.target, stage.via_nic & (legs.source != legs.target))
-        latency_us, token_bytes = topology.links.latency_us[links].sum(axis=0), np.full(len(links), stage.token_bytes)
-        stoppers = network.enter(legs.source, legs.target, links, (legs.tokens * stage.token_bytes).astype(float))
-        cut_lines += [network.cut_line(stoppers[i], legs.source[i], legs.target[i]) for i in np.flatnonzero(stoppers)]
-        if stage.sender:
-            links = np.vstack([links, limit_links(stage.sender, legs.source)])
-            token_bytes = np.append(token_bytes, stage.sender.token_bytes)
-        hops.append(Hop(stage, links, token_bytes.astype(float), latency_us, receives=False))
-        if stage.receiver:
-            links = limit_links(stage.receiver, legs.target)[np.newaxis]
-            hops.append(Hop(stage, links, np.array([stage.receiver.token_bytes]), 0 * latency_us, receives=True))
-    return hops, cut_lines

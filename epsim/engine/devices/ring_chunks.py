@@ -1,33 +1,39 @@
-"""A pipeline in the fine: every ring is followed chunk by chunk and credit by credit. It is the lanes' reference."""
+"""The detailed model of a pipeline's ring buffers, which follows every chunk and every credit.
+
+Schedules use this model, and it is the reference that the flow model is tested against.
+"""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
 
 from epsim._util.errors import InputError
-from epsim.engine.devices import queue_pairs
-from epsim.engine.devices.pipeline import Heads, Hop, Pipeline
-from epsim.engine.devices.queue_pairs import Devices
-from epsim.engine.devices.ring_flows import OnEnd
+from epsim.engine.devices import work_requests as wr
+from epsim.engine.devices.pipeline import Heads, Pipeline
+from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing
+from epsim.engine.devices.shared_devices import Devices
+from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import Paths
+from epsim.fabric.max_min_fairness import FlowPaths
 from epsim.formats.result import Finding
 
 _FIXES = {
-    "ring-overrun": "Drain every QP before the barrier that precedes a reset, so that no credit is on its way.",
+    "ring-overrun": "Drain every QP before the barrier that precedes a reset, so that no credit is still in flight.",
     "ring-not-clean": "Reset the rings before every use, and pass a barrier before any peer writes to them.",
-    "tail-before-tokens": "Publish a ring's tail with an atomic, in a window with strict ordering.",
+    "tail-before-tokens": "Publish a ring's tail with an atomic, in a memory window with strict ordering.",
 }
 
 
 @dataclass(eq=False)
-class _Mover:
-    """One leg of one hop on one channel: a sender that fills a ring, or the receiver that empties it."""
+class _RingEndpoint:
+    """One leg of one hop on one channel: a sender that fills a ring, or a receiver that empties one.
 
-    hop: Hop
+    The counts are in tokens, from the start of the pipeline's run.
+    """
+
+    hop: PipelineHop
     leg: int
     channel: int
     total: int
@@ -37,18 +43,29 @@ class _Mover:
     """The ring's tail, as its consumers see it."""
     first_landed_us: float = math.inf
     visible_us: float = 0.0
-    """When the tokens below that tail are really there."""
+    """The time at which the tokens below that tail are really in memory."""
     returned: int = 0
     """The ring's head, as its consumers have reported it."""
     credited: int = 0
     """The ring's head, as the sender sees it."""
     awaits_credit: bool = False
-    feeders: list["_Mover"] = field(default_factory=list)
-    consumers: list["_Mover"] = field(default_factory=list)
+    producers: list["_RingEndpoint"] = field(default_factory=list)
+    """The endpoints of the hop before, whose rings this one reads."""
+    consumers: list["_RingEndpoint"] = field(default_factory=list)
+    """The endpoints of the next hop, which read this one's ring."""
 
     @cached_property
-    def ends(self) -> tuple[int, int]:
-        return int(self.hop.stage.legs.source[self.leg]), int(self.hop.stage.legs.target[self.leg])
+    def source(self) -> int:
+        return int(self.hop.stage.legs.source[self.leg])
+
+    @cached_property
+    def target(self) -> int:
+        return int(self.hop.stage.legs.target[self.leg])
+
+    @cached_property
+    def rank(self) -> int:
+        """The rank that runs this endpoint."""
+        return self.target if self.hop.receives else self.source
 
     @property
     def lane(self) -> int:
@@ -59,151 +76,180 @@ class _Mover:
         return math.inf if self.hop.receives or self.hop.stage.capacity is None else self.hop.stage.capacity
 
     @property
-    def in_hand(self) -> int:
-        """Tokens that it could have moved by now. Those of a leg are spread evenly through its lane."""
-        return min((feeder.landed * self.total // feeder.total for feeder in self.feeders), default=self.total)
+    def available(self) -> int:
+        """The tokens that its producers have supplied so far. A leg's tokens are spread evenly through its lane."""
+        return min((each.landed * self.total // each.total for each in self.producers), default=self.total)
 
     @property
     def taken(self) -> int:
-        """Tokens that it has taken out of its feeders' rings. A write is staged as they come."""
-        return min(self.in_hand, self.sent + self.hop.stage.chunk) if self.hop.waits_for_full_chunk else self.sent
+        """The tokens that it has taken from its producers' rings. An RDMA sender stages a chunk as tokens arrive."""
+        return min(self.available, self.sent + self.hop.stage.chunk) if self.hop.waits_for_full_chunk else self.sent
 
     @property
     def consumed(self) -> int:
-        """The slowest consumer's progress. One with no token in the next slots skips them."""
-        if any(not other.hop.receives and other.hop.stage.workers > other.hop.stage.chunk for other in self.consumers):
+        """The progress of the slowest consumer of its ring. A consumer skips the slots that hold no token for it."""
+        if any(not each.hop.receives and has_idle_warps(each.hop.stage) for each in self.consumers):
             return 0
-        return min([self.landed, *(((other.taken + 1) * self.total - 1) // other.total for other in self.consumers)])
+        return min([self.landed, *(((each.taken + 1) * self.total - 1) // each.total for each in self.consumers)])
 
     @property
     def credit_needed(self) -> float:
+        """The head that the sender must see before it has room for another chunk."""
         return self.sent + self.hop.stage.chunk - self.capacity
 
 
-class Rings:
-    def __init__(self, devices: Devices, pipeline: Pipeline, hops: list[Hop], on_end: OnEnd) -> None:
-        self._devices, self._env, self._channels, self._on_end = devices, devices.env, pipeline.channels, on_end
-        self.spoiled: list[Finding] = []
-        self._spoiled_lanes: set[int] = set()
-        self._movers = [mover for channel in range(self._channels) for mover in _wire(hops, channel, self._channels)]
-        self._movers_left = np.bincount([mover.lane for mover in self._movers])
-        self._tails, self._joined = pipeline.tails, set[int]()
+class RingChunkModel:
+    """Moves one pipeline's tokens chunk by chunk. Each rank's endpoints start when that rank joins."""
+
+    def __init__(
+        self, devices: Devices, pipeline: Pipeline, hops: list[PipelineHop], on_finished: OnLanesFinished
+    ) -> None:
+        self._devices, self._env, self._on_finished = devices, devices.env, on_finished
+        self._num_channels, self._tails, self._joined = pipeline.channels, pipeline.tails, set[int]()
+        self.corruption: Finding | None = None
+        """The first reason why tokens were corrupted."""
+        self._corrupt_lanes: set[int] = set()
+        self._endpoints = [
+            endpoint
+            for channel in range(self._num_channels)
+            for endpoint in _build_endpoints(hops, channel, self._num_channels)
+        ]
+        self._num_endpoints_left = np.bincount([endpoint.lane for endpoint in self._endpoints])
 
     def join(self, rank: int) -> None:
         self._joined.add(rank)
         if self._tails:
             reset_us = self._tails.clean_since_us.get(rank, 0.0)
             self._tails.clean_since_us[rank] = math.inf
-            for mover in (mover for mover in self._movers if mover.ends[1] == rank):
+            for endpoint in (endpoint for endpoint in self._endpoints if endpoint.target == rank):
                 if math.isinf(reset_us):
-                    self._spoil(mover, "ring-not-clean", "its tail still counts the last call's tokens")
-                elif mover.first_landed_us < reset_us:
-                    self._spoil(mover, "ring-not-clean", "its tail was written, and then reset")
-        for mover in self._movers:
-            if mover.ends[mover.hop.receives] == rank:
-                self._move(mover)
+                    self._mark_corrupt(endpoint, "ring-not-clean", "its tail still counts the last call's tokens")
+                elif endpoint.first_landed_us < reset_us:
+                    self._mark_corrupt(endpoint, "ring-not-clean", "its tail was written, and then reset")
+        for endpoint in self._endpoints:
+            if endpoint.rank == rank:
+                self._try_to_send(endpoint)
 
-    def starved(self) -> Iterator[str]:
-        for mover in self._movers:
-            if mover.sent < mover.total and mover.credited < mover.credit_needed:
-                yield mover.hop.stage.starved(mover.leg, in_use=mover.sent - mover.credited)
+    def starved_rings(self) -> list[StarvedRing]:
+        return [
+            StarvedRing(endpoint.hop.stage, endpoint.leg, endpoint.sent - endpoint.credited)
+            for endpoint in self._endpoints
+            if endpoint.sent < endpoint.total and endpoint.credited < endpoint.credit_needed
+        ]
 
-    def _move(self, mover: _Mover) -> None:
-        if mover.ends[mover.hop.receives] not in self._joined:
+    def _try_to_send(self, endpoint: _RingEndpoint) -> None:
+        """Starts the endpoint's next transfer if it is idle, and has both tokens and credit."""
+        if endpoint.rank not in self._joined:
             return
-        whole = min(mover.total - mover.sent, mover.hop.stage.chunk)
-        count = min(mover.in_hand - mover.sent, whole)
-        if count <= 0 or mover.started > mover.sent or (mover.hop.waits_for_full_chunk and count < whole):
+        hop = endpoint.hop
+        full_chunk = min(endpoint.total - endpoint.sent, hop.stage.chunk)
+        num_tokens = min(endpoint.available - endpoint.sent, full_chunk)
+        is_busy = endpoint.started > endpoint.sent
+        if num_tokens <= 0 or is_busy or (hop.waits_for_full_chunk and num_tokens < full_chunk):
             return
-        if mover.credited < mover.credit_needed:
-            self._await_credit(mover)
+        if endpoint.credited < endpoint.credit_needed:
+            self._wait_for_credit(endpoint)
             return
-        mover.started += count
-        if mover.started - mover.consumed > mover.capacity:
-            self._spoil(mover, "ring-overrun", "the sender holds a credit from before the reset, and overwrites a slot")
-        for feeder in mover.feeders:
-            if feeder.visible_us > self._env.now:
-                self._spoil(feeder, "tail-before-tokens", "the reader sees the new tail, and reads slots too soon")
-        paths = Paths(mover.hop.links[:, [mover.leg]], mover.hop.token_bytes[:, np.newaxis])
+        endpoint.started += num_tokens
+        if endpoint.started - endpoint.consumed > endpoint.capacity:
+            reason = "the sender holds a credit from before the reset, and overwrites a slot"
+            self._mark_corrupt(endpoint, "ring-overrun", reason)
+        for producer in endpoint.producers:
+            if producer.visible_us > self._env.now:
+                reason = "the reader sees the new tail, and reads slots too soon"
+                self._mark_corrupt(producer, "tail-before-tokens", reason)
         self._devices.network.send(
-            paths, np.array([float(count)]), lambda _, at_us: call_at(self._env, at_us[0], partial(self._sent, mover))
+            FlowPaths(hop.links[:, [endpoint.leg]], hop.token_bytes[:, np.newaxis]),
+            np.array([float(num_tokens)]),
+            lambda _, sent_us: call_at(self._env, sent_us[0], partial(self._on_sent, endpoint)),
         )
 
-    def _sent(self, mover: _Mover) -> None:
-        mover.sent = mover.started
-        call_at(self._env, self._env.now + mover.hop.latency_us[mover.leg], partial(self._land, mover, mover.sent))
-        for feeder in mover.feeders:
-            self._return_credit(feeder)
-        self._move(mover)
+    def _on_sent(self, endpoint: _RingEndpoint) -> None:
+        endpoint.sent = endpoint.started
+        landing_us = self._env.now + endpoint.hop.latency_us[endpoint.leg]
+        call_at(self._env, landing_us, partial(self._on_landed, endpoint, endpoint.sent))
+        for producer in endpoint.producers:
+            self._return_credit(producer)
+        self._try_to_send(endpoint)
 
-    def _land(self, mover: _Mover, tail: int) -> None:
-        mover.landed, schedule = tail, self._devices.schedule
-        mover.first_landed_us = min(mover.first_landed_us, self._env.now)
-        if schedule and not (mover.hop.receives or mover.hop.stage.in_order) and len(set(mover.ends)) > 1:
-            mover.visible_us = max(mover.visible_us, self._env.now + schedule.delays_us(1)[0])
-        self._return_credit(mover)
-        for consumer in mover.consumers:
-            self._move(consumer)
-            if consumer.hop.waits_for_full_chunk:
-                for feeder in consumer.feeders:
-                    self._return_credit(feeder)
-        if tail == mover.total:
-            self._movers_left[mover.lane] -= 1
-            if not self._movers_left[mover.lane]:
-                self._on_end(np.array([mover.lane]), np.array([self._env.now]), mover.lane not in self._spoiled_lanes)
+    def _on_landed(self, endpoint: _RingEndpoint, tail: int) -> None:
+        endpoint.landed, schedule, hop = tail, self._devices.schedule, endpoint.hop
+        endpoint.first_landed_us = min(endpoint.first_landed_us, self._env.now)
+        if schedule and not (hop.receives or hop.stage.in_order) and endpoint.source != endpoint.target:
+            endpoint.visible_us = max(endpoint.visible_us, self._env.now + schedule.delays_us(1)[0])
+        self._return_credit(endpoint)
+        for consumer in endpoint.consumers:
+            self._try_to_send(consumer)
+            if consumer.hop.waits_for_full_chunk:  # Staging a token frees its slot before the chunk is sent.
+                for producer in consumer.producers:
+                    self._return_credit(producer)
+        if tail == endpoint.total:
+            lane = endpoint.lane
+            self._num_endpoints_left[lane] -= 1
+            if not self._num_endpoints_left[lane]:
+                self._on_finished(np.array([lane]), np.array([self._env.now]), lane not in self._corrupt_lanes)
 
-    def _return_credit(self, mover: _Mover) -> None:
-        if math.isinf(mover.capacity):
+    def _return_credit(self, sender: _RingEndpoint) -> None:
+        """Tells a ring's sender about the slots that its consumers have freed."""
+        if math.isinf(sender.capacity):
             return
-        heads, freed = mover.hop.stage.heads, mover.consumed - mover.returned
-        if freed < (mover.hop.stage.chunk if heads else 1):
+        heads, num_freed = sender.hop.stage.heads, sender.consumed - sender.returned
+        if num_freed < (sender.hop.stage.chunk if heads else 1):
             return
-        mover.returned += freed
+        sender.returned += num_freed
         if heads:
-            source, target = mover.ends
-            request = queue_pairs.blank_requests(1)
-            if (qp := self._channels + mover.channel) >= heads.qps.per_peer:
-                raise InputError(f"a ring's credits go on QP {qp}, and there are {heads.qps.per_peer} to each peer")
-            request[queue_pairs.QUEUE] = heads.qps.queues(target, source, qp)
-            request[[queue_pairs.RING, queue_pairs.FLAGS, queue_pairs.AMOUNT], 0] = 1, heads.flags.number, freed
-            request[queue_pairs.WORD] = self._head_word(mover, heads)
+            if (qp := self._num_channels + sender.channel) >= heads.qps.per_peer:
+                raise InputError(
+                    f"a ring's credits use QP {qp}, but there are only {heads.qps.per_peer} QPs per peer."
+                    " Heads needs two QPs per channel"
+                )
+            request = wr.allocate(1)
+            request[wr.QUEUE] = heads.qps.queues(sender.target, sender.source, qp)
+            request[[wr.RINGS_DOORBELL, wr.FLAGS, wr.ADDEND], 0] = 1, heads.flags.number, num_freed
+            request[wr.WORD] = self._head_word(sender, heads)
             heads.qps.post(request)
         else:
-            arrival_us = self._env.now + mover.hop.latency_us[mover.leg]
-            call_at(self._env, arrival_us, partial(self._credit, mover, mover.returned))
+            arrival_us = self._env.now + sender.hop.latency_us[sender.leg]
+            call_at(self._env, arrival_us, partial(self._on_credit, sender, sender.returned))
 
-    def _await_credit(self, mover: _Mover) -> None:
-        if (heads := mover.hop.stage.heads) and not mover.awaits_credit:
-            mover.awaits_credit, head = True, int(mover.credit_needed)
-            seen = heads.flags.wait(mover.ends[0], np.array([self._head_word(mover, heads)]), head)
-            seen.callbacks.append(lambda _: self._credit(mover, head))
+    def _wait_for_credit(self, sender: _RingEndpoint) -> None:
+        # Without `Heads` there is no flag to wait on, because `_return_credit` calls the sender itself.
+        if (heads := sender.hop.stage.heads) and not sender.awaits_credit:
+            sender.awaits_credit, head = True, int(sender.credit_needed)
+            reached = heads.flags.wait(sender.source, np.array([self._head_word(sender, heads)]), head)
+            reached.callbacks.append(lambda _: self._on_credit(sender, head))
 
-    def _credit(self, mover: _Mover, head: int) -> None:
-        mover.credited, mover.awaits_credit = max(mover.credited, head), False
-        self._move(mover)
+    def _on_credit(self, sender: _RingEndpoint, head: int) -> None:
+        sender.credited, sender.awaits_credit = max(sender.credited, head), False
+        self._try_to_send(sender)
 
-    def _head_word(self, mover: _Mover, heads: Heads) -> int:
-        return mover.channel * heads.flags.num_words // self._channels + mover.ends[1] // heads.ranks_per_peer
+    def _head_word(self, sender: _RingEndpoint, heads: Heads) -> int:
+        return sender.channel * heads.flags.num_words // self._num_channels + sender.target // heads.ranks_per_peer
 
-    def _spoil(self, mover: _Mover, name: str, what: str) -> None:
-        self._spoiled_lanes.add(mover.lane)
-        if not self.spoiled:
-            message = "ring from rank {} to rank {}: {}".format(*mover.ends, what)
-            self.spoiled.append(Finding(id=name, message=message, fix=_FIXES[name]))
+    def _mark_corrupt(self, endpoint: _RingEndpoint, finding_id: str, reason: str) -> None:
+        self._corrupt_lanes.add(endpoint.lane)
+        if self.corruption is None:
+            message = f"ring from rank {endpoint.source} to rank {endpoint.target}: {reason}"
+            self.corruption = Finding(id=finding_id, message=message, fix=_FIXES[finding_id])
 
 
-def _wire(hops: list[Hop], channel: int, channels: int) -> list[_Mover]:
-    """One channel's movers. A receiver is fed by its own leg, and a sender by all of its lane's earlier legs."""
-    rows: list[list[_Mover]] = []
+def _build_endpoints(hops: list[PipelineHop], channel: int, num_channels: int) -> list[_RingEndpoint]:
+    """Returns one channel's endpoints, each connected to its producers and consumers.
+
+    A receiver's producer is the sender of its own leg. A sender's producers are all of its lane in the hop before.
+    """
+    endpoints: list[_RingEndpoint] = []
+    previous_hop: list[_RingEndpoint] = []
     for hop in hops:
-        totals = (hop.stage.legs.tokens + channels - 1 - channel) // channels
-        row = [_Mover(hop, leg, channel, total) for leg, total in enumerate(totals.tolist()) if total]
-        earlier: dict[int, list[_Mover]] = {}
-        for feeder in rows[-1] if rows else ():
-            earlier.setdefault(feeder.leg if hop.receives else feeder.lane, []).append(feeder)
-        for mover in row:
-            mover.feeders = earlier.get(mover.leg if hop.receives else mover.lane, [])
-            for feeder in mover.feeders:
-                feeder.consumers.append(mover)
-        rows.append(row)
-    return [mover for row in rows for mover in row]
+        totals = (hop.stage.legs.tokens + num_channels - 1 - channel) // num_channels
+        this_hop = [_RingEndpoint(hop, leg, channel, total) for leg, total in enumerate(totals.tolist()) if total]
+        producers: dict[int, list[_RingEndpoint]] = {}
+        for producer in previous_hop:
+            producers.setdefault(producer.leg if hop.receives else producer.lane, []).append(producer)
+        for endpoint in this_hop:
+            endpoint.producers = producers.get(endpoint.leg if hop.receives else endpoint.lane, [])
+            for producer in endpoint.producers:
+                producer.consumers.append(endpoint)
+        endpoints += this_hop
+        previous_hop = this_hop
+    return endpoints

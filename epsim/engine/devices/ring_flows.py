@@ -1,11 +1,11 @@
-"""A pipeline in the coarse: the bulk of each lane is one flow over all its stages.
+"""The fast model of a pipeline's ring buffers, in which most of each lane is one flow across all its stages.
 
-A lane's busiest hop works throughout. The hops before it must first pass one chunk, and those after it are left
-with the last; each of those is a short flow of its own. Credits are feedback, and following them takes an event a
-chunk, but in the steady state they only cap the bulk at a ring's capacity for each round trip.
+A lane's busiest hop works all the time, and that steady state is one flow. The hops before it must first pass one
+chunk (fill), and those after it are left with the last chunk (drain). Each of those is a short flow of its own.
+Following the credits would take one event per chunk. In the steady state they only cap the rate at one ring's capacity
+per round trip, so the model applies that cap instead.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -14,160 +14,175 @@ import numpy as np
 
 from epsim._util.arrays import Floats, Ints, runs, sequence_numbers, stable_order
 from epsim.engine.devices.network import Network
-from epsim.engine.devices.pipeline import Hop, Pipeline
-from epsim.engine.devices.queue_pairs import Devices
+from epsim.engine.devices.pipeline import Pipeline
+from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing
+from epsim.engine.devices.shared_devices import Devices
+from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import NO_LINK, Paths
+from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
 
-OnEnd = Callable[[Ints, Floats, bool], None]
-"""Takes lanes, when they end, and whether their tokens are intact."""
+_QUEUEING_FRACTION = 0.6
+"""The fraction of the other rings' work that a chunk waits behind. It is chosen, not fitted.
 
-_BUNCHING = 0.6
-"""The share of the other rings' work that a chunk waits behind: 1 in lockstep, 0 if they took turns perfectly."""
+It would be 1 if all rings ran in lockstep, and 0 if they took turns perfectly.
+"""
 
 
 @dataclass(frozen=True)
-class _Pace:
-    """One hop, by lane. Where a lane has several legs, the slowest counts."""
+class _HopLoad:
+    """The load and the times of one hop, per lane. Where a lane has several legs, the slowest one counts."""
 
-    hop: Hop
+    hop: PipelineHop
     links: Ints
+    """The links that each lane loads, with one column per lane."""
     size_bytes: Floats
-    """Hops x lanes, as `links`."""
+    """The lane's bytes on each element of `links`."""
     busy_us: Floats
     """The time that the hop would take if no other hop ran."""
-    own_us: Floats
+    single_ring_us: Floats
     """The time that one ring would take if no other ring ran."""
     latency_us: Floats
-    chunks: Floats
-    """In one ring; a fraction where the last is not full."""
+    chunks_per_ring: Floats
+    """This is fractional where the last chunk is not full."""
 
 
-class Lanes:
-    def __init__(self, devices: Devices, pipeline: Pipeline, hops: list[Hop], on_end: OnEnd) -> None:
-        self._env, self._network, self._on_end = devices.env, (network := devices.network), on_end
-        self._absent, self._stuck = devices.topology.num_ranks, _starved(pipeline)
-        if self._stuck:
+class RingFlowModel:
+    """Moves one pipeline's lanes as flows, starting when the last rank has joined."""
+
+    def __init__(
+        self, devices: Devices, pipeline: Pipeline, hops: list[PipelineHop], on_finished: OnLanesFinished
+    ) -> None:
+        self._env, self._network, self._on_finished = devices.env, devices.network, on_finished
+        self._num_ranks_missing, self._starved_rings = devices.topology.num_ranks, _find_starved_rings(pipeline)
+        if self._starved_rings:
             return
-        self._paces = paces = [_pace(hop, network, pipeline.channels) for hop in hops]
-        # Lanes share fairly in tokens.
-        self._tokens = np.min([np.bincount(hop.stage.legs.lane, hop.stage.legs.tokens) for hop in hops], axis=0)
-        busy_us = np.array([pace.busy_us for pace in paces])
-        self._busiest = busy_us.argmax(axis=0)
-        self._end_shares = _end_shares(paces, self._busiest)
+        self._loads = loads = [_compute_hop_load(hop, self._network, pipeline.channels) for hop in hops]
+        # Flows are sized in tokens, so that lanes share a link fairly in tokens and not in bytes.
+        self._lane_tokens = np.min([np.bincount(hop.stage.legs.lane, hop.stage.legs.tokens) for hop in hops], axis=0)
+        busy_us = np.array([load.busy_us for load in loads])
+        self._busiest_hop = busy_us.argmax(axis=0)
+        self._fill_drain_fractions = _fill_drain_fractions(loads, self._busiest_hop)
 
-        credit_us = np.max([_credit_bound_us(*pair) for pair in zip_longest(paces, paces[1:])], axis=0)
-        capped = np.flatnonzero(credit_us > busy_us.max(axis=0))
-        bulk_us = credit_us - (self._end_shares * busy_us).sum(axis=0)
-        self._caps = np.full(len(self._tokens), NO_LINK)
-        self._caps[capped] = [
-            network.add_link(f"{pipeline.name} ring credits", 1 / max(us, 1e-3)) for us in bulk_us[capped]
+        credit_us = np.max([_credit_bound_us(*pair) for pair in zip_longest(loads, loads[1:])], axis=0)
+        credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
+        steady_us = credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0)
+        self._credit_links = np.full(len(self._lane_tokens), NO_LINK)
+        """For each lane that credits limit, a link that makes its steady state last `steady_us`."""
+        self._credit_links[credit_limited] = [
+            self._network.add_link(f"{pipeline.name} ring credits", 1 / max(time_us, 1e-3))
+            for time_us in steady_us[credit_limited]
         ]
 
     def join(self, rank: int) -> None:
-        self._absent -= 1
-        if not (self._absent or self._stuck):
-            self._start(0, np.arange(len(self._tokens)))
+        self._num_ranks_missing -= 1
+        if not (self._num_ranks_missing or self._starved_rings):
+            self._start_flows(0, np.arange(len(self._lane_tokens)))
 
-    def starved(self) -> list[str]:
-        return self._stuck
+    def starved_rings(self) -> list[StarvedRing]:
+        return self._starved_rings
 
-    def _start(self, step: int, lanes: Ints) -> None:
-        """A lane takes a step for each hop. That of its busiest hop is the bulk."""
-        is_bulk, end_shares = self._busiest[lanes] == step, self._end_shares[:, lanes]
-        shares = is_bulk * (1 - end_shares)
-        shares[step] = np.where(is_bulk, 1, end_shares[step])
-        links, size_bytes = [self._caps[np.newaxis, lanes] * is_bulk], [np.ones((1, len(lanes)))]
-        for pace, share in zip(self._paces, shares, strict=True):
-            if share.any():
-                links.append(pace.links[:, lanes] * (share > 0))
-                size_bytes.append(pace.size_bytes[:, lanes] * np.where(share > 0, share, 1))
-        tokens = self._tokens[lanes] * shares[step]
-        paths = Paths(np.vstack(links), np.vstack(size_bytes) / tokens)
-        self._network.send(paths, tokens, lambda flows, sent_us: self._sent(step, lanes[flows], sent_us))
+    def _start_flows(self, hop_index: int, lanes: Ints) -> None:
+        """Starts each lane's flow for this hop: the steady state if it is the busiest hop, and else a fill or drain."""
+        is_steady, fill_drain = self._busiest_hop[lanes] == hop_index, self._fill_drain_fractions[:, lanes]
+        fractions = is_steady * (1 - fill_drain)
+        fractions[hop_index] = np.where(is_steady, 1, fill_drain[hop_index])
+        links, size_bytes = [self._credit_links[np.newaxis, lanes] * is_steady], [np.ones((1, len(lanes)))]
+        for load, fraction in zip(self._loads, fractions, strict=True):
+            if fraction.any():
+                links.append(load.links[:, lanes] * (fraction > 0))
+                size_bytes.append(load.size_bytes[:, lanes] * np.where(fraction > 0, fraction, 1))
+        tokens = self._lane_tokens[lanes] * fractions[hop_index]
+        paths = FlowPaths(np.vstack(links), np.vstack(size_bytes) / tokens)
+        self._network.send(paths, tokens, lambda flows, sent_us: self._on_sent(hop_index, lanes[flows], sent_us))
 
-    def _sent(self, step: int, lanes: Ints, sent_us: Floats) -> None:
-        landed_us = sent_us + self._paces[step].latency_us[lanes]
-        if step + 1 == len(self._paces):
-            self._on_end(lanes, landed_us, True)
+    def _on_sent(self, hop_index: int, lanes: Ints, sent_us: Floats) -> None:
+        landed_us = sent_us + self._loads[hop_index].latency_us[lanes]
+        if hop_index + 1 == len(self._loads):
+            self._on_finished(lanes, landed_us, True)
             return
-        # Lanes that land close together go on together.
+        # Lanes that land at nearly the same time start their next hop together, which saves solves.
         order = np.argsort(landed_us)
         lanes, landed_us = lanes[order], landed_us[order]
-        grain_us = max(self._network.patience_us, 1e-9)
-        for start, length in zip(*runs(((landed_us - landed_us[0]) // grain_us).astype(np.int64)), strict=True):
-            own = slice(start, start + length)
-            call_at(self._env, landed_us[own][-1], partial(self._start, step + 1, lanes[own]))
+        window_us = max(self._network.coalescing_window_us, 1e-9)
+        for start, length in zip(*runs(((landed_us - landed_us[0]) // window_us).astype(np.int64)), strict=True):
+            group = slice(start, start + length)
+            call_at(self._env, landed_us[group][-1], partial(self._start_flows, hop_index + 1, lanes[group]))
 
 
-def _starved(pipeline: Pipeline) -> list[str]:
-    """Rings that are smaller than a chunk, or that fill up behind a worker that never gets a token."""
-    lines = []
-    for stage, after in zip_longest(pipeline.stages, pipeline.stages[1:]):
-        if stage.capacity is not None and (stage.chunk > stage.capacity or (after and after.workers > after.chunk)):
-            room = stage.capacity // stage.chunk * stage.chunk
-            full = np.flatnonzero(stage.legs.tokens > room * pipeline.channels)
-            lines += [stage.starved(leg, in_use=room) for leg in full.tolist()]
-    return lines
+def _find_starved_rings(pipeline: Pipeline) -> list[StarvedRing]:
+    """Returns the rings that are smaller than a chunk, and those that fill up because of the next stage's idle warps.
+
+    This model follows no credits, so it works out from the sizes where the chunk model would stop.
+    """
+    rings = []
+    for stage, next_stage in zip_longest(pipeline.stages, pipeline.stages[1:]):
+        if stage.capacity is not None and (stage.chunk > stage.capacity or (next_stage and has_idle_warps(next_stage))):
+            usable_slots = stage.capacity // stage.chunk * stage.chunk
+            full_legs = np.flatnonzero(stage.legs.tokens > usable_slots * pipeline.channels)
+            rings += [StarvedRing(stage, leg, usable_slots) for leg in full_legs.tolist()]
+    return rings
 
 
-def _pace(hop: Hop, network: Network, channels: int) -> _Pace:
+def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> _HopLoad:
     legs, capacities = hop.stage.legs, network.capacities
     num_lanes = int(legs.lane.max()) + 1
 
-    def slowest(of_each_leg: Floats) -> Floats:
-        of_each_lane = np.zeros(num_lanes)
-        np.maximum.at(of_each_lane, legs.lane, of_each_leg)
-        return of_each_lane
+    def max_per_lane(per_leg: Floats) -> Floats:
+        per_lane = np.zeros(num_lanes)
+        np.maximum.at(per_lane, legs.lane, per_leg)
+        return per_lane
 
-    load = hop.token_bytes[:, np.newaxis] * legs.tokens
-    link_us = np.bincount(hop.links.ravel(), load.ravel(), len(capacities)) / capacities
-    ring_tokens = np.ceil(legs.tokens / channels)
-    return _Pace(
+    size_bytes = hop.token_bytes[:, np.newaxis] * legs.tokens
+    link_us = np.bincount(hop.links.ravel(), size_bytes.ravel(), len(capacities)) / capacities
+    ring_tokens = np.ceil(legs.tokens / num_channels)
+    return _HopLoad(
         hop,
-        *_by_lane(hop.links, load, legs.lane, num_lanes),
-        busy_us=slowest(link_us[hop.links].max(axis=0)),
-        own_us=slowest((load / capacities[hop.links]).max(axis=0) * ring_tokens / legs.tokens),
-        latency_us=slowest(hop.latency_us),
-        chunks=slowest(ring_tokens) / hop.stage.chunk,
+        *_merge_legs_by_lane(hop.links, size_bytes, legs.lane, num_lanes),
+        busy_us=max_per_lane(link_us[hop.links].max(axis=0)),
+        single_ring_us=max_per_lane((size_bytes / capacities[hop.links]).max(axis=0) * ring_tokens / legs.tokens),
+        latency_us=max_per_lane(hop.latency_us),
+        chunks_per_ring=max_per_lane(ring_tokens) / hop.stage.chunk,
     )
 
 
-def _by_lane(links: Ints, size_bytes: Floats, lane_of_leg: Ints, num_lanes: int) -> tuple[Ints, Floats]:
-    """From hops x legs to hops x lanes, in which a lane has each link once, with all its bytes."""
+def _merge_legs_by_lane(links: Ints, size_bytes: Floats, leg_lanes: Ints, num_lanes: int) -> tuple[Ints, Floats]:
+    """Turns one column per leg into one column per lane, which lists each link once, with the sum of its bytes."""
     used = links != NO_LINK
-    keys = (links * num_lanes + lane_of_leg)[used]
+    keys = (links * num_lanes + leg_lanes)[used]
     order = stable_order(keys)
     starts, _ = runs(keys[order])
     links, lanes = np.divmod(keys[order[starts]], num_lanes)
     rows = sequence_numbers(lanes)
-    table, loads = np.full((rows.max() + 1, num_lanes), NO_LINK), np.ones((rows.max() + 1, num_lanes))
-    table[rows, lanes], loads[rows, lanes] = links, np.add.reduceat(size_bytes[used][order], starts)
-    return table, loads
+    lane_links, lane_bytes = np.full((rows.max() + 1, num_lanes), NO_LINK), np.ones((rows.max() + 1, num_lanes))
+    lane_links[rows, lanes], lane_bytes[rows, lanes] = links, np.add.reduceat(size_bytes[used][order], starts)
+    return lane_links, lane_bytes
 
 
-def _end_shares(paces: list[_Pace], busiest: Ints) -> Floats:
-    """Hops x lanes: the share of a hop's work that comes before the bulk, or after it."""
-    pieces = [np.minimum(1 / paces[0].chunks, 1)]
-    for pace in paces[1:]:
-        own = np.minimum(1 / pace.chunks, 1)
-        pieces.append(own if pace.hop.waits_for_full_chunk else np.minimum(own, pieces[-1]))
-    # A hop takes in the pieces that the one before it sends, and must feed the one after it a whole piece.
-    first = np.maximum(pieces, [*pieces[1:], pieces[-1]])
-    last = np.maximum(pieces, [pieces[0], *pieces[:-1]])
-    hop = np.arange(len(paces))[:, np.newaxis]
-    return np.where(hop < busiest, first, last) * (hop != busiest)
+def _fill_drain_fractions(loads: list[_HopLoad], busiest_hop: Ints) -> Floats:
+    """Returns, as hops x lanes, the fraction of each hop's work that comes before or after the steady state."""
+    # A piece is the fraction of a lane that a hop passes on at once.
+    pieces = [np.minimum(1 / loads[0].chunks_per_ring, 1)]
+    for load in loads[1:]:
+        one_chunk = np.minimum(1 / load.chunks_per_ring, 1)
+        pieces.append(one_chunk if load.hop.waits_for_full_chunk else np.minimum(one_chunk, pieces[-1]))
+    # A hop must feed the next hop a whole piece, and it receives whole pieces from the hop before.
+    fill = np.maximum(pieces, [*pieces[1:], pieces[-1]])
+    drain = np.maximum(pieces, [pieces[0], *pieces[:-1]])
+    hop = np.arange(len(loads))[:, np.newaxis]
+    return np.where(hop < busiest_hop, fill, drain) * (hop != busiest_hop)
 
 
-def _credit_bound_us(sender: _Pace, consumer: _Pace | None) -> Floats:
-    """The least time in which a ring's slots can go round often enough.
+def _credit_bound_us(sender: _HopLoad, consumer: _HopLoad | None) -> Floats:
+    """Returns, per lane, the least time in which a ring's slots can be reused often enough to carry all its chunks.
 
-    A slot is taken while it is sent, crosses, is emptied and is reported free.
+    A slot is occupied while its token is sent, crosses the link and is consumed, and until its credit has returned.
     """
-    stage, ends = sender.hop.stage, [sender, consumer] if consumer else [sender]
+    stage, loads = sender.hop.stage, [sender, consumer] if consumer else [sender]
     if not stage.capacity or sender.hop.receives:
         return np.zeros_like(sender.busy_us)
-    window = max(stage.capacity // stage.chunk, 1)
-    crossing_us = 2 * sender.latency_us * (np.ceil(sender.chunks / window) - 1)
-    serving_us = np.sum([end.own_us + _BUNCHING * (end.busy_us - end.own_us) for end in ends], axis=0)
-    return (crossing_us + serving_us / window) * (sender.chunks > window)
+    window_chunks = max(stage.capacity // stage.chunk, 1)
+    round_trips_us = 2 * sender.latency_us * (np.ceil(sender.chunks_per_ring / window_chunks) - 1)
+    service_us = np.sum(
+        [load.single_ring_us + _QUEUEING_FRACTION * (load.busy_us - load.single_ring_us) for load in loads], axis=0
+    )
+    return (round_trips_us + service_us / window_chunks) * (sender.chunks_per_ring > window_chunks)

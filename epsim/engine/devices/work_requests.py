@@ -1,0 +1,45 @@
+"""The layout of the array that holds RDMA work requests.
+
+Each request is a column of one integer array, so that moving a million requests is one numpy operation. The constants
+here are the indices of its rows.
+"""
+
+import numpy as np
+
+from epsim._util.arrays import Ints
+
+QUEUE = 0
+"""The send queue, as numbered by `QueuePairs.queues`."""
+INDEX = 1
+"""The number of requests that were posted on the same queue before this one."""
+POST_ID = 2
+"""Identifies the verb that posted the request."""
+BURST = 3
+"""Identifies the request's burst within its queue. `QueuePairs` defines a burst."""
+RINGS_DOORBELL = 4
+
+# These rows describe a put or a get.
+SIZE_BYTES = 5
+IS_GET = 6
+LIMIT_LINK = 7
+"""The network link that enforces the transfer's `Limit`, or `NO_LINK`."""
+MESSAGE_ID = 8
+"""The message's id in the `TokenLedger`, or `NO_TOKENS`."""
+
+# These rows describe a signal.
+FLAGS = 9
+"""The `Flags.number` of the flags that the signal adds to, or `NO_FLAGS` for a put or a get."""
+WORD = 10
+IS_PLAIN_WRITE = 11
+ADDEND = 12
+
+_NUM_ROWS = 13
+NO_TOKENS = -1
+NO_FLAGS = -1
+
+
+def allocate(num_requests: int) -> Ints:
+    """Returns a rows x requests array of requests that carry no tokens and no signal."""
+    requests = np.zeros((_NUM_ROWS, num_requests), np.int64)
+    requests[MESSAGE_ID], requests[FLAGS] = NO_TOKENS, NO_FLAGS
+    return requests
