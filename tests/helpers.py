@@ -1,4 +1,4 @@
-"""Short ways to state a scenario, and a cluster whose times can be worked out by hand."""
+"""Shortcuts for writing scenarios in tests, and a toy cluster whose times can be worked out by hand."""
 
 import networkx as nx
 import numpy as np
@@ -12,7 +12,7 @@ from epsim.job.constants import EFFICIENCY
 
 
 def scenario(**keys):
-    """Keys go by their own names, without their table."""
+    """Returns a scenario from keys that are given without their table, such as `ep` for `workload.ep`."""
     keys = {"topology": "h100-ib", "model": "deepseek-v3"} | keys
     tables = {"cluster": Cluster, "stack": Stack, "workload": Workload}
     data = {name: {key: keys.pop(key) for key in table.model_fields if key in keys} for name, table in tables.items()}
@@ -20,19 +20,22 @@ def scenario(**keys):
 
 
 def run(**keys):
+    """Simulates `scenario(**keys)` and returns the result."""
     return epsim.run(scenario(**keys))
 
 
 def job(**keys):
+    """Returns the job that `scenario(**keys)` resolves to."""
     return resolve(scenario(**keys))
 
 
 def fatal(result):
+    """Returns the ids of the result's fatal findings."""
     return [finding.id for finding in result.findings if finding.severity == "fatal"]
 
 
 def toy_world(num_ranks=2, *, resolution=EXACT, **settings):
-    """A GPU a node under one leaf. A NIC carries 1000 bytes/us, and a message takes 2 us to arrive."""
+    """Returns a world with one GPU per node under one leaf switch. A NIC carries 1000 bytes/us, with 2 us latency."""
     efficiency = job(ep=1).constant(EFFICIENCY["network"])
     graph = nx.Graph(gpu="h100")
     graph.add_node("leaf", kind="leaf")
@@ -45,7 +48,7 @@ def toy_world(num_ranks=2, *, resolution=EXACT, **settings):
 
 
 def play(world, *programs, destinations=()):
-    """Runs one call in which rank i does `programs[i]`, a list of verbs."""
+    """Simulates one call, named "call", in which rank i runs the list of verbs `programs[i]`."""
 
     def program(rank):
         return iter(programs[rank] if rank < len(programs) else ())

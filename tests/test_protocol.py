@@ -1,3 +1,5 @@
+"""The public interface for protocols: the manual's example, the released aliases, and errors for bad arguments."""
+
 import re
 from pathlib import Path
 
@@ -20,17 +22,71 @@ def test_the_manuals_example_passes_and_its_hang_is_reported(pytester):
     outcome.stdout.fnmatch_lines(["hang in program order", "doorbell-not-rung: rank 8, QP 0 to rank 0: *"])
 
 
+@pytest.mark.parametrize(("alias", "name"), [("Cargo", "Payload"), ("Ring", "RingDoorbell"), ("Stream", "RunPipeline")])
+def test_a_released_name_is_an_alias_of_its_class(alias, name):
+    assert getattr(p, alias) is getattr(p, name)
+    assert getattr(p, alias).__name__ == name
+    assert {alias, name} <= set(p.__all__)
+
+
 def legs(source=0, target=1, tokens=1, lane=0):
     return p.Legs([lane], [source], [target], [tokens])
 
 
-def stream(*all_legs, channels=1):
+def two_rank_protocol(payload, ring_doorbell, run_pipeline, consume):
+    """Returns a protocol, built from the given verbs, that sends rank 1 one token by a put and one by a pipeline."""
+
+    def protocol(job, world):
+        qps, inbox = world.queue_pairs(), p.Buffer("inbox")
+        pipeline = p.Pipeline("pipe", [p.Stage(legs(), 8, chunk=1)], channels=1, cargo=payload(inbox, [1]))
+
+        def program(rank):
+            if rank == 0:
+                yield p.Put(qps, 1, 8, ring=False, cargo=payload(inbox, [0]))
+                yield ring_doorbell(qps)
+                yield p.Flush(qps)
+            yield run_pipeline(pipeline)
+            yield consume(inbox)
+
+        return p.Protocol([p.Call("call", program, destinations=[1, 1])])
+
+    return protocol
+
+
+WITH_RELEASED_NAMES = two_rank_protocol(p.Cargo, p.Ring, p.Stream, lambda inbox: p.Copy(0, 0, source=inbox))
+WITH_CLEARER_NAMES = two_rank_protocol(p.Payload, p.RingDoorbell, p.RunPipeline, p.Consume)
+
+
+@pytest.mark.parametrize("keys", [{}, {"schedule": 3}], ids=["program_order", "schedule"])
+def test_the_released_and_the_clearer_names_give_the_same_result(keys):
+    two_ranks = scenario(ep=2, tokens=4, **keys)
+    released = epsim.run(two_ranks, protocol=WITH_RELEASED_NAMES)
+    assert released.outcome == "ok"
+    assert epsim.run(two_ranks, protocol=WITH_CLEARER_NAMES) == released
+
+
+@pytest.mark.parametrize("protocol", [WITH_RELEASED_NAMES, WITH_CLEARER_NAMES], ids=["released", "clearer"])
+@pytest.mark.parametrize(
+    ("fault", "outcome", "finding"),
+    [
+        ({"kind": "drop_doorbell", "rank": 0, "step": "ring"}, "hang", "doorbell-not-rung"),
+        ({"kind": "kill_rank", "rank": 0, "step": "stream pipe"}, "hang", "peer-died"),
+        ({"kind": "kill_rank", "rank": 1, "step": "copy"}, "abort", "peer-died"),
+    ],
+    ids=["ring", "stream", "copy"],
+)
+def test_a_fault_finds_its_step_by_the_released_label(protocol, fault, outcome, finding):
+    result = epsim.run(scenario(ep=2, tokens=4, fault=[fault]), protocol=protocol)
+    assert (result.outcome, result.findings[0].id) == (outcome, finding)
+
+
+def run_pipeline(*all_legs, channels=1):
     stages = [p.Stage(each, 8, chunk=1) for each in all_legs]
-    return p.Stream(p.Pipeline("pipe", stages, channels=channels, cargo=p.Cargo(INBOX, [], [])))
+    return p.RunPipeline(p.Pipeline("pipe", stages, channels=channels, cargo=p.Payload(INBOX, [], [])))
 
 
-# There are two ranks, one QP to each, and two words.
-STEPS = {
+# Each key is the error that its verb must raise, with two ranks, one QP per peer, and two words of flags.
+INVALID_VERBS = {
     "Put's peers has 2; it must be from 0 to 1": lambda qps, flags: p.Put(qps, np.array([2]), 8),
     "Get's peers has -1": lambda qps, flags: p.Get(qps, -1, 8),
     "Put's peers is 0.5; it must be a whole number": lambda qps, flags: p.Put(qps, 0.5, 8),
@@ -41,9 +97,9 @@ STEPS = {
     "Put's size_bytes has nan": lambda qps, flags: p.Put(qps, 1, np.nan),
     "Put's size_bytes has 3 values; it must be one value, or have 2": lambda qps, flags: p.Put(qps, [0, 1], [8] * 3),
     "Put's qps is": lambda qps, flags: p.Put(flags, 1, 8),
-    "Payload has 1 tokens for 2 messages": lambda qps, flags: p.Put(qps, [0, 1], 8, cargo=p.Cargo(INBOX, [0])),
-    "Payload's carriers has 1": lambda qps, flags: p.Put(qps, 1, 8, cargo=p.Cargo(INBOX, [0], [1])),
-    "sends token 5, but its Call has 0": lambda qps, flags: p.Put(qps, 1, 8, cargo=p.Cargo(INBOX, [5])),
+    "Payload has 1 tokens for 2 messages": lambda qps, flags: p.Put(qps, [0, 1], 8, cargo=p.Payload(INBOX, [0])),
+    "Payload's carriers has 1": lambda qps, flags: p.Put(qps, 1, 8, cargo=p.Payload(INBOX, [0], [1])),
+    "sends token 5, but its Call has 0": lambda qps, flags: p.Put(qps, 1, 8, cargo=p.Payload(INBOX, [5])),
     "gbytes_s of the limit 'SMs' is 0": lambda qps, flags: p.Put(qps, 1, 8, limit=p.Limit("SMs", 0)),
     "Signal's words of 'done' has 2; it must be from 0 to 1": lambda qps, flags: p.Signal(qps, 0, flags, 2),
     "Signal's words of 'done' has -1": lambda qps, flags: p.Signal(qps, 1, flags, -1),
@@ -55,6 +111,9 @@ STEPS = {
     "Read's flags is 'done'": lambda qps, flags: p.Read("done"),
     "Reset's memory is": lambda qps, flags: p.Reset(qps),
     "Copy's read_bytes is -1": lambda qps, flags: p.Copy(-1, 0),
+    "Consume's buffer is 'inbox'; it must be a Buffer": lambda qps, flags: p.Consume("inbox"),
+    "RingDoorbell's qps is": lambda qps, flags: p.RingDoorbell(flags),
+    "RunPipeline's pipeline is 1": lambda qps, flags: p.RunPipeline(1),
     "Compute's time_us is inf": lambda qps, flags: p.Compute(np.inf),
     "Compute's time_us is nan": lambda qps, flags: p.Compute(np.nan),
     "Compute's time_us is -1": lambda qps, flags: p.Compute(-1),
@@ -63,21 +122,21 @@ STEPS = {
     "Launch's num_sms is 0": lambda qps, flags: p.Launch("kernel", [], num_sms=0),
     "a role of Launch is": lambda qps, flags: p.Launch("kernel", [lambda: None]),
     "Background's program is 1": lambda qps, flags: p.Background(1),
-    "Legs' tokens has 0": lambda qps, flags: stream(legs(tokens=0)),
-    "a source or target of 'pipe' has 2": lambda qps, flags: stream(legs(target=2)),
-    "a leg in each lane from 0 to 1": lambda qps, flags: stream(legs(), legs(lane=1)),
-    "Pipeline's channels is 0": lambda qps, flags: stream(legs(), channels=0),
+    "Legs' tokens has 0": lambda qps, flags: run_pipeline(legs(tokens=0)),
+    "a source or target of 'pipe' has 2": lambda qps, flags: run_pipeline(legs(target=2)),
+    "a leg in each lane from 0 to 1": lambda qps, flags: run_pipeline(legs(), legs(lane=1)),
+    "Pipeline's channels is 0": lambda qps, flags: run_pipeline(legs(), channels=0),
     "not a verb": lambda qps, flags: "put",
 }
 
 
-@pytest.mark.parametrize("message", STEPS)
-def test_a_mistaken_verb_is_refused(message):
+@pytest.mark.parametrize("message", INVALID_VERBS)
+def test_an_invalid_verb_is_refused(message):
     def protocol(job, world):
         qps, flags = world.queue_pairs(), world.flags("done", [0, 1])
 
         def program(rank):
-            yield STEPS[message](qps, flags)
+            yield INVALID_VERBS[message](qps, flags)
 
         return p.Protocol([p.Call("call", program)])
 
@@ -89,7 +148,7 @@ def idle(rank):
     yield p.Compute(1)
 
 
-SET_UPS = {
+INVALID_SETUPS = {
     "queue_pairs' depth is 0": lambda world: world.queue_pairs(depth=0),
     "a number for each of 2 ranks": lambda world: world.queue_pairs(mapped=[0]),
     "writers of 'done' has 2": lambda world: world.flags("done", [2]),
@@ -103,7 +162,7 @@ SET_UPS = {
 }
 
 
-@pytest.mark.parametrize("message", SET_UPS)
-def test_a_mistaken_set_up_is_refused(message):
+@pytest.mark.parametrize("message", INVALID_SETUPS)
+def test_an_invalid_setup_is_refused(message):
     with pytest.raises(epsim.InputError, match=re.escape(message)):
-        epsim.run(scenario(ep=2, tokens=4), protocol=lambda job, world: SET_UPS[message](world))
+        epsim.run(scenario(ep=2, tokens=4), protocol=lambda job, world: INVALID_SETUPS[message](world))

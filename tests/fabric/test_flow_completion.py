@@ -1,3 +1,5 @@
+"""`finish_times` against hand arithmetic and a slow exact reference."""
+
 from fractions import Fraction
 
 import numpy as np
@@ -9,14 +11,14 @@ import epsim
 from epsim.fabric import finish_times
 
 
-def reference(capacities, routes, sizes):
-    """Textbook progressive filling in exact fractions, one link and one finish at a time."""
+def reference_finish_times(capacities, routes, sizes):
+    """Returns finish times by textbook progressive filling in exact fractions, one link and one finish at a time."""
     left = {flow: Fraction(size) for flow, size in enumerate(sizes) if size and max(routes[flow]) >= 0}
     now, finish = Fraction(0), [0.0] * len(sizes)
     while left:
         spare, rates = [Fraction(capacity) for capacity in capacities], {}
-        while rising := left.keys() - rates.keys():
-            users = {link: [f for f in rising for hop in routes[f] if hop == link] for link in range(len(spare))}
+        while unsettled := left.keys() - rates.keys():
+            users = {link: [f for f in unsettled for hop in routes[f] if hop == link] for link in range(len(spare))}
             share, tightest = min((spare[link] / len(flows), link) for link, flows in users.items() if flows)
             for flow in set(users[tightest]):
                 rates[flow] = share
@@ -39,23 +41,23 @@ def networks(draw):
 
 
 def test_a_finished_flow_leaves_its_share_to_the_other():
-    # 5 B/s each until 2 s, then the last 20 bytes at 10 B/s.
+    # Each flow gets 5 B/s until 2 s, and the second then sends its last 20 bytes at 10 B/s.
     assert finish_times([10], [[0], [0]], [10, 30]) == pytest.approx([2, 4])
 
 
-def test_a_flow_held_back_elsewhere_leaves_its_share():
-    # The first gets 2 B/s on link 1, so the second gets 8 of link 0.
+def test_a_flow_with_another_bottleneck_leaves_its_share():
+    # The first gets 2 B/s on link 1, so the second gets 8 B/s on link 0.
     assert finish_times([10, 2], [[0, 1], [0, -1]], [20, 40]) == pytest.approx([10, 5])
 
 
-def test_no_flows():
+def test_no_flows_give_an_empty_array():
     assert finish_times([1], [], []).shape == (0,)
 
 
 @settings(max_examples=150)
 @given(networks())
 def test_exact_sharing_matches_the_reference(network):
-    assert finish_times(*network) == pytest.approx(reference(*network), rel=1e-7)
+    assert finish_times(*network) == pytest.approx(reference_finish_times(*network), rel=1e-7)
 
 
 @settings(max_examples=150)
@@ -97,6 +99,6 @@ def test_a_bad_tolerance_is_refused(tolerance):
 
 
 @pytest.mark.parametrize("tolerance", [0, 0.01])
-def test_the_extremes_that_are_allowed_end(tolerance):
+def test_flows_at_the_extremes_of_the_allowed_range_finish(tolerance):
     times_s = finish_times([1e-100, 1e100], [[0], [1]], [1e100, 1e-100], tolerance=tolerance)
     assert times_s == pytest.approx([1e200, 1e-200], rel=0.01, abs=0)
