@@ -1,0 +1,36 @@
+"""SimPy events and callbacks at an absolute time and with a priority, which SimPy itself does not offer."""
+
+from collections.abc import Callable
+
+import simpy
+from simpy.events import EventPriority
+
+EPSILON_US = 1e-6
+"""Two times that differ by no more than this are the same instant."""
+
+# Devices run after every program (SimPy's NORMAL is 1), so that they see all the requests of one instant together.
+NIC_PRIORITY = EventPriority(2)
+NETWORK_PRIORITY = EventPriority(3)
+
+
+class TimedEvent(simpy.Event):
+    """An event that fires at `time_us`, after all other events of that instant with a smaller `priority` number."""
+
+    def __init__(self, env: simpy.Environment, time_us: float, priority: EventPriority) -> None:
+        super().__init__(env)
+        self._ok, self._value = True, None
+        env.schedule(self, priority, max(time_us - env.now, 0.0))
+
+
+def call_at(
+    env: simpy.Environment,
+    time_us: float,
+    action: Callable[[], object],
+    priority: EventPriority = simpy.events.NORMAL,
+) -> None:
+    """Calls `action` at `time_us`, or in the current instant if that time has passed."""
+
+    def callback(_: simpy.Event) -> None:
+        action()
+
+    TimedEvent(env, time_us, priority).callbacks.append(callback)
