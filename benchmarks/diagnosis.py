@@ -1,6 +1,6 @@
-"""How often `epsim diagnose` is right, and what a long log costs.
+"""Measures how often `epsim diagnose` is right, and the time and memory that it needs for a long log.
 
-python benchmarks/diagnosis.py [healthy] [faulty] [long]
+Usage: python benchmarks/diagnosis.py [healthy] [faulty] [long]
 """
 
 import random
@@ -22,8 +22,9 @@ from epsim.studies.diagnose import diagnose
 
 LONG_LOG_BYTES = 200_000_000
 NOISE = 0.05
-LEAST_SLOWDOWN = 1.3
-"""A fault that costs less is within the spread of healthy clusters, and is counted apart."""
+"""The standard deviation of the noise on each simulated time, as a share of that time."""
+MIN_SLOWDOWN = 1.3
+"""A fault that slows a run by less is within the spread of healthy clusters, and is counted separately."""
 FAULTS = {
     "shared-nic": [{"cluster.nics_per_node": count} for count in (4, 1)],
     "lower-link-rate": [
@@ -38,21 +39,18 @@ FAULTS = {
 }
 
 
-def log_of(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype: str) -> str:
-    """The lines that would print these times, by phase and timer. Only the times are judged, so rates are 1."""
-    shape, sms = scenario.workload, scenario.stack.options.get("num_sms", 24)
-    if shape.mode == "low_latency":
+def format_log(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype: str) -> str:
+    """Returns a DeepEP benchmark's log for `times`, keyed by phase and timer. Bandwidths are 1, as none is judged."""
+    workload, sms = scenario.workload, scenario.stack.options.get("num_sms", 24)
+    if workload.mode == "low_latency":
         text = ""
-        if joint := times.get(("round_trip", "api")):
-            text = (
-                f"[rank 0] Dispatch + combine bandwidth: 1 GB/s, avg_t={joint} us, min_t={joint} us, max_t={joint} us\n"
-            )
-        if all(apart := [times.get((phase, "kernel")) for phase in ("dispatch", "combine")]):
-            text += (
-                "[rank 0] Dispatch bandwidth: 1 GB/s, avg_t={} us | Combine bandwidth: 1 GB/s, avg_t={} us\n".format(
-                    *apart
-                )
-            )
+        if joint_us := times.get(("round_trip", "api")):
+            spread = f"avg_t={joint_us} us, min_t={joint_us} us, max_t={joint_us} us"
+            text += f"[rank 0] Dispatch + combine bandwidth: 1 GB/s, {spread}\n"
+        dispatch_us, combine_us = times.get(("dispatch", "kernel")), times.get(("combine", "kernel"))
+        if dispatch_us and combine_us:
+            text += f"[rank 0] Dispatch bandwidth: 1 GB/s, avg_t={dispatch_us} us | "
+            text += f"Combine bandwidth: 1 GB/s, avg_t={combine_us} us\n"
         return text
     lines = []
     for phase, name in (("dispatch", f"dispatch ({dtype.upper()})"), ("combine", "combine")):
@@ -60,7 +58,7 @@ def log_of(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype:
         if scenario.stack.library == "deepep-v2" and kernel:
             lines.append(f"> #SM: {sms}, #QPs: 1/1\nTesting with use_fp8_dispatch={dtype == 'fp8'}")
             lines.append(
-                f"* EP: 0/{shape.ep} | {phase}: 1 GB/s (SO), 0 GB/s (SU), {kernel} us, 0 bytes | copy: 1 GB/s, 1 us"
+                f"* EP: 0/{workload.ep} | {phase}: 1 GB/s (SO), 0 GB/s (SU), {kernel} us, 0 bytes | copy: 1 GB/s, 1 us"
             )
         elif kernel:
             times_us = f"{(call or kernel) - kernel:.2f} + {kernel} us"
@@ -73,14 +71,16 @@ def log_of(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype:
 
 
 def published_runs() -> Iterator[tuple[list[Measurement], epsim.Scenario, str]]:
+    """Yields the rows, the scenario and a log for each published DeepEP run."""
     rows = [row for row in read_measurements(shipped_paths.MEASUREMENTS) if row.library.startswith("deepep")]
     for group in ([rows[index] for index in indices] for indices in runs(rows)):
         scenario, times = scenario_of(group[0]), {(row.phase, row.timer): row.measured_us or 0 for row in group}
-        if text := log_of(scenario, times, "bf16" if group[0].dtype == "bf16" else "fp8"):
+        if text := format_log(scenario, times, "bf16" if group[0].dtype == "bf16" else "fp8"):
             yield group, scenario, text
 
 
-def healthy(log: Path) -> None:
+def check_published_runs(log: Path) -> None:
+    """Counts the verdicts on the published runs, all of which should be healthy."""
     verdicts = Counter[str]()
     for group, scenario, text in published_runs():
         log.write_text(text)
@@ -91,37 +91,38 @@ def healthy(log: Path) -> None:
     print(f"published DeepEP runs: {dict(verdicts)}")
 
 
-def faulty(log: Path) -> None:
-    """Each log has another routing than the diagnosis assumes, and noise on every time."""
+def check_simulated_faults(log: Path) -> None:
+    """Counts where the true cause ranks. Each log has noise, and a different routing from the one that is assumed."""
     rng, places = random.Random(0), Counter[str]()
     for (mode, tokens), ep in product((("low_latency", 128), ("normal", 4096)), (16, 32)):
         workload = {"model": "deepseek-v3", "routing": "uniform", "mode": mode, "ep": ep, "tokens": tokens}
         stack = {"options": {"num_sms": 24}} if mode == "normal" else {}
         stated = epsim.Scenario.parse({"cluster": {"topology": "h100-ib"}, "stack": stack, "workload": workload})
-        sound = epsim.run(stated.override({"workload.cached_handle": True})).phases
+        healthy = epsim.run(stated.override({"workload.cached_handle": True})).phases
         for cause, fault in ((cause, fault) for cause, faults in FAULTS.items() for fault in faults):
             if cause == "too-few-sms" and mode == "low_latency":
                 continue
-            broken = stated.override(fault | {"workload.seed": 7, "workload.cached_handle": True})
-            phases, times = epsim.run(broken).phases, {}
-            if max(phases[name].time_us / sound[name].time_us for name in phases) < LEAST_SLOWDOWN:
+            faulty = stated.override(fault | {"workload.seed": 7, "workload.cached_handle": True})
+            phases, times = epsim.run(faulty).phases, {}
+            if max(phases[name].time_us / healthy[name].time_us for name in phases) < MIN_SLOWDOWN:
                 places["too small to show"] += 1
                 continue
             for name, phase in phases.items():
                 noise = rng.gauss(1, NOISE)
                 times |= {(name, "kernel"): noise * (phase.kernel_us or 0), (name, "api"): noise * (phase.time_us or 0)}
             times["round_trip", "api"] = times["dispatch", "api"] + times["combine", "api"]
-            log.write_text(log_of(broken, times, "fp8"))
+            log.write_text(format_log(faulty, times, "fp8"))
             diagnosis = diagnose([log], stated)
-            ranked = [found.id for found in diagnosis.causes]
+            ranked = [listed.id for listed in diagnosis.causes]
             place = "first" if cause in ranked[:1] else "second" if cause in ranked[:2] else diagnosis.verdict
             places[place] += 1
             if place not in ("first", "second"):
                 print(f"  {mode} EP{ep} {fault}: {diagnosis.verdict}, {diagnosis.summary}; {ranked}")
-    print(f"the true cause of simulated faults: {dict(places)}")
+    print(f"the place of the true cause for simulated faults: {dict(places)}")
 
 
-def long(log: Path) -> None:
+def time_long_log(log: Path) -> None:
+    """Times the command on a log of NCCL's debug lines that ends with one timeout."""
     rng = random.Random(0)
     with log.open("w") as file:
         while file.tell() < LONG_LOG_BYTES:
@@ -137,7 +138,7 @@ def long(log: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"long": long, "healthy": healthy, "faulty": faulty}
+    parts = {"long": time_long_log, "healthy": check_published_runs, "faulty": check_simulated_faults}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:
             parts[name](Path(folder, "run.log"))

@@ -1,36 +1,36 @@
-"""A diagnosis in a terminal: the verdict, the figures, the causes, and then what only follows from them."""
+"""Prints a diagnosis in a terminal: the verdict, a benchmark's figures, the causes, and then the details."""
 
 from rich.table import Table
 from rich.text import Text
 
 from epsim.engine.checkers.deadlock import name_ranks
 from epsim.report.console import printable, show, table
-from epsim.studies.diagnose.diagnosis import Cause, Comparison, Diagnosis
+from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
     colour = {"healthy": "green", "warnings": "yellow", "unknown": "yellow"}.get(diagnosis.verdict, "red")
     show(Text.assemble((diagnosis.verdict, colour), f": {printable(diagnosis.summary)}"))
     if diagnosis.figures:
-        show("", _figures(diagnosis.figures))
+        show("", _figures_table(diagnosis.figures))
     labelled = [(f"cause {number}", cause) for number, cause in enumerate(diagnosis.causes, start=1)]
     grid = table()
-    shown = None
+    previous_where = None
     for label, cause in labelled + [("warning", warning) for warning in diagnosis.warnings]:
         grid.add_row()
-        _add_cause(grid, label, cause, with_line=cause.where != shown)
-        shown = cause.where
-    rest = {
-        "silent": name_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
-        "complain": name_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
-        "echoes": "\n".join(f"{echo.where} (x{echo.count}): {echo.line}" for echo in diagnosis.echoes),
+        _add_cause(grid, label, cause, with_line=cause.where != previous_where)
+        previous_where = cause.where
+    details = {
+        "silent ranks": name_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
+        "timed out": name_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
+        "secondary errors": "\n".join(f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,
         "notes": "\n".join(diagnosis.notes),
     }
-    if any(rest.values()):
+    if any(details.values()):
         grid.add_row()
-    for label, text in rest.items():
+    for label, text in details.items():
         if text:
             grid.add_row(label, printable(text))
     if grid.rows:
@@ -38,7 +38,8 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
 
 
 def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> None:
-    fit = "" if cause.misfit is None else f" ({cause.misfit:.0%} from the log)"
+    """Adds the rows of one cause. `with_line` is false if the previous cause has just quoted the same line."""
+    fit = "" if cause.misfit is None else f" (its simulation is {cause.misfit:.0%} from the log's times)"
     grid.add_row(Text(label, "bold"), printable(f"{cause.id}{fit}\n{cause.message}"))
     line = f"{cause.where}: {cause.signature}" if cause.where and with_line else ""
     for name, text in (("line", line), ("check", cause.check), ("fix", cause.fix)):
@@ -46,8 +47,8 @@ def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> Non
             grid.add_row(f"  {name}", printable(text))
 
 
-def _figures(figures: tuple[Comparison, ...]) -> Table:
-    columns = ("measured", "expected", "likely range")
+def _figures_table(figures: tuple[ComparedFigure, ...]) -> Table:
+    columns = ("measured", "predicted", "likely range")
     grid = table("result", *columns, "unit", right=columns)
     for index, figure in enumerate(figures):
         measured, expected, low, high = (

@@ -1,9 +1,14 @@
-"""DeepEP's first generation, `Buffer`, over NVSHMEM: tag v1.2.1 (9af0e0d), and the legacy code in 2.1.0 (dd758ca)."""
+"""DeepEP V1: the `Buffer` class, which communicates over NVSHMEM.
+
+The model follows tag v1.2.1 (9af0e0d) and the legacy code in 2.1.0 (dd758ca).
+"""
 
 from epsim.libraries.deepep_v1 import low_latency, normal
+from epsim.libraries.deepep_v1.benchmark_lines import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v1.buffers import buffer_bytes
 from epsim.libraries.deepep_v1.defaults import apply_defaults
 from epsim.libraries.deepep_v1.gpu_support import GPU_SUPPORT
+from epsim.libraries.deepep_v1.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v1.rules import RULES
 from epsim.libraries.deepep_v1.settings import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.library import Library
@@ -49,5 +54,7 @@ LIBRARY = Library(
     ),
     buffer_bytes=buffer_bytes,
     protocols={"normal": normal.protocol, "low_latency": low_latency.protocol},
+    log_patterns=LOG_PATTERNS,
+    benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_SUPPORT,
 )

@@ -1,9 +1,14 @@
-"""DeepEP's second generation, `ElasticBuffer`, over NCCL's windows and GIN: 2.1.0 (dd758ca)."""
+"""DeepEP V2: the `ElasticBuffer` class, which communicates over NCCL's windows and GIN.
+
+The model follows 2.1.0 (dd758ca).
+"""
 
 from epsim.libraries.deepep_v2 import dispatch_combine, engram
+from epsim.libraries.deepep_v2.benchmarks import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v2.buffers import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import apply_defaults
 from epsim.libraries.deepep_v2.gpu_support import GPU_SUPPORT
+from epsim.libraries.deepep_v2.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v2.rules import RULES
 from epsim.libraries.deepep_v2.settings import Features, Options
 from epsim.libraries.library import Library
@@ -42,5 +47,7 @@ LIBRARY = Library(
         "low_latency": dispatch_combine.protocol,
         "engram": engram.protocol,
     },
+    log_patterns=LOG_PATTERNS,
+    benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_SUPPORT,
 )

@@ -4,6 +4,7 @@ from epsim.libraries.hybrid_ep import program
 from epsim.libraries.hybrid_ep.buffers import buffer_bytes
 from epsim.libraries.hybrid_ep.defaults import apply_defaults
 from epsim.libraries.hybrid_ep.gpu_support import GPU_SUPPORT
+from epsim.libraries.hybrid_ep.log_patterns import LOG_PATTERNS
 from epsim.libraries.hybrid_ep.rules import RULES
 from epsim.libraries.hybrid_ep.settings import Features, Options
 from epsim.libraries.library import Library
@@ -31,5 +32,6 @@ LIBRARY = Library(
     ),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
+    log_patterns=LOG_PATTERNS,
     gpu=GPU_SUPPORT,
 )

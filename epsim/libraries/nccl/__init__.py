@@ -1,10 +1,12 @@
-"""The baseline: a count exchange, a permute, NCCL's all-to-all and an unpermute."""
+"""The baseline with no EP library: it exchanges counts, permutes the tokens, calls NCCL's all-to-all and unpermutes."""
 
 from epsim.libraries.library import Library
+from epsim.libraries.log_patterns import LogPatterns
 from epsim.libraries.nccl import program
 from epsim.libraries.nccl.buffers import buffer_bytes
 from epsim.libraries.nccl.rules import rules
 from epsim.libraries.nccl.settings import Features, Options
+from epsim.libraries.shared.torch_log_patterns import WATCHDOG_TIMEOUT
 
 LIBRARY = Library(
     name="nccl",
@@ -17,4 +19,5 @@ LIBRARY = Library(
     variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
     buffer_bytes=buffer_bytes,
     protocols={"normal": program.protocol, "low_latency": program.protocol},
+    log_patterns=LogPatterns(messages=(WATCHDOG_TIMEOUT,)),
 )

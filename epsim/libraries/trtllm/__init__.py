@@ -1,4 +1,4 @@
-"""TensorRT-LLM's one-sided all-to-all over NVLink, as measured at 1.3.0rc10."""
+"""TensorRT-LLM's one-sided all-to-all over NVLink. The model follows measurements of version 1.3.0rc10."""
 
 from epsim.libraries.library import Library
 from epsim.libraries.trtllm import program

@@ -1,9 +1,9 @@
-"""Whether a benchmark's figures are right for its hardware, and if it is slow, which cause fits best."""
+"""Says whether a benchmark's figures are right for its hardware and, if it is slow, which cause fits them best."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean, geometric_mean, median
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from epsim._util.errors import InputError
 from epsim.backends.run import run
@@ -11,166 +11,211 @@ from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.benchmark_log import Benchmark
 from epsim.inputs.resolve import resolve
-from epsim.studies.diagnose.benchmark_scenario import setting_of
-from epsim.studies.diagnose.benchmark_timings import UNITS, Reading, readings_of
-from epsim.studies.diagnose.diagnosis import Cause, Comparison, Diagnosis
-from epsim.studies.diagnose.slowdown_hypotheses import Hypothesis, hypotheses
+from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
+from epsim.studies.diagnose.benchmark_timings import BenchmarkTiming, collect_timings, find_benchmark_format
+from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, Verdict
+from epsim.studies.diagnose.log_scan import EXCERPT_CHARS
+from epsim.studies.diagnose.slowdown_hypotheses import Hypothesis, slowdown_hypotheses
 from epsim.studies.parallel import parallel_map
 
-_OUTLIER = 1.5
-"""One figure this far beyond its range makes a run slow, whatever the others say."""
+_OUTLIER_RATIO = 1.5
+"""One time that is this multiple of the top of its range makes a run slow, whatever the other times are."""
 _LONG_NOTIFY_US = 300
-"""Healthy runs print a notify of 30 to 150 us."""
-_EARLY = 0.6
-"""A rank whose dispatch takes under this share of the median's waited for nobody."""
-_WIDE = 1.3
-_POOR_FIT, _NOISE = 0.3, 0.1
+"""A dispatch with its notify that is this far above its range makes a run slow. A healthy notify is 30 to 150 us."""
+_SUSPICIOUS_RATIO = 1.3
+"""An extrapolated range is so wide that a run inside it is not called healthy above this multiple of the prediction."""
+_NO_WAIT_RATIO = 0.6
+"""A rank whose dispatch takes less than this share of the median time waited for no other rank."""
+_POOR_FIT_ERROR, _NOISE_ERROR = 0.3, 0.1
+_MAX_SHARE_OF_HEALTHY_ERROR = 0.9
+"""A cause is listed only if its error is below this share of a healthy cluster's."""
 
 
-class _Span(NamedTuple):
+class _PredictedRange(NamedTuple):
     low_us: float
     expected_us: float
     high_us: float
 
 
+_Predictions = dict[BenchmarkTiming, _PredictedRange]
+
+
 def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
-    """Raises `InputError`."""
-    setting = setting_of(benchmark, stated)
-    readings, notes = readings_of(benchmark, setting.scenario), [*benchmark.notes, *setting.notes]
-    if not readings:
-        summary = "its send and receive times leave out the network; give the lines with bandwidths"
+    """Compares a benchmark's times with the prediction. Raises `InputError` if its scenario fails when simulated."""
+    inferred, declared = infer_benchmark_scenario(benchmark, stated), find_benchmark_format(benchmark)
+    timings, notes = collect_timings(benchmark, inferred.scenario), [*benchmark.notes, *inferred.notes]
+    if not timings:
+        summary = "the log has only send and receive times, which leave out the network; give the lines with bandwidths"
         return Diagnosis(verdict="unknown", summary=summary, notes=tuple(notes))
-    if len(readings) == 1 < sum(bool(series.values("gbytes_s")) for series in benchmark.series.values()):
+    if len(timings) == 1 and sum(bool(series.values("gbytes_s")) for series in benchmark.series.values()) > 1:
         notes.append("the separate dispatch and combine times include waiting, so only the joint time is judged")
 
-    # A run on few SMs is held to the library's own choice, unless the scenario asks for those few.
-    sms, usual_sms = benchmark.settings.get("sms"), getattr(resolve(setting.scenario).options, "num_sms", 0)
-    as_run = setting.scenario.override({"stack.options.num_sms": sms}) if sms else setting.scenario
-    fewer_sms = sms if sms and sms < usual_sms else None
-    results = _run_each_dtype(setting.scenario if fewer_sms else as_run, readings)
-    if broken := next((result for result in results.values() if result.outcome != "ok"), None):
+    # A run on few SMs is compared with one on the library's default number, unless the scenario asks for those few.
+    sms, usual_sms = benchmark.settings.get("sms"), getattr(resolve(inferred.scenario).options, "num_sms", 0)
+    as_run = inferred.scenario.override({"stack.options.num_sms": sms}) if sms else inferred.scenario
+    reduced_sms = sms if sms and sms < usual_sms else None
+    results = _simulate_each_dtype(inferred.scenario if reduced_sms else as_run, timings)
+    if failed := next((result for result in results.values() if result.outcome != "ok"), None):
         raise InputError(
-            f"this log has results, but its scenario does not run ({broken.findings[0].id}: "
-            f"{broken.findings[0].message}); state the cluster and the sizes that it really ran with"
+            f"this log has results, but its scenario fails when simulated ({failed.findings[0].id}: "
+            f"{failed.findings[0].message}); state the cluster and the sizes that it really ran with"
         )
 
-    spans = {reading: _span(reading, results) for reading in readings}
-    ratios = [reading.time_us / span.expected_us for reading, span in spans.items()]
-    first = next(iter(results.values()))
-    is_assumed = "cluster.topology" in setting.assumed and not stated.cluster.gpu
-    is_slow = _is_slow(spans)
-    may_be_slow = first.evidence == "extrapolated" and geometric_mean(ratios) > _WIDE
-    verdict: Literal["healthy", "slow", "unknown"] = "healthy"
+    predictions, first_result = _predict_ranges(timings, results), next(iter(results.values()))
+    ratios = [timing.time_us / predicted.expected_us for timing, predicted in predictions.items()]
+    is_gpu_assumed = "cluster.topology" in inferred.assumed and not stated.cluster.gpu
+    is_slow = _is_slow(predictions)
+    may_be_slow = first_result.evidence == "extrapolated" and geometric_mean(ratios) > _SUSPICIOUS_RATIO
+    verdict: Verdict = "healthy"
     remark = ""
     if is_slow:
         verdict = "slow"
     elif may_be_slow:
-        verdict, remark = "unknown", "; the range is too wide to tell that from a fault"
-    elif all(reading.time_us < span.low_us for reading, span in spans.items()):
-        verdict = "healthy" if setting.fits_the_log else "unknown"
+        verdict, remark = "unknown", "; the prediction's range is too wide to tell whether that is a fault"
+    elif all(timing.time_us < predicted.low_us for timing, predicted in predictions.items()):
+        verdict = "healthy" if inferred.matches_log else "unknown"
         remark = "; that is faster than the range, so the hardware or the sizes may not be those simulated"
 
     causes: list[Cause] = []
     if is_slow or may_be_slow:
-        excess_us = median(reading.time_us - spans[reading].expected_us for reading in _holding_arrival(readings))
-        tried = hypotheses(resolve(as_run), excess_us=excess_us, fewer_sms=fewer_sms, is_assumed=is_assumed)
-        causes = _ranked(list(tried), as_run, spans)
-        if not causes or (causes[0].misfit or 0) > _POOR_FIT:
+        hypotheses = slowdown_hypotheses(
+            resolve(as_run),
+            delay_us=_arrival_delay_us(predictions),
+            reduced_sms=reduced_sms,
+            is_gpu_assumed=is_gpu_assumed,
+        )
+        causes = _rank_causes(list(hypotheses), as_run, predictions, declared.slowdown_fixes)
+        if not causes or (causes[0].misfit or 0) > _POOR_FIT_ERROR:
             notes.append("none of the usual causes fits well alone")
-    times = f"up to {max(ratios):.1f}" if is_slow else f"{geometric_mean(ratios):.2f}"
-    where = f" for {name}, which is assumed" if (name := setting.assumed.get("cluster.topology")) else ""
-    trust = ("the GPU model is assumed, and the range holds only if it is right",) * is_assumed
+    if benchmark.ranks:
+        notes += _late_rank_notes(timings)
+    if is_gpu_assumed:
+        notes.append("the GPU model is assumed, and the range holds only if the assumption is right")
+    ratio = f"up to {max(ratios):.1f}" if is_slow else f"{geometric_mean(ratios):.2f}"
+    hardware = f" for {name}, which is assumed" if (name := inferred.assumed.get("cluster.topology")) else ""
     return Diagnosis(
         verdict=verdict,
-        summary=f"it takes {times} times the time predicted{where}{remark}",
+        summary=f"the run takes {ratio} times the time predicted{hardware}{remark}",
         causes=tuple(causes),
-        figures=tuple(figure for reading, span in spans.items() for figure in _figures(reading, span)),
-        evidence="extrapolated" if is_assumed else first.evidence,
-        assumed=setting.assumed,
-        notes=(*notes, *_odd_ranks(readings), *trust, *first.evidence_notes),
+        figures=tuple(_compare_figures(predictions, declared.bandwidth_units)),
+        evidence="extrapolated" if is_gpu_assumed else first_result.evidence,
+        assumed=inferred.assumed,
+        notes=(*notes, *first_result.evidence_notes),
     )
 
 
-def _is_slow(spans: dict[Reading, _Span]) -> bool:
-    beyond = [reading.time_us / span.high_us for reading, span in spans.items() if reading.has_rates]
-    waits = (r.time_us - span.high_us for r, span in spans.items() if not r.has_rates and r.series.phase == "dispatch")
-    return geometric_mean(beyond) > 1 or max(beyond) > _OUTLIER or max(waits, default=0) > _LONG_NOTIFY_US
-
-
-def _run_each_dtype(scenario: Scenario, readings: list[Reading]) -> dict[str, Result]:
-    dtypes = sorted({reading.series.dtype for reading in readings} - {""} or {""})
+def _simulate_each_dtype(scenario: Scenario, timings: list[BenchmarkTiming]) -> dict[str, Result]:
+    """Returns a prediction for each data type that was dispatched, or one under "" if the log names none."""
+    dtypes = sorted({timing.series.dtype for timing in timings} - {""} or {""})
     return {dtype: run(scenario.override({"workload.dispatch_dtype": dtype} if dtype else {})) for dtype in dtypes}
 
 
-def _span(reading: Reading, results: dict[str, Result]) -> _Span:
-    """Combine does not depend on what was dispatched, so any of the runs answers for it."""
-    phases = (results.get(reading.series.dtype) or next(iter(results.values()))).phases
-    expected_us, phase = reading.predicted_us(phases), reading.phases(phases)[0]
-    low, high = (bound / (phase.time_us or 1) for bound in phase.range_us or (1, 1))
-    return _Span(expected_us * low, expected_us, expected_us * high)
+def _predict_ranges(timings: list[BenchmarkTiming], results: dict[str, Result]) -> _Predictions:
+    predictions = {}
+    for timing in timings:
+        # Combine does not depend on the data type that was dispatched, so any of the results serves for it.
+        phases = (results.get(timing.series.dtype) or next(iter(results.values()))).phases
+        expected_us, phase = timing.predicted_us(phases), timing.covered_phases(phases)[0]
+        low, high = (bound_us / (phase.time_us or 1) for bound_us in phase.range_us or (1, 1))
+        predictions[timing] = _PredictedRange(expected_us * low, expected_us, expected_us * high)
+    return predictions
 
 
-def _holding_arrival(readings: list[Reading]) -> list[Reading]:
-    """Those whose time holds the wait for a late rank: the whole of the first call, or else whatever there is."""
-    firsts = [reading for reading in readings if not reading.series.phase.endswith("combine")]
-    return [reading for reading in firsts if not reading.has_rates] or firsts or readings
+def _is_slow(predictions: _Predictions) -> bool:
+    ratios, notify_excess_us = [], 0.0
+    for timing, predicted in predictions.items():
+        if not timing.adds_notify:
+            ratios.append(timing.time_us / predicted.high_us)
+        elif timing.series.phase == "dispatch":
+            notify_excess_us = max(notify_excess_us, timing.time_us - predicted.high_us)
+    return geometric_mean(ratios) > 1 or max(ratios) > _OUTLIER_RATIO or notify_excess_us > _LONG_NOTIFY_US
 
 
-def _figures(reading: Reading, span: _Span) -> Iterator[Comparison]:
-    name, bounds = reading.name, (span.low_us, span.high_us)
-    yield Comparison(name=name, unit="us", measured=reading.time_us, expected=span.expected_us, range=bounds)
-    for key, unit in UNITS.items():
-        if reading.has_rates and (rates := reading.series.values(key)) and (rate := median(rates.values())):
-            high, expected, low = (rate * reading.time_us / time_us for time_us in span)
-            yield Comparison(name=name, unit=unit, measured=rate, expected=expected, range=(low, high))
+def _arrival_delay_us(predictions: _Predictions) -> float:
+    """Returns how late one rank would have to be to explain the times."""
+    # The wait for a late rank falls in the first call, and in its notify if it has one.
+    first_calls = [timing for timing in predictions if not timing.series.phase.endswith("combine")]
+    timings = [timing for timing in first_calls if timing.adds_notify] or first_calls or list(predictions)
+    return median(timing.time_us - predictions[timing].expected_us for timing in timings)
 
 
-def _misfit(spans: dict[Reading, _Span]) -> float:
-    errors = [math.log(reading.time_us / span.expected_us) ** 2 for reading, span in spans.items()]
-    return round(math.expm1(math.sqrt(fmean(errors))), 3)
+def _compare_figures(predictions: _Predictions, bandwidth_units: Mapping[str, str]) -> Iterator[ComparedFigure]:
+    """Yields each time beside its prediction, and then the same comparison as each bandwidth that was printed."""
+    for timing, predicted in predictions.items():
+        name, range_us = timing.name, (predicted.low_us, predicted.high_us)
+        yield ComparedFigure(
+            name=name, unit="us", measured=timing.time_us, expected=predicted.expected_us, range=range_us
+        )
+        if timing.adds_notify:
+            continue
+        for metric, unit in bandwidth_units.items():
+            if (by_rank := timing.series.values(metric)) and (measured := median(by_rank.values())):
+                high, expected, low = (measured * timing.time_us / time_us for time_us in predicted)
+                yield ComparedFigure(name=name, unit=unit, measured=measured, expected=expected, range=(low, high))
 
 
-def _try(work: tuple[Scenario, dict[str, Any], list[Reading]]) -> float:
-    scenario, settings, readings = work
+def _fit_error(predictions: _Predictions) -> float:
+    """Returns the root-mean-square relative error between the log's times and the predicted ones."""
+    squares = [math.log(timing.time_us / predicted.expected_us) ** 2 for timing, predicted in predictions.items()]
+    return round(math.expm1(math.sqrt(fmean(squares))), 3)
+
+
+def _simulate_variant(task: tuple[Scenario, dict[str, Any], list[BenchmarkTiming]]) -> float:
+    """Returns the fit error of a scenario with some keys overridden, or infinity if that scenario does not run."""
+    scenario, overrides, timings = task
     try:
-        results = _run_each_dtype(scenario.override(settings), readings)
-    except InputError:  # a topology that lists its devices takes no other NIC count
+        results = _simulate_each_dtype(scenario.override(overrides), timings)
+    except InputError:  # A topology that lists its devices accepts no other number of NICs.
         return math.inf
     if any(result.outcome != "ok" for result in results.values()):
         return math.inf
-    return _misfit({reading: _span(reading, results) for reading in readings})
+    return _fit_error(_predict_ranges(timings, results))
 
 
-def _ranked(tried: list[Hypothesis], scenario: Scenario, healthy: dict[Reading, _Span]) -> list[Cause]:
-    """Each hypothesis by its best variant, if that fits better than a healthy cluster and not far behind the best."""
-    work = [(scenario, settings, list(healthy)) for hypothesis in tried for settings in hypothesis.variants.values()]
-    misfits = iter(list(parallel_map(_try, work, "Simulating causes")))
-    line = max(healthy, key=lambda reading: reading.time_us / healthy[reading].expected_us).series.first
+def _rank_causes(
+    hypotheses: list[Hypothesis], scenario: Scenario, healthy: _Predictions, library_fixes: Mapping[str, str]
+) -> list[Cause]:
+    """Ranks the hypotheses by their best variants.
+
+    Only those that fit better than a healthy cluster are kept, and after the first two only those close to the best.
+    """
+    tasks = [(scenario, keys, list(healthy)) for hypothesis in hypotheses for keys in hypothesis.variants.values()]
+    all_errors = iter(list(parallel_map(_simulate_variant, tasks, "Simulating causes")))
+    slowest = max(healthy, key=lambda timing: timing.time_us / healthy[timing].expected_us).series
     scores: dict[Cause, float] = {}
-    for hypothesis in tried:
-        fits = {message: next(misfits) for message in hypothesis.variants}
-        if fits and fits[best := min(fits, key=fits.__getitem__)] < 0.9 * _misfit(healthy):
-            is_free = hypothesis.is_tuned and len(healthy) == 1
-            cause = Cause(
-                id=hypothesis.id,
-                severity="warning",
-                message=best + "; any lone figure fits this" * is_free,
-                signature=line.text.strip()[:300],
-                where=line.where,
-                check=hypothesis.check,
-                fix=hypothesis.fix,
-                misfit=fits[best],
-                inferred=True,
-            )
-            scores[cause] = fits[best] + _POOR_FIT * is_free - _NOISE * hypothesis.is_logged
+    for hypothesis in hypotheses:
+        errors = {message: next(all_errors) for message in hypothesis.variants}
+        message = min(errors, key=errors.__getitem__, default=None)
+        if message is None or errors[message] >= _MAX_SHARE_OF_HEALTHY_ERROR * _fit_error(healthy):
+            continue
+        score = errors[message]
+        fits_trivially = hypothesis.is_sized_from_log and len(healthy) == 1
+        if fits_trivially:
+            score += _POOR_FIT_ERROR
+        if hypothesis.is_stated_by_log:
+            score -= _NOISE_ERROR
+        cause = Cause(
+            id=hypothesis.id,
+            severity="warning",
+            message=f"{message}; the log has only one time, and some delay fits any time"
+            if fits_trivially
+            else message,
+            signature=slowest.first_line.strip()[:EXCERPT_CHARS],
+            where=slowest.where,
+            check=hypothesis.check,
+            fix=library_fixes.get(hypothesis.id, hypothesis.fix),
+            misfit=errors[message],
+            inferred=True,
+        )
+        scores[cause] = score
     ranked = sorted(scores, key=scores.__getitem__)
-    return ranked[:2] + [cause for cause in ranked[2:] if scores[cause] < scores[ranked[0]] + _POOR_FIT]
+    return ranked[:2] + [cause for cause in ranked[2:] if scores[cause] < scores[ranked[0]] + _POOR_FIT_ERROR]
 
 
-def _odd_ranks(readings: list[Reading]) -> Iterator[str]:
-    for reading in readings:
-        times = reading.series.values("kernel_us")
-        if reading.series.phase == "dispatch" and len(times) > 2 and not reading.series.values("nvl_gbytes_s"):
-            rank = min(times, key=times.__getitem__)
-            if times[rank] < _EARLY * reading.time_us:
-                yield f"rank {rank} has much the shortest dispatch, so it is likely the one that the others wait for"
+def _late_rank_notes(timings: list[BenchmarkTiming]) -> Iterator[str]:
+    for timing in timings:
+        kernel_us = timing.series.values("kernel_us")
+        if timing.series.phase == "dispatch" and len(kernel_us) > 2:
+            rank = min(kernel_us, key=kernel_us.__getitem__)
+            if kernel_us[rank] < _NO_WAIT_RATIO * timing.time_us:
+                yield f"rank {rank} has by far the shortest dispatch, so it is likely the one that the others wait for"

@@ -1,88 +1,102 @@
-"""A benchmark's results as timers of the simulator, and as rows for a calibration."""
+"""Turns a benchmark's results into times that compare with the simulator's, and into rows for a calibration."""
 
 from dataclasses import dataclass
 from statistics import median
+from typing import Literal
 
+from epsim import libraries
+from epsim._util.errors import InputError
 from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
-from epsim.inputs.readers.benchmark_log import Benchmark, Series
+from epsim.inputs.readers.benchmark_log import Benchmark
 from epsim.inputs.readers.measurement_table import Measurement
+from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.job.topology.part_catalogue import gpu_called
-from epsim.studies.diagnose.benchmark_scenario import implied_time_us
+from epsim.libraries.benchmark_format import BenchmarkFormat, ResultSeries
 
-UNITS = {
-    "gbytes_s": "GB/s",
-    "rdma_gbytes_s": "GB/s (RDMA)",
-    "nvl_gbytes_s": "GB/s (NVL)",
-    "so_gbytes_s": "GB/s (SO)",
-    "su_gbytes_s": "GB/s (SU)",
-}
-_WAITING = 1.3
-"""Separate times that add up to this much more than the joint one are mostly the profiler's waiting."""
+_MAX_SEPARATE_OVER_ROUND_TRIP = 1.3
+"""Separate times that add up to more than this multiple of the round trip are mostly waiting under the profiler."""
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    series: Series
-    timer: str
-    """kernel or api, as in a table of measurements."""
+class BenchmarkTiming:
+    """One time from a benchmark, as the median over its ranks."""
+
+    series: ResultSeries
+    timer: Literal["kernel", "api"]
+    """Whether the time is that of the main kernel or of the whole call, as in a table of measurements."""
     time_us: float
-    has_rates: bool = True
-    """The series' bandwidths divide by this time."""
+    adds_notify: bool = False
+    """Whether this is the sum of the notify and kernel times. The series' bandwidths do not refer to that sum."""
 
     @property
     def name(self) -> str:
-        return self.series.name + " with notify" * (not self.has_rates)
+        return f"{self.series.name} with notify" if self.adds_notify else self.series.name
 
-    def phases(self, phases: dict[str, Phase]) -> list[Phase]:
+    def covered_phases(self, phases: dict[str, Phase]) -> list[Phase]:
+        """Returns the predicted phase that has the series' name, or all of them for a round trip."""
         return [phases[self.series.phase]] if self.series.phase in phases else list(phases.values())
 
     def predicted_us(self, phases: dict[str, Phase]) -> float:
-        return sum((p.kernel_us if self.timer == "kernel" else p.time_us) or 0.0 for p in self.phases(phases))
+        covered = self.covered_phases(phases)
+        return sum((phase.kernel_us if self.timer == "kernel" else phase.time_us) or 0.0 for phase in covered)
 
 
-def readings_of(benchmark: Benchmark, scenario: Scenario) -> list[Reading]:
-    readings = []
-    for series in benchmark.series.values():
-        if " " in series.phase and any(" " not in other.phase for other in benchmark.series.values()):
-            continue
-        if kernel := series.values("kernel_us"):
-            readings.append(Reading(series, "kernel", median(kernel.values())))
-            if notify := series.values("notify_us"):
-                readings.append(Reading(series, "api", readings[-1].time_us + median(notify.values()), has_rates=False))
-        elif call := series.values("time_us"):
-            readings.append(Reading(series, "api", median(call.values())))
-        elif series.values("nvl_gbytes_s"):
-            readings.append(Reading(series, "api", implied_time_us(series, scenario)))
-    joint = [reading for reading in readings if reading.series.phase == "round_trip"]
-    apart = sum(reading.time_us for reading in readings if reading not in joint)
-    return joint if joint and apart > _WAITING * joint[0].time_us else readings
+def find_benchmark_format(benchmark: Benchmark) -> BenchmarkFormat:
+    """Returns the `Library.benchmarks` of the library whose results the log has."""
+    declared = libraries.find(benchmark.library).benchmarks
+    assert declared
+    return declared
 
 
-def row_of(reading: Reading, job: AnyJob, num_sms: int | None) -> Measurement:
-    shape, topology, series = job.workload, job.topology, reading.series
-    nics = len(set(topology.nics) - {None}) if topology.nvlink_domain_size < shape.ep else 0
-    network = {
-        "network": topology.hosts.network,
-        "nic_gbit": topology.gbit_per_gpu * shape.ep / max(nics, 1),
-        "nics_per_node": nics // topology.num_nodes,
-    }
-    return Measurement.parse(
-        {key: getattr(shape, key) for key in ("mode", "ep", "tokens", "hidden", "experts", "topk", "routing")}
-        | (network if nics else {})
-        | {
-            "id": f"{series.first.where} {reading.name}",
-            "library": job.stack.library,
-            "phase": series.phase.split()[-1],
-            "timer": reading.timer,
-            "gpu": (gpu_called(topology.gpu.name) or topology.gpu.name).upper(),
-            "gpus_per_node": shape.ep // topology.num_nodes,
-            "nvlink_domain": topology.nvlink_domain_size,
-            "ll_uses_nvlink": getattr(job.options, "allow_nvlink_for_low_latency_mode", True),
-            "topk_groups": shape.topk_groups if shape.topk_groups < shape.groups else None,
-            "dtype": "bf16" if series.phase.endswith("combine") else series.dtype or "fp8",
-            "num_sms": num_sms,
-            "measured_us": reading.time_us,
+def collect_timings(benchmark: Benchmark, scenario: Scenario) -> list[BenchmarkTiming]:
+    """Returns the times that can be compared with a prediction. Raises `InputError` if one cannot be derived."""
+    all_series = benchmark.series.values()
+    # Variants such as "cached dispatch" are used only if the log has no plain call.
+    plain_series = [series for series in all_series if " " not in series.phase]
+    timings = []
+    for series in plain_series or all_series:
+        if kernel_us := series.values("kernel_us"):
+            timings.append(BenchmarkTiming(series, "kernel", median(kernel_us.values())))
+            if notify_us := series.values("notify_us"):
+                total_us = timings[-1].time_us + median(notify_us.values())
+                timings.append(BenchmarkTiming(series, "api", total_us, adds_notify=True))
+        elif call_us := series.values("time_us"):
+            timings.append(BenchmarkTiming(series, "api", median(call_us.values())))
+        elif benchmark.script and benchmark.script.implied_time_us:
+            implied_us = benchmark.script.implied_time_us(series, resolve(scenario))
+            if implied_us is None:
+                raise InputError(f"{series.where}: the result has no time, and none follows from the scenario")
+            timings.append(BenchmarkTiming(series, "api", implied_us))
+    round_trip = [timing for timing in timings if timing.series.phase == "round_trip"]
+    separate_us = sum(timing.time_us for timing in timings if timing not in round_trip)
+    return round_trip if round_trip and separate_us > _MAX_SEPARATE_OVER_ROUND_TRIP * round_trip[0].time_us else timings
+
+
+def to_measurement(timing: BenchmarkTiming, benchmark: Benchmark, job: AnyJob) -> Measurement:
+    """Returns the timing as a row of a table of measurements. `job` is what the benchmark ran."""
+    workload, topology, series = job.workload, job.topology, timing.series
+    row = {key: getattr(workload, key) for key in ("mode", "ep", "tokens", "hidden", "experts", "topk", "routing")}
+    if topology.nvlink_domain_size < workload.ep and (num_nics := len(set(topology.nics) - {None})):
+        row |= {
+            "network": topology.hosts.network,
+            "nic_gbit": topology.gbit_per_gpu * workload.ep / num_nics,
+            "nics_per_node": num_nics // topology.num_nodes,
         }
-    )
+    for column, option in find_benchmark_format(benchmark).option_columns.items():
+        row[column] = getattr(job.options, option)
+    row |= {
+        "id": f"{series.where} {timing.name}",
+        "library": job.stack.library,
+        "phase": series.phase.split()[-1],
+        "timer": timing.timer,
+        "gpu": (gpu_called(topology.gpu.name) or topology.gpu.name).upper(),
+        "gpus_per_node": workload.ep // topology.num_nodes,
+        "nvlink_domain": topology.nvlink_domain_size,
+        "topk_groups": workload.topk_groups if workload.topk_groups < workload.groups else None,
+        "dtype": "bf16" if series.phase.endswith("combine") else series.dtype or "fp8",
+        "num_sms": benchmark.settings.get("sms"),
+        "measured_us": timing.time_us,
+    }
+    return Measurement.parse(row)

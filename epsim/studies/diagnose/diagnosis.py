@@ -1,4 +1,4 @@
-"""What a diagnosis answers."""
+"""The result of `epsim diagnose`. The names of the fields are the keys of its JSON output."""
 
 from typing import Any, Literal
 
@@ -6,24 +6,26 @@ from pydantic import BaseModel, ConfigDict
 
 from epsim.formats.result import Finding
 
+Verdict = Literal["healthy", "slow", "failed", "warnings", "unknown"]
+
 
 class Cause(Finding):
-    """A finding whose `signature` is the line of the log that it rests on."""
+    """A possible cause of a failure or of slowness. Its `signature` is the line of the log that suggests it."""
 
     where: str = ""
-    """That line's file and number."""
+    """The file and number of that line."""
     check: str = ""
-    """What tells this cause from the others."""
+    """How the user can tell this cause from the others."""
     misfit: float | None = None
-    """For a slow benchmark, how far the simulation of this cause is from the log, as a share."""
+    """For a slow benchmark, the root-mean-square relative error between the log and a simulation of this cause."""
 
 
-class _Record(BaseModel):
+class _DiagnosisModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Comparison(_Record):
-    """One figure of a benchmark, in that benchmark's own unit."""
+class ComparedFigure(_DiagnosisModel):
+    """A time or bandwidth that a benchmark printed, beside the prediction and its range in the same unit."""
 
     name: str
     unit: str
@@ -32,27 +34,33 @@ class Comparison(_Record):
     range: tuple[float, float]
 
 
-class Echo(_Record):
-    """A line that follows from a failure, and does not explain it."""
+class SecondaryError(_DiagnosisModel):
+    """A line that follows from a failure and does not explain it, with the number of lines of its kind."""
 
     where: str
     line: str
     count: int
 
 
-class Diagnosis(_Record):
+class Diagnosis(_DiagnosisModel):
+    """What the logs of one run show."""
+
     format: Literal[1] = 1
-    verdict: Literal["healthy", "slow", "failed", "warnings", "unknown"]
+    verdict: Verdict
     summary: str
     causes: tuple[Cause, ...] = ()
-    """Likeliest first."""
+    """The possible causes, likeliest first."""
     warnings: tuple[Cause, ...] = ()
-    """Lines that also appear in runs that work."""
-    echoes: tuple[Echo, ...] = ()
+    """The lines that also appear in runs that work."""
+    echoes: tuple[SecondaryError, ...] = ()
+    """The secondary errors."""
     silent_ranks: tuple[int, ...] = ()
+    """The ranks that others seem to have waited for, and that reported no timeout themselves."""
     complaining_ranks: tuple[int, ...] = ()
-    figures: tuple[Comparison, ...] = ()
+    """The ranks that reported a timeout."""
+    figures: tuple[ComparedFigure, ...] = ()
     evidence: str | None = None
+    """How far the prediction can be trusted, as in a result."""
     assumed: dict[str, Any] = {}
-    """What neither the log nor the scenario states, by dotted key."""
+    """The values that neither the log nor the scenario states, by dotted key."""
     notes: tuple[str, ...] = ()

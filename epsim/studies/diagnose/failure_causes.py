@@ -1,154 +1,180 @@
-"""Ranks the causes of a failure: what a line asserts, then what would explain a timeout, then the echoes."""
+"""Ranks the causes of a failure: first what a line states, then what would explain a timeout, then secondary errors."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from epsim.engine.checkers.deadlock import name_ranks
 from epsim.formats.result import Finding, Result
+from epsim.libraries.log_patterns import Explanation, SurvivableRule
 from epsim.libraries.rule import Rule
-from epsim.studies.diagnose.diagnosis import Cause, Diagnosis, Echo
-from epsim.studies.diagnose.known_messages import Symptom
-from epsim.studies.diagnose.log_scan import Scan, Sighting
+from epsim.studies.diagnose.diagnosis import Cause, Diagnosis, SecondaryError, Verdict
+from epsim.studies.diagnose.log_scan import LogScan, MatchedLines
 from epsim.studies.diagnose.timeout_causes import timeout_causes
-from epsim.studies.diagnose.waiting_ranks import TIMEOUT
 
-_GPUDIRECT, _IBGDA = "peermem-not-detected", "qp-depth-out-of-range"
-"""Rules whose lines NVSHMEM prints and survives. It prints the second's for any IBGDA that does not start."""
-_OF_THE_NETWORK = re.compile(r"ibgda|ibrc|transport", re.IGNORECASE)
+_UNKNOWN_ERROR = Explanation(
+    id="unknown-error",
+    message="a process failed with an error that epsim does not know, and the rest may follow from that",
+    check="The process that printed this line exits before the others time out or fail.",
+    fix="Fix this error first.",
+)
 
 
-def diagnose_failure(scan: Scan, predicted: Result | None) -> Diagnosis:
-    """`predicted` is the simulation of the user's scenario."""
-    foreseen = [finding for finding in (predicted.findings if predicted else ()) if finding.severity == "fatal"]
-    echoes = {symptom: seen for symptom, seen in scan.symptoms.items() if symptom.role == "echo"}
-    timeout, error = scan.timeout, scan.error
-    causes, warnings = _asserted(scan, foreseen, has_followers=bool(timeout or echoes))
-    has_failed = bool(causes or timeout or echoes or error)
-    if not causes and (timeout or echoes):
-        causes += _first_error(scan)
-    causes += timeout_causes(scan, timeout) if timeout else ()
+class _LoggedProblem(NamedTuple):
+    """A problem that a line states, before it is sorted into the causes or the warnings."""
+
+    cause: Cause
+    lines: MatchedLines
+    is_vague: bool = False
+    is_warning: bool = False
+    can_cause: str = ""
+    """For a warning, a pattern for the error lines that it can lead to."""
+
+
+def diagnose_failure(scan: LogScan, prediction: Result | None) -> Diagnosis:
+    """Ranks the causes of the failure in the logs. `prediction` is the simulation of the user's scenario, if any."""
+    predicted = [finding for finding in prediction.findings if finding.severity == "fatal"] if prediction else []
+    secondary = {message: lines for message, lines in scan.messages.items() if message.role == "secondary"}
+    timeout = scan.timeout
+    has_consequences = bool(timeout or secondary)
+
+    causes, warnings = _split_warnings(_logged_problems(scan, predicted), has_consequences=has_consequences)
+    if not causes and has_consequences and (error := _originating_error(scan)):
+        causes.append(error.to_cause(_UNKNOWN_ERROR, inferred=True))
+    causes += timeout_causes(scan)
     if not causes:
-        causes = [_of_symptom(symptom, seen) for symptom, seen in sorted(echoes.items(), key=_telling_first)]
-        echoes = {}
-    causes = _distinct(_with_prediction(causes, foreseen, scan))
+        specific_first = sorted(secondary, key=lambda message: (message.is_vague, secondary[message].order))
+        causes = [secondary[message].to_cause(message.explanation) for message in specific_first]
+        secondary = {}
+    causes = _drop_repeated_ids(_merge_predicted(causes, predicted, scan))
 
-    if causes:
-        verdict, summary = "failed", f"{causes[0].id} is the likeliest cause"
-    elif has_failed and error:
-        verdict, summary = (
-            "unknown",
-            f"it failed in a way that epsim does not know, at {error.first.where}: {error.text}",
-        )
-    elif warnings:
-        verdict, summary = "warnings", "no failure is in this log, and these lines also appear in runs that work"
-    else:
-        verdict, summary = "unknown", "this log has no failure that epsim knows, and no result of DeepEP's benchmarks"
-    shown = [*echoes.values(), *([timeout] if timeout and causes and causes[0].where != timeout.first.where else [])]
+    listed = list(secondary.values())
+    if timeout and causes[0].where != timeout.where:
+        listed.append(timeout)
+    verdict, summary = _choose_verdict(causes, warnings, scan.unknown_error)
     return Diagnosis(
         verdict=verdict,
         summary=summary,
         causes=tuple(causes),
-        warnings=tuple(_distinct(warnings)),
-        echoes=tuple(Echo(where=seen.first.where, line=seen.text, count=seen.count) for seen in shown),
-        silent_ranks=tuple(scan.waits.silent),
-        complaining_ranks=tuple(scan.waits.complaining),
-        notes=tuple(_notes(scan, predicted, has_failed or bool(causes))),
+        warnings=tuple(_drop_repeated_ids(warnings)),
+        echoes=tuple(SecondaryError(where=lines.where, line=lines.text, count=lines.count) for lines in listed),
+        silent_ranks=tuple(scan.ranks.silent),
+        complaining_ranks=tuple(scan.ranks.timed_out),
+        notes=tuple(_notes(scan, prediction, has_failed=bool(causes or scan.unknown_error))),
     )
 
 
-def _asserted(scan: Scan, foreseen: list[Finding], *, has_followers: bool) -> tuple[list[Cause], list[Cause]]:
-    """The causes that lines state, and the warnings. A warning is a cause only of a failure that it could explain."""
-    expected = {finding.id for finding in foreseen}
-    rules = {rule: seen for rule, seen in scan.doubtful_rules.items() if rule.id in expected} | scan.rules
-    signs = [(_of_rule(rule, seen), seen, rule.id in (_GPUDIRECT, _IBGDA)) for rule, seen in rules.items()]
-    signs += [
-        (_of_symptom(s, seen), seen, s.role == "warning") for s, seen in scan.symptoms.items() if s.role != "echo"
-    ]
-    signs.sort(key=lambda sign: (sign[0].id == "ibgda-not-started", sign[1].order))
-    failed = [seen.text for _, seen, is_warning in signs if not is_warning]
-    # Every warning is about RDMA.
-    could_explain = any(map(_OF_THE_NETWORK.search, failed)) if failed else has_followers
+def _choose_verdict(causes: list[Cause], warnings: list[Cause], error: MatchedLines | None) -> tuple[Verdict, str]:
+    """Returns the verdict and its summary."""
+    if causes:
+        return "failed", f"{causes[0].id} is the likeliest cause"
+    if error:
+        # `epsim inspect` recognises a failure log by the first two words of this summary.
+        return "unknown", f"it failed in a way that epsim does not know, at {error.where}: {error.text}"
+    if warnings:
+        return "warnings", "this log shows no failure, and the lines below also appear in runs that work"
+    return "unknown", "this log has neither a failure nor a benchmark result that epsim knows"
+
+
+def _logged_problems(scan: LogScan, predicted: list[Finding]) -> list[_LoggedProblem]:
+    """Returns the problems that lines state, in the order of the logs but with the vague ones last."""
+    predicted_ids = {finding.id for finding in predicted}
+    rules = {rule: lines for rule, lines in scan.uncertain_rules.items() if rule.id in predicted_ids} | scan.rules
+    problems = [_rule_problem(rule, lines, scan.patterns.survivable_rules.get(rule)) for rule, lines in rules.items()]
+    for message, lines in scan.messages.items():
+        if message.role != "secondary":
+            cause = lines.to_cause(message.explanation)
+            problems.append(
+                _LoggedProblem(cause, lines, message.is_vague, message.role == "warning", message.can_cause)
+            )
+    return sorted(problems, key=lambda problem: (problem.is_vague, problem.lines.order))
+
+
+def _rule_problem(rule: Rule[Any], lines: MatchedLines, survivable: SurvivableRule | None) -> _LoggedProblem:
+    if survivable and (general := survivable.general_cause):
+        explanation = general._replace(check=f"{general.check} {rule.must_hold}", fix=f"{general.fix} {rule.fix}")
+        cause = lines.to_cause(explanation)
+        return _LoggedProblem(cause, lines, is_vague=True, is_warning=True, can_cause=survivable.can_cause)
+    explanation = Explanation(
+        rule.id, f"a check failed in: {rule.stage}", f"This must hold: {rule.must_hold}", rule.fix
+    )
+    cause = lines.to_cause(explanation, inferred=rule.inferred, source=rule.source)
+    if survivable:
+        return _LoggedProblem(cause, lines, is_warning=True, can_cause=survivable.can_cause)
+    return _LoggedProblem(cause, lines)
+
+
+def _split_warnings(problems: list[_LoggedProblem], *, has_consequences: bool) -> tuple[list[Cause], list[Cause]]:
+    """Returns the causes and the warnings. A warning becomes a cause only of a failure that it could explain.
+
+    `has_consequences` says whether the logs have a timeout or a secondary error, which any warning could explain.
+    """
+    error_lines = [problem.lines.text for problem in problems if not problem.is_warning]
+
+    def could_explain_failure(warning: _LoggedProblem) -> bool:
+        if warning.lines.was_survived:
+            return False
+        if not error_lines:
+            return has_consequences
+        return bool(warning.can_cause) and any(re.search(warning.can_cause, line) for line in error_lines)
+
     causes, warnings = [], []
-    for cause, seen, is_warning in signs:
-        if is_warning and (seen.is_outlived or not could_explain):
-            warnings.append(cause.model_copy(update={"severity": "warning"}))
+    for problem in problems:
+        if problem.is_warning and not could_explain_failure(problem):
+            warnings.append(problem.cause.model_copy(update={"severity": "warning"}))
         else:
-            causes.append(cause)
+            causes.append(problem.cause)
     return causes, warnings
 
 
-def _first_error(scan: Scan) -> Iterator[Cause]:
-    of_the_silent = (scan.errors_by_rank[rank] for rank in scan.waits.silent if rank in scan.errors_by_rank)
-    if seen := next(of_the_silent, scan.leading_error):
-        yield seen.cause(
-            id="unknown-error",
-            message="a process failed with an error that epsim does not know, and the rest may follow from that",
-            check="The process that printed this line exits before the others time out or fail.",
-            fix="Mend this error first.",
-            inferred=True,
-        )
+def _originating_error(scan: LogScan) -> MatchedLines | None:
+    """Returns the unknown error that the others may follow from: a silent rank's, or else the one just before them."""
+    silent_ranks_errors = (scan.errors_by_rank[rank] for rank in scan.ranks.silent if rank in scan.errors_by_rank)
+    return next(silent_ranks_errors, scan.preceding_error)
 
 
-def _telling_first(echo: tuple[Symptom, Sighting]) -> tuple[bool, int]:
-    return echo[0].id == "nvshmem-not-started", echo[1].order
+def _merge_predicted(causes: list[Cause], predicted: list[Finding], scan: LogScan) -> list[Cause]:
+    """Adds the scenario's predicted failures to the causes.
 
-
-def _distinct(causes: list[Cause]) -> list[Cause]:
-    ids = [cause.id for cause in causes]
-    return [cause for index, cause in enumerate(causes) if ids.index(cause.id) == index]
-
-
-def _of_symptom(symptom: Symptom, seen: Sighting) -> Cause:
-    return seen.cause(id=symptom.id, message=symptom.message, check=symptom.check, fix=symptom.fix)
-
-
-def _of_rule(rule: Rule[Any], seen: Sighting) -> Cause:
-    if rule.id == _IBGDA:
-        return seen.cause(
-            id="ibgda-not-started",
-            message="NVSHMEM could not start GPU-initiated RDMA, without which nothing crosses nodes",
-            check=f"NVSHMEM_DEBUG=INFO prints why, and `epsim probe` shows the NICs and the driver. {rule.must_hold}",
-            fix=f"Give NVSHMEM an active mlx5 NIC, and the driver PeerMappingOverride=1. {rule.fix}",
-        )
-    return seen.cause(
-        id=rule.id,
-        message=f"a check failed in: {rule.stage}",
-        check=f"This must hold: {rule.must_hold}",
-        fix=rule.fix,
-        source=rule.source,
-        inferred=rule.inferred,
-    )
-
-
-def _with_prediction(causes: list[Cause], foreseen: list[Finding], scan: Scan) -> list[Cause]:
-    """What the scenario breaks comes first if the log shows it, or if both are silent; and otherwise last."""
-    by_id, timeout = {cause.id: cause for cause in causes}, scan.timeout
-    by_id |= {_IBGDA: by_id["ibgda-not-started"]} if "ibgda-not-started" in by_id else {}
+    One comes first if the logs show it, or if it prints nothing and the logs show no broken rule. Others come last.
+    """
+    logged_by_id = {cause.id: cause for cause in causes}
+    for rule_id, _, general_cause in scan.patterns.survivable_rules.values():
+        if general_cause and general_cause.id in logged_by_id:
+            logged_by_id[rule_id] = logged_by_id[general_cause.id]
     first: list[Cause] = []
     last: list[Cause] = []
-    for finding in foreseen:
-        check = "The scenario fails in this way when simulated. Apply the fix there, and run it again."
+    for finding in predicted:
+        check = "The scenario fails in this way when simulated. Apply the fix to it, and simulate it again."
         cause = Cause(**finding.model_dump() | {"check": check})
-        if logged := by_id.get(finding.id):
+        if logged := logged_by_id.get(finding.id):
             first.append(cause.model_copy(update={"signature": logged.signature, "where": logged.where}))
-        elif timeout and TIMEOUT.search(finding.signature):
-            first.append(cause.model_copy(update={"signature": timeout.text, "where": timeout.first.where}))
+        elif scan.timeout and scan.patterns.has_timeout(finding.signature):
+            first.append(cause.model_copy(update={"signature": scan.timeout.text, "where": scan.timeout.where}))
+        elif finding.signature or scan.rules:
+            last.append(cause)
         else:
-            (last if finding.signature or scan.rules else first).append(cause)
+            first.append(cause)
     return [*first, *causes, *last]
 
 
-def _notes(scan: Scan, predicted: Result | None, has_failed: bool) -> Iterator[str]:
-    if has_failed and predicted and predicted.outcome == "ok":
-        yield "the scenario runs when simulated, so the cause is in something that it does not state"
-    waiters, ep = scan.waits.waiters, scan.waits.ep
-    if waiters and not scan.waits.silent and (len(waiters) < (ep or max(waiters) + 1)):
-        yield "only some ranks are in this log; give the logs of all nodes to find a silent one"
-    if local := sorted(scan.waits.local_waiters - set(scan.waits.complaining)):
-        yield f"the log does not say of which node {name_ranks(local)} complained; give --ep if there is only one"
+def _drop_repeated_ids(causes: list[Cause]) -> list[Cause]:
+    first_by_id: dict[str, Cause] = {}
+    for cause in causes:
+        first_by_id.setdefault(cause.id, cause)
+    return list(first_by_id.values())
+
+
+def _notes(scan: LogScan, prediction: Result | None, *, has_failed: bool) -> Iterator[str]:
+    if has_failed and prediction and prediction.outcome == "ok":
+        yield "the scenario succeeds when simulated, so the cause is something that it does not state"
+    ranks = scan.ranks
+    if ranks.waiting and not ranks.silent and len(ranks.waiting) < (ranks.ep or max(ranks.waiting) + 1):
+        yield "only some ranks are in this log; give the logs of all nodes to find a silent rank"
+    if local := sorted(ranks.local_waiting - set(ranks.timed_out)):
+        yield f"the log does not say on which node {name_ranks(local)} timed out; give --ep if there is only one node"
     if not has_failed and not scan.benchmark.test:
-        if hint := scan.others.get("skips dump"):
-            yield f"{hint.first.where}: with mcst=0 an Engram fetch can hang; NCCL_GDAKI_FORCE_MCST=1 avoids that"
-        if not predicted:
-            yield "a hang may print nothing; give its scenario, and epsim will simulate it"
+        for hint, lines in scan.hang_hints.items():
+            yield f"{lines.where}: {hint.note}"
+        if not prediction:
+            yield "a hang may print nothing; give the run's scenario, and epsim will simulate it"

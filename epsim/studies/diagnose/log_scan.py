@@ -1,185 +1,235 @@
-"""One pass over the logs, which keeps the first line and the count of each kind of sign."""
+"""Reads the logs in one pass, and keeps the first line and the count of each kind of line that it recognises."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from epsim import libraries
-from epsim.inputs.readers import benchmark_log
-from epsim.inputs.readers.benchmark_log import Benchmark
-from epsim.inputs.readers.log_lines import Line, lines_with
+from epsim.inputs.readers.benchmark_log import BenchmarkReader
+from epsim.inputs.readers.log_lines import LogLine, find_lines
+from epsim.libraries.log_patterns import Explanation, HangHint, KnownMessage, LinePattern, TimeoutFormat
 from epsim.libraries.rule import Rule
-from epsim.studies.diagnose import waiting_ranks
 from epsim.studies.diagnose.diagnosis import Cause
-from epsim.studies.diagnose.known_messages import SYMPTOMS, Symptom
-from epsim.studies.diagnose.rule_signatures import Signatures
-from epsim.studies.diagnose.waiting_ranks import Waits
+from epsim.studies.diagnose.library_patterns import LibraryPatterns
+from epsim.studies.diagnose.rule_matching import RuleMatcher
+from epsim.studies.diagnose.waiting_ranks import WaitingRanks, launcher_ranks
 
 _OWN_ERROR = re.compile(
     r"(?:Error|Exception)(?::| *$)|Assertion failed|Segmentation fault|core dumped|oom[_-]kill|\bKilled\b"
     r"|terminate called|Fatal Python error|\[Error\]|error encountered"
 )
-_RELAYED_ERROR = re.compile(
-    r"ChildFailedError|Process\w+Exception|DistBackendError|Traceback \(most|non-zero status|srun: error"
+"""The ways in which a process, or the system on its behalf, reports its own failure."""
+_RELAYED_ERROR = (
+    r"ChildFailedError|Process\w+Exception|DistBackendError|Traceback \(most|srun: error"
     r"|terminated with|Exited with exit code|CANCELLED"
 )
-"""These say only that something else failed."""
-_ERROR_NEEDLES = frozenset(
-    {"error", "exception", "traceback", "assertion", "segmentation", "non-zero", "core dumped"}
+"""The lines of launchers and of Python that say only that something else failed."""
+_ERROR_KEYWORDS = frozenset(
+    {"error", "exception", "traceback", "assertion", "segmentation", "core dumped"}
     | {"terminate", "kill", "cancelled", "exited"}
 )
-_SYMPTOM_OF = {text: symptom for symptom in SYMPTOMS for text in symptom.texts}
-_LIBRARY_FILE = re.compile(r"(?:deep|hybrid)_?ep[/\\.]\w", re.IGNORECASE)
-_LIBRARY_NEEDLES = frozenset(f"{name}{end}" for name in ("deep_ep", "deepep", "hybrid_ep") for end in "/\\.")
-_FRAME_LINES = 8
-"""From a traceback's last frame to its error, with other ranks' lines between."""
-_LEAD_LINES = 200
-"""A server survives many errors, so only one this shortly before a timeout is taken to have led to it."""
-_NVSHMEM_VERSION = re.compile(r"NVSHMEM v(\d{1,3}\.\d{1,3}\.\d{1,3})")
-_SKIPS_DUMP = re.compile(r"GIN/GDAKI.*\bmcst=0")
-_SHOWN_CHARS = 300
+_MAX_LINES_AFTER_FRAME = 8
+"""The most lines between a traceback's last frame and its error. Other ranks' lines may come between them."""
+_MAX_LINES_BEFORE_TIMEOUT = 200
+"""A server survives many errors, so only an error this shortly before a timeout is taken to have led to it."""
+EXCERPT_CHARS = 300
+
+_KindT = TypeVar("_KindT")
 
 
 @dataclass
-class Sighting:
-    first: Line
+class MatchedLines:
+    """The lines of one kind in the logs."""
+
+    first: LogLine
+    """The first of them, shortened to the part around the match."""
     order: int
+    """The position of the first among all matches in all logs."""
     count: int = 1
-    is_outlived: bool = False
-    """A benchmark printed a result after it."""
+    was_survived: bool = False
+    """Whether a benchmark printed a result after the last of them."""
 
     @property
     def text(self) -> str:
         return self.first.text
 
-    def cause(self, **keys: Any) -> Cause:
-        """One that rests on this line."""
-        return Cause(signature=self.text, where=self.first.where, **keys)
+    @property
+    def where(self) -> str:
+        return self.first.where
+
+    def to_cause(self, explanation: Explanation, *, inferred: bool = False, source: str = "") -> Cause:
+        """Returns a cause that quotes the first line."""
+        return Cause(**explanation._asdict(), signature=self.text, where=self.where, inferred=inferred, source=source)
 
 
-@dataclass
-class Scan:
-    benchmark: Benchmark = field(default_factory=Benchmark)
-    waits: Waits = field(default_factory=Waits)
-    rules: dict[Rule[Any], Sighting] = field(default_factory=dict)
-    doubtful_rules: dict[Rule[Any], Sighting] = field(default_factory=dict)
-    """Any program might print their text, and nothing near it is the library's."""
-    symptoms: dict[Symptom, Sighting] = field(default_factory=dict)
-    others: dict[str, Sighting] = field(default_factory=dict)
-    """Under "timeout", "counters" (printed beside one), "error" and "relayed" (of no known kind), and "skips dump"."""
-    errors_by_rank: dict[int, Sighting] = field(default_factory=dict)
-    leading_error: Sighting | None = None
-    """An error of no known kind that a log has just before its first timeout or echo, or instead of any."""
-    nvshmem: str | None = None
-    _seen: int = 0
-    _library_line: int | None = None
-    _last_error: Sighting | None = None
-    _has_followed: bool = False
+class LogScan:
+    """What one run's logs contain. Only the rules of `library` are matched, or those of all libraries if it is None."""
+
+    def __init__(self, library: str | None, ep: int | None) -> None:
+        self.patterns = LibraryPatterns()
+        self._rule_matcher = RuleMatcher([library] if library else libraries.names(), self.patterns.failed_check)
+        self._benchmark_reader = BenchmarkReader()
+        self._relayed_error = re.compile("|".join([_RELAYED_ERROR, *map(re.escape, self.patterns.relayed_errors)]))
+        self._error_keywords = _ERROR_KEYWORDS.union(self.patterns.relayed_errors)
+        self._message_texts = frozenset(self.patterns.messages_by_text)
+
+        self.benchmark = self._benchmark_reader.benchmark
+        self.ranks = WaitingRanks(ep=ep)
+        self.rules: dict[Rule[Any], MatchedLines] = {}
+        self.uncertain_rules: dict[Rule[Any], MatchedLines] = {}
+        """The rules whose matched text any program might print, with no sign of the library near it."""
+        self.messages: dict[KnownMessage, MatchedLines] = {}
+        self.hang_hints: dict[HangHint, MatchedLines] = {}
+        self.versions: dict[LinePattern, str] = {}
+        self.errors_by_rank: dict[int, MatchedLines] = {}
+        """Each rank's last unknown error."""
+        self.preceding_error: MatchedLines | None = None
+        """The unknown error just before a log's first timeout or secondary error, or its last if it has neither."""
+        # The key of these two is whether the format is supplementary.
+        self._timeouts: dict[bool, MatchedLines] = {}
+        self._timeout_formats: dict[bool, TimeoutFormat] = {}
+        self._unknown_errors: dict[Literal["own", "relayed"], MatchedLines] = {}
+        self._num_matches = 0
+
+        # These three describe the log that is being read.
+        self._last_library_frame: int | None = None
+        self._last_error: MatchedLines | None = None
+        self._has_consequence = False
 
     @property
-    def timeout(self) -> Sighting | None:
-        return self.others.get("timeout") or self.others.get("counters")
+    def timeout(self) -> MatchedLines | None:
+        """The timeout lines, or the supplementary ones if there are no others."""
+        return self._timeouts.get(False) or self._timeouts.get(True)
 
     @property
-    def error(self) -> Sighting | None:
-        """The first error of no known kind, unless a benchmark went on after it."""
-        sightings = (self.others.get(key) for key in ("error", "relayed"))
-        return next((seen for seen in sightings if seen and not seen.is_outlived), None)
+    def timeout_format(self) -> TimeoutFormat | None:
+        """The format of the first line of `timeout`."""
+        return self._timeout_formats.get(False) or self._timeout_formats.get(True)
 
-    def read(self, lines: Iterable[Line], signatures: Signatures) -> None:
-        """One log's lines."""
-        self._library_line, self._last_error, self._has_followed = None, None, False
-        for line in lines:
-            self._take_context(line)
-            if not (self._take_timeout(line) or self._take_known(line, signatures)) and line.needles & _ERROR_NEEDLES:
-                self._take_error(line)
-        if not self._has_followed:
-            self.leading_error = self.leading_error or self._last_error
+    @property
+    def unknown_error(self) -> MatchedLines | None:
+        """The errors that no library's patterns explain, unless a benchmark went on after them."""
+        errors = (self._unknown_errors.get("own"), self._unknown_errors.get("relayed"))
+        return next((error for error in errors if error and not error.was_survived), None)
 
-    def _take_context(self, line: Line) -> None:
-        if line.needles & benchmark_log.NEEDLES:
-            self.benchmark.take(line)
-            if self.benchmark.last_result is line:
-                self._last_error = None
-                for sighting in (*self.rules.values(), *self.symptoms.values(), *self.others.values()):
-                    sighting.is_outlived = True
-        if line.needles & _LIBRARY_NEEDLES and _LIBRARY_FILE.search(line.text):
-            self._library_line = line.number
-        if version := _NVSHMEM_VERSION.search(line.text):
-            self.nvshmem = version[1]
-        if hint := _SKIPS_DUMP.search(line.text):
-            self._see(self.others, "skips dump", line, hint.start())
+    def read_log(self, path: Path) -> None:
+        """Adds one log to the scan. Raises `InputError` if it cannot be read as text."""
+        self._last_library_frame, self._last_error, self._has_consequence = None, None, False
+        keywords = self.patterns.keywords | self._rule_matcher.keywords | self._benchmark_reader.keywords
+        for line in find_lines(path, keywords | self._error_keywords):
+            self._read_benchmark(line)
+            self._read_context(line)
+            if self._read_timeouts(line):
+                continue
+            has_rule, has_message = self._read_rules(line), self._read_known_messages(line)
+            if not (has_rule or has_message) and line.keywords & self._error_keywords:
+                self._read_unknown_error(line)
+        if not self._has_consequence:
+            self.preceding_error = self.preceding_error or self._last_error
 
-    def _take_timeout(self, line: Line) -> bool:
-        if not (line.needles & waiting_ranks.NEEDLES and (timeout := waiting_ranks.TIMEOUT.search(line.text))):
+    def _read_benchmark(self, line: LogLine) -> None:
+        if line.keywords & self._benchmark_reader.keywords and self._benchmark_reader.read_line(line):
+            self._last_error = None
+            for matched in (*self.rules.values(), *self.messages.values(), *self._unknown_errors.values()):
+                matched.was_survived = True
+
+    def _read_context(self, line: LogLine) -> None:
+        if self.patterns.source_path.search(line):
+            self._last_library_frame = line.number
+        for version_line, pattern in self.patterns.version_lines.items():
+            if version := pattern.search(line):
+                self.versions[version_line] = version[1]
+        for hint, pattern in self.patterns.hang_hints.items():
+            if match := pattern.search(line):
+                self._record(self.hang_hints, hint, line, match.start())
+
+    def _read_timeouts(self, line: LogLine) -> bool:
+        starts = [
+            (match.start(), timeout_format)
+            for timeout_format, start in self.patterns.timeouts.items()
+            if line.keywords & start.keywords
+            for match in start.regex.finditer(line.text)
+        ]
+        if not starts:
             return False
-        self.waits.take(line.text)
-        self._see(self.others, "counters" if timeout[0].startswith("Global") else "timeout", line, timeout.start())
-        self._follow(line)
+        starts.sort(key=itemgetter(0))
+        self.ranks.add_timeouts(line.text, starts)
+        position, timeout_format = starts[0]
+        self._record(self._timeouts, timeout_format.is_supplementary, line, position)
+        self._timeout_formats.setdefault(timeout_format.is_supplementary, timeout_format)
+        self._record_consequence(line)
         return True
 
-    def _take_known(self, line: Line, signatures: Signatures) -> bool:
-        is_known = False
-        in_library = self._library_line is not None and line.number - self._library_line <= _FRAME_LINES
-        for match in signatures.matches(line.text) if line.needles & signatures.needles else ():
-            is_sure = match.is_distinctive or in_library
-            is_known |= is_sure
-            self._see(
-                self.rules if is_sure else self.doubtful_rules, match.rule, line, line.text.find(match.rule.text[:12])
-            )
-        starts = {
-            _SYMPTOM_OF[text]: start
-            for text in sorted(line.needles & _SYMPTOM_OF.keys())
-            if (start := line.text.find(text)) >= 0
-        }
-        for symptom in sorted(starts, key=SYMPTOMS.index):
-            self._see(self.symptoms, symptom, line, starts[symptom])
-            if symptom.role == "echo":
-                self._follow(line)
-        if "Watchdog caught" in line.text:
-            self.waits.take_launcher_rank(line.text)
-        return is_known or bool(starts)
+    def _read_rules(self, line: LogLine) -> bool:
+        """Records the rules that the line matches, and returns whether any of them is certain."""
+        if not line.keywords & self._rule_matcher.keywords:
+            return False
+        frame = self._last_library_frame
+        is_in_library = frame is not None and line.number - frame <= _MAX_LINES_AFTER_FRAME
+        has_certain_rule = False
+        for rule, is_distinctive in self._rule_matcher.find_rules(line.text):
+            is_certain = is_distinctive or is_in_library
+            has_certain_rule |= is_certain
+            self._record(self.rules if is_certain else self.uncertain_rules, rule, line, line.text.find(rule.text[:12]))
+        return has_certain_rule
 
-    def _take_error(self, line: Line) -> None:
-        if error := _RELAYED_ERROR.search(line.text):
-            self._see(self.others, "relayed", line, error.start())
+    def _read_known_messages(self, line: LogLine) -> bool:
+        if not (texts := line.keywords & self._message_texts):
+            return False
+        positions = {
+            message: position
+            for text in sorted(texts)
+            if (position := line.text.find(text)) >= 0
+            for message in self.patterns.messages_by_text[text]
+        }
+        for message in sorted(positions, key=self.patterns.messages.index):
+            self._record(self.messages, message, line, positions[message])
+            if message.role == "secondary":
+                self._record_consequence(line)
+            if message.is_from_waiting_rank:
+                self.ranks.waiting.update(launcher_ranks(line.text))
+        return bool(positions)
+
+    def _read_unknown_error(self, line: LogLine) -> None:
+        if error := self._relayed_error.search(line.text):
+            self._record(self._unknown_errors, "relayed", line, error.start())
         elif error := _OWN_ERROR.search(line.text):
-            self._see(self.others, "error", line, error.start())
-            self._last_error = Sighting(_excerpt(line, error.start()), self._seen)
-            for rank in waiting_ranks.launcher_ranks(line.text):
+            self._record(self._unknown_errors, "own", line, error.start())
+            self._last_error = MatchedLines(_excerpt(line, error.start()), self._num_matches)
+            for rank in launcher_ranks(line.text):
                 self.errors_by_rank[rank] = self._last_error
 
-    def _follow(self, line: Line) -> None:
-        """`line` is of a kind that follows from a failure."""
+    def _record_consequence(self, line: LogLine) -> None:
+        """Notes a timeout or secondary error. If it is the log's first, an error shortly before may have led to it."""
         error = self._last_error
-        if error and not self._has_followed and line.number - error.first.number <= _LEAD_LINES:
-            self.leading_error = self.leading_error or error
-        self._has_followed = True
+        if error and not self._has_consequence and line.number - error.first.number <= _MAX_LINES_BEFORE_TIMEOUT:
+            self.preceding_error = self.preceding_error or error
+        self._has_consequence = True
 
-    def _see(self, seen: dict[Any, Sighting], key: object, line: Line, position: int) -> None:
-        self._seen += 1
-        if key in seen:
-            seen[key].count += 1
-            seen[key].is_outlived = False
+    def _record(self, by_kind: dict[_KindT, MatchedLines], kind: _KindT, line: LogLine, position: int) -> None:
+        self._num_matches += 1
+        if matched := by_kind.get(kind):
+            matched.count += 1
+            matched.was_survived = False
         else:
-            seen[key] = Sighting(_excerpt(line, position), self._seen)
+            by_kind[kind] = MatchedLines(_excerpt(line, position), self._num_matches)
 
 
-def _excerpt(line: Line, position: int) -> Line:
-    start = max(min(position - _SHOWN_CHARS // 2, len(line.text) - _SHOWN_CHARS), 0)
-    return Line(line.path, line.number, "... " * bool(start) + line.text[start : start + _SHOWN_CHARS].strip())
+def _excerpt(line: LogLine, position: int) -> LogLine:
+    """Returns the line with its text shortened to the part around `position`."""
+    start = max(min(position - EXCERPT_CHARS // 2, len(line.text) - EXCERPT_CHARS), 0)
+    text = line.text[start : start + EXCERPT_CHARS].strip()
+    return LogLine(line.path, line.number, f"... {text}" if start else text)
 
 
-def scan(paths: Sequence[Path], *, library: str | None = None, ep: int | None = None) -> Scan:
-    """Raises `InputError`."""
-    signatures = Signatures([library] if library else libraries.names())
-    needles = {*signatures.needles, *benchmark_log.NEEDLES, *waiting_ranks.NEEDLES, *_ERROR_NEEDLES}
-    needles |= {*_LIBRARY_NEEDLES, *_SYMPTOM_OF, "NVSHMEM v", "mcst="}
-    found = Scan(waits=Waits(ep=ep))
+def scan_logs(paths: Sequence[Path], *, library: str | None = None, ep: int | None = None) -> LogScan:
+    """Scans the logs of one run. Raises `InputError` if one cannot be read as text."""
+    scan = LogScan(library, ep)
     for path in paths:
-        found.read(lines_with(path, needles), signatures)
-    settings = found.benchmark.settings
-    found.waits.settle(settings.get("scaleout_ranks"), settings.get("scaleup_ranks"))
-    return found
+        scan.read_log(path)
+    settings = scan.benchmark.settings
+    scan.ranks.resolve_indices(settings.get("scaleout_ranks"), settings.get("scaleup_ranks"))
+    return scan

@@ -1,135 +1,114 @@
-"""Who waited for whom, from timeout lines. A timeout names the waiter; the culprit usually prints nothing."""
+"""Works out from timeout lines which ranks waited, and for which.
+
+A timeout names the rank that waited. The rank that is to blame usually prints nothing.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from epsim._util.sizes import round_up
 from epsim.formats.scenario import MAX_RANKS
-from epsim.libraries.deepep_v1.config import NODE_RANKS
+from epsim.libraries.log_patterns import ParsedTimeout, RankIndices, TimeoutFormat
 
-# Servers also print "DeepEP" and "timeout" among their settings, so the wording must be a kernel's own.
-TIMEOUT = re.compile(
-    r"DeepEP (?:timeout (?:check failed|for (?:dispatch|combine|barrier))|error: (?:CPU recv )?timeout"
-    r"|(?:dispatch|combine|RDMA|NVLink|Gin|notify|hybrid|PP)[\w ()-]{0,50}? timeout(?=,| \(|\W*$))"
-    r"|Dispatch CPU wait exception|Global rank: \d+, num_recv_tokens"
-)
-NEEDLES = frozenset({"timeout", "Dispatch CPU wait", "Global rank"})
-
-_MAX_PAIRS, _MAX_REMEMBERED = 2**18, 2**16
-_IRRELEVANT = re.compile(r", (?:channel|head|tail|start|end|waiting|expect|expected|local_expert_idx):? -?\d+")
-_PEER_FIELDS = ("src nvl", "src rdma lane", "src rdma", "dst nvl", "dst rdma lane", "dst rdma")
-_CPU_COUNTS = re.compile(r"received count \(scaleup: (\d{1,4})\):((?: -?\d+)+)")
-_FIELD = re.compile(r"\b([A-Za-z][\w -]{0,24}?)(?::| =)? (\d{1,9})(?:/(\d{1,9}))?(?![\d.])")
-_LAUNCHER_RANK = re.compile(r"(?:\[[Rr]ank ?| EP)(\d{1,9})\]")
-"""As torchrun, NCCL's watchdog and SGLang put it before a line."""
+_USUAL_GPUS_PER_NODE = 8
+"""The size of a node, where neither the logs nor the user give one."""
+_MAX_MESSAGE_CHARS = 400
+_MAX_INDICES, _MAX_PARSED_MESSAGES = 2**18, 2**16
+_LAUNCHER_PREFIX = re.compile(r"(?:\[[Rr]ank ?| EP)(\d{1,9})\]")
+"""The rank that torchrun, PyTorch's NCCL watchdog and SGLang put before a line."""
 
 
 @dataclass
-class Waits:
-    """Ranks within a node are kept apart from global ones, since a log does not say which node printed them."""
+class WaitingRanks:
+    """The ranks that timed out, and those that they waited for.
+
+    Indices within a node are kept apart from global ranks, because a log does not say which node printed them.
+    """
 
     ep: int | None = None
     scaleup_ranks: int | None = None
-    waiters: set[int] = field(default_factory=set)
+    waiting: set[int] = field(default_factory=set)
     awaited: set[int] = field(default_factory=set)
-    local_waiters: set[int] = field(default_factory=set)
+    local_waiting: set[int] = field(default_factory=set)
     local_awaited: set[int] = field(default_factory=set)
     crosses_nodes: bool = False
     lacks_credit: bool = False
-    _pairs: set[tuple[int, int, int | None]] = field(default_factory=set)
-    """V2's waiters by scale-out and scale-up index, with the peer's index in the team."""
-    _taken: set[str] = field(default_factory=set)
-    _is_intranode: bool = False
+    _indices: set[RankIndices] = field(default_factory=set)
+    _parsed_messages: set[str] = field(default_factory=set)
+    _has_single_node_timeout: bool = False
 
-    def take(self, line: str) -> None:
-        """A line may hold several timeouts."""
-        starts = [found.start() for found in TIMEOUT.finditer(line)]
-        for start, end in zip(starts, [*starts[1:], len(line)], strict=True):
-            # Every warp prints its own line, and most differ only in what does not matter here.
-            if (text := _IRRELEVANT.sub("", line[start:end][:400])) not in self._taken:
-                self._take(text)
-                if len(self._taken) < _MAX_REMEMBERED:
-                    self._taken.add(text)
-        if "DeepEP error" in line or "CPU wait" in line:
-            self.take_launcher_rank(line)
+    def add_timeouts(self, line: str, starts: Sequence[tuple[int, TimeoutFormat]]) -> None:
+        """Records the timeout messages in one line. `starts` gives each one's position and format, in order."""
+        for index, (start, timeout_format) in enumerate(starts, start=1):
+            end = starts[index][0] if index < len(starts) else len(line)
+            message = line[start:end][:_MAX_MESSAGE_CHARS]
+            # Every warp prints its own line, and most of them differ only in fields that do not matter here.
+            if timeout_format.ignored_fields:
+                message = re.sub(timeout_format.ignored_fields, "", message)
+            if message not in self._parsed_messages:
+                self._add_timeout(timeout_format.parse(message))
+                if len(self._parsed_messages) < _MAX_PARSED_MESSAGES:
+                    self._parsed_messages.add(message)
+            if timeout_format.host_error_text and timeout_format.host_error_text in line:
+                self.waiting.update(launcher_ranks(line))
 
-    def take_launcher_rank(self, line: str) -> None:
-        self.waiters.update(launcher_ranks(line))
+    def _add_timeout(self, timeout: ParsedTimeout) -> None:
+        _add_ranks(self.waiting, timeout.waiting_rank)
+        _add_ranks(self.awaited, timeout.awaited_rank)
+        _add_ranks(self.local_waiting, timeout.local_waiting_rank)
+        _add_ranks(self.local_awaited, *timeout.local_awaited_ranks)
+        if timeout.indices and len(self._indices) < _MAX_INDICES:
+            self._indices.add(timeout.indices)
+        if timeout.scaleup_ranks is not None:
+            self.scaleup_ranks = timeout.scaleup_ranks
+        self.crosses_nodes |= timeout.crosses_nodes
+        self.lacks_credit |= timeout.lacks_credit
+        self._has_single_node_timeout |= timeout.is_single_node
 
-    def settle(self, scaleout_ranks: int | None, scaleup_ranks: int | None) -> None:
-        """Numbers V2's ranks, once every log has had its chance to say how wide a domain is."""
+    def resolve_indices(self, scaleout_ranks: int | None, scaleup_ranks: int | None) -> None:
+        """Turns indices into global ranks after all logs are read. The arguments are a benchmark's settings, if any."""
         if scaleout_ranks and scaleup_ranks:
             self.ep = min(scaleout_ranks * scaleup_ranks, MAX_RANKS)
-        width = self.scaleup_ranks = scaleup_ranks or self.scaleup_ranks
-        for scaleout, scaleup, peer in self._pairs if width else ():
-            # In direct mode `scaleout` prints as 1, and `scaleup` is the global rank.
-            stride = 0 if width == self.ep else width or 0
-            _note(self.waiters, scaleout * stride + scaleup)
-            if peer is not None:
-                _note(self.awaited, peer * stride + scaleup if stride else peer)
-
-    def _take(self, text: str) -> None:
-        fields = _FIELD.findall(text.replace("timeout,", ",").replace("failed:", ",").replace("scale-", "scale"))
-        values = {name.strip().lower(): int(value) for name, value, _ in reversed(fields)}
-        self.scaleup_ranks = next((int(n) for name, _, n in fields if n and name == "scaleup"), self.scaleup_ranks)
-        self.crosses_nodes |= bool(re.search(r"RDMA|IB:|Gin|hybrid|scale-?out|dispatch CPU|num_rdma_recv", text))
-        self.lacks_credit |= bool(re.search(r"senders?\b(?! coord)|buffer is full", text))
-        node, rank = values.get("rdma", values.get("ib")), values.get("rank", values.get("global rank"))
-        self._is_intranode |= "CPU recv timeout" in text
-        if counts := _CPU_COUNTS.search(text):
-            _note(self.local_waiters, int(counts[1]))
-            self.local_awaited.update(peer for peer, count in enumerate(counts[2].split()) if count == "0")
-        elif "check failed" in text:
-            _note(self.local_waiters, rank)
-            _note(self.local_awaited, values.get("thread") if values.get("value") else None)
-        elif node is not None and "nvl" in values:
-            self._between_nodes(text, node, values["nvl"], values)
-        elif "scaleout" in values and "scaleup" in values:
-            if len(self._pairs) < _MAX_PAIRS:
-                peer = values.get("thread") if "Gin barrier" in text else None
-                self._pairs.add((values["scaleout"], values["scaleup"], peer))
-        else:
-            peer = values.get("src_rank", values.get("dst_rank"))
-            _note(self.waiters, rank)
-            _note(self.awaited, peer)
-            self.crosses_nodes |= rank is not None and peer is not None and rank // NODE_RANKS != peer // NODE_RANKS
-
-    def _between_nodes(self, text: str, node: int, local: int, values: dict[str, int]) -> None:
-        """V1 waits on a rank of its own node, or on the one with its own index in another."""
-        _note(self.waiters, node * NODE_RANKS + local)
-        # A coordinator waits for its own warps.
-        if "coordinator" not in text and (key := next((key for key in _PEER_FIELDS if key in values), None)):
-            _note(self.awaited, node * NODE_RANKS + values[key] if "nvl" in key else values[key] * NODE_RANKS + local)
+        self.scaleup_ranks = scaleup_ranks or self.scaleup_ranks
+        if self.scaleup_ranks:
+            for indices in self._indices:
+                waiting_rank, awaited_rank = indices.global_ranks(self.scaleup_ranks, self.ep)
+                _add_ranks(self.waiting, waiting_rank)
+                _add_ranks(self.awaited, awaited_rank)
 
     @property
     def silent(self) -> list[int]:
-        """Ranks that are waited for, or the few that are missing from a chorus, and that do not complain."""
-        if named := self.awaited - self.waiters:
+        """The ranks that reported no timeout, although others waited for them or three quarters of all ranks did."""
+        if named := self.awaited - self.waiting:
             return sorted(named)
-        if self._is_one_node and (named := self.local_awaited - self.local_waiters - self.waiters):
+        if self._is_single_node and (named := self.local_awaited - self.local_waiting - self.waiting):
             return sorted(named)
-        world = self.ep or -(-(max(self.waiters, default=0) + 1) // NODE_RANKS) * NODE_RANKS
-        missing = set(range(world)) - self.waiters
-        return sorted(missing) if 4 * len(missing) <= world else []
+        num_ranks = self.ep or round_up(max(self.waiting, default=0) + 1, _USUAL_GPUS_PER_NODE)
+        missing = set(range(num_ranks)) - self.waiting
+        return sorted(missing) if 4 * len(missing) <= num_ranks else []
 
     @property
-    def silent_in_a_node(self) -> list[int]:
-        return [] if self.silent else sorted(self.local_awaited - self.local_waiters)
+    def local_silent(self) -> list[int]:
+        """The indices of the silent ranks within some node, if their global ranks are not known."""
+        return [] if self.silent else sorted(self.local_awaited - self.local_waiting)
 
     @property
-    def complaining(self) -> list[int]:
-        return sorted(self.waiters | (self.local_waiters if self._is_one_node else set()))
+    def timed_out(self) -> list[int]:
+        """The global ranks that reported a timeout."""
+        return sorted(self.waiting | self.local_waiting if self._is_single_node else self.waiting)
 
     @property
-    def _is_one_node(self) -> bool:
+    def _is_single_node(self) -> bool:
         if self.scaleup_ranks:
             return self.scaleup_ranks == self.ep
-        return self._is_intranode if self.ep is None else self.ep <= NODE_RANKS
+        return self._has_single_node_timeout if self.ep is None else self.ep <= _USUAL_GPUS_PER_NODE
 
 
 def launcher_ranks(line: str) -> list[int]:
-    return [rank for rank in map(int, _LAUNCHER_RANK.findall(line)) if rank < MAX_RANKS]
+    """Returns the ranks in the prefixes that a launcher or server put on the line."""
+    return [rank for rank in map(int, _LAUNCHER_PREFIX.findall(line)) if rank < MAX_RANKS]
 
 
-def _note(ranks: set[int], rank: int | None) -> None:
-    if rank is not None and rank < MAX_RANKS:
-        ranks.add(rank)
+def _add_ranks(ranks: set[int], *new_ranks: int | None) -> None:
+    ranks.update(rank for rank in new_ranks if rank is not None and rank < MAX_RANKS)

@@ -1,0 +1,69 @@
+"""Collects the `Library.log_patterns` of all libraries, and compiles them for one scan."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from epsim import libraries
+from epsim.inputs.readers.log_lines import LogLine
+from epsim.libraries.log_patterns import KnownMessage, LinePattern, SurvivableRule
+from epsim.libraries.rule import Rule
+
+
+class CompiledPattern:
+    """A `LinePattern` that is ready for searching."""
+
+    def __init__(self, pattern: LinePattern) -> None:
+        self.regex, self.keywords = re.compile(pattern.regex), frozenset(pattern.keywords)
+
+    def search(self, line: LogLine) -> re.Match[str] | None:
+        return None if self.keywords.isdisjoint(line.keywords) else self.regex.search(line.text)
+
+
+class LibraryPatterns:
+    """The log patterns of all libraries together, because a log does not say which library wrote it."""
+
+    def __init__(self) -> None:
+        known = [libraries.find(name) for name in libraries.names()]
+        declared = [library.log_patterns for library in known]
+        self.messages = list(dict.fromkeys(message for each in declared for message in each.messages))
+        self.messages_by_text: dict[str, list[KnownMessage]] = {}
+        for message in self.messages:
+            for text in message.texts:
+                self.messages_by_text.setdefault(text, []).append(message)
+        self.survivable_rules: dict[Rule[Any], SurvivableRule] = {
+            rule: survivable
+            for library in known
+            for survivable in library.log_patterns.survivable_rules
+            for rule in library.rules
+            if rule.id == survivable.rule_id
+        }
+        self.timeouts = {timeout: CompiledPattern(timeout.start) for each in declared for timeout in each.timeouts}
+        self.version_lines = {
+            cause.version_line: CompiledPattern(cause.version_line)
+            for timeout in self.timeouts
+            for cause in timeout.causes
+            if cause.version_line
+        }
+        self.hang_hints = {hint: CompiledPattern(hint.line) for each in declared for hint in each.hang_hints}
+        self.relayed_errors = sorted({text for each in declared for text in each.relayed_errors})
+        self.failed_check = re.compile(_any_of(regex for each in declared for regex in each.failed_checks))
+
+        packages = {name for each in declared for name in each.package_names}
+        keywords = tuple(name + separator for name in packages for separator in "/\\.")
+        self.source_path = CompiledPattern(LinePattern(rf"(?i)(?:{_any_of(map(re.escape, keywords))})\w", keywords))
+
+    @property
+    def keywords(self) -> set[str]:
+        """The keywords of which a line must contain one to match any of the patterns."""
+        compiled = (*self.timeouts.values(), *self.version_lines.values(), *self.hang_hints.values(), self.source_path)
+        keywords = {keyword for pattern in compiled for keyword in pattern.keywords}
+        return keywords | {*self.messages_by_text, *self.relayed_errors}
+
+    def has_timeout(self, text: str) -> bool:
+        return any(start.regex.search(text) for start in self.timeouts.values())
+
+
+def _any_of(regexes: Iterable[str]) -> str:
+    """Returns a pattern that matches what any of the patterns does, and so nothing if there are none."""
+    return "|".join(sorted(set(regexes))) or "(?!)"
