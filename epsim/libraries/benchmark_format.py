@@ -121,7 +121,10 @@ class InconsistentResultError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkFormat:
-    """The lines that one library's benchmark scripts print. Ranks share a stream, so a match may be anywhere in one."""
+    """The lines that one library's benchmark scripts print.
+
+    The output of several ranks may be joined on one line, so every pattern is searched for anywhere in a line.
+    """
 
     keywords: Sequence[str]
     """Every line of interest contains one of these. They are compared without digits, spaces or letter case."""

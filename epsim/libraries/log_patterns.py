@@ -109,7 +109,7 @@ class TimeoutFormat:
     """One family of timeout messages. No message may match two formats, even of different libraries."""
 
     start: LinePattern
-    """Matches at the start of a message. One line may hold several, since ranks write to one stream."""
+    """Matches at the start of a message. One line may hold several, since all ranks write to the same output."""
     parse: Callable[[str], ParsedTimeout]
     """Reads one message, given from its start to the next message or the end of the line."""
     ignored_fields: str = ""

@@ -50,18 +50,20 @@ class LibraryPatterns:
         self.failed_check = re.compile(_any_of(regex for each in declared for regex in each.failed_checks))
 
         packages = {name for each in declared for name in each.package_names}
-        keywords = tuple(name + separator for name in packages for separator in "/\\.")
-        self.source_path = CompiledPattern(LinePattern(rf"(?i)(?:{_any_of(map(re.escape, keywords))})\w", keywords))
+        prefixes = tuple(name + separator for name in packages for separator in "/\\.")
+        self.source_path = CompiledPattern(LinePattern(rf"(?i)(?:{_any_of(map(re.escape, prefixes))})\w", prefixes))
 
-    @property
-    def keywords(self) -> set[str]:
-        """The keywords of which a line must contain one to match any of the patterns."""
-        compiled = (*self.timeouts.values(), *self.version_lines.values(), *self.hang_hints.values(), self.source_path)
-        keywords = {keyword for pattern in compiled for keyword in pattern.keywords}
-        return keywords | {*self.messages_by_text, *self.relayed_errors}
+        # A line is searched for a group of patterns only if it contains one of the group's keywords.
+        self.timeout_keywords = _keywords(self.timeouts.values())
+        self.context_keywords = _keywords([*self.version_lines.values(), *self.hang_hints.values(), self.source_path])
+        self.message_keywords = frozenset(self.messages_by_text)
 
     def has_timeout(self, text: str) -> bool:
         return any(start.regex.search(text) for start in self.timeouts.values())
+
+
+def _keywords(patterns: Iterable[CompiledPattern]) -> frozenset[str]:
+    return frozenset(keyword for pattern in patterns for keyword in pattern.keywords)
 
 
 def _any_of(regexes: Iterable[str]) -> str:

@@ -74,7 +74,6 @@ class LogScan:
         self._benchmark_reader = BenchmarkReader()
         self._relayed_error = re.compile("|".join([_RELAYED_ERROR, *map(re.escape, self.patterns.relayed_errors)]))
         self._error_keywords = _ERROR_KEYWORDS.union(self.patterns.relayed_errors)
-        self._message_texts = frozenset(self.patterns.messages_by_text)
 
         self.benchmark = self._benchmark_reader.benchmark
         self.ranks = WaitingRanks(ep=ep)
@@ -118,11 +117,15 @@ class LogScan:
     def read_log(self, path: Path) -> None:
         """Adds one log to the scan. Raises `InputError` if it cannot be read as text."""
         self._last_library_frame, self._last_error, self._has_consequence = None, None, False
-        keywords = self.patterns.keywords | self._rule_matcher.keywords | self._benchmark_reader.keywords
-        for line in find_lines(path, keywords | self._error_keywords):
-            self._read_benchmark(line)
-            self._read_context(line)
-            if self._read_timeouts(line):
+        patterns = self.patterns
+        keywords = patterns.timeout_keywords | patterns.context_keywords | patterns.message_keywords
+        keywords |= self._rule_matcher.keywords | self._benchmark_reader.keywords | self._error_keywords
+        for line in find_lines(path, keywords):
+            if line.keywords & self._benchmark_reader.keywords:
+                self._read_benchmark(line)
+            if line.keywords & patterns.context_keywords:
+                self._read_context(line)
+            if line.keywords & patterns.timeout_keywords and self._read_timeouts(line):
                 continue
             has_rule, has_message = self._read_rules(line), self._read_known_messages(line)
             if not (has_rule or has_message) and line.keywords & self._error_keywords:
@@ -131,12 +134,13 @@ class LogScan:
             self.preceding_error = self.preceding_error or self._last_error
 
     def _read_benchmark(self, line: LogLine) -> None:
-        if line.keywords & self._benchmark_reader.keywords and self._benchmark_reader.read_line(line):
+        if self._benchmark_reader.read_line(line):
             self._last_error = None
             for matched in (*self.rules.values(), *self.messages.values(), *self._unknown_errors.values()):
                 matched.was_survived = True
 
     def _read_context(self, line: LogLine) -> None:
+        """Records what is not itself an error: a frame in a library's code, a version, or a hint about a hang."""
         if self.patterns.source_path.search(line):
             self._last_library_frame = line.number
         for version_line, pattern in self.patterns.version_lines.items():
@@ -177,7 +181,7 @@ class LogScan:
         return has_certain_rule
 
     def _read_known_messages(self, line: LogLine) -> bool:
-        if not (texts := line.keywords & self._message_texts):
+        if not (texts := line.keywords & self.patterns.message_keywords):
             return False
         positions = {
             message: position
