@@ -120,7 +120,7 @@ def test_routes_of_a_smaller_model_are_refused(epsim, tmp_path):
     routes.write_text("".join(f'{{"layer": 0, "topk_ids": {list(range(n, 64, 8))}}}\n' for n in range(8)))
     status, _, error = epsim("run", "--topology=h100-ib", "--model=deepseek-v3", f"--set=workload.expert_load={routes}")
     assert status == 2
-    assert "has 64 experts, and the model 256" in error
+    assert "has 64 experts, but the model has 256" in error
 
 
 @pytest.mark.parametrize("arguments", ["run --topology=h100-ib --model=deepseek-v3", "list --markdown"])

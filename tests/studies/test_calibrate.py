@@ -69,7 +69,7 @@ def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, saved):
         ("102.1", "-3", "line 2: measured_us"),
         ("102.1", '"1,021"', "decimals or thousands"),
         ("102.1", "102,1", "line 2 has more cells"),
-        ("timer", "phase", "phase is there twice"),
+        ("timer", "phase", "phase appears twice"),
     ],
 )
 def test_a_bad_table_is_refused(tmp_path, old, new, message):

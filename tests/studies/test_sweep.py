@@ -24,7 +24,7 @@ def test_a_sweep_says_where_the_bottleneck_moves(epsim):
     """PCIe gen5 carries 504 Gb/s."""
     out = epsim(*SWEEP_H100, "--vary", "cluster.nic_gbit=200,400,800,1600")[1]
     assert [line for line in out.splitlines() if "moves" in line] == [
-        "The bottleneck moves from NIC to PCIe at nic_gbit 800."
+        "The bottleneck moves from NIC to PCIe at nic_gbit=800."
     ]
 
 
@@ -55,25 +55,25 @@ def test_redundant_experts_recover_the_time_that_a_hot_expert_costs(epsim, tmp_p
     assert skewed["max_over_mean_load"] == pytest.approx(112 / 22, rel=0.15)
     assert rebalanced["max_over_mean_load"] < 1.5
     recovered = (skewed["total_us"] - rebalanced["total_us"]) / (skewed["total_us"] - even["total_us"])
-    assert f"redundant_experts 16 wins back {recovered:.0%}" in " ".join(epsim(*request)[1].split())
+    assert f"redundant_experts=16 recovers {recovered:.0%}" in " ".join(epsim(*request)[1].split())
 
 
 def test_a_setting_that_fails_gets_its_cause_and_no_time(epsim):
     status, out, _ = epsim(*SWEEP_H100, "--tokens", 8, "--vary", "workload.dispatch_dtype=fp8,nvfp4")
     assert status == 0
-    assert out.startswith("1 of 2 settings run. The first that fails: dispatch_dtype nvfp4.")
+    assert out.startswith("1 of 2 variants run. The first that fails has dispatch_dtype=nvfp4.")
     assert "unsupported-dtype" in out
 
 
 def test_a_sweep_names_its_baseline_and_a_mode_that_changes_with_the_setting(epsim):
     out = epsim(*SWEEP_H100[:-1], 8, "--vary", "workload.tokens=8,1024")[1]
-    assert "The baseline: deepep-v1 low_latency, EP8, 8 tokens a GPU; tokens 8." in out
+    assert "The baseline is deepep-v1 low_latency at EP8 and 8 tokens per GPU, with tokens=8." in out
     assert "1024    deepep-v1 normal" in out
 
 
 def test_a_change_that_costs_nothing_is_reported_as_such(epsim):
     out = epsim(*SWEEP_H100[:-1], 8, "--tokens", 8, "--vary", "cluster.nic_gbit=400,200")[1]
-    assert out.startswith("2 of 2 settings run. No change moves the time")
+    assert out.startswith("2 of 2 variants run. No change moves the time")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_change_that_costs_nothing_is_reported_as_such(epsim):
         ("--vary cluster.nic_gbit=400,-1", "cluster.nic_gbit=-1"),
         ("--vary workload.seed=9..1", "must go upwards"),
         ("--vary workload.seed=1,2 --over workload.seed=3,4", "swept twice"),
-        ("--vary workload.seed=0..999 --over cluster.ecmp_seed=0..999", "1,000,000 points"),
+        ("--vary workload.seed=0..999 --over cluster.ecmp_seed=0..999", "1,000,000 runs"),
         ("--vary workload.seed=1,2 --csv same --report same", "the same file"),
     ],
 )

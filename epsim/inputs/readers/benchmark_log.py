@@ -58,7 +58,7 @@ class _CompiledFormat:
 
 
 class BenchmarkReader:
-    """Builds a `Benchmark` from the lines of a log that contain one of its `keywords`."""
+    """Builds a `BenchmarkLog` from the lines of a log that contain one of its `keywords`."""
 
     def __init__(self) -> None:
         self.benchmark = Benchmark()

@@ -20,7 +20,7 @@ from epsim.studies.diagnose.diagnosis import Diagnosis
 from epsim.studies.diagnose.failure_causes import diagnose_failure
 from epsim.studies.diagnose.log_scan import scan_logs
 
-__all__ = ["Diagnosis", "diagnose", "measurements"]
+__all__ = ["Diagnosis", "diagnose", "read_calibration_rows"]
 
 
 def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosis:

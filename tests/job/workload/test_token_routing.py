@@ -118,7 +118,7 @@ def test_padding_tokens_all_go_to_rank_0_and_make_times_extrapolated():
     ("keys", "message"),
     [
         ({"layer": 0}, "layers are 1 to 3"),
-        ({"experts": 16}, "has 8 experts, and the model 16"),
+        ({"experts": 16}, "has 8 experts, but the model has 16"),
         ({"routing": "balanced"}, "need each other"),
         ({"padding_tokens": 129}, "only 128 tokens"),
         ({"mode": "engram"}, "has no experts"),
