@@ -15,8 +15,8 @@ from epsim.formats.calibration import Calibration, Errors, shipped_calibration
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.resolve import resolve
 from epsim.job.constants import Constant
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of
-from epsim.studies.calibrate.validation import Prediction, errors_by, predict_rows
+from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by, predict_rows
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from epsim.studies.parallel import parallel_map
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
@@ -34,11 +34,11 @@ def errors_table(heading: str, columns: dict[str, dict[str, Errors]]) -> str:
     return markdown_table([heading, "Rows", *columns], rows)
 
 
-def errors_by_library(predictions: list[Prediction]) -> dict[str, Errors]:
+def errors_by_library(predictions: list[RowPrediction]) -> dict[str, Errors]:
     return errors_by(predictions, lambda row: row.kernel)
 
 
-def h800_table(predictions: list[Prediction]) -> str:
+def h800_table(predictions: list[RowPrediction]) -> str:
     """Returns DeepEP's own published H800 times beside the predictions."""
     cells: dict[tuple[str, int], dict[str, str]] = {}
     for prediction in predictions:
@@ -56,7 +56,7 @@ def h800_table(predictions: list[Prediction]) -> str:
 
 def find_constants(row: Measurement) -> dict[str, Constant]:
     """Returns the constants that the row's simulation reads, by key."""
-    job = resolve(scenario_of(row))
+    job = resolve(row_to_scenario(row))
     run_protocol(job, libraries.find(job.stack.library), audit=False)
     return job.constants_used
 
@@ -64,7 +64,9 @@ def find_constants(row: Measurement) -> dict[str, Constant]:
 def constants_table(rows: list[Measurement], calibration: Calibration) -> str:
     """Returns a table of the constants that the rows depend on."""
     constants: dict[str, Constant] = {}
-    for used in parallel_map(find_constants, [rows[group[0]] for group in runs(rows)], "Finding the constants"):
+    for used in parallel_map(
+        find_constants, [rows[group[0]] for group in group_by_simulation(rows)], "Finding the constants"
+    ):
         constants |= used
     lines = []
     for key, constant in sorted(constants.items()):
@@ -76,7 +78,7 @@ def constants_table(rows: list[Measurement], calibration: Calibration) -> str:
     return markdown_table(["Constant", "Value", "Notes", "Meaning"], lines)
 
 
-def write_plot(predictions: list[Prediction]) -> None:
+def write_plot(predictions: list[RowPrediction]) -> None:
     figure = Figure(figsize=(6.4, 5.2), layout="constrained")
     axes = figure.subplots(
         subplot_kw={"xscale": "log", "yscale": "log", "xlabel": "published time (us)", "ylabel": "predicted time (us)"}

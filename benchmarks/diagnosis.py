@@ -17,7 +17,7 @@ from pathlib import Path
 import epsim
 from epsim._util import shipped_paths
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from epsim.studies.diagnose import diagnose
 
 LONG_LOG_BYTES = 200_000_000
@@ -73,8 +73,8 @@ def format_log(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dt
 def published_runs() -> Iterator[tuple[list[Measurement], epsim.Scenario, str]]:
     """Yields the rows, the scenario and a log for each published DeepEP run."""
     rows = [row for row in read_measurements(shipped_paths.MEASUREMENTS) if row.library.startswith("deepep")]
-    for group in ([rows[index] for index in indices] for indices in runs(rows)):
-        scenario, times = scenario_of(group[0]), {(row.phase, row.timer): row.measured_us or 0 for row in group}
+    for group in ([rows[index] for index in indices] for indices in group_by_simulation(rows)):
+        scenario, times = row_to_scenario(group[0]), {(row.phase, row.timer): row.measured_us or 0 for row in group}
         if text := format_log(scenario, times, "bf16" if group[0].dtype == "bf16" else "fp8"):
             yield group, scenario, text
 

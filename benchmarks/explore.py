@@ -7,7 +7,7 @@ import time
 
 import epsim
 from tests.helpers import scenario
-from tests.libraries.mutants import PROGRAMS, TINY
+from tests.libraries.mutants import PROGRAMS, TINY_MODEL
 
 NUM_SCHEDULES = 1000
 
@@ -15,7 +15,7 @@ NUM_SCHEDULES = 1000
 def main() -> None:
     for name, keys in (("NVLink", {}), ("RDMA", {"options": {"allow_nvlink_for_low_latency_mode": False}})):
         start_s = time.process_time()
-        result = epsim.run(scenario(**TINY, **keys, ep=8, tokens=16, schedules=200))
+        result = epsim.run(scenario(**TINY_MODEL, **keys, ep=8, tokens=16, schedules=200))
         schedules_per_s = result.schedules / (time.process_time() - start_s)
         workload = f"low latency over {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
         print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")

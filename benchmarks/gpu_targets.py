@@ -16,7 +16,7 @@ from epsim import Scenario
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import build_trial, detect
 from epsim.backends.gpu.buffer_layout import NormalLayout
-from epsim.backends.gpu.launch.rank_processes import exclusive_turn
+from epsim.backends.gpu.launch.rank_processes import hold_gpu_lock
 from epsim.backends.gpu.map_to_machine import map_to_machine
 from epsim.backends.gpu.run_trials import measure
 from epsim.backends.gpu.time_formula import TrialTraffic
@@ -64,7 +64,7 @@ def time_torch_us(trial):
 
     from epsim.backends.gpu.rank.torch_reference import cast_for_dispatch
 
-    layout, is_normal = trial.shape, isinstance(trial.shape, NormalLayout)
+    layout, is_normal = trial.layout, isinstance(trial.layout, NormalLayout)
     topk_idx = torch.tensor(trial.topk_idx, device="cuda").flatten(0, 1)
     x = torch.randn((len(topk_idx), layout.hidden), device="cuda").bfloat16()
     weights = torch.rand(topk_idx.size(), device="cuda")
@@ -102,14 +102,14 @@ def build_trials(ep, machine):
 
 def print_report(trials, results):
     """Prints a row for each phase and one for both, and returns whether every target is met."""
-    with exclusive_turn():
+    with hold_gpu_lock():
         copy_rate, baselines = copy_bytes_per_us(), [time_torch_us(trial) for trial in trials]
     print(f"copy rate {copy_rate / 1e3:.0f} GB/s\n{METHOD}\n")
     print("mode        dtype phase    time (us) p10 (us) p90 (us) share of copy rate torch (us) speedup")
     all_met = True
     for trial, result, baseline in zip(trials, results, baselines, strict=True):
-        mode = "normal" if isinstance(trial.shape, NormalLayout) else "low_latency"
-        label = f"{mode:11} {'fp8' if trial.shape.use_fp8 else 'bf16':5}"
+        mode = "normal" if isinstance(trial.layout, NormalLayout) else "low_latency"
+        label = f"{mode:11} {'fp8' if trial.layout.use_fp8 else 'bf16':5}"
         if result.outcome != "ok":
             print(label, f"{result.outcome}: {result.findings[0].message}")
             all_met = False

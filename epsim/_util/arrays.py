@@ -12,7 +12,7 @@ Bools = NDArray[np.bool_]
 _ELEMENTS_PER_SLICE = 2**19
 
 
-def blocks(length: int, *, width: int = 1) -> Iterator[slice]:
+def cache_sized_slices(length: int, *, width: int = 1) -> Iterator[slice]:
     """Yields slices that together cover `length` rows of `width` elements each.
 
     A slice is small enough that its temporary arrays stay in the CPU cache and need no newly mapped pages.
@@ -21,14 +21,14 @@ def blocks(length: int, *, width: int = 1) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, length, step))
 
 
-def stable_order(keys: Ints) -> Ints:
+def stable_argsort(keys: Ints) -> Ints:
     """Returns the permutation that sorts non-negative `keys` and keeps equal keys in their original order."""
     # Sorting key and position as one integer uses numpy's SIMD sort, which is several times faster than argsort.
     position_bits = len(keys).bit_length()
     return np.sort((keys << position_bits) | np.arange(len(keys))) & ((1 << position_bits) - 1)
 
 
-def runs(keys: Ints) -> tuple[Ints, Ints]:
+def find_equal_runs(keys: Ints) -> tuple[Ints, Ints]:
     """Returns the start index and the length of each run of consecutive equal keys."""
     is_boundary = np.ones(len(keys) + 1, dtype=bool)
     is_boundary[1:-1] = keys[1:] != keys[:-1]
@@ -36,7 +36,7 @@ def runs(keys: Ints) -> tuple[Ints, Ints]:
     return boundaries[:-1], boundaries[1:] - boundaries[:-1]
 
 
-def ranges(starts: Ints, lengths: Ints) -> Ints:
+def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:
     """Returns the concatenation of `arange(start, start + length)` for each start and length."""
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
 
@@ -46,8 +46,8 @@ def sequence_numbers(keys: Ints) -> Ints:
 
     These are the values that one atomic counter per key would return.
     """
-    order = stable_order(keys)
-    starts, lengths = runs(keys[order])
+    order = stable_argsort(keys)
+    starts, lengths = find_equal_runs(keys[order])
     numbers = np.empty_like(order)
     numbers[order] = np.arange(len(keys)) - np.repeat(starts, lengths)
     return numbers

@@ -21,7 +21,7 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def writing_to_cache(folder: Path, *, lock: str = "lock") -> Iterator[None]:
+def lock_cache_folder(folder: Path, *, lock: str = "lock") -> Iterator[None]:
     """Creates `folder` and holds the lock file named `lock` in it, so that one process writes at a time.
 
     Raises `UnavailableError` in place of any `OSError`, including one from the body of the `with` statement.

@@ -12,7 +12,7 @@ class UnavailableError(RuntimeError):
     """This machine lacks something that the request needs, such as a GPU. The message says how to get it."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Returns a sentence that suggests the name in `known` closest to `word`, or lists them all if none is close."""
     names = sorted(known)
     # Swapped letters are a common typo, and difflib scores them poorly.

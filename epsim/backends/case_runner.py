@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.backends.expectations import unmet
 from epsim.backends.run import run
 from epsim.formats.result import Result
@@ -19,7 +19,7 @@ class CaseRunner:
     def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None) -> None:
         self.cases = scenario.cases() or {UNNAMED: scenario}
         if only is not None and only not in self.cases:
-            raise InputError(f"there is no case {only!r}. {suggestion(only, scenario.cases())}")
+            raise InputError(f"there is no case {only!r}. {did_you_mean(only, scenario.cases())}")
         self.title, self.chosen = scenario.title, list(self.cases) if only is None else [only]
         self._backend = backend
         self._results: dict[str, Result] = {}

@@ -1,6 +1,6 @@
 """`epsim.run`, which answers a scenario on either backend."""
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
@@ -28,5 +28,5 @@ def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory |
 def checked_backend(name: str) -> str:
     """Returns the backend's name in lower case, or raises `InputError` if there is no such backend."""
     if name.lower() not in BACKENDS:
-        raise InputError(f"backend {name!r} is not known. {suggestion(name, BACKENDS)}")
+        raise InputError(f"backend {name!r} is not known. {did_you_mean(name, BACKENDS)}")
     return name.lower()

@@ -55,7 +55,7 @@ def fetch(
 
 
 def _print_paths(json_key: str, paths: list[str], as_json: bool) -> None:
-    from epsim._util.files import write_stdout
+    from epsim._util.write_output import write_stdout
 
     if as_json:
         print_json({json_key: paths})

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, stated_scenario
+from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, scenario_from_arguments
 
 
 def explore(
@@ -26,13 +26,13 @@ def explore(
 
     A failure is shrunk to a smaller scenario, which is written to a file that replays it.
     """
-    from epsim.formats.scenario import find_scenario
+    from epsim.formats.scenario_paths import find_scenario
     from epsim.formats.validation import error_context
     from epsim.report.exploration import print_exploration
     from epsim.studies.explore.case_explorer import CaseExplorer
 
     path = find_scenario(scenario)
-    stated = stated_scenario(scenario, assignments, schedules=schedules, calibration=calibration)
+    stated = scenario_from_arguments(scenario, assignments, schedules=schedules, calibration=calibration)
     check_outputs(output, inputs=(path, stated.model_dump()))
     with error_context(scenario):
         explorer = CaseExplorer(stated, output or Path(f"{path.stem}.replay.toml"), only=case)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from epsim._util.errors import InputError, suggestion
-from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, stated_scenario
+from epsim._util.errors import InputError, did_you_mean
+from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, scenario_from_arguments
 
 
 def inspect(
@@ -16,13 +16,14 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Detect a file's format, and show what epsim read from it and what it has to assume."""
-    from epsim._util.files import rereadable, write_table
-    from epsim.report.inspect_file import inspection
+    from epsim._util.text_files import copy_pipes_to_files
+    from epsim._util.toml_and_json import write_table
+    from epsim.report.inspect_file import inspect_files
     from epsim.report.label_table import print_inspection
 
     check_outputs(output, inputs=files)
-    with rereadable(files) as paths:
-        facts = inspection(paths, gpu)
+    with copy_pipes_to_files(files) as paths:
+        facts = inspect_files(paths, gpu)
     if (output or gpu) and "topology" not in facts:
         raise InputError(f"--output and --gpu apply only to a cluster's listings, but this file is a {facts['kind']}")
     if output:
@@ -51,11 +52,11 @@ def diagnose(
 
     if not scenario and len(logs) > 1 and logs[-1].suffix == ".toml":
         scenario = str(logs.pop())
-    stated = stated_scenario(
+    stated = scenario_from_arguments(
         scenario, assignments, topology=topology, model=model, ep=ep, tokens=tokens, calibration=calibration
     )
     if case is not None and case not in (cases := stated.cases()):
-        raise InputError(f"--case {case!r}: the scenario has no such case. {suggestion(case, cases)}")
+        raise InputError(f"--case {case!r}: the scenario has no such case. {did_you_mean(case, cases)}")
     diagnosis = diagnose_logs(logs, stated.cases()[case] if case else stated)
     if as_json:
         print_json(diagnosis.model_dump())

@@ -38,7 +38,7 @@ CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the results t
 
 
 def print_json(document: object) -> None:
-    from epsim._util.files import write_stdout
+    from epsim._util.write_output import write_stdout
 
     write_stdout(json.dumps(document, indent=2))
 
@@ -59,9 +59,10 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
     return settings
 
 
-def stated_scenario(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
+def scenario_from_arguments(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
     """Loads the named scenario, or starts from an empty one, and applies the flags and then the `--set` arguments."""
-    from epsim.formats.scenario import Scenario, find_scenario, load
+    from epsim.formats.scenario import Scenario, load
+    from epsim.formats.scenario_paths import find_scenario
     from epsim.formats.validation import error_context
 
     settings = {_SCENARIO_KEY_BY_FLAG[flag]: value for flag, value in flags.items() if value is not None}
@@ -76,9 +77,10 @@ def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
 
     Call it before the work starts, so that no work is lost. `inputs` may hold file names at any depth of nesting.
     """
-    from epsim._util.files import check_writable, exists, expanded
+    from epsim._util.user_paths import expand_user, path_exists
+    from epsim._util.write_output import check_writable
 
-    outputs = {expanded(path).resolve(): path for path in paths if path}
+    outputs = {expand_user(path).resolve(): path for path in paths if path}
     for output in outputs.values():
         check_writable(output)
     if len(outputs) < sum(map(bool, paths)):
@@ -86,7 +88,7 @@ def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
     if not outputs:
         return
     for name in _find_paths(inputs):
-        if exists(name) and (path := outputs.get(expanded(name).resolve())):
+        if path_exists(name) and (path := outputs.get(expand_user(name).resolve())):
             raise InputError(f"{path}: this is the input. Write the output to another file.")
 
 

@@ -16,9 +16,9 @@ from epsim.cli.options import (
     ReportFile,
     check_outputs,
     print_json,
-    stated_scenario,
+    scenario_from_arguments,
 )
-from epsim.cli.study_options import Scheduler, counts, listed, simulating
+from epsim.cli.study_options import Scheduler, parse_counts, parse_list, resumable_simulation_pool
 
 if TYPE_CHECKING:
     from epsim.studies.plan.planner import Plan
@@ -100,18 +100,18 @@ def plan(
     from epsim.studies.plan.planner import make_plan
     from epsim.studies.plan.request import PlanRequest, parse_compute_profile, parse_per_topology, parse_positive
 
-    topologies, ep_sizes = list(dict.fromkeys(topology)), counts("--ep", ep)
-    batches = counts("--tokens", tokens) or [_DEFAULT_TOKENS]
+    topologies, ep_sizes = list(dict.fromkeys(topology)), parse_counts("--ep", ep)
+    batches = parse_counts("--tokens", tokens) or [_DEFAULT_TOKENS]
     if gpus is None and not ep_sizes:
         raise InputError("give --gpus, the number of GPUs that you can buy, or give the EP sizes to try with --ep")
     parse_profile = partial(parse_compute_profile, batches=batches)
     request = PlanRequest(
-        base=stated_scenario(None, assignments, model=model, mode=mode, calibration=calibration),
+        base=scenario_from_arguments(None, assignments, model=model, mode=mode, calibration=calibration),
         topologies=topologies,
         gpus=max(ep_sizes) if gpus is None else gpus,
         batches=batches,
         ep_sizes=ep_sizes,
-        libraries=listed(library),
+        libraries=parse_list(library),
         attention_profiles=parse_per_topology("--attention-us", attention_us or [], topologies, parse_profile),
         expert_profiles=parse_per_topology("--expert-us", expert_us or [], topologies, parse_profile),
         prices=parse_per_topology("--price", price or [], topologies, parse_positive),
@@ -122,7 +122,7 @@ def plan(
         reserve_gib=reserve_gib,
     )
     check_outputs(report, csv, inputs=(request.base.model_dump(), topologies))
-    with simulating(scheduler) as pool:
+    with resumable_simulation_pool(scheduler) as pool:
         result = make_plan(request, pool, with_buffer_limits=memory)
         _write_files(result, pool, csv=csv, report=report, all_libraries=all_libraries)
     _print_plan(result, as_json=as_json, all_libraries=all_libraries)
@@ -139,7 +139,7 @@ def _write_files(
         document = result.as_json()
         write_csv(csv, ({"table": name} | row for name in ("candidates", "at_largest_batch") for row in document[name]))
     if report:
-        from epsim.report.command_pages import write_plan_page
+        from epsim.report.html.command_pages import write_plan_page
         from epsim.studies.plan.planner import simulate_batch_curves
 
         write_plan_page(report, result, simulate_batch_curves(result, pool), all_libraries=all_libraries)

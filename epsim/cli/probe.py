@@ -17,7 +17,8 @@ def probe(
 ) -> None:
     """Inspect this host without changing it, and predict which libraries and modes will work on it."""
     from epsim._util.errors import UnavailableError
-    from epsim._util.files import check_writable, write_table
+    from epsim._util.toml_and_json import write_table
+    from epsim._util.write_output import check_writable
     from epsim.report.probe import print_probe, probe_json
     from epsim.studies.probe import probe as probe_host
 

@@ -6,8 +6,16 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Assignments, CalibrationFile, CsvFile, Json, ReportFile, print_json, stated_scenario
-from epsim.cli.run_output_files import RunFiles
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    CsvFile,
+    Json,
+    ReportFile,
+    print_json,
+    scenario_from_arguments,
+)
+from epsim.cli.run_output_files import RunOutputFiles
 
 
 def run(
@@ -39,8 +47,8 @@ def run(
     from epsim.report.run_result import print_suite
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
-    stated = stated_scenario(scenario, assignments, calibration=calibration, **flags)
-    backend, files = checked_backend(backend), RunFiles(report, csv, trace, matrix, matrix_of)
+    stated = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
+    backend, files = checked_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
     with error_context(scenario):
         suite = CaseRunner(stated, backend, only=case)
         files.check(suite, backend, scenario)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class RunFiles:
+class RunOutputFiles:
     """The values of --report, --csv, --trace, --matrix and --matrix-of."""
 
     report: Path | None
@@ -42,7 +42,7 @@ class RunFiles:
             document = runner.as_json()
             write_csv(self.csv, document.get("cases", [document]))
         if self.report:
-            from epsim.report.command_pages import write_run_page
+            from epsim.report.html.command_pages import write_run_page
 
             write_run_page(self.report, runner)
 

@@ -22,7 +22,7 @@ _MAX_RANGE_LENGTH = 100_000
 _INTERRUPTED_EXIT_STATUS = 130
 
 
-def listed(arguments: list[str] | None) -> list[str]:
+def parse_list(arguments: list[str] | None) -> list[str]:
     """Returns the distinct values of a flag that may be repeated and may hold commas. `0..3` means `0,1,2,3`."""
     values: list[str] = []
     for value in (part.strip() for argument in arguments or () for part in argument.split(",")):
@@ -35,9 +35,9 @@ def listed(arguments: list[str] | None) -> list[str]:
     return list(dict.fromkeys(values))
 
 
-def counts(flag: str, arguments: list[str] | None) -> list[int]:
+def parse_counts(flag: str, arguments: list[str] | None) -> list[int]:
     """Returns the distinct whole numbers that a flag lists. `flag` is its name, for the error message."""
-    values = listed(arguments)
+    values = parse_list(arguments)
     for value in values:
         # Refusing a leading zero catches a thousands separator, since 4,096 splits into 4 and 096.
         if not re.fullmatch(r"0|[1-9]\d{0,17}", value):
@@ -45,12 +45,12 @@ def counts(flag: str, arguments: list[str] | None) -> list[int]:
     return list(dict.fromkeys(map(int, values)))
 
 
-def axes(flag: str, arguments: list[str] | None) -> dict[str, list[object]]:
+def parse_axes(flag: str, arguments: list[str] | None) -> dict[str, list[object]]:
     """Parses `KEY=A,B` arguments into the values of each key. `none` becomes None, which leaves the key unset."""
     values_by_key: dict[str, list[object]] = {}
     for argument in arguments or ():
         key, _, text = (part.strip() for part in argument.partition("="))
-        if not (key and all(values := listed([text]))):
+        if not (key and all(values := parse_list([text]))):
             raise InputError(f"{flag} {argument!r}: expected KEY=A,B, such as cluster.nic_gbit=400,200")
         if key in values_by_key:
             raise InputError(f"{flag}: {key} is given twice. Give it once, with commas between its values.")
@@ -59,7 +59,7 @@ def axes(flag: str, arguments: list[str] | None) -> dict[str, list[object]]:
 
 
 @contextmanager
-def simulating(scheduler: str | None) -> Iterator["SimulationPool"]:
+def resumable_simulation_pool(scheduler: str | None) -> Iterator["SimulationPool"]:
     """Opens a `SimulationPool`, and tells the user when a study stops early or resumes."""
     from epsim.studies.parallel import WORKER_KILLED
     from epsim.studies.simulation_pool import simulation_pool

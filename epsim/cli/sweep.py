@@ -13,9 +13,9 @@ from epsim.cli.options import (
     ReportFile,
     check_outputs,
     print_json,
-    stated_scenario,
+    scenario_from_arguments,
 )
-from epsim.cli.study_options import Scheduler, axes, simulating
+from epsim.cli.study_options import Scheduler, parse_axes, resumable_simulation_pool
 
 _AXIS_METAVAR = "KEY=A,B,..."
 
@@ -61,17 +61,19 @@ def sweep(
     from epsim.report.sweep import sweep_blocks, sweep_headline
     from epsim.studies.sweep import SweepGrid, run_sweep
 
-    grid = SweepGrid(vary=axes("--vary", vary), by=axes("--by", by), over=axes("--over", over), each=each)
+    grid = SweepGrid(
+        vary=parse_axes("--vary", vary), by=parse_axes("--by", by), over=parse_axes("--over", over), each=each
+    )
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
-    base = stated_scenario(scenario, assignments, calibration=calibration, **flags)
+    base = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
     check_outputs(report, csv, inputs=(scenario, base.model_dump(), grid.vary, grid.by, grid.over))
-    with simulating(scheduler) as pool:
+    with resumable_simulation_pool(scheduler) as pool:
         with error_context(scenario):
             result = run_sweep(base, grid, pool)
         if csv:
             write_csv(csv, result.as_json()["rows"])
         if report:
-            from epsim.report.command_pages import write_sweep_page
+            from epsim.report.html.command_pages import write_sweep_page
 
             write_sweep_page(report, result)
     if as_json:

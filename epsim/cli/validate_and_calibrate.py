@@ -15,7 +15,7 @@ from epsim.cli.options import (
     ReportFile,
     check_outputs,
     print_json,
-    stated_scenario,
+    scenario_from_arguments,
 )
 
 TableFile = Annotated[Path | None, Argument(help="A CSV file of measured times. The default is the published times.")]
@@ -30,13 +30,13 @@ def validate(
 ) -> None:
     """Predict every row of a table of measured times, and report the errors of epsim and of a roofline model."""
     from epsim.inputs.readers.measurement_table import read_measurements
-    from epsim.inputs.resolve.calibration import choose_calibration
+    from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_validation, validation_json
     from epsim.report.exports import write_csv
-    from epsim.studies.calibrate.validation import predict_rows
+    from epsim.studies.calibrate.prediction_errors import predict_rows
 
     check_outputs(report, csv, inputs=(table, calibration))
-    chosen = choose_calibration(calibration)
+    chosen = resolve_calibration(calibration)
     predictions = predict_rows(read_measurements(table or shipped_paths.MEASUREMENTS), chosen)
     if all(prediction.is_refused for prediction in predictions):
         first = predictions[0]
@@ -44,7 +44,7 @@ def validate(
     if csv:
         write_csv(csv, validation_json(predictions, chosen)["rows"])
     if report:
-        from epsim.report.command_pages import write_validation_page
+        from epsim.report.html.command_pages import write_validation_page
 
         write_validation_page(report, predictions, chosen, is_published=table is None)
     if as_json:
@@ -73,10 +73,10 @@ def calibrate(
     """
     from epsim.backends.run import checked_backend
     from epsim.formats.calibration import Calibration
-    from epsim.inputs.resolve.calibration import choose_calibration
+    from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_fit
     from epsim.studies.calibrate import fitting
-    from epsim.studies.diagnose import measurements
+    from epsim.studies.diagnose import read_calibration_rows
 
     if checked_backend(backend) == "gpu":
         if table or calibration:
@@ -84,11 +84,11 @@ def calibrate(
         _calibrate_gpu(output, as_json)
         return
     output = output or Path("calibration.json")
-    stated = stated_scenario(None, assignments, topology=topology)
+    stated = scenario_from_arguments(None, assignments, topology=topology)
     check_outputs(output, inputs=(table, calibration, stated.model_dump()))
-    start = choose_calibration(calibration) if table or calibration else Calibration(constants={})
+    start = resolve_calibration(calibration) if table or calibration else Calibration(constants={})
     table = table or shipped_paths.MEASUREMENTS
-    fit = fitting.calibrate(measurements(table, stated), start, table.name)
+    fit = fitting.calibrate(read_calibration_rows(table, stated), start, table.name)
     fit.calibration.save(output)
     if as_json:
         print_json(fit.calibration.model_dump() | {"output": str(output)})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from epsim._util.arrays import Bools, Floats
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.engine import verbs
 from epsim.engine.verbs import Verb
 from epsim.formats.fault import Fault
@@ -41,7 +41,7 @@ class FaultInjector:
         mask = np.array([name == link or name in ends for link, ends in zip(links.names, links.ends, strict=True)])
         if not mask.any():
             devices = {device for ends in links.ends for device in ends}
-            hint = suggestion(name, devices) if len(devices) < 12 else "A NIC is named like 'node0/nic3'."
+            hint = did_you_mean(name, devices) if len(devices) < 12 else "A NIC is named like 'node0/nic3'."
             raise InputError(f"fault.link = {name!r} is neither a link nor a device. {hint}")
         return mask
 

@@ -19,7 +19,7 @@ from epsim.engine.devices.queue_pairs import QueuePairs
 from epsim.engine.devices.token_buffers import NO_CALL, Buffer
 from epsim.engine.simpy_events import call_at
 from epsim.engine.verbs import Deadline, Program, Verb
-from epsim.engine.world import CallInstance, Span, World
+from epsim.engine.world import CallInstance, TimelineSpan, World
 from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
 from epsim.formats.result import Finding
 
@@ -185,7 +185,7 @@ class RankProcess:
         yield event
         self.blocked.remove(wait)
         if env.now > wait.since_us:
-            span = Span(self.rank, instance.name, verbs.label(verb), wait.since_us, env.now, waiting=True)
+            span = TimelineSpan(self.rank, instance.name, verbs.label(verb), wait.since_us, env.now, waiting=True)
             self.world.timeline.append(span)
         if wait.deadline and env.now - wait.since_us > wait.deadline.seconds * 1e6:
             self.overdue.append(wait)
@@ -267,7 +267,9 @@ class RankProcess:
         env, sms, timing = self.world.env, self.world.sms[self.rank], self.timings[instance.position]
         yield env.timeout(self.world.launch_us)
         yield from self._block(verb, instance, SmWait(verb.name, verb.num_sms), sms.get(verb.num_sms), None)
-        self.world.timeline.append(span := Span(self.rank, instance.name, verb.name, env.now, None, waiting=False))
+        self.world.timeline.append(
+            span := TimelineSpan(self.rank, instance.name, verb.name, env.now, None, waiting=False)
+        )
         timing.first_kernel_start_us = timing.first_kernel_start_us or env.now
         if len(verb.roles) == 1:
             yield from self._run_program(verb.roles[0], instance)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from epsim._util.arrays import Floats
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.engine import verbs
 from epsim.engine.argument_checks import check_type, to_int_array
 from epsim.engine.checkers.deadlines import check_late_rank, report_masked_ranks, report_missed_deadline
@@ -18,7 +18,7 @@ from epsim.engine.checkers.wait_for_graph import WaitForGraph
 from epsim.engine.devices.network import NetworkTraffic
 from epsim.engine.rank_process import FlagWait, RankProcess
 from epsim.engine.simpy_events import call_at
-from epsim.engine.world import CallInstance, Protocol, Span, World
+from epsim.engine.world import CallInstance, Protocol, TimelineSpan, World
 from epsim.formats.result import Finding, Outcome, Phase
 
 
@@ -33,7 +33,7 @@ class SimulationRecord:
     """The bytes that each call put on each link of the topology. Calls that may overlap each get their mean."""
     pair_bytes: dict[str, Floats] = field(default_factory=dict)
     """The bytes that each call sent, as source ranks x target ranks. Calls that may overlap each get their mean."""
-    timeline: list[Span] = field(default_factory=list)
+    timeline: list[TimelineSpan] = field(default_factory=list)
     waits_on: list[tuple[int, int]] = field(default_factory=list)
     """The edges of a stuck run's wait-for graph, each a waiting rank and a rank that it waits on."""
     stuck_on_cause: list[int] = field(default_factory=list)
@@ -81,7 +81,7 @@ def _instantiate_calls(protocol: Protocol, names: Sequence[str] | None) -> list[
     instances: list[CallInstance] = []
     for position, name in enumerate(names or [call.name for call in protocol.calls if not call.completes]):
         if name not in calls:
-            raise InputError(f"workload.calls has {name!r}, which is not known. {suggestion(name, calls)}")
+            raise InputError(f"workload.calls has {name!r}, which is not known. {did_you_mean(name, calls)}")
         times_made[name] += 1
         occurrence, token_tag = times_made[name], position
         if first_half := calls[name].completes:
@@ -147,7 +147,7 @@ def _decide_outcome(
         record.findings, record.stuck_on_cause = graph.findings(), graph.stuck_on_cause()
         record.waits_on = [(rank, peer) for rank, peer in np.argwhere(graph.waits_on).tolist()]
         record.timeline += [
-            Span(wait.rank, wait.instance.name, verbs.label(wait.verb), wait.since_us, None, waiting=True)
+            TimelineSpan(wait.rank, wait.instance.name, verbs.label(wait.verb), wait.since_us, None, waiting=True)
             for wait in blocked
         ]
     elif dead:

@@ -80,7 +80,7 @@ class CallInstance:
 
 
 @dataclass(slots=True)
-class Span:
+class TimelineSpan:
     """A kernel or a wait on one rank's timeline. If it never ended, `end_us` is None."""
 
     rank: int
@@ -128,7 +128,7 @@ class World:
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
         """Each rank's free SMs."""
         self.all_queue_pairs: list[QueuePairs] = []
-        self.timeline: list[Span] = []
+        self.timeline: list[TimelineSpan] = []
         self.misreads: list[Finding] = []
         """A finding for each `Read` of words that did not hold exactly one signal."""
 

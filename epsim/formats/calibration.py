@@ -5,17 +5,17 @@ from pathlib import Path
 
 from epsim._util import shipped_paths
 from epsim._util.write_output import write_text
-from epsim.formats.validation import Format, Natural, NonNegative, Positive, StrictModel
+from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativeInt, PositiveFloat, StrictModel
 
 
 class Errors(StrictModel):
     """A summary of the relative error |predicted / measured - 1| over a set of measurements."""
 
-    rows: Natural
+    rows: NonNegativeInt
     """The number of measurements."""
-    median: NonNegative
+    median: NonNegativeFloat
     """The median error, as a fraction, so that 0.05 is 5%."""
-    p90: NonNegative
+    p90: NonNegativeFloat
     """The 90th percentile of the error, as a fraction."""
 
 
@@ -26,18 +26,18 @@ class Coverage(StrictModel):
     """The library, mode and GPU architecture of the runs, and whether their traffic crossed a network."""
     networks: tuple[str, ...] = ()
     """The types of network that were measured, such as `infiniband`; empty if the traffic crossed none."""
-    spans: dict[str, tuple[Positive, Positive]]
+    spans: dict[str, tuple[PositiveFloat, PositiveFloat]]
     """The lowest and highest value that was measured for each quantity, such as `ep` or `tokens`."""
 
 
 class Calibration(StrictModel):
     """The fitted constants of the time model and how accurate they are, as `epsim calibrate` writes them."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     fitted_on: tuple[str, ...] = ()
     """The name and row count of each table of measurements that the constants were fitted on, oldest first."""
-    constants: dict[str, Positive]
+    constants: dict[str, PositiveFloat]
     """The fitted value of each constant by name; a constant that is missing keeps its initial estimate."""
     coverage: tuple[Coverage, ...] = ()
     """What the measurements cover, for each kind of run."""
@@ -45,7 +45,7 @@ class Calibration(StrictModel):
     """The errors when each series is predicted by a fit without it, keyed by "all" and by library and mode."""
     teams_left_out: dict[str, Errors] = {}
     """The errors when each team but the largest is predicted by a fit without it, keyed by "all" and by team."""
-    misfit: dict[str, Positive] = {}
+    misfit: dict[str, PositiveFloat] = {}
     """The factor within which 90% of a user's own rows were predicted, fitted or held out, keyed as for the series."""
 
     def save(self, path: Path) -> None:

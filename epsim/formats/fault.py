@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from epsim.formats.validation import Count, Natural, NonNegative, Positive, StrictModel, one_of
+from epsim.formats.validation import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictModel, one_of
 
 _TRIGGER_KEYS = ("call", "step")
 # Each kind of fault has its required keys, followed by its optional keys.
@@ -20,7 +20,8 @@ _KEYS_BY_KIND = {
     "cut_link": (("link",), ()),
 }
 _accept_single_rank = BeforeValidator(
-    lambda value: [value] if isinstance(value, int | str) else value, json_schema_input_type=Natural | list[Natural]
+    lambda value: [value] if isinstance(value, int | str) else value,
+    json_schema_input_type=NonNegativeInt | list[NonNegativeInt],
 )
 
 
@@ -29,7 +30,7 @@ class Fault(StrictModel):
 
     kind: Annotated[str, one_of(*_KEYS_BY_KIND)]
     """What goes wrong, such as `drop_doorbell` or `slow_link`."""
-    rank: Annotated[tuple[Natural, ...], _accept_single_rank] = ()
+    rank: Annotated[tuple[NonNegativeInt, ...], _accept_single_rank] = ()
     """The rank, or the list of ranks, that the fault acts on."""
     call: str = ""
     """The call to act in, such as "combine", or "combine 2" for the second; by default the first that has the step."""
@@ -37,11 +38,11 @@ class Fault(StrictModel):
     """Words from the label of the step to act on, such as "signal"; by default the first step that the fault fits."""
     link: str = ""
     """The name of the link to slow or cut, or the name of a device to select all of its links."""
-    time_us: Annotated[NonNegative, Field(le=1e10)] | None = None
+    time_us: Annotated[NonNegativeFloat, Field(le=1e10)] | None = None
     """The delay in microseconds, or for `take_sms` how long the SMs are held, which by default is forever."""
-    factor: Annotated[Positive, Field(gt=1, le=1e6)] | None = None
+    factor: Annotated[PositiveFloat, Field(gt=1, le=1e6)] | None = None
     """The factor by which `slow_link` divides the link's bandwidth."""
-    num_sms: Count | None = None
+    num_sms: PositiveInt | None = None
     """The number of SMs that the other kernel holds; with it, a `collective` runs on another CUDA stream."""
     name: str = "another collective"
     """The name under which findings refer to a `collective`, by default "another collective"."""

@@ -10,19 +10,19 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim._util.toml_and_json import read_table
 from epsim.formats import scenario_paths
 from epsim.formats.fault import Fault
 from epsim.formats.result import Outcome
 from epsim.formats.validation import (
-    Count,
-    Format,
-    Natural,
-    NonNegative,
-    Positive,
+    FormatVersion,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
     StrictModel,
-    VersionText,
+    VersionString,
     error_context,
     one_of,
 )
@@ -55,7 +55,7 @@ Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
 NetworkKind = Annotated[str, one_of("infiniband", "roce")]
 NetworkRouting = Annotated[str, one_of("adaptive", "static", "ecmp")]
-CountPerNode = Annotated[Natural, Field(le=128)]
+CountPerNode = Annotated[NonNegativeInt, Field(le=128)]
 
 
 class Cluster(StrictModel):
@@ -63,29 +63,29 @@ class Cluster(StrictModel):
 
     topology: Any = None
     """A preset's name, a topology file, a table of such a file's keys, or a networkx graph."""
-    nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    nodes: Annotated[PositiveInt, Field(le=MAX_RANKS)] | None = None
     """The number of nodes, by default the topology's or else enough for `workload.ep`."""
     gpu: NameOrPath | None = None
     """The type of GPU, as the name of a shipped part such as `h100`, or as a GPU file."""
     gpus_per_node: Annotated[CountPerNode, Field(gt=0)] | None = None
     """The number of GPUs per node."""
-    nodes_per_nvlink_domain: Count | None = None
+    nodes_per_nvlink_domain: PositiveInt | None = None
     """The number of nodes that share one NVLink domain."""
-    ranks_per_gpu: Count | None = None
+    ranks_per_gpu: PositiveInt | None = None
     """The number of ranks that share each GPU's SMs and memory bandwidth, by default 1."""
     nics_per_node: CountPerNode | None = None
     """The number of RDMA NICs per node, which may be 0."""
-    nic_gbit: Positive | None = None
+    nic_gbit: PositiveFloat | None = None
     """The rate of one NIC, in Gb/s."""
     network: NetworkKind | None = None
     """The type of scale-out network, which is `infiniband` or `roce`."""
-    oversubscription: Annotated[Positive, Field(ge=1)] | None = None
+    oversubscription: Annotated[PositiveFloat, Field(ge=1)] | None = None
     """A leaf switch's bandwidth to its NICs divided by its bandwidth to the spines, which is 1 in every preset."""
-    nodes_per_leaf: Count | None = None
+    nodes_per_leaf: PositiveInt | None = None
     """The number of nodes whose NICs on one rail share a leaf switch, which is 32 in every preset."""
     network_routing: NetworkRouting | None = None
     """How traffic is spread over the spines: `adaptive` (as in every preset), `static` or `ecmp`."""
-    ecmp_seed: Natural | None = None
+    ecmp_seed: NonNegativeInt | None = None
     """The seed of the hash that chooses a spine under `ecmp` routing, which is 0 in every preset."""
     imex_channel: bool | None = None
     """Whether the job has an IMEX channel, which fabric handles and multi-node NVLink need."""
@@ -100,13 +100,13 @@ class Stack(StrictModel):
 
     library: str | None = None
     """The library's name, by default `deepep-v1`, or `deepep-v2` in `engram` mode."""
-    version: VersionText | None = None
+    version: VersionString | None = None
     """The library's version, by default the newest that epsim knows and that supports the GPU."""
-    nvshmem: VersionText | None = None
+    nvshmem: VersionString | None = None
     """The version of NVSHMEM, by default the one that `torch` pins, or else 3.4.5."""
-    nccl: VersionText | None = None
+    nccl: VersionString | None = None
     """The version of NCCL, by default the one that `torch` pins, or else 2.30.7."""
-    torch: VersionText | None = None
+    torch: VersionString | None = None
     """The version of PyTorch, which only sets the defaults of `nccl` and `nvshmem`."""
     env: dict[str, Annotated[str, BeforeValidator(_to_env_string, json_schema_input_type=str | float | bool)]] = {}
     """The environment variables of every rank."""
@@ -125,49 +125,49 @@ class Workload(StrictModel):
     """A preset's name, a Hugging Face `config.json`, or the folder that holds one."""
     mode: Mode | None = None
     """The kernels to run, by default `low_latency` up to 512 tokens if the library allows it, and else `normal`."""
-    ep: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    ep: Annotated[PositiveInt, Field(le=MAX_RANKS)] | None = None
     """The EP size in ranks, by default the largest that the library accepts in the nodes or in one NVLink domain."""
-    tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    tokens: Annotated[PositiveInt, Field(le=MAX_TOKENS)] | None = None
     """The number of tokens per rank, by default 128 in `low_latency`, 4,096 in `normal` and 512 in `engram` mode."""
-    max_tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    max_tokens: Annotated[PositiveInt, Field(le=MAX_TOKENS)] | None = None
     """The number of tokens per rank that the buffers are sized for, by default `tokens`, rounded up if necessary."""
-    hidden: Annotated[Count, Field(le=2**20)] | None = None
+    hidden: Annotated[PositiveInt, Field(le=2**20)] | None = None
     """The hidden size in elements per token, by default the model's."""
-    experts: Annotated[Count, Field(le=MAX_EXPERTS)] | None = None
+    experts: Annotated[PositiveInt, Field(le=MAX_EXPERTS)] | None = None
     """The number of routed experts without redundant ones, by default the model's."""
-    topk: Annotated[Count, Field(le=256)] | None = None
+    topk: Annotated[PositiveInt, Field(le=256)] | None = None
     """The number of experts that each token selects, by default the model's."""
-    groups: Count | None = None
+    groups: PositiveInt | None = None
     """The number of equal groups that group-limited routing divides the experts into, by default the model's."""
-    topk_groups: Count | None = None
+    topk_groups: PositiveInt | None = None
     """The largest number of groups in which one token may select experts, by default the model's."""
     dispatch_dtype: Dtype | None = None
     """The data type of dispatched tokens, by default `fp8` where the library supports it, and else `bf16`."""
     routing: RoutingKind | None = None
     """How tokens select experts; the default follows from `expert_load`, `skew` and the model's group limit."""
-    skew: Annotated[NonNegative, Field(le=100)] | None = None
+    skew: Annotated[NonNegativeFloat, Field(le=100)] | None = None
     """The exponent of the Zipf distribution of the experts' popularity, by default 1 under `skewed` routing."""
-    seed: Natural | None = None
+    seed: NonNegativeInt | None = None
     """The seed of the token routing, by default 0."""
-    entries_per_token: Count | None = None
+    entries_per_token: PositiveInt | None = None
     """The number of entries that each token fetches in `engram` mode, by default 1."""
     cached_handle: bool | None = None
     """Whether dispatch reuses a handle and so skips the layout, the count exchange and the CPU wait; by default not."""
     calls: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
     """The calls that each rank makes in sequence at its own pace; by default each runs once from a common start."""
-    compute_us: Annotated[NonNegative, Field(le=1e10)] | None = None
+    compute_us: Annotated[NonNegativeFloat, Field(le=1e10)] | None = None
     """The time in microseconds that each rank computes between two of its `calls`, by default 0."""
     expert_load: NameOrPath | None = None
     """A file of recorded expert counts or token routes to route by."""
     placement: NameOrPath | None = None
     """A file that maps each physical expert to a logical one; by default expert i is in slot i."""
-    layer: Natural | None = None
+    layer: NonNegativeInt | None = None
     """The layer to take from `expert_load` or `placement`, by default the one of median skew, or else the first."""
-    redundant_experts: Natural | None = None
+    redundant_experts: NonNegativeInt | None = None
     """The number of extra replicas of the busiest experts, by default 0; any more also rebalances the experts."""
     rebalance: bool | None = None
     """Whether the experts are packed onto ranks by their load, as EPLB does; by default not."""
-    padding_tokens: Natural | None = None
+    padding_tokens: NonNegativeInt | None = None
     """The number of each rank's tokens that are padding and all select the first experts, by default 0."""
 
 
@@ -176,7 +176,7 @@ class SlowerThan(StrictModel):
 
     case: str
     """The name of the other case, in the same file."""
-    factor: Positive = 1.0
+    factor: PositiveFloat = 1.0
     """The time must be more than this multiple of the other case's time, by default 1."""
 
 
@@ -189,18 +189,18 @@ class Expect(StrictModel):
     """The id of a finding that the result must have."""
     message: str | None = None
     """Text that must occur in the message or signature of that finding, or of any finding if none is named."""
-    max_time_us: Positive | None = None
+    max_time_us: PositiveFloat | None = None
     """The longest time that all phases together may take, in microseconds."""
     slower_than: SlowerThan | None = None
     """Another case that this one must be slower than."""
-    tolerance: Positive | None = None
+    tolerance: PositiveFloat | None = None
     """On a GPU, how far a phase's predicted time may be from the observed time, as a fraction of the observed time."""
 
 
 class Scenario(StrictModel):
     """The description of one run, or of several cases that each override some of its keys."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     title: str = ""
     """A one-line description, which reports show as their heading."""
@@ -214,9 +214,9 @@ class Scenario(StrictModel):
     """The model, the batch and the token routing."""
     fault: tuple[Fault, ...] = ()
     """The faults to inject, by default none."""
-    schedule: Natural | None = None
+    schedule: NonNegativeInt | None = None
     """The seed of a schedule to run under; by default events happen in program order."""
-    schedules: Annotated[Count, Field(le=MAX_SCHEDULES)] | None = None
+    schedules: Annotated[PositiveInt, Field(le=MAX_SCHEDULES)] | None = None
     """The number of schedules to try until one fails, starting from the seed `schedule` or 0; by default none."""
     expect: Expect | None = None
     """What the result must show; by default only that the outcome is `ok`."""
@@ -241,7 +241,7 @@ class Scenario(StrictModel):
         for scenario in cases.values() or [self]:
             if (other := scenario.expect and scenario.expect.slower_than) and other.case not in cases:
                 raise InputError(
-                    f"expect.slower_than: there is no case named {other.case!r}. {suggestion(other.case, cases)}"
+                    f"expect.slower_than: there is no case named {other.case!r}. {did_you_mean(other.case, cases)}"
                 )
         return cases
 
@@ -285,8 +285,3 @@ def load(path: str | PathLike[str]) -> Scenario:
         scenario = Scenario.parse(table)
         scenario.cases()  # Validate the cases here, where an error can name the file.
     return scenario
-
-
-# Temporary re-exports. Import each name from the module that defines it, and delete these lines.
-find_scenario = scenario_paths.find_scenario
-shipped_scenarios = scenario_paths.shipped_scenarios

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from epsim._util import shipped_paths
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim._util.user_paths import path_exists
 
 _KEYS_THAT_NAME_FILES = (
@@ -35,7 +35,7 @@ def find_scenario(name: str) -> Path:
     matches = [full_name for full_name in shipped if normalized in (full_name, *full_name.split("/"))]
     if len(matches) == 1:
         return shipped[matches[0]]
-    hint = f"Name one of: {', '.join(matches)}." if matches else suggestion(normalized, shipped)
+    hint = f"Name one of: {', '.join(matches)}." if matches else did_you_mean(normalized, shipped)
     raise InputError(f"{name!r} is neither a file nor the name of one shipped scenario. {hint}")
 
 

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim._util.toml_and_json import read_table
 
 _MAX_ERRORS_SHOWN = 5
@@ -51,7 +51,7 @@ def one_of(*choices: str) -> BeforeValidator:
     def check(value: object) -> str:
         spelling = str(value).strip().lower().replace("-", "_").replace(" ", "_")
         if spelling not in choice_by_spelling:
-            raise ValueError(f"this value is not known. {suggestion(spelling, choices)}")
+            raise ValueError(f"this value is not known. {did_you_mean(spelling, choices)}")
         return choice_by_spelling[spelling]
 
     return BeforeValidator(check, json_schema_input_type=Literal[choices])
@@ -60,14 +60,14 @@ def one_of(*choices: str) -> BeforeValidator:
 limit_magnitude = AfterValidator(_check_magnitude)
 
 # Unlike pydantic's own number types, these reject booleans, infinities and values that would overflow.
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_reject_bool)]
-Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_reject_bool)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_reject_bool), limit_magnitude]
-NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_reject_bool)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_reject_bool)]
+PositiveInt = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_reject_bool)]
+PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_reject_bool), limit_magnitude]
+NonNegativeFloat = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False), BeforeValidator(_reject_bool)]
 
-VersionText = Annotated[str, BeforeValidator(_parse_version)]
+VersionString = Annotated[str, BeforeValidator(_parse_version)]
 """A software version in its normal form, without a local suffix such as `+cu128`."""
-Format = Annotated[int, BeforeValidator(_check_format_version, json_schema_input_type=Literal[1])]
+FormatVersion = Annotated[int, BeforeValidator(_check_format_version, json_schema_input_type=Literal[1])]
 """The type of a stored file's `format` key."""
 
 
@@ -81,7 +81,7 @@ def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:
             raise InputError(f"format = {table['format']!r:.80}: {error}") from None
     for key in table:
         if key not in known:
-            raise InputError(f"unknown key {key!r}. {suggestion(str(key).lower(), known)}")
+            raise InputError(f"unknown key {key!r}. {did_you_mean(str(key).lower(), known)}")
 
 
 class StrictModel(BaseModel):

@@ -9,38 +9,41 @@ import networkx as nx
 
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError
-from epsim._util.files import parse_table, read_table, read_text, unwrapped
+from epsim._util.pasted_output import clean_pasted_output
+from epsim._util.text_files import read_text
+from epsim._util.toml_and_json import parse_table, read_table
 from epsim.formats.scenario import Cluster
 from epsim.formats.validation import check_keys, error_context
 from epsim.inputs.readers.cluster_listings import read_listings
-from epsim.inputs.topology_from_listings import topology_table
+from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology import part_catalogue
-from epsim.job.topology.cluster_layout import Hosts, Layout, build_graph
-from epsim.job.topology.custom_wiring import Wiring, as_table, wire_graph
-from epsim.job.topology.host_layout import HostLayout, host_graph
+from epsim.job.topology.cluster_layout import ClusterAttributes, ClusterLayout, build_layout_graph
+from epsim.job.topology.custom_wiring import CustomWiring, build_custom_graph, graph_to_table
+from epsim.job.topology.host_layout import HostClusterLayout, build_host_cluster_graph
 
 MAX_GPUS = 16384
-_TOPOLOGY_KEYS = {"base", "nic", *HostLayout.model_fields, *Wiring.model_fields}
+_TOPOLOGY_KEYS = {"base", "nic", *HostClusterLayout.model_fields, *CustomWiring.model_fields}
 
 
-def presets() -> dict[str, str]:
+def list_topology_presets() -> dict[str, str]:
     """Returns the title of each shipped topology, by name."""
-    names = part_catalogue.names_in(shipped_paths.TOPOLOGIES)
+    names = part_catalogue.list_shipped_names(shipped_paths.TOPOLOGIES)
     return {name: read_table(shipped_paths.TOPOLOGIES / f"{name}.toml")["title"] for name in names}
 
 
-def describe(cluster: Cluster) -> Layout | Wiring:
+def read_cluster_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
     """Reads `cluster.topology` and applies the other keys of `[cluster]` to it as overrides.
 
-    Returns a `Wiring` if the topology lists its devices one by one, and otherwise a `Layout`. Raises `InputError`.
+    Returns a `CustomWiring` if the topology lists its devices one by one, and otherwise a `ClusterLayout`.
+    Raises `InputError`.
     """
     if isinstance(cluster.topology, nx.Graph):
-        source, folder, table = "the graph", Path(), as_table(cluster.topology)
+        source, folder, table = "the graph", Path(), graph_to_table(cluster.topology)
     elif isinstance(cluster.topology, dict):
         source, folder, table = "cluster.topology", Path(), dict(cluster.topology)
     elif isinstance(cluster.topology, str | PathLike):
         source = fspath(cluster.topology)
-        path = part_catalogue.find(source, shipped_paths.TOPOLOGIES, "cluster.topology")
+        path = part_catalogue.find_shipped_or_user_file(source, shipped_paths.TOPOLOGIES, "cluster.topology")
         folder, table = path.parent, _read_topology_file(path, cluster.gpu)
     else:
         raise InputError(f"cluster.topology = {cluster.topology!r:.80}: expected a preset, a file or a networkx graph")
@@ -50,23 +53,23 @@ def describe(cluster: Cluster) -> Layout | Wiring:
         table = _merge_with_base(table, folder)
         check_keys(table, _TOPOLOGY_KEYS)
         if "gpu" in overrides:
-            overrides["gpu"] = part_catalogue.gpu(overrides["gpu"])
+            overrides["gpu"] = part_catalogue.load_gpu(overrides["gpu"])
         elif "gpu" in table:
-            table["gpu"] = part_catalogue.gpu(table["gpu"], beside=folder)
+            table["gpu"] = part_catalogue.load_gpu(table["gpu"], beside=folder)
         if "nic" in table:
-            nic = part_catalogue.nic(str(table.pop("nic")), beside=folder)
+            nic = part_catalogue.load_nic(str(table.pop("nic")), beside=folder)
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
         if isinstance(assumed := table.get("assumed"), list):
             # Each assumption starts with the key that overrides it.
             table["assumed"] = [line for line in assumed if str(line).partition(":")[0] not in overrides]
         if "device" not in table:
-            return (HostLayout if "host" in table else Layout).parse(table | overrides)
-        if unchangeable := sorted(overrides.keys() - Hosts.model_fields.keys()):
+            return (HostClusterLayout if "host" in table else ClusterLayout).parse(table | overrides)
+        if unchangeable := sorted(overrides.keys() - ClusterAttributes.model_fields.keys()):
             raise InputError(
                 f"cluster.{unchangeable[0]} cannot change a topology that lists its devices; edit the devices instead"
             )
-        wiring = Wiring.parse(table | overrides)
-        wire_graph(wiring)  # Building the graph here lets a wiring error name the file.
+        wiring = CustomWiring.parse(table | overrides)
+        build_custom_graph(wiring)  # Building the graph here lets a wiring error name the file.
         return wiring
 
 
@@ -74,34 +77,36 @@ def _read_topology_file(path: Path, gpu: str | None) -> dict[str, Any]:
     """Returns the keys of a topology file, or the keys that listings such as `nvidia-smi topo -m` imply."""
     text = read_text(path)
     with error_context(path):
-        inventory = read_listings(unwrapped(text))
-    return topology_table(inventory, gpu) if inventory else parse_table(text, path)
+        inventory = read_listings(clean_pasted_output(text))
+    return build_topology_table(inventory, gpu) if inventory else parse_table(text, path)
 
 
 def _merge_with_base(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Adds the keys of the topology that `base` names, which is a preset or a file relative to `folder`."""
     if "base" not in table:
         return table
-    base_path = part_catalogue.find(str(table.pop("base")), shipped_paths.TOPOLOGIES, "base", beside=folder)
+    base_path = part_catalogue.find_shipped_or_user_file(
+        str(table.pop("base")), shipped_paths.TOPOLOGIES, "base", beside=folder
+    )
     return read_table(base_path) | table
 
 
-def build_cluster_graph(description: Layout | Wiring, num_gpus: int) -> nx.DiGraph:
+def build_cluster_graph(description: ClusterLayout | CustomWiring, num_gpus: int) -> nx.DiGraph:
     """Returns the graph of devices and links.
 
     A layout that does not state its number of nodes gets enough for `num_gpus`, spread evenly over NVLink domains.
     """
-    if isinstance(description, Wiring):
-        return wire_graph(description)
+    if isinstance(description, CustomWiring):
+        return build_custom_graph(description)
     num_nodes = description.nodes or math.ceil(num_gpus / description.gpus_per_node)
     if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
         raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs and {MAX_GPUS} NICs")
     if not description.nodes:
         per_domain = _choose_nodes_per_domain(num_nodes, description.nodes_per_nvlink_domain)
         description = description.model_copy(update={"nodes_per_nvlink_domain": per_domain})
-    if isinstance(description, HostLayout):
-        return host_graph(description, num_nodes)
-    return build_graph(description, num_nodes)
+    if isinstance(description, HostClusterLayout):
+        return build_host_cluster_graph(description, num_nodes)
+    return build_layout_graph(description, num_nodes)
 
 
 def _choose_nodes_per_domain(num_nodes: int, max_per_domain: int) -> int:
@@ -119,4 +124,6 @@ def cluster_graph(topology: str | PathLike[str], **settings: object) -> nx.DiGra
 
     `settings` are the other keys of a scenario's `[cluster]`, such as `nodes`.
     """
-    return build_cluster_graph(describe(Cluster.parse({"topology": topology, **settings}, "cluster")), num_gpus=1)
+    return build_cluster_graph(
+        read_cluster_description(Cluster.parse({"topology": topology, **settings}, "cluster")), num_gpus=1
+    )

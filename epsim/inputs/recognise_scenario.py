@@ -61,7 +61,7 @@ def _has_key(head: bytes, key: bytes) -> bool:
 
 
 def _parses_as_scenario(path: Path, *, has_own_value: bool, names_topology: bool) -> bool:
-    from epsim._util.files import read_table
+    from epsim._util.toml_and_json import read_table
 
     try:
         table = read_table(path)
@@ -76,13 +76,13 @@ def _parses_as_scenario(path: Path, *, has_own_value: bool, names_topology: bool
 
 def _can_run(parts: list[dict[str, Any]], folder: Path) -> bool:
     """Returns whether the file has a topology inline, or states no cluster and so asks about this machine's GPUs."""
-    from epsim.job.workload.model_presets import ALIASES, PRESETS
+    from epsim.job.workload.model_presets import MODEL_ALIASES, MODEL_PRESETS
 
     if clusters := _tables(parts, "cluster"):
         return any(topology.keys() & {"base", "gpu"} for topology in _tables(clusters, "topology"))
     return any(
         {"hidden", "ep"} <= workload.keys()
-        or _spelling(str(workload.get("model"))) in {*PRESETS, *ALIASES}
+        or _spelling(str(workload.get("model"))) in {*MODEL_PRESETS, *MODEL_ALIASES}
         or _is_file(str(workload.get("model")), folder)
         for workload in _tables(parts, "workload")
     )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from epsim.inputs.readers.cluster_inventory import ClusterInventory, FabricSummary, Host, NicSlot, Port
+from epsim.inputs.readers.cluster_inventory import ClusterInventory, FabricSummary, HostInventory, NicPort, NicSlot
 from epsim.job.topology import part_catalogue
 
 TopologyKeys = dict[str, Any]
@@ -25,7 +25,7 @@ _USUAL_NIC_GBIT_BY_GPU = {"a100": 200.0, "l20": 200.0, "b300": 800.0, "gb300": 8
 _DEFAULT_NIC_GBIT = 400.0
 
 
-def topology_table(inventory: ClusterInventory, gpu: str | None = None) -> TopologyKeys:
+def build_topology_table(inventory: ClusterInventory, gpu: str | None = None) -> TopologyKeys:
     """Returns the keys of a topology file for `inventory`. `gpu` names the GPU model, which is otherwise guessed."""
     assumed: list[str] = []
     table: TopologyKeys = {"format": 1, "title": f"From {', '.join(inventory.formats)}"}
@@ -48,9 +48,9 @@ def topology_table(inventory: ClusterInventory, gpu: str | None = None) -> Topol
     return table | {"assumed": assumed}
 
 
-def _guess_gpu(host: Host, assumed: list[str]) -> str:
+def _guess_gpu(host: HostInventory, assumed: list[str]) -> str:
     """Returns the catalogue GPU that the listing names, or else the one that best fits the host's other facts."""
-    if host.gpu_name and (named := part_catalogue.gpu_called(host.gpu_name)):
+    if host.gpu_name and (named := part_catalogue.match_shipped_gpu(host.gpu_name)):
         return named
     closest = next((gpu for name, gpu in _CLOSEST_CATALOGUE_GPU.items() if name in (host.gpu_name or "").lower()), None)
     by_sm_version = _GPU_BY_SM_VERSION.get(host.sm_version or 0)
@@ -72,7 +72,9 @@ def _guess_gpu(host: Host, assumed: list[str]) -> str:
     return guess
 
 
-def _host_keys(host: Host, listed_ports: tuple[Port, ...] | None, gpu: str, assumed: list[str]) -> TopologyKeys:
+def _host_keys(
+    host: HostInventory, listed_ports: tuple[NicPort, ...] | None, gpu: str, assumed: list[str]
+) -> TopologyKeys:
     nics = _select_nics(host, listed_ports, assumed)
     keys: TopologyKeys = {"gpu": gpu, "gpus_per_node": len(host.gpus)}
     keys |= _nic_keys([nic.ports[0] for nic in nics], gpu, assumed)
@@ -99,13 +101,13 @@ def _host_keys(host: Host, listed_ports: tuple[Port, ...] | None, gpu: str, assu
     return keys | {"host": host_table | {key: value for key, value in link_keys.items() if value}}
 
 
-def _select_scale_out_ports(ports: Sequence[Port], *, any_rate: bool = False) -> list[Port]:
+def _select_scale_out_ports(ports: Sequence[NicPort], *, any_rate: bool = False) -> list[NicPort]:
     """Returns the RDMA ports that are up and have the link layer and rate with the most total bandwidth.
 
     The other ports are taken to serve storage or management. With `any_rate`, only the link layer must match.
     """
 
-    def port_type(port: Port) -> tuple[str | None, float | None]:
+    def port_type(port: NicPort) -> tuple[str | None, float | None]:
         return port.link_layer, None if any_rate else port.gbit
 
     up = [port for port in ports if port.is_rdma and port.active is not False]
@@ -117,7 +119,7 @@ def _select_scale_out_ports(ports: Sequence[Port], *, any_rate: bool = False) ->
     return sorted(selected, key=lambda port: re.sub(r"\d+", lambda number: number[0].zfill(4), port.device))
 
 
-def _select_nics(host: Host, listed_ports: tuple[Port, ...] | None, assumed: list[str]) -> list[NicSlot]:
+def _select_nics(host: HostInventory, listed_ports: tuple[NicPort, ...] | None, assumed: list[str]) -> list[NicSlot]:
     """Returns a one-port NIC for each port that a GPU uses, in the GPUs' order, which is the order of the rails.
 
     `listed_ports` come from a tool such as `ibstat`, and replace the host's own ports of the same name.
@@ -139,7 +141,7 @@ def _select_nics(host: Host, listed_ports: tuple[Port, ...] | None, assumed: lis
     return [replace(host.nics[nic], ports=(port,)) for nic, port in used]
 
 
-def _assign_ports_to_gpus(host: Host, ports: list[tuple[int, Port]]) -> list[int]:
+def _assign_ports_to_gpus(host: HostInventory, ports: list[tuple[int, NicPort]]) -> list[int]:
     """Gives each GPU one port: the nearest, then the fastest, then the least used.
 
     `ports` holds (NIC index, port) pairs. Returns the indices of the pairs in use, in the order of their GPUs.
@@ -158,7 +160,7 @@ def _assign_ports_to_gpus(host: Host, ports: list[tuple[int, Port]]) -> list[int
     return sorted(gpus_by_port, key=gpus_by_port.__getitem__)
 
 
-def _nic_keys(ports: list[Port], gpu: str, assumed: list[str]) -> TopologyKeys:
+def _nic_keys(ports: list[NicPort], gpu: str, assumed: list[str]) -> TopologyKeys:
     if not ports:
         return {"nics_per_node": 0}
     names = [port.device for port in ports]

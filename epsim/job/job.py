@@ -14,14 +14,14 @@ from epsim.formats.validation import StrictModel
 from epsim.job.constants import Constant
 from epsim.job.topology.rank_placement import Topology
 from epsim.job.workload.shape import WorkloadShape
-from epsim.job.workload.token_routing import Routing, route
+from epsim.job.workload.token_routing import TokenRouting, route_tokens
 
 OptionsT = TypeVar("OptionsT", bound=StrictModel)
 FeaturesT = TypeVar("FeaturesT", bound=StrictModel)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Software:
+class SoftwareStack:
     """The library, the versions and the environment variables that a job runs with."""
 
     library: str
@@ -31,12 +31,12 @@ class Software:
     nccl: Version
     env: Mapping[str, str]
 
-    def switch(self, variable: str, *, default: bool = False) -> bool:
+    def env_flag(self, variable: str, *, default: bool = False) -> bool:
         """Reads an environment variable as a boolean. Any value but 0, false, no and off is true."""
         value = self.env.get(variable, "").lower()
         return value not in ("0", "false", "no", "off") if value else default
 
-    def number(self, variable: str, *, default: int) -> int:
+    def env_int(self, variable: str, *, default: int) -> int:
         """Reads an environment variable as a non-negative integer. Raises `InputError` if it is anything else."""
         value = self.env.get(variable) or str(default)
         if not (value.isdecimal() and len(value) < 19):  # Up to 18 digits always fit in an int64.
@@ -56,7 +56,7 @@ class Job(Generic[OptionsT, FeaturesT]):
     """The cluster, with the ranks placed on its GPUs."""
     workload: WorkloadShape
     """The sizes of the model and the batch, and the settings of the token routing."""
-    stack: Software
+    stack: SoftwareStack
     """The library's name, the versions and the environment variables."""
     options: OptionsT
     """The arguments that the application passes to the library."""
@@ -72,9 +72,9 @@ class Job(Generic[OptionsT, FeaturesT]):
     """The constants that have been read through `constant`, by name. A fit needs to vary only these."""
 
     @property
-    def routing(self) -> Routing:
+    def routing(self) -> TokenRouting:
         """The experts that each token selects, and the copies of tokens that must be sent."""
-        return route(self.workload)
+        return route_tokens(self.workload)
 
     def constant(self, constant: Constant) -> float:
         """Returns the constant's fitted value for this GPU family, or its initial estimate if it was not fitted."""

@@ -6,7 +6,7 @@ Each folder except `shared` is one library, and its `__init__.py` defines `LIBRA
 import pkgutil
 from importlib import import_module, resources
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.libraries.library import AnyLibrary
 
 
@@ -20,7 +20,7 @@ def find(name: str) -> AnyLibrary:
     """Imports and returns a library, ignoring case and underscores in `name`. Raises `InputError` if it is unknown."""
     spelling = name.strip().lower().replace("_", "-")
     if spelling not in names():
-        raise InputError(f"stack.library = {name!r}: not known. {suggestion(spelling, names())}")
+        raise InputError(f"stack.library = {name!r}: not known. {did_you_mean(spelling, names())}")
     library: AnyLibrary = import_module(_package_name(spelling)).LIBRARY
     return library
 

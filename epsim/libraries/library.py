@@ -33,13 +33,13 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Fills in the options, features and data type that depend on the rest of the job."""
     rules: Sequence[Rule[Job[OptionsT, FeaturesT]]]
     """The checks that the real library makes, in the order in which it makes them."""
-    limits_ep: Collection[str] = ()
+    ep_limit_rule_ids: Collection[str] = ()
     """The ids of the rules that limit the EP size. If a scenario states no `ep`, epsim picks one that passes them."""
-    limits_mode: Collection[str] = ()
+    mode_limit_rule_ids: Collection[str] = ()
     """The ids of the rules that limit the mode. If a scenario states no `mode`, epsim picks one that passes them."""
-    options_of_mode: Mapping[str, Collection[str]] = field(default_factory=dict)
+    mode_only_options: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For each mode, the options that have an effect only in that mode."""
-    variables: Collection[str] = ()
+    env_variables: Collection[str] = ()
     """The environment variables in `stack.env` that epsim's model of the library reads."""
     buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]
     """Returns the GPU memory that the library takes per rank. It must also work for a job that breaks a rule."""

@@ -10,7 +10,7 @@ from rich.table import Table
 from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.report.console import printable, show, table
-from epsim.studies.calibrate.validation import Prediction, errors_by
+from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by
 
 if TYPE_CHECKING:
     from epsim.studies.calibrate.fitting import Fit
@@ -22,7 +22,7 @@ _GROUPINGS: dict[str, Callable[[Measurement], str]] = {
 _ERROR_LEGEND = "Errors are the median / 90th percentile of |predicted / measured - 1|."
 
 
-def validation_json(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, Any]:
+def validation_json(predictions: Sequence[RowPrediction], calibration: Calibration) -> dict[str, Any]:
     """Returns the object that `epsim validate --json` prints."""
     return {
         "format": 1,
@@ -36,13 +36,13 @@ def validation_json(predictions: Sequence[Prediction], calibration: Calibration)
     } | calibration.model_dump(include={"series_left_out", "teams_left_out"})
 
 
-def _errors_json(predictions: Sequence[Prediction]) -> dict[str, Any]:
+def _errors_json(predictions: Sequence[RowPrediction]) -> dict[str, Any]:
     return {
         name: errors.model_dump() for key in _GROUPINGS.values() for name, errors in errors_by(predictions, key).items()
     }
 
 
-def print_validation(predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool) -> None:
+def print_validation(predictions: Sequence[RowPrediction], calibration: Calibration, *, is_published: bool) -> None:
     """Prints the output of `epsim validate`. `is_published` says that the rows are those of the shipped table."""
     if any(prediction.error is not None for prediction in predictions):
         show(_ERROR_LEGEND)
@@ -90,7 +90,7 @@ def _print_held_out_errors(calibration: Calibration) -> None:
         show(error_table("team left out", epsim=calibration.teams_left_out), "")
 
 
-def _print_skipped(predictions: Sequence[Prediction]) -> None:
+def _print_skipped(predictions: Sequence[RowPrediction]) -> None:
     reasons = Counter(prediction.reason for prediction in predictions if prediction.reason)
     if reasons:
         lines = [f"  {_format_rows(count)}: {printable(reason)}" for reason, count in reasons.most_common()]
@@ -108,7 +108,7 @@ def _format_rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count} rows"
 
 
-def error_tables(predictions: Sequence[Prediction]) -> list[Table]:
+def error_tables(predictions: Sequence[RowPrediction]) -> list[Table]:
     """Returns tables of epsim's and the roofline model's errors, by library and mode and then by hardware."""
     rooflines = [prediction.roofline for prediction in predictions]
     return [

@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from epsim._util.files import write_stdout
+from epsim._util.write_output import write_stdout
 
 Block = str | Text | Table
 """A paragraph (`str`), a heading (`Text`) or a table. The terminal and the HTML page show the same blocks."""

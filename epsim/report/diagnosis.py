@@ -3,7 +3,7 @@
 from rich.table import Table
 from rich.text import Text
 
-from epsim.engine.checkers.deadlock import name_ranks
+from epsim.engine.finding_text import format_ranks
 from epsim.report.console import printable, show, table
 from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis
 
@@ -21,8 +21,8 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         _add_cause(grid, label, cause, with_line=cause.where != previous_where)
         previous_where = cause.where
     details = {
-        "silent ranks": name_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
-        "timed out": name_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
+        "silent ranks": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
+        "timed out": format_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
         "secondary errors": "\n".join(f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,

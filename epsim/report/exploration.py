@@ -2,7 +2,7 @@
 
 import shlex
 
-from epsim._util.files import write_stdout
+from epsim._util.write_output import write_stdout
 from epsim.report.console import printable, show
 from epsim.report.run_result import print_suite
 from epsim.studies.explore.case_explorer import CaseExplorer, Replay

@@ -11,16 +11,17 @@ from typing import Any
 import networkx as nx
 
 from epsim._util.errors import InputError
-from epsim._util.files import read_blocks, read_table
+from epsim._util.log_files import read_log_blocks
+from epsim._util.toml_and_json import read_table
 from epsim.formats.scenario import Cluster, load
 from epsim.formats.validation import error_context
-from epsim.inputs.cluster_graph import cluster_graph, describe
-from epsim.inputs.readers.benchmark_log import Benchmark
+from epsim.inputs.cluster_graph import cluster_graph, read_cluster_description
+from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.detect_format import read_any_format
 from epsim.inputs.readers.model_config import ModelConfig
-from epsim.inputs.topology_from_listings import topology_table
-from epsim.job.topology.links import Links
+from epsim.inputs.topology_from_listings import build_topology_table
+from epsim.job.topology.link_table import LinkTable
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 from epsim.studies.diagnose import diagnose
 
@@ -37,17 +38,17 @@ _MIN_SELECTIONS_PER_EXPERT = 30
 """With fewer selections per expert, chance alone gives the hottest expert 1.5 times the mean load."""
 
 
-def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
+def inspect_files(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
     """Returns the facts in the files, as the keys that `epsim inspect --json` prints.
 
     `gpu` names the GPU model for cluster listings. Raises `InputError` for an invalid file or an unknown format.
     """
     match read_any_format(paths):
         case ClusterInventory() as inventory:
-            topology = topology_table(inventory, gpu)
+            topology = build_topology_table(inventory, gpu)
             with error_context(paths[0]):
-                describe(Cluster(topology=topology))  # This checks that the topology is valid.
-            facts = {"kind": "topology", "read_as": list(inventory.formats)} | survey_facts(inventory)
+                read_cluster_description(Cluster(topology=topology))  # This checks that the topology is valid.
+            facts = {"kind": "topology", "read_as": list(inventory.formats)} | inventory_facts(inventory)
             return facts | {"notes": list(inventory.notes), "assumed": topology["assumed"], "topology": topology}
         case ModelConfig() as config:
             return _model_facts(config)
@@ -55,7 +56,7 @@ def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
             return _load_facts(counts)
         case ExpertMap() as placement:
             return _placement_facts(placement)
-        case Benchmark() as benchmark:
+        case BenchmarkLog() as benchmark:
             return _benchmark_facts(benchmark)
         case list() as rows:
             return {"kind": "table of measurements", "rows": len(rows), "kernels": sorted({row.kernel for row in rows})}
@@ -64,7 +65,7 @@ def inspection(paths: Sequence[Path], gpu: str | None = None) -> dict[str, Any]:
 
 def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
     """Inspects a file that no reader recognised, which may be a scenario, a topology file or a failure log."""
-    if _EPSIM_FILE_KEY.search(next(read_blocks(path))[1]):
+    if _EPSIM_FILE_KEY.search(next(read_log_blocks(path))[1]):
         if read_table(path).keys() & {"cluster", "stack", "workload", "case"}:
             scenario = load(path)
             return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
@@ -82,7 +83,7 @@ def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
     nodes = [node for _, node in graph.nodes(data="node") if node is not None]
     kinds = {name: data["kind"] for name, data in graph.nodes(data=True) if data.get("node") == nodes[0]}
     gpus, nics = ([name for name in kinds if kinds[name] == kind] for kind in ("gpu", "nic"))
-    wires = Links(graph).wires
+    wires = LinkTable(graph).wires
 
     def count_hops(wire: str) -> list[dict[str, int]]:
         """Returns, for each GPU, the number of hops to every device that it can reach over this kind of link."""
@@ -153,7 +154,7 @@ def _placement_facts(placement: ExpertMap) -> dict[str, Any]:
     }
 
 
-def _benchmark_facts(benchmark: Benchmark) -> dict[str, Any]:
+def _benchmark_facts(benchmark: BenchmarkLog) -> dict[str, Any]:
     results = []
     for series in benchmark.series.values():
         figures = {key: series.values(key).values() for printed in series.by_rank.values() for key in printed}
@@ -172,7 +173,7 @@ def _benchmark_facts(benchmark: Benchmark) -> dict[str, Any]:
     }
 
 
-def survey_facts(inventory: ClusterInventory) -> dict[str, Any]:
+def inventory_facts(inventory: ClusterInventory) -> dict[str, Any]:
     """Returns an inventory's facts as JSON keys. A value is `None` if the listings do not give it."""
     facts: dict[str, Any] = dict.fromkeys(("gpus", "nics", "nvlink_islands", "nearest_nics"))
     if inventory.ports is not None:

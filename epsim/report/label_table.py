@@ -20,10 +20,10 @@ def print_inspection(facts: Mapping[str, Any]) -> None:
             + _format_value({key: stats["mean"] for key, stats in result.items() if key != "name"})
             for result in shown["results"]
         ]
-    show(labelled(shown))
+    show(build_label_table(shown))
 
 
-def labelled(facts: Mapping[str, Any]) -> Table:
+def build_label_table(facts: Mapping[str, Any]) -> Table:
     """Returns a table with one row per key. Empty values are left out."""
     grid = table()
     for key, value in facts.items():

@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 from epsim import libraries
 from epsim.formats.validation import StrictModel
-from epsim.inputs.cluster_graph import presets
+from epsim.inputs.cluster_graph import list_topology_presets
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import Rule
-from epsim.report.support_matrix import MODEL, WIDTHS, summary, support
+from epsim.report.support_matrix import EP_SIZES, MODEL, build_support_matrix, summarise_support
 
 _INTRODUCTION = f"""\
 # Libraries
@@ -28,7 +28,7 @@ epsim looks up and does not simulate: `peer-atomic-lost`, and `credit-starved` w
 
 ## What runs where
 
-This table is for `{MODEL}` with default settings, at `ep` {WIDTHS[0]} (one node) and {WIDTHS[1]}.
+This table is for `{MODEL}` with default settings, at `ep` {EP_SIZES[0]} (one node) and {EP_SIZES[1]}.
 Where a job does not run, the cell names the first fatal finding.
 """
 
@@ -45,11 +45,11 @@ def library_reference() -> str:
 
 def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
     rows = [
-        (f"`{library.name}` {mode}", *map(summary, by_topology.values()))
+        (f"`{library.name}` {mode}", *map(summarise_support, by_topology.values()))
         for library in all_libraries
-        for mode, by_topology in support(library).items()
+        for mode, by_topology in build_support_matrix(library).items()
     ]
-    return _markdown_table(("Library and mode", *(f"`{name}`" for name in presets())), rows)
+    return _markdown_table(("Library and mode", *(f"`{name}`" for name in list_topology_presets())), rows)
 
 
 def _library_section(library: AnyLibrary) -> Iterator[str]:
@@ -57,8 +57,8 @@ def _library_section(library: AnyLibrary) -> Iterator[str]:
     for heading, model in (("options", library.options), ("features", library.features)):
         if model.model_fields:
             yield _markdown_table((f"`{heading}`", "Default", "Meaning"), _field_rows(model))
-    if library.variables:
-        yield f"epsim reads these variables from `env`: {', '.join(f'`{name}`' for name in library.variables)}.\n"
+    if library.env_variables:
+        yield f"epsim reads these variables from `env`: {', '.join(f'`{name}`' for name in library.env_variables)}.\n"
     for stage, rules in groupby(library.rules, lambda rule: rule.stage):
         yield f"### {stage}\n"
         yield _markdown_table(("Finding", "Must hold", "In the log", "Source"), map(_rule_row, rules))

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from epsim.report.console import printable, show, table
-from epsim.report.inspect_file import survey_facts
-from epsim.report.label_table import labelled
+from epsim.report.inspect_file import inventory_facts
+from epsim.report.label_table import build_label_table
 from epsim.studies.probe import ProbeResult
 from epsim.studies.probe.compatibility import Compatibility
 
@@ -21,7 +21,7 @@ def probe_json(probe: ProbeResult) -> dict[str, Any]:
 
 def print_probe(probe: ProbeResult) -> None:
     assumed = probe.scenario["cluster"].get("topology", {}).get("assumed")
-    show(labelled(_describe_host(probe) | {"assumed": assumed}))
+    show(build_label_table(_describe_host(probe) | {"assumed": assumed}))
     if probe.compatibility:
         grid = table("library", "mode", "works on this host", "works on two such hosts")
         for one_host, two_hosts in zip(probe.compatibility[::2], probe.compatibility[1::2], strict=True):
@@ -39,7 +39,7 @@ def print_probe(probe: ProbeResult) -> None:
 
 def _describe_host(probe: ProbeResult) -> dict[str, Any]:
     facts = {key: value for key, value in vars(probe.facts).items() if key != "inventory"}
-    inventory = survey_facts(probe.facts.inventory)
+    inventory = inventory_facts(probe.facts.inventory)
     hardware = {key: inventory.get(key) for key in _HARDWARE_KEYS}
     return _mark_unknown(hardware | facts | {"versions": _mark_unknown(facts["versions"])})
 

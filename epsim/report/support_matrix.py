@@ -5,33 +5,34 @@ from collections.abc import Mapping
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import first_fatal
 from epsim.formats.scenario import Scenario
-from epsim.inputs.cluster_graph import presets
+from epsim.inputs.cluster_graph import list_topology_presets
 from epsim.inputs.resolve import resolve
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import check_all
 
 MODEL = "deepseek-v3"
-WIDTHS = (8, 16)
+EP_SIZES = (8, 16)
 """The EP sizes of one node and of two. On NVL72 they are two trays and four."""
 RUNS = "runs"
 
 
-def support(library: AnyLibrary) -> dict[str, dict[str, dict[int, str]]]:
+def build_support_matrix(library: AnyLibrary) -> dict[str, dict[str, dict[int, str]]]:
     """Returns `RUNS` or the id of the first fatal finding, keyed by mode, then by preset, then by EP size."""
-    topologies = presets()
+    topologies = list_topology_presets()
     return {
         mode: {
-            topology: {ep: _runs_or_finding_id(library, mode, topology, ep) for ep in WIDTHS} for topology in topologies
+            topology: {ep: _runs_or_finding_id(library, mode, topology, ep) for ep in EP_SIZES}
+            for topology in topologies
         }
         for mode in library.protocols
     }
 
 
-def summary(answers: Mapping[int, str]) -> str:
+def summarise_support(answers: Mapping[int, str]) -> str:
     """Returns one table cell for a preset's answers at both EP sizes."""
-    one_node, two_nodes = (answers[ep] for ep in WIDTHS)
+    one_node, two_nodes = (answers[ep] for ep in EP_SIZES)
     if one_node == RUNS and two_nodes != RUNS:
-        return f"{RUNS} at {WIDTHS[0]}, then {two_nodes}"
+        return f"{RUNS} at {EP_SIZES[0]}, then {two_nodes}"
     return one_node
 
 

@@ -12,7 +12,7 @@ from epsim.engine.verbs import Launch, Verb
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Result, first_fatal
 from epsim.job.job import AnyJob
-from epsim.job.topology.links import Links
+from epsim.job.topology.link_table import LinkTable
 
 _LINK_KIND_LABELS = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM"}
 
@@ -87,7 +87,7 @@ def simulate_and_summarise(job: AnyJob) -> RunSummary:
     )
 
 
-def _classify_bottleneck(name: str, links: Links) -> str:
+def _classify_bottleneck(name: str, links: LinkTable) -> str:
     """Returns the kind of the named link or rate limit, such as "NIC" or "SMs"."""
     if name not in links.names:
         return "SMs" if "SM" in name else re.sub(r"^rank \d+ ", "", name)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from epsim._util import shipped_paths
 from epsim._util.cache_dir import cache_dir
 from epsim._util.errors import InputError
-from epsim._util.files import write_text
+from epsim._util.write_output import write_text
 from epsim.job.job import AnyJob
 from epsim.job.topology.rank_placement import Topology
 from epsim.studies.parallel import map_unordered, open_executor

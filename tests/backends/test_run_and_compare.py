@@ -13,7 +13,8 @@ from epsim.backends.gpu.observed_result import timeout_findings
 from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
 from epsim.backends.gpu.rank_messages import RankFault, Stall, Startup, plan_path, report_path
 from epsim.formats.result import Finding, Phase
-from epsim.formats.scenario import Expect, find_scenario
+from epsim.formats.scenario import Expect
+from epsim.formats.scenario_paths import find_scenario
 from tests.helpers import job, scenario
 
 ONE_H100 = Machine("NVIDIA H100 80GB HBM3", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")
@@ -135,8 +136,8 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, observed, a
 @pytest.mark.parametrize(
     ("case", "rank", "dispatch", "combine", "is_timed"),
     [
-        ("dead_rank_spins_peers:deadline", 5, RankFault(is_absent=True), RankFault(is_absent=True), False),
-        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(mutes_signals=True), False),
+        ("dead_rank_spins_peers:deadline", 5, RankFault(skips_call=True), RankFault(skips_call=True), False),
+        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(drop_signal_doorbell=True), False),
         ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, RankFault(delay_s=0.002), RankFault(), True),
         # 110 s against a limit of 100 s is 2.2 s against 2 s.
         ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),
@@ -149,7 +150,7 @@ def test_a_fault_is_injected_into_its_rank(case, rank, dispatch, combine, is_tim
 
 
 def waited_for(rank):
-    findings = timeout_findings({0: Stall(phase="dispatch", index=0, src_rank=rank, seen=0)}, deadline_s=2)
+    findings = timeout_findings({0: Stall(wait_kind="dispatch", index=0, src_rank=rank, seen=0)}, deadline_s=2)
     return epsim.Result(outcome="timeout", evidence="measured", findings=findings)
 
 
@@ -239,7 +240,7 @@ def fetching(monkeypatch):
 
         def launch(*_, folder, **__):
             plans.append(FetchPlan.model_validate_json(plan_path(folder).read_text()))
-            stall = Stall(phase="fetch", index=0, src_rank=0, seen=0)
+            stall = Stall(wait_kind="fetch", index=0, src_rank=0, seen=0)
             report = FetchReport(counters=counters, stall=stall, wrong=None, times_us=[])
             report_path(folder, 0, 0).write_text(report.model_dump_json())
 

@@ -61,7 +61,7 @@ def test_too_little_memory_exits_3(epsim, monkeypatch):
     def route(_):
         raise MemoryError
 
-    monkeypatch.setattr("epsim.job.job.route", route)
+    monkeypatch.setattr("epsim.job.job.route_tokens", route)
     status, _, err = epsim("run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", 64, "--tokens", 131072)
     assert status == 3
     assert "64 ranks of 131072 tokens, which takes about 6.7 GB" in err

@@ -1,6 +1,6 @@
 import pytest
 
-from epsim.report.inspect_file import inspection
+from epsim.report.inspect_file import inspect_files
 
 
 @pytest.fixture(scope="session")
@@ -18,4 +18,4 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def inspect(saved):
     """A function that returns what `epsim inspect` finds in text or bytes."""
-    return lambda content: inspection([saved(content)])
+    return lambda content: inspect_files([saved(content)])

@@ -10,14 +10,14 @@ from epsim.backends.sim.predict import run_protocol
 from epsim.engine import verbs
 from epsim.engine.world import World
 
-TINY = {"model": None, "hidden": 2048, "experts": 16, "topk": 2}
+TINY_MODEL = {"model": None, "hidden": 2048, "experts": 16, "topk": 2}
 ALTERNATING_CALLS = {"calls": ["dispatch", "combine"] * 2}
 PAIRED_CALLS = {"calls": ["dispatch", "dispatch", "combine", "combine"]}
 TWO_NODES = {"ep": 4, "gpus_per_node": 2, "nics_per_node": 2, "tokens": 8}
 SMALL_RDMA_RING = {"num_max_rdma_chunked_send_tokens": 2, "num_max_rdma_chunked_recv_tokens": 4}
 
 PROGRAMS = {
-    name: TINY | keys
+    name: TINY_MODEL | keys
     for name, keys in {
         "v1-low-latency": TWO_NODES | ALTERNATING_CALLS,
         "v1-intranode": PAIRED_CALLS | {"mode": "normal", "ep": 2, "tokens": 8, "options": {"num_sms": 2}},

@@ -3,8 +3,8 @@
 import pytest
 
 from epsim import libraries
-from epsim.libraries.deepep_v1 import buffers as v1
-from epsim.libraries.deepep_v2 import buffers as v2
+from epsim.libraries.deepep_v1 import buffer_sizes as v1
+from epsim.libraries.deepep_v2 import buffer_sizes as v2
 from tests.helpers import job
 
 CHUNK_OPTIONS = [f"num_max_{link}_chunked_{end}_tokens" for link in ("nvl", "rdma") for end in ("send", "recv")]

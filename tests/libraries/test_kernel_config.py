@@ -4,9 +4,9 @@ from dataclasses import astuple
 
 import pytest
 
-from epsim.libraries.deepep_v1.config import chunks
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.hybrid_ep.layout import domain_size
+from epsim.libraries.deepep_v1.kernel_config import chunk_config
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.hybrid_ep.kernel_config import domain_size
 from tests.helpers import job
 
 CHUNK_OPTIONS = [f"num_max_{link}_chunked_{end}_tokens" for link in ("nvl", "rdma") for end in ("send", "recv")]
@@ -15,7 +15,7 @@ CHUNK_OPTIONS = [f"num_max_{link}_chunked_{end}_tokens" for link in ("nvl", "rdm
 def test_v1_chunks_come_from_the_phase_then_both_phases_then_the_versions_table():
     def chunks_of_both_phases(**keys):
         resolved = job(mode="normal", ep=64, **keys)
-        return [astuple(chunks(resolved, phase)) for phase in ("dispatch", "combine")]
+        return [astuple(chunk_config(resolved, phase)) for phase in ("dispatch", "combine")]
 
     assert chunks_of_both_phases() == [(32, 288, 8, 128), (1, 288, 8, 128)]
     assert chunks_of_both_phases(version="1.2.1") == [(20, 288, 28, 140), (1, 288, 20, 140)]
@@ -44,11 +44,14 @@ def test_v2_sm_and_qp_counts(topology, ep, topk, options, num_sms, num_qps):
 
 def test_v2_tokens_and_channels():
     fp8, bf16 = (job(library="deepep-v2", ep=16, dispatch_dtype=dtype) for dtype in ("fp8", "bf16"))
-    assert [layout.dispatch_token_bytes(each) for each in (fp8, bf16)] == [7520, 14464]
-    assert layout.combine_token_bytes(fp8) == 14400
+    assert [kernel_config.dispatch_token_bytes(each) for each in (fp8, bf16)] == [7520, 14464]
+    assert kernel_config.combine_token_bytes(fp8) == 14400
     # 227 KiB hold 16 combine tokens, but after 1536 bytes of counts only 15 BF16 dispatch tokens.
-    assert [layout.channels_per_sm(each) for each in (fp8, bf16)] == [8, 7]
-    assert layout.channels_per_sm(job(library="deepep-v2", ep=16, options={"prefer_overlap_with_compute": False})) == 4
+    assert [kernel_config.channels_per_sm(each) for each in (fp8, bf16)] == [8, 7]
+    assert (
+        kernel_config.channels_per_sm(job(library="deepep-v2", ep=16, options={"prefer_overlap_with_compute": False}))
+        == 4
+    )
 
 
 @pytest.mark.parametrize(

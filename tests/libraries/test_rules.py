@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim import libraries
-from epsim.inputs.cluster_graph import presets
+from epsim.inputs.cluster_graph import list_topology_presets
 from epsim.libraries.rule import check_all
 from tests.helpers import fatal, job, run
 from tests.libraries.rule_boundaries import BOUNDARIES
@@ -48,13 +48,13 @@ def test_every_rule_function_is_named_for_what_it_checks(library):
 
 @pytest.mark.parametrize("library", [*map(libraries.find, libraries.names())], ids=libraries.names())
 def test_the_rules_that_limit_the_default_ep_and_mode_exist(library):
-    assert {*library.limits_ep, *library.limits_mode} <= {rule.id for rule in library.rules}
+    assert {*library.ep_limit_rule_ids, *library.mode_limit_rule_ids} <= {rule.id for rule in library.rules}
 
 
 def test_every_variable_that_is_read_is_declared():
     sources = (path.read_text() for path in Path(libraries.__file__).parent.rglob("*.py"))
     read = {name for text in sources for name in re.findall(r'(?:switch|number|env\.get)\("(\w+)"', text)}
-    assert read <= {name for library in libraries.names() for name in libraries.find(library).variables}
+    assert read <= {name for library in libraries.names() for name in libraries.find(library).env_variables}
 
 
 def test_nccl_without_rdma_says_that_the_limit_is_epsims():
@@ -90,7 +90,7 @@ def test_a_chunk_of_no_tokens_is_bad_input():
     name=st.sampled_from(libraries.names()),
     keys=st.fixed_dictionaries(
         {
-            "topology": st.sampled_from(list(presets())),
+            "topology": st.sampled_from(list(list_topology_presets())),
             "mode": st.sampled_from(["normal", "low_latency"]),
             "ep": st.sampled_from([1, 2, 3, 8, 12, 16]),
             "experts": st.sampled_from([4, 7, 48, 4096]),

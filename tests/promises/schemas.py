@@ -9,8 +9,8 @@ from epsim.formats.calibration import Calibration
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.formats.validation import StrictModel
-from epsim.job.topology.custom_wiring import Wiring
-from epsim.job.topology.host_layout import HostLayout
+from epsim.job.topology.custom_wiring import CustomWiring
+from epsim.job.topology.host_layout import HostClusterLayout
 from epsim.job.topology.part_catalogue import Gpu
 
 SCHEMA_FOLDER = Path(__file__).parents[2] / "docs" / "schemas"
@@ -41,7 +41,7 @@ def _topology_file_model():
     A file may name a base preset and parts. They are resolved before validation, so epsim's own models lack those keys.
     """
     references = {"base": (str, None), "nic": (str, None), "gpu": (str | Gpu, None)}
-    keys = _optional_fields(HostLayout) | _optional_fields(Wiring) | references
+    keys = _optional_fields(HostClusterLayout) | _optional_fields(CustomWiring) | references
     return create_model("Topology", __base__=StrictModel, __doc__="A topology file.", **keys)
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import epsim
 from epsim import libraries
 from epsim.cli import app
-from epsim.report.catalogue import catalogue
+from epsim.report.list_shipped import catalogue_json
 from tests.inputs.readers import samples
 from tests.promises.schemas import build_schemas
 
@@ -91,7 +91,7 @@ def _library_and_preset_names():
         yield from (f"library {name} options.{key}" for key in library.options.model_fields)
         yield from (f"library {name} features.{key}" for key in library.features.model_fields)
         yield from (f"library {name} rule {rule.id}" for rule in library.rules)
-    yield from (f"preset {kind} {name}" for kind in ("topologies", "models") for name in catalogue()[kind])
+    yield from (f"preset {kind} {name}" for kind in ("topologies", "models") for name in catalogue_json()[kind])
 
 
 def _json_output_keys():

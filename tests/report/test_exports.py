@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from epsim.engine.simulation import SimulationRecord
-from epsim.engine.world import Span
+from epsim.engine.world import TimelineSpan
 from epsim.report.exports import write_trace
 
 RUN = ["run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", "16", "--tokens", "16"]
@@ -22,7 +22,7 @@ def test_a_trace_has_every_ranks_kernels(epsim, tmp_path):
 
 def test_slices_that_cannot_nest_get_threads_of_their_own(tmp_path):
     times_us = {"kernel": (0, 10), "one role": (1, 6), "another": (4, 9), "next": (10, None)}
-    spans = [Span(0, "call", name, *ends_us, False) for name, ends_us in times_us.items()]
+    spans = [TimelineSpan(0, "call", name, *ends_us, False) for name, ends_us in times_us.items()]
     write_trace(tmp_path / "trace.json", SimulationRecord("hang", timeline=spans), [0], "")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     thread = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}

@@ -14,8 +14,8 @@ from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.inputs.resolve import resolve
 from epsim.libraries.rule import check_all
 from epsim.studies.calibrate.fitting import calibrate
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of
-from epsim.studies.calibrate.validation import errors_by, predict_rows
+from epsim.studies.calibrate.prediction_errors import errors_by, predict_rows
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from tests.helpers import run
 from tests.inputs.readers.samples import MEASUREMENTS
 
@@ -89,14 +89,14 @@ def test_a_damaged_table_is_read_or_refused(tmp_path_factory, at, text):
 
 def test_every_published_row_passes_its_librarys_rules(published):
     assert len(published) == 917
-    for first, *_ in runs(published):
-        job = resolve(scenario_of(published[first]))
+    for first, *_ in group_by_simulation(published):
+        job = resolve(row_to_scenario(published[first]))
         assert "fatal" not in [finding.severity for finding in check_all(libraries.find(job.stack.library).rules, job)]
 
 
 def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
     # The table's sweeps have even lengths, so every second or fourth run would be a biased sample.
-    sample = [published[index] for group in runs(published)[::5] for index in group]
+    sample = [published[index] for group in group_by_simulation(published)[::5] for index in group]
     errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)
     assert errors["all"].rows == len(sample)
     assert errors.keys() == {"all", *(row.kernel for row in published)}

@@ -10,7 +10,7 @@ from epsim.backends.expectations import unmet
 from epsim.formats.scenario import Expect
 from epsim.studies.explore.shrinking import shrink, with_schedule, write_replay_file
 from tests.helpers import fatal, scenario
-from tests.libraries.mutants import PROGRAMS, TINY
+from tests.libraries.mutants import PROGRAMS, TINY_MODEL
 
 
 def many_posters_case(case):
@@ -43,7 +43,7 @@ def test_a_race_shrinks_to_a_race():
 
 
 def test_a_time_limit_is_unmet_under_a_schedule_because_the_run_is_not_timed():
-    result = epsim.run(scenario(**TINY, ep=2, tokens=4, schedule=1))
+    result = epsim.run(scenario(**TINY_MODEL, ep=2, tokens=4, schedule=1))
     (miss,) = unmet(Expect(max_time_us=100), result, lambda _: result)
     assert "a run under a schedule is not timed" in miss
 
@@ -104,9 +104,9 @@ RING_BUFFER_SETTINGS = [
 def test_with_its_assertions_off_deepep_fails_only_with_settings_that_they_refuse(rule_ids, settings):
     outcomes = set()
     for keys in settings:
-        broken_rules = fatal(epsim.run(scenario(**TINY | keys)))
+        broken_rules = fatal(epsim.run(scenario(**TINY_MODEL | keys)))
         assert set(broken_rules) <= set(rule_ids)
-        fails = epsim.run(scenario(**TINY | keys, unchecked=rule_ids, schedules=4)).outcome != "ok"
+        fails = epsim.run(scenario(**TINY_MODEL | keys, unchecked=rule_ids, schedules=4)).outcome != "ok"
         outcomes.add((bool(broken_rules), fails))
     # The assertions are conservative, so some settings that they refuse would have worked.
     assert outcomes == {(False, False), (True, False), (True, True)}

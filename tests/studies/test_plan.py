@@ -6,7 +6,7 @@ import re
 import pytest
 import tomli_w
 
-from epsim.job.workload.model_presets import Model
+from epsim.job.workload.model_presets import MoeModel
 from epsim.report.plan.crossovers import find_crossovers
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.step_time import ComputeProfile, LayerTime, StepTime, step_with_overlap, step_without_overlap
@@ -193,7 +193,7 @@ def test_no_output_replaces_an_input(epsim, tmp_path, command):
     ],
 )
 def test_the_formula_for_two_batch_overlap(half, layer_us, exposed_us):
-    model = Model(hidden=1, experts=1, topk=1, moe_layers=10, num_layers=12)
+    model = MoeModel(hidden=1, experts=1, topk=1, moe_layers=10, num_layers=12)
     full_batch = LayerTime(communication_us=Estimate(90, 80, 100), gpu_busy_us=0, compute_us=100)
     step = step_with_overlap(model, full_batch, LayerTime(communication_us=Estimate(50, 40, 60), **half))
     assert (step.step_ms.value, step.exposed_us) == pytest.approx(((10 * layer_us + 200) / 1e3, exposed_us))

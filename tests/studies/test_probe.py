@@ -29,7 +29,7 @@ def host(tmp_path, monkeypatch):
     def no_driver():
         raise UnavailableError
 
-    monkeypatch.setattr(cuda_driver, "Driver", no_driver)
+    monkeypatch.setattr(cuda_driver, "AttributeReader", no_driver)
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
 
     def make(*, gpu="NVIDIA H100 80GB HBM3, 9.0", nics=8, prefix="mlx5_", files=(), env=(), **versions):

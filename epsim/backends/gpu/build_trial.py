@@ -75,7 +75,7 @@ def build_trial(job: AnyJob, machine: Machine) -> Trial:
             only_with_rdma=request.checks_only_with_rdma, num_emulated_qps=request.qps_per_peer if emulated else None
         )
     trial = Trial(
-        shape=_buffer_layout(job, support, num_sms),
+        layout=_buffer_layout(job, support, num_sms),
         topk_idx=job.routing.topk_idx.tolist(),
         seed=workload.seed,
         p2p_groups=groups.tolist(),

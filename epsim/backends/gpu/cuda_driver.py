@@ -1,7 +1,7 @@
 """Queries the CUDA driver directly, because importing torch to ask would take seconds.
 
 The GPU backend uses `DriverApi`, which needs the cuda-bindings package of the cu12 and cu13 extras. `epsim probe`
-uses `Driver`, which reads only integer attributes and so works on a core install.
+uses `AttributeReader`, which reads only integer attributes and so works on a core install.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ RDMA_WRITES_ORDERING = 118
 ORDERS_WRITES_FOR_OWNER = 100
 
 
-class Driver:
+class AttributeReader:
     """Loads and initializes the driver, with no extra installed. Raises `UnavailableError` if there is no GPU."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class DriverApi:
     """
 
     def __init__(self) -> None:
-        Driver()  # This comes first, so that a machine with no GPU is not told to install a package.
+        AttributeReader()  # This comes first, so that a machine with no GPU is not told to install a package.
         try:
             from cuda.bindings import driver
         except ImportError as error:

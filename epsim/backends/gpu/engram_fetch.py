@@ -10,7 +10,7 @@ from epsim._util.arrays import Ints
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu.build_trial import THREADS_PER_SM, gpu_support, software_nic_settings
 from epsim.backends.gpu.launch.rank_env import rank_environment
-from epsim.backends.gpu.launch.rank_processes import exclusive_turn, launch, run_folder, unwinding_on_sigterm
+from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import (
     describe_software_nic,
@@ -20,7 +20,7 @@ from epsim.backends.gpu.observed_result import (
     timeout_findings,
 )
 from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport, window_bytes
-from epsim.backends.gpu.rank_messages import Times, plan_path, report_path
+from epsim.backends.gpu.rank_messages import CallTimes, plan_path, report_path
 from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import build_engram
 from epsim.formats.result import Finding, Outcome, Phase, Result
@@ -48,7 +48,7 @@ def fetch(job: AnyJob, machine: Machine) -> FetchObservation:
         raise UnavailableError(f"epsim has no GPU kernel for the Engram fetch of {job.stack.library}.")
     pattern = fetch_pattern(job, machine.orders_rdma_writes)
     plan = _plan(job, machine, pattern)
-    with unwinding_on_sigterm(), exclusive_turn(), run_folder() as folder:
+    with exit_on_sigterm(), hold_gpu_lock(), temporary_run_folder() as folder:
         plan_path(folder).write_text(plan.model_dump_json())
         env = rank_environment(machine, {})
         failure = launch([*FETCH_COMMAND, str(folder)], ranks=[0], env=env, folder=folder, timeout_s=_TIMEOUT_S)
@@ -59,7 +59,7 @@ def fetch(job: AnyJob, machine: Machine) -> FetchObservation:
 
     posted, rung, completed = np.moveaxis(np.array(report.counters), -1, 0)
     outcome, findings = _outcome_and_findings(report, posted, rung, completed, fix=pattern.doorbell_fix)
-    times = Times(call_us=report.times_us, kernel_us=report.times_us, send_us=[])
+    times = CallTimes(call_us=report.times_us, kernel_us=report.times_us, send_us=[])
     result = Result(
         outcome=outcome,
         phases={"fetch": timed_phase([times]) if outcome == "ok" else Phase()},
@@ -89,8 +89,8 @@ def _plan(job: AnyJob, machine: Machine, pattern: FetchPattern) -> FetchPlan:
         library=_build_kernel(job, machine),
         peers=peers.tolist(),
         entry_bytes=job.workload.hidden_bytes,
-        gets_per_ring=pattern.gets_per_doorbell,
-        requests_per_turn=pattern.gets_per_block,
+        gets_per_doorbell=pattern.gets_per_doorbell,
+        gets_per_block=pattern.gets_per_block,
         ring_last_get=pattern.ring_last_get,
         use_mcst=pattern.use_mcst,
         nic_handler=_NIC_HANDLERS[handler],
@@ -110,7 +110,7 @@ def _outcome_and_findings(
     if report.stall is None:
         wrong = [Finding(id="gpu-wrong-output", message=report.wrong)] if report.wrong else []
         return "corrupt" if wrong else "ok", wrong
-    if report.stall.phase != "fetch" or (completed != rung).any() or (posted == rung).all():
+    if report.stall.wait_kind != "fetch" or (completed != rung).any() or (posted == rung).all():
         return "timeout", timeout_findings({0: report.stall}, deadline_s=0.2)
 
     # As in the simulator's finding, a rank's queues to itself come after its others.

@@ -35,7 +35,7 @@ def why_faults_are_unsupported(job: AnyJob, support: GpuSupport) -> str | None:
                 step = f" at the step {fault.step!r}" if fault.step else ""
                 return f"only the simulator injects {fault.kind}{step}"
     for calls in _faults_by_rank(faults, support.fault_deadline_s).values():
-        if calls["dispatch"].is_absent and not calls["combine"].is_absent:
+        if calls["dispatch"].skips_call and not calls["combine"].skips_call:
             return "a rank that skips dispatch has no handle for combine"
     return None
 
@@ -68,13 +68,13 @@ def _faults_by_rank(faults: Sequence[Fault], library_deadline_s: float) -> dict[
                     in_call["delay_s"] += max(min(delay_s, _LONGEST_TIMED_DELAY_S), scaled_s)
                 case "drop_doorbell":
                     if step in ("", "put"):
-                        in_call["mutes_puts"] = True
+                        in_call["drop_put_doorbell"] = True
                     if step in ("", "signal"):
-                        in_call["mutes_signals"] = True
+                        in_call["drop_signal_doorbell"] = True
                 case "skip_call":
-                    in_call["is_absent"] = True
+                    in_call["skips_call"] = True
                 case "kill_rank":
-                    in_call["is_absent"] = fields[rank]["combine"]["is_absent"] = True
+                    in_call["skips_call"] = fields[rank]["combine"]["skips_call"] = True
     return {
         rank: {call: RankFault.model_validate(values) for call, values in calls.items()}
         for rank, calls in fields.items()

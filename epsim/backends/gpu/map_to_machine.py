@@ -13,7 +13,7 @@ from epsim.formats.scenario import Cluster, Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.job.topology import part_catalogue
-from epsim.job.topology.cluster_layout import Layout, build_graph
+from epsim.job.topology.cluster_layout import ClusterLayout, build_layout_graph
 from epsim.job.topology.part_catalogue import Gpu
 
 
@@ -105,14 +105,14 @@ def _job_on_machine(scenario: Scenario, stated: AnyJob | None, machine: Machine)
         features = stated.features.model_dump(include=set(gpu_support(stated).build_features))
         settings |= {f"stack.features.{name}": value for name, value in features.items()}
     num_software_nics = stated.topology.nics_per_node if stated else int(scenario.workload.mode == "engram")
-    layout = Layout(
+    layout = ClusterLayout(
         gpu=_describe_gpu(machine),
         gpus_per_node=num_gpus // num_hosts,
         nvswitches=int(machine.nvlink),
         nics_per_node=machine.num_nics or num_software_nics,
         imex_channel=machine.has_imex_channel,
     )
-    cluster = Cluster(topology=build_graph(layout, num_hosts), ranks_per_gpu=ep // num_gpus)
+    cluster = Cluster(topology=build_layout_graph(layout, num_hosts), ranks_per_gpu=ep // num_gpus)
 
     def resolve_with(settings: dict[str, object]) -> AnyJob:
         return resolve(scenario.override(settings).model_copy(update={"cluster": cluster}))
@@ -126,12 +126,12 @@ def _job_on_machine(scenario: Scenario, stated: AnyJob | None, machine: Machine)
 
 def _describe_gpu(machine: Machine) -> Gpu:
     """Returns the shipped description of this GPU model, with the SMs and memory that this one really has."""
-    if name := part_catalogue.gpu_called(machine.gpu_name):
+    if name := part_catalogue.match_shipped_gpu(machine.gpu_name):
         real = {
             "num_sms": machine.num_sms,
             "orders_rdma_writes": machine.orders_rdma_writes,
             "memory_gib": machine.memory_bytes / 2**30,
         }
-        return part_catalogue.gpu(name).model_copy(update=real)
+        return part_catalogue.load_gpu(name).model_copy(update=real)
     folder = part_catalogue.PARTS / "gpus"
     raise UnavailableError(f"there is no description of the {machine.gpu_name}; add one to {folder}")

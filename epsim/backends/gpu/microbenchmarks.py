@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import get_args
 
-from epsim._util.cache_dir import cache_dir, writing_to_cache
+from epsim._util.cache_dir import cache_dir, lock_cache_folder
 from epsim._util.errors import UnavailableError
-from epsim._util.files import write_text
+from epsim._util.write_output import write_text
 from epsim.backends.gpu import run_trials
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import Microbenchmark, MicrobenchmarkSet
@@ -91,7 +91,7 @@ def save(calibration: GpuCalibration, path: Path) -> None:
 def keep(calibration: GpuCalibration, machine: Machine) -> Path:
     """Saves the calibration where runs on that machine will find it, and returns the path."""
     path = cache_path(machine)
-    with writing_to_cache(path.parent):
+    with lock_cache_folder(path.parent):
         save(calibration, path)
     return path
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from epsim.backends.gpu.launch.rank_processes import Failure
+from epsim.backends.gpu.launch.rank_processes import RankFailure
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import (
+    CallTimes,
     MicrobenchmarkSet,
     RankReport,
     SoftwareNicSettings,
     Stall,
     Startup,
-    Times,
     Trial,
     WaitKind,
 )
-from epsim.engine.checkers import deadlock
-from epsim.engine.checkers.deadlines import late_among
+from epsim.engine import finding_text
+from epsim.engine.checkers.deadlines import find_late_rank
 from epsim.formats.result import Finding, Outcome, Phase, Result
 from epsim.libraries.gpu_support import GpuSupport
 
@@ -51,7 +51,7 @@ def verdict(
     startup: Startup,
     machine: Machine,
     reports: Sequence[RankReport],
-    failure: Failure | None,
+    failure: RankFailure | None,
 ) -> Result:
     """Returns the result of one trial. If some ranks wrote no report, `failure` says why."""
     outcome, findings = _outcome_and_findings(trial, reports, failure)
@@ -76,12 +76,15 @@ def timeout_findings(stalls: dict[int, Stall], *, deadline_s: float) -> list[Fin
     """Returns a finding for each rank whose wait timed out, with the likeliest cause first."""
 
     def describe(rank: int, stall: Stall) -> str:
-        text = _WAIT_DESCRIPTIONS[stall.phase].format(**dict(stall))
-        return text if stall.phase == "nic" else f"Rank {rank} waited {deadline_s:g} s {text}, and saw {stall.seen}."
+        text = _WAIT_DESCRIPTIONS[stall.wait_kind].format(**dict(stall))
+        return (
+            text if stall.wait_kind == "nic" else f"Rank {rank} waited {deadline_s:g} s {text}, and saw {stall.seen}."
+        )
 
     # A wait on a rank that was itself waiting only follows from the cause, as does a wait at a later step.
     ranks = sorted(
-        stalls, key=lambda rank: (stalls[rank].src_rank in stalls, list(_WAIT_DESCRIPTIONS).index(stalls[rank].phase))
+        stalls,
+        key=lambda rank: (stalls[rank].src_rank in stalls, list(_WAIT_DESCRIPTIONS).index(stalls[rank].wait_kind)),
     )
     return [Finding(id="gpu-wait-timeout", message=describe(rank, stalls[rank])) for rank in ranks]
 
@@ -93,11 +96,11 @@ def doorbell_finding(
 
     Each queue is its (rank, peer, QP number), the number of requests posted, and the number rung.
     """
-    lines = deadlock.first_lines([deadlock.stranded_line(*queue, noun) for queue in queues])
-    return Finding(id="doorbell-not-rung", message="\n".join([*lines, deadlock.victims_line(call, victims)]))
+    lines = finding_text.truncate_lines([finding_text.format_stranded_requests(*queue, noun) for queue in queues])
+    return Finding(id="doorbell-not-rung", message="\n".join([*lines, finding_text.format_stuck_ranks(call, victims)]))
 
 
-def process_failure(failure: Failure) -> tuple[Outcome, list[Finding]]:
+def process_failure(failure: RankFailure) -> tuple[Outcome, list[Finding]]:
     """Describes a rank process that crashed or did not exit."""
     if failure.status is None:
         what = "was still running on the host at the deadline"
@@ -114,7 +117,7 @@ def process_failure(failure: Failure) -> tuple[Outcome, list[Finding]]:
     return "timeout" if failure.status is None else "abort", [finding]
 
 
-def timed_phase(ranks: Sequence[Times]) -> Phase:
+def timed_phase(ranks: Sequence[CallTimes]) -> Phase:
     """Takes the slowest rank of each repeat, and returns the median over the repeats."""
     call_us = np.max([times.call_us for times in ranks], axis=0)
     kernel_us = np.max([times.kernel_us for times in ranks], axis=0)
@@ -130,7 +133,7 @@ def describe_software_nic(nic: SoftwareNicSettings) -> str:
 
 
 def _outcome_and_findings(
-    trial: Trial | MicrobenchmarkSet, reports: Sequence[RankReport], failure: Failure | None
+    trial: Trial | MicrobenchmarkSet, reports: Sequence[RankReport], failure: RankFailure | None
 ) -> tuple[Outcome, list[Finding]]:
     for report in reports:
         if abort := report.abort:
@@ -141,7 +144,7 @@ def _outcome_and_findings(
             ((report.rank, peer, qp), posted, rung) for report in reports for peer, qp, posted, rung in report.stranded
         ]
         if victims := sorted({peer for (_, peer, _), _, _ in queues} & stalls.keys()):
-            findings.insert(0, doorbell_finding(queues, "request", stalls[victims[0]].phase, victims))
+            findings.insert(0, doorbell_finding(queues, "request", stalls[victims[0]].wait_kind, victims))
         return "timeout", findings
     if len(reports) < trial.ep:
         assert failure is not None, "a rank exited with status 0 and wrote no report"
@@ -161,7 +164,7 @@ def _late_ranks(reports: Sequence[RankReport]) -> Iterator[Finding]:
         for report in reports:
             late_us, call_us = np.median(report.times[name].late_us or [0]), np.median(report.times[name].call_us)
             spans[report.rank] = float(late_us), float(call_us - late_us)
-        if finding := late_among(spans, name):
+        if finding := find_late_rank(spans, name):
             yield finding
 
 

@@ -54,18 +54,18 @@ class RankFault(RankMessage):
     """What a fault makes one rank do in one call."""
 
     delay_s: float = 0.0
-    is_absent: bool = False
+    skips_call: bool = False
     """Whether the rank does not make the call at all."""
-    mutes_puts: bool = False
+    drop_put_doorbell: bool = False
     """Whether the rank posts its puts without ringing the doorbell."""
-    mutes_signals: bool = False
+    drop_signal_doorbell: bool = False
     """Whether the rank posts its signals without ringing the doorbell."""
 
 
 class Trial(RankMessage):
     """One dispatch and combine workload to check and time."""
 
-    shape: NormalLayout | LowLatencyLayout
+    layout: NormalLayout | LowLatencyLayout
     topk_idx: list[list[list[int]]]
     """The experts of each token as [rank][token][k], with -1 for none. Ranks may have different numbers of tokens."""
     seed: int = 0
@@ -85,11 +85,11 @@ class Trial(RankMessage):
 
     @property
     def ep(self) -> int:
-        return self.shape.ep
+        return self.layout.ep
 
     @property
     def buffer_bytes(self) -> int:
-        return self.shape.buffer_bytes
+        return self.layout.buffer_bytes
 
 
 class Microbenchmark(RankMessage):
@@ -143,7 +143,7 @@ class RunPlan(RankMessage):
 class Stall(RankMessage):
     """A wait on the device that reached its deadline."""
 
-    phase: WaitKind
+    wait_kind: WaitKind
     index: int
     """The expert, channel or QP that was waited on, or -1 for a whole rank."""
     src_rank: int
@@ -158,7 +158,7 @@ class Abort(RankMessage):
     message: str
 
 
-class Times(RankMessage):
+class CallTimes(RankMessage):
     """One rank's times for one call, with one entry per repeat."""
 
     call_us: list[float]
@@ -182,7 +182,7 @@ class RankReport(RankMessage):
     abort: Abort | None = None
     wrong: dict[str, str] = {}
     """The first difference from the reference, by phase."""
-    times: dict[str, Times] = {}
+    times: dict[str, CallTimes] = {}
     observed: list[str] = []
     """What the start-up steps and checks that passed have found."""
 

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from pathlib import Path
 
-from epsim._util.cache_dir import cache_dir, writing_to_cache
+from epsim._util.cache_dir import cache_dir, lock_cache_folder
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 
@@ -19,5 +19,5 @@ def append(scenario: Scenario, result: Result) -> None:
         "scenario": scenario.model_dump(exclude_unset=True),
         "result": result.model_dump(mode="json"),
     }
-    with writing_to_cache(cache_dir()), path().open("a", encoding="utf-8") as log:
+    with lock_cache_folder(cache_dir()), path().open("a", encoding="utf-8") as log:
         print(json.dumps(entry, default=str), file=log)  # A topology may be a graph.

@@ -11,7 +11,7 @@ from epsim.backends.gpu import build_trial
 from epsim.backends.gpu.buffer_layout import NormalLayout
 from epsim.backends.gpu.launch import mps
 from epsim.backends.gpu.launch.rank_env import allowed_variables, host_environment, rank_environment
-from epsim.backends.gpu.launch.rank_processes import exclusive_turn, launch, run_folder, unwinding_on_sigterm
+from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import verdict
 from epsim.backends.gpu.rank_messages import (
@@ -81,7 +81,7 @@ def measure(
 
     results: list[Result] = []
     # The tasks of a torchrun or Slurm job take no lock: they must all run at once, and have been given the GPUs.
-    with unwinding_on_sigterm(), nullcontext() if machine.launcher else exclusive_turn():
+    with exit_on_sigterm(), nullcontext() if machine.launcher else hold_gpu_lock():
         while pending := trials[len(results) :]:
             ep, same_ep_trials = next(itertools.groupby(pending, attrgetter("ep")))
             plan = RunPlan(
@@ -101,7 +101,7 @@ def _run_plan(plan: RunPlan, machine: Machine, env: dict[str, str], command: Seq
     """Starts the ranks once, and returns the results up to and including the trial, if any, that stopped them."""
     ep = len(plan.gpu_by_rank)
     with ExitStack() as stack:
-        folder = stack.enter_context(run_folder())
+        folder = stack.enter_context(temporary_run_folder())
         plan_path(folder).write_text(plan.model_dump_json())
         if machine.ranks_per_gpu(ep) > 1 and not machine.launcher:
             env |= stack.enter_context(mps.private_daemon(host_environment(machine)))
@@ -125,7 +125,7 @@ def _run_plan(plan: RunPlan, machine: Machine, env: dict[str, str], command: Seq
 
 def _check_routing(trial: Trial) -> None:
     """Refuses routing that would make the kernels write outside their slots, since they do not check it."""
-    layout = trial.shape
+    layout = trial.layout
     if len(trial.topk_idx) != layout.ep:
         raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {layout.ep}.")
     for rank, tokens in enumerate(trial.topk_idx):
@@ -161,7 +161,7 @@ def _check_ranks(ep: int, machine: Machine) -> None:
 
 def _check_resources(trial: Trial, machine: Machine) -> None:
     """Checks that the kernels support the trial's sizes, and that it fits the GPU's SMs and memory."""
-    layout, nic = trial.shape, trial.nic
+    layout, nic = trial.layout, trial.nic
     layout.check()
     num_sms = (2 * layout.num_channels if isinstance(layout, NormalLayout) else 1) + (nic.num_sms if nic else 0)
     if num_sms > (share := machine.sms_per_rank(layout.ep)):

@@ -18,7 +18,7 @@ from epsim.backends.gpu.rank_messages import Trial
 from epsim.backends.gpu.time_formula_costs import GpuCosts
 from epsim.formats.gpu_calibration import GpuCalibration
 from epsim.formats.result import Phase
-from epsim.job.workload.token_copies import distinct_copies
+from epsim.job.workload.token_copies import make_deduplicated_copies
 
 _PIECE_BYTES = 2048  # A warp loads this much before it stores.
 _SMOOTH_MAX_EXPONENT = 2.5  # This is empirical, and was chosen on measured shapes.
@@ -48,18 +48,18 @@ class TrialTraffic:
 
     @classmethod
     def of(cls, trial: Trial) -> "TrialTraffic":
-        shape = trial.shape
-        topk_idx, is_normal = np.array(trial.topk_idx), isinstance(shape, NormalLayout)
+        layout = trial.layout
+        topk_idx, is_normal = np.array(trial.topk_idx), isinstance(layout, NormalLayout)
         if is_normal:
-            counts = distinct_copies(topk_idx, shape.num_local_experts).counts
+            counts = make_deduplicated_copies(topk_idx, layout.num_local_experts).counts
         else:
             counts = np.array(
-                [np.bincount(own[own >= 0] // shape.num_local_experts, minlength=shape.ep) for own in topk_idx]
+                [np.bincount(own[own >= 0] // layout.num_local_experts, minlength=layout.ep) for own in topk_idx]
             )
-        message_bytes = shape.dispatch_message_bytes
-        input_bytes = message_bytes if is_normal else shape.token_bytes  # In normal mode the caller casts.
+        message_bytes = layout.dispatch_message_bytes
+        input_bytes = message_bytes if is_normal else layout.token_bytes  # In normal mode the caller casts.
         return cls(
-            topk_idx.shape[1], counts.sum(axis=1), counts.sum(axis=0), input_bytes, message_bytes, shape.token_bytes
+            topk_idx.shape[1], counts.sum(axis=1), counts.sum(axis=0), input_bytes, message_bytes, layout.token_bytes
         )
 
     @property
@@ -76,13 +76,13 @@ class TrialTraffic:
 
 
 def predict(trial: Trial, machine: Machine, calibration: GpuCalibration) -> dict[str, Phase]:
-    traffic, shape = TrialTraffic.of(trial), trial.shape
+    traffic, layout = TrialTraffic.of(trial), trial.layout
     # Of a message's three passes through memory, two are over its slot.
-    costs = GpuCosts(calibration, num_ranks=shape.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
-    if isinstance(shape, NormalLayout):
-        dispatch_us, combine_us = _normal_us(shape, traffic, costs)
+    costs = GpuCosts(calibration, num_ranks=layout.ep, working_set_bytes=sum(traffic.moved_bytes.values()) * 2 / 3)
+    if isinstance(layout, NormalLayout):
+        dispatch_us, combine_us = _normal_us(layout, traffic, costs)
     else:
-        dispatch_us, combine_us = _low_latency_us(shape.topk, machine.sms_per_rank(shape.ep), traffic, costs)
+        dispatch_us, combine_us = _low_latency_us(layout.topk, machine.sms_per_rank(layout.ep), traffic, costs)
     return {"dispatch": Phase(time_us=dispatch_us), "combine": Phase(time_us=combine_us)}
 
 
@@ -111,14 +111,14 @@ def _low_latency_us(topk: int, num_sms: int, traffic: TrialTraffic, costs: GpuCo
     )
 
 
-def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: GpuCosts) -> tuple[float, float]:
+def _normal_us(layout: NormalLayout, traffic: TrialTraffic, costs: GpuCosts) -> tuple[float, float]:
     """Returns the dispatch and combine times of the first channel, which has the most tokens.
 
     A channel's sender and receiver run at the same time, one chunk apart.
     """
-    steps, message, result = shape.num_steps, traffic.message_bytes, traffic.result_bytes
-    rounds, rest = divmod(traffic.num_tokens, shape.num_channels * shape.chunk_tokens)
-    tokens = rounds * shape.chunk_tokens + min(rest, shape.chunk_tokens)
+    steps, message, result = layout.num_steps, traffic.message_bytes, traffic.result_bytes
+    rounds, rest = divmod(traffic.num_tokens, layout.num_channels * layout.chunk_tokens)
+    tokens = rounds * layout.chunk_tokens + min(rest, layout.chunk_tokens)
     sent, received = (
         tokens * int(counts.max()) / max(traffic.num_tokens, 1) for counts in (traffic.sent, traffic.received)
     )
@@ -133,7 +133,7 @@ def _normal_us(shape: NormalLayout, traffic: TrialTraffic, costs: GpuCosts) -> t
     scatter_us, gather_us = costs.sm_us(tokens * message, sent * message), costs.sm_us(*2 * [received * message])
     return (
         layout_us + call_us("dispatch", scatter_us, gather_us),
-        call_us("combine", costs.sm_us(*2 * [received * result]), costs.sum_us(tokens * result, shape.ep)),
+        call_us("combine", costs.sm_us(*2 * [received * result]), costs.sum_us(tokens * result, layout.ep)),
     )
 
 

@@ -85,7 +85,7 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("counts do not say which experts a token selects together, so it selects them independently")
     if any(line.startswith("gpu:") for line in topology.hosts.assumed):
         reasons.append("the GPU model is assumed")
-    if not part_catalogue.has_known_rates(topology.gpu):
+    if not part_catalogue.has_shipped_bandwidths(topology.gpu):
         reasons.append("no measurement is of a GPU with this memory and NVLink")
     if job.stated.fault or job.stated.workload.calls:
         reasons.append("no measurement has faults, or calls that overlap")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from epsim import libraries
-from epsim._util.errors import InputError, UnavailableError, suggestion
+from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim.backends.sim.evidence import assess_evidence
 from epsim.engine.simulation import SimulationRecord, simulate
 from epsim.engine.world import World
@@ -95,7 +95,7 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
     for name in unchecked:
         if name not in known:
             raise InputError(
-                f"stack.unchecked has {name!r}, which is not a rule of {library.name}. {suggestion(name, known)}"
+                f"stack.unchecked has {name!r}, which is not a rule of {library.name}. {did_you_mean(name, known)}"
             )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")

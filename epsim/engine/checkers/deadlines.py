@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from epsim.engine.checkers.deadlock import name_ranks
+from epsim.engine.finding_text import format_ranks
 from epsim.engine.rank_process import RankProcess
 from epsim.engine.world import CallInstance
 from epsim.formats.result import Finding
@@ -22,7 +22,7 @@ def report_missed_deadline(processes: Sequence[RankProcess]) -> Finding:
         id="deadline-passed",
         message=(f"{late.message}\n" if late else "")
         + f"Nothing is deadlocked, but a wait in {first.instance.name} outlasts its limit of"
-        f" {first.deadline.seconds:g} s on {name_ranks([process.rank for process in overdue])}.",
+        f" {first.deadline.seconds:g} s on {format_ranks([process.rank for process in overdue])}.",
         signature=first.deadline.line(first.rank, 0),
         fix="Find the slow rank or link, or raise the limit. The rank that reports the timeout is seldom the slow one.",
     )
@@ -36,10 +36,10 @@ def check_late_rank(processes: Sequence[RankProcess], instance: CallInstance) ->
         for timing in process.timings[instance.position : instance.position + 1]
         if timing.first_kernel_start_us and timing.end_us
     }
-    return late_among(spans, instance.name)
+    return find_late_rank(spans, instance.name)
 
 
-def late_among(spans: dict[int, tuple[float, float]], call: str) -> Finding | None:
+def find_late_rank(spans: dict[int, tuple[float, float]], call: str) -> Finding | None:
     """Returns a warning if one rank starts `call` well after the others.
 
     `spans` maps each rank to its start time and its duration, in us, and loses the latest rank's entry. A profiler
@@ -67,7 +67,7 @@ def report_masked_ranks(masked_ranks: Sequence[int], num_lost_tokens: int) -> Fi
     return Finding(
         id="rank-masked",
         severity="warning",
-        message=f"the others waited out their deadline, masked {name_ranks(masked_ranks)} and went on."
+        message=f"the others waited out their deadline, masked {format_ranks(masked_ranks)} and went on."
         f" {num_lost_tokens} tokens to or from there are missing from the results",
         fix="Read the mask after each step, and route around the lost experts.",
     )

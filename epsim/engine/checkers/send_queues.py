@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.engine.checkers.deadlock import FIXES, MAX_LINES, first_lines, format_qp, stranded_line
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.finding_text import FIXES, MAX_LINES, format_qp, format_stranded_requests, truncate_lines
 from epsim.engine.world import World
 from epsim.formats.result import Finding
 
@@ -26,7 +26,7 @@ def check_unrung_requests(world: World, *, masked_ranks: Sequence[int], fatal: b
     for qps in world.all_queue_pairs:
         queues = np.setdiff1d(qps.unsent[wr.QUEUE], list(qps.cut_lines))
         if len(queues := queues[~np.isin(qps.ends(queues)[0], masked_ranks)]):
-            lines = [*first_lines(_describe_unrung(qps, queues)), "The run ended without them being sent."]
+            lines = [*truncate_lines(_describe_unrung(qps, queues)), "The run ended without them being sent."]
             finding_id, severity = "doorbell-not-rung", "fatal" if fatal else "warning"
             return [Finding(id=finding_id, severity=severity, message="\n".join(lines), fix=FIXES[finding_id])]
     return []
@@ -66,7 +66,7 @@ def _describe_unrung(qps: QueuePairs, queues: Ints) -> list[str]:
     num_posted, num_rung = qps.reserved.ravel()[queues].tolist(), qps.rung[queues].tolist()
     noun = "get" if qps.unsent[wr.IS_GET].all() else "request"
     ends = zip(*qps.ends(queues), strict=True)
-    return [stranded_line(*counts, noun) for counts in zip(ends, num_posted, num_rung, strict=True)]
+    return [format_stranded_requests(*counts, noun) for counts in zip(ends, num_posted, num_rung, strict=True)]
 
 
 def _describe_miswired(qps: QueuePairs, queues: Ints) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from epsim._util.arrays import Floats, Ints, blocks
+from epsim._util.arrays import Floats, Ints, cache_sized_slices
 from epsim._util.errors import InputError
 from epsim.engine.devices.token_buffers import NO_CALL, Buffer
 from epsim.engine.devices.token_ledger import PayloadWrite, TokenLedger
@@ -80,7 +80,7 @@ def _tokens_and_readers(writes: list[PayloadWrite], message_readers: Ints) -> It
     """Yields the written token ids in blocks, each with the reader of the message that carried it."""
     for first_message, payload in writes:
         readers, carriers = message_readers[first_message:], payload.carriers
-        for block in blocks(len(payload.tokens)):
+        for block in cache_sized_slices(len(payload.tokens)):
             tokens = payload.tokens[block]
             yield tokens, readers[block][: len(tokens)] if carriers is None else readers[carriers[block]]
 

@@ -11,13 +11,13 @@ import networkx as nx
 import numpy as np
 
 from epsim._util.arrays import Bools, Ints
-from epsim.engine.checkers.deadlock import FIXES, first_lines, name_ranks, victims_line
 from epsim.engine.checkers.send_queues import describe_queues, find_lost_requests
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.barriers import BarrierState, DeviceFailure
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.pipeline_runner import PipelineState
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.finding_text import FIXES, format_ranks, format_stuck_ranks, truncate_lines
 from epsim.engine.known_failures import KnownFailure
 from epsim.engine.rank_process import BlockedWait, CompletionWait, FlagWait, RankProcess, SmWait
 from epsim.engine.world import World
@@ -186,10 +186,10 @@ class WaitForGraph:
     def _build_finding(self, finding_id: str) -> Finding:
         cause = self._causes[finding_id]
         wait, missing = next(iter(cause.waits.values()))
-        lines = [*first_lines(list(cause.lines)), victims_line(wait.instance.name, sorted(cause.waits))]
+        lines = [*truncate_lines(list(cause.lines)), format_stuck_ranks(wait.instance.name, sorted(cause.waits))]
         waiters = set(np.flatnonzero(self._transitive_waiters(cause.waits)).tolist())
         if indirect := sorted(waiters - cause.waits.keys()):
-            lines.append(f"Waiting on them in turn: {name_ranks(indirect)}.")
+            lines.append(f"Waiting on them in turn: {format_ranks(indirect)}.")
         if known := cause.known_failure:
             lines.append(known.notice)
         return Finding(

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Bools, Floats, Ints, runs
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
 from epsim.engine.argument_checks import check_number
 from epsim.engine.seeded_schedule import Schedule
 from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
@@ -211,6 +211,6 @@ class Network:
         finishing = np.flatnonzero(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
         send_ids = flows.send_id[finishing]
         flows.send_id[finishing] = _ALREADY_NOTIFIED
-        for start, length in zip(*runs(send_ids), strict=True):
+        for start, length in zip(*find_equal_runs(send_ids), strict=True):
             same_send = finishing[start : start + length]
             self._callbacks[send_ids[start]](flows.index_in_send[same_send], finish_us[same_send])

@@ -6,7 +6,15 @@ from itertools import count
 
 import numpy as np
 
-from epsim._util.arrays import Bools, Floats, Ints, ranges, runs, sequence_numbers, stable_order
+from epsim._util.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    concatenate_ranges,
+    find_equal_runs,
+    sequence_numbers,
+    stable_argsort,
+)
 from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.flags import Counters
@@ -193,8 +201,8 @@ class QueuePairs:
             self.misdelivered = np.hstack([self.misdelivered, requests[:, peers != intended_peers]])
 
         flow_keys = (post_ids * self.num_ranks + peers) * 2 + via_nic
-        order = stable_order(flow_keys)
-        starts, lengths = runs(flow_keys[order])
+        order = stable_argsort(flow_keys)
+        starts, lengths = find_equal_runs(flow_keys[order])
         first = order[starts]
         ranks, peers, via_nic = ranks[first], peers[first], via_nic[first]
         if len(unreachable := np.flatnonzero(via_nic & ~topology.on_one_network(ranks, peers))):
@@ -225,7 +233,7 @@ class QueuePairs:
     def _deliver(self, issued: _RequestsInFlight, flows: Ints, sent_us: Floats) -> None:
         """Lands the data and signals of the flows whose last bytes leave at `sent_us`, and completes their requests."""
         requests, lengths = issued.requests, issued.lengths[flows]
-        columns = issued.order[ranges(issued.starts[flows], lengths)]
+        columns = issued.order[concatenate_ranges(issued.starts[flows], lengths)]
         queues, message_ids, flag_numbers = (requests[row].take(columns) for row in (wr.QUEUE, wr.MESSAGE_ID, wr.FLAGS))
         landing_ranks = issued.landing_ranks[flows].repeat(lengths)
         landing_us = (sent_us + issued.landing_delay_us[flows]).repeat(lengths)

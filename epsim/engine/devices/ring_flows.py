@@ -12,7 +12,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints, runs, sequence_numbers, stable_order
+from epsim._util.arrays import Floats, Ints, find_equal_runs, sequence_numbers, stable_argsort
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline import Pipeline
 from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing
@@ -104,7 +104,9 @@ class RingFlowModel:
         order = np.argsort(landed_us)
         lanes, landed_us = lanes[order], landed_us[order]
         window_us = max(self._network.coalescing_window_us, 1e-9)
-        for start, length in zip(*runs(((landed_us - landed_us[0]) // window_us).astype(np.int64)), strict=True):
+        for start, length in zip(
+            *find_equal_runs(((landed_us - landed_us[0]) // window_us).astype(np.int64)), strict=True
+        ):
             group = slice(start, start + length)
             call_at(self._env, landed_us[group][-1], partial(self._start_flows, hop_index + 1, lanes[group]))
 
@@ -149,8 +151,8 @@ def _merge_legs_by_lane(links: Ints, size_bytes: Floats, leg_lanes: Ints, num_la
     """Turns one column per leg into one column per lane, which lists each link once, with the sum of its bytes."""
     used = links != NO_LINK
     keys = (links * num_lanes + leg_lanes)[used]
-    order = stable_order(keys)
-    starts, _ = runs(keys[order])
+    order = stable_argsort(keys)
+    starts, _ = find_equal_runs(keys[order])
     links, lanes = np.divmod(keys[order[starts]], num_lanes)
     rows = sequence_numbers(lanes)
     lane_links, lane_bytes = np.full((rows.max() + 1, num_lanes), NO_LINK), np.ones((rows.max() + 1, num_lanes))

@@ -22,7 +22,7 @@ _REPEATED_NOTE = "prints again, as in a second run; each rank's last result is u
 
 
 @dataclass
-class Benchmark(BenchmarkOutput):
+class BenchmarkLog(BenchmarkOutput):
     """The settings and results in the logs of one benchmark run, with any problems that were found in reading them."""
 
     library: str = ""
@@ -61,7 +61,7 @@ class BenchmarkReader:
     """Builds a `BenchmarkLog` from the lines of a log that contain one of its `keywords`."""
 
     def __init__(self) -> None:
-        self.benchmark = Benchmark()
+        self.benchmark = BenchmarkLog()
         self._formats = [
             _CompiledFormat(library.name, library.benchmarks)
             for library in map(libraries.find, libraries.names())
@@ -146,7 +146,7 @@ class BenchmarkReader:
         self.benchmark.conflict = self.benchmark.conflict or f"{line.where}: {conflict}"
 
 
-def read_benchmark(paths: Sequence[Path]) -> Benchmark:
+def read_benchmark(paths: Sequence[Path]) -> BenchmarkLog:
     """Reads the logs of one run, such as one per node. Raises `InputError` if they hold several runs."""
     reader = BenchmarkReader()
     for path in paths:

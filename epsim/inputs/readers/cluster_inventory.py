@@ -13,7 +13,7 @@ PciePath = tuple[str, ...]
 """A CPU socket, then the PCIe switches between it and a device, such as `("socket0", "pcie1")`."""
 
 
-class Reach(NamedTuple):
+class NicDistance(NamedTuple):
     """The distance from a GPU to a NIC. The nearer of two NICs compares as less."""
 
     distance: int
@@ -22,7 +22,7 @@ class Reach(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class NicPort:
     """One port of a NIC. `epsim inspect --json` prints the field names as keys."""
 
     device: str
@@ -48,7 +48,7 @@ class GpuSlot:
     numa: int | None = None
     cpus: str | None = None
     """The CPU affinity as the listing prints it, such as 0-31,64-95."""
-    nics: tuple[Reach, ...] = ()
+    nics: tuple[NicDistance, ...] = ()
     """The distance to each of the host's NICs, in the host's order."""
 
     @property
@@ -63,11 +63,11 @@ class NicSlot:
 
     label: str
     place: PciePath
-    ports: tuple[Port, ...]
+    ports: tuple[NicPort, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host:
+class HostInventory:
     """The GPUs and NICs of one host, and the links between them."""
 
     gpus: tuple[GpuSlot, ...]
@@ -104,8 +104,8 @@ class ClusterInventory:
 
     formats: tuple[str, ...] = ()
     """The names of the formats that were read."""
-    host: Host | None = None
-    ports: tuple[Port, ...] | None = None
+    host: HostInventory | None = None
+    ports: tuple[NicPort, ...] | None = None
     """The ports that a port listing such as `ibstat` shows."""
     fabric: FabricSummary | None = None
     notes: tuple[str, ...] = ()

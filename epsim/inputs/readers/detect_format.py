@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
-from epsim._util.files import MAX_FILE_BYTES, exists, expanded, read_blocks, read_pasted
+from epsim._util.log_files import read_log_blocks
+from epsim._util.pasted_output import read_pasted_output
+from epsim._util.text_files import MAX_FILE_BYTES
+from epsim._util.user_paths import expand_user, path_exists
 from epsim.formats.validation import error_context
-from epsim.inputs.readers.benchmark_log import Benchmark, read_benchmark
+from epsim.inputs.readers.benchmark_log import BenchmarkLog, read_benchmark
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.cluster_listings import merge_inventories, read_listings
 from epsim.inputs.readers.expert_load_and_placement import read_load_or_placement
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
-from epsim.inputs.readers.model_config import ModelConfig, read_config
+from epsim.inputs.readers.model_config import ModelConfig, read_model_config
 from epsim.inputs.readers.torch_file import is_torch_file
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 
-FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | Benchmark | list[Measurement]
+FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | BenchmarkLog | list[Measurement]
 
 # Matches: "logical_count"
 _EXPERT_KEY = r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"'
@@ -28,7 +31,7 @@ _MODEL_CONFIG_KEY = re.compile(r'"(?:hidden_size|d_model|architectures|model_typ
 _MEASURED_US_COLUMN = re.compile(r"measured[_ -]us", re.IGNORECASE)
 _READERS = (
     (_EXPERT_DATA, read_load_or_placement),
-    (_MODEL_CONFIG_KEY, read_config),
+    (_MODEL_CONFIG_KEY, read_model_config),
     (_MEASURED_US_COLUMN, read_measurements),
 )
 
@@ -41,7 +44,7 @@ def read_any_format(paths: Sequence[Path]) -> FileContent | None:
     contents = [_read_file(path) for path in paths]
     if len(contents) == 1:
         return contents[0]
-    if all(isinstance(content, Benchmark) for content in contents):
+    if all(isinstance(content, BenchmarkLog) for content in contents):
         return read_benchmark(paths)
     for path, content in zip(paths, contents, strict=True):
         if not isinstance(content, ClusterInventory):
@@ -50,17 +53,17 @@ def read_any_format(paths: Sequence[Path]) -> FileContent | None:
 
 
 def _read_file(path: Path) -> FileContent | None:
-    if exists(path / "config.json"):
-        return read_config(path)
+    if path_exists(path / "config.json"):
+        return read_model_config(path)
     if is_torch_file(path):
         return read_load_or_placement(path)
     # Only a log may exceed the size limit. The first block identifies any other format, whose reader then refuses it.
-    is_oversized = exists(path) and expanded(path).stat().st_size > MAX_FILE_BYTES
-    text = next(read_blocks(path))[1] if is_oversized else read_pasted(path)
+    is_oversized = path_exists(path) and expand_user(path).stat().st_size > MAX_FILE_BYTES
+    text = next(read_log_blocks(path))[1] if is_oversized else read_pasted_output(path)
     if (benchmark := read_benchmark([path])).test:
         return benchmark
     with error_context(path):
-        if inventory := read_listings(read_pasted(path) if is_oversized and read_listings(text) else text):
+        if inventory := read_listings(read_pasted_output(path) if is_oversized and read_listings(text) else text):
             return inventory
     if benchmark.notes:
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epsim._util.errors import InputError
-from epsim._util.files import unique_keys
+from epsim._util.toml_and_json import reject_duplicate_keys
 
 # Matches {" or {} anywhere, and [[ or [{ or [12, at the start of a line. A log prefix such as [rank 0] does not match.
 _JSON_START = re.compile(r'\{\s*["}]|^[ \t]*\[\s*(?:[\[{]|-?[\d.]+\s*,)', re.MULTILINE)
@@ -21,7 +21,7 @@ def read_json_values(text: str) -> Iterator[tuple[int, Any]]:
     """
     if not (start := _JSON_START.search(text)):
         raise InputError("the file holds no JSON")
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_parse_float)
+    decoder = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys, parse_float=_parse_float)
     space = _SPACE_BEFORE_VALUE.match(text, start.start())
     position = space.end() if space else start.start()
     line_number = text.count("\n", 0, position) + 1

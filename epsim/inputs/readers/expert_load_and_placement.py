@@ -12,7 +12,7 @@ import numpy as np
 
 from epsim._util.arrays import Floats, Ints
 from epsim._util.errors import InputError
-from epsim._util.files import read_pasted
+from epsim._util.pasted_output import read_pasted_output
 from epsim.formats.scenario import MAX_EXPERTS
 from epsim.formats.validation import error_context
 from epsim.inputs.readers.embedded_json import read_json_values
@@ -30,7 +30,7 @@ def read_load_or_placement(path: Path) -> ExpertLoad | ExpertMap:
     if is_torch_file(path):
         with error_context(path):
             return _parse_counts_or_placement(read_tensors(path))
-    text = read_pasted(path)
+    text = read_pasted_output(path)
     with error_context(path):
         values = list(read_json_values(text))
         # The first record may be a header, so the second is checked too.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from epsim._util.errors import InputError
-from epsim.inputs.readers.cluster_inventory import MAX_DEVICES, ClusterInventory, Port
+from epsim.inputs.readers.cluster_inventory import MAX_DEVICES, ClusterInventory, NicPort
 
 # The group that captures the device's name is named after the tool that prints that heading.
 DEVICE_HEADING = re.compile(
@@ -59,7 +59,7 @@ class _ListedDevice:
 def read_port_listing(text: str) -> ClusterInventory:
     """Returns the listed ports. Raises `InputError` if the listing is cut short or contradicts itself about a port."""
     devices = _parse_devices(text)
-    ports: dict[tuple[str, str], Port] = {}
+    ports: dict[tuple[str, str], NicPort] = {}
     for device in devices:
         stated_ports = device.fields.get("phys_port_cnt", ("1", 0))[0]
         if not device.ports or (stated_ports.isdecimal() and str(len(device.ports)) != stated_ports):
@@ -100,7 +100,7 @@ def _parse_devices(text: str) -> list[_ListedDevice]:
     return devices
 
 
-def _build_port(device: _ListedDevice, fields: _Fields) -> Port:
+def _build_port(device: _ListedDevice, fields: _Fields) -> NicPort:
     last_line_number = max([device.line_number, *(line_number for _, line_number in fields.values())])
 
     def extract(key: str, pattern: re.Pattern[str], *, required: bool = False) -> str | None:
@@ -116,7 +116,7 @@ def _build_port(device: _ListedDevice, fields: _Fields) -> Port:
     gbit = extract("rate", _LEADING_NUMBER, required=active and device.tool != "ibv_devinfo")
     lanes, lane_gbit = extract("active_width", _LEADING_NUMBER), extract("active_speed", _LEADING_NUMBER)
     part_id = extract("vendor_part_id", _PART_NUMBER)
-    return Port(
+    return NicPort(
         device=device.name,
         active=active,
         gbit=float(gbit) if gbit else float(lanes) * float(lane_gbit) if lanes and lane_gbit else None,
@@ -127,7 +127,7 @@ def _build_port(device: _ListedDevice, fields: _Fields) -> Port:
     )
 
 
-def _merge_ports(earlier: Port, later: Port, line_number: int) -> Port:
+def _merge_ports(earlier: NicPort, later: NicPort, line_number: int) -> NicPort:
     """Joins what two tools say about the same port. Raises `InputError` if they disagree."""
     for key in ("active", "gbit", "link_layer"):
         if len({getattr(earlier, key), getattr(later, key)} - {None}) > 1:
@@ -135,4 +135,4 @@ def _merge_ports(earlier: Port, later: Port, line_number: int) -> Port:
                 f"line {line_number}: {later.device} is listed again with different values; "
                 "keep the listing of only one host"
             )
-    return Port(**vars(later) | {key: value for key, value in vars(earlier).items() if value is not None})
+    return NicPort(**vars(later) | {key: value for key, value in vars(earlier).items() if value is not None})

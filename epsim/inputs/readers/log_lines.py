@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from epsim._util.files import read_blocks
+from epsim._util.log_files import read_log_blocks
 
 _MAX_LINE_CHARS = 2**14
 _OVERLAP_CHARS = 2**10
@@ -33,7 +33,7 @@ def find_lines(path: Path, keywords: Iterable[str]) -> Iterator[LogLine]:
     A very long line is yielded in overlapping pieces. Raises `InputError` if the file cannot be read as text.
     """
     wanted, unfinished_line = {keyword: _normalize(keyword) for keyword in keywords}, ""
-    for first_number, new_text in read_blocks(path):
+    for first_number, new_text in read_log_blocks(path):
         block = _unescape(unfinished_line + new_text)
         unfinished_line = block[-_OVERLAP_CHARS:].rpartition("\n")[2]
         # Normalized lines repeat a lot, so searching each distinct one once is many times faster than searching all.

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Annotated
 
 from epsim._util.errors import InputError
-from epsim._util.files import read_pasted
-from epsim.formats.validation import Count, Natural, Positive, StrictModel, error_context, one_of
+from epsim._util.pasted_output import read_pasted_output
+from epsim.formats.validation import NonNegativeInt, PositiveFloat, PositiveInt, StrictModel, error_context, one_of
 
 
 class Measurement(StrictModel):
@@ -26,27 +26,27 @@ class Measurement(StrictModel):
     timer: Annotated[str, one_of("kernel", "api", "graph")] = "kernel"
     """`kernel` times the main kernel alone. `api` and `graph` time a whole call with a cached handle."""
     gpu: str
-    gpus_per_node: Count = 8
-    ep: Count
-    nvlink_domain: Count | None = None
+    gpus_per_node: PositiveInt = 8
+    ep: PositiveInt
+    nvlink_domain: PositiveInt | None = None
     """The number of GPUs per NVLink domain. By default a domain is one node."""
     network: str = ""
-    nic_gbit: Positive | None = None
-    nics_per_node: Natural | None = None
+    nic_gbit: PositiveFloat | None = None
+    nics_per_node: NonNegativeInt | None = None
     ll_uses_nvlink: bool = True
     """Whether low-latency mode was allowed to use NVLink."""
-    tokens: Count
+    tokens: PositiveInt
     """The number of tokens per rank."""
-    hidden: Count
-    experts: Count
-    topk: Count
-    topk_groups: Count | None = None
+    hidden: PositiveInt
+    experts: PositiveInt
+    topk: PositiveInt
+    topk_groups: PositiveInt | None = None
     """The most nodes that one token is routed to."""
     routing: str = "uniform"
     dtype: str = ""
-    num_sms: Count | None = None
-    measured_us: Positive | None = None
-    roofline_us: Positive | None = None
+    num_sms: PositiveInt | None = None
+    measured_us: PositiveFloat | None = None
+    roofline_us: PositiveFloat | None = None
     """A simple bandwidth estimate, which is the baseline for the simulator's errors."""
     grade: str = ""
     """How far the row can be trusted. Rows of grade C are not fitted."""
@@ -91,7 +91,7 @@ _AMBIGUOUS_COMMA = re.compile(r"\d{1,3},\d{3}")
 
 def read_measurements(path: Path) -> list[Measurement]:
     """Returns the table's rows. Columns may come in any order, and unknown ones are ignored. Raises `InputError`."""
-    text = unicodedata.normalize("NFKC", read_pasted(path))
+    text = unicodedata.normalize("NFKC", read_pasted_output(path))
     with error_context(path):
         records, columns = _parse_csv(text)
         has_decimal_comma = any(

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from epsim._util.errors import InputError
-from epsim._util.files import expanded, read_pasted
+from epsim._util.pasted_output import read_pasted_output
+from epsim._util.user_paths import expand_user
 from epsim.formats.scenario import MAX_EXPERTS
 from epsim.formats.validation import error_context
 from epsim.inputs.readers.embedded_json import read_json_values
-from epsim.job.workload.model_presets import Model
+from epsim.job.workload.model_presets import MoeModel
 
 _Config = dict[str, Any]
 
@@ -28,23 +29,23 @@ _MAX_COUNT = 2**20
 class ModelConfig:
     """The sizes that a `config.json` gives."""
 
-    model: Model
+    model: MoeModel
     hidden_size: int
     """The config's own hidden size. It exceeds `model.hidden` if the routed experts work on a latent vector."""
 
 
-def read_model_config(path: Path) -> Model:
-    """Returns only the sizes that a run needs from `read_config`."""
-    return read_config(path).model
+def read_model(path: Path) -> MoeModel:
+    """Returns only the sizes that a run needs from `read_model_config`."""
+    return read_model_config(path).model
 
 
-def read_config(path: Path) -> ModelConfig:
+def read_model_config(path: Path) -> ModelConfig:
     """Reads the file, or the `config.json` in a model's folder.
 
     Raises `InputError` if the config is incomplete, contradicts itself or describes a dense model.
     """
-    path = path / "config.json" if expanded(path).is_dir() else path
-    text = read_pasted(path)
+    path = path / "config.json" if expand_user(path).is_dir() else path
+    text = read_pasted_output(path)
     with error_context(path):
         _, config = next(read_json_values(text))
         if not isinstance(config, dict):
@@ -66,7 +67,7 @@ def _flatten_config(config: _Config) -> _Config:
     return config
 
 
-def _build_model(config: _Config) -> Model:
+def _build_model(config: _Config) -> MoeModel:
     hidden = _get_count(config, ("moe_latent_size",), default=_get_count(config, _HIDDEN_KEYS))
     if _get_count(config, _EXPERTS_KEYS, default=0) < 2:
         keys = ", ".join(_EXPERTS_KEYS)
@@ -74,7 +75,7 @@ def _build_model(config: _Config) -> Model:
             raise InputError(f"the config states a top-k, but no number of experts under any of {keys}")
         raise InputError(f"this is a dense model, not a mixture of experts: none of {keys} is above 1")
     groups = _get_count(config, ("n_group",), default=1)
-    return Model(
+    return MoeModel(
         hidden=hidden,
         experts=_get_count(config, _EXPERTS_KEYS),
         topk=_get_count(config, _TOPK_KEYS),
@@ -87,7 +88,7 @@ def _build_model(config: _Config) -> Model:
     )
 
 
-def _find_contradictions(config: _Config, model: Model) -> Iterator[tuple[str, str]]:
+def _find_contradictions(config: _Config, model: MoeModel) -> Iterator[tuple[str, str]]:
     """Yields (key, problem) for each value that conflicts with another value or with a limit."""
     experts_keys, topk_keys = ([key for key in keys if config.get(key)] for keys in (_EXPERTS_KEYS, _TOPK_KEYS))
     for first, *synonyms in (experts_keys, topk_keys):

@@ -14,11 +14,11 @@ from epsim.inputs.readers.cluster_inventory import (
     MAX_DEVICES,
     ClusterInventory,
     GpuSlot,
-    Host,
+    HostInventory,
+    NicDistance,
+    NicPort,
     NicSlot,
     PciePath,
-    Port,
-    Reach,
 )
 
 # Matches the start of: <system version="1">
@@ -74,7 +74,7 @@ def read_nccl_xml(text: str) -> ClusterInventory:
         gpus.sort(key=lambda gpu: _get_integer(gpu.pci.findall("gpu")[0], "dev") or 0)
     nvlink_islands, nvlinks = _read_nvlinks(gpus) if is_dump else (None, None)
     rdma_nets = [net for net in system.iter("net") if _is_rdma(net)]
-    host = Host(
+    host = HostInventory(
         gpus=tuple(
             GpuSlot(label=gpu.bus_id, place=gpu.place, numa=gpu.numa, nics=tuple(_distance(gpu, nic) for nic in nics))
             for gpu in gpus
@@ -174,17 +174,17 @@ def _get_integer(element: Element, attribute: str) -> int | None:
     return int(value) if int(value) >= 0 else None
 
 
-def _distance(gpu: _PciEndpoint, nic: _PciEndpoint) -> Reach:
+def _distance(gpu: _PciEndpoint, nic: _PciEndpoint) -> NicDistance:
     """Ranks a NIC as nearer the more of its PCIe path it shares with the GPU."""
     num_shared = len(set(gpu.place) & set(nic.place))
-    return Reach(-num_shared, ("other cpu", "same cpu", "switch")[min(num_shared, 2)])
+    return NicDistance(-num_shared, ("other cpu", "same cpu", "switch")[min(num_shared, 2)])
 
 
-def _read_ports(pci: Element) -> tuple[Port, ...]:
+def _read_ports(pci: Element) -> tuple[NicPort, ...]:
     """Returns one port per `net` element, or one unnamed port if there is none, as in a hint file."""
     link_layer = "InfiniBand" if pci.get("class", "").startswith(_INFINIBAND_CLASS) else "Ethernet"
     ports = tuple(
-        Port(
+        NicPort(
             device=net.get("name", ""),
             gbit=(_get_integer(net, "speed") or 0) / 1000 or None,  # NCCL writes the speed in Mb/s.
             link_layer=link_layer,
@@ -193,7 +193,7 @@ def _read_ports(pci: Element) -> tuple[Port, ...]:
         )
         for net in pci.iter("net")
     )
-    return ports or (Port(device="", link_layer=link_layer),)
+    return ports or (NicPort(device="", link_layer=link_layer),)
 
 
 def _read_pcie_gbytes_s(pci: Element) -> float | None:

@@ -11,11 +11,11 @@ from epsim.inputs.readers.cluster_inventory import (
     MAX_DEVICES,
     ClusterInventory,
     GpuSlot,
-    Host,
+    HostInventory,
+    NicDistance,
+    NicPort,
     NicSlot,
     PciePath,
-    Port,
-    Reach,
 )
 
 PCIE_LEVELS = ("PIX", "PXB", "PHB", "NODE", "SYS")
@@ -65,19 +65,19 @@ def read_topo_matrix(text: str) -> ClusterInventory:
     places = _infer_pcie_paths(matrix, {gpu: numa for gpu, (_, numa) in affinities.items()})
     nvlinks = {(a, b): int(matrix[a][b][2:]) for a, b in combinations(gpus, 2) if matrix[a][b].startswith("NV")}
     gpu_names, capability = {name.strip() for name in _GPU_NAME.findall(text)}, _COMPUTE_CAPABILITY.search(text)
-    host = Host(
+    host = HostInventory(
         gpus=tuple(
             GpuSlot(
                 label=gpu,
                 place=places[gpu],
                 cpus=affinities[gpu][0],
                 numa=affinities[gpu][1],
-                nics=tuple(Reach(PCIE_LEVELS.index(matrix[gpu][nic]), matrix[gpu][nic]) for nic in nics),
+                nics=tuple(NicDistance(PCIE_LEVELS.index(matrix[gpu][nic]), matrix[gpu][nic]) for nic in nics),
             )
             for gpu in gpus
         ),
         nics=tuple(
-            NicSlot(label=nic_names.get(nic, nic), place=places[nic], ports=(Port(device=nic_names.get(nic, nic)),))
+            NicSlot(label=nic_names.get(nic, nic), place=places[nic], ports=(NicPort(device=nic_names.get(nic, nic)),))
             for nic in nics
         ),
         nvlink_islands=tuple(tuple(map(gpus.index, group)) for group in _connected_groups(gpus, list(nvlinks))),

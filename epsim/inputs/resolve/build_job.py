@@ -7,11 +7,11 @@ from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
 from epsim.formats.scenario import Scenario
-from epsim.inputs.resolve.calibration import choose_calibration
+from epsim.inputs.resolve.calibration_file import resolve_calibration
 from epsim.inputs.resolve.cluster import candidate_ep_sizes, place_ranks, resolve_cluster, warn_of_assumed_hardware
 from epsim.inputs.resolve.experts import resolve_experts
 from epsim.inputs.resolve.stack import resolve_software, warn_of_ignored_settings
-from epsim.inputs.resolve.workload import candidate_modes, choose_model, resolve_shape
+from epsim.inputs.resolve.workload import candidate_modes, resolve_model, resolve_shape
 from epsim.job.job import AnyJob, Job
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import check_all
@@ -28,7 +28,10 @@ def resolve(scenario: Scenario) -> AnyJob:
     library = libraries.find(stack.library or _default_library_name(workload.mode))
     # Only the rules that limit the EP size or the mode may change a default.
     # Avoiding the other rules too would hide what is wrong with the cluster or the stack.
-    rule_ids = {*(() if workload.ep else library.limits_ep), *(() if workload.mode else library.limits_mode)}
+    rule_ids = {
+        *(() if workload.ep else library.ep_limit_rule_ids),
+        *(() if workload.mode else library.mode_limit_rule_ids),
+    }
     rules = [rule for rule in library.rules if rule.id in rule_ids and rule.id not in stack.unchecked]
     candidates = _candidate_jobs(scenario, library)
     preferred = next(candidates)
@@ -47,7 +50,7 @@ def _candidate_jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]
     """Yields a job for each mode and EP size that the scenario allows, in order of preference."""
     stack, workload, ranks_per_gpu = scenario.stack, scenario.workload, scenario.cluster.ranks_per_gpu or 1
     modes = candidate_modes(workload, library)
-    model = choose_model(workload, modes[0])
+    model = resolve_model(workload, modes[0])
     experts = resolve_experts(workload, model)
     cluster = resolve_cluster(scenario.cluster)
     software, software_warnings = resolve_software(stack, library, cluster.gpu)
@@ -68,7 +71,7 @@ def _candidate_jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]
                     *warn_of_assumed_hardware(topology),
                     *warn_of_ignored_settings(stack, library, mode, topology),
                 ),
-                calibration=choose_calibration(scenario.calibration),
+                calibration=resolve_calibration(scenario.calibration),
             )
             yield library.apply_defaults(job)
 

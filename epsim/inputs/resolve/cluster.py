@@ -6,17 +6,17 @@ from functools import lru_cache
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
 from epsim.formats.scenario import MAX_RANKS, Cluster
-from epsim.inputs.cluster_graph import build_cluster_graph, describe, presets
-from epsim.job.topology.cluster_layout import Layout
-from epsim.job.topology.custom_wiring import Wiring
+from epsim.inputs.cluster_graph import build_cluster_graph, list_topology_presets, read_cluster_description
+from epsim.job.topology.cluster_layout import ClusterLayout
+from epsim.job.topology.custom_wiring import CustomWiring
 from epsim.job.topology.rank_placement import Topology
 
 
-def resolve_cluster(cluster: Cluster) -> Layout | Wiring:
+def resolve_cluster(cluster: Cluster) -> ClusterLayout | CustomWiring:
     """Returns the cluster's description. Raises `InputError`, with the presets' names if no topology is given."""
     if cluster.topology is None:
-        raise InputError(f"cluster.topology is missing. Give a file, or one of: {', '.join(presets())}.")
-    return describe(cluster)
+        raise InputError(f"cluster.topology is missing. Give a file, or one of: {', '.join(list_topology_presets())}.")
+    return read_cluster_description(cluster)
 
 
 def candidate_ep_sizes(max_ranks: int, num_experts: int) -> list[int]:
@@ -41,6 +41,6 @@ def warn_of_assumed_hardware(topology: Topology) -> tuple[Finding, ...]:
 
 
 @lru_cache(maxsize=32)
-def place_ranks(description: Layout | Wiring, ep: int, ranks_per_gpu: int) -> Topology:
+def place_ranks(description: ClusterLayout | CustomWiring, ep: int, ranks_per_gpu: int) -> Topology:
     """Builds the cluster's graph and places `ep` ranks on its GPUs."""
     return Topology(build_cluster_graph(description, math.ceil(ep / ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)

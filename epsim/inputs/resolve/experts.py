@@ -7,7 +7,7 @@ from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_EXPERTS, Workload
 from epsim.inputs.readers.expert_load_and_placement import read_expert_load, read_expert_placement
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap, LayerLoad
-from epsim.job.workload.model_presets import Model
+from epsim.job.workload.model_presets import MoeModel
 
 _EXPERT_KEYS = ("expert_load", "placement", "layer", "redundant_experts", "rebalance", "padding_tokens")
 
@@ -26,7 +26,7 @@ class ResolvedExperts:
     """The logical expert in each physical slot. It is empty if the scenario gives no placement."""
 
 
-def resolve_experts(workload: Workload, model: Model) -> ResolvedExperts:
+def resolve_experts(workload: Workload, model: MoeModel) -> ResolvedExperts:
     """Reads the workload's load and placement files. Raises `InputError` if they do not fit `model`."""
     if not model.experts and (stated := [key for key in _EXPERT_KEYS if getattr(workload, key)]):
         raise InputError(f'workload.{stated[0]} does not apply to mode = "engram", which has no experts')
@@ -43,12 +43,12 @@ def resolve_experts(workload: Workload, model: Model) -> ResolvedExperts:
         num_physical=num_physical,
         ep=workload.ep or (placement.devices if placement else None),
         layer=layer,
-        load=load.of_layer(layer) if load and layer is not None else None,
+        load=load.select_layer(layer) if load and layer is not None else None,
         slots=slots,
     )
 
 
-def _read_load(path: str, model: Model) -> ExpertLoad:
+def _read_load(path: str, model: MoeModel) -> ExpertLoad:
     load = read_expert_load(Path(path))
     # Routes without a stated number of experts may never select the last few, so the count read can be too low.
     min_experts = model.experts * 3 // 4 + 1 if load.routes else model.experts
@@ -59,7 +59,7 @@ def _read_load(path: str, model: Model) -> ExpertLoad:
     return load
 
 
-def _read_placement(path: str, workload: Workload, model: Model) -> ExpertMap:
+def _read_placement(path: str, workload: Workload, model: MoeModel) -> ExpertMap:
     placement = read_expert_placement(Path(path))
     if workload.redundant_experts or workload.rebalance:
         raise InputError("workload.placement already places the experts; leave out redundant_experts and rebalance")

@@ -8,7 +8,7 @@ from packaging.version import Version
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
 from epsim.formats.scenario import Stack
-from epsim.job.job import Software
+from epsim.job.job import SoftwareStack
 from epsim.job.topology.part_catalogue import Gpu
 from epsim.job.topology.rank_placement import Topology
 from epsim.libraries.library import AnyLibrary
@@ -34,7 +34,7 @@ TORCH_PINS = {
 }
 
 
-def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Software, tuple[Finding, ...]]:
+def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[SoftwareStack, tuple[Finding, ...]]:
     """Returns the versions to simulate, with warnings for unknown versions and ignored environment variables."""
     nccl, nvshmem = _find_torch_pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
     default = library.default_version(gpu) if library.default_version else library.versions[-1]
@@ -49,7 +49,7 @@ def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softw
     ]
     if not_newer[-1] != version:
         warnings.append(_warn_of_unknown_version(library.name, str(version), str(not_newer[-1])))
-    software = Software(
+    software = SoftwareStack(
         library=library.name,
         version=not_newer[-1],
         nvshmem=Version(stack.nvshmem or nvshmem),
@@ -61,7 +61,7 @@ def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softw
 
 def warn_of_ignored_settings(stack: Stack, library: AnyLibrary, mode: str, topology: Topology) -> Iterator[Finding]:
     """Yields a warning for options of another mode, and for a `CUDA_VISIBLE_DEVICES` that hides GPUs in use."""
-    for other_mode, names in library.options_of_mode.items():
+    for other_mode, names in library.mode_only_options.items():
         if other_mode != mode and (ignored := [name for name in stack.options if name in names]):
             yield Finding(
                 id="option-ignored",
@@ -103,8 +103,8 @@ def _warn_of_unknown_version(name: str, stated: str, nearest: str) -> Finding:
 def _warn_of_ignored_variables(names: Iterable[str], library: AnyLibrary) -> list[Finding]:
     """Warns and does not raise, because a pasted environment has many variables that do not affect a prediction."""
     ignored, suggestions = [], []
-    for name in sorted(set(names) - set(library.variables)):
-        intended = next((known for known in library.variables if _is_typo(name, known)), None)
+    for name in sorted(set(names) - set(library.env_variables)):
+        intended = next((known for known in library.env_variables if _is_typo(name, known)), None)
         if intended:
             suggestions.append(f"For {name}, did you mean {intended}?")
         if intended or name.upper().startswith(_TUNING_VARIABLE_PREFIXES):
@@ -112,7 +112,7 @@ def _warn_of_ignored_variables(names: Iterable[str], library: AnyLibrary) -> lis
     if not ignored:
         return []
     message = f"the prediction ignores {', '.join(ignored)}, which epsim does not model for {library.name}"
-    fix = " ".join(suggestions) or f"It models {', '.join(library.variables) or 'none'}."
+    fix = " ".join(suggestions) or f"It models {', '.join(library.env_variables) or 'none'}."
     return [Finding(id="env-ignored", severity="warning", message=message, fix=fix)]
 
 

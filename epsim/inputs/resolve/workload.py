@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from epsim._util.errors import InputError, suggestion
-from epsim._util.files import exists
+from epsim._util.errors import InputError, did_you_mean
+from epsim._util.user_paths import path_exists
 from epsim.formats.scenario import MAX_EXPERTS, MAX_SELECTIONS, Workload
-from epsim.inputs.readers.model_config import read_model_config
+from epsim.inputs.readers.model_config import read_model
 from epsim.inputs.resolve.experts import ResolvedExperts
 from epsim.job.topology.rank_placement import Topology
-from epsim.job.workload.model_presets import ALIASES, PRESETS, Model
+from epsim.job.workload.model_presets import MODEL_ALIASES, MODEL_PRESETS, MoeModel
 from epsim.job.workload.shape import WorkloadShape
 from epsim.libraries.library import AnyLibrary
 
@@ -30,18 +30,21 @@ def candidate_modes(workload: Workload, library: AnyLibrary) -> list[str]:
     return [workload.mode]
 
 
-def choose_model(workload: Workload, mode: str) -> Model:
+def resolve_model(workload: Workload, mode: str) -> MoeModel:
     """Returns the named model with the scenario's overrides. In Engram mode it has no experts. Raises `InputError`."""
     required_keys = ("hidden",) if mode == "engram" else ("hidden", "experts", "topk")
     stated = {key: value for key in required_keys if (value := getattr(workload, key))}
     if workload.model is None and (missing := [key for key in required_keys if key not in stated]):
         raise InputError(
-            f"workload.model is missing. Give {', '.join(missing)}, a config.json, or one of: {', '.join(PRESETS)}."
+            f"workload.model is missing. Give {', '.join(missing)}, a config.json, "
+            f"or one of: {', '.join(MODEL_PRESETS)}."
         )
-    model = Model(hidden=0, experts=0, topk=0, moe_layers=0) if workload.model is None else _find_model(workload.model)
+    model = (
+        MoeModel(hidden=0, experts=0, topk=0, moe_layers=0) if workload.model is None else _find_model(workload.model)
+    )
     model = replace(model, **stated)
     if mode == "engram":
-        return Model(hidden=model.hidden, experts=0, topk=0, moe_layers=0)
+        return MoeModel(hidden=model.hidden, experts=0, topk=0, moe_layers=0)
     if model.experts > MAX_EXPERTS:
         raise InputError(f"workload.experts = {model.experts}: the limit is {MAX_EXPERTS}")
     if model.topk > model.experts:
@@ -49,17 +52,19 @@ def choose_model(workload: Workload, mode: str) -> Model:
     return _apply_group_limit(model, workload)
 
 
-def _find_model(name: str) -> Model:
+def _find_model(name: str) -> MoeModel:
     """Returns the preset of that name, or else the model in the `config.json` at that path."""
     preset_name = name.lower().replace("_", "-")
-    if preset := PRESETS.get(ALIASES.get(preset_name, preset_name)):
+    if preset := MODEL_PRESETS.get(MODEL_ALIASES.get(preset_name, preset_name)):
         return preset
-    if name and exists(Path(name)):
-        return read_model_config(Path(name).expanduser())
-    raise InputError(f"workload.model {name!r} is neither a known name nor a file. {suggestion(preset_name, PRESETS)}")
+    if name and path_exists(Path(name)):
+        return read_model(Path(name).expanduser())
+    raise InputError(
+        f"workload.model {name!r} is neither a known name nor a file. {did_you_mean(preset_name, MODEL_PRESETS)}"
+    )
 
 
-def _apply_group_limit(model: Model, workload: Workload) -> Model:
+def _apply_group_limit(model: MoeModel, workload: Workload) -> MoeModel:
     """Returns `model` with the group limit to simulate, which is that a token selects from `topk_groups` groups.
 
     A limit that the scenario states must be valid. The model's own is dropped if the routing or the sizes rule it out.
@@ -85,7 +90,7 @@ def _apply_group_limit(model: Model, workload: Workload) -> Model:
     return replace(model, groups=groups, topk_groups=topk_groups)
 
 
-def _choose_routing(workload: Workload, model: Model) -> str:
+def _choose_routing(workload: Workload, model: MoeModel) -> str:
     default = "skewed" if workload.skew else "group_limited" if model.topk_groups < model.groups else "uniform"
     routing = workload.routing or ("recorded" if workload.expert_load else default)
     if workload.skew and routing != "skewed":
@@ -100,7 +105,7 @@ def _choose_routing(workload: Workload, model: Model) -> str:
 
 
 def resolve_shape(
-    workload: Workload, model: Model, experts: ResolvedExperts, mode: str, topology: Topology
+    workload: Workload, model: MoeModel, experts: ResolvedExperts, mode: str, topology: Topology
 ) -> WorkloadShape:
     """Returns the workload with every size and default filled in. Raises `InputError`."""
     tokens = workload.tokens or min(DEFAULT_TOKENS_PER_RANK[mode], workload.max_tokens or DEFAULT_TOKENS_PER_RANK[mode])

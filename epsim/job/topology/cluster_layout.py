@@ -7,12 +7,12 @@ import networkx as nx
 from pydantic import Field
 
 from epsim.formats.scenario import MAX_RANKS, CountPerNode, NetworkKind, NetworkRouting
-from epsim.formats.validation import Count, Format, Natural, Positive, StrictModel
+from epsim.formats.validation import FormatVersion, NonNegativeInt, PositiveFloat, PositiveInt, StrictModel
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.part_catalogue import Gpu
 
 
-class Hosts(StrictModel):
+class ClusterAttributes(StrictModel):
     """The properties of a cluster that its devices and links do not show. They are stored as graph attributes."""
 
     gpu: Gpu
@@ -21,7 +21,7 @@ class Hosts(StrictModel):
     """The type of scale-out network, which is `infiniband` (the default) or `roce`."""
     network_routing: NetworkRouting = "adaptive"
     """How traffic is spread over the spines: `adaptive` (the default), `static` or `ecmp`."""
-    ecmp_seed: Natural = 0
+    ecmp_seed: NonNegativeInt = 0
     """The seed of the hash that chooses a spine under `ecmp` routing, by default 0."""
     imex_channel: bool = False
     """Whether the job has an IMEX channel, which fabric handles and multi-node NVLink need; by default not."""
@@ -35,14 +35,14 @@ class Hosts(StrictModel):
     """What had to be assumed because the tool output that was read does not show it, as lines of `key: assumption`."""
 
 
-class Layout(Hosts):
+class ClusterLayout(ClusterAttributes):
     """A cluster of identical nodes that is described by counts of devices, as every preset is."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     title: str = ""
     """A one-line description, which `epsim list` shows for a preset."""
-    nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    nodes: Annotated[PositiveInt, Field(le=MAX_RANKS)] | None = None
     """The number of nodes, by default as many as the workload needs."""
     gpus_per_node: Annotated[CountPerNode, Field(gt=0)] = 8
     """The number of GPUs per node, by default 8."""
@@ -54,15 +54,15 @@ class Layout(Hosts):
     """The number of PCIe switches per node, over which the GPUs and NICs are spread evenly; by default 4."""
     nvswitches: CountPerNode = 4
     """The number of NVSwitches per NVLink domain, by default 4; with 0 there is no NVLink."""
-    nodes_per_nvlink_domain: Count = 1
+    nodes_per_nvlink_domain: PositiveInt = 1
     """The number of nodes that share one NVLink domain, by default 1."""
-    nic_gbit: Positive = 400.0
+    nic_gbit: PositiveFloat = 400.0
     """The rate of one NIC in Gb/s, by default that of the `nic` part, or else 400."""
     nics_per_node: CountPerNode = 8
     """The number of RDMA NICs per node, by default 8."""
-    nodes_per_leaf: Count = 32
+    nodes_per_leaf: PositiveInt = 32
     """The number of nodes whose NICs on one rail share a leaf switch, by default 32."""
-    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    oversubscription: Annotated[PositiveFloat, Field(ge=1)] = 1.0
     """A leaf switch's bandwidth to its NICs divided by its bandwidth to the spines, by default 1."""
 
     @property
@@ -71,7 +71,7 @@ class Layout(Hosts):
         return (self.nodes or self.nodes_per_nvlink_domain) * self.gpus_per_node
 
 
-def build_graph(layout: Layout, num_nodes: int) -> nx.DiGraph:
+def build_layout_graph(layout: ClusterLayout, num_nodes: int) -> nx.DiGraph:
     """Returns the graph of a cluster that has `num_nodes` nodes of this layout."""
     graph = create_empty_graph(layout)
     for node in range(num_nodes):
@@ -81,9 +81,9 @@ def build_graph(layout: Layout, num_nodes: int) -> nx.DiGraph:
     return graph
 
 
-def create_empty_graph(attributes: Hosts) -> nx.DiGraph:
+def create_empty_graph(attributes: ClusterAttributes) -> nx.DiGraph:
     """Returns a graph that has the cluster's attributes and no devices yet."""
-    return nx.DiGraph(**{key: getattr(attributes, key) for key in Hosts.model_fields})
+    return nx.DiGraph(**{key: getattr(attributes, key) for key in ClusterAttributes.model_fields})
 
 
 def connect(graph: nx.DiGraph, one: str, other: str, gbytes_s: float, latency_us: float) -> None:
@@ -92,7 +92,7 @@ def connect(graph: nx.DiGraph, one: str, other: str, gbytes_s: float, latency_us
     graph.add_edge(other, one, gbytes_s=gbytes_s, latency_us=latency_us)
 
 
-def _add_cluster_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
+def _add_cluster_node(graph: nx.DiGraph, layout: ClusterLayout, node: int) -> None:
     """Adds one node's sockets, PCIe switches, GPUs and NICs, and connects its GPUs to their domain's NVSwitches."""
     links, gpu = part_catalogue.load_link_parameters(), layout.gpu
 
@@ -119,12 +119,12 @@ def _add_cluster_node(graph: nx.DiGraph, layout: Layout, node: int) -> None:
             connect(graph, name, nvswitch, gpu.nvlink_gbytes_s / layout.nvswitches, links.nvlink_latency_us)
 
 
-def nvlink_domain_name(layout: Layout, node: int) -> str:
+def nvlink_domain_name(layout: ClusterLayout, node: int) -> str:
     """Returns the prefix of the names of a node's NVSwitches: the node, or its rack if NVLink spans nodes."""
     return f"node{node}" if layout.nodes_per_nvlink_domain == 1 else f"rack{node // layout.nodes_per_nvlink_domain}"
 
 
-def add_scale_out_network(graph: nx.DiGraph, layout: Layout, num_nodes: int) -> None:
+def add_scale_out_network(graph: nx.DiGraph, layout: ClusterLayout, num_nodes: int) -> None:
     """Adds the leaves and spines. NIC i of `nodes_per_leaf` nodes shares a leaf, and each leaf reaches every spine."""
     latencies = part_catalogue.load_link_parameters().networks[layout.network]
     nic_gbytes_s = layout.nic_gbit / 8

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import networkx as nx
 
-from epsim._util.errors import InputError, suggestion
-from epsim.formats.validation import Format, Natural, NonNegative, Positive, StrictModel, one_of
-from epsim.job.topology.cluster_layout import Hosts, create_empty_graph
+from epsim._util.errors import InputError, did_you_mean
+from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativeInt, PositiveFloat, StrictModel, one_of
+from epsim.job.topology.cluster_layout import ClusterAttributes, create_empty_graph
 
 _KINDS_INSIDE_A_NODE = ("gpu", "nic", "pcie_switch", "socket")
 
@@ -19,7 +19,7 @@ class Device(StrictModel):
     """A unique name, by which links, faults and results refer to the device."""
     kind: Annotated[str, one_of(*_KINDS_INSIDE_A_NODE, "nvswitch", "leaf", "spine")]
     """The type of device: `gpu`, `nic`, `pcie_switch`, `socket`, `nvswitch`, `leaf` or `spine`."""
-    node: Natural | None = None
+    node: NonNegativeInt | None = None
     """The number of the node that the device is in, which a GPU, a NIC, a PCIe switch and a socket must have."""
 
 
@@ -28,18 +28,18 @@ class Link(StrictModel):
 
     ends: tuple[str, str]
     """The names of the two devices."""
-    gbytes_s: Positive
+    gbytes_s: PositiveFloat
     """The bandwidth in GB/s per direction, which adds to that of any other link between the same two devices."""
-    latency_us: NonNegative
+    latency_us: NonNegativeFloat
     """The latency in microseconds per direction."""
     one_way: bool = False
     """Whether this is only the direction from the first end to the second; by default it is both directions."""
 
 
-class Wiring(Hosts):
+class CustomWiring(ClusterAttributes):
     """A cluster that is described device by device and link by link."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     title: str = ""
     """A one-line description."""
@@ -53,13 +53,13 @@ class Wiring(Hosts):
         return sum(device.kind == "gpu" for device in self.device)
 
 
-def as_table(graph: nx.Graph) -> dict[str, Any]:
+def graph_to_table(graph: nx.Graph) -> dict[str, Any]:
     """Converts a user's graph to the keys of a topology file. Attributes that epsim does not use are left out."""
 
     def known_keys(attributes: Mapping[str, Any], model: type[StrictModel]) -> dict[str, Any]:
         return {key: value for key, value in attributes.items() if key in model.model_fields}
 
-    return known_keys(graph.graph, Hosts) | {
+    return known_keys(graph.graph, ClusterAttributes) | {
         "device": [known_keys(data, Device) | {"name": str(name)} for name, data in graph.nodes(data=True)],
         "link": [
             known_keys(data, Link) | {"ends": (str(one), str(other)), "one_way": graph.is_directed()}
@@ -68,7 +68,7 @@ def as_table(graph: nx.Graph) -> dict[str, Any]:
     }
 
 
-def wire_graph(wiring: Wiring) -> nx.DiGraph:
+def build_custom_graph(wiring: CustomWiring) -> nx.DiGraph:
     """Returns the graph of the devices and links. Raises `InputError` unless they form one connected cluster."""
     graph = create_empty_graph(wiring)
     for device in wiring.device:
@@ -80,7 +80,7 @@ def wire_graph(wiring: Wiring) -> nx.DiGraph:
     for link in wiring.link:
         for end in link.ends:
             if end not in graph:
-                raise InputError(f"a link ends at {end!r}, but no device has that name. {suggestion(end, graph)}")
+                raise InputError(f"a link ends at {end!r}, but no device has that name. {did_you_mean(end, graph)}")
         for one, other in [link.ends] if link.one_way else [link.ends, link.ends[::-1]]:
             parallel_gbytes_s = graph.get_edge_data(one, other, {"gbytes_s": 0.0})["gbytes_s"]
             graph.add_edge(one, other, gbytes_s=parallel_gbytes_s + link.gbytes_s, latency_us=link.latency_us)

@@ -6,10 +6,10 @@ from typing import Annotated, Self
 import networkx as nx
 from pydantic import Field, model_validator
 
-from epsim.formats.validation import Count, Natural, Positive, StrictModel
+from epsim.formats.validation import NonNegativeInt, PositiveFloat, PositiveInt, StrictModel
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.cluster_layout import (
-    Layout,
+    ClusterLayout,
     add_scale_out_network,
     connect,
     create_empty_graph,
@@ -25,7 +25,7 @@ class HostNic(StrictModel):
 
     place: PciePath
     """The socket and the PCIe switches that the NIC is under, such as `socket0/pcie1`."""
-    gbit: Positive | None = None
+    gbit: PositiveFloat | None = None
     """The NIC's rate in Gb/s if it is lower than `nic_gbit`, which is the default."""
 
 
@@ -36,11 +36,11 @@ class HostWiring(StrictModel):
     """For each GPU, the socket and the PCIe switches that it is under, such as `socket0/pcie1`."""
     nics: tuple[HostNic, ...] = ()
     """The NICs, of which NIC i is on rail i; by default there are none."""
-    nvlink_islands: tuple[tuple[Natural, ...], ...] | None = None
+    nvlink_islands: tuple[tuple[NonNegativeInt, ...], ...] | None = None
     """The groups of GPU indices that NVLink connects; by default all GPUs form one group, if they have NVLink."""
-    nvlinks: Count | None = None
+    nvlinks: PositiveInt | None = None
     """The number of NVLinks that `nvidia-smi topo -m` shows, such as 12 for NV12; by default all that a GPU has."""
-    pcie_gbytes_s: Positive | None = None
+    pcie_gbytes_s: PositiveFloat | None = None
     """The host's PCIe bandwidth in GB/s per direction if it is lower than the GPU's, which is the default."""
 
     @model_validator(mode="after")
@@ -53,7 +53,7 @@ class HostWiring(StrictModel):
         return self
 
 
-class HostLayout(Layout):
+class HostClusterLayout(ClusterLayout):
     """A cluster of identical nodes, whose devices are listed one by one for a single host."""
 
     host: HostWiring
@@ -74,7 +74,7 @@ class HostLayout(Layout):
         return [self.host.nics[i * len(self.host.nics) // self.nics_per_node] for i in range(self.nics_per_node)]
 
 
-def host_graph(layout: HostLayout, num_nodes: int) -> nx.DiGraph:
+def build_host_cluster_graph(layout: HostClusterLayout, num_nodes: int) -> nx.DiGraph:
     """Returns the graph of a cluster that has `num_nodes` copies of the host."""
     graph = create_empty_graph(layout)
     for node in range(num_nodes):
@@ -94,7 +94,7 @@ def _set_nic_bandwidth(graph: nx.DiGraph, nic: str, gbytes_s: float) -> None:
     connect(graph, nic, leaf, gbytes_s, graph[nic][leaf]["latency_us"])
 
 
-def _add_pcie_tree(graph: nx.DiGraph, layout: HostLayout, node: int) -> None:
+def _add_pcie_tree(graph: nx.DiGraph, layout: HostClusterLayout, node: int) -> None:
     links, host = part_catalogue.load_link_parameters(), layout.host
     gbytes_s = min(layout.gpu.pcie_gbytes_s, host.pcie_gbytes_s or layout.gpu.pcie_gbytes_s)
     sockets: dict[str, None] = {}  # A set would not keep the order of the links the same from run to run.
@@ -110,7 +110,7 @@ def _add_pcie_tree(graph: nx.DiGraph, layout: HostLayout, node: int) -> None:
         connect(graph, one, other, links.socket_gbytes_s, links.socket_latency_us)
 
 
-def _add_nvlink(graph: nx.DiGraph, layout: HostLayout, node: int) -> None:
+def _add_nvlink(graph: nx.DiGraph, layout: HostClusterLayout, node: int) -> None:
     gpu, host, latency_us = layout.gpu, layout.host, part_catalogue.load_link_parameters().nvlink_latency_us
     gbytes_s_per_nvlink = 50 if gpu.sm_version >= 100 else 25
     listed_gbytes_s = host.nvlinks * gbytes_s_per_nvlink if host.nvlinks else gpu.nvlink_gbytes_s

@@ -7,12 +7,20 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from epsim._util import shipped_paths
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim._util.user_paths import path_exists
-from epsim.formats.validation import Count, Format, NonNegative, Positive, StrictModel, limit_magnitude, one_of
+from epsim.formats.validation import (
+    FormatVersion,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    StrictModel,
+    limit_magnitude,
+    one_of,
+)
 
 PARTS = shipped_paths.TOPOLOGIES / "parts"
-FAMILIES = ("hopper", "blackwell")
+GPU_FAMILIES = ("hopper", "blackwell")
 """The GPU families that have their own fitted constants."""
 
 
@@ -36,29 +44,29 @@ _accept_sourced = BeforeValidator(
 class Gpu(StrictModel):
     """A type of GPU."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     name: str
     """The GPU's name as the driver reports it, such as "NVIDIA H200"."""
     capability: Annotated[str, Field(pattern=r"^\d+\.\d$", coerce_numbers_to_str=True)]
     """The CUDA compute capability, such as "9.0"."""
-    family: Annotated[str, one_of(*FAMILIES)] = "hopper"
+    family: Annotated[str, one_of(*GPU_FAMILIES)] = "hopper"
     """The family whose fitted constants the GPU uses, which is `hopper` (the default) or `blackwell`."""
     orders_rdma_writes: bool = True
     """Whether `cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER, as it is by default."""
-    num_sms: Annotated[Count, Field(ge=2), _accept_sourced]
+    num_sms: Annotated[PositiveInt, Field(ge=2), _accept_sourced]
     """The number of SMs."""
-    memory_gib: Annotated[Positive, _accept_sourced]
+    memory_gib: Annotated[PositiveFloat, _accept_sourced]
     """The size of the GPU's memory, in GiB."""
-    shared_memory_kib: Annotated[Count, _accept_sourced] = 227
+    shared_memory_kib: Annotated[PositiveInt, _accept_sourced] = 227
     """The most shared memory that one thread block can use, in KiB; by default 227."""
-    hbm_gbytes_s: Annotated[Positive, _accept_sourced]
+    hbm_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The memory bandwidth in GB/s, which reads and writes share."""
-    nvlink_gbytes_s: Annotated[NonNegative, limit_magnitude, _accept_sourced] = 0.0
+    nvlink_gbytes_s: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
     """The total NVLink bandwidth in GB/s per direction; the default of 0 means that there is no NVLink."""
-    nvlink_listed_gbytes_s: Annotated[NonNegative, _accept_sourced] = 0.0
+    nvlink_listed_gbytes_s: Annotated[NonNegativeFloat, _accept_sourced] = 0.0
     """The sum of the rates that `nvidia-smi nvlink -s` lists, in GB/s; the default of 0 means `nvlink_gbytes_s`."""
-    pcie_gbytes_s: Annotated[Positive, _accept_sourced]
+    pcie_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The PCIe bandwidth in GB/s per direction."""
 
     @property
@@ -70,11 +78,11 @@ class Gpu(StrictModel):
 class Nic(StrictModel):
     """A type of NIC."""
 
-    format: Format = 1
+    format: FormatVersion = 1
     """The version of the file format, which is 1."""
     name: str
     """The product name, such as "ConnectX-7"."""
-    gbit: Annotated[Positive, _accept_sourced]
+    gbit: Annotated[PositiveFloat, _accept_sourced]
     """The rate in Gb/s per direction."""
     data_direct: bool = False
     """Whether the NIC has Data Direct; by default not."""
@@ -83,73 +91,73 @@ class Nic(StrictModel):
 class NetworkLatencies(StrictModel):
     """The latency of each hop in one type of scale-out network."""
 
-    nic_latency_us: Annotated[NonNegative, _accept_sourced]
+    nic_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between a NIC and its leaf switch, in microseconds."""
-    spine_latency_us: Annotated[NonNegative, _accept_sourced]
+    spine_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between a leaf switch and a spine, in microseconds."""
 
 
 class LinkParameters(StrictModel):
     """The latencies and bandwidths that do not depend on the type of GPU or NIC, from `links.toml`."""
 
-    format: Format
+    format: FormatVersion
     """The version of the file format, which is 1."""
-    nvlink_latency_us: Annotated[NonNegative, _accept_sourced]
+    nvlink_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between a GPU and an NVSwitch, in microseconds."""
-    pcie_latency_us: Annotated[NonNegative, _accept_sourced]
+    pcie_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency of one PCIe hop, in microseconds."""
-    socket_latency_us: Annotated[NonNegative, _accept_sourced]
+    socket_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between two CPU sockets, in microseconds."""
-    socket_gbytes_s: Annotated[Positive, _accept_sourced]
+    socket_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The bandwidth between two CPU sockets, in GB/s per direction."""
     networks: dict[str, NetworkLatencies]
     """The latencies of each type of scale-out network, keyed by `infiniband` and `roce`."""
 
 
-def names_in(folder: Path) -> list[str]:
+def list_shipped_names(folder: Path) -> list[str]:
     """Returns the names of the presets or parts in a shipped folder, in alphabetical order."""
     return sorted(path.stem for path in folder.glob("*.toml"))
 
 
-def find(name: str, folder: Path, key: str, *, beside: Path = Path()) -> Path:
+def find_shipped_or_user_file(name: str, folder: Path, key: str, *, beside: Path = Path()) -> Path:
     """Returns the shipped file of that name in `folder`, or else the user's file, relative to the folder `beside`.
 
     Raises `InputError` if there is neither. Its message names `key`, which is the setting that gave the name.
     """
-    known, normalized = names_in(folder), name.strip().lower().replace("_", "-")
+    known, normalized = list_shipped_names(folder), name.strip().lower().replace("_", "-")
     if normalized in known:
         return folder / f"{normalized}.toml"
     if name and path_exists(beside / name):
         return beside / name
-    raise InputError(f"{key} {name!r} is neither a known name nor a file. {suggestion(normalized, known)}")
+    raise InputError(f"{key} {name!r} is neither a known name nor a file. {did_you_mean(normalized, known)}")
 
 
-def gpu(given: object, *, beside: Path = Path()) -> Gpu:
+def load_gpu(given: object, *, beside: Path = Path()) -> Gpu:
     """Returns the GPU given by a shipped part's name, a file's path or a table of keys. Raises `InputError`."""
     if not isinstance(given, str):
         return Gpu.parse(given, "gpu")
-    return Gpu.read(find(given, PARTS / "gpus", "gpu", beside=beside))
+    return Gpu.read(find_shipped_or_user_file(given, PARTS / "gpus", "gpu", beside=beside))
 
 
-def gpu_called(driver_name: str) -> str | None:
+def match_shipped_gpu(driver_name: str) -> str | None:
     """Returns the shipped part that matches a name from the driver, such as `h200` for "NVIDIA H200", or None."""
     words = driver_name.lower().replace("-", " ").split()
-    return next((part for part in names_in(PARTS / "gpus") if part in words), None)
+    return next((part for part in list_shipped_names(PARTS / "gpus") if part in words), None)
 
 
-def has_known_rates(given: Gpu) -> bool:
+def has_shipped_bandwidths(given: Gpu) -> bool:
     """Returns whether some shipped GPU has the same HBM and NVLink bandwidths as this one."""
     return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
 
 
 @cache
 def _shipped_bandwidths() -> set[tuple[float, float]]:
-    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(gpu, names_in(PARTS / "gpus"))}
+    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(load_gpu, list_shipped_names(PARTS / "gpus"))}
 
 
-def nic(name: str, *, beside: Path = Path()) -> Nic:
+def load_nic(name: str, *, beside: Path = Path()) -> Nic:
     """Returns the NIC given by a shipped part's name or a file's path. Raises `InputError`."""
-    return Nic.read(find(name, PARTS / "nics", "nic", beside=beside))
+    return Nic.read(find_shipped_or_user_file(name, PARTS / "nics", "nic", beside=beside))
 
 
 @cache

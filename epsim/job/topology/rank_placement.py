@@ -8,10 +8,10 @@ from typing import Literal
 import networkx as nx
 import numpy as np
 
-from epsim._util.arrays import Bools, Floats, Ints, runs
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
 from epsim._util.errors import InputError
-from epsim.job.topology.cluster_layout import Hosts
-from epsim.job.topology.links import Links
+from epsim.job.topology.cluster_layout import ClusterAttributes
+from epsim.job.topology.link_table import LinkTable
 from epsim.job.topology.shortest_routes import RouteTable, links_along, pad_routes
 
 NicChoice = Literal["nearest_least_used", "nearest_first", "by_local_rank", "first"]
@@ -46,7 +46,7 @@ class Topology:
                 f"workload.ep = {num_ranks}, but the cluster has only {len(gpus)} GPUs; add nodes or lower ep"
             )
         self.graph, self.num_ranks, self.ranks_per_gpu = graph, num_ranks, ranks_per_gpu
-        self.hosts = Hosts(**graph.graph)
+        self.hosts = ClusterAttributes(**graph.graph)
         """The properties that hold for the whole cluster, such as the type of network."""
         self.gpu = self.hosts.gpu
         """The type of every GPU."""
@@ -54,7 +54,7 @@ class Topology:
         """The name of each rank's GPU in the graph."""
         self.node: Ints = np.array([graph.nodes[gpu]["node"] for gpu in self.gpus])
         """The number of each rank's node."""
-        self.links = Links(graph)
+        self.links = LinkTable(graph)
         """The name, kind, bandwidth and latency of each link, indexed by the link numbers that `routes` returns."""
         self.hbm: Ints = np.array([self.links.hbm[gpu] for gpu in self.gpus])
         """The link number of each rank's HBM. Ranks that share a GPU have the same one."""
@@ -117,7 +117,7 @@ class Topology:
     @property
     def nvlink_domain_size(self) -> int:
         """The largest group size that divides the ranks into consecutive groups, each inside one NVLink domain."""
-        _, domain_sizes = runs(self.nvlink_domain)
+        _, domain_sizes = find_equal_runs(self.nvlink_domain)
         return int(np.gcd.reduce(domain_sizes))
 
     @property

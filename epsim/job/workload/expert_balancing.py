@@ -7,7 +7,7 @@ import heapq
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints, sequence_numbers, stable_order
+from epsim._util.arrays import Floats, Ints, sequence_numbers, stable_argsort
 
 
 def rebalance_experts(load: Floats, *, num_slots: int, num_ranks: int, num_groups: int = 1, num_nodes: int = 1) -> Ints:
@@ -63,4 +63,4 @@ def logical_to_physical(topk_idx: Ints, slots: Ints) -> Ints:
     num_replicas, logical = np.bincount(slots), topk_idx.ravel()
     first_replica = num_replicas.cumsum() - num_replicas
     replica = first_replica[logical] + sequence_numbers(logical) % num_replicas[logical]
-    return stable_order(slots)[replica].reshape(topk_idx.shape)
+    return stable_argsort(slots)[replica].reshape(topk_idx.shape)

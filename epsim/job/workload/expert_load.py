@@ -49,7 +49,7 @@ class ExpertLoad:
         skews = self.max_over_mean
         return sorted(skews, key=skews.__getitem__)[len(skews) // 2]
 
-    def of_layer(self, layer: int) -> LayerLoad:
+    def select_layer(self, layer: int) -> LayerLoad:
         routes = self.routes[layer].astype(np.int16).tobytes() if self.routes else b""
         return LayerLoad(tuple(self.counts[layer].tolist()), routes)
 

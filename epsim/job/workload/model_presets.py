@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class MoeModel:
     """The sizes of a mixture-of-experts model.
 
     `moe_layers`, `num_layers`, `moe_intermediate_size` and `shared_experts` are 0 if a scenario names no model.
@@ -34,8 +34,8 @@ class Model:
 
 
 # These values come from each model's config.json on Hugging Face.
-PRESETS = {
-    "deepseek-v3": Model(
+MODEL_PRESETS = {
+    "deepseek-v3": MoeModel(
         hidden=7168,
         experts=256,
         topk=8,
@@ -46,14 +46,18 @@ PRESETS = {
         moe_intermediate_size=2048,
         shared_experts=1,
     ),
-    "gpt-oss-120b": Model(hidden=2880, experts=128, topk=4, moe_layers=36, num_layers=36, moe_intermediate_size=2880),
-    "kimi-k2": Model(
+    "gpt-oss-120b": MoeModel(
+        hidden=2880, experts=128, topk=4, moe_layers=36, num_layers=36, moe_intermediate_size=2880
+    ),
+    "kimi-k2": MoeModel(
         hidden=7168, experts=384, topk=8, moe_layers=60, num_layers=61, moe_intermediate_size=2048, shared_experts=1
     ),
-    "mixtral-8x7b": Model(hidden=4096, experts=8, topk=2, moe_layers=32, num_layers=32, moe_intermediate_size=14336),
-    "qwen3-235b-a22b": Model(
+    "mixtral-8x7b": MoeModel(hidden=4096, experts=8, topk=2, moe_layers=32, num_layers=32, moe_intermediate_size=14336),
+    "qwen3-235b-a22b": MoeModel(
         hidden=4096, experts=128, topk=8, moe_layers=94, num_layers=94, moe_intermediate_size=1536
     ),
-    "qwen3-30b-a3b": Model(hidden=2048, experts=128, topk=8, moe_layers=48, num_layers=48, moe_intermediate_size=768),
+    "qwen3-30b-a3b": MoeModel(
+        hidden=2048, experts=128, topk=8, moe_layers=48, num_layers=48, moe_intermediate_size=768
+    ),
 }
-ALIASES = {"deepseek-r1": "deepseek-v3", "mixtral": "mixtral-8x7b"}
+MODEL_ALIASES = {"deepseek-r1": "deepseek-v3", "mixtral": "mixtral-8x7b"}

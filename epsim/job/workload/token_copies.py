@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from epsim._util.arrays import Bools, Ints, blocks, stable_order
+from epsim._util.arrays import Bools, Ints, cache_sized_slices, stable_argsort
 
 
 @dataclass(frozen=True, eq=False)
-class Copies:
+class TokenCopies:
     """The copies of tokens that all ranks send, ordered by source rank. A copy's id is its index in that order."""
 
     num_sent: Ints
@@ -46,7 +46,7 @@ class Copies:
     @cached_property
     def held_by(self) -> list[Ints]:
         """For each rank, the ids of the copies that it holds after dispatch, in ascending order."""
-        return np.split(stable_order(self.target), self.counts.sum(axis=0).cumsum()[:-1])
+        return np.split(stable_argsort(self.target), self.counts.sum(axis=0).cumsum()[:-1])
 
     def look_up(self, by_pair: Ints) -> Ints:
         """Returns `by_pair[source, target]` for each copy, where `by_pair` is an array of sources x targets."""
@@ -60,24 +60,24 @@ class Copies:
         return np.split(value_per_copy, self.num_sent.cumsum()[:-1])
 
 
-def make_copies_per_selection(targets: Ints) -> Copies:
+def make_copies_per_selection(targets: Ints) -> TokenCopies:
     """Returns one copy for each element of `targets`, which holds target ranks as ranks x tokens x top-k."""
-    return Copies(np.full(len(targets), targets[0].size), targets.ravel())
+    return TokenCopies(np.full(len(targets), targets[0].size), targets.ravel())
 
 
-def distinct_copies(topk_idx: Ints, experts_per_target: int) -> Copies:
+def make_deduplicated_copies(topk_idx: Ints, experts_per_target: int) -> TokenCopies:
     """Returns one copy for each token and each target that holds any of the token's experts.
 
     `topk_idx` is ranks x tokens x top-k, and -1 in it selects no expert. A target is a rank or a node, which holds
     `experts_per_target` consecutive experts.
     """
     num_sent, targets = [], []
-    for ranks in blocks(len(topk_idx), width=topk_idx[0].size):
+    for ranks in cache_sized_slices(len(topk_idx), width=topk_idx[0].size):
         selected = topk_idx[ranks].astype(np.int16) // np.int16(experts_per_target)
         is_sent = _is_first_occurrence(selected) & (selected >= 0)
         num_sent.append(np.count_nonzero(is_sent.reshape(len(selected), -1), axis=1))
         targets.append(selected.ravel().compress(is_sent.ravel()))
-    return Copies(np.concatenate(num_sent), np.concatenate(targets, dtype=np.int64))
+    return TokenCopies(np.concatenate(num_sent), np.concatenate(targets, dtype=np.int64))
 
 
 def _is_first_occurrence(targets: NDArray[np.int16]) -> Bools:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from epsim._util.arrays import Floats, Ints
 from epsim.job.workload.expert_balancing import logical_to_physical, rebalance_experts
 from epsim.job.workload.shape import WorkloadShape
-from epsim.job.workload.token_copies import Copies, distinct_copies, make_copies_per_selection
+from epsim.job.workload.token_copies import TokenCopies, make_copies_per_selection, make_deduplicated_copies
 
 _REBALANCE_WINDOW_TOKENS = 16384
 """The number of tokens from which rebalancing estimates the experts' load, if no file gives it."""
@@ -19,7 +19,7 @@ _TOKENS_PER_SAMPLING_BLOCK = 2**18
 
 
 @dataclass(frozen=True, eq=False)
-class Routing:
+class TokenRouting:
     """The experts that every rank's tokens select, and the copies of tokens to send. This is `job.routing`."""
 
     topk_idx: Ints
@@ -34,14 +34,14 @@ class Routing:
         return self.topk_idx // self.local_experts
 
     @cached_property
-    def per_selection(self) -> Copies:
+    def per_selection(self) -> TokenCopies:
         """The copies to send if a token goes separately to each expert that it selects."""
         return make_copies_per_selection(self.expert_ranks)
 
     @cached_property
-    def per_rank(self) -> Copies:
+    def per_rank(self) -> TokenCopies:
         """The copies to send if a token goes to a rank only once, however many of that rank's experts it selects."""
-        return distinct_copies(self.topk_idx, self.local_experts)
+        return make_deduplicated_copies(self.topk_idx, self.local_experts)
 
     @property
     def max_over_mean_load(self) -> float:
@@ -54,13 +54,13 @@ class Routing:
         if ranks_per_node == 1:
             return self.per_rank.counts
         if ranks_per_node not in self._node_counts_cache:
-            counts = distinct_copies(self.topk_idx, self.local_experts * ranks_per_node).counts
+            counts = make_deduplicated_copies(self.topk_idx, self.local_experts * ranks_per_node).counts
             self._node_counts_cache[ranks_per_node] = counts[:, : len(counts) // ranks_per_node]
         return self._node_counts_cache[ranks_per_node]
 
 
 @lru_cache(maxsize=1)
-def route(shape: WorkloadShape) -> Routing:
+def route_tokens(shape: WorkloadShape) -> TokenRouting:
     """Returns the routing of every rank's tokens. The experts must divide evenly among the ranks."""
     topk_idx = _select_logical_experts(shape, shape.ep * shape.tokens).reshape(shape.ep, shape.tokens, shape.topk)
     if shape.slots or shape.balanced_over_nodes:
@@ -68,7 +68,7 @@ def route(shape: WorkloadShape) -> Routing:
     if shape.padding_tokens:
         # A padding token has the same score for every expert, so top-k returns the first experts.
         topk_idx[:, -shape.padding_tokens :] = np.arange(shape.topk)
-    return Routing(topk_idx, shape.local_experts)
+    return TokenRouting(topk_idx, shape.local_experts)
 
 
 def _select_logical_experts(shape: WorkloadShape, num_tokens: int) -> Ints:
@@ -101,7 +101,7 @@ def _place_experts(shape: WorkloadShape) -> Ints:
     )
 
 
-def entry_owners(shape: WorkloadShape) -> Ints:
+def select_entry_owners(shape: WorkloadShape) -> Ints:
     """Returns the rank that owns each entry that an Engram fetch requests, as ranks x requests."""
     rng = np.random.default_rng(shape.seed)
     num_requests = shape.tokens * shape.entries_per_token

@@ -3,14 +3,14 @@
 The model follows tag v1.2.1 (9af0e0d) and the legacy code in 2.1.0 (dd758ca).
 """
 
-from epsim.libraries.deepep_v1 import low_latency, normal
+from epsim.libraries.deepep_v1 import low_latency_dispatch_combine, normal_dispatch_combine
 from epsim.libraries.deepep_v1.benchmark_lines import BENCHMARK_FORMAT
-from epsim.libraries.deepep_v1.buffers import buffer_bytes
+from epsim.libraries.deepep_v1.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v1.defaults import apply_defaults
 from epsim.libraries.deepep_v1.gpu_support import GPU_SUPPORT
 from epsim.libraries.deepep_v1.log_patterns import LOG_PATTERNS
+from epsim.libraries.deepep_v1.options_and_features import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.deepep_v1.rules import RULES
-from epsim.libraries.deepep_v1.settings import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.library import Library
 
 LIBRARY = Library(
@@ -22,7 +22,7 @@ LIBRARY = Library(
     features=Features,
     apply_defaults=apply_defaults,
     rules=RULES,
-    limits_ep=(
+    ep_limit_rule_ids=(
         "no-default-config",
         "caller-refuses-internode",
         "pcie-gpu-limit",
@@ -35,9 +35,9 @@ LIBRARY = Library(
         "combine-ring-not-divisible",
         "hidden-not-multiple-of-256",
     ),
-    limits_mode=("needs-nvshmem", "unsupported-hidden", "topk-too-large", "too-many-experts-per-sm"),
-    options_of_mode=OPTIONS_OF_MODE,
-    variables=(
+    mode_limit_rule_ids=("needs-nvshmem", "unsupported-hidden", "topk-too-large", "too-many-experts-per-sm"),
+    mode_only_options=OPTIONS_OF_MODE,
+    env_variables=(
         "CUDA_VISIBLE_DEVICES",
         "DISABLE_AGGRESSIVE_PTX_INSTRS",
         "DISABLE_SM90_FEATURES",
@@ -53,7 +53,10 @@ LIBRARY = Library(
         "TORCH_CUDA_ARCH_LIST",
     ),
     buffer_bytes=buffer_bytes,
-    protocols={"normal": normal.protocol, "low_latency": low_latency.protocol},
+    protocols={
+        "normal": normal_dispatch_combine.build_protocol,
+        "low_latency": low_latency_dispatch_combine.build_protocol,
+    },
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_SUPPORT,

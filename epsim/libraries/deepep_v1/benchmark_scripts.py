@@ -16,8 +16,8 @@ from epsim.libraries.benchmark_format import (
     ResultSeries,
     ScenarioKeys,
 )
-from epsim.libraries.deepep_v1.buffers import low_latency_rdma_bytes
-from epsim.libraries.deepep_v1.config import NODE_RANKS
+from epsim.libraries.deepep_v1.buffer_sizes import low_latency_rdma_bytes
+from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.shared.deepep_benchmarks import (
     DEFAULT_EXPERTS,
     DEFAULT_HIDDEN,
@@ -51,7 +51,9 @@ def _infer_low_latency(output: BenchmarkOutput, known: ScenarioKeys) -> Inferred
     hidden, topk = known.get("workload.hidden", DEFAULT_HIDDEN), known.get("workload.topk", DEFAULT_TOPK)
     # If some ranks are missing, the log is of only some nodes, so the highest rank's node is taken to be full.
     num_ranks = max(output.ranks) + 1
-    ep = known.get("workload.ep") or (num_ranks if num_ranks == len(output.ranks) else round_up(num_ranks, NODE_RANKS))
+    ep = known.get("workload.ep") or (
+        num_ranks if num_ranks == len(output.ranks) else round_up(num_ranks, RANKS_PER_NODE)
+    )
     implied_tokens = _low_latency_tokens(output, hidden, topk)
     tokens = known.get("workload.tokens") or implied_tokens or _LOW_LATENCY_TOKENS
 
@@ -85,17 +87,17 @@ def _low_latency_tokens(output: BenchmarkOutput, hidden: int, topk: int) -> int 
 
 
 def _infer_intranode(output: BenchmarkOutput, known: ScenarioKeys) -> InferredScenario:
-    sizes = _normal_sizes(output, known, default_ep=lambda topk: NODE_RANKS)
+    sizes = _normal_sizes(output, known, default_ep=lambda topk: RANKS_PER_NODE)
     return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded_keys(known))
 
 
 def _infer_internode(output: BenchmarkOutput, known: ScenarioKeys) -> InferredScenario:
-    sizes = _normal_sizes(output, known, default_ep=lambda topk: NODE_RANKS * _internode_nodes(output, topk))
+    sizes = _normal_sizes(output, known, default_ep=lambda topk: RANKS_PER_NODE * _internode_nodes(output, topk))
     hard_coded, notes = hard_coded_keys(known), []
-    if sizes.ep <= NODE_RANKS:
+    if sizes.ep <= RANKS_PER_NODE:
         notes.append(f"test_internode.py runs on several nodes, so ep = {sizes.ep} is likely wrong")
     # The script makes each node one group of experts.
-    num_nodes, topk_groups = sizes.ep // NODE_RANKS, output.settings.get("topk_groups") or _DEFAULT_TOPK_GROUPS
+    num_nodes, topk_groups = sizes.ep // RANKS_PER_NODE, output.settings.get("topk_groups") or _DEFAULT_TOPK_GROUPS
     if topk_groups < num_nodes and "workload.groups" not in known:
         hard_coded |= {"workload.groups": num_nodes, "workload.topk_groups": topk_groups}
     return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded, notes=notes)
@@ -123,7 +125,7 @@ def _internode_nodes(output: BenchmarkOutput, topk: int) -> int:
     def ratio_error(num_nodes: int) -> float:
         nodes = min(num_nodes, topk_groups)
         experts = DEFAULT_EXPERTS * nodes // num_nodes
-        ratio = _mean_destinations(nodes * NODE_RANKS, experts, topk) / _mean_destinations(nodes, experts, topk)
+        ratio = _mean_destinations(nodes * RANKS_PER_NODE, experts, topk) / _mean_destinations(nodes, experts, topk)
         return abs(ratio - printed_ratio)
 
     candidates = [count for count in _USUAL_NODE_COUNTS if count >= output.settings.get("topk_groups", 0)]
@@ -134,7 +136,7 @@ def _normal_tokens(output: BenchmarkOutput, ep: int, hidden: int, experts: int, 
     """Returns the tokens per rank that bandwidth times time gives, taken as a power of two if within 10% of one."""
     for series in output.series.values():
         if num_bytes := _bytes_moved(series, "nvl_gbytes_s"):
-            ranks = min(ep, _DEFAULT_TOPK_GROUPS * NODE_RANKS)
+            ranks = min(ep, _DEFAULT_TOPK_GROUPS * RANKS_PER_NODE)
             copies = _mean_destinations(ranks, experts * ranks // ep, topk)
             tokens = num_bytes / (_token_bytes(series.dtype, hidden) * copies)
             power_of_two = 2 ** max(round(math.log2(tokens)), 0)

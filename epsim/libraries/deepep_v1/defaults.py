@@ -6,8 +6,8 @@ from dataclasses import replace
 from packaging.version import Version
 
 from epsim._util.sizes import round_up
-from epsim.libraries.deepep_v1.buffers import size_hints_bytes
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.buffer_sizes import size_hints_bytes
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared import nvshmem
 
 
@@ -49,7 +49,7 @@ def _with_aligned_max_tokens(job: V1Job) -> V1Job:
 
 def _with_default_build(job: V1Job) -> V1Job:
     """Fills in the build switches that suit the GPU, and the upstream fixes that the version has."""
-    suits_sm90 = job.topology.gpu.sm_version >= 90 and not job.stack.switch("DISABLE_SM90_FEATURES")
+    suits_sm90 = job.topology.gpu.sm_version >= 90 and not job.stack.env_flag("DISABLE_SM90_FEATURES")
     job = job.fill_features(built_with_sm90=suits_sm90)
     job = job.fill_features(built_with_nvshmem=job.features.built_with_sm90)
     if job.stated.stack.version is None and not (job.features.built_with_sm90 and job.features.built_with_nvshmem):

@@ -1,6 +1,6 @@
 """The fixes that DeepEP V1 offers for the hangs and corruptions that the engine reports."""
 
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared import nvshmem
 
 _FIXES = {

@@ -3,8 +3,8 @@
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.libraries.deepep_v1 import config, transport
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1 import kernel_config, transport
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.gpu_support import GpuSupport, IbgdaRequest, RingSize, Startup
 
 
@@ -17,7 +17,9 @@ def _startup(job: V1Job) -> Startup:
         nvshmem=str(job.stack.nvshmem) if features.built_with_nvshmem else None,
         portable=not features.built_with_sm90,
         fabric_handle="required" if job.options.use_fabric else "unused",
-        asks_for_rdma=asks_for_size_hint or config.path(job) != "intranode" or job.options.low_latency_mode,
+        asks_for_rdma=asks_for_size_hint
+        or kernel_config.kernel_path(job) != "intranode"
+        or job.options.low_latency_mode,
     )
 
 
@@ -34,12 +36,12 @@ def _why_unsupported(job: V1Job) -> str | None:
 
 def _p2p_groups(job: V1Job) -> Ints:
     if job.workload.mode == "low_latency":
-        return transport.mapped_peers(job)
-    return np.arange(job.workload.ep) if config.path(job) == "pcie" else job.topology.node
+        return transport.p2p_group_ids(job)
+    return np.arange(job.workload.ep) if kernel_config.kernel_path(job) == "pcie" else job.topology.node
 
 
 def _ring_size(job: V1Job) -> RingSize:
-    chunks = config.chunks(job, "dispatch")
+    chunks = kernel_config.chunk_config(job, "dispatch")
     return RingSize(chunk_tokens=chunks.nvl_send, capacity_tokens=chunks.nvl_recv)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from epsim.libraries.deepep_v1.config import NODE_RANKS
+from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.log_patterns import (
     Explanation,
     LinePattern,
@@ -36,9 +36,9 @@ def _parse_timeout(message: str) -> ParsedTimeout:
     if node is not None and "nvl" in fields:
         # A coordinator waits for its own warps, and not for a peer.
         peer = None if "coordinator" in message else _internode_peer(node, fields)
-        return timeout._replace(waiting_rank=node * NODE_RANKS + fields["nvl"], awaited_rank=peer)
+        return timeout._replace(waiting_rank=node * RANKS_PER_NODE + fields["nvl"], awaited_rank=peer)
     peer = fields.get("src_rank", fields.get("dst_rank"))
-    if rank is not None and peer is not None and rank // NODE_RANKS != peer // NODE_RANKS:
+    if rank is not None and peer is not None and rank // RANKS_PER_NODE != peer // RANKS_PER_NODE:
         timeout = timeout._replace(crosses_nodes=True)
     return timeout._replace(waiting_rank=rank, awaited_rank=peer)
 
@@ -47,7 +47,9 @@ def _internode_peer(node: int, fields: dict[str, int]) -> int | None:
     """Returns the awaited rank: one in the same node, or the one with the waiting rank's index in another node."""
     for name in _PEER_FIELDS:
         if name in fields:
-            return node * NODE_RANKS + fields[name] if "nvl" in name else fields[name] * NODE_RANKS + fields["nvl"]
+            return (
+                node * RANKS_PER_NODE + fields[name] if "nvl" in name else fields[name] * RANKS_PER_NODE + fields["nvl"]
+            )
     return None
 
 

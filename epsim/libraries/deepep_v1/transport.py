@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared import nvshmem
 from epsim.protocol import QueuePairs, World
 
@@ -11,19 +11,19 @@ TIMEOUT_S = 100.0
 """DeepEP's timeout, which is 2e11 cycles at about 2 GHz."""
 
 
-def mapped_peers(job: V1Job) -> Ints:
+def p2p_group_ids(job: V1Job) -> Ints:
     """Returns a group id per rank. In low-latency mode, ranks with the same id reach each other without a NIC."""
     topology = job.topology
     if not job.options.allow_nvlink_for_low_latency_mode:
         return np.arange(topology.num_ranks)
-    if job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL"):
+    if job.options.allow_mnnvl and not job.stack.env_flag("NVSHMEM_DISABLE_MNNVL"):
         return topology.peer_domain
     return topology.peer_domain + topology.num_ranks * topology.node
 
 
 def needs_rdma(job: V1Job) -> bool:
     """Returns whether low-latency mode reaches any peer through a NIC."""
-    return bool(np.ptp(mapped_peers(job)))
+    return bool(np.ptp(p2p_group_ids(job)))
 
 
 def queue_pairs(job: V1Job, world: World, *, num_used: int, mapped: Ints, ranks_per_pe: int = 1) -> QueuePairs:

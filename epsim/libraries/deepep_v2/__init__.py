@@ -3,14 +3,14 @@
 The model follows 2.1.0 (dd758ca).
 """
 
-from epsim.libraries.deepep_v2 import dispatch_combine, engram
+from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch
 from epsim.libraries.deepep_v2.benchmarks import BENCHMARK_FORMAT
-from epsim.libraries.deepep_v2.buffers import buffer_bytes
+from epsim.libraries.deepep_v2.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import apply_defaults
 from epsim.libraries.deepep_v2.gpu_support import GPU_SUPPORT
 from epsim.libraries.deepep_v2.log_patterns import LOG_PATTERNS
+from epsim.libraries.deepep_v2.options_and_features import Features, Options
 from epsim.libraries.deepep_v2.rules import RULES
-from epsim.libraries.deepep_v2.settings import Features, Options
 from epsim.libraries.library import Library
 
 LIBRARY = Library(
@@ -21,7 +21,7 @@ LIBRARY = Library(
     features=Features,
     apply_defaults=apply_defaults,
     rules=RULES,
-    limits_ep=(
+    ep_limit_rule_ids=(
         "pcie-gpu-limit",
         "unequal-domains",
         "too-many-ranks",
@@ -29,7 +29,7 @@ LIBRARY = Library(
         "too-many-domains",
         "domain-too-large",
     ),
-    variables=(
+    env_variables=(
         "EP_DISABLE_GIN",
         "NCCL_CUMEM_ENABLE",
         "NCCL_GDAKI_FORCE_MCST",
@@ -43,9 +43,9 @@ LIBRARY = Library(
     ),
     buffer_bytes=buffer_bytes,
     protocols={
-        "normal": dispatch_combine.protocol,
-        "low_latency": dispatch_combine.protocol,
-        "engram": engram.protocol,
+        "normal": dispatch_combine.build_protocol,
+        "low_latency": dispatch_combine.build_protocol,
+        "engram": engram_fetch.build_protocol,
     },
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from epsim.libraries.deepep_v2 import layout, sm_and_qp_counts
-from epsim.libraries.deepep_v2.buffers import size_hint_bytes
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config, sm_and_qp_counts
+from epsim.libraries.deepep_v2.buffer_sizes import size_hint_bytes
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import connectivity
 
 
@@ -17,7 +17,7 @@ def apply_defaults(job: V2Job) -> V2Job:
     )
     if is_engram:
         return job
-    if not connectivity.has_gpudirect_nics(job) and layout.domain_size(job) == job.workload.ep:
+    if not connectivity.has_gpudirect_nics(job) and kernel_config.domain_size(job) == job.workload.ep:
         job = job.fill_env(EP_DISABLE_GIN="1")
     job = _fill_if_zero(job, "num_sms", sm_and_qp_counts.theoretical_num_sms(job))
     job = _fill_if_zero(job, "num_qps", sm_and_qp_counts.theoretical_num_qps(job))

@@ -5,8 +5,8 @@ leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 """
 
 from epsim.job.constants import Constant
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import straggle_us
@@ -53,13 +53,20 @@ class ElasticBufferPrograms:
     """The programs that each rank runs for DeepEP V2's dispatch and combine."""
 
     def __init__(self, job: V2Job, world: World) -> None:
-        self._job, self._ranks, self._num_scale_up_ranks = job, range(job.workload.ep), layout.num_scale_up_ranks(job)
+        self._job, self._ranks, self._num_scale_up_ranks = (
+            job,
+            range(job.workload.ep),
+            kernel_config.num_scale_up_ranks(job),
+        )
         self._is_hybrid = self._num_scale_up_ranks < job.workload.ep
-        self._domain_ids = layout.nvlink_teams(job)
+        self._domain_ids = kernel_config.nvlink_teams(job)
         self._qps = world.queue_pairs(mapped=self._domain_ids)
         self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._num_scale_up_ranks)
         self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
-        self._token_bytes = {"dispatch": layout.dispatch_token_bytes(job), "combine": layout.combine_token_bytes(job)}
+        self._token_bytes = {
+            "dispatch": kernel_config.dispatch_token_bytes(job),
+            "combine": kernel_config.combine_token_bytes(job),
+        }
         self._sm_limit = Limit("SMs storing", job.options.num_sms * job.constant(SM_RATE))
         # Combine returns one copy of an expanded token per expert, unless a rank may sum its copies first.
         unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._is_hybrid
@@ -146,13 +153,13 @@ class ElasticBufferPrograms:
                 Stage(routes.scale_up_legs.reversed(), token_bytes, chunk=chunk, sender=stores),
                 Stage(scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True),
             ]
-        return Pipeline(phase, stages, channels=job.options.num_sms * layout.channels_per_sm(job), cargo=cargo)
+        return Pipeline(phase, stages, channels=job.options.num_sms * kernel_config.channels_per_sm(job), cargo=cargo)
 
 
 def _deadline(line: str) -> Deadline:
     return Deadline(TIMEOUT_S, lambda *_: f"{line}, ...")
 
 
-def protocol(job: V2Job, world: World) -> Protocol:
+def build_protocol(job: V2Job, world: World) -> Protocol:
     fix = "Use DeepEP 099d5f2 or later, which asks for strict ordering (features.strict_ordering)."
     return Protocol(ElasticBufferPrograms(job, world).calls(), {"tail-before-tokens": fix})

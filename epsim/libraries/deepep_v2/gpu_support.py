@@ -1,8 +1,8 @@
 """How epsim's kernels run in the place of DeepEP V2 on a GPU."""
 
 from epsim._util.sizes import ceil_div
-from epsim.libraries.deepep_v2 import engram
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import engram_fetch
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.gpu_support import FetchPattern, GpuSupport, Startup
 from epsim.libraries.shared import nccl_gin
 
@@ -14,16 +14,16 @@ def _why_unsupported(job: V2Job) -> str | None:
 
 
 def _fetch_pattern(job: V2Job, orders_rdma_writes: bool) -> FetchPattern:
-    peers = engram.peers_asked(job)
+    peers = engram_fetch.peers_by_request(job)
     return FetchPattern(
         peers=peers,
-        num_contexts=min(engram.num_contexts(job), ceil_div(peers.shape[1], engram.WARPS_PER_BLOCK)),
-        gets_per_doorbell=engram.GETS_PER_RING,
-        gets_per_block=engram.WARPS_PER_BLOCK,
+        num_contexts=min(engram_fetch.num_contexts(job), ceil_div(peers.shape[1], engram_fetch.WARPS_PER_BLOCK)),
+        gets_per_doorbell=engram_fetch.GETS_PER_DOORBELL,
+        gets_per_block=engram_fetch.WARPS_PER_BLOCK,
         ring_last_get=job.features.ring_last_get,
         use_mcst=nccl_gin.use_mcst(job, orders_rdma_writes=orders_rdma_writes),
-        nic_handler=job.stack.number("NCCL_GIN_GDAKI_NIC_HANDLER", default=0),
-        doorbell_fix=engram.FIXES["doorbell-not-rung"],
+        nic_handler=job.stack.env_int("NCCL_GIN_GDAKI_NIC_HANDLER", default=0),
+        doorbell_fix=engram_fetch.FIXES["doorbell-not-rung"],
     )
 
 

@@ -3,8 +3,8 @@
 from math import ceil, comb
 
 from epsim._util.sizes import round_up
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 
 _SM_READ_GBYTES_S, _SM_WRITE_GBYTES_S = 200, 50
 """The rates that DeepEP's estimate assumes. They choose an SM count, and are no part of epsim's time model."""
@@ -28,7 +28,11 @@ def rdma_gbytes_s(job: V2Job) -> float:
 def theoretical_num_sms(job: V2Job) -> int:
     """Returns `get_theoretical_num_sms`, which assumes uniform routing. Traffic is counted per token received."""
     shape, device_sms = job.workload, job.topology.num_sms
-    num_ranks, domain_size, num_domains = shape.ep, layout.domain_size(job), layout.num_scale_out_ranks(job)
+    num_ranks, domain_size, num_domains = (
+        shape.ep,
+        kernel_config.domain_size(job),
+        kernel_config.num_scale_out_ranks(job),
+    )
 
     def mean_groups_reached(num_groups: int) -> float:
         other_experts = shape.experts - max(shape.experts // num_groups, 1)

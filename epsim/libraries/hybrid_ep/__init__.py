@@ -1,12 +1,12 @@
 """NVIDIA's `HybridEPBuffer`, from DeepEP's hybrid-ep branch at 94a9f8f. It is unrelated to V2's hybrid mode."""
 
-from epsim.libraries.hybrid_ep import program
-from epsim.libraries.hybrid_ep.buffers import buffer_bytes
+from epsim.libraries.hybrid_ep import dispatch_combine
+from epsim.libraries.hybrid_ep.buffer_sizes import buffer_bytes
 from epsim.libraries.hybrid_ep.defaults import apply_defaults
 from epsim.libraries.hybrid_ep.gpu_support import GPU_SUPPORT
 from epsim.libraries.hybrid_ep.log_patterns import LOG_PATTERNS
+from epsim.libraries.hybrid_ep.options_and_features import Features, Options
 from epsim.libraries.hybrid_ep.rules import RULES
-from epsim.libraries.hybrid_ep.settings import Features, Options
 from epsim.libraries.library import Library
 
 LIBRARY = Library(
@@ -17,13 +17,13 @@ LIBRARY = Library(
     features=Features,
     apply_defaults=apply_defaults,
     rules=RULES,
-    limits_ep=(
+    ep_limit_rule_ids=(
         "unequal-domains",
         "domain-too-large",
         "domain-experts-not-multiple-of-4",
         "too-many-tokens-across-domains",
     ),
-    variables=(
+    env_variables=(
         "HYBRID_EP_MULTINODE",
         "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
         "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API",
@@ -31,7 +31,7 @@ LIBRARY = Library(
         "USE_MNNVL",
     ),
     buffer_bytes=buffer_bytes,
-    protocols={"normal": program.protocol, "low_latency": program.protocol},
+    protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LOG_PATTERNS,
     gpu=GPU_SUPPORT,
 )

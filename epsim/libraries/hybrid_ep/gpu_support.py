@@ -1,13 +1,13 @@
 """How epsim's kernels run in the place of hybrid-ep on a GPU."""
 
 from epsim.libraries.gpu_support import GpuSupport, Startup
-from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 
 
 def _startup(job: HybridJob) -> Startup:
     if not job.features.fabric_fallback:
         return Startup(nvshmem=None, fabric_handle="required")
-    return Startup(nvshmem=None, fabric_handle="tried" if job.stack.switch("USE_MNNVL", default=True) else "unused")
+    return Startup(nvshmem=None, fabric_handle="tried" if job.stack.env_flag("USE_MNNVL", default=True) else "unused")
 
 
 GPU_SUPPORT = GpuSupport(startup=_startup, failures={"fabric-not-permitted": "gpu-fabric-handle"})

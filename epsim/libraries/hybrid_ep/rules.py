@@ -1,8 +1,8 @@
 """hybrid-ep's rules, in the order in which the library checks them."""
 
-from epsim.libraries.hybrid_ep import layout
-from epsim.libraries.hybrid_ep.buffers import buffer_bytes
-from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.hybrid_ep import kernel_config
+from epsim.libraries.hybrid_ep.buffer_sizes import buffer_bytes
+from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
 from epsim.libraries.shared.deepep_errors import python_assert
@@ -14,7 +14,7 @@ _MAX_TOKENS_ACROSS_DOMAINS = 21844
 """A QP's 65535 slots must hold three writes per token, and a flag."""
 
 constructor = Rules[HybridJob]("Buffer", source=_SOURCE)
-across_domains = Rules[HybridJob]("Across NVLink domains", source=_SOURCE, applies=layout.spans_domains)
+across_domains = Rules[HybridJob]("Across NVLink domains", source=_SOURCE, applies=kernel_config.spans_domains)
 calls = Rules[HybridJob]("Dispatch and combine", source=_SOURCE)
 
 constructor.add_shared(gpu_rules.check_gpu_has_sm90, inferred=True)
@@ -30,7 +30,7 @@ constructor.add_shared(gpu_rules.check_gpu_has_sm90, inferred=True)
 )
 def check_fabric_handles_are_permitted(job: HybridJob) -> str | None:
     """The process has an IMEX channel, or the build falls back to CUDA IPC."""
-    return nvlink_rules.fabric_handle_problem(job) if layout.uses_fabric_handles(job) else None
+    return nvlink_rules.fabric_handle_problem(job) if kernel_config.uses_fabric_handles(job) else None
 
 
 @constructor.add(
@@ -56,7 +56,7 @@ def check_nvlink_across_hosts_is_used(job: HybridJob) -> str | None:
 )
 def check_domain_size_divides_ep(job: HybridJob) -> str | None:
     """The number of ranks per NVLink domain divides `ep`."""
-    ep, domain_size = job.workload.ep, layout.domain_size(job)
+    ep, domain_size = job.workload.ep, kernel_config.domain_size(job)
     return f"{ep} ranks do not make whole domains of {domain_size}" if ep % domain_size else None
 
 
@@ -64,22 +64,22 @@ def check_domain_size_divides_ep(job: HybridJob) -> str | None:
     "no-peer-access",
     verbatim,
     "",
-    fix=f"Set {layout.DOMAIN_OVERRIDE} to a number of consecutive ranks that can map each other's memory.",
+    fix=f"Set {kernel_config.DOMAIN_OVERRIDE} to a number of consecutive ranks that can map each other's memory.",
     inferred=True,
 )
 def check_domain_has_peer_access(job: HybridJob) -> str | None:
     """The ranks of a domain can map each other's memory."""
-    domain_size = layout.domain_size(job)
-    pair = connectivity.first_split_pair(layout.detected_domains(job), domain_size) or connectivity.first_split_pair(
-        job.topology.peer_domain, domain_size
-    )
+    domain_size = kernel_config.domain_size(job)
+    pair = connectivity.first_split_pair(
+        kernel_config.detected_domains(job), domain_size
+    ) or connectivity.first_split_pair(job.topology.peer_domain, domain_size)
     return f"rank {pair[0]} cannot map the memory of rank {pair[1]}, in its domain of {domain_size}" if pair else None
 
 
-@constructor.add("domain-too-large", verbatim, "", fix=f"Set {layout.DOMAIN_OVERRIDE} to 72 or less.")
+@constructor.add("domain-too-large", verbatim, "", fix=f"Set {kernel_config.DOMAIN_OVERRIDE} to 72 or less.")
 def check_domain_has_at_most_72_ranks(job: HybridJob) -> str | None:
     """A domain has at most 72 ranks."""
-    domain_size = layout.domain_size(job)
+    domain_size = kernel_config.domain_size(job)
     return (
         f"a domain has {domain_size} ranks, and the limit is {_MAX_DOMAIN_RANKS}"
         if domain_size > _MAX_DOMAIN_RANKS
@@ -103,7 +103,7 @@ def check_hidden_is_multiple_of_16(job: HybridJob) -> str | None:
 )
 def check_domain_experts_are_multiple_of_4(job: HybridJob) -> str | None:
     """The number of experts per NVLink domain is a multiple of 4."""
-    count = job.workload.local_experts * layout.domain_size(job)
+    count = job.workload.local_experts * kernel_config.domain_size(job)
     return f"a domain has {count} experts, which is no multiple of 4" if count % 4 else None
 
 
@@ -111,7 +111,7 @@ def check_domain_experts_are_multiple_of_4(job: HybridJob) -> str | None:
 def check_chunk_is_aligned(job: HybridJob) -> str | None:
     """The number of tokens per chunk times the number of ranks per NVLink domain is a multiple of 4."""
     for phase in ("dispatch", "combine"):
-        chunk, domain_size = layout.chunk_tokens(job, phase), layout.domain_size(job)
+        chunk, domain_size = kernel_config.chunk_tokens(job, phase), kernel_config.domain_size(job)
         if chunk * domain_size % 4:
             return f"{phase}'s chunk of {chunk} tokens times {domain_size} ranks is no multiple of 4"
     return None
@@ -140,7 +140,7 @@ def check_build_has_multinode(job: HybridJob) -> str | None:
 )
 def check_tokens_fit_qp(job: HybridJob) -> str | None:
     """`max_tokens`, rounded up to whole chunks, is at most 21844."""
-    padded = layout.padded_tokens(job)
+    padded = kernel_config.padded_tokens(job)
     return f"the writes of {padded} tokens do not fit a QP" if padded > _MAX_TOKENS_ACROSS_DOMAINS else None
 
 
@@ -153,7 +153,7 @@ def check_tokens_fit_qp(job: HybridJob) -> str | None:
 )
 def check_rails_have_rdma(job: HybridJob) -> str | None:
     """RDMA joins the ranks with the same index in their domains."""
-    if pair := connectivity.first_disconnected_rail_pair(job, layout.domain_size(job)):
+    if pair := connectivity.first_disconnected_rail_pair(job, kernel_config.domain_size(job)):
         return f"rank {pair[0]} can reach rank {pair[1]} only by RDMA, and no network joins them"
     return None if connectivity.has_gpudirect_nics(job) else "the NICs cannot reach GPU memory"
 

@@ -2,10 +2,10 @@
 
 from epsim.libraries.library import Library
 from epsim.libraries.log_patterns import LogPatterns
-from epsim.libraries.nccl import program
-from epsim.libraries.nccl.buffers import buffer_bytes
+from epsim.libraries.nccl import dispatch_combine
+from epsim.libraries.nccl.buffer_sizes import buffer_bytes
+from epsim.libraries.nccl.options_and_features import Features, Options
 from epsim.libraries.nccl.rules import rules
-from epsim.libraries.nccl.settings import Features, Options
 from epsim.libraries.shared.torch_log_patterns import WATCHDOG_TIMEOUT
 
 LIBRARY = Library(
@@ -16,8 +16,8 @@ LIBRARY = Library(
     features=Features,
     apply_defaults=lambda job: job.fill_dtype("bf16"),
     rules=rules,
-    variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
+    env_variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
     buffer_bytes=buffer_bytes,
-    protocols={"normal": program.protocol, "low_latency": program.protocol},
+    protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LogPatterns(messages=(WATCHDOG_TIMEOUT,)),
 )

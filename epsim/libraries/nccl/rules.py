@@ -1,7 +1,7 @@
 """The rules of a plain NCCL all-to-all. There are few, since NCCL itself runs nearly anywhere."""
 
-from epsim.libraries.nccl.buffers import buffer_bytes
-from epsim.libraries.nccl.settings import NcclJob
+from epsim.libraries.nccl.buffer_sizes import buffer_bytes
+from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
 
@@ -20,7 +20,7 @@ rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
 def check_every_peer_is_reachable(job: NcclJob) -> str | None:
     """Every peer is mapped by P2P or reachable by RDMA."""
     mapped = connectivity.nccl_visible_groups(job, job.topology.peer_domain)
-    if job.stack.switch("NCCL_IB_DISABLE") and (pair := connectivity.first_split_pair(mapped, job.workload.ep)):
+    if job.stack.env_flag("NCCL_IB_DISABLE") and (pair := connectivity.first_split_pair(mapped, job.workload.ep)):
         peer: int | None = pair[1]
     else:
         peer = connectivity.first_unreachable_rank(job, mapped)

@@ -5,7 +5,7 @@ A `group_ids` array has one entry per rank. Ranks with the same entry are in one
 
 import numpy as np
 
-from epsim._util.arrays import Ints, runs
+from epsim._util.arrays import Ints, find_equal_runs
 from epsim.job.job import AnyJob
 
 
@@ -16,12 +16,12 @@ def _split_by_host(job: AnyJob, group_ids: Ints) -> Ints:
 
 def nccl_visible_groups(job: AnyJob, group_ids: Ints) -> Ints:
     """Returns the groups as NCCL uses them, which is split by host if `NCCL_MNNVL_ENABLE=0`."""
-    return group_ids if job.stack.switch("NCCL_MNNVL_ENABLE", default=True) else _split_by_host(job, group_ids)
+    return group_ids if job.stack.env_flag("NCCL_MNNVL_ENABLE", default=True) else _split_by_host(job, group_ids)
 
 
 def group_sizes(group_ids: Ints) -> list[int]:
     """Returns the length of each run of consecutive ranks that are in one group."""
-    return runs(group_ids)[1].tolist()
+    return find_equal_runs(group_ids)[1].tolist()
 
 
 def first_split_pair(group_ids: Ints, block_size: int) -> tuple[int, int] | None:

@@ -2,12 +2,19 @@
 
 import numpy as np
 
-from epsim.job.workload.token_copies import Copies
+from epsim.job.workload.token_copies import TokenCopies
 from epsim.protocol import Buffer, Cargo, Limit, Put, QueuePairs
 
 
 def put_copies(
-    qps: QueuePairs, copies: Copies, rank: int, token_bytes: int, buffer: Buffer, limit: Limit | None, *, combine: bool
+    qps: QueuePairs,
+    copies: TokenCopies,
+    rank: int,
+    token_bytes: int,
+    buffer: Buffer,
+    limit: Limit | None,
+    *,
+    combine: bool,
 ) -> Put:
     """Returns a `Put` with one message per peer, holding the copies of tokens that `rank` sends to that peer.
 

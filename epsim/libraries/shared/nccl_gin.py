@@ -20,14 +20,14 @@ def honours_aggregation(job: AnyJob) -> bool:
 
     Only GPU threads can defer the doorbell. The CPU handlers publish every request.
     """
-    return job.stack.number("NCCL_GIN_GDAKI_NIC_HANDLER", default=0) not in _CPU_HANDLERS
+    return job.stack.env_int("NCCL_GIN_GDAKI_NIC_HANDLER", default=0) not in _CPU_HANDLERS
 
 
 def use_mcst(job: AnyJob, *, orders_rdma_writes: bool) -> bool:
     """Returns whether the platform needs a DUMP request before the payload of a completed read is visible."""
     hosts, stack = job.topology.hosts, job.stack
-    data_direct = hosts.data_direct and stack.switch("NCCL_IB_DATA_DIRECT", default=True)
-    return stack.switch("NCCL_GDAKI_FORCE_MCST") or not orders_rdma_writes or data_direct
+    data_direct = hosts.data_direct and stack.env_flag("NCCL_IB_DATA_DIRECT", default=True)
+    return stack.env_flag("NCCL_GDAKI_FORCE_MCST") or not orders_rdma_writes or data_direct
 
 
 def flush_async(job: AnyJob, qps: QueuePairs, peers: Ints, contexts: Ints) -> Program:

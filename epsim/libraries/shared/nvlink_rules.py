@@ -51,7 +51,7 @@ IMEX_FIX = "Create an IMEX channel (/dev/nvidia-caps-imex-channels/channel0) and
 )
 def check_nccl_has_imex_channel(job: AnyJob) -> str | None:
     """There is an IMEX channel where NVLink spans hosts, unless `NCCL_MNNVL_ENABLE=0`."""
-    return missing_imex_problem(job) if job.stack.switch("NCCL_MNNVL_ENABLE", default=True) else None
+    return missing_imex_problem(job) if job.stack.env_flag("NCCL_MNNVL_ENABLE", default=True) else None
 
 
 def missing_imex_problem(job: AnyJob) -> str | None:

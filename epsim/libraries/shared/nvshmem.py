@@ -40,7 +40,7 @@ def nic_choice(job: AnyJob, *, pe_is_alone_on_host: bool, named_per_process: boo
     A PE that is its NVSHMEM job's only one on a host does not know what the host's other processes chose, so they all
     break ties in the same way. `named_per_process` means that the caller names a NIC for each process.
     """
-    if job.stack.switch("NVSHMEM_ENABLE_NIC_PE_MAPPING"):
+    if job.stack.env_flag("NVSHMEM_ENABLE_NIC_PE_MAPPING"):
         return "first" if pe_is_alone_on_host else "by_local_rank"
     return "nearest_first" if pe_is_alone_on_host and not named_per_process else "nearest_least_used"
 
@@ -74,7 +74,7 @@ def num_rc_per_pe(job: AnyJob, requested: int) -> int:
 
 def qp_depth(job: AnyJob) -> int:
     """Returns `NVSHMEM_QP_DEPTH` as the user set it."""
-    return job.stack.number("NVSHMEM_QP_DEPTH", default=1024)
+    return job.stack.env_int("NVSHMEM_QP_DEPTH", default=1024)
 
 
 def rounded_qp_depth(job: AnyJob) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim.job.workload.token_routing import Routing
+from epsim.job.workload.token_routing import TokenRouting
 from epsim.protocol import Buffer, Cargo, Legs
 
 
@@ -18,7 +18,7 @@ class RailRoutes:
     Legs point in the direction of dispatch. A lane is all the tokens that one rank sends to one node.
     """
 
-    routing: Routing
+    routing: TokenRouting
     ranks_per_node: int
 
     @cached_property
@@ -64,12 +64,12 @@ class RailRoutes:
 
 
 @lru_cache(maxsize=2)
-def forwarded_routes(routing: Routing, ranks_per_node: int) -> RailRoutes:
+def forwarded_routes(routing: TokenRouting, ranks_per_node: int) -> RailRoutes:
     """Returns the routes with forwarding. They are cached, because dispatch and combine use the same ones."""
     return RailRoutes(routing, ranks_per_node)
 
 
-def direct_routes(routing: Routing) -> RailRoutes:
+def direct_routes(routing: TokenRouting) -> RailRoutes:
     """Returns routes with no forwarding. Each rank counts as a node, so the scale-out legs go straight to it."""
     return forwarded_routes(routing, 1)
 

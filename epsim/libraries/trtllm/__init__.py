@@ -1,10 +1,10 @@
 """TensorRT-LLM's one-sided all-to-all over NVLink. The model follows measurements of version 1.3.0rc10."""
 
 from epsim.libraries.library import Library
-from epsim.libraries.trtllm import program
-from epsim.libraries.trtllm.buffers import buffer_bytes
+from epsim.libraries.trtllm import dispatch_combine
+from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
+from epsim.libraries.trtllm.options_and_features import Features, Options
 from epsim.libraries.trtllm.rules import rules
-from epsim.libraries.trtllm.settings import Features, Options
 
 LIBRARY = Library(
     name="trtllm",
@@ -14,7 +14,7 @@ LIBRARY = Library(
     features=Features,
     apply_defaults=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
     rules=rules,
-    limits_ep=("needs-one-nvlink-domain",),
+    ep_limit_rule_ids=("needs-one-nvlink-domain",),
     buffer_bytes=buffer_bytes,
-    protocols={"normal": program.protocol, "low_latency": program.protocol},
+    protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
 )

@@ -5,8 +5,8 @@ They are inferred from its design. Its source was not read, so no error line is 
 
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
-from epsim.libraries.trtllm.buffers import buffer_bytes
-from epsim.libraries.trtllm.settings import TrtllmJob
+from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
+from epsim.libraries.trtllm.options_and_features import TrtllmJob
 
 rules = Rules[TrtllmJob]("Workspace and calls", source="TensorRT-LLM's design: it stores straight into a peer's buffer")
 

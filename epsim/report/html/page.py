@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from epsim._util.files import write_text
+from epsim._util.write_output import write_text
 from epsim.report.console import Block, printable
 from epsim.report.html.svg_chart import Chart
 

@@ -11,7 +11,7 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
 from matplotlib.ticker import PercentFormatter
 
 from epsim._util.arrays import Floats
-from epsim.engine.checkers.deadlock import name_ranks
+from epsim.engine.finding_text import format_ranks
 from epsim.engine.simulation import SimulationRecord
 from epsim.job.topology.rank_placement import Topology
 from epsim.report.console import Block, format_number, heading, printable, table_from_columns
@@ -187,7 +187,7 @@ def _wait_chain_chart(record: SimulationRecord) -> Chart:
     cause = record.findings[0]
     lines = wrap(printable(cause.message.partition("\n")[0]), 26, max_lines=3, placeholder=" ...")
     texts = ["\n".join([f"the cause: {printable(cause.id)}", *lines])]
-    texts += [f"{label}\n{name_ranks(ranks)}" for ranks, label in _wait_levels(record)]
+    texts += [f"{label}\n{format_ranks(ranks)}" for ranks, label in _wait_levels(record)]
     with styled_figure(1.0) as figure:
         axes = figure.subplots()
         axes.set(xlim=(-0.5, max(len(texts), 3) - 0.5), ylim=(-1, 1))

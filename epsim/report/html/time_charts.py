@@ -9,7 +9,7 @@ from epsim.report.console import printable
 from epsim.report.html.svg_chart import COLOURS, DARK_GREY, LIGHT_GREY, MID_GREY, Chart, styled_figure
 from epsim.report.plan.labels import deployment_label
 from epsim.report.sweep import describe_changes
-from epsim.studies.calibrate.validation import Prediction
+from epsim.studies.calibrate.prediction_errors import RowPrediction
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import best_per, group_by, topology_and_ep
@@ -97,7 +97,7 @@ def sweep_chart(group: Sequence[Variant], bottleneck_kinds: Sequence[str | None]
         return Chart.from_figure(figure, caption)
 
 
-def accuracy_chart(predictions: Sequence[Prediction]) -> Chart:
+def accuracy_chart(predictions: Sequence[RowPrediction]) -> Chart:
     """Draws the predicted against the measured times. At least one row must have both."""
     times_by_kernel: dict[str, list[tuple[float, float]]] = {}
     for each in predictions:

@@ -13,15 +13,15 @@ from epsim.backends.sim.evidence import widen_coverage
 from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
-from epsim.studies.calibrate.row_scenarios import scenario_of
-from epsim.studies.calibrate.sensitivity import LinearModel, linearise
-from epsim.studies.calibrate.validation import (
-    Prediction,
+from epsim.studies.calibrate.prediction_errors import (
+    RowPrediction,
     errors_by,
     group_predictions,
     predict_rows,
     predict_with_calibrations,
 )
+from epsim.studies.calibrate.row_scenarios import row_to_scenario
+from epsim.studies.calibrate.sensitivity import LinearModel, linearise
 
 _TRUST_REGION_FACTORS = (2.0, 1.5, 1.25, 1.1)
 """The factor by which a constant may change in each round, before the slopes are measured again."""
@@ -38,11 +38,11 @@ class Fit:
     calibration: Calibration
     model: LinearModel
     """The linear model of the last round. Its constants are the ones that were fitted."""
-    fitted: list[Prediction]
+    fitted: list[RowPrediction]
     """Each row as predicted by the fit to all rows."""
-    series_left_out: list[Prediction]
+    series_left_out: list[RowPrediction]
     """Each row as predicted by a fit without that row's series."""
-    skipped: list[Prediction]
+    skipped: list[RowPrediction]
     """The rows that could not be predicted, and so were not fitted."""
 
 
@@ -68,7 +68,7 @@ def calibrate(table: Sequence[Measurement], start: Calibration, table_name: str)
     calibration = Calibration(
         fitted_on=(*start.fitted_on, f"{table_name}, {len(rows)} rows"),
         constants=dict(sorted(values.items())),
-        coverage=widen_coverage(start.coverage, (resolve(scenario_of(row)) for row in rows)),
+        coverage=widen_coverage(start.coverage, (resolve(row_to_scenario(row)) for row in rows)),
         # A user's few series say little about other runs, so the starting calibration's errors take precedence.
         series_left_out=errors_by(by_series, lambda row: row.kernel) | start.series_left_out,
         teams_left_out=errors_by(by_team, lambda row: row.team) | start.teams_left_out,
@@ -78,7 +78,7 @@ def calibrate(table: Sequence[Measurement], start: Calibration, table_name: str)
     return Fit(calibration, model, fitted, by_series, skipped)
 
 
-def _p90_error_factors(start: Calibration, *prediction_sets: Sequence[Prediction]) -> dict[str, float]:
+def _p90_error_factors(start: Calibration, *prediction_sets: Sequence[RowPrediction]) -> dict[str, float]:
     """Returns the factor that 90% of the rows are within, for each library and mode, in the worst of the sets.
 
     It is a factor because a percentage hides a time that is ten times too short, which is only 90% off.
@@ -94,7 +94,7 @@ def _p90_error_factors(start: Calibration, *prediction_sets: Sequence[Prediction
 
 def _cross_validate(
     model: LinearModel, rows: Sequence[Measurement], start: Calibration, fold_key: Callable[[Measurement], Hashable]
-) -> list[Prediction]:
+) -> list[RowPrediction]:
     """Simulates the rows of each fold with constants that were fitted to all the other rows.
 
     A row whose `fold_key` is None is never left out.

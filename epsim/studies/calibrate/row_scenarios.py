@@ -12,7 +12,7 @@ _PCIE_VARIANT = "pcie-all-via-nic"
 _MODELLED_VARIANTS = ("", "nvshmem", "nvlink-one-sided", _PCIE_VARIANT)
 
 
-def scenario_of(row: Measurement) -> Scenario:
+def row_to_scenario(row: Measurement) -> Scenario:
     """Returns the scenario that the row measured. Raises `InputError` for a row that epsim does not model."""
     if row.variant not in _MODELLED_VARIANTS and not row.variant[:4].isdecimal():
         raise InputError(f"the variant {row.variant!r} is not modelled")
@@ -55,7 +55,7 @@ def timer_reading_us(row: Measurement, phases: dict[str, Phase]) -> float:
     return sum((phase.kernel_us if row.timer == "kernel" else phase.time_us) or 0.0 for phase in timed_phases)
 
 
-def runs(rows: Iterable[Measurement]) -> list[list[int]]:
+def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     """Groups the indices of the rows that one simulation predicts. A group's first row gives its scenario."""
     groups: dict[tuple[object, ...], list[int]] = {}
     last_dtype: dict[tuple[object, ...], str] = {}

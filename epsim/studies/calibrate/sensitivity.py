@@ -20,7 +20,7 @@ from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.job.constants import Constant
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of, timer_reading_us
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_reading_us
 from epsim.studies.parallel import parallel_map
 
 _PERTURBATION_FACTOR = 1.1
@@ -56,7 +56,7 @@ class _RunSlopes(NamedTuple):
 
 def linearise(rows: Sequence[Measurement], values: Mapping[str, float], description: str) -> LinearModel:
     """Returns the linear model of the rows around the constants' `values`. `description` labels the progress bar."""
-    groups = runs(rows)
+    groups = group_by_simulation(rows)
     tasks = [[rows[index] for index in group] for group in groups]
     run_slopes = list(parallel_map(partial(_measure_slopes, dict(values)), tasks, description))
     constants = dict(sorted({key: constant for run in run_slopes for key, constant in run.constants.items()}.items()))
@@ -71,7 +71,7 @@ def linearise(rows: Sequence[Measurement], values: Mapping[str, float], descript
 
 
 def _measure_slopes(values: dict[str, float], rows: list[Measurement]) -> _RunSlopes:
-    job = resolve(scenario_of(rows[0]))
+    job = resolve(row_to_scenario(rows[0]))
     library = libraries.find(job.stack.library)
 
     def simulate_with(changes: dict[str, float]) -> tuple[Floats, dict[str, Constant]]:

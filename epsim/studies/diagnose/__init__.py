@@ -53,7 +53,7 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosi
     return failure.model_copy(update={"notes": tuple(notes)})
 
 
-def measurements(path: Path, stated: Scenario) -> list[Measurement]:
+def read_calibration_rows(path: Path, stated: Scenario) -> list[Measurement]:
     """Reads the rows to calibrate with, from a table of measurements or from a benchmark's log.
 
     `stated` gives the hardware that a benchmark ran on, and must be empty for a table. Raises `InputError`.

@@ -5,8 +5,8 @@ from typing import Any
 
 from epsim._util.errors import InputError
 from epsim.formats.scenario import Scenario
-from epsim.inputs.readers.benchmark_log import Benchmark
-from epsim.inputs.resolve.workload import choose_model
+from epsim.inputs.readers.benchmark_log import BenchmarkLog
+from epsim.inputs.resolve.workload import resolve_model
 from epsim.libraries.benchmark_format import WORKLOAD_SIZES
 
 _DEFAULT_TOPOLOGY = "h100-ib"
@@ -24,7 +24,7 @@ class BenchmarkScenario:
     """Whether the log's figures agree with the scenario's sizes."""
 
 
-def infer_benchmark_scenario(benchmark: Benchmark, stated: Scenario) -> BenchmarkScenario:
+def infer_benchmark_scenario(benchmark: BenchmarkLog, stated: Scenario) -> BenchmarkScenario:
     """Completes the user's scenario from a log that has results. Raises `InputError` if the log has too many ranks."""
     assert benchmark.script
     given = _stated_keys(stated)
@@ -59,6 +59,6 @@ def _stated_keys(stated: Scenario) -> dict[str, Any]:
     given = {f"{name}.{key}": value for name, table in tables.items() for key, value in table if value is not None}
     given |= {f"stack.options.{key}": value for key, value in stated.stack.options.items()}
     if stated.workload.model:
-        model = choose_model(stated.workload, "normal")
+        model = resolve_model(stated.workload, "normal")
         given |= {f"workload.{key}": getattr(model, key) for key in ("hidden", "experts", "topk")}
     return given

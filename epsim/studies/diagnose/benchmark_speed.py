@@ -9,7 +9,7 @@ from epsim._util.errors import InputError
 from epsim.backends.run import run
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
-from epsim.inputs.readers.benchmark_log import Benchmark
+from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.resolve import resolve
 from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
 from epsim.studies.diagnose.benchmark_timings import BenchmarkTiming, collect_timings, find_benchmark_format
@@ -40,7 +40,7 @@ class _PredictedRange(NamedTuple):
 _Predictions = dict[BenchmarkTiming, _PredictedRange]
 
 
-def diagnose_speed(benchmark: Benchmark, stated: Scenario) -> Diagnosis:
+def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
     """Compares a benchmark's times with the prediction. Raises `InputError` if its scenario fails when simulated."""
     inferred, declared = infer_benchmark_scenario(benchmark, stated), find_benchmark_format(benchmark)
     timings, notes = collect_timings(benchmark, inferred.scenario), [*benchmark.notes, *inferred.notes]

@@ -8,11 +8,11 @@ from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
-from epsim.inputs.readers.benchmark_log import Benchmark
+from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
-from epsim.job.topology.part_catalogue import gpu_called
+from epsim.job.topology.part_catalogue import match_shipped_gpu
 from epsim.libraries.benchmark_format import BenchmarkFormat, ResultSeries
 
 _MAX_SEPARATE_OVER_ROUND_TRIP = 1.3
@@ -43,14 +43,14 @@ class BenchmarkTiming:
         return sum((phase.kernel_us if self.timer == "kernel" else phase.time_us) or 0.0 for phase in covered)
 
 
-def find_benchmark_format(benchmark: Benchmark) -> BenchmarkFormat:
+def find_benchmark_format(benchmark: BenchmarkLog) -> BenchmarkFormat:
     """Returns the `Library.benchmarks` of the library whose results the log has."""
     declared = libraries.find(benchmark.library).benchmarks
     assert declared
     return declared
 
 
-def collect_timings(benchmark: Benchmark, scenario: Scenario) -> list[BenchmarkTiming]:
+def collect_timings(benchmark: BenchmarkLog, scenario: Scenario) -> list[BenchmarkTiming]:
     """Returns the times that can be compared with a prediction. Raises `InputError` if one cannot be derived."""
     all_series = benchmark.series.values()
     # Variants such as "cached dispatch" are used only if the log has no plain call.
@@ -74,7 +74,7 @@ def collect_timings(benchmark: Benchmark, scenario: Scenario) -> list[BenchmarkT
     return round_trip if round_trip and separate_us > _MAX_SEPARATE_OVER_ROUND_TRIP * round_trip[0].time_us else timings
 
 
-def to_measurement(timing: BenchmarkTiming, benchmark: Benchmark, job: AnyJob) -> Measurement:
+def to_measurement(timing: BenchmarkTiming, benchmark: BenchmarkLog, job: AnyJob) -> Measurement:
     """Returns the timing as a row of a table of measurements. `job` is what the benchmark ran."""
     workload, topology, series = job.workload, job.topology, timing.series
     row = {key: getattr(workload, key) for key in ("mode", "ep", "tokens", "hidden", "experts", "topk", "routing")}
@@ -91,7 +91,7 @@ def to_measurement(timing: BenchmarkTiming, benchmark: Benchmark, job: AnyJob) -
         "library": job.stack.library,
         "phase": series.phase.split()[-1],
         "timer": timing.timer,
-        "gpu": (gpu_called(topology.gpu.name) or topology.gpu.name).upper(),
+        "gpu": (match_shipped_gpu(topology.gpu.name) or topology.gpu.name).upper(),
         "gpus_per_node": workload.ep // topology.num_nodes,
         "nvlink_domain": topology.nvlink_domain_size,
         "topk_groups": workload.topk_groups if workload.topk_groups < workload.groups else None,

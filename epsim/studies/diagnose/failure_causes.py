@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from epsim.engine.checkers.deadlock import name_ranks
+from epsim.engine.finding_text import format_ranks
 from epsim.formats.result import Finding, Result
 from epsim.libraries.log_patterns import Explanation, SurvivableRule
 from epsim.libraries.rule import Rule
@@ -172,7 +172,7 @@ def _notes(scan: LogScan, prediction: Result | None, *, has_failed: bool) -> Ite
     if ranks.waiting and not ranks.silent and len(ranks.waiting) < (ranks.ep or max(ranks.waiting) + 1):
         yield "only some ranks are in this log; give the logs of all nodes to find a silent rank"
     if local := sorted(ranks.local_waiting - set(ranks.timed_out)):
-        yield f"the log does not say on which node {name_ranks(local)} timed out; give --ep if there is only one node"
+        yield f"the log does not say on which node {format_ranks(local)} timed out; give --ep if there is only one node"
     if not has_failed and not scan.benchmark.test:
         for hint, lines in scan.hang_hints.items():
             yield f"{lines.where}: {hint.note}"

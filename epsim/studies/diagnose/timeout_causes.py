@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from epsim.engine.checkers.deadlock import FIXES, name_ranks
+from epsim.engine.finding_text import FIXES, format_ranks
 from epsim.libraries.log_patterns import Explanation, TimeoutCause
 from epsim.studies.diagnose.diagnosis import Cause
 from epsim.studies.diagnose.log_scan import LogScan
@@ -25,9 +25,9 @@ def timeout_causes(scan: LogScan) -> list[Cause]:
     declared = [cause for cause in timeout_format.causes if cause.only_with_text in timeout.text]
     culprit = None
     if ranks.silent:
-        culprit = name_ranks(ranks.silent)
+        culprit = format_ranks(ranks.silent)
     elif ranks.local_silent:
-        culprit = f"{name_ranks(ranks.local_silent)} of the node that printed this"
+        culprit = f"{format_ranks(ranks.local_silent)} of the node that printed this"
 
     flow_control = _select_causes(declared, "flow_control", scan) if ranks.lacks_credit and not culprit else []
     network = _select_causes(declared, "network", scan) if ranks.crosses_nodes else []

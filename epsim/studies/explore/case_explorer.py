@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epsim._util.files import check_writable
+from epsim._util.write_output import check_writable
 from epsim.backends.case_runner import CaseRunner
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario

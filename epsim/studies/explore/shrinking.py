@@ -6,7 +6,7 @@ from pathlib import Path
 import tomli_w
 
 from epsim._util.errors import InputError
-from epsim._util.files import write_text
+from epsim._util.write_output import write_text
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import Result
 from epsim.formats.scenario import Expect, Scenario

@@ -7,10 +7,10 @@ from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_RANKS
 from epsim.formats.validation import error_context
-from epsim.inputs.cluster_graph import describe
+from epsim.inputs.cluster_graph import read_cluster_description
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
-from epsim.job.topology.cluster_layout import Layout
+from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.studies.plan.request import PlanRequest
 
 _MODES = ("low_latency", "normal")
@@ -74,13 +74,13 @@ def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None
 
 def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     """Returns the requested EP sizes. The defaults are the powers of two, one NVLink domain, and the whole budget."""
-    cluster = describe(request.base.override({"cluster.topology": topology}).cluster)
+    cluster = read_cluster_description(request.base.override({"cluster.topology": topology}).cluster)
     max_ep, domain_size = min(request.gpus, MAX_RANKS), cluster.num_gpus
-    if isinstance(cluster, Layout):
+    if isinstance(cluster, ClusterLayout):
         domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
         max_ep = max_ep // cluster.gpus_per_node * cluster.gpus_per_node or max_ep
     # A cluster cannot grow if it is wired by hand, has a fixed number of nodes, or has no NICs.
-    if not isinstance(cluster, Layout) or cluster.nodes or not cluster.nics_per_node:
+    if not isinstance(cluster, ClusterLayout) or cluster.nodes or not cluster.nics_per_node:
         max_ep = min(max_ep, cluster.num_gpus)
         if request.ep_sizes and min(request.ep_sizes) > cluster.num_gpus:
             raise InputError(f"--ep {min(request.ep_sizes)}: {topology} has only {cluster.num_gpus} GPUs")

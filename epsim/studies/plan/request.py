@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.formats.scenario import MAX_RANKS, MAX_TOKENS, Scenario
 from epsim.formats.validation import error_context
-from epsim.inputs.resolve.workload import choose_model
-from epsim.job.workload.model_presets import Model
+from epsim.inputs.resolve.workload import resolve_model
+from epsim.job.workload.model_presets import MoeModel
 from epsim.studies.plan.step_time import ComputeProfile
 
 Value = TypeVar("Value")
@@ -87,8 +87,8 @@ class PlanRequest:
             raise InputError(f"--model {self.base.workload.model}: it does not say how many layers the model has")
 
     @cached_property
-    def model(self) -> Model:
-        return choose_model(self.base.workload, "normal")
+    def model(self) -> MoeModel:
+        return resolve_model(self.base.workload, "normal")
 
     @property
     def has_compute_times(self) -> bool:
@@ -125,7 +125,7 @@ def parse_per_topology(
             name, _, value = text.rpartition("=")
             matches = [each for each in topologies if name.lower() in (each.lower(), Path(each).stem.lower())]
             if name and len(matches) != 1:
-                raise InputError(f"{name!r} must name exactly one --topology. {suggestion(name, topologies)}")
+                raise InputError(f"{name!r} must name exactly one --topology. {did_you_mean(name, topologies)}")
             if (key := matches[0] if name else "") in values:
                 raise InputError(f"{name or 'the value for all topologies'} is given twice")
             values[key] = parse_value(value)

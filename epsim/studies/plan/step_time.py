@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epsim.job.workload.model_presets import Model
+from epsim.job.workload.model_presets import MoeModel
 from epsim.studies.run_summary import Estimate
 
 
@@ -55,12 +55,12 @@ class StepTime:
     """The communication time per MoE layer that compute does not hide."""
 
 
-def step_without_overlap(model: Model, full_batch: LayerTime) -> StepTime:
+def step_without_overlap(model: MoeModel, full_batch: LayerTime) -> StepTime:
     """Returns the time of a step in which compute and communication take turns."""
     return _sum_layers(model, full_batch, full_batch.compute_us, full_batch.communication_us)
 
 
-def step_with_overlap(model: Model, full_batch: LayerTime, half_batch: LayerTime) -> StepTime:
+def step_with_overlap(model: MoeModel, full_batch: LayerTime, half_batch: LayerTime) -> StepTime:
     """Returns the time of a step with two-batch overlap, where one half batch computes while the other communicates.
 
     The formula lets a layer take as long as the busier of the GPU and the fabric. That is the best case, because a
@@ -73,7 +73,7 @@ def step_with_overlap(model: Model, full_batch: LayerTime, half_batch: LayerTime
     return _sum_layers(model, full_batch, 2 * half_batch.compute_us, Estimate(*exposed_us))
 
 
-def _sum_layers(model: Model, full_batch: LayerTime, moe_compute_us: float, exposed_us: Estimate) -> StepTime:
+def _sum_layers(model: MoeModel, full_batch: LayerTime, moe_compute_us: float, exposed_us: Estimate) -> StepTime:
     """Adds up all layers. A dense layer counts as the full batch's compute time, with no communication."""
     dense_us = max(model.num_layers - model.moe_layers, 0) * full_batch.compute_us
     step_ms = ((model.moe_layers * (moe_compute_us + time_us) + dense_us) / 1e3 for time_us in exposed_us)

@@ -8,7 +8,7 @@ from typing import Any
 from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
-from epsim.inputs.topology_from_listings import topology_table
+from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.studies.probe.compatibility import Compatibility, check_compatibility, host_findings, scenario_tables
 from epsim.studies.probe.host_facts import HostFacts, read_host_facts
 
@@ -38,5 +38,5 @@ def probe(root: Path = Path("/")) -> ProbeResult:
     if not root.is_dir():
         raise InputError(f"--root {root}: there is no such folder")
     facts = read_host_facts(root)
-    tables = scenario_tables(facts, topology_table(facts.inventory) if facts.inventory.host else None)
+    tables = scenario_tables(facts, build_topology_table(facts.inventory) if facts.inventory.host else None)
     return ProbeResult(facts, tables, host_findings(facts))

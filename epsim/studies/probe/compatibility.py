@@ -41,7 +41,7 @@ def scenario_tables(facts: HostFacts, topology: dict[str, Any] | None) -> dict[s
     tables: dict[str, Any] = {"format": 1, "cluster": {}, "stack": stack | {"env": env}}
     if topology:
         observed = {"num_sms": facts.num_sms, "orders_rdma_writes": facts.orders_rdma_writes}
-        part = part_catalogue.gpu(topology["gpu"])
+        part = part_catalogue.load_gpu(topology["gpu"])
         if changed := {key: value for key, value in observed.items() if value not in (None, getattr(part, key))}:
             topology = topology | {"gpu": part.model_dump() | changed}
         tables["cluster"] = {"topology": topology, "imex_channel": bool(facts.imex_channel)}

@@ -10,9 +10,16 @@ from importlib import metadata
 from pathlib import Path
 
 from epsim._util.errors import InputError, UnavailableError
-from epsim._util.files import plain
+from epsim._util.pasted_output import strip_ansi_codes
 from epsim.backends.gpu import cuda_driver
-from epsim.inputs.readers.cluster_inventory import ClusterInventory, GpuSlot, Host, NicSlot, Port, Reach
+from epsim.inputs.readers.cluster_inventory import (
+    ClusterInventory,
+    GpuSlot,
+    HostInventory,
+    NicDistance,
+    NicPort,
+    NicSlot,
+)
 from epsim.inputs.readers.cluster_listings import read_listings
 
 _NVIDIA_SMI_TIMEOUT_S = 60
@@ -116,7 +123,7 @@ def _has_imex_channel(root: Path) -> bool | None:
     return any(os.access(channel, os.R_OK) for channel in channels or ())
 
 
-def _read_ports(root: Path) -> tuple[Port, ...] | None:
+def _read_ports(root: Path) -> tuple[NicPort, ...] | None:
     if (devices := _list_folder(root / "sys/class/infiniband")) is None:
         return None
     ports = []
@@ -125,7 +132,7 @@ def _read_ports(root: Path) -> tuple[Port, ...] | None:
         for port in _list_folder(device / "ports") or ():
             state, rate = _read_text(port / "state"), re.match(r"\d+(?:\.\d+)?", _read_text(port / "rate") or "")
             ports.append(
-                Port(
+                NicPort(
                     device=device.name,
                     active=state.endswith("ACTIVE") if state else None,
                     gbit=float(rate[0]) if rate else None,
@@ -139,7 +146,7 @@ def _read_ports(root: Path) -> tuple[Port, ...] | None:
 def _read_cuda_attributes() -> tuple[int | None, bool | None]:
     """Returns the number of SMs, and whether the GPU orders GPUDirect RDMA writes. Both need a CUDA driver."""
     try:
-        cuda = cuda_driver.Driver()
+        cuda = cuda_driver.AttributeReader()
         ordering = cuda.attribute(cuda_driver.RDMA_WRITES_ORDERING)
         return cuda.attribute(cuda_driver.NUM_SMS), ordering >= cuda_driver.ORDERS_WRITES_FOR_OWNER
     except UnavailableError:
@@ -154,10 +161,10 @@ def _run_nvidia_smi(*arguments: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return plain(process.stdout) if process.returncode == 0 else ""
+    return strip_ansi_codes(process.stdout) if process.returncode == 0 else ""
 
 
-def _read_inventory(root: Path, ports: tuple[Port, ...] | None) -> ClusterInventory:
+def _read_inventory(root: Path, ports: tuple[NicPort, ...] | None) -> ClusterInventory:
     gpu_listing = _run_nvidia_smi("--query-gpu=name,compute_cap", "--format=csv,noheader")
     gpus = re.findall(r"^(.+?), *(?:(\d+)\.(\d))?", gpu_listing, re.MULTILINE)
     if not gpus:
@@ -182,10 +189,10 @@ def _read_inventory(root: Path, ports: tuple[Port, ...] | None) -> ClusterInvent
     return ClusterInventory(formats=("epsim probe",), host=host, ports=ports, notes=notes)
 
 
-def _host_without_topology(num_gpus: int, ports: tuple[Port, ...]) -> Host:
+def _host_without_topology(num_gpus: int, ports: tuple[NicPort, ...]) -> HostInventory:
     """Returns a host in which every NIC is equally near to every GPU, for when `nvidia-smi topo -m` is missing."""
-    reach, place = (Reach(0, "unknown"),) * len(ports), ("socket0",)
-    return Host(
+    reach, place = (NicDistance(0, "unknown"),) * len(ports), ("socket0",)
+    return HostInventory(
         gpus=tuple(GpuSlot(label=f"GPU{index}", place=place, nics=reach) for index in range(num_gpus)),
         nics=tuple(NicSlot(label=port.device, place=place, ports=(port,)) for port in ports),
     )

@@ -105,7 +105,7 @@ def test_a_gpu_without_cuda_bindings_names_the_extra(libcuda, no_cuda_bindings):
 
 
 def test_the_probe_reads_attributes_without_cuda_bindings(libcuda, no_cuda_bindings):
-    assert cuda_driver.Driver().attribute(cuda_driver.NUM_SMS) == cuda_driver.NUM_SMS
+    assert cuda_driver.AttributeReader().attribute(cuda_driver.NUM_SMS) == cuda_driver.NUM_SMS
 
 
 def test_the_constants_of_the_probe_match_cuda_bindings(real):

@@ -27,7 +27,7 @@ def trial(ep, rings=None, *, tokens=16, hidden=512, experts=24, topk=4, use_fp8=
     layout = NormalLayout(**sizes, **rings) if rings else LowLatencyLayout(**sizes)
     routes = np.random.default_rng(1).random((ep, tokens, experts)).argsort(axis=2)[..., :topk]
     topk_idx = [rank.tolist() for rank in edit(routes)]
-    return Trial(shape=layout, topk_idx=topk_idx, **{"num_warmups": 1, "num_repeats": 5} | settings)
+    return Trial(layout=layout, topk_idx=topk_idx, **{"num_warmups": 1, "num_repeats": 5} | settings)
 
 
 def with_missing_experts(routes):

@@ -20,7 +20,7 @@ from epsim.backends.gpu.rank_messages import Stall, Trial
 from tests import helpers
 
 LAYOUT = LowLatencyLayout(ep=2, max_tokens=1, hidden=128, experts=2, topk=1, use_fp8=True)
-TRIAL = Trial(shape=LAYOUT, topk_idx=[[[1]], [[0]]])
+TRIAL = Trial(layout=LAYOUT, topk_idx=[[[1]], [[0]]])
 
 # Like the real program, this is both a daemon with a server under it and the client that sends it commands.
 MPS_CONTROL = """
@@ -102,7 +102,9 @@ def test_a_wrong_output_is_corrupt_and_has_no_time(rank, h100):
 
 
 def test_a_timeout_names_the_cause_before_the_victim(rank, h100):
-    stalls = [dict(Stall(phase=kind, index=1, src_rank=src, seen=0)) for kind, src in [("combine", 1), ("dispatch", 2)]]
+    stalls = [
+        dict(Stall(wait_kind=kind, index=1, src_rank=src, seen=0)) for kind, src in [("combine", 1), ("dispatch", 2)]
+    ]
     command = rank(f"""
         if rank < 2:
             report(stall={stalls!r}[rank])
@@ -111,7 +113,7 @@ def test_a_timeout_names_the_cause_before_the_victim(rank, h100):
                 time.sleep(0.01)
             sys.exit(1)
     """)
-    trial = Trial(shape=replace(LAYOUT, ep=3, experts=3), topk_idx=[[], [], []])
+    trial = Trial(layout=replace(LAYOUT, ep=3, experts=3), topk_idx=[[], [], []])
     [result] = run_trials.measure([trial], h100, command=command)
     assert result.outcome == "timeout"
     assert [finding.message for finding in result.findings] == [
@@ -252,4 +254,4 @@ def test_a_job_that_cannot_run_says_why(h100, changes, reason):
 @pytest.mark.parametrize("route", [[0, 0], [0, 2], [0, -2], [0]])
 def test_routes_that_would_overrun_a_slot_are_refused(h100, route):
     with pytest.raises(InputError, match="Token 0 of rank 1"):
-        run_trials.measure([Trial(shape=replace(LAYOUT, topk=2), topk_idx=[[[-1, -1]], [route]])], h100)
+        run_trials.measure([Trial(layout=replace(LAYOUT, topk=2), topk_idx=[[[-1, -1]], [route]])], h100)

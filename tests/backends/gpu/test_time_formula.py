@@ -31,9 +31,9 @@ def calibration(h100):
     )
 
 
-def swap(shape):
+def swap(layout):
     """Two ranks send each other all their tokens."""
-    return Trial(shape=shape, topk_idx=[[[1 - rank]] * shape.max_tokens for rank in range(2)])
+    return Trial(layout=layout, topk_idx=[[[1 - rank]] * layout.max_tokens for rank in range(2)])
 
 
 def test_costs_lie_between_the_points_measured(calibration):
@@ -45,8 +45,8 @@ def test_costs_lie_between_the_points_measured(calibration):
 
 
 def test_a_call_with_no_tokens_costs_its_rendezvous_and_latencies(calibration, h100):
-    shape = LowLatencyLayout(ep=2, max_tokens=1, hidden=1024, experts=2, topk=1, use_fp8=False)
-    phases = time_formula.predict(Trial(shape=shape, topk_idx=[[[-1]], [[-1]]]), h100, calibration)
+    layout = LowLatencyLayout(ep=2, max_tokens=1, hidden=1024, experts=2, topk=1, use_fp8=False)
+    phases = time_formula.predict(Trial(layout=layout, topk_idx=[[[-1]], [[-1]]]), h100, calibration)
     # 5 us to meet, and 7 accesses. One SM also reads the token's 2,048 bytes.
     assert phases["dispatch"].time_us == pytest.approx(5 + 7 + 2.048, rel=0.01)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epsim
-from epsim._util import files
+from epsim._util import log_files
 from epsim.inputs.readers.benchmark_log import read_benchmark
 from tests.inputs.readers.samples import WRAPPINGS, internode_log, low_latency_log
 
@@ -107,6 +107,6 @@ def test_a_file_that_is_not_the_log_of_one_run_is_refused(saved, content, messag
 
 
 def test_a_log_over_the_size_limit_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LOG_BYTES", 10)
+    monkeypatch.setattr(log_files, "MAX_LOG_BYTES", 10)
     with pytest.raises(epsim.InputError, match="larger than the limit"):
         read_benchmark([saved(ELASTIC_LINE)])

@@ -6,11 +6,11 @@ import re
 import pytest
 
 import epsim
-from epsim._util.files import read_pasted
-from epsim.inputs.cluster_graph import describe
+from epsim._util.pasted_output import read_pasted_output
+from epsim.inputs.cluster_graph import read_cluster_description
 from epsim.inputs.readers.cluster_listings import read_listings
 from epsim.inputs.readers.expert_load_and_placement import read_expert_load
-from epsim.report.inspect_file import inspection
+from epsim.report.inspect_file import inspect_files
 from epsim.studies.diagnose import diagnose
 from tests.helpers import run, scenario
 from tests.inputs.readers.samples import WRAPPINGS
@@ -35,7 +35,7 @@ def restrict_to_common_keys(facts, expected):
 
 def test_nvidia_smi_matrices_match_their_labels(shared):
     for path, expected in labelled_files(shared, "topo-matrix"):
-        host, facts = read_listings(read_pasted(path)).host, inspection([path])
+        host, facts = read_listings(read_pasted_output(path)).host, inspect_files([path])
         numa = {gpu.numa for gpu in host.gpus} - {None}
         facts |= {"nvlink_links": host.nvlinks, "cpu_affinity": [gpu.cpus for gpu in host.gpus]}
         facts["numa_nodes_with_gpus"] = len(numa) or None
@@ -46,9 +46,9 @@ def test_nccl_topologies_match_their_labels(shared):
     for path, expected in labelled_files(shared, "nccl-xml"):
         if path.name == XML_WITHOUT_GPUS:
             with pytest.raises(epsim.InputError, match="lists no GPUs"):
-                inspection([path])
+                inspect_files([path])
             continue
-        host = read_listings(read_pasted(path)).host
+        host = read_listings(read_pasted_output(path)).host
         assert (len(host.nics), host.nvlinks, host.sm_version) == tuple(
             expected[key] for key in ("nic_pci_functions", "nvlink_links_per_gpu", "sm")
         )
@@ -67,7 +67,7 @@ def test_nccl_topologies_match_their_labels(shared):
 def test_port_and_fabric_listings_match_their_labels(shared):
     names = {"device": "name", "gbit": "rate_gbps", "part_id": "vendor_part_id"}
     for path, expected in labelled_files(shared, "fabric"):
-        facts = inspection([path])
+        facts = inspect_files([path])
         if "ports" not in expected:
             actual, labels = restrict_to_common_keys(facts | {"link_gbps": facts.get("link_gbit")}, expected)
             assert actual == labels
@@ -91,7 +91,7 @@ def test_port_and_fabric_listings_match_their_labels(shared):
 def test_every_topology_gives_a_prediction(shared):
     for path, _ in labelled_files(shared, "topo-matrix", "nccl-xml", "fabric"):
         if path.name != XML_WITHOUT_GPUS:
-            layout = describe(scenario(topology=path).cluster)
+            layout = read_cluster_description(scenario(topology=path).cluster)
             nodes = 2 if layout.nics_per_node and layout.gpudirect_rdma else 1
             result = run(topology=path, library="nccl", ep=nodes * layout.gpus_per_node, tokens=16)
             assert result.phases["dispatch"].time_us > 0, path.name
@@ -101,14 +101,14 @@ def test_model_configs_match_their_labels(shared):
     for path, expected in labelled_files(shared, "model-config"):
         if expected["is_moe"]:
             actual, labels = restrict_to_common_keys(
-                inspection([path]), expected | {"experts": expected["routed_experts"]}
+                inspect_files([path]), expected | {"experts": expected["routed_experts"]}
             )
             assert actual == labels, path.name
 
 
 def test_expert_loads_match_their_labels(shared):
     for path, expected in labelled_files(shared, "expert-load"):
-        facts = inspection([path])
+        facts = inspect_files([path])
         if "counts_all" in expected:
             assert read_expert_load(path).counts[0].tolist() == expected["counts_without_leading_identical"]
             facts |= {
@@ -125,7 +125,7 @@ def test_expert_loads_match_their_labels(shared):
 
 def test_benchmark_logs_match_their_labels(shared):
     for path, expected in labelled_files(shared, "bench-log"):
-        facts = inspection([path])
+        facts = inspect_files([path])
         results, labels = {result["name"]: result for result in facts["results"]}, {}
         assert (facts["test"], facts["ranks"]) == (expected["test"], expected.get("ranks_reported", []))
         assert facts["layout_us"] == (pytest.approx(1000 * expected["layout_ms"]) if "layout_ms" in expected else None)
@@ -168,12 +168,12 @@ def test_every_file_reads_the_same_when_wrapped(shared, tmp_path):
     folders = [folder.name for folder in (shared / "inputs").iterdir() if folder.is_dir()]
     for path, _ in labelled_files(shared, *folders):
         if path.name not in (XML_WITHOUT_GPUS, DENSE_MODEL):
-            plain = _without_line_numbers(inspection([path]))
+            plain = _without_line_numbers(inspect_files([path]))
             for style, wrap in (
                 WRAPPINGS if path.stat().st_size < LARGE_FILE_BYTES else {"all": _wrap_in_every_style}
             ).items():
                 (copy := tmp_path / path.name).write_bytes(wrap(path.read_text()))
-                assert _without_line_numbers(inspection([copy])) == plain, (path.name, style)
+                assert _without_line_numbers(inspect_files([copy])) == plain, (path.name, style)
 
 
 def _wrap_in_every_style(text):

@@ -5,16 +5,16 @@ import pytest
 import epsim
 from epsim._util import shipped_paths
 from epsim._util.toml_and_json import read_table
-from epsim.inputs.cluster_graph import presets
+from epsim.inputs.cluster_graph import list_topology_presets
 
 
 def test_the_expected_presets_are_shipped():
-    assert set(presets()) == {
+    assert set(list_topology_presets()) == {
         *("nvl72", "h100-ib", "h200-ib", "h800-ib", "b200-ib", "a100-ib", "h20-roce", "l20-pcie", "h100-no-nic")
     }
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", list_topology_presets())
 def test_every_link_has_a_bandwidth_and_a_latency_in_both_directions(preset):
     graph = epsim.cluster_graph(preset, nodes=3)
     for one, other, link in graph.edges(data=True):

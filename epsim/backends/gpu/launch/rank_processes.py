@@ -23,7 +23,7 @@ _NUM_LAST_LINES = 16
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     """The first rank that exited with an error, or a rank that did not exit in time."""
 
     rank: int
@@ -34,7 +34,7 @@ class Failure:
 
 def launch(
     command: Sequence[str], *, ranks: Sequence[int], env: Mapping[str, str], folder: Path, timeout_s: float
-) -> Failure | None:
+) -> RankFailure | None:
     """Runs the ranks until all succeed, one fails or `timeout_s` has passed. Their output goes to logs in `folder`."""
     logs = [folder / f"rank{rank}.log" for rank in ranks]
     processes: list[subprocess.Popen[bytes]] = []
@@ -55,27 +55,27 @@ def launch(
         if failed_idx is None:
             return None
         lines = list(filter(str.strip, logs[failed_idx].read_text(errors="replace").splitlines()))
-        return Failure(ranks[failed_idx], processes[failed_idx].returncode, tuple(lines[-_NUM_LAST_LINES:]))
+        return RankFailure(ranks[failed_idx], processes[failed_idx].returncode, tuple(lines[-_NUM_LAST_LINES:]))
     finally:
         _stop(processes)
 
 
 @contextlib.contextmanager
-def run_folder() -> Iterator[Path]:
+def temporary_run_folder() -> Iterator[Path]:
     """Yields a temporary folder for one run's plan, logs and reports."""
     with tempfile.TemporaryDirectory(prefix="epsim-run-") as folder:
         yield Path(folder)
 
 
 @contextlib.contextmanager
-def exclusive_turn() -> Iterator[None]:
+def hold_gpu_lock() -> Iterator[None]:
     """Holds a lock that keeps this user's other runs off the GPUs, because they would distort each other's times."""
     with FileLock(Path(tempfile.gettempdir(), f"epsim-gpu-{os.getuid()}.lock")):
         yield
 
 
 @contextlib.contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
+def exit_on_sigterm() -> Iterator[None]:
     """Turns SIGTERM into `SystemExit`, so that the clean-up finishes before the process exits."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:

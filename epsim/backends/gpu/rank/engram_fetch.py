@@ -19,9 +19,9 @@ class FetchPlan(RankMessage):
     peers: list[list[int]]
     """The peer that each request reads from, as [rank][request]."""
     entry_bytes: int
-    gets_per_ring: int
+    gets_per_doorbell: int
     """The number of gets on a QP from one doorbell to the next."""
-    requests_per_turn: int
+    gets_per_block: int
     """The requests go to the GIN contexts round-robin, in blocks of this many."""
     ring_last_get: bool
     use_mcst: bool
@@ -67,8 +67,8 @@ def run_fetch(plan: FetchPlan) -> FetchReport:
         num_contexts=plan.nic.qps_per_peer,
         num_requests=num_requests,
         entry_bytes=plan.entry_bytes,
-        gets_per_doorbell=plan.gets_per_ring,
-        gets_per_block=plan.requests_per_turn,
+        gets_per_doorbell=plan.gets_per_doorbell,
+        gets_per_block=plan.gets_per_block,
         ring_last_get=plan.ring_last_get,
         use_mcst=plan.use_mcst,
         nic_handler=plan.nic_handler,

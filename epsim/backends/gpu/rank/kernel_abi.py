@@ -137,7 +137,7 @@ class EngramFetch(ctypes.Structure):
 def read_stall(words: Sequence[int]) -> Stall | None:
     """Decodes the words of a C++ `Stall`. Returns None if no wait timed out."""
     kind, index, src_rank, seen = words
-    return Stall(phase=get_args(WaitKind)[kind - 1], index=index, src_rank=src_rank, seen=seen) if kind else None
+    return Stall(wait_kind=get_args(WaitKind)[kind - 1], index=index, src_rank=src_rank, seen=seen) if kind else None
 
 
 class KernelLibrary:

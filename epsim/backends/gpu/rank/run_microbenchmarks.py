@@ -8,13 +8,13 @@ from epsim.backends.gpu.buffer_layout import VEC_BYTES
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank.process_group import ProcessGroup
 from epsim.backends.gpu.rank.timing import time_calls
-from epsim.backends.gpu.rank_messages import Microbenchmark, MicrobenchmarkSet, RankReport, Times
+from epsim.backends.gpu.rank_messages import CallTimes, Microbenchmark, MicrobenchmarkSet, RankReport
 
 
 def run_microbenchmarks(group: ProcessGroup, benchmarks: MicrobenchmarkSet) -> RankReport:
     with group.symmetric_buffer(benchmarks.buffer_bytes, deadline_s=benchmarks.deadline_s) as ctx:
         kernels = _BenchmarkKernels(group, ctx, benchmarks)
-        times: dict[str, Times] = {}
+        times: dict[str, CallTimes] = {}
         group.host_barrier()
         for name, benchmark in benchmarks.points.items():
             calls = {name: partial(kernels.launch, benchmark)}

@@ -22,7 +22,7 @@ def run_trial(group: ProcessGroup, trial: Trial) -> RankReport:
     ) as ctx:
         observed = list(group.observed)
         if trial.qp_check and (ctx.has_remote_peers or not trial.qp_check.only_with_rdma):
-            observed.append(_check_qps(group, trial.qp_check, trial.shape.num_local_experts))
+            observed.append(_check_qps(group, trial.qp_check, trial.layout.num_local_experts))
         return _TrialRunner(group, ctx, trial).run(observed)
 
 
@@ -46,7 +46,7 @@ class _TrialRunner:
 
     def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, trial: Trial) -> None:
         self.group, self.ctx, self.trial = group, ctx, trial
-        layout = trial.shape
+        layout = trial.layout
         self.faults = {"dispatch": RankFault(), "combine": RankFault()} | trial.faults.get(group.rank, {})
         self.adapter: mode_adapters.ModeAdapter = (
             mode_adapters.NormalAdapter(group, ctx, layout)
@@ -71,13 +71,13 @@ class _TrialRunner:
         )
         if trial.check_again:
             adapter.dispatch()  # One extra call swaps the buffer sets that dispatch and combine use.
-            self.check(self.random_inputs(round_idx=1, shift=1 + trial.shape.num_local_experts))
+            self.check(self.random_inputs(round_idx=1, shift=1 + trial.layout.num_local_experts))
             self.check(self.random_inputs(round_idx=2, shift=0))
         return RankReport(rank=group.rank, num_sms=adapter.num_sms, wrong=self.wrong, times=times, observed=observed)
 
     def random_inputs(self, *, round_idx: int, shift: int) -> list[RankInputs]:
         """Returns random inputs for all ranks, with each token sent `shift` experts further than the trial says."""
-        layout, inputs = self.trial.shape, []
+        layout, inputs = self.trial.layout, []
         for rank, routes in enumerate(self.trial.topk_idx):
             seed = hash((self.trial.seed, round_idx, rank))  # Integers have the same hash in every process.
             inputs.append(RankInputs.random(layout, routes, seed=seed, device=self.group.device))
@@ -115,10 +115,10 @@ class _TrialRunner:
     def call_with_fault(self, name: str, call: Callable[[], None]) -> bool:
         """Makes the call with its fault injected. Returns whether this rank made the call and it finished."""
         fault, nic = self.faults[name], self.ctx.nic
-        if fault.is_absent:
+        if fault.skips_call:
             return False
         self.group.delay_stream(fault.delay_s)
-        nic.drop_write_doorbell, nic.drop_atomic_doorbell = fault.mutes_puts, fault.mutes_signals
+        nic.drop_write_doorbell, nic.drop_atomic_doorbell = fault.drop_put_doorbell, fault.drop_signal_doorbell
         call()
         nic.drop_write_doorbell = nic.drop_atomic_doorbell = False
         return self.group.read_stall() is None

@@ -6,7 +6,7 @@ import torch
 
 from epsim.backends.gpu.rank.kernel_abi import NUM_TIMESTAMPS
 from epsim.backends.gpu.rank.process_group import ProcessGroup
-from epsim.backends.gpu.rank_messages import Times
+from epsim.backends.gpu.rank_messages import CallTimes
 
 # This is ample for Python to queue one call. All calls are queued before the first runs, so no time includes Python.
 _QUEUE_ONE_CALL_S = 0.0005
@@ -22,7 +22,7 @@ def time_calls(
     num_warmups: int,
     num_repeats: int,
     delays_s: Mapping[str, float] | None = None,
-) -> dict[str, Times]:
+) -> dict[str, CallTimes]:
     """Makes the calls in order, repeatedly, and returns their times by name.
 
     Each call starts after a barrier of all ranks, and then after this rank's delay in `delays_s`.
@@ -41,10 +41,10 @@ def time_calls(
     return {name: _to_times(rows) for name, rows in zip(calls, timestamps[num_warmups:].cpu().unbind(1), strict=True)}
 
 
-def _to_times(timestamps: torch.Tensor) -> Times:
+def _to_times(timestamps: torch.Tensor) -> CallTimes:
     """Converts [repeat][timestamp] to times. A timestamp that was never stored counts as the barrier's release."""
     _, late_us, start_us, sent_us, end_us = (timestamps - timestamps[:, :1]).clamp(min=0).double().T / 1e3
-    return Times(
+    return CallTimes(
         call_us=end_us.tolist(),
         kernel_us=(end_us - start_us).tolist(),
         send_us=(sent_us - start_us).tolist(),

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from epsim._util import shipped_paths
-from epsim._util.cache_dir import cache_dir, writing_to_cache
-from epsim._util.errors import InputError, UnavailableError, suggestion
+from epsim._util.cache_dir import cache_dir, lock_cache_folder
+from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.find_nvcc import Nvcc, find_nvcc
 from epsim.backends.gpu.toolchain.vendor_wheels import Wheel
@@ -74,8 +74,8 @@ def _build_cached(
 
     known = [name for name in nvcc.architectures() if int(name.removeprefix("sm_")) >= OLDEST_ARCH]
     if arch not in known:
-        raise InputError(f"arch is {arch!r}, which nvcc {nvcc.version} does not know. {suggestion(arch, known)}")
-    with writing_to_cache(library.parent):
+        raise InputError(f"arch is {arch!r}, which nvcc {nvcc.version} does not know. {did_you_mean(arch, known)}")
+    with lock_cache_folder(library.parent):
         if not library.exists():
             _compile(nvcc, sources, flags, library)
     return library

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from epsim._util.cache_dir import cache_dir, writing_to_cache
-from epsim._util.errors import InputError, UnavailableError, suggestion
+from epsim._util.cache_dir import cache_dir, lock_cache_folder
+from epsim._util.errors import InputError, UnavailableError, did_you_mean
 
 CUDA_MAJORS = (12, 13)
 
@@ -89,7 +89,7 @@ def find(name: str, version: str, cuda_major: int | None = None) -> Wheel:
 def fetch(name: str, version: str, cuda_major: int | None = None) -> Wheel:
     """Downloads the wheel with pip, and extracts the files that are needed into the cache. It installs nothing."""
     wheel = _cache_entry(name, _parse_version(name, version), cuda_major or installed_cuda_major())
-    with writing_to_cache(wheel.root.parent, lock=f"{wheel.root.name}.lock"):
+    with lock_cache_folder(wheel.root.parent, lock=f"{wheel.root.name}.lock"):
         if not wheel.root.is_dir():
             with tempfile.TemporaryDirectory(dir=wheel.root.parent) as scratch:
                 with zipfile.ZipFile(_download(wheel, Path(scratch))) as archive:
@@ -110,7 +110,7 @@ def find_distribution(name: str) -> metadata.Distribution | None:
 
 def _parse_version(name: str, version: str) -> Version:
     if name not in _EXTRACTED_FILES:
-        raise InputError(f"{name!r} is not a library that epsim builds against. {suggestion(name, _EXTRACTED_FILES)}")
+        raise InputError(f"{name!r} is not a library that epsim builds against. {did_you_mean(name, _EXTRACTED_FILES)}")
     try:
         return Version(Version(version).public)
     except InvalidVersion:

@@ -1,9 +1,9 @@
 """The checks in DeepEP V1's `Buffer` constructor."""
 
 from epsim._util.sizes import INT32_MAX, ceil_div
-from epsim.libraries.deepep_v1.buffers import ALIGNMENT_BYTES, buffer_bytes
-from epsim.libraries.deepep_v1.config import NODE_RANKS, path
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
+from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules
 from epsim.libraries.shared.deepep_errors import cuda_driver_error, cuda_error, host_assert, python_assert
@@ -144,7 +144,7 @@ def check_ep_is_at_most_160(job: V1Job) -> str | None:
 def check_ep_is_below_8_or_multiple_of_8(job: V1Job) -> str | None:
     """`ep` is below 8 or a multiple of 8."""
     ep = job.workload.ep
-    return f"{ep} ranks do not make whole nodes of 8" if ep > NODE_RANKS and ep % NODE_RANKS else None
+    return f"{ep} ranks do not make whole nodes of 8" if ep > RANKS_PER_NODE and ep % RANKS_PER_NODE else None
 
 
 @rules.add(
@@ -156,7 +156,7 @@ def check_ep_is_below_8_or_multiple_of_8(job: V1Job) -> str | None:
 )
 def check_rdma_buffer_is_allowed(job: V1Job) -> str | None:
     """There is an RDMA buffer only for more than 8 ranks, or with `low_latency_mode`."""
-    if path(job) != "intranode" or job.options.low_latency_mode or not job.options.num_rdma_bytes:
+    if kernel_path(job) != "intranode" or job.options.low_latency_mode or not job.options.num_rdma_bytes:
         return None
     return f"DeepEP takes {job.workload.ep} ranks for one node, on whatever hosts they are, and refuses it RDMA"
 
@@ -213,7 +213,7 @@ def _nvl_sharing_problem(job: V1Job) -> str | None:
     topology = job.topology
     can_use_fabric = job.options.use_fabric and topology.nvlink_spans_nodes
     groups = topology.nvlink_domain if can_use_fabric else topology.node
-    if not (pair := connectivity.first_split_pair(groups, NODE_RANKS)):
+    if not (pair := connectivity.first_split_pair(groups, RANKS_PER_NODE)):
         return None
     reason = (
         "are in different NVLink domains" if can_use_fabric else "are on different hosts, which CUDA IPC cannot join"
@@ -265,7 +265,7 @@ def check_node_has_peer_access(job: V1Job) -> str | None:
     """With an NVLink buffer, every pair of ranks in a group of 8 consecutive ranks has peer access."""
     if not job.options.num_nvl_bytes or _nvl_sharing_problem(job):
         return None
-    pair = connectivity.first_split_pair(job.topology.peer_domain, NODE_RANKS)
+    pair = connectivity.first_split_pair(job.topology.peer_domain, RANKS_PER_NODE)
     return f"rank {pair[0]} cannot map the memory of rank {pair[1]}" if pair else None
 
 
@@ -279,7 +279,7 @@ def check_node_has_peer_access(job: V1Job) -> str | None:
 )
 def check_nvshmem_is_built_where_needed(job: V1Job) -> str | None:
     """A build without NVSHMEM is used only for normal mode within one node."""
-    needed = path(job) != "intranode" or job.options.low_latency_mode
+    needed = kernel_path(job) != "intranode" or job.options.low_latency_mode
     if job.features.built_with_nvshmem or not needed:
         return None
     lacking = "a build without NVSHMEM" if job.features.built_with_sm90 else "the Ampere build, which excludes NVSHMEM,"

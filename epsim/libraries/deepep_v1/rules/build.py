@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import gpu_rules
 from epsim.libraries.shared.deepep_errors import python_assert
@@ -46,7 +46,7 @@ def check_ampere_build_has_no_nvshmem(job: V1Job) -> str | None:
 )
 def check_aggressive_ptx_is_only_for_sm90(job: V1Job) -> str | None:
     """`DISABLE_AGGRESSIVE_PTX_INSTRS` is 1, unless the build is only for compute capability 9.0."""
-    aggressive = not job.stack.switch("DISABLE_AGGRESSIVE_PTX_INSTRS", default=True)
+    aggressive = not job.stack.env_flag("DISABLE_AGGRESSIVE_PTX_INSTRS", default=True)
     targets = target_architectures(job)
     unsupported = aggressive and targets != "9.0"
     return f"the aggressive loads are only for 9.0, and the build is for {targets}" if unsupported else None

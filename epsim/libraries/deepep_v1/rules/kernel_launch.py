@@ -3,9 +3,9 @@
 import re
 
 from epsim._util.sizes import KIB
-from epsim.libraries.deepep_v1.config import num_channels, path
+from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.build import target_architectures
-from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import workload_rules
 from epsim.libraries.shared.deepep_errors import cuda_error, host_assert
@@ -48,8 +48,8 @@ def check_kernels_fit_shared_memory(job: V1Job) -> str | None:
 
     They need up to 217 KiB, and across nodes also at least 8 KiB per channel.
     """
-    gpu, needed_bytes = job.topology.gpu, _SHARED_MEMORY_BYTES[path(job)]
-    if path(job) == "internode":
+    gpu, needed_bytes = job.topology.gpu, _SHARED_MEMORY_BYTES[kernel_path(job)]
+    if kernel_path(job) == "internode":
         needed_bytes = max(needed_bytes, 8 * KIB * num_channels(job))
     if not job.features.built_with_sm90 or needed_bytes <= gpu.shared_memory_kib * KIB:
         return None

@@ -2,9 +2,9 @@
 
 from epsim._util.sizes import ceil_div
 from epsim.libraries.deepep_v1 import transport
-from epsim.libraries.deepep_v1.buffers import low_latency_layout_bytes
-from epsim.libraries.deepep_v1.low_latency import warp_groups_per_block
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.buffer_sizes import low_latency_layout_bytes
+from epsim.libraries.deepep_v1.low_latency_dispatch_combine import warp_groups_per_block
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, join_numbers
 from epsim.libraries.shared import nvshmem, workload_rules
 from epsim.libraries.shared.deepep_errors import cuda_error, device_assert, host_assert, python_assert

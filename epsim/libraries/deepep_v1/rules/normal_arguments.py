@@ -1,7 +1,7 @@
 """The checks on the arguments of dispatch and combine that every kernel path of normal mode makes."""
 
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.normal_config import is_normal_mode
-from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rule import Rules
 from epsim.libraries.shared import gpu_rules, workload_rules
 from epsim.libraries.shared.deepep_errors import cuda_error, device_assert, host_assert

@@ -1,7 +1,13 @@
 """The checks on normal mode's `Config` and buffer size hints."""
 
-from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, default_configs, requested_chunks, stated_chunks
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.kernel_config import (
+    PHASES,
+    RANKS_PER_NODE,
+    default_configs,
+    requested_chunks,
+    stated_chunks,
+)
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, join_numbers, verbatim
 from epsim.libraries.shared.deepep_errors import host_assert, python_assert
 
@@ -81,7 +87,7 @@ def check_rdma_chunk_fits_half_ring(job: V1Job) -> str | None:
 )
 def check_ampere_build_stays_in_one_node(job: V1Job) -> str | None:
     """On an Ampere build, a caller that checks `is_sm90_compiled()` uses at most 8 ranks."""
-    refused = job.features.caller_checks_sm90 and not job.features.built_with_sm90 and job.workload.ep > NODE_RANKS
+    refused = job.features.caller_checks_sm90 and not job.features.built_with_sm90 and job.workload.ep > RANKS_PER_NODE
     return f"{job.workload.ep} ranks need RDMA, which an Ampere build lacks" if refused else None
 
 

@@ -5,10 +5,17 @@ from collections.abc import Callable
 import numpy as np
 
 from epsim._util.sizes import INT32_MAX
-from epsim.libraries.deepep_v1.buffers import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
-from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
+from epsim.libraries.deepep_v1.buffer_sizes import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
+from epsim.libraries.deepep_v1.kernel_config import (
+    PHASES,
+    RANKS_PER_NODE,
+    chunk_config,
+    kernel_path,
+    num_channels,
+    num_rdma_ranks,
+)
 from epsim.libraries.deepep_v1.normal_pipelines import forwarder_warps
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, join_numbers
 from epsim.libraries.shared import workload_rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert, python_assert
@@ -16,7 +23,7 @@ from epsim.libraries.shared.deepep_errors import device_assert, host_assert, pyt
 rules = Rules[V1Job](
     "Normal mode: internode",
     source="DeepEP dd758ca, internode.cu and csrc/legacy/buffer.hpp",
-    applies=lambda job: path(job) == "internode",
+    applies=lambda job: kernel_path(job) == "internode",
 )
 
 _NODE_COUNTS = (2, 4, 8, 16, 18, 20)
@@ -130,7 +137,7 @@ def check_token_fits_tma_buffer(job: V1Job) -> str | None:
 )
 def check_token_reaches_at_most_8_nodes(job: V1Job) -> str | None:
     """No token goes to more than 8 nodes. This depends on the routing."""
-    return too_many_peers_problem(job, NODE_RANKS, "nodes")
+    return too_many_peers_problem(job, RANKS_PER_NODE, "nodes")
 
 
 def too_many_peers_problem(job: V1Job, ranks_per_peer: int, peer_noun: str) -> str | None:
@@ -151,7 +158,7 @@ def check_num_sms_is_at_least_4(job: V1Job) -> str | None:
 
 def _combine_slots_per_node(job: V1Job) -> int:
     """Returns one node's share of combine's NVLink ring buffer. Separate shares keep nodes from blocking each other."""
-    return chunks(job, "combine").nvl_recv // num_rdma_ranks(job)
+    return chunk_config(job, "combine").nvl_recv // num_rdma_ranks(job)
 
 
 @rules.add(
@@ -162,7 +169,7 @@ def _combine_slots_per_node(job: V1Job) -> int:
 )
 def check_node_count_divides_combine_ring(job: V1Job) -> str | None:
     """The number of slots in combine's NVLink ring buffer is a multiple of the node count."""
-    num_slots, nodes = chunks(job, "combine").nvl_recv, num_rdma_ranks(job)
+    num_slots, nodes = chunk_config(job, "combine").nvl_recv, num_rdma_ranks(job)
     return f"combine's NVLink ring of {num_slots} does not divide among {nodes} nodes" if num_slots % nodes else None
 
 
@@ -174,7 +181,7 @@ def check_node_count_divides_combine_ring(job: V1Job) -> str | None:
 )
 def check_combine_chunks_fit_slots_per_node(job: V1Job) -> str | None:
     """Combine's NVLink ring buffer has more slots per node than its NVLink chunk or its RDMA chunk has tokens."""
-    config, slots = chunks(job, "combine"), _combine_slots_per_node(job)
+    config, slots = chunk_config(job, "combine"), _combine_slots_per_node(job)
     chunk = max(config.rdma_send, config.nvl_send)
     return f"combine has a chunk of {chunk} tokens, and {slots} NVLink slots for each node" if slots <= chunk else None
 
@@ -191,7 +198,7 @@ def check_combine_slots_cover_forwarder_warps(job: V1Job) -> str | None:
     A forwarder has max(24 / nodes, 1) warps.
     """
     chunk, slots, warps = (
-        chunks(job, "combine").nvl_send,
+        chunk_config(job, "combine").nvl_send,
         _combine_slots_per_node(job),
         forwarder_warps(num_rdma_ranks(job)),
     )
@@ -208,7 +215,7 @@ def check_combine_slots_cover_forwarder_warps(job: V1Job) -> str | None:
 )
 def check_combine_rdma_chunk_covers_forwarder_warps(job: V1Job) -> str | None:
     """Combine's RDMA chunk has at least one token per forwarder warp. A forwarder has max(24 / nodes, 1) warps."""
-    chunk, warps = chunks(job, "combine").rdma_send, forwarder_warps(num_rdma_ranks(job))
+    chunk, warps = chunk_config(job, "combine").rdma_send, forwarder_warps(num_rdma_ranks(job))
     return f"combine's RDMA chunk has {chunk} tokens for {warps} warps" if chunk < warps else None
 
 

@@ -1,15 +1,15 @@
 """The checks in normal mode's intranode kernels, which run on up to 8 ranks."""
 
-from epsim.libraries.deepep_v1.buffers import intranode_layout_bytes
-from epsim.libraries.deepep_v1.config import path
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.buffer_sizes import intranode_layout_bytes
+from epsim.libraries.deepep_v1.kernel_config import kernel_path
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert
 
 rules = Rules[V1Job](
     "Normal mode: intranode",
     source="DeepEP dd758ca, intranode.cu and csrc/legacy/buffer.hpp",
-    applies=lambda job: path(job) == "intranode",
+    applies=lambda job: kernel_path(job) == "intranode",
 )
 
 

@@ -1,13 +1,13 @@
 """The checks in normal mode's PCIe path, which is on DeepEP's hybrid-ep branch and sends everything through the NIC."""
 
-from epsim.libraries.deepep_v1.config import num_channels, path
+from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules import normal_internode
-from epsim.libraries.deepep_v1.settings import V1Job
 from epsim.libraries.rule import Rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert
 
 _SOURCE = "DeepEP 94a9f8f, csrc/kernels/pcie.cu"
-rules = Rules[V1Job]("Normal mode: the PCIe path", source=_SOURCE, applies=lambda job: path(job) == "pcie")
+rules = Rules[V1Job]("Normal mode: the PCIe path", source=_SOURCE, applies=lambda job: kernel_path(job) == "pcie")
 
 rules.add_shared(normal_internode.check_rdma_rings_fit_buffer, host_assert, source=_SOURCE, inferred=True)
 rules.add_shared(normal_internode.check_offsets_fit_int32, host_assert, source=_SOURCE)

@@ -3,27 +3,27 @@
 import numpy as np
 
 from epsim.libraries.deepep_v1 import transport
-from epsim.libraries.deepep_v1.config import NODE_RANKS, path
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, nvlink_rules, nvshmem
 
 rules = Rules[V1Job](
     "NVSHMEM's start",
     source="NVSHMEM v3.4.5-0, transport.cpp and ibgda.cpp",
-    applies=lambda job: path(job) != "intranode" and job.features.built_with_nvshmem,
+    applies=lambda job: kernel_path(job) != "intranode" and job.features.built_with_nvshmem,
 )
 
 
 def _needs_rdma(job: V1Job) -> bool:
-    return transport.needs_rdma(job) if path(job) == "low_latency" else job.workload.ep > 1
+    return transport.needs_rdma(job) if kernel_path(job) == "low_latency" else job.workload.ep > 1
 
 
 def _first_unreachable_pair(job: V1Job) -> tuple[int, int] | None:
     """Returns the first pair of ranks that need RDMA and have no network between them, or None."""
-    if path(job) == "internode":
-        return connectivity.first_disconnected_rail_pair(job, NODE_RANKS)
-    mapped = transport.mapped_peers(job) if path(job) == "low_latency" else np.arange(job.workload.ep)
+    if kernel_path(job) == "internode":
+        return connectivity.first_disconnected_rail_pair(job, RANKS_PER_NODE)
+    mapped = transport.p2p_group_ids(job) if kernel_path(job) == "low_latency" else np.arange(job.workload.ep)
     peer = connectivity.first_unreachable_rank(job, mapped)
     return None if peer is None else (0, peer)
 
@@ -38,7 +38,7 @@ def _first_unreachable_pair(job: V1Job) -> tuple[int, int] | None:
 )
 def check_nvshmem_has_imex_channel(job: V1Job) -> str | None:
     """There is an IMEX channel if NVSHMEM is to use NVLink between hosts."""
-    uses_mnnvl = job.options.allow_mnnvl and not job.stack.switch("NVSHMEM_DISABLE_MNNVL")
+    uses_mnnvl = job.options.allow_mnnvl and not job.stack.env_flag("NVSHMEM_DISABLE_MNNVL")
     return nvlink_rules.missing_imex_problem(job) if uses_mnnvl else None
 
 

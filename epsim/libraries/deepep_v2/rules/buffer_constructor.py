@@ -2,9 +2,9 @@
 
 from packaging.version import Version
 
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.deepep_v2.buffers import ALIGNMENT_BYTES, buffer_bytes
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules
 from epsim.libraries.shared.deepep_errors import cuda_driver_error, host_assert, python_assert
@@ -62,12 +62,12 @@ def check_buffer_is_multiple_of_2_mib(job: V2Job) -> str | None:
 
 def _uses_gin(job: V2Job) -> bool:
     """Returns whether the job sends anything by RDMA."""
-    return job.workload.mode == "engram" or layout.domain_size(job) < job.workload.ep
+    return job.workload.mode == "engram" or kernel_config.domain_size(job) < job.workload.ep
 
 
 def _requires_gin(job: V2Job) -> bool:
     """Returns whether DeepEP asserts that GIN is available, which it does even if nothing is sent by RDMA."""
-    skipped = job.stack.switch("EP_DISABLE_GIN") and job.features.honours_disable_gin
+    skipped = job.stack.env_flag("EP_DISABLE_GIN") and job.features.honours_disable_gin
     return not skipped and (job.workload.ep > 1 or _uses_gin(job))
 
 
@@ -84,7 +84,7 @@ def check_gin_is_available(job: V2Job) -> str | None:
     if not _requires_gin(job):
         return None
     # In hybrid mode, a rank uses RDMA only with the ranks on its own rail.
-    num_rails = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
+    num_rails = kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
     if not all(job.topology.nics) or connectivity.first_disconnected_rail_pair(job, num_rails):
         return "GIN needs RDMA NICs on one network (in hybrid mode, one for each rail), even for ranks of one node"
     return None if connectivity.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
@@ -102,9 +102,9 @@ def check_nccl_leaves_gin_enabled(job: V2Job) -> str | None:
     """Where GIN must be available, neither `NCCL_GIN_ENABLE=0` nor `NCCL_IB_DISABLE=1` is set."""
     if not _requires_gin(job):
         return None
-    if not job.stack.switch("NCCL_GIN_ENABLE", default=True):
+    if not job.stack.env_flag("NCCL_GIN_ENABLE", default=True):
         return "NCCL_GIN_ENABLE=0 turns GIN off"
-    return "NCCL_IB_DISABLE=1 takes GIN away with InfiniBand" if job.stack.switch("NCCL_IB_DISABLE") else None
+    return "NCCL_IB_DISABLE=1 takes GIN away with InfiniBand" if job.stack.env_flag("NCCL_IB_DISABLE") else None
 
 
 @rules.add(
@@ -116,7 +116,7 @@ def check_nccl_leaves_gin_enabled(job: V2Job) -> str | None:
 )
 def check_gin_is_enabled_for_rdma(job: V2Job) -> str | None:
     """`EP_DISABLE_GIN` is set only where nothing goes by RDMA."""
-    conflicts = job.stack.switch("EP_DISABLE_GIN") and _uses_gin(job)
+    conflicts = job.stack.env_flag("EP_DISABLE_GIN") and _uses_gin(job)
     return "this job sends by RDMA, and EP_DISABLE_GIN=1 leaves it no QPs" if conflicts else None
 
 
@@ -155,7 +155,7 @@ def _compiled_nccl_version(job: V2Job) -> Version:
 
 
 rules.add_shared(
-    nvlink_rules.make_equal_domains_rule(layout.nvlink_teams), host_assert, "num_ranks % num_nvl_ranks == 0 ..."
+    nvlink_rules.make_equal_domains_rule(kernel_config.nvlink_teams), host_assert, "num_ranks % num_nvl_ranks == 0 ..."
 )
 
 
@@ -169,7 +169,7 @@ rules.add_shared(
 )
 def check_nccl_windows_are_enabled(job: V2Job) -> str | None:
     """Neither `NCCL_CUMEM_ENABLE` nor `NCCL_WIN_ENABLE` is 0."""
-    disabled = [name for name in ("NCCL_CUMEM_ENABLE", "NCCL_WIN_ENABLE") if not job.stack.switch(name, default=True)]
+    disabled = [name for name in ("NCCL_CUMEM_ENABLE", "NCCL_WIN_ENABLE") if not job.stack.env_flag(name, default=True)]
     return f"{disabled[0]}=0 takes away the symmetric window that holds the buffer" if disabled else None
 
 

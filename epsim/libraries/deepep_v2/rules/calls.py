@@ -1,8 +1,8 @@
 """The checks in DeepEP V2's dispatch, combine and Engram fetch, including those made as their kernels are compiled."""
 
-from epsim.libraries.deepep_v2 import layout, sm_and_qp_counts
-from epsim.libraries.deepep_v2.buffers import needed_bytes
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config, sm_and_qp_counts
+from epsim.libraries.deepep_v2.buffer_sizes import needed_bytes
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import gpu_rules, workload_rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert, python_assert, static_assert
@@ -19,12 +19,12 @@ dispatch_combine = Rules[V2Job]("Dispatch and combine", source=_SOURCE, applies=
 direct_kernels = Rules[V2Job](
     "Direct kernels",
     source=_SOURCE,
-    applies=lambda job: _is_dispatch_combine(job) and layout.num_scale_out_ranks(job) == 1,
+    applies=lambda job: _is_dispatch_combine(job) and kernel_config.num_scale_out_ranks(job) == 1,
 )
 hybrid_kernels = Rules[V2Job](
     "Hybrid kernels",
     source=_SOURCE,
-    applies=lambda job: _is_dispatch_combine(job) and layout.num_scale_out_ranks(job) > 1,
+    applies=lambda job: _is_dispatch_combine(job) and kernel_config.num_scale_out_ranks(job) > 1,
 )
 
 
@@ -98,7 +98,7 @@ dispatch_combine.add_shared(
 def check_token_is_multiple_of_32_bytes(job: V2Job) -> str | None:
     """A token's values take a multiple of 32 bytes."""
     size = job.workload.hidden_bytes
-    return f"TMA cannot move a token of {size} bytes" if size % layout.TMA_ALIGNMENT_BYTES else None
+    return f"TMA cannot move a token of {size} bytes" if size % kernel_config.TMA_ALIGNMENT_BYTES else None
 
 
 @dispatch_combine.add(
@@ -127,8 +127,8 @@ dispatch_combine.add_shared(workload_rules.check_topk_is_at_most_32, static_asse
 )
 def check_token_fits_shared_memory(job: V2Job) -> str | None:
     """Shared memory holds at least one token in each phase, or two for the hybrid kernels."""
-    needed = 1 if layout.num_scale_out_ranks(job) == 1 else 2
-    if min(layout.dispatch_warps(job), layout.combine_warps(job)) >= needed:
+    needed = 1 if kernel_config.num_scale_out_ranks(job) == 1 else 2
+    if min(kernel_config.dispatch_warps(job), kernel_config.combine_warps(job)) >= needed:
         return None
     return f"tokens of hidden size {job.workload.hidden} do not fit {job.topology.gpu.shared_memory_kib} KiB"
 
@@ -139,7 +139,7 @@ dispatch_combine.add_shared(workload_rules.check_hidden_is_multiple_of_256, stat
 @direct_kernels.add("too-few-threads", static_assert, "Insufficient threads", fix="Allow hybrid mode, or lower ep.")
 def check_block_has_thread_per_rank(job: V2Job) -> str | None:
     """A block has at least one thread per rank."""
-    threads = 32 * (layout.NOTIFY_WARPS + layout.dispatch_warps(job))
+    threads = 32 * (kernel_config.NOTIFY_WARPS + kernel_config.dispatch_warps(job))
     return f"a block of {threads} threads cannot signal {job.workload.ep} ranks" if job.workload.ep > threads else None
 
 
@@ -164,7 +164,7 @@ def check_num_sms_is_at_most_160(job: V2Job) -> str | None:
 )
 def check_domains_are_at_most_32(job: V2Job) -> str | None:
     """There are at most 32 NVLink domains."""
-    count = layout.num_scale_out_ranks(job)
+    count = kernel_config.num_scale_out_ranks(job)
     return f"{count} NVLink domains are above a warp's 32 lanes" if count > 32 else None
 
 
@@ -176,7 +176,7 @@ def check_domains_are_at_most_32(job: V2Job) -> str | None:
 )
 def check_domain_has_at_most_64_ranks(job: V2Job) -> str | None:
     """An NVLink domain has at most 64 ranks, so a job on several full NVL72 racks fails."""
-    size = layout.num_scale_up_ranks(job)
+    size = kernel_config.num_scale_up_ranks(job)
     return f"the hybrid kernels forward to 64 ranks, and a domain has {size}" if size > 64 else None
 
 

@@ -85,7 +85,7 @@ def run(monkeypatch):
 
 
 def trial(layout, **settings):
-    return Trial(shape=layout, topk_idx=[[[0], [3]], [[1]]], num_warmups=1, num_repeats=2, **settings)
+    return Trial(layout=layout, topk_idx=[[[0], [3]], [[1]]], num_warmups=1, num_repeats=2, **settings)
 
 
 @pytest.mark.parametrize("nvshmem", ["3.4.5", None], ids=["nvshmem", "ipc"])
@@ -101,7 +101,7 @@ def test_kernels_that_write_nothing_fail_both_checks_in_both_modes(run, nvshmem)
 
 
 def test_a_dropped_doorbell_reaches_only_its_own_call(run):
-    faults = {0: {"combine": RankFault(mutes_signals=True)}}
+    faults = {0: {"combine": RankFault(drop_signal_doorbell=True)}}
     _, _, launches = run(trial(LOW_LATENCY, p2p_groups=[0, 1], nic=NIC, faults=faults, check_again=False))
     nics = [args.call.ctx.nic for name in ("low_latency_dispatch", "low_latency_combine") for args in launches[name]]
     assert [nic.drop_write_doorbell for nic in nics] == [0] * 10

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from epsim._util.sizes import round_up
-from epsim.libraries.deepep_v1.settings import ChunkOptions, V1Job
+from epsim.libraries.deepep_v1.options_and_features import ChunkOptions, V1Job
 
 PHASES = ("dispatch", "combine")
-NODE_RANKS = 8
+RANKS_PER_NODE = 8
 """DeepEP treats this many consecutive ranks as a node, whichever hosts they are on."""
 
 _DEFAULT_RDMA_RECV = 128
@@ -46,13 +46,13 @@ class ChunkConfig:
     rdma_recv: int
 
 
-def path(job: V1Job) -> Literal["low_latency", "intranode", "internode", "pcie"]:
+def kernel_path(job: V1Job) -> Literal["low_latency", "intranode", "internode", "pcie"]:
     """Returns which set of kernels the job runs."""
     if job.workload.mode == "low_latency":
         return "low_latency"
     if not job.options.allow_nvlink_for_normal_mode:
         return "pcie"
-    return "internode" if job.workload.ep > NODE_RANKS else "intranode"
+    return "internode" if job.workload.ep > RANKS_PER_NODE else "intranode"
 
 
 def num_channels(job: V1Job) -> int:
@@ -62,7 +62,7 @@ def num_channels(job: V1Job) -> int:
 
 def num_rdma_ranks(job: V1Job) -> int:
     """Returns the number of nodes, as DeepEP counts them."""
-    return max(job.workload.ep // NODE_RANKS, 1)
+    return max(job.workload.ep // RANKS_PER_NODE, 1)
 
 
 def default_configs(job: V1Job) -> dict[int, tuple[tuple[int, int, int], tuple[int, int, int]]]:
@@ -85,7 +85,7 @@ def requested_chunks(job: V1Job, phase: str) -> ChunkConfig:
     return ChunkConfig(*map(stated.get, ChunkOptions.model_fields, defaults))
 
 
-def chunks(job: V1Job, phase: str) -> ChunkConfig:
+def chunk_config(job: V1Job, phase: str) -> ChunkConfig:
     """Returns the chunk sizes that the kernels use, in which the RDMA ring buffer is rounded up to whole chunks."""
     requested = requested_chunks(job, phase)
     return ChunkConfig(

@@ -1,6 +1,6 @@
 """The tensors that a plain all-to-all allocates. NCCL's own channel buffers are left out."""
 
-from epsim.libraries.nccl.settings import NcclJob
+from epsim.libraries.nccl.options_and_features import NcclJob
 
 
 def buffer_bytes(job: NcclJob) -> int:

@@ -1,13 +1,13 @@
 """The options and features that a scenario can set for hybrid-ep."""
 
-from epsim.formats.validation import Count, StrictModel
+from epsim.formats.validation import PositiveInt, StrictModel
 from epsim.job.job import Job
 
 
 class Options(StrictModel):
     """The arguments of `HybridEPBuffer`."""
 
-    num_sms: Count = 24
+    num_sms: PositiveInt = 24
     """The number of SMs for dispatch and combine. Default: 24 in one NVLink domain, and 8 across several."""
 
 

@@ -3,7 +3,7 @@
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 from epsim._util.sizes import round_up
-from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared import connectivity
 
 DOMAIN_OVERRIDE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
@@ -17,7 +17,7 @@ def uses_fabric_handles(job: HybridJob) -> bool:
     """
     if not job.features.fabric_fallback:
         return True
-    return job.topology.hosts.imex_channel and job.stack.switch("USE_MNNVL", default=True)
+    return job.topology.hosts.imex_channel and job.stack.env_flag("USE_MNNVL", default=True)
 
 
 def detected_domains(job: HybridJob) -> Ints:
@@ -50,6 +50,6 @@ def padded_tokens(job: HybridJob) -> int:
 
 def _read_positive_int(job: HybridJob, variable: str, *, default: int) -> int:
     """Returns the value of an environment variable. Raises `InputError` unless it is a whole number above 0."""
-    if not (count := job.stack.number(variable, default=default)):
+    if not (count := job.stack.env_int(variable, default=default)):
         raise InputError(f"stack.env.{variable} = {job.stack.env[variable]!r}: expected 1 or more")
     return count

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from epsim._util import pasted_output, text_files, toml_and_json, user_paths, write_output
+from epsim._util import pasted_output, text_files, user_paths
 from epsim._util.errors import InputError
 
 MAX_LOG_BYTES = 16 * 2**30
@@ -14,7 +14,7 @@ _BLOCK_CHARS = 2**20
 _COMPRESSED_MAGIC_BYTES = (b"\x1f\x8b", b"PK\3\4", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, zip, xz and zstd
 
 
-def read_blocks(path: Path) -> Iterator[tuple[int, str]]:
+def read_log_blocks(path: Path) -> Iterator[tuple[int, str]]:
     """Yields the number of each block's first line, and the block's text without ANSI codes.
 
     A byte that cannot be decoded becomes U+FFFD, and does not affect the rest of the log. Raises `InputError` if the
@@ -39,21 +39,3 @@ def read_blocks(path: Path) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if not has_text:
         raise InputError(f"{path}: the file is empty")
-
-
-# Temporary re-exports. Import each name from the module that defines it, and delete these lines.
-MAX_FILE_BYTES = text_files.MAX_FILE_BYTES
-read_text = text_files.read_text
-rereadable = text_files.copy_pipes_to_files
-read_pasted = pasted_output.read_pasted_output
-unwrapped = pasted_output.clean_pasted_output
-plain = pasted_output.strip_ansi_codes
-read_table = toml_and_json.read_table
-parse_table = toml_and_json.parse_table
-unique_keys = toml_and_json.reject_duplicate_keys
-write_table = toml_and_json.write_table
-write_stdout = write_output.write_stdout
-check_writable = write_output.check_writable
-write_text = write_output.write_text
-exists = user_paths.path_exists
-expanded = user_paths.expand_user

@@ -2,20 +2,20 @@
 
 from pydantic import Field
 
-from epsim.formats.validation import Count, Natural, StrictModel
+from epsim.formats.validation import NonNegativeInt, PositiveInt, StrictModel
 from epsim.job.job import Job
 
 
 class ChunkOptions(StrictModel):
     """The chunk sizes of DeepEP's `Config`."""
 
-    num_max_nvl_chunked_send_tokens: Natural | None = None
+    num_max_nvl_chunked_send_tokens: NonNegativeInt | None = None
     """The number of tokens in an NVLink chunk. Default: DeepEP's table for the version and `ep`."""
-    num_max_nvl_chunked_recv_tokens: Natural | None = None
+    num_max_nvl_chunked_recv_tokens: NonNegativeInt | None = None
     """The number of slots in an NVLink ring buffer. Default: the same table."""
-    num_max_rdma_chunked_send_tokens: Natural | None = None
+    num_max_rdma_chunked_send_tokens: NonNegativeInt | None = None
     """The number of tokens in an RDMA chunk. Default: the same table."""
-    num_max_rdma_chunked_recv_tokens: Natural | None = None
+    num_max_rdma_chunked_recv_tokens: NonNegativeInt | None = None
     """The number of slots in an RDMA ring buffer, which DeepEP rounds up to whole chunks. Default: the same table."""
 
 
@@ -26,19 +26,19 @@ class Options(ChunkOptions):
     """The chunk options that apply only to dispatch."""
     combine: ChunkOptions = Field(default_factory=ChunkOptions)
     """The chunk options that apply only to combine."""
-    num_sms: Count = 20
+    num_sms: PositiveInt = 20
     """The number of SMs for the normal kernels, two per channel. Default: 20, or fewer if a rank has fewer."""
-    num_worst_tokens: Natural = 0
+    num_worst_tokens: NonNegativeInt = 0
     """If this is above 0, intranode dispatch allocates this many rows and skips the CPU wait."""
     allow_nvlink_for_normal_mode: bool = True
     """False selects the PCIe path of the hybrid-ep branch (PR 375), which sends everything through the NIC."""
     low_latency_mode: bool = False
     """The buffer can be used for low-latency calls. Default: true in low-latency mode."""
-    num_nvl_bytes: Natural = 0
+    num_nvl_bytes: NonNegativeInt = 0
     """The size of the NVLink buffer. Default: the size hint in normal mode, and 0 in low-latency mode."""
-    num_rdma_bytes: Natural = 0
+    num_rdma_bytes: NonNegativeInt = 0
     """The size of the RDMA buffer. Default: the size hint."""
-    num_qps_per_rank: Count = 24
+    num_qps_per_rank: PositiveInt = 24
     """The number of QPs to each peer. Default: one per local expert, or in normal mode one per SM."""
     allow_nvlink_for_low_latency_mode: bool = True
     """False sends to every other rank by RDMA."""
@@ -103,7 +103,7 @@ class Features(StrictModel):
     """73b6ea4: the low-latency kernels are compiled for hidden size 3072 too. Default: true from 2.1.0."""
     fits_grid_to_sms: bool = True
     """1b92be8: the number of experts per low-latency block follows the GPU's SM count, instead of always being 3."""
-    max_topk: Count = 11
+    max_topk: PositiveInt = 11
     """The value of `kNumMaxTopK` in the low-latency kernels, which was 9 before 9af0e0d."""
     atomic_signals: bool = True
     """458cdcb and 2d0cf41: counts, flags and tails are atomics, which adaptive routing cannot deliver early."""

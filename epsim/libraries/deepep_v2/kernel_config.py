@@ -2,7 +2,7 @@
 
 from epsim._util.arrays import Ints
 from epsim._util.sizes import KIB, round_up
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import connectivity
 
 TMA_ALIGNMENT_BYTES = 32

@@ -9,7 +9,7 @@ import numpy as np
 from epsim.job.constants import Constant, per_phase
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import sm_limit, straggle_us
-from epsim.libraries.trtllm.settings import TrtllmJob
+from epsim.libraries.trtllm.options_and_features import TrtllmJob
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -95,5 +95,5 @@ class OneSidedPrograms:
         return Compute(straggle_us(job) + job.constant(START_US[phase]) + copies_us)
 
 
-def protocol(job: TrtllmJob, world: World) -> Protocol:
+def build_protocol(job: TrtllmJob, world: World) -> Protocol:
     return Protocol(OneSidedPrograms(job, world).calls())

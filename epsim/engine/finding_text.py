@@ -23,29 +23,29 @@ FIXES = {
 """The default fix for each cause of a hang, by finding id. A run with several causes reports them in this order."""
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
+def format_ranks(ranks: Sequence[int]) -> str:
     """Returns a phrase such as "rank 3" or "8 ranks (0, 1, 2, 3, ...)"."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     return f"{len(ranks)} ranks ({', '.join(map(str, ranks[:4]))}{', ...' if len(ranks) > 4 else ''})"
 
 
-def first_lines(lines: list[str]) -> list[str]:
+def truncate_lines(lines: list[str]) -> list[str]:
     """Returns the first `MAX_LINES` lines, followed by the number of those left out."""
     num_omitted = len(lines) - MAX_LINES
     return [*lines[:MAX_LINES], f"and {num_omitted} more like these"] if num_omitted > 0 else lines
 
 
-def victims_line(call: str, ranks: Sequence[int]) -> str:
+def format_stuck_ranks(call: str, ranks: Sequence[int]) -> str:
     """Returns the line that lists the ranks that a cause blocks directly."""
-    return f"Stuck on this in {call}: {name_ranks(ranks)}."
+    return f"Stuck on this in {call}: {format_ranks(ranks)}."
 
 
 def format_qp(rank: int, peer: int, qp: int) -> str:
     return f"rank {rank}, QP {qp} to rank {peer}"
 
 
-def stranded_line(queue: Sequence[int], posted: int, rung: int, noun: str) -> str:
+def format_stranded_requests(queue: Sequence[int], posted: int, rung: int, noun: str) -> str:
     """Returns the line for a QP on which the doorbell announced only `rung` of the `posted` requests.
 
     `queue` is the rank, the peer and the QP index. `noun` is what to call one request, such as "get".

@@ -8,7 +8,7 @@ depends on them.
 import numpy as np
 
 from epsim.job.constants import Constant
-from epsim.libraries.nccl.settings import NcclJob
+from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.shared import connectivity
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import straggle_us
@@ -97,5 +97,5 @@ class NcclAllToAllPrograms:
         return Launch(name, [iter([copy])], num_sms=self._job.topology.num_sms)
 
 
-def protocol(job: NcclJob, world: World) -> Protocol:
+def build_protocol(job: NcclJob, world: World) -> Protocol:
     return Protocol(NcclAllToAllPrograms(job, world).calls())

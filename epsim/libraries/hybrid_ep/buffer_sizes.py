@@ -1,7 +1,7 @@
 """hybrid-ep's main buffers (`csrc/hybrid_ep/buffer/intranode.cu`). Its RDMA staging buffers are left out."""
 
-from epsim.libraries.hybrid_ep.layout import domain_size, padded_tokens
-from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.hybrid_ep.kernel_config import domain_size, padded_tokens
+from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 
 
 def buffer_bytes(job: HybridJob) -> int:

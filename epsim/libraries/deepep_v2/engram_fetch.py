@@ -7,14 +7,14 @@ for the gets with no deadline. Every get goes through the NIC, even one to the r
 import numpy as np
 
 from epsim._util.arrays import Bools, Ints, sequence_numbers
-from epsim.job.workload.token_routing import entry_owners
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.job.workload.token_routing import select_entry_owners
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
 from epsim.protocol import Buffer, Call, Cargo, Copy, Flush, Get, Launch, Program, Protocol, World
 
 QP_DEPTH = 1024
-GETS_PER_RING = 768
+GETS_PER_DOORBELL = 768
 WARPS_PER_BLOCK = 32
 
 FIXES = {
@@ -29,21 +29,21 @@ def num_contexts(job: V2Job) -> int:
     return job.options.num_qps or job.options.num_allocated_qps
 
 
-def peers_asked(job: V2Job) -> Ints:
+def peers_by_request(job: V2Job) -> Ints:
     """Returns the rank that each get reads from, with shape [ranks, requests].
 
     In hybrid mode, a node's table is read through the rank on the reader's own rail.
     """
-    ranks_per_peer = layout.domain_size(job) if job.options.allow_hybrid_mode else 1
+    ranks_per_peer = kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
     rails = np.arange(job.workload.ep)[:, np.newaxis] % ranks_per_peer
-    return np.asarray(entry_owners(job.workload) // ranks_per_peer * ranks_per_peer + rails)
+    return np.asarray(select_entry_owners(job.workload) // ranks_per_peer * ranks_per_peer + rails)
 
 
 class EngramFetchPrograms:
     """The program that each rank runs for an Engram fetch."""
 
     def __init__(self, job: V2Job, world: World) -> None:
-        self._job, self._peers = job, peers_asked(job)
+        self._job, self._peers = job, peers_by_request(job)
         self._num_requests = self._peers.shape[1]
         self._num_contexts = num_contexts(job)
         self._contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
@@ -62,7 +62,9 @@ class EngramFetchPrograms:
         peers = self._peers[rank]
         qp_ids = peers * self._num_contexts + self._contexts
         sequence = sequence_numbers(qp_ids)
-        rings_doorbell = (sequence % GETS_PER_RING == GETS_PER_RING - 1) | (not nccl_gin.honours_aggregation(self._job))
+        rings_doorbell = (sequence % GETS_PER_DOORBELL == GETS_PER_DOORBELL - 1) | (
+            not nccl_gin.honours_aggregation(self._job)
+        )
         first_gets, features = np.flatnonzero(sequence == 0), self._job.features
         if features.ring_last_sequence_number:
             rings_doorbell |= sequence_numbers(qp_ids[::-1])[::-1] == 0
@@ -86,5 +88,5 @@ class EngramFetchPrograms:
         yield Copy(0, 0, source=self._fetched)
 
 
-def protocol(job: V2Job, world: World) -> Protocol:
+def build_protocol(job: V2Job, world: World) -> Protocol:
     return Protocol([EngramFetchPrograms(job, world).call()], FIXES)

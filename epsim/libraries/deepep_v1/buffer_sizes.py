@@ -1,8 +1,15 @@
 """DeepEP V1's message and buffer sizes (`csrc/legacy/config.hpp`)."""
 
 from epsim._util.sizes import round_up
-from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, chunks, num_channels, num_rdma_ranks, path
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.kernel_config import (
+    PHASES,
+    RANKS_PER_NODE,
+    chunk_config,
+    kernel_path,
+    num_channels,
+    num_rdma_ranks,
+)
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 
 HEADER_BYTES = 16
 """The size of the header of a low-latency dispatch message."""
@@ -32,29 +39,29 @@ def wire_token_bytes(job: V1Job, phase: str) -> int:
     """Returns the size of one ring buffer slot in normal mode. Combine sends weights, but no indices or scales."""
     shape, is_dispatch = job.workload, phase == "dispatch"
     payload_bytes = shape.hidden_bytes + shape.scale_bytes if is_dispatch else 2 * shape.hidden
-    if path(job) == "intranode":
+    if kernel_path(job) == "intranode":
         return payload_bytes + 4 + shape.topk * (_index_bytes(job) + 4 if is_dispatch else 4)
-    meta_bytes = SOURCE_META_BYTES if path(job) == "internode" else 0
+    meta_bytes = SOURCE_META_BYTES if kernel_path(job) == "internode" else 0
     return round_up(payload_bytes + meta_bytes + shape.topk * (8 if is_dispatch else 4), 16)
 
 
 def nvl_ring_bytes(job: V1Job, phase: str, slot_bytes: int) -> int:
     """Returns the size of the NVLink ring buffers of all channels and local peers, with offsets, heads and tails."""
-    ring_bytes = 4 * (2 * num_rdma_ranks(job) + 3) + chunks(job, phase).nvl_recv * slot_bytes
-    return num_channels(job) * min(job.workload.ep, NODE_RANKS) * ring_bytes
+    ring_bytes = 4 * (2 * num_rdma_ranks(job) + 3) + chunk_config(job, phase).nvl_recv * slot_bytes
+    return num_channels(job) * min(job.workload.ep, RANKS_PER_NODE) * ring_bytes
 
 
 def rdma_ring_bytes(job: V1Job, phase: str, slot_bytes: int) -> int:
     """Returns the size of the RDMA send and receive ring buffers of all channels and peers, with their offsets."""
-    num_peers, meta_bytes = (job.workload.ep, 16) if path(job) == "pcie" else (num_rdma_ranks(job), 144)
-    return num_channels(job) * num_peers * (meta_bytes + 2 * chunks(job, phase).rdma_recv * slot_bytes)
+    num_peers, meta_bytes = (job.workload.ep, 16) if kernel_path(job) == "pcie" else (num_rdma_ranks(job), 144)
+    return num_channels(job) * num_peers * (meta_bytes + 2 * chunk_config(job, phase).rdma_recv * slot_bytes)
 
 
 def intranode_layout_bytes(job: V1Job, phase: str) -> int:
     """Returns how much of the NVLink buffer the intranode kernel of `phase` uses."""
     num_ranks, num_rings = job.workload.ep, num_channels(job) * job.workload.ep
     counter_bytes = 4 * num_ranks**2 + 16 * num_rings if phase == "dispatch" else 8 * num_rings
-    return counter_bytes + num_rings * chunks(job, phase).nvl_recv * wire_token_bytes(job, phase)
+    return counter_bytes + num_rings * chunk_config(job, phase).nvl_recv * wire_token_bytes(job, phase)
 
 
 def _nvl_hint_bytes(job: V1Job, phase: str) -> int:
@@ -65,18 +72,18 @@ def _nvl_hint_bytes(job: V1Job, phase: str) -> int:
 
 def _rdma_hint_bytes(job: V1Job, phase: str) -> int:
     """Returns `get_rdma_buffer_size_hint`, or on the PCIe path `get_pcie_buffer_size_hint`."""
-    if path(job) == "intranode":
+    if kernel_path(job) == "intranode":
         return 0
-    meta_bytes = SOURCE_META_BYTES if path(job) == "internode" else 0
+    meta_bytes = SOURCE_META_BYTES if kernel_path(job) == "internode" else 0
     return round_up(rdma_ring_bytes(job, phase, _largest_token_bytes(job) + meta_bytes + 16), ALIGNMENT_BYTES)
 
 
 def size_hints_bytes(job: V1Job) -> tuple[int, int]:
     """Returns `num_nvl_bytes` and `num_rdma_bytes` as callers compute them, from the larger hint of the two phases."""
     shape = job.workload
-    if path(job) == "low_latency":
+    if kernel_path(job) == "low_latency":
         return 0, low_latency_rdma_bytes(shape.max_tokens, shape.hidden, shape.experts)
-    nvl_bytes = 0 if path(job) == "pcie" else max(_nvl_hint_bytes(job, phase) for phase in PHASES)
+    nvl_bytes = 0 if kernel_path(job) == "pcie" else max(_nvl_hint_bytes(job, phase) for phase in PHASES)
     return nvl_bytes, max(_rdma_hint_bytes(job, phase) for phase in PHASES)
 
 
@@ -91,5 +98,5 @@ def _largest_token_bytes(job: V1Job) -> int:
 
 def _index_bytes(job: V1Job) -> int:
     """Returns the size of an expert index, which is chosen when DeepEP is built."""
-    bits = job.stack.number("EP_NUM_TOPK_IDX_BITS", default=job.stack.number("TOPK_IDX_BITS", default=64))
+    bits = job.stack.env_int("EP_NUM_TOPK_IDX_BITS", default=job.stack.env_int("TOPK_IDX_BITS", default=64))
     return 4 if bits == 32 else 8

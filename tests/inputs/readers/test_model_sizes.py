@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epsim
-from epsim.inputs.readers.model_config import read_model_config
-from epsim.job.workload.model_presets import PRESETS, Model
+from epsim.inputs.readers.model_config import read_model
+from epsim.job.workload.model_presets import MODEL_PRESETS, MoeModel
 
 CONFIG = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2, "num_hidden_layers": 6}
 
@@ -32,8 +32,8 @@ CONFIG = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2, 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_sizes_are_read_from_each_config_layout(tmp_path, config, changes, encoding):
     (tmp_path / "config.json").write_text(f"SomeConfig {json.dumps(config, indent=2)}", encoding, newline="\r\n")
-    assert read_model_config(tmp_path) == replace(
-        Model(hidden=512, experts=16, topk=2, moe_layers=6, num_layers=6), **changes
+    assert read_model(tmp_path) == replace(
+        MoeModel(hidden=512, experts=16, topk=2, moe_layers=6, num_layers=6), **changes
     )
 
 
@@ -41,7 +41,7 @@ def test_sizes_are_read_from_each_config_layout(tmp_path, config, changes, encod
 def test_a_config_with_any_value_is_read_or_rejected(tmp_path_factory, key, value):
     (path := tmp_path_factory.mktemp("model") / "config.json").write_text(json.dumps(CONFIG | {key: value}))
     try:
-        model = read_model_config(path)
+        model = read_model(path)
     except epsim.InputError as error:
         assert str(path) in str(error)  # noqa: PT017
     else:
@@ -54,9 +54,9 @@ def test_public_configs_match_their_expected_sizes_and_the_presets(shared):
         expected = entry["expected"]
         if not expected["is_moe"]:
             with pytest.raises(epsim.InputError, match="dense model"):
-                read_model_config(folder / name)
+                read_model(folder / name)
             continue
-        model = Model(
+        model = MoeModel(
             hidden=expected.get("moe_latent_size", expected["hidden"]),
             experts=expected["routed_experts"],
             topk=expected["topk"],
@@ -67,4 +67,4 @@ def test_public_configs_match_their_expected_sizes_and_the_presets(shared):
             moe_intermediate_size=expected["moe_intermediate_size"],
             shared_experts=expected["shared_experts"],
         )
-        assert read_model_config(folder / name) == model == PRESETS.get(name.removesuffix(".json"), model)
+        assert read_model(folder / name) == model == MODEL_PRESETS.get(name.removesuffix(".json"), model)

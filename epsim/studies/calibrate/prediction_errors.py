@@ -10,12 +10,12 @@ from epsim.backends.sim.predict import predict
 from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
-from epsim.studies.calibrate.row_scenarios import runs, scenario_of, timer_reading_us
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_reading_us
 from epsim.studies.parallel import parallel_map
 
 
 @dataclass(frozen=True)
-class Prediction:
+class RowPrediction:
     """A row of a measurement table, and the time that epsim predicts for it."""
 
     row: Measurement
@@ -32,38 +32,38 @@ class Prediction:
         return self.predicted_us / self.row.measured_us - 1 if self.predicted_us and self.row.measured_us else None
 
     @property
-    def roofline(self) -> "Prediction":
+    def roofline(self) -> "RowPrediction":
         """The roofline model's prediction. It has a time only where epsim has one, so that the errors compare."""
-        return Prediction(self.row, self.row.roofline_us if self.predicted_us else None)
+        return RowPrediction(self.row, self.row.roofline_us if self.predicted_us else None)
 
 
-def predict_rows(rows: Sequence[Measurement], calibration: Calibration) -> list[Prediction]:
+def predict_rows(rows: Sequence[Measurement], calibration: Calibration) -> list[RowPrediction]:
     """Returns one prediction per row, in order."""
     return predict_with_calibrations([(row, calibration) for row in rows])
 
 
-def predict_with_calibrations(rows: Sequence[tuple[Measurement, Calibration]]) -> list[Prediction]:
+def predict_with_calibrations(rows: Sequence[tuple[Measurement, Calibration]]) -> list[RowPrediction]:
     """Predicts each row with its own calibration. Rows that share a simulation must have the same one."""
-    groups = runs(row for row, _ in rows)
+    groups = group_by_simulation(row for row, _ in rows)
     tasks = [([rows[index][0] for index in group], rows[group[0]][1]) for group in groups]
-    by_index: dict[int, Prediction] = {}
+    by_index: dict[int, RowPrediction] = {}
     for group, predictions in zip(groups, parallel_map(_predict_run, tasks, "Predicting"), strict=True):
         by_index |= dict(zip(group, predictions, strict=True))
     return [by_index[index] for index in range(len(rows))]
 
 
-def _predict_run(task: tuple[list[Measurement], Calibration]) -> list[Prediction]:
+def _predict_run(task: tuple[list[Measurement], Calibration]) -> list[RowPrediction]:
     rows, calibration = task
     try:
-        result = predict(replace(resolve(scenario_of(rows[0])), calibration=calibration))
+        result = predict(replace(resolve(row_to_scenario(rows[0])), calibration=calibration))
     except InputError as error:
-        return [Prediction(row, None, reason=str(error), is_refused=True) for row in rows]
+        return [RowPrediction(row, None, reason=str(error), is_refused=True) for row in rows]
     if result.outcome != "ok":
-        return [Prediction(row, None, reason=f"{result.outcome}: {result.findings[0].message}") for row in rows]
-    return [Prediction(row, timer_reading_us(row, result.phases), result.evidence) for row in rows]
+        return [RowPrediction(row, None, reason=f"{result.outcome}: {result.findings[0].message}") for row in rows]
+    return [RowPrediction(row, timer_reading_us(row, result.phases), result.evidence) for row in rows]
 
 
-def errors_of(predictions: Iterable[Prediction]) -> Errors | None:
+def summarise_errors(predictions: Iterable[RowPrediction]) -> Errors | None:
     """Returns the median and 90th percentile of |relative error|, or None if no row has both times."""
     errors = [abs(error) for prediction in predictions if (error := prediction.error) is not None]
     if not errors:
@@ -73,8 +73,8 @@ def errors_of(predictions: Iterable[Prediction]) -> Errors | None:
 
 
 def group_predictions(
-    predictions: Sequence[Prediction], key: Callable[[Measurement], str]
-) -> dict[str, list[Prediction]]:
+    predictions: Sequence[RowPrediction], key: Callable[[Measurement], str]
+) -> dict[str, list[RowPrediction]]:
     """Groups the predictions by `key(row)`. The first group, "all", holds all of them."""
     groups = {"all": list(predictions)}
     for prediction in sorted(predictions, key=lambda prediction: key(prediction.row)):
@@ -82,6 +82,10 @@ def group_predictions(
     return groups
 
 
-def errors_by(predictions: Sequence[Prediction], key: Callable[[Measurement], str]) -> dict[str, Errors]:
+def errors_by(predictions: Sequence[RowPrediction], key: Callable[[Measurement], str]) -> dict[str, Errors]:
     """Returns the errors of all rows under "all", and then the errors for each value of `key(row)`."""
-    return {name: errors for name, group in group_predictions(predictions, key).items() if (errors := errors_of(group))}
+    return {
+        name: errors
+        for name, group in group_predictions(predictions, key).items()
+        if (errors := summarise_errors(group))
+    }

@@ -1,19 +1,19 @@
 """The options and features that a scenario can set for DeepEP V2."""
 
-from epsim.formats.validation import Count, Natural, StrictModel, VersionText
+from epsim.formats.validation import NonNegativeInt, PositiveInt, StrictModel, VersionString
 from epsim.job.job import Job
 
 
 class Options(StrictModel):
     """The arguments of `ElasticBuffer` and its calls, under DeepEP's own names."""
 
-    num_sms: Natural = 0
+    num_sms: NonNegativeInt = 0
     """The number of SMs for dispatch and combine. 0 means the default. Default: DeepEP's estimate from link speeds."""
-    num_qps: Natural = 0
+    num_qps: NonNegativeInt = 0
     """The GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula, or for Engram all allocated."""
-    num_allocated_qps: Count = 129
+    num_allocated_qps: PositiveInt = 129
     """The GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more."""
-    num_bytes: Natural = 0
+    num_bytes: NonNegativeInt = 0
     """The size of the GPU buffer. Default: the size hint."""
     allow_hybrid_mode: bool = True
     """A token crosses the network once per NVLink domain, and is forwarded inside the domain."""
@@ -40,9 +40,9 @@ class Features(StrictModel):
     """099d5f2: the window is registered without PCIe relaxed ordering, so a signal cannot pass its data."""
     honours_disable_gin: bool = True
     """5616959: with `EP_DISABLE_GIN=1`, DeepEP does not check that GIN is available."""
-    built_with_nccl: VersionText | None = None
+    built_with_nccl: VersionString | None = None
     """The NCCL version that DeepEP was compiled against, if it differs from the one that is loaded."""
-    nvcc_version: VersionText | None = None
+    nvcc_version: VersionString | None = None
     """The version of the nvcc that compiles the kernels at run time. It is checked only if it is set."""
 
 

@@ -1,8 +1,8 @@
 """DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no ring buffers."""
 
 from epsim._util.sizes import MIB, ceil_div, round_up
-from epsim.libraries.deepep_v2 import layout
-from epsim.libraries.deepep_v2.settings import V2Job
+from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.options_and_features import V2Job
 
 ALIGNMENT_BYTES = 2 * MIB
 _MAX_CHANNELS = 1280
@@ -11,13 +11,16 @@ _MAX_CHANNELS = 1280
 
 def engram_bytes(entry_bytes: int, num_entries: int) -> int:
     """Returns the size of a buffer for `num_entries` Engram entries."""
-    return round_up(round_up(entry_bytes, layout.TMA_ALIGNMENT_BYTES) * num_entries, ALIGNMENT_BYTES)
+    return round_up(round_up(entry_bytes, kernel_config.TMA_ALIGNMENT_BYTES) * num_entries, ALIGNMENT_BYTES)
 
 
 def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
     """Returns the size of the larger of dispatch's and combine's layouts, which share the buffer."""
     shape = job.workload
-    num_scale_up_ranks, num_scale_out_ranks = layout.num_scale_up_ranks(job), layout.num_scale_out_ranks(job)
+    num_scale_up_ranks, num_scale_out_ranks = (
+        kernel_config.num_scale_up_ranks(job),
+        kernel_config.num_scale_out_ranks(job),
+    )
     num_ranks, tokens, reduces = shape.ep, shape.max_tokens, job.options.allow_multiple_reduction
     copies_sent = 1 if reduces else topk
 
@@ -25,7 +28,7 @@ def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
         return min(num_peers, topk) if reduces else topk
 
     if num_scale_out_ranks == 1:
-        num_staging_areas = 1 if layout.domain_size(job) < num_ranks else 0
+        num_staging_areas = 1 if kernel_config.domain_size(job) < num_ranks else 0
         dispatch_slots = tokens * (num_ranks + num_staging_areas)
         combine_slots = tokens * (copies_from(num_ranks) + num_staging_areas * num_ranks * copies_sent)
     else:
@@ -34,8 +37,8 @@ def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
         slots_per_token = copies_from(num_scale_up_ranks) * num_scale_out_ranks + copies_from(num_scale_out_ranks)
         combine_slots = tokens * slots_per_token + copies_sent * scale_out_slots
     return max(
-        dispatch_slots * layout.dispatch_slot_bytes(shape.hidden_bytes, scale_bytes, topk),
-        combine_slots * layout.combine_slot_bytes(shape.hidden, topk),
+        dispatch_slots * kernel_config.dispatch_slot_bytes(shape.hidden_bytes, scale_bytes, topk),
+        combine_slots * kernel_config.combine_slot_bytes(shape.hidden, topk),
     )
 
 

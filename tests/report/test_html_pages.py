@@ -12,8 +12,8 @@ import pytest
 from epsim._util import shipped_paths
 from epsim.formats.calibration import shipped_calibration
 from epsim.inputs.readers.measurement_table import read_measurements
-from epsim.report.command_pages import write_validation_page
-from epsim.studies.calibrate.validation import predict_rows
+from epsim.report.html.command_pages import write_validation_page
+from epsim.studies.calibrate.prediction_errors import predict_rows
 
 RUN = ["run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", "16", "--tokens", "16"]
 MARKUP = "=1+<img src=x onerror=alert(1)>$x^$ {{7*7}}"

@@ -15,9 +15,9 @@ from epsim._util.arrays import Ints, sequence_numbers
 from epsim._util.sizes import ceil_div
 from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
-from epsim.libraries.deepep_v1.buffers import HEADER_BYTES
+from epsim.libraries.deepep_v1.buffer_sizes import HEADER_BYTES
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import copy_us, sm_limit, straggle_us
 from epsim.protocol import (
     Buffer,
@@ -106,7 +106,7 @@ class LowLatencyPrograms:
     def __init__(self, job: V1Job, world: World) -> None:
         self._job, self._shape, self._copies = job, job.workload, job.routing.per_selection
         shape, experts = job.workload, np.arange(job.workload.experts)
-        self._qps = transport.queue_pairs(job, world, num_used=shape.local_experts, mapped=transport.mapped_peers(job))
+        self._qps = transport.queue_pairs(job, world, num_used=shape.local_experts, mapped=transport.p2p_group_ids(job))
         # The index of a signal word is local expert x EP size + source rank.
         self._sets = [
             _BufferSet(world.flags(f"signals {n}", experts % shape.ep), Buffer(f"buffer {n}")) for n in (0, 1)
@@ -240,5 +240,5 @@ class LowLatencyPrograms:
         return deadline if self._job.features.low_latency_timeout else None
 
 
-def protocol(job: V1Job, world: World) -> Protocol:
+def build_protocol(job: V1Job, world: World) -> Protocol:
     return Protocol(LowLatencyPrograms(job, world).calls(), fixes_by_finding(job))

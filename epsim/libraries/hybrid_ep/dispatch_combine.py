@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from epsim.job.constants import Constant, per_phase
-from epsim.libraries.hybrid_ep import layout
-from epsim.libraries.hybrid_ep.settings import HybridJob
+from epsim.libraries.hybrid_ep import kernel_config
+from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.kernel_timing import copy_us, straggle_us
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
@@ -69,7 +69,7 @@ class HybridEpPrograms:
     """The programs that each rank runs for hybrid-ep's dispatch and combine."""
 
     def __init__(self, job: HybridJob, world: World) -> None:
-        self._job, self._ranks, self._domain_size = job, range(job.workload.ep), layout.domain_size(job)
+        self._job, self._ranks, self._domain_size = job, range(job.workload.ep), kernel_config.domain_size(job)
         qps, shape = world.queue_pairs(mapped=np.array(self._ranks) // self._domain_size), job.workload
         self._map_bytes = size_bytes = shape.tokens * shape.experts
         self._map_all_gather = AllGather(
@@ -118,7 +118,7 @@ class HybridEpPrograms:
         return Copy(size_bytes, size_bytes, source=source)
 
     def _build_pipeline(self, phase: str) -> Pipeline:
-        job, buffer, chunk = self._job, Buffer(phase), layout.chunk_tokens(self._job, phase)
+        job, buffer, chunk = self._job, Buffer(phase), kernel_config.chunk_tokens(self._job, phase)
         spans_domains = self._domain_size < len(self._ranks)
         routes = forwarded_routes(job.routing, self._domain_size) if spans_domains else direct_routes(job.routing)
         nvlink_legs = routes.scale_up_legs if spans_domains else routes.scale_out_legs
@@ -143,5 +143,5 @@ class HybridEpPrograms:
         return Pipeline(phase, stages, channels=job.options.num_sms, cargo=cargo)
 
 
-def protocol(job: HybridJob, world: World) -> Protocol:
+def build_protocol(job: HybridJob, world: World) -> Protocol:
     return Protocol(HybridEpPrograms(job, world).calls())

@@ -11,7 +11,7 @@ _NVLINK_DEVICE_KINDS = {"gpu", "nvswitch"}
 _NETWORK_DEVICE_KINDS = {"nic", "leaf", "spine"}
 
 
-class Links:
+class LinkTable:
     """The name, kind, bandwidth and latency of each direction of each link, indexed by link number.
 
     Link 0 is a placeholder that pads routes to equal length. Each GPU's HBM is a link too, because copies share it.

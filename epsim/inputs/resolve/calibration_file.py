@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from epsim import libraries
-from epsim._util.errors import InputError, suggestion
+from epsim._util.errors import InputError, did_you_mean
 from epsim.formats.calibration import Calibration, shipped_calibration
 from epsim.job.constants import DECLARED
-from epsim.job.topology.part_catalogue import FAMILIES
+from epsim.job.topology.part_catalogue import GPU_FAMILIES
 
 
-def choose_calibration(path: Path | str | None) -> Calibration:
+def resolve_calibration(path: Path | str | None) -> Calibration:
     """Returns the calibration at `path`, or the shipped one if `path` is None.
 
     Raises `InputError` for an unknown constant, because a misspelt one would silently keep its initial estimate.
@@ -21,6 +21,6 @@ def choose_calibration(path: Path | str | None) -> Calibration:
         for library in libraries.names():
             libraries.find(library)  # Loading a library declares its constants.
         base_name, _, gpu_family = name.rpartition(".")
-        if (base_name if gpu_family in FAMILIES else name) not in DECLARED:
-            raise InputError(f"{path}: constants: unknown key {name!r}. {suggestion(name, DECLARED | shipped_names)}")
+        if (base_name if gpu_family in GPU_FAMILIES else name) not in DECLARED:
+            raise InputError(f"{path}: constants: unknown key {name!r}. {did_you_mean(name, DECLARED | shipped_names)}")
     return calibration

@@ -1,6 +1,6 @@
 """The workspace size of TensorRT-LLM's one-sided all-to-all. It is estimated from the design, not from the source."""
 
-from epsim.libraries.trtllm.settings import TrtllmJob
+from epsim.libraries.trtllm.options_and_features import TrtllmJob
 
 
 def buffer_bytes(job: TrtllmJob) -> int:

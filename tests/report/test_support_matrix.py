@@ -3,7 +3,7 @@
 import pytest
 
 from epsim import libraries
-from epsim.report.support_matrix import support
+from epsim.report.support_matrix import build_support_matrix
 from tests.helpers import fatal, run
 
 V2_AND_HYBRID_EP = ("deepep-v2", "hybrid-ep")
@@ -27,7 +27,7 @@ def expected_answer(library, mode, topology, ep):
 
 @pytest.mark.parametrize("library", libraries.names())
 def test_defaults_fail_only_for_what_the_hardware_cannot_do(library):
-    for mode, by_topology in support(libraries.find(library)).items():
+    for mode, by_topology in build_support_matrix(libraries.find(library)).items():
         for topology, by_ep in by_topology.items():
             for ep, in_matrix in by_ep.items():
                 simulated = [*fatal(run(library=library, mode=mode, topology=topology, ep=ep, tokens=1)), "runs"][0]

@@ -21,7 +21,7 @@ from epsim.report.plan.recommendation import plan_headline
 from epsim.report.plan.sections import input_blocks, plan_blocks
 from epsim.report.run_result import MEANING, details, microseconds, side_by_side
 from epsim.report.sweep import finding_blocks, group_blocks, note_blocks, sweep_headline
-from epsim.studies.calibrate.validation import Prediction, errors_of
+from epsim.studies.calibrate.prediction_errors import RowPrediction, summarise_errors
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.sweep import Sweep
@@ -76,14 +76,14 @@ def write_run_page(path: Path, suite: CaseRunner) -> None:
 
 
 def write_validation_page(
-    path: Path, predictions: Sequence[Prediction], calibration: Calibration, *, is_published: bool
+    path: Path, predictions: Sequence[RowPrediction], calibration: Calibration, *, is_published: bool
 ) -> None:
     """Writes the errors of the predictions.
 
     `is_published` says that the rows are those to which the calibration was fitted. The headline then gives the
     held-out errors, because the errors on fitted rows are too low.
     """
-    errors = errors_of(predictions)
+    errors = summarise_errors(predictions)
     headline = "No row has both a measured and a predicted time."
     blocks: list[Block | Chart] = []
     if errors:

@@ -9,9 +9,9 @@ import numpy as np
 
 from epsim.job.constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import normal_pipelines, transport
-from epsim.libraries.deepep_v1.config import NODE_RANKS, PHASES, num_channels
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
-from epsim.libraries.deepep_v1.settings import V1Job
+from epsim.libraries.deepep_v1.kernel_config import PHASES, RANKS_PER_NODE, num_channels
+from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import straggle_us
 from epsim.protocol import (
     Background,
@@ -81,7 +81,7 @@ class NormalPrograms:
 
     def __init__(self, job: V1Job, world: World) -> None:
         self._job, num_ranks = job, job.workload.ep
-        self._ranks_per_node = min(num_ranks, NODE_RANKS) if job.options.allow_nvlink_for_normal_mode else 1
+        self._ranks_per_node = min(num_ranks, RANKS_PER_NODE) if job.options.allow_nvlink_for_normal_mode else 1
         self._num_nodes, self._num_channels = num_ranks // self._ranks_per_node, num_channels(job)
         self._tails = Tails("the ring tails")
         self._heads: Heads | None = None
@@ -181,7 +181,7 @@ class NormalPrograms:
 
     def _node_barrier(self, rank: int, deadline: Deadline | None) -> Program:
         def timeout_line(rank: int, peer: int) -> str:
-            local_rank, local_peer = rank % NODE_RANKS, peer % NODE_RANKS
+            local_rank, local_peer = rank % RANKS_PER_NODE, peer % RANKS_PER_NODE
             return f"DeepEP timeout check failed: rank = {local_rank}, thread = {local_peer}, value = 1024)"
 
         if self._ranks_per_node > 1:
@@ -200,5 +200,5 @@ class NormalPrograms:
         return f"DeepEP {phase} {role} sender timeout, channel: 0, RDMA: {rank // self._ranks_per_node}, ..."
 
 
-def protocol(job: V1Job, world: World) -> Protocol:
+def build_protocol(job: V1Job, world: World) -> Protocol:
     return Protocol(NormalPrograms(job, world).calls(), fixes_by_finding(job))

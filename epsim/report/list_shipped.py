@@ -4,21 +4,21 @@ from dataclasses import asdict
 from typing import Any
 
 from epsim import libraries
-from epsim._util.files import read_table
-from epsim.formats.scenario import shipped_scenarios
-from epsim.inputs.cluster_graph import presets
-from epsim.job.workload.model_presets import PRESETS
+from epsim._util.toml_and_json import read_table
+from epsim.formats.scenario_paths import shipped_scenarios
+from epsim.inputs.cluster_graph import list_topology_presets
+from epsim.job.workload.model_presets import MODEL_PRESETS
 from epsim.report.console import show, table
-from epsim.report.support_matrix import MODEL, RUNS, WIDTHS, summary, support
+from epsim.report.support_matrix import EP_SIZES, MODEL, RUNS, build_support_matrix, summarise_support
 
 _RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source", "inferred")
 
 
-def catalogue() -> dict[str, Any]:
+def catalogue_json() -> dict[str, Any]:
     """Returns the object that `epsim list --json` prints."""
     return {
-        "topologies": presets(),
-        "models": {name: asdict(model) for name, model in PRESETS.items()},
+        "topologies": list_topology_presets(),
+        "models": {name: asdict(model) for name, model in MODEL_PRESETS.items()},
         "libraries": {
             library.name: {
                 "title": library.title,
@@ -26,7 +26,7 @@ def catalogue() -> dict[str, Any]:
                 "modes": list(library.protocols),
                 "options": list(library.options.model_fields),
                 "features": list(library.features.model_fields),
-                "support": support(library),
+                "support": build_support_matrix(library),
                 "rules": [{key: getattr(rule, key) for key in _RULE_KEYS} for rule in library.rules],
             }
             for library in map(libraries.find, libraries.names())
@@ -36,7 +36,7 @@ def catalogue() -> dict[str, Any]:
 
 
 def print_catalogue() -> None:
-    shipped = catalogue()
+    shipped = catalogue_json()
     sections = {
         "topology": shipped["topologies"],
         "model": {
@@ -59,12 +59,12 @@ def print_catalogue() -> None:
 
 def _print_support_matrix(entries: dict[str, Any]) -> None:
     """Prints one row per library and outcome. Modes with the same outcomes on every topology share their rows."""
-    ep_sizes = " and ".join(f"EP{ep}" for ep in WIDTHS)
+    ep_sizes = " and ".join(f"EP{ep}" for ep in EP_SIZES)
     grid = table("library", "mode", f"{MODEL} at {ep_sizes}", "topologies")
     for name, entry in entries.items():
         modes_by_outcomes: dict[tuple[tuple[str, str], ...], list[str]] = {}
         for mode, by_topology in entry["support"].items():
-            outcomes = tuple((topology, summary(outcome)) for topology, outcome in by_topology.items())
+            outcomes = tuple((topology, summarise_support(outcome)) for topology, outcome in by_topology.items())
             modes_by_outcomes.setdefault(outcomes, []).append(mode)
         for outcomes, modes in modes_by_outcomes.items():
             labels = [name, ", ".join(modes)]
