@@ -9,6 +9,9 @@ from importlib import import_module, resources
 from epsim._util.errors import InputError, did_you_mean
 from epsim.libraries.library import AnyLibrary
 
+BASELINE = "nccl"
+"""The library that a plan compares the others with, since it is what a user has without an EP library."""
+
 
 def names() -> list[str]:
     """Returns the names of all libraries, in alphabetical order."""
@@ -23,6 +26,15 @@ def find(name: str) -> AnyLibrary:
         raise InputError(f"stack.library = {name!r}: not known. {did_you_mean(spelling, names())}")
     library: AnyLibrary = import_module(_package_name(spelling)).LIBRARY
     return library
+
+
+def find_all() -> list[AnyLibrary]:
+    return [find(name) for name in names()]
+
+
+def default_name(mode: str | None) -> str:
+    """Returns the library of a scenario that names none."""
+    return "deepep-v2" if mode == "engram" else "deepep-v1"
 
 
 def read_not_modelled(name: str | None = None) -> str:

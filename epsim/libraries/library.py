@@ -41,6 +41,18 @@ class Library(Generic[OptionsT, FeaturesT]):
     """For each mode, the options that have an effect only in that mode."""
     env_variables: Collection[str] = ()
     """The environment variables in `stack.env` that epsim's model of the library reads."""
+    env_prefixes: Collection[str] = ()
+    """The prefixes of its own environment variables. A user is told if the prediction ignores such a variable."""
+    other_host_variables: Collection[str] = ()
+    """The variables without such a prefix that `epsim probe` also copies from a host's environment."""
+    python_package: str | None = None
+    """The installed package whose version `epsim probe` reports."""
+    gpu_rings_doorbell: bool = True
+    """Whether its kernels post to the NIC themselves, which the host's driver must allow."""
+    has_receive_hook: bool = False
+    """Whether a low-latency call can free its SMs while the NICs work."""
+    variants: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    """The values of the `variant` column in a table of measurements, each with the options that it stands for."""
     buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]
     """Returns the GPU memory that the library takes per rank. It must also work for a job that breaks a rule."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]
@@ -51,6 +63,11 @@ class Library(Generic[OptionsT, FeaturesT]):
     """How to read the output of its benchmark scripts. It is None if epsim reads none."""
     gpu: GpuSupport | None = None
     """How the GPU backend runs epsim's kernels in place of this library's. It is None if it cannot."""
+
+    def has_option(self, name: str, mode: str) -> bool:
+        """Returns whether the option exists, and has an effect in that mode."""
+        other_modes = (names for other, names in self.mode_only_options.items() if other != mode)
+        return name in self.options.model_fields and not any(name in names for names in other_modes)
 
 
 ProtocolFactory = Callable[[AnyJob, World], Protocol]

@@ -28,7 +28,7 @@ from epsim.studies.diagnose import diagnose
 _KNOWN_FORMATS = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
     "a model's config.json, expert counts, routes and placements, "
-    "DeepEP's logs, and its own scenario and topology files"
+    "the libraries' failure and benchmark logs, and its own scenario and topology files"
 )
 # Matches a key of a scenario or topology file, in TOML or JSON: format = 1, [cluster] or "cluster":
 _EPSIM_FILE_KEY = re.compile(

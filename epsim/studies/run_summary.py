@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from epsim import libraries
 from epsim.backends.sim.predict import predict_in_detail
 from epsim.engine.simulation import SimulationRecord
 from epsim.engine.verbs import Launch, Verb
@@ -101,7 +102,7 @@ def _gpu_busy_us(job: AnyJob, record: SimulationRecord, kernels: dict[str, Launc
     A receive hook frees the SMs while the NICs work. An engine that overlaps would use the hook, so where the library
     has one, the time that a kernel spends waiting is not counted.
     """
-    has_hook = job.workload.mode == "low_latency" and hasattr(job.options, "return_recv_hook")
+    has_hook = job.workload.mode == "low_latency" and libraries.find(job.stack.library).has_receive_hook
     # Within one NVLink domain the SMs move the bytes themselves, so the hook frees nothing.
     has_hook &= job.topology.nvlink_domain_size < job.workload.ep
     max_sms = max((kernel.num_sms for kernel in kernels.values()), default=0)

@@ -55,7 +55,8 @@ class MutantWorld(World):
         rings_doorbell = isinstance(verb, verbs.Post) and np.any(verb.qps.via_nic(rank, verb.peers) & verb.ring)
         self._step_counts[rank, turn.position, label] += 1
         if not (
-            rings_doorbell or isinstance(verb, verbs.Ring | verbs.Wait | verbs.Flush | verbs.Barrier | verbs.Reset)
+            rings_doorbell
+            or isinstance(verb, verbs.RingDoorbell | verbs.Wait | verbs.Flush | verbs.Barrier | verbs.Reset)
         ):
             return [verb]
         step = f"doorbell of {label}" if rings_doorbell else label

@@ -171,7 +171,7 @@ def test_a_series_that_is_left_out_does_not_affect_its_own_prediction(published)
             "across a network",
         ),
         ({"topology": "h20-roce", "ep": 16}, "infiniband only"),
-        ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s for each GPU is 100"),
+        ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s per GPU is 100"),
     ],
 )
 def test_a_time_far_from_any_measurement_is_extrapolated_with_the_reason(keys, reason):

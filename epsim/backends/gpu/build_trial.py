@@ -1,7 +1,6 @@
 """Turns a job into a trial: the buffer layout, routes, software NIC and faults that the rank processes run."""
 
 import math
-from dataclasses import asdict
 
 import numpy as np
 
@@ -10,10 +9,10 @@ from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import fault_injection
 from epsim.backends.gpu.buffer_layout import MAX_CHUNK_TOKENS, LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.machine import Machine
-from epsim.backends.gpu.rank_messages import QpCheck, SoftwareNicSettings, Startup, Trial
+from epsim.backends.gpu.rank_messages import QpCheck, SoftwareNicSettings, Trial
 from epsim.job.constants import EFFICIENCY
 from epsim.job.job import AnyJob
-from epsim.libraries.gpu_support import GpuSupport
+from epsim.libraries.gpu_support import GpuSupport, Startup
 
 THREADS_PER_SM = 1024
 _NIC_GBYTES_S_PER_SM = 12.5  # This is a quarter of an SM's copy rate, since one warp moves all the bytes of a QP.
@@ -23,12 +22,12 @@ def gpu_support(job: AnyJob) -> GpuSupport:
     """Returns how the kernels run in place of the job's library. Raises `UnavailableError` if they cannot."""
     if support := libraries.find(job.stack.library).gpu:
         return support
-    supported = ", ".join(name for name in libraries.names() if libraries.find(name).gpu)
+    supported = ", ".join(library.name for library in libraries.find_all() if library.gpu)
     raise UnavailableError(f"epsim has GPU kernels for {supported}, and not for {job.stack.library}.")
 
 
 def startup_of(job: AnyJob) -> Startup:
-    return Startup(**asdict(gpu_support(job).startup(job)))
+    return gpu_support(job).startup(job)
 
 
 def emulates_nics(job: AnyJob, machine: Machine) -> bool:

@@ -13,14 +13,13 @@ from epsim.backends.gpu.rank_messages import (
     RankReport,
     SoftwareNicSettings,
     Stall,
-    Startup,
     Trial,
     WaitKind,
 )
 from epsim.engine import finding_text
 from epsim.engine.checkers.deadlines import find_late_rank
 from epsim.formats.result import Finding, Outcome, Phase, Result
-from epsim.libraries.gpu_support import GpuSupport
+from epsim.libraries.gpu_support import GpuSupport, Startup
 
 MISSING_PEER_CAUSES = ("deadline-passed", "peer-died", "peer-never-signalled")
 """The other ranks cannot tell these causes apart. In each, a wait for one peer reaches its deadline."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
+from epsim.libraries.gpu_support import Startup
 
 WaitKind = Literal[
     "barrier",
@@ -111,19 +112,6 @@ class MicrobenchmarkSet(RankMessage):
     num_repeats: int = 9
     deadline_s: float = 10.0
     buffer_bytes: int = 4096
-
-
-class Startup(RankMessage):
-    """How the kernels are built, and what a rank does before its first call."""
-
-    nvshmem: str | None
-    """The NVSHMEM version, or None for the build that maps peers by CUDA IPC."""
-    portable: bool = False
-    """Whether the kernels use only the instructions of sm_80."""
-    fabric_handle: Literal["unused", "tried", "required"] = "unused"
-    """Whether the library allocates with a fabric handle. With "tried", it falls back if the driver refuses."""
-    asks_for_rdma: bool = False
-    """Whether the library needs RDMA at start-up, which the build without NVSHMEM refuses."""
 
 
 class RunPlan(RankMessage):

@@ -38,7 +38,7 @@ def _quantities(job: AnyJob) -> dict[str, float]:
         "tokens": shape.tokens,
         "hidden": shape.hidden,
         "topk": shape.topk,
-        "num_sms": getattr(job.options, "num_sms", 0) * (shape.mode == "normal"),
+        "num_sms": getattr(job.options, "num_sms", 0) if shape.mode == "normal" else 0,
     }
     if _crosses_network(job):
         quantities |= {

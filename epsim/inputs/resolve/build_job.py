@@ -25,7 +25,7 @@ def resolve(scenario: Scenario) -> AnyJob:
     if scenario.case:
         raise InputError(f"this scenario has cases ({', '.join(scenario.cases())}); run each of `scenario.cases()`")
     stack, workload = scenario.stack, scenario.workload
-    library = libraries.find(stack.library or _default_library_name(workload.mode))
+    library = libraries.find(stack.library or libraries.default_name(workload.mode))
     # Only the rules that limit the EP size or the mode may change a default.
     # Avoiding the other rules too would hide what is wrong with the cluster or the stack.
     rule_ids = {
@@ -40,10 +40,6 @@ def resolve(scenario: Scenario) -> AnyJob:
             if not check_all(rules, job):
                 return replace(job, warnings=(*job.warnings, _explain_fallback(preferred, job, violations[0])))
     return preferred
-
-
-def _default_library_name(mode: str | None) -> str:
-    return "deepep-v2" if mode == "engram" else "deepep-v1"
 
 
 def _candidate_jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:

@@ -5,6 +5,7 @@ from difflib import SequenceMatcher
 
 from packaging.version import Version
 
+from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
 from epsim.formats.scenario import Stack
@@ -17,8 +18,7 @@ DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
 NEWEST_KNOWN_VERSIONS = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
 """The newest release of each dependency that epsim's model is based on, by `[stack]` key."""
 
-# A variable with one of these prefixes tunes communication, so the user is told if the prediction ignores it.
-_TUNING_VARIABLE_PREFIXES = ("NCCL_", "NVSHMEM_", "EP_", "HYBRID_EP_")
+_TRANSPORT_ENV_PREFIXES = ("NCCL_", "NVSHMEM_")
 
 # These are the NCCL and NVSHMEM versions that each torch release pins in its wheel metadata.
 # torch 2.8 pins no NVSHMEM. The pins of 2.15 come from DeepEP issue 774 and public lock files.
@@ -107,7 +107,7 @@ def _warn_of_ignored_variables(names: Iterable[str], library: AnyLibrary) -> lis
         intended = next((known for known in library.env_variables if _is_typo(name, known)), None)
         if intended:
             suggestions.append(f"For {name}, did you mean {intended}?")
-        if intended or name.upper().startswith(_TUNING_VARIABLE_PREFIXES):
+        if intended or is_tuning_variable(name.upper()):
             ignored.append(name)
     if not ignored:
         return []
@@ -123,3 +123,10 @@ def _is_typo(typed: str, known: str) -> bool:
     """
     num_matching = sum(block.size for block in SequenceMatcher(None, typed.upper(), known).get_matching_blocks())
     return len(typed) + len(known) - 2 * num_matching <= 2
+
+
+def is_tuning_variable(name: str) -> bool:
+    """Returns whether an environment variable has the prefix of NCCL, of NVSHMEM or of a library."""
+    return name.startswith(_TRANSPORT_ENV_PREFIXES) or any(
+        name.startswith(tuple(library.env_prefixes)) for library in libraries.find_all()
+    )

@@ -52,6 +52,11 @@ LIBRARY = Library(
         "TOPK_IDX_BITS",
         "TORCH_CUDA_ARCH_LIST",
     ),
+    env_prefixes=("EP_",),
+    other_host_variables=("DISABLE_SM90_FEATURES",),
+    python_package="deep_ep",
+    has_receive_hook=True,
+    variants={"nvshmem": {}, "pcie-all-via-nic": {"allow_nvlink_for_normal_mode": False}},
     buffer_bytes=buffer_bytes,
     protocols={
         "normal": normal_dispatch_combine.build_protocol,

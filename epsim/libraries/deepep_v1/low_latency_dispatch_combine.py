@@ -22,13 +22,13 @@ from epsim.libraries.shared.kernel_timing import copy_us, sm_limit, straggle_us
 from epsim.protocol import (
     Buffer,
     Call,
-    Cargo,
     Compute,
     Copy,
     Deadline,
     Flags,
     Launch,
     Limit,
+    Payload,
     Program,
     Protocol,
     Put,
@@ -200,14 +200,14 @@ class LowLatencyPrograms:
         yield Signal(self._qps, self._rank_by_expert, buffer_set.signals, words, qp=self._qp_by_expert, atomic=atomic)
 
     def _put_copies(self, ids: Ints, peers: Ints, size_bytes: int, buffer: Buffer, limit: Limit) -> Put:
-        cargo = Cargo(buffer, ids)
+        payload = Payload(buffer, ids)
         return Put(
             self._qps,
             peers[ids],
             size_bytes,
             qp=self._qp_by_copy[ids],
             ring=self._rings_doorbell[ids],
-            cargo=cargo,
+            cargo=payload,
             limit=limit,
         )
 

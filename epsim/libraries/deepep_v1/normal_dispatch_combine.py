@@ -18,6 +18,7 @@ from epsim.protocol import (
     Barrier,
     Call,
     Compute,
+    Consume,
     Copy,
     Deadline,
     Flags,
@@ -28,8 +29,8 @@ from epsim.protocol import (
     Protocol,
     Read,
     Reset,
+    RunPipeline,
     Signal,
-    Stream,
     Tails,
     Wait,
     World,
@@ -159,9 +160,9 @@ class NormalPrograms:
         yield Compute(start_us)
         if self._num_nodes > 1 and phase == "dispatch":
             yield from self._exchange_on_rail(rank, self._offsets, num_qps=self._num_channels, deadline=deadline)
-        yield Stream(pipeline, deadline)
+        yield RunPipeline(pipeline, deadline)
         # The receivers have copied each token out as it arrived.
-        yield Copy(0, 0, source=pipeline.cargo.buffer)
+        yield Consume(pipeline.cargo.buffer)
 
     def _exchange_on_rail(self, rank: int, flags: Flags, *, num_qps: int, deadline: Deadline | None) -> Program:
         """Exchanges a few integers with each rank of this rail, on each of the first `num_qps` QPs."""

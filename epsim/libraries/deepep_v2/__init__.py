@@ -41,6 +41,8 @@ LIBRARY = Library(
         "NCCL_MNNVL_ENABLE",
         "NCCL_WIN_ENABLE",
     ),
+    env_prefixes=("EP_",),
+    python_package="deep_ep",
     buffer_bytes=buffer_bytes,
     protocols={
         "normal": dispatch_combine.build_protocol,

@@ -24,8 +24,8 @@ from epsim.protocol import (
     Pipeline,
     Program,
     Protocol,
+    RunPipeline,
     Stage,
-    Stream,
     Work,
     World,
 )
@@ -109,7 +109,7 @@ class ElasticBufferPrograms:
         if notifies:
             yield from self._counts.start(rank)
         if self._is_hybrid:
-            yield Stream(self._pipelines[phase], _deadline(_HYBRID_TIMEOUT_LINES[phase]))
+            yield RunPipeline(self._pipelines[phase], _deadline(_HYBRID_TIMEOUT_LINES[phase]))
         else:
             copies, token_bytes, buffer = self._copies[phase], self._token_bytes[phase], self._buffers[phase]
             yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sm_limit, combine=phase == "combine")
@@ -137,7 +137,7 @@ class ElasticBufferPrograms:
         routes = forwarded_routes(job.routing, self._num_scale_up_ranks)
         buffer, stores = self._buffers[phase], Work(self._sm_limit, token_bytes)
         if phase == "dispatch":
-            cargo = routes.dispatch_payload(buffer)
+            payload = routes.dispatch_payload(buffer)
             stages = [
                 Stage(
                     routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering
@@ -145,7 +145,7 @@ class ElasticBufferPrograms:
                 Stage(routes.scale_up_legs, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
-            cargo = routes.combine_payload(buffer)
+            payload = routes.combine_payload(buffer)
             scale_out_legs = (
                 routes.scale_out_legs if job.options.allow_multiple_reduction else routes.unsummed_scale_out_legs
             )
@@ -153,7 +153,7 @@ class ElasticBufferPrograms:
                 Stage(routes.scale_up_legs.reversed(), token_bytes, chunk=chunk, sender=stores),
                 Stage(scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True),
             ]
-        return Pipeline(phase, stages, channels=job.options.num_sms * kernel_config.channels_per_sm(job), cargo=cargo)
+        return Pipeline(phase, stages, channels=job.options.num_sms * kernel_config.channels_per_sm(job), cargo=payload)
 
 
 def _deadline(line: str) -> Deadline:

@@ -11,7 +11,7 @@ from epsim.job.workload.token_routing import select_entry_owners
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
-from epsim.protocol import Buffer, Call, Cargo, Copy, Flush, Get, Launch, Program, Protocol, World
+from epsim.protocol import Buffer, Call, Consume, Flush, Get, Launch, Payload, Program, Protocol, World
 
 QP_DEPTH = 1024
 GETS_PER_DOORBELL = 768
@@ -76,16 +76,19 @@ class EngramFetchPrograms:
         yield from nccl_gin.flush_async(self._job, self._qps, peers[first_gets], self._contexts[first_gets])
 
     def _make_get(self, rank: int, requests: Ints, peers: Ints, rings_doorbell: Bools | bool, *, posters: int) -> Get:
-        cargo, size_bytes = Cargo(self._fetched, rank * self._num_requests + requests), self._job.workload.hidden_bytes
+        payload, size_bytes = (
+            Payload(self._fetched, rank * self._num_requests + requests),
+            self._job.workload.hidden_bytes,
+        )
         contexts = self._contexts[requests]
         return Get(
-            self._qps, peers[requests], size_bytes, qp=contexts, ring=rings_doorbell, posters=posters, cargo=cargo
+            self._qps, peers[requests], size_bytes, qp=contexts, ring=rings_doorbell, posters=posters, cargo=payload
         )
 
     def _wait_for_gets(self) -> Program:
         yield Flush(self._qps)
         # The caller uses the entries where they landed.
-        yield Copy(0, 0, source=self._fetched)
+        yield Consume(self._fetched)
 
 
 def build_protocol(job: V2Job, world: World) -> Protocol:

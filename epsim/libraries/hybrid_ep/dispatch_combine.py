@@ -19,14 +19,15 @@ from epsim.protocol import (
     Buffer,
     Call,
     Compute,
+    Consume,
     Copy,
     Launch,
     Limit,
     Pipeline,
     Program,
     Protocol,
+    RunPipeline,
     Stage,
-    Stream,
     Work,
     World,
 )
@@ -95,7 +96,7 @@ class HybridEpPrograms:
         yield self._device_copy("combine", rank, None)
         yield from self._sync_and_launch("combine")
         # The kernel has summed each token as it arrived.
-        yield Copy(0, 0, source=self._pipelines["combine"].cargo.buffer)
+        yield Consume(self._pipelines["combine"].cargo.buffer)
 
     def _gather_routing_map(self, rank: int) -> Program:
         yield Barrier("the routing map's all-gather", self._ranks)
@@ -108,7 +109,7 @@ class HybridEpPrograms:
         yield Barrier(f"the sync before {phase}", self._ranks, cost_us=job.constant(CALL_US) + cost_us)
         steps = (
             Compute(straggle_us(job) + (job.constant(RDMA_START_US) if num_domains > 1 else 0.0)),
-            Stream(self._pipelines[phase]),
+            RunPipeline(self._pipelines[phase]),
         )
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)
 
@@ -139,8 +140,8 @@ class HybridEpPrograms:
             stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=Work(limit, token_bytes))]
             if spans_domains:
                 stages.append(Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True))
-        cargo = routes.dispatch_payload(buffer) if phase == "dispatch" else routes.combine_payload(buffer)
-        return Pipeline(phase, stages, channels=job.options.num_sms, cargo=cargo)
+        payload = routes.dispatch_payload(buffer) if phase == "dispatch" else routes.combine_payload(buffer)
+        return Pipeline(phase, stages, channels=job.options.num_sms, cargo=payload)
 
 
 def build_protocol(job: HybridJob, world: World) -> Protocol:

@@ -17,6 +17,7 @@ LIBRARY = Library(
     apply_defaults=lambda job: job.fill_dtype("bf16"),
     rules=rules,
     env_variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
+    gpu_rings_doorbell=False,
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LogPatterns(messages=(WATCHDOG_TIMEOUT,)),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim.job.workload.token_copies import TokenCopies
-from epsim.protocol import Buffer, Cargo, Limit, Put, QueuePairs
+from epsim.protocol import Buffer, Limit, Payload, Put, QueuePairs
 
 
 def put_copies(
@@ -22,5 +22,5 @@ def put_copies(
     """
     ids = copies.held_by[rank] if combine else copies.sent_by[rank]
     counts = copies.counts[:, rank] if combine else copies.counts[rank]
-    cargo = Cargo(buffer, ids, (copies.source if combine else copies.target)[ids])
-    return Put(qps, np.arange(copies.num_ranks), counts * token_bytes, cargo=cargo, limit=limit)
+    payload = Payload(buffer, ids, (copies.source if combine else copies.target)[ids])
+    return Put(qps, np.arange(copies.num_ranks), counts * token_bytes, cargo=payload, limit=limit)

@@ -15,6 +15,7 @@ LIBRARY = Library(
     apply_defaults=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
     rules=rules,
     ep_limit_rule_ids=("needs-one-nvlink-domain",),
+    variants={"nvlink-one-sided": {}},
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
 )

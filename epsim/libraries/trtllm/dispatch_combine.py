@@ -14,12 +14,13 @@ from epsim.protocol import (
     Barrier,
     Buffer,
     Call,
-    Cargo,
     Compute,
+    Consume,
     Copy,
     Flush,
     Get,
     Launch,
+    Payload,
     Program,
     Protocol,
     Signal,
@@ -75,7 +76,7 @@ class OneSidedPrograms:
         yield Signal(self._qps, np.array(self._ranks), self._stored, rank)
         yield Wait(self._stored, consume=True)
         # The experts use the tokens where they landed.
-        yield Copy(0, 0, source=self._dispatched)
+        yield Consume(self._dispatched)
 
     def _combine_kernel(self, rank: int) -> Program:
         copies, ids = self._copies, self._copies.sent_by[rank]
@@ -84,10 +85,10 @@ class OneSidedPrograms:
         yield Copy(0, 0, target=self._results)
         yield self._empirical_start_delay("combine")
         yield Barrier("the barrier before combine", self._ranks)
-        cargo = Cargo(self._combined, ids, copies.target[ids])
-        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=cargo, source=self._results)
+        payload = Payload(self._combined, ids, copies.target[ids])
+        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=payload, source=self._results)
         yield Flush(self._qps)
-        yield Copy(0, 0, source=self._combined)
+        yield Consume(self._combined)
 
     def _empirical_start_delay(self, phase: str) -> Compute:
         job = self._job

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from epsim.libraries import BASELINE
 from epsim.report.console import Block, heading, table_from_columns
 from epsim.report.plan.labels import deployment_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import best_per_topology, group_by, topology_and_ep
-
-BASELINE = "nccl"
 
 
 def find_crossovers(gains: dict[int, float]) -> Iterator[tuple[int, bool]]:

@@ -3,19 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.measurement_table import Measurement
 
-_PCIE_VARIANT = "pcie-all-via-nic"
-_MODELLED_VARIANTS = ("", "nvshmem", "nvlink-one-sided", _PCIE_VARIANT)
-
 
 def row_to_scenario(row: Measurement) -> Scenario:
     """Returns the scenario that the row measured. Raises `InputError` for a row that epsim does not model."""
-    if row.variant not in _MODELLED_VARIANTS and not row.variant[:4].isdecimal():
-        raise InputError(f"the variant {row.variant!r} is not modelled")
+    options = _options(row)
     if row.mode == "engram":
         raise InputError("mode = 'engram': a table holds dispatch and combine times, and an Engram fetch has neither")
     domain_size = row.nvlink_domain or row.gpus_per_node
@@ -28,11 +25,6 @@ def row_to_scenario(row: Measurement) -> Scenario:
         "nic_gbit": row.nic_gbit,
         "nics_per_node": row.gpus_per_node if row.nics_per_node is None else row.nics_per_node,
     }
-    options: dict[str, Any] = {"num_sms": row.num_sms} if row.num_sms and _has_num_sms_option(row) else {}
-    if row.variant == _PCIE_VARIANT:
-        options["allow_nvlink_for_normal_mode"] = False
-    if row.kernel == "deepep-v1 low_latency" and not row.ll_uses_nvlink:
-        options["allow_nvlink_for_low_latency_mode"] = False
     workload = row.model_dump(include={"mode", "ep", "tokens", "hidden", "experts", "topk", "routing"})
     # The kernel's time does not depend on the handle, and every published time of a whole call has a cached one.
     workload["cached_handle"] = True
@@ -45,8 +37,19 @@ def row_to_scenario(row: Measurement) -> Scenario:
     )
 
 
-def _has_num_sms_option(row: Measurement) -> bool:
-    return row.library in ("deepep-v2", "hybrid-ep") or row.kernel == "deepep-v1 normal"
+def _options(row: Measurement) -> dict[str, Any]:
+    """Returns the library options that the row's variant and its other columns stand for."""
+    variants = {name: options for library in libraries.find_all() for name, options in library.variants.items()}
+    is_dated = row.variant[:4].isdecimal()  # Such a variant only says when the library was measured.
+    if row.variant and row.variant not in variants and not is_dated:
+        raise InputError(f"the variant {row.variant!r} is not modelled")
+    library, options = libraries.find(row.library), dict(variants.get(row.variant, {}))
+    option_columns = {"num_sms": "num_sms", **(library.benchmarks.option_columns if library.benchmarks else {})}
+    for column, option in option_columns.items():
+        value = getattr(row, column)
+        if value != Measurement.model_fields[column].default and library.has_option(option, row.mode):
+            options[option] = value
+    return options
 
 
 def timer_reading_us(row: Measurement, phases: dict[str, Phase]) -> float:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
 
+from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.backends.run import run
 from epsim.formats.result import Finding, first_fatal
@@ -67,8 +68,8 @@ def check_compatibility(facts: HostFacts, tables: dict[str, Any], library: str, 
     except InputError as error:
         works, finding = "unknown", Finding(id="not-simulated", severity="warning", message=str(error))
     if works == "yes" and nodes > 1:
-        # The simulator assumes that the NIC's driver is set up. Only plain NCCL needs no GPU to ring a doorbell.
-        problems = [found for found in _network_findings(facts) if library != "nccl" or "doorbell" not in found.id]
+        # The simulator assumes that the NIC's driver is set up.
+        problems = _network_findings(facts, needs_gpu_doorbell=libraries.find(library).gpu_rings_doorbell)
         if finding := min(problems, key=lambda found: found.severity != "fatal", default=None):
             works = "no" if finding.severity == "fatal" else "unknown"
     return Compatibility(library=library, mode=mode, nodes=nodes, ep=ep, works=works, finding=finding)
@@ -94,10 +95,10 @@ def host_findings(facts: HostFacts) -> list[Finding]:
         message = "a ConnectX-8 may use Data Direct, which epsim cannot detect"
         fix = "If NCCL_DEBUG=INFO prints dataDirectNic=1, set cluster.data_direct = true."
         findings.append(Finding(id="data-direct-unknown", severity="info", message=message, fix=fix))
-    return findings + _network_findings(facts)
+    return findings + _network_findings(facts, needs_gpu_doorbell=True)
 
 
-def _network_findings(facts: HostFacts) -> list[Finding]:
+def _network_findings(facts: HostFacts, *, needs_gpu_doorbell: bool) -> list[Finding]:
     """Returns the findings that affect only runs across nodes."""
     host, ports = facts.inventory.host, facts.inventory.ports
     if ports is None and host and host.nics:
@@ -109,6 +110,8 @@ def _network_findings(facts: HostFacts) -> list[Finding]:
     if facts.verbs_access is False:
         message, fix = "no /dev/infiniband/uverbs* can be opened", "Give the container --device /dev/infiniband."
         findings.append(Finding(id="verbs-unreachable", message=message, fix=fix))
+    if not needs_gpu_doorbell:
+        return findings
     if facts.peer_mapping_override is None:
         message = "the driver's parameters are hidden, so whether a GPU may ring a NIC's doorbell is unknown"
         findings.append(Finding(id="doorbell-unknown", severity="warning", message=message, fix=_DRIVER_FIX))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
+from epsim import libraries
 from epsim._util.errors import InputError, UnavailableError
 from epsim._util.pasted_output import strip_ansi_codes
 from epsim.backends.gpu import cuda_driver
@@ -21,15 +22,14 @@ from epsim.inputs.readers.cluster_inventory import (
     NicSlot,
 )
 from epsim.inputs.readers.cluster_listings import read_listings
+from epsim.inputs.resolve.stack import is_tuning_variable
 
 _NVIDIA_SMI_TIMEOUT_S = 60
 _PACKAGES = {
     "torch": ("torch",),
     "nccl": ("nvidia-nccl-cu13", "nvidia-nccl-cu12"),
     "nvshmem": ("nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12"),
-    "deep_ep": ("deep_ep",),
 }
-_LIBRARY_VARIABLE = re.compile(r"(?:NVSHMEM|NCCL|EP|HYBRID_EP|NUM_OF_HYBRID_EP)_\w+|USE_MNNVL|DISABLE_SM90_FEATURES")
 _SECRET_VARIABLE = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
 
 
@@ -88,11 +88,11 @@ def read_host_facts(root: Path) -> HostFacts:
         verbs_access=any(os.access(path, os.R_OK | os.W_OK) for path in verbs_devices or ()) if ports else None,
         memlock_unlimited=resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY,
         imex_channel=_has_imex_channel(root),
-        versions={name: _installed_version(packages) for name, packages in _PACKAGES.items()},
+        versions={name: _installed_version(packages) for name, packages in _packages().items()},
         env={
             name: value
             for name, value in sorted(os.environ.items())
-            if _LIBRARY_VARIABLE.fullmatch(name) and not _SECRET_VARIABLE.search(name)
+            if _is_library_variable(name) and not _SECRET_VARIABLE.search(name)
         },
     )
 
@@ -109,6 +109,15 @@ def _list_folder(folder: Path, prefix: str = "") -> list[Path] | None:
         return sorted(path for path in folder.iterdir() if path.name.startswith(prefix))
     except OSError:
         return None
+
+
+def _packages() -> dict[str, tuple[str, ...]]:
+    """Returns the software whose version is reported, each with the names under which it may be installed."""
+    return _PACKAGES | {name: (name,) for library in libraries.find_all() if (name := library.python_package)}
+
+
+def _is_library_variable(name: str) -> bool:
+    return is_tuning_variable(name) or any(name in library.other_host_variables for library in libraries.find_all())
 
 
 def _installed_version(packages: tuple[str, ...]) -> str | None:

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
-from epsim.backends.gpu.rank_messages import SoftwareNicSettings, Startup, Trial
+from epsim.backends.gpu.rank_messages import SoftwareNicSettings, Trial
 from epsim.backends.gpu.run_trials import RANK_COMMAND, measure
+from epsim.libraries.gpu_support import Startup
 
 pytestmark = pytest.mark.gpu
 

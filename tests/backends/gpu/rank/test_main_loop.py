@@ -16,9 +16,9 @@ from epsim.backends.gpu.rank_messages import (
     RankFault,
     RunPlan,
     SoftwareNicSettings,
-    Startup,
     Trial,
 )
+from epsim.libraries.gpu_support import Startup
 
 torch = pytest.importorskip("torch")
 
