@@ -17,6 +17,8 @@ from epsim._util import shipped_paths
 from epsim._util.errors import InputError
 
 _SEARCHED_BYTES = 2**16
+_EARLY_BYTES = 2**13
+"""Each search of a large file slows the collection, so most look only this far."""
 _REQUIRED_KEYS = (
     (b"workload",),
     (b"cluster", b"stack", b"expect", b"case"),
@@ -25,8 +27,8 @@ _REQUIRED_KEYS = (
 )
 """A scenario has one key of each group. If it holds one of epsim's own values, a typo may cost it one group."""
 _IS = rb"""["']?[ \t]{0,80}[=:]\s{0,80}"""
-_TOPOLOGY = re.compile(rb"top[a-z]{3,6}" + _IS + rb"""["']([^"'\n]{1,1000})["']""")  # The key may be misspelt.
-_TOPOLOGY_TABLE = re.compile(rb"topology(?:" + _IS + rb"\{|[].])")
+_TOPOLOGY = re.compile(rb"top[a-z]{3,6}(?:[].]|" + _IS + rb"""(?:\{|["']([^"'\n]{1,1000})["']))""")
+"""Matches the topology key, which may be misspelt. Its group is the value, and is empty if the value is a table."""
 _LIBRARY = re.compile(rb"library" + _IS + rb"""["']([\w-]{1,80})["']""")
 _OUTCOME = re.compile(rb"outcome" + _IS + rb"""["'](?:ok|abort|hang|timeout|corrupt)["']""")
 
@@ -40,12 +42,14 @@ def is_scenario(path: Path) -> bool:
         return False
     if b"workload" not in head and b"topology" not in head:
         return False
-    topologies = {name.decode(errors="replace") for name in _TOPOLOGY.findall(head)}
+    found = _TOPOLOGY.findall(head, 0, _EARLY_BYTES) or _TOPOLOGY.findall(head)
+    values = {value.decode(errors="replace") for value in found}
+    topologies, has_topology_table = values - {""}, "" in values
     presets = topologies & _topology_presets()
-    names_library = any(name.decode() in _library_names() for name in _LIBRARY.findall(head))
-    has_own_value = bool(presets or names_library or _OUTCOME.search(head))
+    names_library = any(name.decode() in _library_names() for name in _LIBRARY.findall(head, 0, _EARLY_BYTES))
+    has_own_value = bool(presets or names_library or _OUTCOME.search(head, 0, _EARLY_BYTES))
     names_topology = any(_is_preset_or_file(name, path.parent) for name in topologies)
-    if not (has_own_value or names_topology or _TOPOLOGY_TABLE.search(head) or not _has_key(head, b"cluster")):
+    if not (has_own_value or names_topology or has_topology_table or not _has_key(head, b"cluster")):
         return False
     num_missing = sum(not any(_has_key(head, key) for key in group) for group in _REQUIRED_KEYS)
     if num_missing > int(has_own_value) or b'"evidence":' in head:  # A saved result lists scenario keys too.

@@ -4,7 +4,7 @@ The model follows 2.1.0 (dd758ca).
 """
 
 from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch
-from epsim.libraries.deepep_v2.benchmarks import BENCHMARK_FORMAT
+from epsim.libraries.deepep_v2.benchmark_scripts import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v2.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import apply_defaults
 from epsim.libraries.deepep_v2.gpu_support import GPU_SUPPORT
