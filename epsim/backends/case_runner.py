@@ -35,7 +35,7 @@ class CaseRunner:
         return unmet(self.cases[case].expect, self.result(case), self.result)
 
     def as_json(self) -> dict[str, Any]:
-        documents = {case: self._document(case) for case in self.chosen}
+        documents = {case: self._case_json(case) for case in self.chosen}
         if UNNAMED in documents:
             return documents[UNNAMED]
         return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}
@@ -43,5 +43,5 @@ class CaseRunner:
     def _run(self, case: str) -> Result:
         return run(self.cases[case], self._backend)
 
-    def _document(self, case: str) -> dict[str, Any]:
+    def _case_json(self, case: str) -> dict[str, Any]:
         return self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)}

@@ -16,7 +16,7 @@ def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory |
     A `protocol` of your own takes the place of the library and its rules; see `epsim.protocol`.
     Raises `InputError` for a scenario that makes no sense, and `UnavailableError` if this machine cannot run it.
     """
-    if checked_backend(backend) == "sim":
+    if parse_backend(backend) == "sim":
         return predict(resolve(scenario), protocol=protocol)
     if protocol:
         raise InputError("a protocol of your own runs only on the simulator")
@@ -25,7 +25,7 @@ def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory |
     return run_and_compare(scenario)
 
 
-def checked_backend(name: str) -> str:
+def parse_backend(name: str) -> str:
     """Returns the backend's name in lower case, or raises `InputError` if there is no such backend."""
     if name.lower() not in BACKENDS:
         raise InputError(f"backend {name!r} is not known. {did_you_mean(name, BACKENDS)}")

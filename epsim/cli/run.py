@@ -42,27 +42,27 @@ def run(
 ) -> None:
     """Run a scenario, and report whether it works, how long it takes, or why it fails."""
     from epsim.backends.case_runner import CaseRunner
-    from epsim.backends.run import checked_backend
+    from epsim.backends.run import parse_backend
     from epsim.formats.validation import error_context
-    from epsim.report.run_result import print_suite
+    from epsim.report.run_result import print_cases
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
-    backend, files = checked_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
+    backend, files = parse_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
     with error_context(scenario):
-        suite = CaseRunner(stated, backend, only=case)
-        files.check(suite, backend, scenario)
-        misses = {name: suite.unmet(name) for name in suite.chosen}
-    if not _is_a_later_task(backend):
-        files.write(suite)
+        runner = CaseRunner(stated, backend, only=case)
+        files.check(runner, backend, scenario)
+        unmet = {name: runner.unmet(name) for name in runner.chosen}
+    if not _is_nonzero_rank(backend):
+        files.write(runner)
         if as_json:
-            print_json(suite.as_json())
+            print_json(runner.as_json())
         else:
-            print_suite(suite, verbose=verbose)
-    raise typer.Exit(1 if any(misses.values()) else 0)
+            print_cases(runner, verbose=verbose)
+    raise typer.Exit(1 if any(unmet.values()) else 0)
 
 
-def _is_a_later_task(backend: str) -> bool:
+def _is_nonzero_rank(backend: str) -> bool:
     """Under torchrun or Slurm every task has the same result, and only the first prints it."""
     if backend != "gpu":
         return False

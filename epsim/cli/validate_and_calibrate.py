@@ -71,14 +71,14 @@ def calibrate(
     from --calibration. With neither a table nor --calibration, it rebuilds the shipped calibration from the published
     times.
     """
-    from epsim.backends.run import checked_backend
+    from epsim.backends.run import parse_backend
     from epsim.formats.calibration import Calibration
     from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_fit
     from epsim.studies.calibrate import fitting
     from epsim.studies.diagnose import read_calibration_rows
 
-    if checked_backend(backend) == "gpu":
+    if parse_backend(backend) == "gpu":
         if table or calibration:
             raise InputError("--backend gpu takes its own measurements. Remove the table and --calibration.")
         _calibrate_gpu(output, as_json)
@@ -103,7 +103,7 @@ def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
     check_outputs(output)
     machine = detect()
     calibration = microbenchmarks.calibrate(machine)
-    path = microbenchmarks.keep(calibration, machine)
+    path = microbenchmarks.save_to_cache(calibration, machine)
     if output:
         microbenchmarks.save(calibration, output)
     if as_json:

@@ -4,12 +4,12 @@ import shlex
 
 from epsim._util.write_output import write_stdout
 from epsim.report.console import printable, show
-from epsim.report.run_result import print_suite
+from epsim.report.run_result import print_cases
 from epsim.studies.explore.case_explorer import CaseExplorer, Replay
 
 
 def print_exploration(explorer: CaseExplorer) -> None:
-    print_suite(explorer)
+    print_cases(explorer)
     for replay in explorer.replays.values():
         first_line = printable(replay.result.findings[0].message.splitlines()[0])
         show("", f"The failure was shrunk to {_describe_size(replay)}: {first_line}")

@@ -94,7 +94,7 @@ def test_what_the_machine_cannot_represent_is_refused(keys, reason):
     ],
 )
 def test_a_scenario_chooses_the_build_and_the_steps(case, startup):
-    assert build_trial.startup_of(map_to_machine(shipped(case), ONE_H100)) == startup
+    assert build_trial.library_startup(map_to_machine(shipped(case), ONE_H100)) == startup
 
 
 def test_nodes_are_joined_by_software_nics_at_their_share_of_the_rate():

@@ -4,7 +4,7 @@ import pytest
 
 import epsim
 from epsim.backends.case_runner import CaseRunner
-from epsim.report.run_result import print_suite
+from epsim.report.run_result import print_cases
 from tests.helpers import fatal, run, scenario
 
 SMALL = {"ep": 16, "tokens": 16}
@@ -95,7 +95,7 @@ def test_a_fault_that_cannot_fire_is_an_error(kind, keys, fault, message):
 
 def test_a_hang_of_256_ranks_fits_one_screen(capsys):
     faults = [{"kind": "drop_doorbell", "rank": 77, "call": call} for call in ("dispatch", "combine")]
-    print_suite(CaseRunner(scenario(ep=256, tokens=8, fault=faults), "sim"))
+    print_cases(CaseRunner(scenario(ep=256, tokens=8, fault=faults), "sim"))
     screen = capsys.readouterr().out
     assert len(screen.splitlines()) <= 24
     assert screen.index("rank 77, QP 0 to rank 0") < screen.index("248 ranks") < screen.index("in turn: 8 ranks")

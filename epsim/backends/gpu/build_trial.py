@@ -26,7 +26,7 @@ def gpu_support(job: AnyJob) -> GpuSupport:
     raise UnavailableError(f"epsim has GPU kernels for {supported}, and not for {job.stack.library}.")
 
 
-def startup_of(job: AnyJob) -> Startup:
+def library_startup(job: AnyJob) -> Startup:
     return gpu_support(job).startup(job)
 
 

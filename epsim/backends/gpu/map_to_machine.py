@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim._util.errors import InputError, UnavailableError
-from epsim.backends.gpu.build_trial import emulates_nics, gpu_support, startup_of
+from epsim.backends.gpu.build_trial import emulates_nics, gpu_support, library_startup
 from epsim.backends.gpu.fault_injection import why_faults_are_unsupported
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import MISSING_PEER_CAUSES, observable_failures
@@ -61,7 +61,7 @@ def _simulator_only_setting(scenario: Scenario) -> str | None:
 
 
 def _hardware_mismatch(job: AnyJob, machine: Machine) -> str | None:
-    topology, startup = job.topology, startup_of(job)
+    topology, startup = job.topology, library_startup(job)
     has_nics, uses_fabric = any(topology.nics), startup.fabric_handle != "unused" and job.workload.mode != "engram"
     if topology.num_nodes != machine.num_hosts and (machine.launcher or not has_nics):
         return f"it has {topology.num_nodes} nodes, and ranks were started on {machine.num_hosts}"

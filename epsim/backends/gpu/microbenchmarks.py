@@ -88,7 +88,7 @@ def save(calibration: GpuCalibration, path: Path) -> None:
     write_text(path, calibration.model_dump_json(indent=1) + "\n")
 
 
-def keep(calibration: GpuCalibration, machine: Machine) -> Path:
+def save_to_cache(calibration: GpuCalibration, machine: Machine) -> Path:
     """Saves the calibration where runs on that machine will find it, and returns the path."""
     path = cache_path(machine)
     with lock_cache_folder(path.parent):

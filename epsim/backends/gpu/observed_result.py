@@ -45,7 +45,7 @@ def observable_failures(support: GpuSupport) -> dict[str, str]:
     return {**timeouts, "doorbell-not-rung": "doorbell-not-rung", **support.failures}
 
 
-def verdict(
+def trial_result(
     trial: Trial | MicrobenchmarkSet,
     startup: Startup,
     machine: Machine,

@@ -13,7 +13,7 @@ from epsim.backends.gpu.launch import mps
 from epsim.backends.gpu.launch.rank_env import allowed_variables, host_environment, rank_environment
 from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
-from epsim.backends.gpu.observed_result import verdict
+from epsim.backends.gpu.observed_result import trial_result
 from epsim.backends.gpu.rank_messages import (
     MicrobenchmarkSet,
     RankReport,
@@ -44,7 +44,9 @@ _RUN_COUNTER = itertools.count()
 def run(job: AnyJob, machine: Machine) -> Result:
     """Checks and times the job's dispatch and combine. Raises `UnavailableError` if it cannot run here."""
     env = dict(job.stack.env) | build_trial.nvshmem_settings(job, machine)
-    [result] = measure([build_trial.build_trial(job, machine)], machine, startup=build_trial.startup_of(job), env=env)
+    [result] = measure(
+        [build_trial.build_trial(job, machine)], machine, startup=build_trial.library_startup(job), env=env
+    )
     withheld = sorted(set(job.stated.stack.env) - set(allowed_variables(env)))
     if not withheld:
         return result
@@ -117,7 +119,7 @@ def _run_plan(plan: RunPlan, machine: Machine, env: dict[str, str], command: Seq
         for trial_idx, trial in enumerate(plan.trials):
             paths = [report_path(folder, trial_idx, rank) for rank in range(ep)]
             reports = [RankReport.model_validate_json(path.read_text()) for path in paths if path.exists()]
-            results.append(verdict(trial, plan.startup, machine, reports, failure))
+            results.append(trial_result(trial, plan.startup, machine, reports, failure))
             if results[-1].outcome in ("abort", "timeout"):
                 break
         return results

@@ -19,7 +19,7 @@ from epsim.report.html.time_charts import accuracy_chart, step_time_chart, sweep
 from epsim.report.plan.labels import deployment_label
 from epsim.report.plan.recommendation import plan_headline
 from epsim.report.plan.sections import input_blocks, plan_blocks
-from epsim.report.run_result import MEANING, details, microseconds, side_by_side
+from epsim.report.run_result import OUTCOME_MEANINGS, cases_table, format_us, result_tables
 from epsim.report.sweep import finding_blocks, group_blocks, note_blocks, sweep_headline
 from epsim.studies.calibrate.prediction_errors import RowPrediction, summarise_errors
 from epsim.studies.plan.candidate import Candidate
@@ -37,7 +37,7 @@ def write_plan_page(
         blocks.insert(first_heading, step_time_chart(plan, batch_curves))
     if plan.eligible:
         best = plan.eligible[0]
-        blocks += [heading(f"Details of {deployment_label(best)}"), *details(best.run.result, verbose=True)]
+        blocks += [heading(f"Details of {deployment_label(best)}"), *result_tables(best.run.result, verbose=True)]
         blocks += _simulate_and_chart(best.job)
     title = f"{Path(plan.request.base.workload.model or '').name} on up to {plan.request.gpus:,} GPUs"
     write_page(path, plan.request.base.title or title, plan_headline(plan), blocks)
@@ -56,23 +56,23 @@ def write_sweep_page(path: Path, sweep: Sweep) -> None:
     write_page(path, sweep.scenario.title or _default_title(sweep.scenario), sweep_headline(sweep), blocks)
 
 
-def write_run_page(path: Path, suite: CaseRunner) -> None:
+def write_run_page(path: Path, runner: CaseRunner) -> None:
     """Writes the result of each selected case. A simulated case also gets the charts of its run."""
-    results = {case: suite.result(case) for case in suite.chosen}
+    results = {case: runner.result(case) for case in runner.chosen}
     has_several_cases = len(results) > 1
-    blocks: list[Block | Chart] = [side_by_side(results)] if has_several_cases else []
+    blocks: list[Block | Chart] = [cases_table(results)] if has_several_cases else []
     for case, result in results.items():
         if has_several_cases:
             blocks.append(heading(f"{case}: {_describe_outcome(result)}"))
-        blocks += details(result, verbose=True)
-        if suite.cases[case].expect:
-            blocks += [f"FAILED: {printable(expectation)}" for expectation in suite.unmet(case)]
+        blocks += result_tables(result, verbose=True)
+        if runner.cases[case].expect:
+            blocks += [f"FAILED: {printable(expectation)}" for expectation in runner.unmet(case)]
         # Only a result from the GPU carries a separate prediction.
         if not result.predicted:
-            blocks += _simulate_and_chart(resolve(suite.cases[case]))
-    first = suite.chosen[0]
+            blocks += _simulate_and_chart(resolve(runner.cases[case]))
+    first = runner.chosen[0]
     headline = _describe_cases(results) if has_several_cases else _describe_outcome(results[first])
-    write_page(path, suite.title or _default_title(suite.cases[first]), headline, blocks)
+    write_page(path, runner.title or _default_title(runner.cases[first]), headline, blocks)
 
 
 def write_validation_page(
@@ -123,10 +123,10 @@ def _default_title(scenario: Scenario) -> str:
 
 def _describe_outcome(result: Result) -> str:
     if result.outcome == "ok":
-        times = ", ".join(f"{call} {microseconds(phase.time_us)}" for call, phase in result.phases.items())
+        times = ", ".join(f"{call} {format_us(phase.time_us)}" for call, phase in result.phases.items())
         return f"It runs: {times} ({result.evidence})."
     cause = f": {result.findings[0].id}" if result.findings else ""
-    return f"{MEANING[result.outcome].capitalize()}{cause}."
+    return f"{OUTCOME_MEANINGS[result.outcome].capitalize()}{cause}."
 
 
 def _describe_cases(results: dict[str, Result]) -> str:

@@ -34,7 +34,7 @@ class CaseExplorer(CaseRunner):
     def as_json(self) -> dict[str, Any]:
         """Returns the keys of the first failing case, or else of the first case, and `cases` if there are any."""
         worst = min(self.chosen, key=lambda case: (self.result(case).outcome == "ok", not self.unmet(case)))
-        return self._document(worst) | super().as_json()
+        return self._case_json(worst) | super().as_json()
 
     def _run(self, case: str) -> Result:
         result = explore(self.cases[case])
@@ -47,5 +47,5 @@ class CaseExplorer(CaseRunner):
             write_replay_file(self.replays[case].scenario, path)
         return result
 
-    def _document(self, case: str) -> dict[str, Any]:
-        return super()._document(case) | {"replay": str(self.replays[case].path) if case in self.replays else None}
+    def _case_json(self, case: str) -> dict[str, Any]:
+        return super()._case_json(case) | {"replay": str(self.replays[case].path) if case in self.replays else None}

@@ -24,10 +24,13 @@ def time_of(point, ep):
 
 @pytest.fixture
 def calibration(h100):
-    surveys = microbenchmarks.microbenchmark_sets(h100)
+    benchmark_sets = microbenchmarks.microbenchmark_sets(h100)
     return microbenchmarks.tabulate(
         h100,
-        [{name: time_of(point, benchmarks.ep) for name, point in benchmarks.points.items()} for benchmarks in surveys],
+        [
+            {name: time_of(point, benchmarks.ep) for name, point in benchmarks.points.items()}
+            for benchmarks in benchmark_sets
+        ],
     )
 
 
@@ -64,5 +67,5 @@ def test_a_ring_goes_at_the_pace_of_its_slower_end(calibration, h100):
 def test_a_calibration_is_found_again(calibration, h100, tmp_path, monkeypatch):
     monkeypatch.setenv("EPSIM_CACHE_DIR", str(tmp_path))
     assert microbenchmarks.load(h100) is None
-    microbenchmarks.keep(calibration, h100)
+    microbenchmarks.save_to_cache(calibration, h100)
     assert microbenchmarks.load(h100).stream_us == calibration.stream_us
