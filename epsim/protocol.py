@@ -6,6 +6,7 @@ calls each give every rank a generator of verbs. docs/protocols.md has an exampl
 `Cargo`, `Ring` and `Stream` are aliases of `Payload`, `RingDoorbell` and `RunPipeline`.
 """
 
+from epsim.engine.calls import Call, Protocol
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
@@ -32,7 +33,7 @@ from epsim.engine.verbs import (
     Stream,
     Wait,
 )
-from epsim.engine.world import Call, Protocol, World
+from epsim.engine.world import World
 
 __all__ = [
     "Background",

@@ -4,8 +4,9 @@ import networkx as nx
 import numpy as np
 
 import epsim
+from epsim.engine.calls import Call, Protocol
 from epsim.engine.simulation import simulate
-from epsim.engine.world import EXACT, Call, Protocol, World
+from epsim.engine.world import EXACT, World
 from epsim.formats.scenario import Cluster, Stack, Workload
 from epsim.inputs.resolve import resolve
 from epsim.job.constants import EFFICIENCY

@@ -19,7 +19,7 @@ def inspect(
     from epsim._util.text_files import copy_pipes_to_files
     from epsim._util.toml_and_json import write_table
     from epsim.report.inspect_file import inspect_files
-    from epsim.report.label_table import print_inspection
+    from epsim.report.inspection import print_inspection
 
     check_outputs(output, inputs=files)
     with copy_pipes_to_files(files) as paths:

@@ -10,6 +10,7 @@ from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 from epsim.engine import verbs
 from epsim.engine.argument_checks import check_program
+from epsim.engine.calls import CallInstance
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.barriers import BarrierState
 from epsim.engine.devices.flags import Flags
@@ -19,7 +20,7 @@ from epsim.engine.devices.queue_pairs import QueuePairs
 from epsim.engine.devices.token_buffers import NO_CALL, Buffer
 from epsim.engine.simpy_events import call_at
 from epsim.engine.verbs import Deadline, Program, Verb
-from epsim.engine.world import CallInstance, TimelineSpan, World
+from epsim.engine.world import TimelineSpan, World
 from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
 from epsim.formats.result import Finding
 

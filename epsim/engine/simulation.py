@@ -11,14 +11,16 @@ from epsim._util.arrays import Floats
 from epsim._util.errors import InputError, did_you_mean
 from epsim.engine import verbs
 from epsim.engine.argument_checks import check_type, to_int_array
-from epsim.engine.checkers.deadlines import check_late_rank, report_masked_ranks, report_missed_deadline
+from epsim.engine.calls import CallInstance, Protocol
+from epsim.engine.checkers.deadlines import report_masked_ranks, report_missed_deadline
+from epsim.engine.checkers.late_ranks import check_late_rank
 from epsim.engine.checkers.send_queues import check_queue_overruns, check_unrung_requests
 from epsim.engine.checkers.token_delivery import check_token_delivery
 from epsim.engine.checkers.wait_for_graph import WaitForGraph
 from epsim.engine.devices.network import NetworkTraffic
 from epsim.engine.rank_process import FlagWait, RankProcess
 from epsim.engine.simpy_events import call_at
-from epsim.engine.world import CallInstance, Protocol, TimelineSpan, World
+from epsim.engine.world import TimelineSpan, World
 from epsim.formats.result import Finding, Outcome, Phase
 
 

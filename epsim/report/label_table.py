@@ -5,22 +5,10 @@ from typing import Any
 
 from rich.table import Table
 
-from epsim.report.console import printable, show, table
+from epsim.report.console import printable, table
 
 _MAX_ITEMS_SHOWN = 24
 _MAX_INLINE_CHARS = 24
-
-
-def print_inspection(facts: Mapping[str, Any]) -> None:
-    """Prints what `epsim inspect` found. It omits the topology's keys, and shows only the mean of each figure."""
-    shown = {key: value for key, value in facts.items() if key != "topology"}
-    if "results" in shown:
-        shown["results"] = [
-            f"{result['name']}: "
-            + _format_value({key: stats["mean"] for key, stats in result.items() if key != "name"})
-            for result in shown["results"]
-        ]
-    show(build_label_table(shown))
 
 
 def build_label_table(facts: Mapping[str, Any]) -> Table:
@@ -29,7 +17,7 @@ def build_label_table(facts: Mapping[str, Any]) -> Table:
     for key, value in facts.items():
         if value not in (None, [], {}, (), ""):
             is_multiline = isinstance(value, list | tuple) and all(_needs_own_line(item) for item in value)
-            lines = [_format_value(item) for item in value] if is_multiline else [_format_value(value)]
+            lines = [format_value(item) for item in value] if is_multiline else [format_value(value)]
             grid.add_row(key.replace("_", " "), "\n".join(map(printable, lines)))
     return grid
 
@@ -38,7 +26,7 @@ def _needs_own_line(item: object) -> bool:
     return isinstance(item, dict) or (isinstance(item, str) and len(item) > _MAX_INLINE_CHARS)
 
 
-def _format_value(value: object) -> str:
+def format_value(value: object) -> str:
     """Formats a value on one line, and truncates a long list or dictionary."""
     match value:
         case None:
@@ -48,10 +36,10 @@ def _format_value(value: object) -> str:
         case float():
             return f"{value:.6g}"
         case dict():
-            parts = [f"{key} {_format_value(item)}" for key, item in value.items() if item is not None]
+            parts = [f"{key} {format_value(item)}" for key, item in value.items() if item is not None]
         case list() | tuple():
             parts = [
-                f"[{_format_value(item)}]" if isinstance(item, list | tuple) else _format_value(item) for item in value
+                f"[{format_value(item)}]" if isinstance(item, list | tuple) else format_value(item) for item in value
             ]
         case _:
             return str(value)

@@ -17,7 +17,7 @@ from epsim.backends.gpu.rank_messages import (
     WaitKind,
 )
 from epsim.engine import finding_text
-from epsim.engine.checkers.deadlines import find_late_rank
+from epsim.engine.checkers.late_ranks import find_late_rank
 from epsim.formats.result import Finding, Outcome, Phase, Result
 from epsim.libraries.gpu_support import GpuSupport, Startup
 

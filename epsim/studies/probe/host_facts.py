@@ -22,7 +22,7 @@ from epsim.inputs.readers.cluster_inventory import (
     NicSlot,
 )
 from epsim.inputs.readers.cluster_listings import read_listings
-from epsim.inputs.resolve.stack import is_tuning_variable
+from epsim.inputs.resolve.ignored_settings import is_tuning_variable
 
 _NVIDIA_SMI_TIMEOUT_S = 60
 _PACKAGES = {
