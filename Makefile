@@ -31,7 +31,8 @@ generated: .venv/dev
 	$(BIN)/epsim list --markdown > docs/libraries.md
 	$(BIN)/python -m tests.promises
 
-# Needs nvcc, and no GPU. Each architecture with NVSHMEM; Ampere and Ada also without, and later ones with Engram.
+# This needs nvcc, but no GPU. It builds each architecture with NVSHMEM, and Ampere and Ada also without it.
+# Later architectures also get the Engram fetch kernel.
 kernels: .venv/core
 	$(BIN)/epsim fetch --cuda $(CUDA) nvshmem==3.4.5 nccl==2.32.3
 	set -e; for arch in $(ARCHS); do \
@@ -41,7 +42,7 @@ kernels: .venv/core
 	    esac; \
 	done
 
-# The same against the cu12 wheels. Their nvcc wheel holds only ptxas, so the compiler is conda-forge's.
+# This builds sm_90 against the cu12 wheels. Their nvcc wheel holds only ptxas, so the compiler is conda-forge's.
 kernels-cu12: .venv/core
 	test -x $(CUDA12_HOME)/bin/nvcc || micromamba create -q -y -p $(CUDA12_HOME) -c conda-forge cuda-nvcc=12.9
 	CUDA_HOME=$(CUDA12_HOME) $(MAKE) kernels CUDA=12 ARCHS=sm_90

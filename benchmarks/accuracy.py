@@ -14,7 +14,7 @@ from epsim.backends.sim.predict import run_protocol
 from epsim.formats.calibration import Calibration, Errors, shipped_calibration
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.resolve import resolve
-from epsim.job.constants import Constant
+from epsim.job.time_model_constants import Constant
 from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by, predict_rows
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from epsim.studies.parallel import parallel_map

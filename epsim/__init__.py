@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from epsim.backends.run import run
     from epsim.formats.result import Result
     from epsim.formats.scenario import Scenario, load
-    from epsim.inputs.cluster_graph import cluster_graph
+    from epsim.inputs.load_topology import cluster_graph
     from epsim.studies.explore import explore
 
 __all__ = [
@@ -30,7 +30,7 @@ _HOMES = {
     "Result": "formats.result",
     "Scenario": "formats.scenario",
     "UnavailableError": "_util.errors",
-    "cluster_graph": "inputs.cluster_graph",
+    "cluster_graph": "inputs.load_topology",
     "explore": "studies.explore",
     "load": "formats.scenario",
     "run": "backends.run",

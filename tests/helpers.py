@@ -9,7 +9,7 @@ from epsim.engine.simulation import simulate
 from epsim.engine.world import EXACT, World
 from epsim.formats.scenario import Cluster, Stack, Workload
 from epsim.inputs.resolve import resolve
-from epsim.job.constants import EFFICIENCY
+from epsim.job.time_model_constants import EFFICIENCY
 
 
 def scenario(**keys):

@@ -3,7 +3,7 @@
 from epsim.backends import gpu
 from epsim.backends.comparison import Comparison
 from epsim.backends.gpu import engram_fetch, microbenchmarks, result_log, time_formula
-from epsim.backends.gpu.build_trial import build_trial, gpu_support
+from epsim.backends.gpu.build_trial import backend_settings, build_trial
 from epsim.backends.gpu.map_to_machine import map_to_machine
 from epsim.backends.gpu.observed_result import observable_failures
 from epsim.backends.sim.predict import predict
@@ -57,7 +57,7 @@ def _run_engram_fetch(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result
 def _run_dispatch_and_combine(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, Comparison]:
     predicted, observed, comparison = predict(job), gpu.run(job, machine), Comparison()
     faulty_ranks = {rank for fault in job.stated.fault for rank in fault.rank}
-    observable = observable_failures(gpu_support(job))
+    observable = observable_failures(backend_settings(job))
     comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
     if not (observed.outcome == predicted.outcome == "ok" and any(p.time_us for p in observed.phases.values())):
         return observed, predicted, comparison

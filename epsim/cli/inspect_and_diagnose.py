@@ -18,8 +18,8 @@ def inspect(
     """Detect a file's format, and show what epsim read from it and what it has to assume."""
     from epsim._util.text_files import copy_pipes_to_files
     from epsim._util.toml_and_json import write_table
-    from epsim.report.inspect_file import inspect_files
     from epsim.report.inspection import print_inspection
+    from epsim.studies.inspect_files import inspect_files
 
     check_outputs(output, inputs=files)
     with copy_pipes_to_files(files) as paths:

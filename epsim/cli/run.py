@@ -20,9 +20,9 @@ from epsim.cli.run_output_files import RunOutputFiles
 
 def run(
     scenario: Annotated[str | None, Argument(help="A scenario file, or the name of a shipped one.")] = None,
-    topology: Annotated[str | None, Option(help="A preset or a topology file.")] = None,
+    topology: Annotated[str | None, Option(help="A topology preset or file.")] = None,
     library: Annotated[str | None, Option(help="The communication library.")] = None,
-    model: Annotated[str | None, Option(help="A preset or a Hugging Face config.json.")] = None,
+    model: Annotated[str | None, Option(help="A model preset, or a Hugging Face config.json.")] = None,
     mode: Annotated[str | None, Option(help="The mode: normal, low_latency or engram.")] = None,
     ep: Annotated[int | None, Option(help="The EP size, which is the number of ranks.")] = None,
     tokens: Annotated[int | None, Option(help="The number of tokens per rank.")] = None,
@@ -37,7 +37,7 @@ def run(
     csv: CsvFile = None,
     trace: Annotated[Path | None, Option(help="Write a timeline that Perfetto opens.")] = None,
     matrix: Annotated[Path | None, Option(help="Write the bytes between each pair of ranks, for an alltoallv.")] = None,
-    matrix_of: Annotated[str | None, Option(help="The call for --matrix. By default, the first.")] = None,
+    matrix_of: Annotated[str | None, Option(help="The call for --matrix. The default is the first.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a scenario, and report whether it works, how long it takes, or why it fails."""

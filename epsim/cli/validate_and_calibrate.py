@@ -46,16 +46,19 @@ def validate(
     if report:
         from epsim.report.html.command_pages import write_validation_page
 
-        write_validation_page(report, predictions, chosen, is_published=table is None)
+        write_validation_page(report, predictions, chosen, is_published=not (table or calibration))
     if as_json:
         print_json(validation_json(predictions, chosen))
     else:
-        print_validation(predictions, chosen, is_published=table is None)
+        print_validation(predictions, chosen, is_published=not (table or calibration))
     raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
 
 
 def calibrate(
-    table: TableFile = None,
+    table: Annotated[
+        Path | None,
+        Argument(help="A CSV file of measured times, or a benchmark's log. By default, the published times."),
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="The file to write. The default is calibration.json.")
     ] = None,

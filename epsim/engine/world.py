@@ -21,8 +21,8 @@ from epsim.engine.seeded_schedule import Schedule
 from epsim.engine.verbs import Verb
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
-from epsim.job.constants import EFFICIENCY, LAUNCH_US
 from epsim.job.job import AnyJob
+from epsim.job.time_model_constants import EFFICIENCY, LAUNCH_US
 
 COARSE = TimeResolution(step_fraction=0.25, min_step_fraction=0.025, slack=0.005)
 EXACT = TimeResolution()

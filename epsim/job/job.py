@@ -11,7 +11,7 @@ from epsim.formats.calibration import Calibration, shipped_calibration
 from epsim.formats.result import Finding
 from epsim.formats.scenario import Scenario
 from epsim.formats.validation import StrictModel
-from epsim.job.constants import Constant
+from epsim.job.time_model_constants import Constant
 from epsim.job.topology.rank_placement import Topology
 from epsim.job.workload.shape import WorkloadShape
 from epsim.job.workload.token_routing import TokenRouting, route_tokens

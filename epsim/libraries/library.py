@@ -7,7 +7,7 @@ from typing import Any, Generic
 from epsim.job.job import AnyJob, FeaturesT, Job, OptionsT
 from epsim.job.topology.part_catalogue import Gpu
 from epsim.libraries.benchmark_format import BenchmarkFormat
-from epsim.libraries.gpu_support import GpuSupport
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings
 from epsim.libraries.log_patterns import LogPatterns
 from epsim.libraries.rule import Rule
 from epsim.protocol import Protocol, World
@@ -61,7 +61,7 @@ class Library(Generic[OptionsT, FeaturesT]):
     """What `epsim diagnose` looks for in its failure logs, besides the texts of its rules."""
     benchmarks: BenchmarkFormat | None = None
     """How to read the output of its benchmark scripts. It is None if epsim reads none."""
-    gpu: GpuSupport | None = None
+    gpu: GpuBackendSettings | None = None
     """How the GPU backend runs epsim's kernels in place of this library's. It is None if it cannot."""
 
     def has_option(self, name: str, mode: str) -> bool:

@@ -43,7 +43,7 @@ def _errors_json(predictions: Sequence[RowPrediction]) -> dict[str, Any]:
 
 
 def print_validation(predictions: Sequence[RowPrediction], calibration: Calibration, *, is_published: bool) -> None:
-    """Prints the output of `epsim validate`. `is_published` says that the rows are those of the shipped table."""
+    """Prints the output of `epsim validate`. `is_published` says that the table and the constants are shipped."""
     if any(prediction.error is not None for prediction in predictions):
         show(_ERROR_LEGEND)
         if is_published:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from epsim.report.console import show
-from epsim.report.label_table import build_label_table, format_value
+from epsim.report.key_value_table import build_label_table, format_value
 
 
 def print_inspection(facts: Mapping[str, Any]) -> None:

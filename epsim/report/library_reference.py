@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from epsim import libraries
 from epsim.formats.validation import StrictModel
-from epsim.inputs.cluster_graph import list_topology_presets
+from epsim.inputs.load_topology import list_topology_presets
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import Rule
 from epsim.report.support_matrix import EP_SIZES, MODEL, build_support_matrix, summarise_support
@@ -29,7 +29,8 @@ epsim looks up and does not simulate: `peer-atomic-lost`, and `credit-starved` w
 ## What runs where
 
 This table is for `{MODEL}` with default settings, at `ep` {EP_SIZES[0]} (one node) and {EP_SIZES[1]}.
-Where a job does not run, the cell names the first fatal finding.
+Where a job does not run, the cell names the first fatal finding. "runs at {EP_SIZES[0]}, then" means that the job runs
+at EP{EP_SIZES[0]}, and fails with that finding at EP{EP_SIZES[1]}.
 """
 
 

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from epsim.report.console import printable, show, table
-from epsim.report.inspect_file import inventory_facts
-from epsim.report.label_table import build_label_table
+from epsim.report.key_value_table import build_label_table
+from epsim.studies.inspect_files import inventory_facts
 from epsim.studies.probe import ProbeResult
 from epsim.studies.probe.compatibility import Compatibility
 

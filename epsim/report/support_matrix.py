@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import first_fatal
 from epsim.formats.scenario import Scenario
-from epsim.inputs.cluster_graph import list_topology_presets
+from epsim.inputs.load_topology import list_topology_presets
 from epsim.inputs.resolve import resolve
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import check_all

@@ -1,1 +1,1 @@
-"""Studies run many simulations to give one answer."""
+"""Studies answer a command by building on runs: plans, sweeps, exploration, calibration and diagnosis."""

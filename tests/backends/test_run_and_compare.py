@@ -14,8 +14,8 @@ from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
 from epsim.backends.gpu.rank_messages import RankFault, Stall, plan_path, report_path
 from epsim.formats.result import Finding, Phase
 from epsim.formats.scenario import Expect
-from epsim.formats.scenario_paths import find_scenario
-from epsim.libraries.gpu_support import Startup
+from epsim.formats.scenario_lookup import find_scenario
+from epsim.libraries.gpu_backend_settings import Startup
 from tests.helpers import job, scenario
 
 ONE_H100 = Machine("NVIDIA H100 80GB HBM3", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")

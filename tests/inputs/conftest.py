@@ -1,6 +1,6 @@
 import pytest
 
-from epsim.report.inspect_file import inspect_files
+from epsim.studies.inspect_files import inspect_files
 
 
 @pytest.fixture(scope="session")

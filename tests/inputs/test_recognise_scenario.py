@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from epsim.formats.scenario_paths import shipped_scenarios
+from epsim.formats.scenario_lookup import shipped_scenarios
 from epsim.inputs.recognise_scenario import is_scenario
 
 MODEL = '[workload]\nmodel = "deepseek-v3"\nep = 8\n'

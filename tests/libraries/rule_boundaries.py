@@ -102,7 +102,7 @@ V1 = {
         boundary("no-peer-access", "ep", 2, 4, topology=P2P_PAIRS),
         boundary("needs-nvshmem", "mode", "normal", "low_latency", **AMPERE),
     ],
-    ("NVSHMEM's start", ("ep", 16)): [
+    ("NVSHMEM initialisation", ("ep", 16)): [
         NEEDS_IMEX,
         boundary("peermem-not-detected", "ep", 8, 16, gpudirect_rdma=False),
         boundary("peer-needs-rdma", "ep", 8, 16, nics_per_node=0),

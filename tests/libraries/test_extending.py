@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from epsim import libraries
-from epsim.job.constants import DECLARED
+from epsim.job.time_model_constants import DECLARED
 from tests.helpers import fatal, run
 from tests.inputs.readers.samples import MEASUREMENTS
 from tests.manual import ROOT, blocks

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim import libraries
-from epsim.inputs.cluster_graph import list_topology_presets
+from epsim.inputs.load_topology import list_topology_presets
 from epsim.libraries.rule import check_all
 from tests.helpers import fatal, job, run
 from tests.libraries.rule_boundaries import BOUNDARIES

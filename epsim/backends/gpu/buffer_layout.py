@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from epsim._util.errors import UnavailableError
-from epsim._util.sizes import ceil_div, round_up
+from epsim._util.units_and_rounding import ceil_div, round_up
 
 CHANNELS_PER_SCALE = 128
 VEC_BYTES = 16

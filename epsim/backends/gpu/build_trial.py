@@ -10,24 +10,24 @@ from epsim.backends.gpu import fault_injection
 from epsim.backends.gpu.buffer_layout import MAX_CHUNK_TOKENS, LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import QpCheck, SoftwareNicSettings, Trial
-from epsim.job.constants import EFFICIENCY
 from epsim.job.job import AnyJob
-from epsim.libraries.gpu_support import GpuSupport, Startup
+from epsim.job.time_model_constants import EFFICIENCY
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings, Startup
 
 THREADS_PER_SM = 1024
 _NIC_GBYTES_S_PER_SM = 12.5  # This is a quarter of an SM's copy rate, since one warp moves all the bytes of a QP.
 
 
-def gpu_support(job: AnyJob) -> GpuSupport:
+def backend_settings(job: AnyJob) -> GpuBackendSettings:
     """Returns how the kernels run in place of the job's library. Raises `UnavailableError` if they cannot."""
-    if support := libraries.find(job.stack.library).gpu:
-        return support
+    if backend := libraries.find(job.stack.library).gpu:
+        return backend
     supported = ", ".join(library.name for library in libraries.find_all() if library.gpu)
     raise UnavailableError(f"epsim has GPU kernels for {supported}, and not for {job.stack.library}.")
 
 
 def library_startup(job: AnyJob) -> Startup:
-    return gpu_support(job).startup(job)
+    return backend_settings(job).startup(job)
 
 
 def emulates_nics(job: AnyJob, machine: Machine) -> bool:
@@ -37,7 +37,7 @@ def emulates_nics(job: AnyJob, machine: Machine) -> bool:
 
 def nvshmem_settings(job: AnyJob, machine: Machine) -> dict[str, str]:
     """Returns the variables that the library exports before it starts NVSHMEM. Software NICs need none."""
-    request = gpu_support(job).ibgda_request(job)
+    request = backend_settings(job).ibgda_request(job)
     return dict(request.env) if request and not emulates_nics(job, machine) else {}
 
 
@@ -56,35 +56,35 @@ def software_nic_settings(job: AnyJob, *, max_sms: int, qps_per_peer: int) -> So
 
 def build_trial(job: AnyJob, machine: Machine) -> Trial:
     """Raises `UnavailableError` if the kernels lack the job's library or data type."""
-    workload, support = job.workload, gpu_support(job)
+    workload, backend = job.workload, backend_settings(job)
     if workload.dispatch_dtype not in ("bf16", "fp8"):
         raise UnavailableError(
             f"The GPU kernels dispatch 'bf16' or 'fp8', not {workload.dispatch_dtype!r}. "
             "Change workload.dispatch_dtype, or use the simulator."
         )
-    groups, emulated = support.p2p_groups(job), emulates_nics(job, machine)
+    groups, emulated = backend.p2p_groups(job), emulates_nics(job, machine)
     num_sms, nic, qp_check = machine.sms_per_rank(workload.ep), None, None
     if emulated and np.ptp(groups):
         wanted_qps = workload.local_experts if workload.mode == "low_latency" else job.options.num_sms
         qps_per_peer = max(min(wanted_qps, THREADS_PER_SM // workload.ep), 1)
         nic = software_nic_settings(job, max_sms=num_sms // 4, qps_per_peer=qps_per_peer)
         num_sms -= nic.num_sms
-    if request := support.ibgda_request(job):
+    if request := backend.ibgda_request(job):
         qp_check = QpCheck(
             only_with_rdma=request.checks_only_with_rdma, num_emulated_qps=request.qps_per_peer if emulated else None
         )
     trial = Trial(
-        layout=_buffer_layout(job, support, num_sms),
+        layout=_buffer_layout(job, backend, num_sms),
         topk_idx=job.routing.topk_idx.tolist(),
         seed=workload.seed,
         p2p_groups=groups.tolist(),
         nic=nic,
         qp_check=qp_check,
     )
-    return fault_injection.inject_faults(trial, job.stated.fault, support)
+    return fault_injection.inject_faults(trial, job.stated.fault, backend)
 
 
-def _buffer_layout(job: AnyJob, support: GpuSupport, max_sms: int) -> LowLatencyLayout | NormalLayout:
+def _buffer_layout(job: AnyJob, backend: GpuBackendSettings, max_sms: int) -> LowLatencyLayout | NormalLayout:
     workload = job.workload
     sizes = LowLatencyLayout(
         ep=workload.ep,
@@ -96,7 +96,7 @@ def _buffer_layout(job: AnyJob, support: GpuSupport, max_sms: int) -> LowLatency
     )
     if workload.mode == "low_latency":
         return sizes
-    ring = support.ring_size(job)
+    ring = backend.ring_size(job)
     chunk_tokens = min(max(ring.chunk_tokens, 1), MAX_CHUNK_TOKENS)
     return NormalLayout(
         **vars(sizes),

@@ -8,7 +8,7 @@ import numpy as np
 
 from epsim._util.arrays import Ints
 from epsim._util.errors import UnavailableError
-from epsim.backends.gpu.build_trial import THREADS_PER_SM, gpu_support, software_nic_settings
+from epsim.backends.gpu.build_trial import THREADS_PER_SM, backend_settings, software_nic_settings
 from epsim.backends.gpu.launch.rank_env import rank_environment
 from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
@@ -25,7 +25,7 @@ from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import build_engram
 from epsim.formats.result import Finding, Outcome, Phase, Result
 from epsim.job.job import AnyJob
-from epsim.libraries.gpu_support import FetchPattern
+from epsim.libraries.gpu_backend_settings import FetchPattern
 
 FETCH_COMMAND = (sys.executable, "-P", "-m", "epsim.backends.gpu.rank.engram_fetch")
 
@@ -44,7 +44,7 @@ class FetchObservation:
 
 def fetch(job: AnyJob, machine: Machine) -> FetchObservation:
     """Runs the job's fetch in one process. Raises `UnavailableError` if it cannot run on this machine."""
-    if not (fetch_pattern := gpu_support(job).fetch_pattern):
+    if not (fetch_pattern := backend_settings(job).fetch_pattern):
         raise UnavailableError(f"epsim has no GPU kernel for the Engram fetch of {job.stack.library}.")
     pattern = fetch_pattern(job, machine.orders_rdma_writes)
     plan = _plan(job, machine, pattern)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from epsim.backends.gpu.rank_messages import RankFault, Trial
 from epsim.formats.fault import Fault
 from epsim.job.job import AnyJob
-from epsim.libraries.gpu_support import GpuSupport
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings
 
 _CALLS = ("dispatch", "combine")
 _DEADLINE_S = 2.0
@@ -15,11 +15,11 @@ _LONGEST_TIMED_DELAY_S = 0.02
 """A longer delay is shortened in the same ratio as the deadline, and the calls are then not timed."""
 
 
-def why_faults_are_unsupported(job: AnyJob, support: GpuSupport) -> str | None:
+def why_faults_are_unsupported(job: AnyJob, backend: GpuBackendSettings) -> str | None:
     """Returns the reason why the job's faults cannot be injected into the kernels, if there is one."""
     if not (faults := job.stated.fault):
         return None
-    if support.fault_deadline_s is None:
+    if backend.fault_deadline_s is None:
         return f"only the simulator injects faults into {job.stack.library}"
     for fault in faults:
         match fault.kind:
@@ -34,19 +34,19 @@ def why_faults_are_unsupported(job: AnyJob, support: GpuSupport) -> str | None:
             case _:
                 step = f" at the step {fault.step!r}" if fault.step else ""
                 return f"only the simulator injects {fault.kind}{step}"
-    for calls in _faults_by_rank(faults, support.fault_deadline_s).values():
+    for calls in _faults_by_rank(faults, backend.fault_deadline_s).values():
         if calls["dispatch"].skips_call and not calls["combine"].skips_call:
             return "a rank that skips dispatch has no handle for combine"
     return None
 
 
-def inject_faults(trial: Trial, faults: Sequence[Fault], support: GpuSupport) -> Trial:
+def inject_faults(trial: Trial, faults: Sequence[Fault], backend: GpuBackendSettings) -> Trial:
     """Returns the trial with the faults, which `why_faults_are_unsupported` must have accepted."""
     if not faults:
         return trial
-    assert support.fault_deadline_s is not None
+    assert backend.fault_deadline_s is not None
     changes: dict[str, object] = {
-        "faults": _faults_by_rank(faults, support.fault_deadline_s),
+        "faults": _faults_by_rank(faults, backend.fault_deadline_s),
         "deadline_s": _DEADLINE_S,
         "check_again": False,
     }

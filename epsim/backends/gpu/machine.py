@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epsim._util.errors import UnavailableError
-from epsim._util.sizes import ceil_div
+from epsim._util.units_and_rounding import ceil_div
 from epsim.backends.gpu import cuda_driver
 from epsim.backends.gpu.launch import launcher_env
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv

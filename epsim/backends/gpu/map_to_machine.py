@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim._util.errors import InputError, UnavailableError
-from epsim.backends.gpu.build_trial import emulates_nics, gpu_support, library_startup
+from epsim.backends.gpu.build_trial import backend_settings, emulates_nics, library_startup
 from epsim.backends.gpu.fault_injection import why_faults_are_unsupported
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import MISSING_PEER_CAUSES, observable_failures
@@ -36,7 +36,7 @@ def map_to_machine(scenario: Scenario, machine: Machine) -> AnyJob:
     _refuse_if(_hardware_mismatch(stated, machine))
     predicted = predict(stated)
     _refuse_if(_software_mismatch(stated, predicted, machine))
-    crosses_nics = stated.workload.mode == "engram" or np.ptp(gpu_support(stated).p2p_groups(stated))
+    crosses_nics = stated.workload.mode == "engram" or np.ptp(backend_settings(stated).p2p_groups(stated))
     if crosses_nics and emulates_nics(stated, machine):
         return stated
     job = _job_on_machine(scenario, stated, machine)
@@ -80,14 +80,14 @@ def _hardware_mismatch(job: AnyJob, machine: Machine) -> str | None:
 
 
 def _software_mismatch(job: AnyJob, predicted: Result, machine: Machine) -> str | None:
-    support, cause = gpu_support(job), failure_cause(predicted)
-    if reason := support.why_unsupported(job) or why_faults_are_unsupported(job, support):
+    backend, cause = backend_settings(job), failure_cause(predicted)
+    if reason := backend.why_unsupported(job) or why_faults_are_unsupported(job, backend):
         return reason
-    if cause and (cause not in observable_failures(support) or (cause in MISSING_PEER_CAUSES and not job.stated.fault)):
+    if cause and (cause not in observable_failures(backend) or (cause in MISSING_PEER_CAUSES and not job.stated.fault)):
         return f"it ends in {cause}. That failure needs the real library, and epsim's kernels cannot reproduce it"
     if job.workload.mode == "engram":
         return "an Engram fetch runs in one process, so start it without a launcher" if machine.launcher else None
-    if not cause and job.topology.num_nodes > 1 and not support.runs_across_nodes:
+    if not cause and job.topology.num_nodes > 1 and not backend.runs_across_nodes:
         return f"epsim's kernels run in place of {job.stack.library} only within one node"
     return None
 
@@ -102,7 +102,7 @@ def _job_on_machine(scenario: Scenario, stated: AnyJob | None, machine: Machine)
         raise UnavailableError(f"{ep} ranks cannot share this machine's {num_gpus} GPUs evenly")
     settings: dict[str, object] = {"workload.ep": ep}
     if stated:
-        features = stated.features.model_dump(include=set(gpu_support(stated).build_features))
+        features = stated.features.model_dump(include=set(backend_settings(stated).build_features))
         settings |= {f"stack.features.{name}": value for name, value in features.items()}
     num_software_nics = stated.topology.nics_per_node if stated else int(scenario.workload.mode == "engram")
     layout = ClusterLayout(

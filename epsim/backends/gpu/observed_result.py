@@ -19,7 +19,7 @@ from epsim.backends.gpu.rank_messages import (
 from epsim.engine import finding_text
 from epsim.engine.checkers.late_ranks import find_late_rank
 from epsim.formats.result import Finding, Outcome, Phase, Result
-from epsim.libraries.gpu_support import GpuSupport, Startup
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings, Startup
 
 MISSING_PEER_CAUSES = ("deadline-passed", "peer-died", "peer-never-signalled")
 """The other ranks cannot tell these causes apart. In each, a wait for one peer reaches its deadline."""
@@ -39,10 +39,10 @@ _WAIT_DESCRIPTIONS: dict[WaitKind, str] = {
 }
 
 
-def observable_failures(support: GpuSupport) -> dict[str, str]:
+def observable_failures(backend: GpuBackendSettings) -> dict[str, str]:
     """Returns the ids of the predicted failures that a GPU run can show, each with the id that the run reports."""
     timeouts = dict.fromkeys(MISSING_PEER_CAUSES, "gpu-wait-timeout")
-    return {**timeouts, "doorbell-not-rung": "doorbell-not-rung", **support.failures}
+    return {**timeouts, "doorbell-not-rung": "doorbell-not-rung", **backend.failures}
 
 
 def trial_result(

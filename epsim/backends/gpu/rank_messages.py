@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
-from epsim.libraries.gpu_support import Startup
+from epsim.libraries.gpu_backend_settings import Startup
 
 WaitKind = Literal[
     "barrier",

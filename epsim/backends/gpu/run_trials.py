@@ -27,7 +27,7 @@ from epsim.backends.gpu.toolchain import vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import OLDEST_ARCH, build
 from epsim.formats.result import Finding, Result
 from epsim.job.job import AnyJob
-from epsim.libraries.gpu_support import Startup
+from epsim.libraries.gpu_backend_settings import Startup
 
 # -P keeps the working directory, which may be anyone's, out of the ranks' import path.
 RANK_COMMAND = (sys.executable, "-P", "-m", "epsim.backends.gpu.rank")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.backends.gpu.buffer_layout import NormalLayout
 from epsim.backends.gpu.build_trial import THREADS_PER_SM
 from epsim.backends.gpu.machine import Machine

@@ -12,8 +12,8 @@ import numpy as np
 from epsim import libraries
 from epsim.backends.sim.predict import run_protocol
 from epsim.engine.world import World
-from epsim.job.constants import EFFICIENCY, Constant
 from epsim.job.job import AnyJob
+from epsim.job.time_model_constants import EFFICIENCY, Constant
 
 _SPEED_UP = 1e6
 """A cost is removed by making it this many times smaller, since the engine takes no infinite rate."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_RANKS
-from epsim.inputs.readers.log_lines import LogLine, find_lines
+from epsim.inputs.readers.log_search import LogLine, find_lines
 from epsim.libraries.benchmark_format import (
     BenchmarkFormat,
     BenchmarkOutput,

@@ -11,7 +11,7 @@ from epsim.inputs.resolve.calibration_file import resolve_calibration
 from epsim.inputs.resolve.cluster import candidate_ep_sizes, place_ranks, resolve_cluster, warn_of_assumed_hardware
 from epsim.inputs.resolve.experts import resolve_experts
 from epsim.inputs.resolve.ignored_settings import warn_of_ignored_settings
-from epsim.inputs.resolve.stack import resolve_software
+from epsim.inputs.resolve.software_versions import resolve_software
 from epsim.inputs.resolve.workload import candidate_modes, resolve_model, resolve_shape
 from epsim.job.job import AnyJob, Job
 from epsim.libraries.library import AnyLibrary

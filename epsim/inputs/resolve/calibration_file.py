@@ -5,7 +5,7 @@ from pathlib import Path
 from epsim import libraries
 from epsim._util.errors import InputError, did_you_mean
 from epsim.formats.calibration import Calibration, shipped_calibration
-from epsim.job.constants import DECLARED
+from epsim.job.time_model_constants import DECLARED
 from epsim.job.topology.part_catalogue import GPU_FAMILIES
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from epsim._util.errors import InputError
 from epsim.formats.result import Finding
 from epsim.formats.scenario import MAX_RANKS, Cluster
-from epsim.inputs.cluster_graph import build_cluster_graph, list_topology_presets, read_cluster_description
+from epsim.inputs.load_topology import build_cluster_graph, list_topology_presets, read_cluster_description
 from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.job.topology.custom_wiring import CustomWiring
 from epsim.job.topology.rank_placement import Topology

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.job.job import AnyJob
 from epsim.libraries.benchmark_format import (
     BenchmarkOutput,

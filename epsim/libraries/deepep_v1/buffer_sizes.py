@@ -1,6 +1,6 @@
 """DeepEP V1's message and buffer sizes (`csrc/legacy/config.hpp`)."""
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,
     RANKS_PER_NODE,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.libraries.deepep_v1.buffer_sizes import size_hints_bytes
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared import nvshmem

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.libraries.deepep_v1.options_and_features import ChunkOptions, V1Job
 
 PHASES = ("dispatch", "combine")

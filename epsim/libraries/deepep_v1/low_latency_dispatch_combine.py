@@ -12,8 +12,8 @@ from itertools import chain, cycle
 import numpy as np
 
 from epsim._util.arrays import Ints, sequence_numbers
-from epsim._util.sizes import ceil_div
-from epsim.job.constants import Constant, per_phase
+from epsim._util.units_and_rounding import ceil_div
+from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import HEADER_BYTES
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding

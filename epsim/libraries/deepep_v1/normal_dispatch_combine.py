@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from epsim.job.constants import Constant, per_phase
+from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import normal_pipelines, transport
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
 from epsim.libraries.deepep_v1.kernel_config import PHASES, RANKS_PER_NODE, num_channels

@@ -6,7 +6,7 @@ receives. Across nodes, one forwards, while the other both stages tokens for RDM
 
 from dataclasses import replace
 
-from epsim.job.constants import per_phase
+from epsim.job.time_model_constants import per_phase
 from epsim.libraries.deepep_v1.buffer_sizes import wire_token_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job

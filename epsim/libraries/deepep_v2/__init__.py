@@ -7,7 +7,7 @@ from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch
 from epsim.libraries.deepep_v2.benchmark_scripts import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v2.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import apply_defaults
-from epsim.libraries.deepep_v2.gpu_support import GPU_SUPPORT
+from epsim.libraries.deepep_v2.gpu_backend_settings import GPU_BACKEND_SETTINGS
 from epsim.libraries.deepep_v2.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v2.options_and_features import Features, Options
 from epsim.libraries.deepep_v2.rules import RULES
@@ -51,5 +51,5 @@ LIBRARY = Library(
     },
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,
-    gpu=GPU_SUPPORT,
+    gpu=GPU_BACKEND_SETTINGS,
 )

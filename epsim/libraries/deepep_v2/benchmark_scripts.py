@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from epsim._util.sizes import MIB
+from epsim._util.units_and_rounding import MIB
 from epsim.libraries.benchmark_format import (
     FLOAT,
     INT,

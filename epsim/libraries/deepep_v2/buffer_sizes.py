@@ -1,6 +1,6 @@
 """DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no ring buffers."""
 
-from epsim._util.sizes import MIB, ceil_div, round_up
+from epsim._util.units_and_rounding import MIB, ceil_div, round_up
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 

@@ -4,7 +4,7 @@ Buffers fit the worst case, so there are no ring buffers and no credits, and bar
 leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 """
 
-from epsim.job.constants import Constant
+from epsim.job.time_model_constants import Constant
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared.all_gather import AllGather

@@ -1,7 +1,7 @@
 """How DeepEP V2 configures its kernels: the rank groups, a token's layout and an SM's warps (`common/layout.cuh`)."""
 
 from epsim._util.arrays import Ints
-from epsim._util.sizes import KIB, round_up
+from epsim._util.units_and_rounding import KIB, round_up
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import connectivity
 

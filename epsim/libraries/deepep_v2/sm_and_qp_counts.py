@@ -2,7 +2,7 @@
 
 from math import ceil, comb
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 

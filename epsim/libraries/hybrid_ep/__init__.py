@@ -3,7 +3,7 @@
 from epsim.libraries.hybrid_ep import dispatch_combine
 from epsim.libraries.hybrid_ep.buffer_sizes import buffer_bytes
 from epsim.libraries.hybrid_ep.defaults import apply_defaults
-from epsim.libraries.hybrid_ep.gpu_support import GPU_SUPPORT
+from epsim.libraries.hybrid_ep.gpu_backend_settings import GPU_BACKEND_SETTINGS
 from epsim.libraries.hybrid_ep.log_patterns import LOG_PATTERNS
 from epsim.libraries.hybrid_ep.options_and_features import Features, Options
 from epsim.libraries.hybrid_ep.rules import RULES
@@ -36,5 +36,5 @@ LIBRARY = Library(
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LOG_PATTERNS,
-    gpu=GPU_SUPPORT,
+    gpu=GPU_BACKEND_SETTINGS,
 )

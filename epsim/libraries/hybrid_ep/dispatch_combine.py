@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from epsim.job.constants import Constant, per_phase
+from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.hybrid_ep import kernel_config
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared.all_gather import AllGather

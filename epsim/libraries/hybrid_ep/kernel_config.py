@@ -2,7 +2,7 @@
 
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared import connectivity
 

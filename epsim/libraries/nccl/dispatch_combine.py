@@ -7,7 +7,7 @@ depends on them.
 
 import numpy as np
 
-from epsim.job.constants import Constant
+from epsim.job.time_model_constants import Constant
 from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.shared import connectivity
 from epsim.libraries.shared.direct_put import put_copies

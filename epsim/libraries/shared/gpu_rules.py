@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from epsim._util.sizes import GIB
+from epsim._util.units_and_rounding import GIB
 from epsim.job.job import AnyJob
 from epsim.libraries.rule import JobT, Rule, Rules, shared_rules, verbatim
 

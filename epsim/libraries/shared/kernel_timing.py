@@ -2,8 +2,8 @@
 
 import math
 
-from epsim.job.constants import STRAGGLE_US
 from epsim.job.job import AnyJob
+from epsim.job.time_model_constants import STRAGGLE_US
 from epsim.protocol import Limit
 
 

@@ -6,7 +6,7 @@ assumed to begin with a barrier, and then to read and sum each token's results f
 
 import numpy as np
 
-from epsim.job.constants import Constant, per_phase
+from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import sm_limit, straggle_us
 from epsim.libraries.trtllm.options_and_features import TrtllmJob

@@ -14,9 +14,9 @@ from epsim.report.accuracy import error_table, error_tables
 from epsim.report.console import Block, heading, printable
 from epsim.report.html.page import write_page
 from epsim.report.html.run_charts import run_charts
+from epsim.report.html.study_charts import accuracy_chart, step_time_chart, sweep_chart
 from epsim.report.html.svg_chart import Chart
-from epsim.report.html.time_charts import accuracy_chart, step_time_chart, sweep_chart
-from epsim.report.plan.labels import deployment_label
+from epsim.report.plan.formatting import deployment_label
 from epsim.report.plan.recommendation import plan_headline
 from epsim.report.plan.sections import input_blocks, plan_blocks
 from epsim.report.run_result import OUTCOME_MEANINGS, cases_table, format_us, result_tables

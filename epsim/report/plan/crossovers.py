@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from epsim.libraries import BASELINE
 from epsim.report.console import Block, heading, table_from_columns
-from epsim.report.plan.labels import deployment_label, topology_label
+from epsim.report.plan.formatting import deployment_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import best_per_topology, group_by, topology_and_ep

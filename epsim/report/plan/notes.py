@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from epsim.report.console import Block, heading, printable
-from epsim.report.plan.labels import deployment_label, join_with_and
+from epsim.report.plan.formatting import deployment_label, join_with_and
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.request import DEFAULT_RESERVE_FRACTION, PlanRequest

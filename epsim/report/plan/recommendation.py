@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from epsim.report.console import format_number, printable
-from epsim.report.plan.labels import deployment_label, format_cost, join_with_and, library_label, topology_label
+from epsim.report.plan.formatting import deployment_label, format_cost, join_with_and, library_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import are_tied, best_per, best_per_topology, group_by, topology_and_ep

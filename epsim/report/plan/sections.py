@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from epsim.report.console import Block, heading, table_from_columns
 from epsim.report.plan.crossovers import baseline_blocks, overlap_blocks
-from epsim.report.plan.findings import finding_blocks
-from epsim.report.plan.labels import library_label, topology_label
+from epsim.report.plan.formatting import library_label, topology_label
 from epsim.report.plan.notes import note_blocks
 from epsim.report.plan.recommendation import describe_alternatives
 from epsim.report.plan.tables import (
@@ -15,6 +14,7 @@ from epsim.report.plan.tables import (
     memory_table,
     serving_table,
 )
+from epsim.report.plan.warnings_and_failures import finding_blocks
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import best_per, group_by, topology_and_ep

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.table import Table
 
-from epsim._util.sizes import GIB
+from epsim._util.units_and_rounding import GIB
 from epsim.report.console import MIN_PIPED_WIDTH, format_number, table_from_columns
-from epsim.report.plan.labels import format_cost, library_label, topology_label
+from epsim.report.plan.formatting import format_cost, library_label, topology_label
 from epsim.studies.plan.buffer_limit import BufferLimit
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.deployments import Deployment

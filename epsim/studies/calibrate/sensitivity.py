@@ -19,7 +19,7 @@ from epsim.backends.sim.predict import run_protocol
 from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
-from epsim.job.constants import Constant
+from epsim.job.time_model_constants import Constant
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_reading_us
 from epsim.studies.parallel import parallel_map
 

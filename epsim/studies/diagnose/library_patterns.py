@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from epsim import libraries
-from epsim.inputs.readers.log_lines import LogLine
+from epsim.inputs.readers.log_search import LogLine
 from epsim.libraries.log_patterns import KnownMessage, LinePattern, SurvivableRule
 from epsim.libraries.rule import Rule
 

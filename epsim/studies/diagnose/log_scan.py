@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from epsim import libraries
 from epsim.inputs.readers.benchmark_log import BenchmarkReader
-from epsim.inputs.readers.log_lines import LogLine, find_lines
+from epsim.inputs.readers.log_search import LogLine, find_lines
 from epsim.libraries.log_patterns import Explanation, HangHint, KnownMessage, LinePattern, TimeoutFormat
 from epsim.libraries.rule import Rule
 from epsim.studies.diagnose.diagnosis import Cause

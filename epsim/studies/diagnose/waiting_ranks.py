@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epsim._util.sizes import round_up
+from epsim._util.units_and_rounding import round_up
 from epsim.formats.scenario import MAX_RANKS
 from epsim.libraries.log_patterns import ParsedTimeout, RankIndices, TimeoutFormat
 

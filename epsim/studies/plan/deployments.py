@@ -7,7 +7,7 @@ from epsim import libraries
 from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_RANKS
 from epsim.formats.validation import error_context
-from epsim.inputs.cluster_graph import read_cluster_description
+from epsim.inputs.load_topology import read_cluster_description
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.job.topology.cluster_layout import ClusterLayout

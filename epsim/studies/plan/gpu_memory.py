@@ -1,6 +1,6 @@
 """Checks whether a rank's expert weights and communication buffers fit in GPU memory beside the reserve."""
 
-from epsim._util.sizes import GIB
+from epsim._util.units_and_rounding import GIB
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
 from epsim.studies.plan.request import DEFAULT_RESERVE_FRACTION, PlanRequest

@@ -14,7 +14,7 @@ import pytest
 from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank_messages import SoftwareNicSettings, Trial
 from epsim.backends.gpu.run_trials import RANK_COMMAND, measure
-from epsim.libraries.gpu_support import Startup
+from epsim.libraries.gpu_backend_settings import Startup
 
 pytestmark = pytest.mark.gpu
 

@@ -7,11 +7,11 @@ import pytest
 
 import epsim
 from epsim._util.pasted_output import read_pasted_output
-from epsim.inputs.cluster_graph import read_cluster_description
+from epsim.inputs.load_topology import read_cluster_description
 from epsim.inputs.readers.cluster_listings import read_listings
 from epsim.inputs.readers.expert_load_and_placement import read_expert_load
-from epsim.report.inspect_file import inspect_files
 from epsim.studies.diagnose import diagnose
+from epsim.studies.inspect_files import inspect_files
 from tests.helpers import run, scenario
 from tests.inputs.readers.samples import WRAPPINGS
 

@@ -5,7 +5,7 @@ import pytest
 import epsim
 from epsim._util import shipped_paths
 from epsim._util.toml_and_json import read_table
-from epsim.inputs.cluster_graph import list_topology_presets
+from epsim.inputs.load_topology import list_topology_presets
 
 
 def test_the_expected_presets_are_shipped():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from epsim.backends.gpu.buffer_layout import NormalLayout
-from epsim.backends.gpu.rank import kernel_abi, mode_adapters
+from epsim.backends.gpu.rank import kernel_abi, trial_steps
 from epsim.backends.gpu.rank.process_group import ProcessGroup, TrialStoppedError
 from epsim.backends.gpu.rank.timing import time_calls
 from epsim.backends.gpu.rank.torch_reference import RankInputs
@@ -48,10 +48,10 @@ class _TrialRunner:
         self.group, self.ctx, self.trial = group, ctx, trial
         layout = trial.layout
         self.faults = {"dispatch": RankFault(), "combine": RankFault()} | trial.faults.get(group.rank, {})
-        self.adapter: mode_adapters.ModeAdapter = (
-            mode_adapters.NormalAdapter(group, ctx, layout)
+        self.adapter: trial_steps.ModeAdapter = (
+            trial_steps.NormalAdapter(group, ctx, layout)
             if isinstance(layout, NormalLayout)
-            else mode_adapters.LowLatencyAdapter(group, ctx, layout)
+            else trial_steps.LowLatencyAdapter(group, ctx, layout)
         )
         self.wrong: dict[str, str] = {}
 

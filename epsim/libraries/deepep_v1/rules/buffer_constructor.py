@@ -1,6 +1,6 @@
 """The checks in DeepEP V1's `Buffer` constructor."""
 
-from epsim._util.sizes import INT32_MAX, ceil_div
+from epsim._util.units_and_rounding import INT32_MAX, ceil_div
 from epsim.libraries.deepep_v1.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
 from epsim.libraries.deepep_v1.options_and_features import V1Job

@@ -2,7 +2,7 @@
 
 import re
 
-from epsim._util.sizes import KIB
+from epsim._util.units_and_rounding import KIB
 from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.build import target_architectures

@@ -1,6 +1,6 @@
 """The checks in DeepEP V1's low-latency dispatch and combine."""
 
-from epsim._util.sizes import ceil_div
+from epsim._util.units_and_rounding import ceil_div
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import low_latency_layout_bytes
 from epsim.libraries.deepep_v1.low_latency_dispatch_combine import warp_groups_per_block

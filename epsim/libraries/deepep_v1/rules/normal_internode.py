@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from epsim._util.sizes import INT32_MAX
+from epsim._util.units_and_rounding import INT32_MAX
 from epsim.libraries.deepep_v1.buffer_sizes import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,

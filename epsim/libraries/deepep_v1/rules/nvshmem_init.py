@@ -9,7 +9,7 @@ from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, nvlink_rules, nvshmem
 
 rules = Rules[V1Job](
-    "NVSHMEM's start",
+    "NVSHMEM initialisation",
     source="NVSHMEM v3.4.5-0, transport.cpp and ibgda.cpp",
     applies=lambda job: kernel_path(job) != "intranode" and job.features.built_with_nvshmem,
 )

@@ -18,7 +18,7 @@ from epsim.backends.gpu.rank_messages import (
     SoftwareNicSettings,
     Trial,
 )
-from epsim.libraries.gpu_support import Startup
+from epsim.libraries.gpu_backend_settings import Startup
 
 torch = pytest.importorskip("torch")
 

@@ -1,7 +1,7 @@
 """Finding lines in a log that is read in blocks."""
 
 from epsim._util import log_files
-from epsim.inputs.readers.log_lines import find_lines
+from epsim.inputs.readers.log_search import find_lines
 
 
 def test_lines_keep_their_numbers_across_blocks_and_stray_bytes(saved, monkeypatch):

@@ -1,9 +1,9 @@
 """How epsim's kernels run in the place of DeepEP V2 on a GPU."""
 
-from epsim._util.sizes import ceil_div
+from epsim._util.units_and_rounding import ceil_div
 from epsim.libraries.deepep_v2 import engram_fetch
 from epsim.libraries.deepep_v2.options_and_features import V2Job
-from epsim.libraries.gpu_support import FetchPattern, GpuSupport, Startup
+from epsim.libraries.gpu_backend_settings import FetchPattern, GpuBackendSettings, Startup
 from epsim.libraries.shared import nccl_gin
 
 
@@ -27,7 +27,7 @@ def _fetch_pattern(job: V2Job, orders_rdma_writes: bool) -> FetchPattern:
     )
 
 
-GPU_SUPPORT = GpuSupport(
+GPU_BACKEND_SETTINGS = GpuBackendSettings(
     startup=lambda job: Startup(nvshmem=None, fabric_handle="tried"),
     why_unsupported=_why_unsupported,
     fetch_pattern=_fetch_pattern,

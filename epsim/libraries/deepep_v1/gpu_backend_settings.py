@@ -5,7 +5,7 @@ import numpy as np
 from epsim._util.arrays import Ints
 from epsim.libraries.deepep_v1 import kernel_config, transport
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.gpu_support import GpuSupport, IbgdaRequest, RingSize, Startup
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings, IbgdaRequest, RingSize, Startup
 
 
 def _startup(job: V1Job) -> Startup:
@@ -59,7 +59,7 @@ def _ibgda_request(job: V1Job) -> IbgdaRequest | None:
     )
 
 
-GPU_SUPPORT = GpuSupport(
+GPU_BACKEND_SETTINGS = GpuBackendSettings(
     startup=_startup,
     failures={
         "fabric-not-permitted": "gpu-fabric-handle",

@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from epsim.report.console import printable
 from epsim.report.html.svg_chart import COLOURS, DARK_GREY, LIGHT_GREY, MID_GREY, Chart, styled_figure
-from epsim.report.plan.labels import deployment_label
+from epsim.report.plan.formatting import deployment_label
 from epsim.report.sweep import describe_changes
 from epsim.studies.calibrate.prediction_errors import RowPrediction
 from epsim.studies.plan.candidate import Candidate

@@ -64,7 +64,7 @@ class FetchPattern:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuSupport:
+class GpuBackendSettings:
     startup: Callable[[AnyJob], Startup]
     failures: Mapping[str, str] = field(default_factory=dict)
     """The rules whose failure a GPU run can show. Each rule's id maps to the id of the finding that the run reports."""

@@ -1,6 +1,6 @@
 """How epsim's kernels run in the place of hybrid-ep on a GPU."""
 
-from epsim.libraries.gpu_support import GpuSupport, Startup
+from epsim.libraries.gpu_backend_settings import GpuBackendSettings, Startup
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 
 
@@ -10,4 +10,4 @@ def _startup(job: HybridJob) -> Startup:
     return Startup(nvshmem=None, fabric_handle="tried" if job.stack.env_flag("USE_MNNVL", default=True) else "unused")
 
 
-GPU_SUPPORT = GpuSupport(startup=_startup, failures={"fabric-not-permitted": "gpu-fabric-handle"})
+GPU_BACKEND_SETTINGS = GpuBackendSettings(startup=_startup, failures={"fabric-not-permitted": "gpu-fabric-handle"})

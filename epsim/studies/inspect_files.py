@@ -15,7 +15,7 @@ from epsim._util.log_files import read_log_blocks
 from epsim._util.toml_and_json import read_table
 from epsim.formats.scenario import Cluster, load
 from epsim.formats.validation import error_context
-from epsim.inputs.cluster_graph import cluster_graph, read_cluster_description
+from epsim.inputs.load_topology import cluster_graph, read_cluster_description
 from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.detect_format import read_any_format

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from epsim.formats.result import Finding
 from epsim.report.console import Block, heading, printable, table
-from epsim.report.plan.labels import join_with_and, library_label, topology_label
+from epsim.report.plan.formatting import join_with_and, library_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import group_by
