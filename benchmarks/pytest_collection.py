@@ -10,11 +10,13 @@ from pathlib import Path
 NUM_FILES, NUM_REPEATS, TARGET = 1000, 7, 1.5
 ROWS = [{"id": n, "model": "llama", "case": "step", "text": "lorem ipsum " * 4} for n in range(740)]
 DEPLOYMENT = {"cluster": {"topology": "ring", "nodes": 4}, "workload": {"model": "deepseek-v3", "tp": 2, "ep": 8}}
+SIMULATION = {"cluster": {"topology": {"kind": "fat-tree"}}, "workload": {"model": "gpt3", "ep": 8}}
 FILES = {
     "JSON fixtures of 76 KB": ("json", json.dumps(ROWS)),
     "JSON lists of Chinese words": ("json", json.dumps(["你好世界"] * 2000, ensure_ascii=False, indent=1)),
     "TOML with a cluster and a workload": ("toml", '[cluster]\nnodes = 4\n[workload]\nmodel = "x"\ntp = 2\nep = 8\n'),
     "JSON of 76 KB with a cluster and a workload": ("json", json.dumps(DEPLOYMENT | {"results": ROWS})),
+    "JSON of 76 KB with a table for its topology": ("json", json.dumps(SIMULATION | {"results": ROWS})),
 }
 
 

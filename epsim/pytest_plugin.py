@@ -3,7 +3,7 @@
 Every pytest run in the environment loads this module, so it imports the rest of epsim only when it finds a scenario.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from epsim._util.errors import InputError, UnavailableError
-from epsim.inputs.recognise_scenario import is_scenario
+from epsim.inputs.recognise_scenario import is_scenario, resembles_scenario
 
 if TYPE_CHECKING:
     from epsim.formats.result import Result
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from epsim.libraries.library import ProtocolFactory
 
 _PATTERNS_OPTION = "epsim_scenarios"
+_UNRECOGNISED = pytest.StashKey[list[Path]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -58,8 +59,20 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Fil
     if patterns := parent.config.getini(_PATTERNS_OPTION):
         is_ours = any(fnmatch(str(file_path), str(parent.config.rootpath / pattern)) for pattern in patterns)
     else:
-        is_ours = is_scenario(file_path)
+        is_ours = is_scenario(file_path) or (parent.session.isinitpath(file_path) and resembles_scenario(file_path))
+        if not is_ours:
+            parent.config.stash.setdefault(_UNRECOGNISED, []).append(file_path)
     return ScenarioFile.from_parent(parent, path=file_path) if is_ours else None
+
+
+def pytest_report_collectionfinish(config: pytest.Config, items: Sequence[pytest.Item]) -> list[str]:
+    """Names the files that lie beside scenarios and look like them, since a mistake must not remove a test silently."""
+    folders = {item.path.parent for item in items if isinstance(item, ScenarioItem)}
+    return [
+        f"epsim: {path} is not recognised as a scenario. If it is one, `epsim run` on it shows what is wrong."
+        for path in config.stash.get(_UNRECOGNISED, [])
+        if path.parent in folders and resembles_scenario(path)
+    ]
 
 
 class ScenarioFile(pytest.File):

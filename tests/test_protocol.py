@@ -8,7 +8,7 @@ import pytest
 
 import epsim
 from epsim import protocol as p
-from tests.helpers import scenario
+from tests.helpers import job, scenario
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/protocols.md").read_text(), re.S)[1]
 INBOX = p.Buffer("inbox")
@@ -166,3 +166,8 @@ INVALID_SETUPS = {
 def test_an_invalid_setup_is_refused(message):
     with pytest.raises(epsim.InputError, match=re.escape(message)):
         epsim.run(scenario(ep=2, tokens=4), protocol=lambda job, world: INVALID_SETUPS[message](world))
+
+
+def test_a_protocol_can_read_variables_by_the_released_method_names():
+    stack = job(env={"MY_FLAG": "off", "MY_DEPTH": "7"}).stack
+    assert (stack.switch("MY_FLAG", default=True), stack.number("MY_DEPTH", default=1)) == (False, 7)

@@ -50,6 +50,15 @@ def test_a_suite_beside_another_tools_cluster_file_runs_as_it_does_without_epsim
     collect("-W", "error").assert_outcomes(passed=1)
 
 
+def test_a_doubtful_file_is_named_beside_scenarios_and_collected_when_asked_for(pytester, collect):
+    doubtful = '[cluster]\ntopology = "nvl72"\n[workload]\nmodel = "deepseek-v3"\nbatch_size = 8'
+    pytester.makefile(".toml", **{"ours/mine": SCENARIO, "ours/doubtful": doubtful, "theirs/deploy": doubtful})
+    outcome = collect("--collect-only")
+    outcome.stdout.fnmatch_lines(["epsim: *doubtful.toml is not recognised as a scenario*"])
+    outcome.stdout.no_fnmatch_line("*deploy.toml*")
+    collect("ours/doubtful.toml").stdout.fnmatch_lines(["*unknown key 'batch_size'*"])
+
+
 def test_patterns_replace_the_guess_from_the_content(pytester, collect):
     pytester.makeini("[pytest]\nepsim_scenarios = ours/*.toml")
     pytester.makefile(".toml", ignored=SCENARIO, **{"ours/deep/odd": "[workload]\ntp = 2"})

@@ -46,9 +46,17 @@ class Comparison:
             )
 
     def compare_times(
-        self, observed: Mapping[str, Phase], predicted: Mapping[str, Phase], *, tolerance: float | None
+        self,
+        observed: Mapping[str, Phase],
+        predicted: Mapping[str, Phase],
+        *,
+        tolerance: float | None,
+        source: str = "the simulator",
     ) -> None:
-        """`tolerance` is a share of the observed time. Without one, times are not compared."""
+        """`tolerance` is a share of the observed time. Without one, times are not compared.
+
+        `source` names what made the prediction.
+        """
         times_us = {
             name: (phase.time_us, predicted_us)
             for name, phase in observed.items()
@@ -60,8 +68,9 @@ class Comparison:
             self.notes.append("Times were not compared. Set expect.tolerance to compare them.")
             return
         self.compared.append("time")
+        self.notes.append(f"The tolerance of {tolerance:.0%} was applied to the times from {source}.")
         self.disagreements += [
-            f"{name} was predicted at {predicted_us:.1f} us and measured at {observed_us:.1f} us, "
+            f"{name} was predicted at {predicted_us:.1f} us by {source} and measured at {observed_us:.1f} us, "
             f"beyond the tolerance of {tolerance:.0%}"
             for name, (observed_us, predicted_us) in times_us.items()
             if abs(predicted_us / observed_us - 1) > tolerance

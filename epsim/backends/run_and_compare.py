@@ -61,17 +61,16 @@ def _run_dispatch_and_combine(job: AnyJob, machine: gpu.Machine) -> tuple[Result
     comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
     if not (observed.outcome == predicted.outcome == "ok" and any(p.time_us for p in observed.phases.values())):
         return observed, predicted, comparison
-    formula_phases = _formula_phases(job, machine)
-    comparison.compare_times(observed.phases, formula_phases or predicted.phases, tolerance=_tolerance(job))
+    if formula_phases := _formula_phases(job, machine):
+        source = "the formula for epsim's kernels"
+        comparison.compare_times(observed.phases, formula_phases, tolerance=_tolerance(job), source=source)
+        times = " and ".join(f"{phase.time_us:.1f} us for {name}" for name, phase in formula_phases.items())
+        comparison.notes.append(f"From this GPU's micro-benchmarks, {source} gives {times}. It is not the simulator.")
+    else:
+        comparison.compare_times(observed.phases, predicted.phases, tolerance=_tolerance(job))
     comparison.notes.append(
         f"The simulator's times are for {job.stack.library}'s kernels, and epsim's own kernels ran."
     )
-    if formula_phases:
-        times = " and ".join(f"{phase.time_us:.1f} us for {name}" for name, phase in formula_phases.items())
-        comparison.notes.append(
-            f"A separate formula for epsim's kernels gives {times}, from this GPU's micro-benchmarks."
-            " A tolerance applies to the formula, and not to the simulator."
-        )
     return observed, predicted, comparison
 
 

@@ -43,6 +43,10 @@ class SoftwareStack:
             raise InputError(f"stack.env.{variable} = {value!r}: expected a whole number")
         return int(value)
 
+    # A user's protocol may call these by their released names.
+    switch = env_flag
+    number = env_int
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Generic[OptionsT, FeaturesT]):

@@ -213,7 +213,10 @@ def test_a_calibrated_gpu_applies_the_tolerance_to_the_formula_and_keeps_the_sim
     monkeypatch.setattr(time_formula, "predict", lambda *_: phases)
     result = measuring(stated, OK.model_copy(update={"phases": phases}))
     assert (result.agrees, result.predicted) == (True, simulated)
-    assert "applies to the formula, and not to the simulator" in result.comparison_notes[-1]
+    assert (
+        result.comparison_notes[0]
+        == "The tolerance of 10% was applied to the times from the formula for epsim's kernels."
+    )
 
 
 def test_the_terminal_does_not_call_times_consistent_that_were_not_compared(epsim, monkeypatch):
