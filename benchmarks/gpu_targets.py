@@ -15,7 +15,7 @@ import numpy as np
 from epsim import Scenario
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import build_trial, detect
-from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.launch.rank_processes import hold_gpu_lock
 from epsim.backends.gpu.map_to_machine import map_to_machine
 from epsim.backends.gpu.run_trials import measure

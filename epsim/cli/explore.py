@@ -26,7 +26,7 @@ def explore(
 
     A failure is shrunk to a smaller scenario, which is written to a file that replays it.
     """
-    from epsim.formats.scenario_lookup import find_scenario
+    from epsim.formats.scenario_lookup_and_paths import find_scenario
     from epsim.formats.validation import error_context
     from epsim.report.exploration import print_exploration
     from epsim.studies.explore.case_explorer import CaseExplorer

@@ -62,7 +62,7 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
 def scenario_from_arguments(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
     """Loads the named scenario, or starts from an empty one, and applies the flags and then the `--set` arguments."""
     from epsim.formats.scenario import Scenario, load
-    from epsim.formats.scenario_lookup import find_scenario
+    from epsim.formats.scenario_lookup_and_paths import find_scenario
     from epsim.formats.validation import error_context
 
     settings = {_SCENARIO_KEY_BY_FLAG[flag]: value for flag, value in flags.items() if value is not None}

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from epsim._util.arrays import Ints
 from epsim.engine.devices.pipeline import Pipeline, Stage
+from epsim.formats.result import Finding
 from epsim.job.topology.rank_placement import Topology
 
 _NOT_SIMULATED = "This is a known failure that epsim looks up and does not simulate"
@@ -37,6 +38,10 @@ IDLE_WARPS = KnownFailure(
     source="DeepEP PR 317 (d72817e)",
     inferred=False,
 )
+
+
+def is_known_failure(finding: Finding) -> bool:
+    return _NOT_SIMULATED in finding.message
 
 
 def describe_lost_peer_atomic(topology: Topology, barrier_name: str, ranks: Ints) -> str | None:

@@ -46,7 +46,10 @@ class Calibration(StrictModel):
     teams_left_out: dict[str, Errors] = {}
     """The errors when each team but the largest is predicted by a fit without it, keyed by "all" and by team."""
     misfit: dict[str, PositiveFloat] = {}
-    """The factor within which 90% of a user's own rows were predicted, fitted or held out, keyed as for the series."""
+    """The factor within which 90% of a user's own rows were predicted, with the same keys as `series_left_out`.
+
+    It is the larger of the factor for the fitted rows and the factor for the held-out rows.
+    """
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=1) + "\n")

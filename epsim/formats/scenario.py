@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from epsim._util.errors import InputError, did_you_mean
 from epsim._util.toml_and_json import read_table
-from epsim.formats import scenario_lookup
+from epsim.formats import scenario_lookup_and_paths
 from epsim.formats.fault import Fault
 from epsim.formats.result import Outcome
 from epsim.formats.validation import (
@@ -281,7 +281,7 @@ def load(path: str | PathLike[str]) -> Scenario:
     path = Path(path)
     table = read_table(path)
     with error_context(path):
-        scenario_lookup.resolve_relative_paths(table, path.parent)
+        scenario_lookup_and_paths.resolve_relative_paths(table, path.parent)
         scenario = Scenario.parse(table)
         scenario.cases()  # Validate the cases here, where an error can name the file.
     return scenario

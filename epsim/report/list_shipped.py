@@ -5,7 +5,7 @@ from typing import Any
 
 from epsim import libraries
 from epsim._util.toml_and_json import read_table
-from epsim.formats.scenario_lookup import shipped_scenarios
+from epsim.formats.scenario_lookup_and_paths import shipped_scenarios
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.job.workload.model_presets import MODEL_PRESETS
 from epsim.report.console import show, table

@@ -14,7 +14,7 @@ from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
 from epsim.backends.gpu.rank_messages import RankFault, Stall, plan_path, report_path
 from epsim.formats.result import Finding, Phase
 from epsim.formats.scenario import Expect
-from epsim.formats.scenario_lookup import find_scenario
+from epsim.formats.scenario_lookup_and_paths import find_scenario
 from epsim.libraries.gpu_backend_settings import Startup
 from tests.helpers import job, scenario
 

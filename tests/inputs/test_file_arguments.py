@@ -9,10 +9,7 @@ from typer.testing import CliRunner
 import epsim
 from epsim.cli import app
 from tests.helpers import job
-from tests.inputs.readers.samples import (
-    LISTINGS,
-    hgx,
-)
+from tests.inputs.readers.samples import LISTINGS, hgx
 
 
 @pytest.mark.parametrize("suffix", ["toml", "json"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from epsim import Scenario
-from epsim.formats.scenario_lookup import shipped_scenarios
+from epsim.formats.scenario_lookup_and_paths import shipped_scenarios
 from epsim.inputs.recognise_scenario import is_scenario
 
 MODEL = '[workload]\nmodel = "deepseek-v3"\nep = 8\n'

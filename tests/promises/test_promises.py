@@ -12,7 +12,7 @@ from epsim._util.toml_and_json import read_table
 from epsim.backends.case_runner import CaseRunner
 from epsim.backends.gpu.microbenchmarks import GpuCalibration
 from epsim.formats.calibration import Calibration
-from epsim.formats.scenario_lookup import shipped_scenarios
+from epsim.formats.scenario_lookup_and_paths import shipped_scenarios
 from tests.helpers import run
 from tests.promises.schemas import SCHEMA_FOLDER, build_schemas
 from tests.promises.surface import RELEASED, list_public_names

@@ -7,7 +7,7 @@ import numpy as np
 from epsim import libraries
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import fault_injection
-from epsim.backends.gpu.buffer_layout import MAX_CHUNK_TOKENS, LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import MAX_CHUNK_TOKENS, LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import QpCheck, SoftwareNicSettings, Trial
 from epsim.job.job import AnyJob

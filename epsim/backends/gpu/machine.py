@@ -11,7 +11,7 @@ from typing import Any
 
 from epsim._util.errors import UnavailableError
 from epsim._util.units_and_rounding import ceil_div
-from epsim.backends.gpu import cuda_driver
+from epsim.backends.gpu import driver_queries
 from epsim.backends.gpu.launch import launcher_env
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
 from epsim.backends.gpu.toolchain import vendor_wheels
@@ -80,7 +80,7 @@ class Machine:
 @functools.cache
 def detect() -> Machine:
     """Describes this host. Raises `UnavailableError`, with the reason, if it cannot run the kernels."""
-    cuda = cuda_driver.DriverApi()
+    cuda = driver_queries.DriverApi()
     devices = range(cuda.device_count())
     names = {cuda.device_name(device) for device in devices}
     if not names:

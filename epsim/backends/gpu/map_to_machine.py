@@ -32,14 +32,14 @@ def map_to_machine(scenario: Scenario, machine: Machine) -> AnyJob:
         job = _job_on_machine(scenario, None, machine)
         _refuse_if(_software_mismatch(job, predict(job), machine))
         return job
-    stated = resolve(scenario)
-    _refuse_if(_hardware_mismatch(stated, machine))
-    predicted = predict(stated)
-    _refuse_if(_software_mismatch(stated, predicted, machine))
-    crosses_nics = stated.workload.mode == "engram" or np.ptp(backend_settings(stated).p2p_groups(stated))
-    if crosses_nics and emulates_nics(stated, machine):
-        return stated
-    job = _job_on_machine(scenario, stated, machine)
+    original = resolve(scenario)
+    _refuse_if(_hardware_mismatch(original, machine))
+    predicted = predict(original)
+    _refuse_if(_software_mismatch(original, predicted, machine))
+    crosses_nics = original.workload.mode == "engram" or np.ptp(backend_settings(original).p2p_groups(original))
+    if crosses_nics and emulates_nics(original, machine):
+        return original
+    job = _job_on_machine(scenario, original, machine)
     if (there := failure_cause(predicted)) != (here := failure_cause(predict(job))):
         _refuse_if(f"it ends in {there or 'success'} on its own hardware, and in {here or 'success'} on this machine")
     return job
@@ -69,7 +69,7 @@ def _hardware_mismatch(job: AnyJob, machine: Machine) -> str | None:
         if machine.has_imex_channel:
             return "this machine has an IMEX channel, and the scenario has none"
         return "it has an IMEX channel, and this machine has none"
-    # The portable build runs on any later GPU, and the driver's answer about a fabric handle is the same on all.
+    # The portable build runs on any later GPU, and whether a fabric handle is refused does not depend on the GPU.
     if topology.gpu.sm_version // 10 != machine.capability[0] and not (startup.portable or uses_fabric):
         return f"it names the {topology.gpu.name}, and this machine has the {machine.gpu_name}"
     if machine.num_gpus > 1 and topology.has_full_nvlink != machine.nvlink:
@@ -92,19 +92,19 @@ def _software_mismatch(job: AnyJob, predicted: Result, machine: Machine) -> str 
     return None
 
 
-def _job_on_machine(scenario: Scenario, stated: AnyJob | None, machine: Machine) -> AnyJob:
-    """Returns the same software and workload on a graph of this machine. `stated` is the job on its own cluster."""
+def _job_on_machine(scenario: Scenario, original: AnyJob | None, machine: Machine) -> AnyJob:
+    """Returns the same software and workload on a graph of this machine. `original` is the job on its own cluster."""
     num_hosts = machine.num_hosts
     default_ep = machine.launcher.num_ranks if machine.launcher else max(machine.num_gpus, 2)
-    ep = stated.workload.ep if stated else scenario.workload.ep or default_ep
+    ep = original.workload.ep if original else scenario.workload.ep or default_ep
     num_gpus = min(ep, machine.num_gpus * num_hosts)
     if ep % num_gpus or num_gpus % num_hosts:
         raise UnavailableError(f"{ep} ranks cannot share this machine's {num_gpus} GPUs evenly")
     settings: dict[str, object] = {"workload.ep": ep}
-    if stated:
-        features = stated.features.model_dump(include=set(backend_settings(stated).build_features))
+    if original:
+        features = original.features.model_dump(include=set(backend_settings(original).build_features))
         settings |= {f"stack.features.{name}": value for name, value in features.items()}
-    num_software_nics = stated.topology.nics_per_node if stated else int(scenario.workload.mode == "engram")
+    num_software_nics = original.topology.nics_per_node if original else int(scenario.workload.mode == "engram")
     layout = ClusterLayout(
         gpu=_describe_gpu(machine),
         gpus_per_node=num_gpus // num_hosts,

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
 from epsim.libraries.gpu_backend_settings import Startup
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from epsim._util.arrays import Ints
 from epsim._util.units_and_rounding import round_up
-from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.build_trial import THREADS_PER_SM
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import Trial

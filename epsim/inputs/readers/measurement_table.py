@@ -24,7 +24,7 @@ class Measurement(StrictModel):
     mode: str
     phase: Annotated[str, one_of("dispatch", "combine", "round_trip")]
     timer: Annotated[str, one_of("kernel", "api", "graph")] = "kernel"
-    """`kernel` times the main kernel alone. `api` and `graph` time a whole call with a cached handle."""
+    """`kernel` times the main kernel alone. `api` and `graph` both time a whole call that reuses its layout."""
     gpu: str
     gpus_per_node: PositiveInt = 8
     ep: PositiveInt

@@ -18,7 +18,7 @@ from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import HEADER_BYTES
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.shared.kernel_timing import copy_us, sm_limit, straggle_us
+from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us, sm_limit
 from epsim.protocol import (
     Buffer,
     Call,
@@ -224,7 +224,9 @@ class LowLatencyPrograms:
         """Returns the sum of the empirical delays, for which every rank sleeps before its first write."""
         job = self._job
         delay_us = (
-            straggle_us(job) + job.constant(START_US[phase]) + job.workload.experts * job.constant(EXPERT_US[phase])
+            rank_count_delay_us(job)
+            + job.constant(START_US[phase])
+            + job.workload.experts * job.constant(EXPERT_US[phase])
         )
         return delay_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)
 

@@ -12,7 +12,7 @@ from epsim.libraries.deepep_v1 import normal_pipelines, transport
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
 from epsim.libraries.deepep_v1.kernel_config import PHASES, RANKS_PER_NODE, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.shared.kernel_timing import straggle_us
+from epsim.libraries.shared.kernel_timing import rank_count_delay_us
 from epsim.protocol import (
     Background,
     Barrier,
@@ -154,7 +154,7 @@ class NormalPrograms:
     def _main_kernel(self, phase: str, rank: int) -> Program:
         job, pipeline = self._job, self._pipelines[phase]
         deadline = Deadline(transport.TIMEOUT_S, lambda rank, _: self._ring_timeout_line(phase, rank))
-        start_us = straggle_us(job)
+        start_us = rank_count_delay_us(job)
         if self._num_nodes > 1:
             start_us += job.constant(RDMA_START_US[phase]) + job.constant(NODES_US) * math.log2(self._num_nodes)
         yield Compute(start_us)

@@ -9,7 +9,7 @@ from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.direct_put import put_copies
-from epsim.libraries.shared.kernel_timing import straggle_us
+from epsim.libraries.shared.kernel_timing import rank_count_delay_us
 from epsim.libraries.shared.rail_routes import forwarded_routes
 from epsim.protocol import (
     Barrier,
@@ -103,7 +103,7 @@ class ElasticBufferPrograms:
     def _main_kernel(self, phase: str, rank: int) -> Program:
         tag = _ENTRY_BARRIER_TAGS[phase, self._is_hybrid]
         notifies = phase == "dispatch" and not self._job.workload.cached_handle
-        yield Compute(straggle_us(self._job) + self._job.constant(START_US))
+        yield Compute(rank_count_delay_us(self._job) + self._job.constant(START_US))
         yield self._barrier(tag, self._ranks)
         # The counts are exchanged while the tokens are being sent.
         if notifies:

@@ -12,7 +12,7 @@ from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.hybrid_ep import kernel_config
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
-from epsim.libraries.shared.kernel_timing import copy_us, straggle_us
+from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
 from epsim.protocol import (
     Barrier,
@@ -108,7 +108,7 @@ class HybridEpPrograms:
         cost_us = job.constant(DOMAINS_US) * math.log2(num_domains) if num_domains > 1 else 0.0
         yield Barrier(f"the sync before {phase}", self._ranks, cost_us=job.constant(CALL_US) + cost_us)
         steps = (
-            Compute(straggle_us(job) + (job.constant(RDMA_START_US) if num_domains > 1 else 0.0)),
+            Compute(rank_count_delay_us(job) + (job.constant(RDMA_START_US) if num_domains > 1 else 0.0)),
             RunPipeline(self._pipelines[phase]),
         )
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)

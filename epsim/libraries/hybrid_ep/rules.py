@@ -136,7 +136,7 @@ def check_build_has_multinode(job: HybridJob) -> str | None:
     "too-many-tokens-across-domains",
     verbatim,
     f"exceeds the supported maximum number of {_MAX_TOKENS_ACROSS_DOMAINS} tokens in multi-node mode",
-    fix="Lower max_tokens to 21824, or split the batch.",
+    fix="Lower max_tokens to 21824, which is a whole number of chunks, or split the batch.",
 )
 def check_tokens_fit_qp(job: HybridJob) -> str | None:
     """`max_tokens`, rounded up to whole chunks, is at most 21844."""

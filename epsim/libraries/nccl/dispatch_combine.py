@@ -11,7 +11,7 @@ from epsim.job.time_model_constants import Constant
 from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.shared import connectivity
 from epsim.libraries.shared.direct_put import put_copies
-from epsim.libraries.shared.kernel_timing import straggle_us
+from epsim.libraries.shared.kernel_timing import rank_count_delay_us
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -81,7 +81,7 @@ class NcclAllToAllPrograms:
         )
 
     def _exchange(self, rank: int, put: Put, done: Flags) -> Program:
-        yield Compute(straggle_us(self._job) + self._job.constant(START_US))
+        yield Compute(rank_count_delay_us(self._job) + self._job.constant(START_US))
         # A send waits until its receive is posted.
         yield Barrier("all_to_all", range(len(self._ranks)))
         yield put

@@ -7,7 +7,7 @@ from epsim.job.time_model_constants import STRAGGLE_US
 from epsim.protocol import Limit
 
 
-def straggle_us(job: AnyJob) -> float:
+def rank_count_delay_us(job: AnyJob) -> float:
     """Returns the empirical delay at the start of a kernel, which is a fitted constant times log2(EP size).
 
     Every rank sleeps for this same time. No rank is simulated as starting later than another.

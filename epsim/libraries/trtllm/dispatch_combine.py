@@ -8,7 +8,7 @@ import numpy as np
 
 from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.shared.direct_put import put_copies
-from epsim.libraries.shared.kernel_timing import sm_limit, straggle_us
+from epsim.libraries.shared.kernel_timing import rank_count_delay_us, sm_limit
 from epsim.libraries.trtllm.options_and_features import TrtllmJob
 from epsim.protocol import (
     Barrier,
@@ -93,7 +93,7 @@ class OneSidedPrograms:
     def _empirical_start_delay(self, phase: str) -> Compute:
         job = self._job
         copies_us = self._copies_per_token * job.constant(COPY_US[phase])
-        return Compute(straggle_us(job) + job.constant(START_US[phase]) + copies_us)
+        return Compute(rank_count_delay_us(job) + job.constant(START_US[phase]) + copies_us)
 
 
 def build_protocol(job: TrtllmJob, world: World) -> Protocol:

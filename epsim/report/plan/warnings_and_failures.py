@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from epsim.engine.known_failures import is_known_failure
 from epsim.formats.result import Finding
 from epsim.report.console import Block, heading, printable, table
 from epsim.report.plan.formatting import join_with_and, library_label, topology_label
@@ -31,6 +32,8 @@ def _section(
         finding = pairs[0][1]
         grid.add_row(topology, "what", f"{_name_candidates(plan, [each for each, _ in pairs])} ({finding_id})")
         grid.add_row("", "why", printable(finding.message.partition("\n")[0]))
+        if is_known_failure(finding):
+            grid.add_row("", "note", "This is a known failure, which epsim looks up and does not simulate.")
         if finding.fix:
             grid.add_row("", "fix", printable(finding.fix))
     if occurrences:

@@ -13,6 +13,7 @@ from epsim.backends.sim.evidence import widen_coverage
 from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
+from epsim.studies.calibrate.linear_model import LinearModel, linearise
 from epsim.studies.calibrate.prediction_errors import (
     RowPrediction,
     errors_by,
@@ -21,7 +22,6 @@ from epsim.studies.calibrate.prediction_errors import (
     predict_with_calibrations,
 )
 from epsim.studies.calibrate.row_scenarios import row_to_scenario
-from epsim.studies.calibrate.sensitivity import LinearModel, linearise
 
 _TRUST_REGION_FACTORS = (2.0, 1.5, 1.25, 1.1)
 """The factor by which a constant may change in each round, before the slopes are measured again."""

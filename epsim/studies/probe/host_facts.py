@@ -12,7 +12,7 @@ from pathlib import Path
 from epsim import libraries
 from epsim._util.errors import InputError, UnavailableError
 from epsim._util.pasted_output import strip_ansi_codes
-from epsim.backends.gpu import cuda_driver
+from epsim.backends.gpu import driver_queries
 from epsim.inputs.readers.cluster_inventory import (
     ClusterInventory,
     GpuSlot,
@@ -155,9 +155,9 @@ def _read_ports(root: Path) -> tuple[NicPort, ...] | None:
 def _read_cuda_attributes() -> tuple[int | None, bool | None]:
     """Returns the number of SMs, and whether the GPU orders GPUDirect RDMA writes. Both need a CUDA driver."""
     try:
-        cuda = cuda_driver.AttributeReader()
-        ordering = cuda.attribute(cuda_driver.RDMA_WRITES_ORDERING)
-        return cuda.attribute(cuda_driver.NUM_SMS), ordering >= cuda_driver.ORDERS_WRITES_FOR_OWNER
+        cuda = driver_queries.AttributeReader()
+        ordering = cuda.attribute(driver_queries.RDMA_WRITES_ORDERING)
+        return cuda.attribute(driver_queries.NUM_SMS), ordering >= driver_queries.ORDERS_WRITES_FOR_OWNER
     except UnavailableError:
         return None, None
 

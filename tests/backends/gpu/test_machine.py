@@ -1,4 +1,4 @@
-"""Tests the description of a machine. test_cuda_driver.py tests how it is detected."""
+"""Tests the description of a machine. test_driver_queries.py tests how it is detected."""
 
 import subprocess
 import sys

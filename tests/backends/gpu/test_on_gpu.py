@@ -11,7 +11,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank_messages import SoftwareNicSettings, Trial
 from epsim.backends.gpu.run_trials import RANK_COMMAND, measure
 from epsim.libraries.gpu_backend_settings import Startup

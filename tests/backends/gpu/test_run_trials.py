@@ -13,7 +13,7 @@ import pytest
 
 from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.gpu import run, run_trials
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout
 from epsim.backends.gpu.launch import rank_processes
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
 from epsim.backends.gpu.rank_messages import Stall, Trial

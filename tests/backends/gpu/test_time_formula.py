@@ -3,7 +3,7 @@
 import pytest
 
 from epsim.backends.gpu import microbenchmarks, time_formula
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank_messages import Trial
 from epsim.backends.gpu.time_formula_costs import GpuCosts
 from epsim.formats.result import Phase

@@ -2,12 +2,7 @@
 
 import pytest
 
-from epsim.protocol import (
-    Compute,
-    Deadline,
-    Signal,
-    Wait,
-)
+from epsim.protocol import Compute, Deadline, Signal, Wait
 from tests.helpers import ints, play
 
 

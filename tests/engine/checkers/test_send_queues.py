@@ -2,9 +2,7 @@
 
 import pytest
 
-from epsim.protocol import (
-    Put,
-)
+from epsim.protocol import Put
 from tests.helpers import play
 
 

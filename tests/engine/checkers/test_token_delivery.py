@@ -2,13 +2,7 @@
 
 import pytest
 
-from epsim.protocol import (
-    Buffer,
-    Compute,
-    Consume,
-    Payload,
-    Put,
-)
+from epsim.protocol import Buffer, Compute, Consume, Payload, Put
 from tests.helpers import ints, play
 
 

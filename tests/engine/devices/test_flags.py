@@ -5,16 +5,7 @@ Times are worked out by hand on `toy_world`: 1000 bytes/us, and 2 us from NIC to
 
 import pytest
 
-from epsim.protocol import (
-    Buffer,
-    Compute,
-    Consume,
-    Payload,
-    Put,
-    Reset,
-    Signal,
-    Wait,
-)
+from epsim.protocol import Buffer, Compute, Consume, Payload, Put, Reset, Signal, Wait
 from tests.helpers import ints, play, toy_world
 
 

@@ -9,12 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epsim.engine.world import COARSE, EXACT
-from epsim.protocol import (
-    Compute,
-    Flush,
-    Limit,
-    Put,
-)
+from epsim.protocol import Compute, Flush, Limit, Put
 from tests.engine.records import call_time_us
 from tests.helpers import ints, play, toy_world
 

@@ -6,18 +6,7 @@ Times are worked out by hand on `toy_world`: 1000 bytes/us, and 2 us from NIC to
 import numpy as np
 import pytest
 
-from epsim.protocol import (
-    Buffer,
-    Compute,
-    Consume,
-    Flush,
-    Get,
-    Payload,
-    Put,
-    RingDoorbell,
-    Signal,
-    Wait,
-)
+from epsim.protocol import Buffer, Compute, Consume, Flush, Get, Payload, Put, RingDoorbell, Signal, Wait
 from tests.engine.records import call_time_us, outcome_and_cause
 from tests.helpers import ints, play
 

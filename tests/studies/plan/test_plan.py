@@ -294,3 +294,9 @@ def test_bad_input_exits_2_before_any_work(epsim, monkeypatch, arguments, messag
     status, out, err = epsim(*PLAN_V3, "--topology", "h100-ib", *arguments.split())
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_hang_that_was_looked_up_is_marked_as_a_known_failure(epsim):
+    arguments = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 8 --library deepep-v1 --mode normal --tokens 8"
+    _, out, _ = epsim(*arguments.split())
+    assert re.search(r"peer-atomic-lost.* note This is a known failure", " ".join(out.split()))

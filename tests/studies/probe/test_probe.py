@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import epsim
 from epsim._util.errors import UnavailableError
-from epsim.backends.gpu import cuda_driver
+from epsim.backends.gpu import driver_queries
 from epsim.cli import app
 from epsim.studies.probe import host_facts, probe
 from epsim.studies.probe.compatibility import check_compatibility
@@ -29,7 +29,7 @@ def host(tmp_path, monkeypatch):
     def no_driver():
         raise UnavailableError
 
-    monkeypatch.setattr(cuda_driver, "AttributeReader", no_driver)
+    monkeypatch.setattr(driver_queries, "AttributeReader", no_driver)
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
 
     def make(*, gpu="NVIDIA H100 80GB HBM3, 9.0", nics=8, prefix="mlx5_", files=(), env=(), **versions):

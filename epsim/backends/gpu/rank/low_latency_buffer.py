@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank.process_group import ProcessGroup
 

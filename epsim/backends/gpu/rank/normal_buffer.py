@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import VEC_BYTES, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import VEC_BYTES, NormalLayout
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank.process_group import ProcessGroup
 

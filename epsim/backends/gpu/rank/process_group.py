@@ -9,7 +9,7 @@ import torch
 from torch.distributed import Store
 
 from epsim._util.errors import UnavailableError
-from epsim.backends.gpu.cuda_driver import DriverApi
+from epsim.backends.gpu.driver_queries import DriverApi
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank.symmetric_heap import HeapContext, IpcHeap, NvshmemHeap
 from epsim.backends.gpu.rank_messages import Abort, RunPlan, SoftwareNicSettings, Stall

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import VEC_BYTES
+from epsim.backends.gpu.buffer_layout_and_limits import VEC_BYTES
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank.process_group import ProcessGroup
 from epsim.backends.gpu.rank.timing import time_calls

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.rank import kernel_abi, trial_steps
 from epsim.backends.gpu.rank.process_group import ProcessGroup, TrialStoppedError
 from epsim.backends.gpu.rank.timing import time_calls
@@ -48,15 +48,15 @@ class _TrialRunner:
         self.group, self.ctx, self.trial = group, ctx, trial
         layout = trial.layout
         self.faults = {"dispatch": RankFault(), "combine": RankFault()} | trial.faults.get(group.rank, {})
-        self.adapter: trial_steps.ModeAdapter = (
-            trial_steps.NormalAdapter(group, ctx, layout)
+        self.steps: trial_steps.TrialSteps = (
+            trial_steps.NormalSteps(group, ctx, layout)
             if isinstance(layout, NormalLayout)
-            else trial_steps.LowLatencyAdapter(group, ctx, layout)
+            else trial_steps.LowLatencySteps(group, ctx, layout)
         )
         self.wrong: dict[str, str] = {}
 
     def run(self, observed: list[str]) -> RankReport:
-        group, adapter, trial = self.group, self.adapter, self.trial
+        group, steps, trial = self.group, self.steps, self.trial
         # Each check has other data and counts than the call before it, so that stale outputs cannot pass.
         self.check(self.random_inputs(round_idx=0, shift=0))
         if trial.faults:
@@ -64,16 +64,16 @@ class _TrialRunner:
         group.host_barrier()
         times = time_calls(
             group,
-            {"dispatch": adapter.dispatch, "combine": adapter.combine},
+            {"dispatch": steps.dispatch, "combine": steps.combine},
             num_warmups=trial.num_warmups,
             num_repeats=trial.num_repeats,
             delays_s={call: fault.delay_s for call, fault in self.faults.items()},
         )
         if trial.check_again:
-            adapter.dispatch()  # One extra call swaps the buffer sets that dispatch and combine use.
+            steps.dispatch()  # One extra call swaps the buffer sets that dispatch and combine use.
             self.check(self.random_inputs(round_idx=1, shift=1 + trial.layout.num_local_experts))
             self.check(self.random_inputs(round_idx=2, shift=0))
-        return RankReport(rank=group.rank, num_sms=adapter.num_sms, wrong=self.wrong, times=times, observed=observed)
+        return RankReport(rank=group.rank, num_sms=steps.num_sms, wrong=self.wrong, times=times, observed=observed)
 
     def random_inputs(self, *, round_idx: int, shift: int) -> list[RankInputs]:
         """Returns random inputs for all ranks, with each token sent `shift` experts further than the trial says."""
@@ -87,29 +87,29 @@ class _TrialRunner:
 
     def check(self, inputs: list[RankInputs]) -> None:
         """Dispatches, applies the experts and combines, and records any wrong output."""
-        group, adapter = self.group, self.adapter
-        adapter.set_inputs(inputs[group.rank])
+        group, steps = self.group, self.steps
+        steps.set_inputs(inputs[group.rank])
         group.host_barrier()  # A deadline must cover only the call, and not a peer's computation of the reference.
-        adapter.dispatch()
+        steps.dispatch()
         group.synchronize()
-        self.record_error("dispatch", adapter.dispatch_error(inputs))
-        adapter.apply_experts()
+        self.record_error("dispatch", steps.dispatch_error(inputs))
+        steps.apply_experts()
         group.host_barrier()
-        adapter.combine()
+        steps.combine()
         group.synchronize()
-        self.record_error("combine", adapter.combine_error())
+        self.record_error("combine", steps.combine_error())
 
     def check_with_faults(self, inputs: list[RankInputs]) -> None:
         """Does what `check` does, with the faults injected and, as in a model, no barrier between the two calls."""
-        group, adapter = self.group, self.adapter
-        adapter.set_inputs(inputs[group.rank])
+        group, steps = self.group, self.steps
+        steps.set_inputs(inputs[group.rank])
         group.host_barrier()
         group.device_barrier()
-        if self.call_with_fault("dispatch", adapter.dispatch):
-            self.record_error("dispatch", adapter.dispatch_error(inputs))
-            adapter.apply_experts()
-            if self.call_with_fault("combine", adapter.combine):
-                self.record_error("combine", adapter.combine_error())
+        if self.call_with_fault("dispatch", steps.dispatch):
+            self.record_error("dispatch", steps.dispatch_error(inputs))
+            steps.apply_experts()
+            if self.call_with_fault("combine", steps.combine):
+                self.record_error("combine", steps.combine_error())
         group.stop_if_any_stalled()
 
     def call_with_fault(self, name: str, call: Callable[[], None]) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import CHANNELS_PER_SCALE, BufferLayout
+from epsim.backends.gpu.buffer_layout_and_limits import CHANNELS_PER_SCALE, BufferLayout
 from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyDispatchOutput
 from epsim.backends.gpu.rank.normal_buffer import NormalDispatchOutput, TokenTensors
 

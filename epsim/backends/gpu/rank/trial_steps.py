@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank import kernel_abi, torch_reference
 from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyBuffer, LowLatencyDispatchOutput
 from epsim.backends.gpu.rank.normal_buffer import NormalBuffer, NormalDispatchOutput
@@ -12,7 +12,7 @@ from epsim.backends.gpu.rank.process_group import ProcessGroup
 from epsim.backends.gpu.rank.torch_reference import RankInputs
 
 
-class ModeAdapter(ABC):
+class TrialSteps(ABC):
     """One rank's dispatch and combine in one mode, with their inputs and outputs."""
 
     num_sms: int
@@ -28,7 +28,7 @@ class ModeAdapter(ABC):
     def dispatch_error(self, inputs: list[RankInputs]) -> str | None:
         """Returns the first difference from the reference, given the inputs of all ranks.
 
-        After an error it empties the handle, because combine could otherwise write outside its slots.
+        After an error it zeroes dispatch's offsets, because combine could otherwise write outside its slots.
         """
 
     @abstractmethod
@@ -43,7 +43,7 @@ class ModeAdapter(ABC):
         """Returns the first difference from the reference, if there is one."""
 
 
-class LowLatencyAdapter(ModeAdapter):
+class LowLatencySteps(TrialSteps):
     """Low-latency mode, in which each expert has its own rows."""
 
     def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, layout: LowLatencyLayout) -> None:
@@ -87,7 +87,7 @@ class LowLatencyAdapter(ModeAdapter):
         return torch_reference.combine_error(self._layout, self._inputs, self._combined)
 
 
-class NormalAdapter(ModeAdapter):
+class NormalSteps(TrialSteps):
     """Normal mode, in which all of a rank's experts act as one expert that has the rank's number."""
 
     def __init__(self, group: ProcessGroup, ctx: kernel_abi.RankContext, layout: NormalLayout) -> None:

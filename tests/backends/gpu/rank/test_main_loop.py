@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from epsim._util import shipped_paths
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.rank_messages import (
     Microbenchmark,
     MicrobenchmarkSet,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
 
 torch = pytest.importorskip("torch")
 

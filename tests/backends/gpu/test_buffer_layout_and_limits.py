@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from epsim.backends.gpu.buffer_layout import LowLatencyLayout
+from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout
 
 
 def test_message_sizes_match_deepep():

@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from epsim._util.errors import UnavailableError
-from epsim.backends.gpu import cuda_driver, detect, machine
+from epsim.backends.gpu import detect, driver_queries, machine
 
 UUID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
 GRANULARITY_BYTES = 2**22
@@ -80,7 +80,7 @@ def driver(real, libcuda, monkeypatch):
 
 @pytest.fixture
 def no_driver(monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda_driver, "_DRIVER_LIBRARY", str(tmp_path / "libcuda.so.1"))
+    monkeypatch.setattr(driver_queries, "_DRIVER_LIBRARY", str(tmp_path / "libcuda.so.1"))
 
 
 def test_a_missing_driver_is_reported_as_no_gpu(no_driver):
@@ -105,12 +105,12 @@ def test_a_gpu_without_cuda_bindings_names_the_extra(libcuda, no_cuda_bindings):
 
 
 def test_the_probe_reads_attributes_without_cuda_bindings(libcuda, no_cuda_bindings):
-    assert cuda_driver.AttributeReader().attribute(cuda_driver.NUM_SMS) == cuda_driver.NUM_SMS
+    assert driver_queries.AttributeReader().attribute(driver_queries.NUM_SMS) == driver_queries.NUM_SMS
 
 
 def test_the_constants_of_the_probe_match_cuda_bindings(real):
     attributes, orderings = real.CUdevice_attribute, real.CUGPUDirectRDMAWritesOrdering
-    assert (cuda_driver.NUM_SMS, cuda_driver.RDMA_WRITES_ORDERING, cuda_driver.ORDERS_WRITES_FOR_OWNER) == (
+    assert (driver_queries.NUM_SMS, driver_queries.RDMA_WRITES_ORDERING, driver_queries.ORDERS_WRITES_FOR_OWNER) == (
         attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
         attributes.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
         orderings.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
@@ -128,12 +128,12 @@ def test_detect_describes_the_gpu(driver, monkeypatch):
 @pytest.mark.parametrize(("ordering", "is_ordered"), [(0, False), (100, True), (200, True)])
 def test_rdma_writes_are_ordered_from_the_owner_level_up(driver, ordering, is_ordered):
     driver.attributes[driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING] = ordering
-    assert cuda_driver.DriverApi().orders_rdma_writes() is is_ordered
+    assert driver_queries.DriverApi().orders_rdma_writes() is is_ordered
 
 
 def test_cuda_bindings_12_is_asked_for_the_second_version_of_the_uuid(driver):
     driver.cuDeviceGetUuid_v2, driver.cuDeviceGetUuid = driver.cuDeviceGetUuid, None
-    assert cuda_driver.DriverApi().device_uuid(0) == f"GPU-{UUID}"
+    assert driver_queries.DriverApi().device_uuid(0) == f"GPU-{UUID}"
 
 
 def test_a_failed_call_gives_the_status_and_its_text(driver):
@@ -154,7 +154,7 @@ def test_a_function_that_the_driver_lacks_is_reported(driver):
 def test_a_fabric_allocation_that_works_is_freed(driver):
     requests, create = [], driver.cuMemCreate
     driver.cuMemCreate = lambda *args: requests.append(args) or create(*args)
-    assert cuda_driver.DriverApi().try_fabric_handle(3) is None
+    assert driver_queries.DriverApi().try_fabric_handle(3) is None
     [(size_bytes, properties, flags)] = requests
     assert (size_bytes, flags, driver.released) == (GRANULARITY_BYTES, 0, [7])
     assert properties.type.name == "CU_MEM_ALLOCATION_TYPE_PINNED"
@@ -169,7 +169,7 @@ def test_a_refused_fabric_handle_gives_the_error_of_cumemcreate(driver):
 
     driver.cuMemGetAllocationGranularity = lambda *_: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
     driver.cuMemCreate = refuse
-    assert cuda_driver.DriverApi().try_fabric_handle(0) == (
+    assert driver_queries.DriverApi().try_fabric_handle(0) == (
         "cuMemCreate with a fabric handle returned 800 (CUDA_ERROR_NOT_PERMITTED), "
         "where HANDLE_TYPE_FABRIC_SUPPORTED reads 1"
     )
