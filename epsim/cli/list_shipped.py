@@ -12,12 +12,13 @@ Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library'
 def list_shipped(as_json: Json = False, markdown: Markdown = False) -> None:
     """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
     from epsim._util.write_output import write_stdout
-    from epsim.report.library_reference import library_reference
     from epsim.report.list_shipped import catalogue_json, print_catalogue
 
     if as_json:
         print_json(catalogue_json())
     elif markdown:
+        from epsim.report.library_reference import library_reference
+
         write_stdout(library_reference().removesuffix("\n"))
     else:
         print_catalogue()

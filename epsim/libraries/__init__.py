@@ -4,6 +4,7 @@ Each folder except `shared` is one library, and its `__init__.py` defines `LIBRA
 """
 
 import pkgutil
+from functools import cache
 from importlib import import_module, resources
 
 from epsim._util.errors import InputError, did_you_mean
@@ -15,8 +16,7 @@ BASELINE = "nccl"
 
 def names() -> list[str]:
     """Returns the names of all libraries, in alphabetical order."""
-    folders = (module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
-    return sorted(folder.replace("_", "-") for folder in folders if folder != "shared")
+    return list(_list_libraries(tuple(__path__)))
 
 
 def find(name: str) -> AnyLibrary:
@@ -44,6 +44,13 @@ def read_not_modelled(name: str | None = None) -> str:
     """
     path = resources.files(_package_name(name) if name else __name__) / "not_modelled.md"
     return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+@cache
+def _list_libraries(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Reads the folders once, because a library is looked up per measured row and per environment variable."""
+    folders = (module.name for module in pkgutil.iter_modules(search_path) if module.ispkg)
+    return tuple(sorted(folder.replace("_", "-") for folder in folders if folder != "shared"))
 
 
 def _package_name(name: str) -> str:
