@@ -156,15 +156,18 @@ def _decide_outcome(
         message = f"rank {dead[0].rank} died in {dead[0].died_in}, after its peers last needed it"
         record.outcome, record.findings = "abort", [Finding(id="peer-died", message=message)]
     else:
-        _check_finished_run(record, world, instances, processes)
+        _check_finished_run(record, world, instances, processes, masked)
 
 
 def _check_finished_run(
-    record: SimulationRecord, world: World, instances: Sequence[CallInstance], processes: Sequence[RankProcess]
+    record: SimulationRecord,
+    world: World,
+    instances: Sequence[CallInstance],
+    processes: Sequence[RankProcess],
+    masked: Sequence[int],
 ) -> None:
     """Sets the outcome of a run in which nothing is stuck to `ok` or `corrupt`, and adds the warnings."""
     assert all(each.died_in or each.timings[-1].end_us is not None for each in processes), "a wait went unrecorded"
-    masked = sorted(_masked_ranks(processes))
     calls = [(instance.name, instance.call.destinations) for instance in instances]
     wrong_tokens, num_lost = check_token_delivery(world.ledger, calls, len(processes), masked_ranks=masked)
     corruption = [*check_queue_overruns(world), *world.misreads[:1], *world.streams.first_corruption(), *wrong_tokens]

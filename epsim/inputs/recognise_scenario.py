@@ -15,6 +15,7 @@ from typing import Any
 
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError
+from epsim._util.user_paths import expand_user
 
 _SEARCHED_BYTES = 2**16
 _EARLY_BYTES = 2**13
@@ -167,8 +168,8 @@ def _is_model(value: object, folder: Path) -> bool:
 
 def _is_file(name: str, folder: Path) -> bool:
     """A scenario's files are looked for beside it, and then in the working directory."""
-    name = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for an unknown user)
-    return os.path.isfile(folder / name) or os.path.isfile(name)  # noqa: PTH113 (pathlib raises for a long name)
+    path = expand_user(Path(name))
+    return os.path.isfile(folder / path) or os.path.isfile(path)  # noqa: PTH113 (pathlib raises for a long name)
 
 
 def _normalise(name: str) -> str:

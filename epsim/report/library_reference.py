@@ -36,7 +36,7 @@ at EP{EP_SIZES[0]}, and fails with that finding at EP{EP_SIZES[1]}.
 
 def library_reference() -> str:
     """Returns the whole page as Markdown."""
-    all_libraries = [libraries.find(name) for name in libraries.names()]
+    all_libraries = libraries.find_all()
     parts = [_INTRODUCTION, _support_table(all_libraries)]
     for library in all_libraries:
         parts += _library_section(library)

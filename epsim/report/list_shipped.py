@@ -29,7 +29,7 @@ def catalogue_json() -> dict[str, Any]:
                 "support": build_support_matrix(library),
                 "rules": [{key: getattr(rule, key) for key in _RULE_KEYS} for rule in library.rules],
             }
-            for library in map(libraries.find, libraries.names())
+            for library in libraries.find_all()
         },
         "scenarios": {name: read_table(path).get("title", "") for name, path in shipped_scenarios().items()},
     }

@@ -4,14 +4,12 @@ import re
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
-
 from epsim import libraries
 from epsim.backends.sim.predict import predict_in_detail
 from epsim.engine.simulation import SimulationRecord
 from epsim.engine.verbs import Launch, Verb
 from epsim.engine.world import World
-from epsim.formats.result import Finding, Result, first_fatal
+from epsim.formats.result import Finding, FrozenModel, Result, first_fatal
 from epsim.job.job import AnyJob
 from epsim.job.topology.link_table import LinkTable
 
@@ -33,10 +31,8 @@ class Estimate(NamedTuple):
         return self.low <= other.high and other.low <= self.high
 
 
-class RunSummary(BaseModel):
+class RunSummary(FrozenModel):
     """The result of one simulation, with derived figures. They are None if the run fails or has no times."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: Literal[1] = 1
     result: Result

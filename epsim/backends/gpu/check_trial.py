@@ -1,6 +1,7 @@
 """Refuses a trial that the kernels or this machine cannot run, before any rank starts."""
 
 from epsim._util.errors import InputError, UnavailableError
+from epsim._util.units_and_rounding import GIB
 from epsim.backends.gpu import build_trial
 from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.machine import Machine
@@ -8,9 +9,8 @@ from epsim.backends.gpu.rank_messages import Trial
 from epsim.backends.gpu.toolchain.compile_kernels import OLDEST_ARCH
 
 _MAX_RANKS_PER_GPU = 8
-_GIB = 2**30
 # This covers a CUDA context, the heap's rounding to 512 MiB, and the torch reference.
-_RANK_OVERHEAD_BYTES = 3 * _GIB // 2
+_RANK_OVERHEAD_BYTES = 3 * GIB // 2
 
 
 def check_routing(trial: Trial) -> None:
@@ -62,6 +62,6 @@ def check_resources(trial: Trial, machine: Machine) -> None:
     rank_bytes = layout.buffer_bytes + layout.output_bytes + _RANK_OVERHEAD_BYTES
     if ranks_on_gpu * rank_bytes > machine.memory_bytes:
         raise UnavailableError(
-            f"The job needs {ranks_on_gpu} x {rank_bytes / _GIB:.1f} GiB on one GPU, and {machine.gpu_name} has "
-            f"{machine.memory_bytes / _GIB:.1f} GiB. Lower tokens and max_tokens ({layout.max_tokens}), or ep."
+            f"The job needs {ranks_on_gpu} x {rank_bytes / GIB:.1f} GiB on one GPU, and {machine.gpu_name} has "
+            f"{machine.memory_bytes / GIB:.1f} GiB. Lower tokens and max_tokens ({layout.max_tokens}), or ep."
         )

@@ -63,9 +63,7 @@ class BenchmarkReader:
     def __init__(self) -> None:
         self.benchmark = BenchmarkLog()
         self._formats = [
-            _CompiledFormat(library.name, library.benchmarks)
-            for library in map(libraries.find, libraries.names())
-            if library.benchmarks
+            _CompiledFormat(library.name, library.benchmarks) for library in libraries.find_all() if library.benchmarks
         ]
         self.keywords = frozenset(keyword for log_format in self._formats for keyword in log_format.keywords)
         self._dispatch_dtype = ""

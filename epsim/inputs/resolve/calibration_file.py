@@ -18,8 +18,7 @@ def resolve_calibration(path: Path | str | None) -> Calibration:
         return shipped_calibration()
     calibration, shipped_names = Calibration.read(Path(path)), shipped_calibration().constants.keys()
     for name in sorted(calibration.constants.keys() - shipped_names):
-        for library in libraries.names():
-            libraries.find(library)  # Loading a library declares its constants.
+        libraries.find_all()  # Loading a library declares its constants.
         base_name, _, gpu_family = name.rpartition(".")
         if (base_name if gpu_family in GPU_FAMILIES else name) not in DECLARED:
             raise InputError(f"{path}: constants: unknown key {name!r}. {did_you_mean(name, DECLARED | shipped_names)}")

@@ -1,9 +1,9 @@
 """Resolves a scenario's `[cluster]` table: reads the topology, lists the possible EP sizes and places the ranks."""
 
-import math
 from functools import lru_cache
 
 from epsim._util.errors import InputError
+from epsim._util.units_and_rounding import ceil_div
 from epsim.formats.result import Finding
 from epsim.formats.scenario import MAX_RANKS, Cluster
 from epsim.inputs.load_topology import build_cluster_graph, list_topology_presets, read_cluster_description
@@ -43,4 +43,4 @@ def warn_of_assumed_hardware(topology: Topology) -> tuple[Finding, ...]:
 @lru_cache(maxsize=32)
 def place_ranks(description: ClusterLayout | CustomWiring, ep: int, ranks_per_gpu: int) -> Topology:
     """Builds the cluster's graph and places `ep` ranks on its GPUs."""
-    return Topology(build_cluster_graph(description, math.ceil(ep / ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)
+    return Topology(build_cluster_graph(description, ceil_div(ep, ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from epsim.backends.case_runner import CaseRunner
 from epsim.backends.sim.predict import predict_in_detail
-from epsim.formats.calibration import Calibration
+from epsim.formats.calibration import Calibration, Errors
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
@@ -87,16 +87,13 @@ def write_validation_page(
     headline = "No row has both a measured and a predicted time."
     blocks: list[Block | Chart] = []
     if errors:
-        headline = f"The {_describe_errors(errors.rows, errors.median, errors.p90)}."
+        headline = f"The {_describe_errors(errors)}."
         if is_published and (held_out := calibration.series_left_out.get("all")):
             blocks.append(
                 "The form of the model was chosen with all of these rows in view. The chart and the first two tables "
                 f"show rows that the fit also used, so they understate the error. {headline}"
             )
-            headline = (
-                "With each series left out of the fit in turn, the "
-                f"{_describe_errors(held_out.rows, held_out.median, held_out.p90)}."
-            )
+            headline = f"With each series left out of the fit in turn, the {_describe_errors(held_out)}."
         blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
     groups = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
     if tables := [error_table(name, epsim=group) for name, group in groups.items() if group]:
@@ -106,8 +103,8 @@ def write_validation_page(
     write_page(path, "Predicted against measured times", headline, blocks)
 
 
-def _describe_errors(num_rows: int, median: float, p90: float) -> str:
-    return f"median error of {num_rows} rows is {median:.1%}, and the 90th percentile is {p90:.1%}"
+def _describe_errors(errors: Errors) -> str:
+    return f"median error of {errors.rows} rows is {errors.median:.1%}, and the 90th percentile is {errors.p90:.1%}"
 
 
 def _default_title(scenario: Scenario) -> str:

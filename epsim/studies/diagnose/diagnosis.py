@@ -2,9 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
-from epsim.formats.result import Finding
+from epsim.formats.result import Finding, FrozenModel
 
 Verdict = Literal["healthy", "slow", "failed", "warnings", "unknown"]
 
@@ -20,11 +18,7 @@ class Cause(Finding):
     """For a slow benchmark, the root-mean-square relative error between the log and a simulation of this cause."""
 
 
-class _DiagnosisModel(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class ComparedFigure(_DiagnosisModel):
+class ComparedFigure(FrozenModel):
     """A time or bandwidth that a benchmark printed, beside the prediction and its range in the same unit."""
 
     name: str
@@ -34,7 +28,7 @@ class ComparedFigure(_DiagnosisModel):
     range: tuple[float, float]
 
 
-class SecondaryError(_DiagnosisModel):
+class SecondaryError(FrozenModel):
     """A line that follows from a failure and does not explain it, with the number of lines of its kind."""
 
     where: str
@@ -42,7 +36,7 @@ class SecondaryError(_DiagnosisModel):
     count: int
 
 
-class Diagnosis(_DiagnosisModel):
+class Diagnosis(FrozenModel):
     """What the logs of one run show."""
 
     format: Literal[1] = 1

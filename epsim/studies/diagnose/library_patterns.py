@@ -24,7 +24,7 @@ class LibraryPatterns:
     """The log patterns of all libraries together, because a log does not say which library wrote it."""
 
     def __init__(self) -> None:
-        known = [libraries.find(name) for name in libraries.names()]
+        known = libraries.find_all()
         declared = [library.log_patterns for library in known]
         self.messages = list(dict.fromkeys(message for each in declared for message in each.messages))
         self.messages_by_text: dict[str, list[KnownMessage]] = {}
