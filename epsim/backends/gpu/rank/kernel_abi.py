@@ -10,8 +10,6 @@ from epsim.backends.gpu.rank_messages import Stall, WaitKind
 
 UNIQUE_ID_BYTES = 128
 IPC_HANDLE_BYTES = 64
-QUEUE_PAIR_BYTES = 128 + 128 * 1024
-POSTED_WORD, RUNG_WORD = 0, 3  # The indices of two counters in `mlx5::QueuePair`, in 64-bit words.
 NUM_STALL_WORDS = 4
 NUM_TIMESTAMPS = 3  # A kernel records its start, its last send and its end, in nanoseconds.
 
@@ -24,21 +22,15 @@ class Watchdog(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "stall cancelled"), ("deadline_ns", c_uint64))
 
 
-class SoftwareNic(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_void_p, "qps regions port_free_ns"),
-        ("region_bytes", c_uint64),
-        *_fields(c_int, "num_regions num_qps num_sms is_proxied latency_ns"),
-        ("ns_per_byte", c_float),
-        *_fields(c_int, "drop_write_doorbell drop_atomic_doorbell"),
-    )
+class SendQueues(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "doorbells entries completions"), *_fields(c_int, "num_qps depth"))
 
 
 class RankContext(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "buffer peer_buffers"),
         ("watchdog", Watchdog),
-        ("nic", SoftwareNic),
+        ("nic", SendQueues),
         ("num_blocks_done", c_void_p),
         *_fields(c_int, "rank num_ranks num_sms has_remote_peers"),
     )
@@ -145,6 +137,9 @@ class KernelLibrary:
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
+
+    def defines(self, name: str) -> bool:
+        return hasattr(self._library, f"epsim_{name}")
 
     def try_call(self, name: str, *args: object) -> str | None:
         """Calls a function, and returns its error message, or None if it succeeded."""

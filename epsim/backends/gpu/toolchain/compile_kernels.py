@@ -29,29 +29,59 @@ def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_majo
     # A block of 1024 threads has only 64 registers per thread, so the transport's functions must fit in those too.
     flags = ["-rdc=true", "-maxrregcount=64"]
     if nvshmem is None:
-        return _build_cached("ipc", arch, portable, cuda_major, [*sources, transports / "ipc.cu"], flags)
+        return build_cached("ipc", arch, portable, cuda_major, [*sources, transports / "ipc.cu"], flags)
     libraries = nvshmem.root / "lib"
     flags += [
-        f"-I{nvshmem.root / 'include'}",
-        f"-Xcompiler=-idirafter,{transports / 'include'}",
+        *_nvshmem_include_flags(nvshmem),
         f"-L{libraries}",
         # An RPATH is searched before LD_LIBRARY_PATH, which may hold another NVSHMEM.
         f"-Xlinker=--disable-new-dtags,-rpath={libraries}",
         *("-lnvshmem_device", "-l:libnvshmem_host.so.3"),
     ]
     sources += [transports / "nvshmem.cu", transports / "ibgda_state.cu"]
-    return _build_cached(f"nvshmem-{nvshmem.version}", arch, portable, nvshmem.cuda_major, sources, flags)
+    return build_cached(f"nvshmem-{nvshmem.version}", arch, portable, nvshmem.cuda_major, sources, flags)
+
+
+def build_nic(nvshmem: Wheel | None, *, cuda_major: int | None = None) -> Path:
+    """Compiles the software NIC, which is host code. With `nvshmem`, it can attach to a library built on that version.
+
+    It links the shared CUDA runtime, because only the runtime that registered a library's device symbols can find them.
+    """
+    major = nvshmem.cuda_major if nvshmem else cuda_major or vendor_wheels.installed_cuda_major()
+    sources = sorted((shipped_paths.KERNELS / "nic").glob("*.cpp"))
+    flags = [
+        *("--no-device-link", "-cudart=none", "-cudadevrt=none", "-Xcompiler=-pthread"),
+        f"-l:libcudart.so.{major}",  # The runtime's wheel has no libcudart.so.
+        *(f"-Xlinker=-rpath={folder}" for folder in _library_folders(find_nvcc(major))),
+    ]
+    if nvshmem is None:
+        sources = [path for path in sources if path.name != "nvshmem_attachment.cpp"]
+    else:
+        flags += _nvshmem_include_flags(nvshmem)
+    name = f"nic-nvshmem-{nvshmem.version}" if nvshmem else "nic"
+    return build_cached(name, f"sm_{OLDEST_ARCH}", False, major, sources, flags)
+
+
+def _nvshmem_include_flags(nvshmem: Wheel) -> list[str]:
+    return [f"-I{nvshmem.root / 'include'}", f"-Xcompiler=-idirafter,{shipped_paths.KERNELS / 'transports/include'}"]
+
+
+def _library_folders(nvcc: Nvcc) -> list[Path]:
+    """Returns the folders that may hold the compiler's CUDA runtime. `nvcc.path` may be a script outside its toolkit."""
+    steps = subprocess.run([nvcc.path, "--dryrun", "any.o"], capture_output=True, text=True, check=False).stderr
+    folders = [*map(Path, re.findall(r'"-L([^"]+)"', steps)), nvcc.path.parent.parent / "lib"]
+    return [folder for folder in dict.fromkeys(folders) if folder.name != "stubs"]
 
 
 def build_engram(arch: str, nccl: Wheel) -> Path:
     """Compiles the Engram fetch against the device code in that NCCL's headers. No NCCL library is linked."""
     flags = ["--expt-relaxed-constexpr", f"-I{nccl.root / 'include'}"]
-    return _build_cached(
+    return build_cached(
         f"nccl-{nccl.version}", arch, False, nccl.cuda_major, [shipped_paths.KERNELS / _ENGRAM_SOURCE], flags
     )
 
 
-def _build_cached(
+def build_cached(
     name: str, arch: str, portable: bool, cuda_major: int | None, sources: list[Path], extra_flags: list[str]
 ) -> Path:
     """Returns the path of the cached library, and compiles it first if it is missing."""
