@@ -67,6 +67,7 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Simulat
             record.phases[instance.name] = Phase() if world.schedule else _time_call(instance, processes, traffic)
             record.traffic_bytes[instance.name] = traffic.link_bytes / len(round_calls)
             record.pair_bytes[instance.name] = traffic.pair_bytes / len(round_calls)
+            world.nic_bytes[instance.name] = traffic.nic_bytes / len(round_calls)
     _decide_outcome(record, world, instances if audit else [], processes)
     # Under a schedule, a run may fail before it reaches a fault.
     if record.outcome == "ok" or not world.schedule:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Ints
+from epsim._util.arrays import Floats, Ints
 from epsim.engine.argument_checks import MAX_VALUE, check_integer, reject, to_int_array
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.barriers import Barriers
@@ -81,6 +81,8 @@ class World:
         """Each rank's free SMs."""
         self.all_queue_pairs: list[QueuePairs] = []
         self.timeline: list[TimelineSpan] = []
+        self.nic_bytes: dict[str, Floats] = {}
+        """By the name of each call that has run, the bytes that crossed NICs, as source ranks x target ranks."""
         self.misreads: list[Finding] = []
         """A finding for each `Read` of words that did not hold exactly one signal."""
 

@@ -82,8 +82,9 @@ class Barriers:
         topology, network, ranks = self._devices.topology, self._devices.network, np.array(barrier.ranks)
         sources = np.concatenate([np.full(len(ranks), last_rank), ranks])
         targets = np.roll(sources, len(ranks))
-        links = topology.routes(sources, targets, topology.peer_domain[sources] != topology.peer_domain[targets])
-        cut_links = network.record_messages(sources, targets, links, np.zeros(len(sources)))
+        via_nic = topology.peer_domain[sources] != topology.peer_domain[targets]
+        links = topology.routes(sources, targets, via_nic)
+        cut_links = network.record_messages(sources, targets, via_nic, links, np.zeros(len(sources)))
         if cut_links.any():
             pair = cut_links.argmax()
             line = network.describe_cut_link(cut_links[pair], sources[pair], targets[pair])

@@ -58,6 +58,8 @@ class NetworkTraffic:
     """One total for each link of the topology."""
     pair_bytes: Floats
     """The totals as source ranks x target ranks."""
+    nic_bytes: Floats
+    """The part of `pair_bytes` that crossed NICs."""
     bottleneck: str | None
     """The name of the link or limit that was busy for longest."""
 
@@ -81,7 +83,8 @@ class Network:
         self._is_cut = is_cut if is_cut.any() else None
         self.used = np.zeros(len(is_cut), bool)
         """A mask of the topology's links that a message has crossed or tried to cross."""
-        self._pair_bytes = np.zeros((topology.num_ranks, topology.num_ranks))
+        self._pair_bytes = np.zeros((2, topology.num_ranks, topology.num_ranks))
+        """The bytes between each pair of ranks. Index 1 holds those that crossed NICs, and index 0 the rest."""
         self._link_bytes = np.zeros_like(self.capacities)
         self._limit_links: dict[tuple[int, Limit], int] = {}
         self._callbacks: dict[int, OnSent] = {}
@@ -115,12 +118,13 @@ class Network:
             self._limit_links[rank, limit] = self.add_link(f"rank {rank} {limit.name}", limit.gbytes_s * 1e3)
         return self._limit_links[rank, limit]
 
-    def record_messages(self, sources: Ints, targets: Ints, links: Ints, size_bytes: Floats) -> Ints:
+    def record_messages(self, sources: Ints, targets: Ints, via_nic: Bools, links: Ints, size_bytes: Floats) -> Ints:
         """Counts messages between ranks, and returns for each a cut link on its route, or `NO_LINK` if there is none.
 
         `links` holds the routes, as hops x messages.
         """
-        np.add.at(self._pair_bytes.ravel(), sources * len(self._pair_bytes) + targets, size_bytes)
+        num_ranks = self._pair_bytes.shape[1]
+        np.add.at(self._pair_bytes.ravel(), (via_nic * num_ranks + sources) * num_ranks + targets, size_bytes)
         if self._is_cut is None:
             return np.zeros(len(sources), np.int64)
         cut_links = (links * self._is_cut[links]).max(axis=0)
@@ -156,7 +160,7 @@ class Network:
         pair_bytes, self._pair_bytes = self._pair_bytes, np.zeros_like(self._pair_bytes)
         self.used |= link_bytes[: len(self.used)] > 0
         bottleneck = self.names[(link_bytes / self.capacities).argmax()] if link_bytes.any() else None
-        return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes, bottleneck)
+        return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes.sum(axis=0), pair_bytes[1], bottleneck)
 
     def _run(self) -> Generator[simpy.Event, object, None]:
         """Advances the flows one time step after another. New flows end a step early."""

@@ -51,10 +51,11 @@ def build_hops(pipeline: Pipeline, devices: Devices) -> tuple[list[PipelineHop],
     hops, cut_lines = [], []
     for stage in pipeline.stages:
         legs = stage.legs
-        links = topology.routes(legs.source, legs.target, stage.via_nic & (legs.source != legs.target))
+        via_nic = stage.via_nic & (legs.source != legs.target)
+        links = topology.routes(legs.source, legs.target, via_nic)
         latency_us, token_bytes = topology.links.latency_us[links].sum(axis=0), np.full(len(links), stage.token_bytes)
         leg_bytes = (legs.tokens * stage.token_bytes).astype(float)
-        cut_links = network.record_messages(legs.source, legs.target, links, leg_bytes)
+        cut_links = network.record_messages(legs.source, legs.target, via_nic, links, leg_bytes)
         for leg in np.flatnonzero(cut_links):
             cut_lines.append(network.describe_cut_link(cut_links[leg], legs.source[leg], legs.target[leg]))
         if stage.sender:

@@ -215,7 +215,7 @@ class QueuePairs:
         issued = _RequestsInFlight(requests, order, starts, lengths, targets, one_way_us * (1 + is_get), 2 * one_way_us)
 
         size_bytes = np.add.reduceat(requests[wr.SIZE_BYTES, order], starts).astype(float)
-        cut_links = network.record_messages(sources, targets, links, size_bytes)
+        cut_links = network.record_messages(sources, targets, via_nic, links, size_bytes)
         for flow in np.flatnonzero(cut_links):
             lost = requests[:, order[starts[flow] : starts[flow] + lengths[flow]]]
             line = network.describe_cut_link(cut_links[flow], sources[flow], targets[flow])

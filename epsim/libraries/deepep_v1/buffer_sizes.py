@@ -36,13 +36,27 @@ def low_latency_rdma_bytes(max_tokens: int, hidden: int, experts: int) -> int:
 
 
 def wire_token_bytes(job: V1Job, phase: str) -> int:
-    """Returns the size of one ring buffer slot in normal mode. Combine sends weights, but no indices or scales."""
+    """Returns the largest size of a ring buffer slot in normal mode, which has room for the top-k weights."""
+    return _slot_bytes(job, phase, job.workload.topk)
+
+
+def message_bytes(job: V1Job, phase: str) -> int:
+    """Returns the bytes that normal mode sends per token.
+
+    Only a dispatch without a cached handle sends top-k indices and weights. Combine's weights are optional, and a
+    forward pass and DeepEP's timed benchmark leave them out.
+    """
+    sends_topk = phase == "dispatch" and not job.workload.cached_handle
+    return _slot_bytes(job, phase, job.workload.topk if sends_topk else 0)
+
+
+def _slot_bytes(job: V1Job, phase: str, topk: int) -> int:
     shape, is_dispatch = job.workload, phase == "dispatch"
     payload_bytes = shape.hidden_bytes + shape.scale_bytes if is_dispatch else 2 * shape.hidden
     if kernel_path(job) == "intranode":
-        return payload_bytes + 4 + shape.topk * (_index_bytes(job) + 4 if is_dispatch else 4)
+        return payload_bytes + 4 + topk * (_index_bytes(job) + 4 if is_dispatch else 4)
     meta_bytes = SOURCE_META_BYTES if kernel_path(job) == "internode" else 0
-    return round_up(payload_bytes + meta_bytes + shape.topk * (8 if is_dispatch else 4), 16)
+    return round_up(payload_bytes + meta_bytes + topk * (8 if is_dispatch else 4), 16)
 
 
 def nvl_ring_bytes(job: V1Job, phase: str, slot_bytes: int) -> int:

@@ -7,7 +7,7 @@ receives. Across nodes, one forwards, while the other both stages tokens for RDM
 from dataclasses import replace
 
 from epsim.job.time_model_constants import per_phase
-from epsim.libraries.deepep_v1.buffer_sizes import wire_token_bytes
+from epsim.libraries.deepep_v1.buffer_sizes import message_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import copy_us
@@ -58,7 +58,7 @@ def forwarder_warps(num_nodes: int) -> int:
 def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
     """Returns the single stage of the intranode kernels, or with `via_nic` that of the PCIe path."""
     legs = direct_routes(job.routing).scale_out_legs
-    config, token_bytes = chunk_config(job, phase), wire_token_bytes(job, phase)
+    config, token_bytes = chunk_config(job, phase), message_bytes(job, phase)
     sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
     scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
     # Combine also writes each token's sum.
@@ -80,7 +80,7 @@ def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
 def _internode_stages(job: V1Job, phase: str, ranks_per_node: int) -> list[Stage]:
     """Returns the RDMA stage and the NVLink stage, in the order in which this phase's tokens pass through them."""
     routes = forwarded_routes(job.routing, ranks_per_node)
-    config, token_bytes = chunk_config(job, phase), wire_token_bytes(job, phase)
+    config, token_bytes = chunk_config(job, phase), message_bytes(job, phase)
     gbytes_s = num_channels(job) * job.constant(RDMA_SM_RATE[phase])
     endpoint = Work(Limit("SMs sending and receiving", gbytes_s), token_bytes)
     forwarder = Work(Limit("SMs forwarding", gbytes_s), token_bytes)
