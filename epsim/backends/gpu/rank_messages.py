@@ -4,27 +4,21 @@ Both are JSON files in the run's folder.
 """
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
+from epsim.backends.gpu.buffer_layout_and_limits import BufferLayout, LowLatencyLayout, NormalLayout
 from epsim.backends.gpu.launch.launcher_env import LauncherEnv
+from epsim.backends.gpu.nic.settings_and_counters import NicFaults, QpCounters, SoftwareNicSettings
 from epsim.libraries.gpu_backend_settings import Startup
 
+CALLS = ("dispatch", "combine")
+
 WaitKind = Literal[
-    "barrier",
-    "dispatch",
-    "combine",
-    "layout",
-    "normal dispatch",
-    "normal combine",
-    "credit",
-    "send queue",
-    "nic",
-    "fetch",
+    "barrier", "dispatch", "combine", "layout", "normal dispatch", "normal combine", "credit", "send queue"
 ]
-"""What a kernel was waiting for, in the order of `WaitKind` in kernels/watchdog.cuh."""
+"""What one of epsim's kernels was waiting for, in the order of `WaitKind` in kernels/watchdog.cuh."""
 
 
 class RankMessage(BaseModel):
@@ -33,13 +27,42 @@ class RankMessage(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class SoftwareNicSettings(RankMessage):
-    """The settings of each rank's software NIC."""
+class AdapterClass(RankMessage):
+    """Where a rank finds an adapter."""
 
-    gbytes_s: float
-    latency_us: float
-    num_sms: int
-    qps_per_peer: int
+    module: str
+    name: str
+    file: Path | None = None
+    """The module's file, for a module that cannot be imported by name, such as a test or a script."""
+    import_path: tuple[str, ...] = ()
+    """The folders to search after the rank's own."""
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+
+OWN_ADAPTER = AdapterClass(module="epsim.backends.gpu.rank.own_kernels.adapter", name="OwnKernels")
+
+
+class TrialShape(RankMessage):
+    """The sizes of a trial. `max_tokens` is per rank."""
+
+    mode: str
+    ep: int
+    max_tokens: int
+    hidden: int
+    experts: int
+    topk: int
+    use_fp8: bool
+    cached_handle: bool = False
+
+
+class Rings(RankMessage):
+    """The ring buffers of epsim's normal-mode kernels, as in `NormalLayout`."""
+
+    num_channels: int
+    chunk_tokens: int
+    num_stages: int
 
 
 class QpCheck(RankMessage):
@@ -51,46 +74,75 @@ class QpCheck(RankMessage):
     """The QP count to check if the NICs are emulated. With None, a kernel reads the count from NVSHMEM's state."""
 
 
+class OwnKernelSettings(RankMessage):
+    """The settings of epsim's own kernels."""
+
+    rings: Rings | None = None
+    """This is set in normal mode."""
+    qps_per_peer: int = 1
+    """The number of a software NIC's QPs to each peer."""
+    qp_check: QpCheck | None = None
+    needs_ibgda: bool = False
+    """Whether real NICs carry the traffic, and the library would post to IBGDA's QPs itself."""
+    wait_deadline_s: float = 10.0
+    """The deadline of each wait on the device."""
+
+
 class RankFault(RankMessage):
     """What a fault makes one rank do in one call."""
 
     delay_s: float = 0.0
     skips_call: bool = False
     """Whether the rank does not make the call at all."""
-    drop_put_doorbell: bool = False
-    """Whether the rank posts its puts without ringing the doorbell."""
-    drop_signal_doorbell: bool = False
-    """Whether the rank posts its signals without ringing the doorbell."""
+    nic: NicFaults = NicFaults()
 
 
 class Trial(RankMessage):
     """One dispatch and combine workload to check and time."""
 
-    layout: NormalLayout | LowLatencyLayout
+    shape: TrialShape
     topk_idx: list[list[list[int]]]
     """The experts of each token as [rank][token][k], with -1 for none. Ranks may have different numbers of tokens."""
+    adapter: AdapterClass = OWN_ADAPTER
+    own: OwnKernelSettings = OwnKernelSettings()
+    options: dict[str, Any] = {}
+    """The options of any other adapter."""
     seed: int = 0
-    num_warmups: int = 10
-    num_repeats: int = 50
+    num_repeats: int = 9
+    calls_per_repeat: int = 5
     check_again: bool = True
     """Whether to check two more rounds, with other data and counts, after the timed calls."""
-    deadline_s: float = 10.0
-    """The deadline of each wait on the device."""
+    deadline_s: float = 120.0
+    """How long the host waits for the set-up, and for each call."""
     p2p_groups: list[int] | None = None
     """A group number per rank. Ranks of one group store into each other's memory, and others use puts and signals."""
     nic: SoftwareNicSettings | None = None
-    """If it is set, software NICs carry those puts and signals in place of NVSHMEM."""
-    qp_check: QpCheck | None = None
+    """If it is set, software NICs carry those puts and signals."""
     faults: dict[int, dict[str, RankFault]] = {}
     """The injected faults, by rank and by call name."""
 
     @property
     def ep(self) -> int:
-        return self.layout.ep
+        return self.shape.ep
 
     @property
-    def buffer_bytes(self) -> int:
-        return self.layout.buffer_bytes
+    def runs_own_kernels(self) -> bool:
+        return self.adapter == OWN_ADAPTER
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether any traffic crosses a software NIC."""
+        return self.nic is not None and len(set(self.p2p_groups or ())) > 1
+
+    @property
+    def layout(self) -> BufferLayout:
+        """The buffer layout of epsim's own kernels."""
+        sizes = self.shape.model_dump(exclude={"mode", "cached_handle"})
+        return NormalLayout(**sizes, **dict(self.own.rings)) if self.own.rings else LowLatencyLayout(**sizes)
+
+    @property
+    def buffer_bytes(self) -> int | None:
+        return self.layout.buffer_bytes if self.runs_own_kernels else None
 
 
 class Microbenchmark(RankMessage):
@@ -110,26 +162,29 @@ class MicrobenchmarkSet(RankMessage):
     points: dict[str, Microbenchmark]
     num_warmups: int = 3
     num_repeats: int = 9
-    deadline_s: float = 10.0
+    deadline_s: float = 120.0
     buffer_bytes: int = 4096
 
 
 class RunPlan(RankMessage):
     """Everything that the rank processes do between their start and their exit."""
 
-    library: Path
-    startup: Startup
+    trials: list[Trial | MicrobenchmarkSet]
     gpu_by_rank: list[int]
+    ranks_per_gpu: int
     max_sms: int
     """Each rank's share of the SMs, so that the grids of all ranks on a GPU are resident together."""
-    trials: list[Trial | MicrobenchmarkSet]
+    startup: Startup
+    library: Path | None = None
+    """epsim's own kernels, if they run."""
+    nic_library: Path | None = None
     launcher: LauncherEnv | None = None
     run_idx: int = 0
     """Numbers the runs of one torchrun or Slurm job, so that each has its own keys in the store."""
 
 
 class Stall(RankMessage):
-    """A wait on the device that reached its deadline."""
+    """A wait in one of epsim's kernels that reached its deadline."""
 
     wait_kind: WaitKind
     index: int
@@ -140,9 +195,9 @@ class Stall(RankMessage):
 
 
 class Abort(RankMessage):
-    """A start-up step or check that failed as it would for the real library."""
+    """A start-up step or check of epsim's kernels that failed as it would for the real library."""
 
-    step: Literal["fabric-handle", "no-rdma", "qp-check"]
+    step: Literal["fabric-handle", "no-rdma", "qp-check", "no-ibgda"]
     message: str
 
 
@@ -150,29 +205,43 @@ class CallTimes(RankMessage):
     """One rank's times for one call, with one entry per repeat."""
 
     call_us: list[float]
-    """The time from the barrier's release to the kernel's end."""
-    kernel_us: list[float]
-    """The time from the kernel's start to its end."""
-    send_us: list[float]
-    """The time from the kernel's start until it has sent everything."""
-    late_us: list[float] = []
-    """The time from the barrier's release until the rank's injected delay ended."""
+    kernel_us: list[float] = []
+    """The time from the main kernel's start to its end. Only epsim's own kernels record it."""
+    late_us: float = 0.0
+    """The part of `call_us` that an injected delay took."""
 
 
 class RankReport(RankMessage):
     """What one rank observed in one trial."""
 
     rank: int
-    num_sms: int = 0
+    ending: Literal["finished", "failed", "overdue", "stopped"] = "finished"
+    """A rank is overdue if its step passed the deadline, and is stopped because another rank could not go on."""
+    is_last: bool = False
+    """Whether the rank exits after this trial, with others left to run."""
+    step: str = ""
+    """What a rank that did not finish was doing."""
+    waited_for: list[int] = []
+    """The ranks that had not arrived, if it was in a barrier."""
+    failed_at_s: float = 0.0
+    """The wall-clock time of its failure."""
     stall: Stall | None = None
-    stranded: list[tuple[int, int, int, int]] = []
-    """The (peer, QP number, posted, rung) of each QP that holds requests whose doorbell was never rung."""
     abort: Abort | None = None
+    exception: list[str] = []
+    """The line that raised an exception, followed by the exception's own lines."""
+    output: list[str] = []
+    """The last lines that a rank which did not finish printed during the trial."""
+    unfinished_qps: list[QpCounters] = []
+    """The software NIC's QPs with requests that were posted and did not complete."""
+    nic_problems: list[str] = []
+    """The software NIC's error and overruns."""
+    nic_bytes: dict[str, list[int]] = {}
+    """By call, the payload bytes that the software NIC carried to each rank."""
     wrong: dict[str, str] = {}
-    """The first difference from the reference, by phase."""
+    """The first difference from the reference, by call."""
     times: dict[str, CallTimes] = {}
-    observed: list[str] = []
-    """What the start-up steps and checks that passed have found."""
+    notes: list[str] = []
+    """What ran, and what the start-up steps found."""
 
 
 def plan_path(folder: Path) -> Path:
@@ -186,3 +255,8 @@ def report_path(folder: Path, trial_idx: int, rank: int) -> Path:
 def unavailable_reason_path(folder: Path, rank: int) -> Path:
     """Returns the file in which a rank says, as plain text, why this machine cannot run the plan."""
     return folder / f"unavailable.rank{rank}.txt"
+
+
+def bad_input_reason_path(folder: Path, rank: int) -> Path:
+    """Returns the file in which a rank says, as plain text, what is wrong with the user's adapter."""
+    return folder / f"bad_input.rank{rank}.txt"

@@ -6,20 +6,24 @@ asked to stop, and how it learns that its parent was killed.
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-_STOP_TIMEOUT_S = 8.0
+_STOP_TIMEOUT_S = 12.0
 _POLL_S = 0.01
 _NUM_LAST_LINES = 16
+_MAX_LINE_LENGTH = 2000
+_MAX_READ_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ def launch(
     command: Sequence[str], *, ranks: Sequence[int], env: Mapping[str, str], folder: Path, timeout_s: float
 ) -> RankFailure | None:
     """Runs the ranks until all succeed, one fails or `timeout_s` has passed. Their output goes to logs in `folder`."""
-    logs = [folder / f"rank{rank}.log" for rank in ranks]
+    logs = [log_path(folder, rank) for rank in ranks]
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for rank, log in zip(ranks, logs, strict=True):
@@ -54,10 +58,29 @@ def launch(
         failed_idx = _wait_for_failure(processes, timeout_s)
         if failed_idx is None:
             return None
-        lines = list(filter(str.strip, logs[failed_idx].read_text(errors="replace").splitlines()))
-        return RankFailure(ranks[failed_idx], processes[failed_idx].returncode, tuple(lines[-_NUM_LAST_LINES:]))
+        return RankFailure(ranks[failed_idx], processes[failed_idx].returncode, read_last_lines(logs[failed_idx]))
     finally:
         _stop(processes)
+
+
+def log_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.log"
+
+
+def read_last_lines(log: Path, *, offset: int = 0) -> tuple[str, ...]:
+    """Returns a log's last lines after `offset`. Of lines that differ only in their numbers, the first two are kept.
+
+    Every warp that times out prints a line, and those must not crowd out the others.
+    """
+    with log.open("rb") as file:
+        file.seek(max(offset, log.stat().st_size - _MAX_READ_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    kept, counts = [], Counter[str]()
+    for line in filter(str.strip, lines):
+        counts[pattern := re.sub(r"\d+", "", line)] += 1
+        if counts[pattern] <= 2:
+            kept.append(line[:_MAX_LINE_LENGTH])
+    return tuple(kept[-_NUM_LAST_LINES:])
 
 
 @contextlib.contextmanager

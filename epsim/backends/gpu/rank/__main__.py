@@ -7,9 +7,11 @@ from epsim.backends.gpu.rank.kernel_abi import KernelLibrary
 from epsim.backends.gpu.rank_messages import RunPlan, plan_path
 
 folder = Path(sys.argv[1])
-# Load the kernels before torch, which would otherwise load its own NVSHMEM under the name that they link to.
-KernelLibrary(RunPlan.model_validate_json(plan_path(folder).read_text()).library)
+plan = RunPlan.model_validate_json(plan_path(folder).read_text())
+if plan.library:
+    # Load the kernels before torch, which would otherwise load its own NVSHMEM under the name that they link to.
+    KernelLibrary(plan.library)
 
 from epsim.backends.gpu.rank.main_loop import main  # noqa: E402
 
-main(folder)
+main(folder, plan)

@@ -1,127 +1,96 @@
 """The main loop of a rank: it runs the plan in the run's folder, and writes a report for each trial."""
 
 import os
-import signal
-import sys
-import threading
-import time
 import traceback
-from collections.abc import Callable
-from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import torch
-from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
-from epsim._util.errors import UnavailableError
-from epsim.backends.gpu.rank.process_group import ProcessGroup, TrialStoppedError
-from epsim.backends.gpu.rank.run_microbenchmarks import run_microbenchmarks
-from epsim.backends.gpu.rank.run_trial import run_trial
+from epsim._util.errors import InputError, UnavailableError
+from epsim.backends.gpu.rank import rank_store
+from epsim.backends.gpu.rank.gpu_stream import GpuStream
+from epsim.backends.gpu.rank.own_kernels.process_group import TrialStoppedError
+from epsim.backends.gpu.rank.own_kernels.run_microbenchmarks import run_microbenchmarks
+from epsim.backends.gpu.rank.rank_state import RankState
+from epsim.backends.gpu.rank.run_trial import TrialRunner
+from epsim.backends.gpu.rank.watchdog import WAIT_FOR_PEERS_S, Watchdog
 from epsim.backends.gpu.rank_messages import (
     MicrobenchmarkSet,
-    RankReport,
     RunPlan,
-    plan_path,
-    report_path,
+    Trial,
+    bad_input_reason_path,
     unavailable_reason_path,
 )
 
-_STORE_TIMEOUT = timedelta(minutes=5)
-_CANCEL_TIMEOUT_S = 5
-_WAIT_FOR_PEERS_S = 1.0
-"""How long a rank that stopped waits for the other ranks to time out and report."""
-_STOPPING = threading.Event()
+_MAX_EXCEPTION_LINES = 4
 
 
-def main(folder: Path) -> NoReturn:
-    """Runs the rank that RANK names, and exits with status 0 only if every trial ran to its end."""
+def main(folder: Path, plan: RunPlan, open_stream: type[GpuStream] = GpuStream) -> NoReturn:
+    """Runs the rank that RANK names, and exits with status 0 only if every trial has a report."""
     rank = int(os.environ["RANK"])
-    plan = RunPlan.model_validate_json(plan_path(folder).read_text())
-    status = 1
     try:
-        store = _connect_store(plan, folder)
-        store.set_timeout(_STORE_TIMEOUT)
-        group = ProcessGroup(plan, store, rank=rank)
-        threading.Thread(target=_exit_when_stdin_closes, args=(group.cancel,), daemon=True).start()
-        status = _run_trials(plan, group, partial(_publish_report, plan, store, folder))
+        connection = rank_store.connect(plan, folder, "harness", may_serve=True)
+        store = rank_store.RankStore(connection, rank=rank, num_ranks=len(plan.gpu_by_rank))
+        watchdog = Watchdog(folder, store, shares_reports=plan.launcher is not None)
+        state = RankState(plan, folder, store, watchdog, open_stream(plan.gpu_by_rank[rank]))
+        for trial_idx, trial in enumerate(plan.trials):
+            watchdog.start_trial(trial_idx, deadline_s=trial.deadline_s)
+            _run_or_exit(state, trial)
+            watchdog.publish()
+            watchdog.barrier()  # No rank's failure in the next trial may stop another before it has reported this one.
+            torch.cuda.empty_cache()
+        store.wait_for_clients()
+        os._exit(0)  # An ordinary exit would run the libraries' clean-up, which waits for ranks that may be gone.
+    except InputError as error:
+        bad_input_reason_path(folder, rank).write_text(str(error))
     except UnavailableError as error:
         unavailable_reason_path(folder, rank).write_text(str(error))
     except torch.OutOfMemoryError as error:
         unavailable_reason_path(folder, rank).write_text(f"Too little GPU memory is free for this job. {error}")
     except Exception:
         traceback.print_exc()
-    # An ordinary exit would run NVSHMEM's clean-up, which waits for ranks that may be gone.
-    os._exit(status)
+    os._exit(1)
 
 
-def _connect_store(plan: RunPlan, folder: Path) -> Store:
-    """Connects to the key-value store through which the ranks synchronize on the host."""
-    if not (launcher := plan.launcher):
-        return FileStore(str(folder / "store"), len(plan.gpu_by_rank))
-    # A store that rank 0 serves ends with the run, so each run needs its own port.
-    port = launcher.port if launcher.has_store else launcher.port + plan.run_idx
-    is_server = launcher.rank == 0 and not launcher.has_store
-    store = TCPStore(launcher.address, port, is_master=is_server, timeout=_STORE_TIMEOUT, wait_for_workers=False)
-    return PrefixStore(f"epsim/{plan.run_idx}", store)
-
-
-def _run_trials(plan: RunPlan, group: ProcessGroup, publish: Callable[[int, RankReport], None]) -> int:
-    """Runs the trials until one stalls or aborts, and returns the exit status."""
-    trial_idx = 0
+def _run_or_exit(state: RankState, trial: Trial | MicrobenchmarkSet) -> None:
+    """Runs a trial. If it fails in a way that leaves the ranks unfit for another, this reports and exits."""
+    runner = TrialRunner(state, trial) if isinstance(trial, Trial) else None
     try:
-        group.initialize()
-        for trial_idx, trial in enumerate(plan.trials):
-            if isinstance(trial, MicrobenchmarkSet):
-                publish(trial_idx, run_microbenchmarks(group, trial))
-            else:
-                publish(trial_idx, run_trial(group, trial))
-            torch.cuda.empty_cache()
-    except TrialStoppedError as error:
-        if not _STOPPING.is_set():  # A wait that the parent cancelled is not a finding.
-            report = RankReport(rank=group.rank, stall=error.stall, stranded=group.unrung_qps(), abort=error.abort)
-            publish(trial_idx, report)
-        time.sleep(_WAIT_FOR_PEERS_S)  # The first exit stops all ranks, so let the others reach their deadlines.
-        return 1
-    group.shutdown()
-    return 0
-
-
-def _publish_report(plan: RunPlan, store: Store, folder: Path, trial_idx: int, report: RankReport) -> None:
-    """Writes a report.
-
-    Under torchrun or Slurm, each rank has its own parent process and folder, so the ranks also exchange their reports
-    through the store.
-    """
-    _write_atomically(report_path(folder, trial_idx, report.rank), report.model_dump_json().encode())
-    if not plan.launcher:
+        if isinstance(trial, MicrobenchmarkSet):
+            run_microbenchmarks(state, trial)
+        elif runner:
+            runner.run()
         return
-    keys = [f"report{trial_idx}/{rank}" for rank in range(plan.launcher.num_ranks)]
-    store.set(keys[report.rank], report.model_dump_json())
-    if report.stall or report.abort:
-        time.sleep(_WAIT_FOR_PEERS_S)  # The others may never report, so take only the reports that arrive.
-    for rank, key in enumerate(keys):
-        if not (report.stall or report.abort) or store.check([key]):
-            _write_atomically(report_path(folder, trial_idx, rank), store.get(key))
+    except (InputError, UnavailableError, torch.OutOfMemoryError):
+        raise
+    except TrialStoppedError as error:
+        state.watchdog.record_failure(stall=error.stall, abort=error.abort)
+    except Exception as error:
+        state.watchdog.record_failure(exception=_describe(error))
+        if runner and _recover(state, runner, error):
+            return
+    state.watchdog.report_and_exit("failed")
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
-    temporary = path.with_suffix(".partial")
-    temporary.write_bytes(content)
-    temporary.replace(path)
+def _describe(error: Exception) -> list[str]:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    return [f"{Path(frame.filename).name}, line {frame.lineno}: {frame.line}", *lines[:_MAX_EXCEPTION_LINES]]
 
 
-def _exit_when_stdin_closes(cancel: Callable[[], None]) -> None:
-    """Exits once the parent closes standard input.
+def _recover(state: RankState, runner: TrialRunner, error: Exception) -> bool:
+    """Closes the adapter and returns True if all ranks raised the same error, as a check of the arguments does.
 
-    It lets the kernels end first, because an MPS client that dies during a kernel can take the server down.
+    That saves starting the ranks again. A CUDA error is not recovered from, because it can outlast its call.
     """
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    _STOPPING.set()
-    signal.alarm(_CANCEL_TIMEOUT_S)
+    if "CUDA" in str(error) or runner.trial.runs_own_kernels:
+        return False
+    errors = state.store.gather("error", repr(error).encode(), timeout_s=WAIT_FOR_PEERS_S)
+    if len(errors) < state.store.num_ranks or len(set(errors.values())) > 1:
+        return False
     try:
-        cancel()
-    finally:
-        os._exit(1)
+        runner.close()
+    except Exception:
+        return False
+    return True

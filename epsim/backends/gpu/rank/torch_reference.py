@@ -1,160 +1,185 @@
-"""Computes dispatch and combine in plain torch, and compares the kernels' outputs with the result."""
+"""Makes the inputs of a check, stands in for the experts, and compares the kernels' outputs with plain torch.
 
+The checks do not depend on the order of the received rows, or on whether a row serves one expert or several.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from epsim.backends.gpu.buffer_layout_and_limits import CHANNELS_PER_SCALE, BufferLayout
-from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyDispatchOutput
-from epsim.backends.gpu.rank.normal_buffer import NormalDispatchOutput, TokenTensors
+from epsim._util.errors import InputError
+from epsim.adapter import Dispatched, Tokens
+from epsim.backends.gpu.buffer_layout_and_limits import CHANNELS_PER_SCALE
+from epsim.backends.gpu.rank_messages import TrialShape
 
 _FP8_MAX = 448.0
-_MIN_AMAX = 1e-4
-_POISON = 0xFF  # A value with this in every byte is NaN in each float format, and -1 as an integer.
+_ROWS_PER_STEP = 2048  # Working on this many rows at a time bounds the memory that a check takes.
+_EXPERT_HASH = 0x1E3779B97F4A7C15
+
+
+def random_tokens(shape: TrialShape, topk_idx: torch.Tensor, *, seed: int) -> Tokens:
+    """Returns random tokens with these routes. All ranks have the same kind of GPU, so a seed gives each the same.
+
+    For FP8, each group's largest value is 448 times a power of two. Every correct cast then gives the same values,
+    however it rounds its scales.
+    """
+    device, num_tokens = topk_idx.device, len(topk_idx)
+    generator = torch.Generator(device).manual_seed(seed)
+    x = torch.randn((num_tokens, shape.hidden), generator=generator, device=device).clamp_(-6, 6).bfloat16()
+    weights = 0.5 + torch.rand(topk_idx.shape, generator=generator, device=device) / 2
+    if not shape.use_fp8:
+        return Tokens(x, topk_idx, weights, None)
+    num_scales = -(-shape.hidden // CHANNELS_PER_SCALE)
+    scales = 1 / (16 << torch.randint(3, (num_tokens, num_scales), generator=generator, device=device)).float()
+    x[:, ::CHANNELS_PER_SCALE] = _FP8_MAX * scales
+    data = (x.float() / _per_channel(scales, shape.hidden)).to(torch.float8_e4m3fn)
+    return Tokens(x, topk_idx, weights, (data, scales))
 
 
 @dataclass(frozen=True)
-class RankInputs:
-    """What one rank passes to dispatch and combine."""
+class ReceivedRows:
+    """The rows of a `Dispatched` that are for this rank's experts."""
 
-    x: torch.Tensor
-    topk_idx: torch.Tensor
-    topk_weights: torch.Tensor
+    dispatched: Dispatched
+    scales: torch.Tensor | None
+    positions: torch.Tensor
+    """Each row's index in the leading dimensions of `dispatched.x`."""
+    experts: torch.Tensor
+    """The experts as [row][k], with -1 in place of other ranks'."""
+    weights: torch.Tensor | None
 
     @classmethod
-    def random(cls, layout: BufferLayout, routes: list[list[int]], *, seed: int, device: torch.device) -> "RankInputs":
-        """Returns random tokens and weights. All ranks have the same kind of GPU, so a seed gives each the same."""
-        generator = torch.Generator(device).manual_seed(seed)
-        x = torch.randn((len(routes), layout.hidden), generator=generator, device=device)
-        weights = torch.rand((len(routes), layout.topk), generator=generator, device=device)
-        topk_idx = torch.tensor(routes, dtype=torch.int32).reshape(len(routes), layout.topk)
-        return cls(x.bfloat16(), topk_idx.to(device), weights)
-
-    def rows(self, layout: BufferLayout) -> TokenTensors:
-        """Returns the tensors that normal-mode dispatch takes. In that mode, the caller casts to FP8."""
-        return TokenTensors(*cast_for_dispatch(self.x, use_fp8=layout.use_fp8), self.topk_idx, self.topk_weights)
-
-    def selected_ranks(self, layout: BufferLayout) -> torch.Tensor:
-        """Returns a [token][rank] mask of whether the rank holds any of the token's experts."""
-        ranks = torch.arange(layout.ep, device=self.x.device)
-        return (self.topk_idx.unsqueeze(2) // layout.num_local_experts == ranks).any(dim=1)
-
-    def with_ranks_as_experts(self, layout: BufferLayout) -> "RankInputs":
-        """Returns the same tokens, with each selected rank as one expert of weight 1."""
-        selected_ranks = self.selected_ranks(layout)
-        return RankInputs(
-            self.x,
-            torch.where(selected_ranks, torch.arange(layout.ep, device=self.x.device), -1),
-            selected_ranks.float(),
+    def select(cls, dispatched: Dispatched, shape: TrialShape, rank: int) -> "ReceivedRows":
+        """Raises `InputError` if the adapter's tensors do not have the documented shapes."""
+        if not isinstance(dispatched, Dispatched):
+            raise InputError(f"The adapter's dispatch returned a {type(dispatched).__name__}, and not a Dispatched.")
+        x, weights, topk_idx = dispatched.x, dispatched.topk_weights, _evaluate(dispatched.topk_idx)
+        scales = _evaluate(dispatched.scales) if shape.use_fp8 and dispatched.scales is not None else None
+        rows = tuple(x.shape[:-1])
+        _check_shape("Dispatched.x", x, (*rows, shape.hidden))
+        _check_shape("Dispatched.topk_idx", topk_idx, (*rows, topk_idx.shape[-1] if topk_idx.ndim == x.ndim else 1))
+        if weights is not None:
+            _check_shape("Dispatched.topk_weights", weights, tuple(topk_idx.shape))
+        if x.dtype != (dtype := torch.float8_e4m3fn if shape.use_fp8 else torch.bfloat16) or (
+            shape.use_fp8 and scales is None
+        ):
+            raise InputError(
+                f"The scenario dispatches {dtype}{' with scales' if shape.use_fp8 else ''}, and Dispatched.x is "
+                f"{x.dtype}{', with no scales' if scales is None else ''}. Change workload.dispatch_dtype or the adapter."
+            )
+        if scales is not None:
+            _check_shape("Dispatched.scales", scales, (*rows, -(-shape.hidden // CHANNELS_PER_SCALE)))
+        experts = _own_experts(topk_idx.long(), shape, rank)
+        is_used = (experts >= 0).any(dim=-1)
+        return cls(
+            dispatched, scales, is_used.nonzero(), experts[is_used], None if weights is None else weights[is_used].float()
         )
 
-
-def cast_for_dispatch(x: torch.Tensor, *, use_fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the data and the scales that dispatch sends for the BF16 tokens `x`."""
-    if not use_fp8:
-        return x, x.new_empty((len(x), 0), dtype=torch.float32)
-    groups = x.float().unflatten(1, (-1, CHANNELS_PER_SCALE))
-    amax = groups.abs().amax(dim=2, keepdim=True).clamp(min=_MIN_AMAX)
-    # Only a quotient of two tensors is correctly rounded: with a scalar, torch multiplies by a reciprocal.
-    limit = torch.full_like(amax, _FP8_MAX)
-    return (groups * (limit / amax)).flatten(1).to(torch.float8_e4m3fn), (amax / limit).squeeze(2)
-
-
-def apply_expert(data: torch.Tensor, scales: torch.Tensor, expert: torch.Tensor) -> torch.Tensor:
-    """Replaces the experts' MLPs with a gain. The gain depends on the expert, so that mixing two up is detected."""
-    values = data.float()
-    if scales.shape[1]:
-        values = values * scales.repeat_interleave(CHANNELS_PER_SCALE, dim=1)
-    gain = (1 + expert * 37 % 251).float() / 64
-    return (values * gain.unsqueeze(1)).bfloat16()
+    def in_steps(self) -> Iterator[tuple[slice, tuple[torch.Tensor, ...], torch.Tensor]]:
+        """Yields a range of the rows, their index into `dispatched.x`, and their BF16 values."""
+        x = self.dispatched.x
+        for start in range(0, len(self.positions), _ROWS_PER_STEP):
+            index = self.positions[rows := slice(start, start + _ROWS_PER_STEP)].unbind(1)
+            if self.scales is None:
+                yield rows, index, x[index]
+            else:
+                yield rows, index, _to_bf16(x.view(torch.uint8)[index].view(x.dtype), self.scales[index])
 
 
-def poison(*tensors: torch.Tensor) -> None:
-    """Fills the tensors with NaN or -1, so that a value that the kernels did not write cannot pass a check."""
-    for tensor in tensors:
-        if tensor.numel():
-            tensor.view(torch.uint8).fill_(_POISON)
-
-
-def low_latency_dispatch_error(
-    layout: BufferLayout, rank: int, inputs: list[RankInputs], packed: LowLatencyDispatchOutput
+def dispatch_error(
+    received: ReceivedRows, shape: TrialShape, rank: int, tokens_of: Callable[[int], Tokens]
 ) -> str | None:
-    """Returns the first difference, bit for bit, from what `rank` must receive in low-latency mode.
-
-    `packed` must have been poisoned before the dispatch.
-    """
-    first_expert = rank * layout.num_local_experts
-    counts = packed.offsets.diff().reshape(layout.num_local_experts, layout.ep).tolist()
-    routes = [source.topk_idx.cpu() for source in inputs]
-    src_idx = packed.src_idx.cpu()
-    data, scales = cast_for_dispatch(torch.cat([source.x for source in inputs]), use_fp8=layout.use_fp8)
-
-    for local, expert in enumerate(range(first_expert, first_expert + layout.num_local_experts)):
-        src_tokens: list[int] = []  # For each row, the index of its token among the tokens of all ranks.
-        first_token = 0
-        for src_rank, count in enumerate(counts[local]):
-            expected_tokens = (routes[src_rank] == expert).any(dim=1).nonzero().flatten().tolist()
-            if count != len(expected_tokens):
-                return f"expert {expert} counted {count} tokens from rank {src_rank}, not {len(expected_tokens)}"
-            tokens = src_idx[local, len(src_tokens) : len(src_tokens) + count].tolist()
-            if sorted(tokens) != expected_tokens:
-                return f"expert {expert} did not get token {min(set(expected_tokens) - set(tokens))} of rank {src_rank}"
-            src_tokens += [first_token + token for token in tokens]
-            first_token += len(routes[src_rank])
-
-        outputs = {"data": (packed.x, data), "scales": (packed.scales, scales)}
-        for name, (output, sent) in outputs.items():
-            if not output.numel():
-                continue
-            actual = output[local].view(torch.uint8)
-            expected = torch.full_like(actual, _POISON)
-            if src_tokens:
-                expected[: len(src_tokens)] = sent.view(torch.uint8)[src_tokens]
-            if rows := (actual != expected).any(dim=1).nonzero().flatten().tolist():
-                return f"expert {expert}, which has {len(src_tokens)} tokens, has wrong {name} in row {rows[0]}"
+    """Returns the first difference, bit for bit, from what `rank` must receive. `tokens_of` gives a rank's input."""
+    empty = received.experts.new_empty(0)
+    hashes = torch.cat([empty, *(_hash_rows(values) for _, _, values in received.in_steps())])
+    actual = _hash_copies(hashes, received.experts, received.weights)[received.experts >= 0]
+    expected = []
+    for src_rank in range(shape.ep):
+        tokens = tokens_of(src_rank)
+        experts = _own_experts(tokens.topk_idx.long(), shape, rank)
+        hashes = torch.cat([empty, *map(_hash_rows, _as_sent(tokens).split(_ROWS_PER_STEP))])
+        copies = _hash_copies(hashes, experts, None if received.weights is None else tokens.topk_weights)
+        if len(missing := ((experts >= 0) & ~torch.isin(copies, actual)).nonzero()):
+            token, k = missing[0].tolist()
+            return (
+                f"expert {experts[token, k]} did not get token {token} of rank {src_rank} intact; "
+                f"{len(missing)} of the {int((experts >= 0).sum())} copies from that rank are missing or wrong"
+            )
+        expected.append(copies[experts >= 0])
+    if not torch.equal(actual.sort().values, (wanted := torch.cat(expected)).sort().values):
+        return f"its experts got {len(actual)} copies of tokens, and {len(wanted)} were sent to them"
     return None
 
 
-def normal_dispatch_error(
-    layout: BufferLayout, rank: int, inputs: list[RankInputs], received: NormalDispatchOutput
-) -> str | None:
-    """Returns the first difference, bit for bit, from what `rank` must receive in normal mode.
-
-    `received` must have been poisoned before the dispatch.
-    """
-    first_row = 0
-    for src_rank, (source, count) in enumerate(zip(inputs, received.offsets[:, -1].tolist(), strict=True)):
-        tokens = source.selected_ranks(layout)[:, rank].nonzero().flatten()
-        if count != len(tokens):
-            return f"it counted {count} tokens from rank {src_rank}, not {len(tokens)}"
-        for name, output, sent in zip(TokenTensors._fields, received.rows, source.rows(layout), strict=True):
-            if not (count and output.numel()):
-                continue
-            actual = output.view(torch.uint8)[first_row : first_row + count]
-            if wrong := tokens[(actual != sent.view(torch.uint8)[tokens]).any(dim=1)].tolist():
-                return f"token {wrong[0]} of rank {src_rank} has wrong {name}, the first of {len(wrong)}"
-        first_row += count
-    for name, output in zip(TokenTensors._fields, received.rows, strict=True):
-        if output.numel() and (output.view(torch.uint8)[first_row:] != _POISON).any():
-            return f"{name} was written beyond its {first_row} rows"
-    return None
+def apply_experts(received: ReceivedRows) -> torch.Tensor:
+    """Returns combine's input. Rows that are for no expert are NaN, so that a sum which includes one is wrong."""
+    x = received.dispatched.x
+    y = torch.full(x.shape, torch.nan, dtype=torch.bfloat16, device=x.device)
+    for rows, index, values in received.in_steps():
+        weights = None if received.weights is None else received.weights[rows]
+        y[index] = (values * _total_gain(received.experts[rows], weights, x.shape[-1])).bfloat16()
+    return y
 
 
-def combine_error(layout: BufferLayout, inputs: RankInputs, combined: torch.Tensor) -> str | None:
-    """Describes the first value that is further from the float64 sum than rounding explains, if there is one."""
-    data, scales = cast_for_dispatch(inputs.x, use_fp8=layout.use_fp8)
-    expected = torch.zeros_like(combined, dtype=torch.float64)
-    for experts, weights in zip(inputs.topk_idx.T, inputs.topk_weights.T, strict=True):
-        weights = torch.where(experts >= 0, weights, 0.0).double()
-        expected += weights.unsqueeze(1) * apply_expert(data, scales, experts).double()
-
-    # Allow half a BF16 step, and an FP32 rounding per term. The terms have the same sign, so nothing cancels.
-    tolerance = expected.abs() * (2**-8 + layout.topk * 2**-23)
-    is_wrong = ~((combined.double() - expected).abs() <= tolerance)  # The negation makes NaN count as wrong.
+def combine_error(tokens: Tokens, combined: torch.Tensor, tolerance: float) -> str | None:
+    """Describes the first value whose relative error is over `tolerance`. A sum's terms have one sign."""
+    _check_shape("combine's result", combined, tuple(tokens.x.shape))
+    expected = _as_sent(tokens) * _total_gain(tokens.topk_idx.long(), tokens.topk_weights, tokens.x.shape[1])
+    is_wrong = ~((combined - expected).abs() <= tolerance * expected.abs())  # The negation makes NaN count as wrong.
     if not is_wrong.any():
         return None
-    token, channel = is_wrong.nonzero()[0].tolist()
+    token, channel = divmod(int(is_wrong.flatten().byte().argmax()), is_wrong.shape[1])
     return (
         f"token {token}, channel {channel} is {combined[token, channel].item():g}, not "
         f"{expected[token, channel].item():g}; {is_wrong.sum().item()} of {is_wrong.numel()} values are wrong"
     )
+
+
+def _total_gain(experts: torch.Tensor, weights: torch.Tensor | None, hidden: int) -> torch.Tensor:
+    """Returns, as [row][channel], the weighted sum of the gains that stand in for the experts' MLPs.
+
+    Each expert has 16 times its usual gain in some channels. So one lost term is far outside the tolerance there.
+    """
+    scaled = (1 + experts * 37 % 251 / 251) * (1.0 if weights is None else weights)
+    scaled = torch.where(experts >= 0, scaled, 0.0)  # The weights of unused entries may be anything.
+    gains = scaled.sum(dim=1, keepdim=True).repeat(1, 31).scatter_add_(1, experts % 31, 15 * scaled)
+    return gains[:, torch.arange(hidden, device=experts.device) % 31]
+
+
+def _own_experts(topk_idx: torch.Tensor, shape: TrialShape, rank: int) -> torch.Tensor:
+    return torch.where(topk_idx // max(shape.experts // shape.ep, 1) == rank, topk_idx, -1)
+
+
+def _as_sent(tokens: Tokens) -> torch.Tensor:
+    return _to_bf16(*tokens.fp8) if tokens.fp8 else tokens.x
+
+
+def _to_bf16(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return (data.float() * _per_channel(scales, data.shape[1])).bfloat16()
+
+
+def _per_channel(scales: torch.Tensor, hidden: int) -> torch.Tensor:
+    return scales.repeat_interleave(CHANNELS_PER_SCALE, dim=1)[:, :hidden]
+
+
+def _hash_rows(values: torch.Tensor) -> torch.Tensor:
+    """Returns a 64-bit hash of each BF16 row: the sum of its bit patterns times random odd numbers."""
+    generator = torch.Generator(values.device).manual_seed(0)
+    factors = torch.randint(2**62, values.shape[1:], generator=generator, device=values.device) | 1
+    return (values.contiguous().view(torch.int16) * factors).sum(dim=1)
+
+
+def _hash_copies(row_hashes: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Returns, as [row][k], a hash of the row, the expert and the weight."""
+    weight_bits = 0 if weights is None else weights.contiguous().view(torch.int32)
+    return row_hashes.unsqueeze(1) + experts * _EXPERT_HASH + weight_bits
+
+
+def _evaluate(value: torch.Tensor | Callable[[], torch.Tensor]) -> torch.Tensor:
+    return value() if callable(value) else value
+
+
+def _check_shape(name: str, tensor: object, shape: tuple[int, ...]) -> None:
+    if (found := tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else tensor) != shape:
+        raise InputError(f"The adapter gave {found!r} for {name}, which must be a tensor of the shape {shape}.")

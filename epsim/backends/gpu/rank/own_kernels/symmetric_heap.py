@@ -45,9 +45,6 @@ class NvshmemHeap:
     def free(self, addresses: list[int]) -> None:
         self._context.library.call("free", c_void_p(addresses[self._context.rank]))
 
-    def close(self) -> None:
-        self._context.library.call("finalize")
-
 
 class IpcHeap:
     """Allocates with cudaMalloc, and maps the other ranks' buffers by CUDA IPC. It works only within one host."""
@@ -77,6 +74,3 @@ class IpcHeap:
                 context.library.call("ipc_close", c_void_p(address))
         context.host_barrier()  # Every peer must have closed this rank's buffer before it is freed.
         context.library.call("ipc_free", c_void_p(addresses[context.rank]))
-
-    def close(self) -> None:
-        """Does nothing, because CUDA IPC has no state to shut down."""

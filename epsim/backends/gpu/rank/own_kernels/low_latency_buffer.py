@@ -6,7 +6,7 @@ import torch
 
 from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout
 from epsim.backends.gpu.rank import kernel_abi
-from epsim.backends.gpu.rank.process_group import ProcessGroup
+from epsim.backends.gpu.rank.own_kernels.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 
 from epsim.backends.gpu.buffer_layout_and_limits import VEC_BYTES, NormalLayout
 from epsim.backends.gpu.rank import kernel_abi
-from epsim.backends.gpu.rank.process_group import ProcessGroup
+from epsim.backends.gpu.rank.own_kernels.process_group import ProcessGroup
 
 
 class TokenTensors(NamedTuple):
@@ -62,8 +62,10 @@ class NormalBuffer:
         self._first_steps = itertools.count(0, layout.num_steps)
 
     def dispatch(self, sent: TokenTensors, *, out: NormalDispatchOutput, timestamps: int | None = None) -> None:
-        """Sends each token once to every rank that holds one of its experts, and receives into `out`."""
-        self._compute_dispatch_layout(sent.topk_idx, out)
+        """Sends each token once to every rank that holds one of its experts, and receives into `out`.
+
+        `out` must hold the layout of these tokens, from `compute_dispatch_layout`.
+        """
         columns = (
             kernel_abi.MetadataColumn(src.data_ptr(), dst.data_ptr(), src.shape[1])
             for src, dst in zip(sent[1:], out.rows[1:], strict=True)
@@ -91,7 +93,8 @@ class NormalBuffer:
         )
         self._group.launch("normal_combine", args)
 
-    def _compute_dispatch_layout(self, topk_idx: torch.Tensor, handle: NormalDispatchOutput) -> None:
+    def compute_dispatch_layout(self, topk_idx: torch.Tensor, handle: NormalDispatchOutput) -> None:
+        """Counts each chunk's tokens for each rank, and exchanges the counts."""
         layout, base, epoch = self._layout, self._ctx.buffer, next(self._epochs)
         counts = base + epoch % 2 * layout.ep * layout.counts_bytes
         args = kernel_abi.DispatchLayoutArgs(

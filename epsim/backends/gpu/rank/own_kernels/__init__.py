@@ -1,0 +1,1 @@
+"""Runs epsim's own kernels and micro-benchmarks in a rank process."""
