@@ -23,6 +23,16 @@ PARTS = shipped_paths.TOPOLOGIES / "parts"
 GPU_FAMILIES = ("hopper", "blackwell")
 """The GPU families that have their own fitted constants."""
 
+# A driver's name with one of these words is a model with other bandwidths than the part's.
+_VARIANTS_WITHOUT_A_PART = {
+    "a100": ("pcie", "40gb"),
+    "a800": ("pcie", "40gb"),
+    "gh200": ("144g", "hbm3e"),
+    "h800": ("pcie", "nvl"),
+}
+# These share a measured architecture, but no measurement is of them, so their bandwidths must not pass as calibrated.
+_UNMEASURED_GPUS = {"gh200", "h100-nvl", "h100-pcie"}
+
 
 class Sourced(StrictModel):
     """A hardware figure together with where it came from. A user's file may give the bare number instead."""
@@ -140,19 +150,28 @@ def load_gpu(given: object, *, beside: Path = Path()) -> Gpu:
 
 
 def match_shipped_gpu(driver_name: str) -> str | None:
-    """Returns the shipped part that matches a name from the driver, such as `h200` for "NVIDIA H200", or None."""
-    words = driver_name.lower().replace("-", " ").split()
-    return next((part for part in list_shipped_names(PARTS / "gpus") if part in words), None)
+    """Returns the shipped part that matches a name from the driver, such as `h200` for "NVIDIA H200", or None.
+
+    The part that shares the most words with the name wins, so "NVIDIA H100 PCIe" is `h100-pcie` and not `h100`.
+    """
+    words = set(driver_name.lower().replace("-", " ").split())
+    matches = [
+        part
+        for part in list_shipped_names(PARTS / "gpus")
+        if words.issuperset(part.split("-")) and words.isdisjoint(_VARIANTS_WITHOUT_A_PART.get(part, ()))
+    ]
+    return max(matches, key=lambda part: part.count("-"), default=None)
 
 
 def has_shipped_bandwidths(given: Gpu) -> bool:
-    """Returns whether some shipped GPU has the same HBM and NVLink bandwidths as this one."""
+    """Returns whether this GPU has the HBM and NVLink bandwidths of a shipped GPU other than an unmeasured one."""
     return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
 
 
 @cache
 def _shipped_bandwidths() -> set[tuple[float, float]]:
-    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(load_gpu, list_shipped_names(PARTS / "gpus"))}
+    names = set(list_shipped_names(PARTS / "gpus")) - _UNMEASURED_GPUS
+    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(load_gpu, names)}
 
 
 def load_nic(name: str, *, beside: Path = Path()) -> Nic:
