@@ -6,6 +6,7 @@ uses `AttributeReader`, which reads only integer attributes and so works on a co
 
 import ctypes
 import uuid
+from abc import ABC, abstractmethod
 from typing import Any
 
 from epsim._util.errors import UnavailableError
@@ -15,12 +16,26 @@ _MAX_NAME_BYTES = 256
 _DEFAULT_GRANULARITY_BYTES = 2**21
 
 # The values from cuda.h that `epsim probe` needs without cuda-bindings. A test compares them with its enums.
-NUM_SMS = 16
-RDMA_WRITES_ORDERING = 118
+ATTRIBUTE_IDS = {"MULTIPROCESSOR_COUNT": 16, "GPU_DIRECT_RDMA_WRITES_ORDERING": 118}
 ORDERS_WRITES_FOR_OWNER = 100
 
 
-class AttributeReader:
+class _GpuAttributes(ABC):
+    """The attributes of the first GPU that both `epsim probe` and the GPU backend read."""
+
+    def num_sms(self) -> int:
+        return self._attribute("MULTIPROCESSOR_COUNT")
+
+    def orders_rdma_writes(self) -> bool:
+        """Returns whether the GPU's own kernels see GPUDirect RDMA writes in order, without a flush."""
+        return self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= ORDERS_WRITES_FOR_OWNER
+
+    @abstractmethod
+    def _attribute(self, name: str) -> int:
+        """Returns the first GPU's `CU_DEVICE_ATTRIBUTE_<name>`."""
+
+
+class AttributeReader(_GpuAttributes):
     """Loads and initializes the driver, with no extra installed. Raises `UnavailableError` if there is no GPU."""
 
     def __init__(self) -> None:
@@ -32,10 +47,9 @@ class AttributeReader:
             ) from error
         self._call("cuInit", 0)
 
-    def attribute(self, attribute: int) -> int:
-        """Returns a `CUdevice_attribute` of the first GPU."""
+    def _attribute(self, name: str) -> int:
         value = ctypes.c_int()
-        self._call("cuDeviceGetAttribute", ctypes.byref(value), attribute, 0)
+        self._call("cuDeviceGetAttribute", ctypes.byref(value), ATTRIBUTE_IDS[name], 0)
         return value.value
 
     def _call(self, function: str, *args: object) -> None:
@@ -45,7 +59,7 @@ class AttributeReader:
             raise _no_gpu_error(function, _format_status(status, reason.value))
 
 
-class DriverApi:
+class DriverApi(_GpuAttributes):
     """The driver calls of the GPU backend, through cuda-bindings. Methods that take no device describe the first GPU.
 
     Raises `UnavailableError` if there is no GPU, if cuda-bindings is missing, or if a call fails.
@@ -86,14 +100,6 @@ class DriverApi:
 
     def compute_capability(self) -> tuple[int, int]:
         return self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
-
-    def num_sms(self) -> int:
-        return self._attribute("MULTIPROCESSOR_COUNT")
-
-    def orders_rdma_writes(self) -> bool:
-        """Returns whether the GPU's own kernels see GPUDirect RDMA writes in order, without a flush."""
-        for_owner = self._driver.CUGPUDirectRDMAWritesOrdering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
-        return self._attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= int(for_owner)
 
     def try_fabric_handle(self, device: int) -> str | None:
         """Makes and frees the smallest allocation with a fabric handle. Returns the error, or None if it worked."""

@@ -105,16 +105,15 @@ def test_a_gpu_without_cuda_bindings_names_the_extra(libcuda, no_cuda_bindings):
 
 
 def test_the_probe_reads_attributes_without_cuda_bindings(libcuda, no_cuda_bindings):
-    assert driver_queries.AttributeReader().attribute(driver_queries.NUM_SMS) == driver_queries.NUM_SMS
+    reader = driver_queries.AttributeReader()
+    assert (reader.num_sms(), reader.orders_rdma_writes()) == (16, True)  # The attributes are numbers 16 and 118.
 
 
 def test_the_constants_of_the_probe_match_cuda_bindings(real):
-    attributes, orderings = real.CUdevice_attribute, real.CUGPUDirectRDMAWritesOrdering
-    assert (driver_queries.NUM_SMS, driver_queries.RDMA_WRITES_ORDERING, driver_queries.ORDERS_WRITES_FOR_OWNER) == (
-        attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-        attributes.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
-        orderings.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
-    )
+    for name, number in driver_queries.ATTRIBUTE_IDS.items():
+        assert number == getattr(real.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    for_owner = real.CUGPUDirectRDMAWritesOrdering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+    assert for_owner == driver_queries.ORDERS_WRITES_FOR_OWNER
 
 
 def test_detect_describes_the_gpu(driver, monkeypatch):
