@@ -45,6 +45,8 @@ NO_NVFP4 = boundary("unsupported-dtype", "dispatch_dtype", "fp8", "nvfp4")
 NEEDS_IMEX = boundary("mnnvl-without-imex", "imex_channel", True, False, topology="nvl72")
 NEEDS_SM90 = boundary("needs-sm90", "gpu", "h20", "l20")
 SMS_FIT = boundary("too-many-sms", "num_sms", 132, 134)
+V1_DISPATCH_LAUNCH = [SMS_FIT, boundary("topk-too-large", "topk", 32, 33)]
+AFTER_1_2_1 = {"version": "1.2.1", "has_hidden_3072": True, "has_use_fabric": True}
 
 V1 = {
     ("Build", ("mode", "normal")): [
@@ -63,6 +65,7 @@ V1 = {
         boundary("nvl-chunk-exceeds-ring", NVL_SEND, 1, 0),
         boundary("rdma-chunk-exceeds-half-ring", RDMA_SEND, 64, 65),
         boundary("rdma-chunk-exceeds-half-ring", RDMA_SEND, 1, 0),
+        boundary("rdma-chunk-exceeds-half-ring", RDMA_SEND, 64, 128),
         boundary("caller-refuses-internode", "ep", 8, 16, **AMPERE),
         boundary("rdma-hint-without-nvshmem", "caller_checks_sm90", True, False, **AMPERE),
         boundary("sm90-check-misses-build", "built_with_sm90", False, True, built_with_nvshmem=False),
@@ -84,11 +87,13 @@ V1 = {
         boundary("rdma-bytes-invalid", "low_latency_mode", True, False, ep=16, num_rdma_bytes=2 * GIB),
         boundary("buffer-too-large", "num_rdma_bytes", 32 * GIB - 128, 32 * GIB, mode="low_latency"),
         boundary("buffer-too-large", "version", "1.2.1", "2.1.0", num_nvl_bytes=32 * GIB),
+        boundary("buffer-too-large", "has_hidden_3072", False, True, version="1.2.1", num_nvl_bytes=32 * GIB),
         boundary("channel-too-large", "num_nvl_bytes", 16 * GIB - 128, 16 * GIB, topology=cluster(num_sms=16)),
         boundary("too-many-ranks", "ep", 160, 168),
         boundary("too-many-ranks", "mode", "low_latency", "normal", ep=168),
         boundary("ranks-not-multiple-of-8", "ep", 7, 9),
         boundary("rdma-buffer-on-one-node", "ep", 16, 8, num_rdma_bytes=GIB),
+        boundary("rdma-buffer-on-one-node", "low_latency_mode", True, False, mode="low_latency"),
         boundary("too-many-visible-gpus", "gpus_per_node", 8, 9, allow_mnnvl=True),
         boundary("too-many-visible-gpus", "CUDA_VISIBLE_DEVICES", "0,1", "", ep=2, gpus_per_node=9, allow_mnnvl=True),
         boundary("fabric-not-permitted", "imex_channel", True, False, allow_mnnvl=True),
@@ -122,6 +127,7 @@ V1 = {
     ("Low-latency mode", ("mode", "low_latency")): [
         boundary("qp-depth-too-small", "max_tokens", 511, 512, NVSHMEM_QP_DEPTH=1024),
         boundary("qp-depth-too-small", "version", "1.2.1", "2.1.0", NVSHMEM_QP_DEPTH=256),
+        boundary("qp-depth-too-small", "has_hidden_3072", False, True, version="1.2.1", NVSHMEM_QP_DEPTH=256),
         boundary("not-a-low-latency-buffer", "low_latency_mode", True, False),
         boundary("hidden-not-multiple-of-128", "hidden", 2944, 2880),
         TOKENS_FIT,
@@ -131,6 +137,7 @@ V1 = {
         boundary("slots-not-multiple-of-4", "max_tokens", None, 3, tokens=3, ep=2),
         boundary("fp8-hidden-not-multiple-of-512", "dispatch_dtype", "bf16", "fp8", hidden=2304),
         boundary("ue8m0-without-rounding", "round_scale", None, False, use_ue8m0=True),
+        boundary("ue8m0-without-rounding", "round_scale", None, False, use_ue8m0=True, dispatch_dtype="bf16"),
         boundary("no-warp-for-expert", "experts", 32 * 132, 32 * 132 + 8, **SMALL),
         boundary("topk-too-large", "topk", 11, 12),
         boundary("unsupported-hidden", "version", "2.1.0", "1.2.1", hidden=3072),
@@ -145,10 +152,10 @@ V1 = {
         boundary("token-not-multiple-of-16-bytes", "dispatch_dtype", "bf16", "fp8", hidden=1032),
         EXPERTS_DIVIDE,
         boundary("too-many-local-experts", "experts", 8 * 1024, 8 * 1025),
-        SMS_FIT,
-        boundary("topk-too-large", "topk", 32, 33),
     ],
     ("Normal mode: intranode", ("mode", "normal")): [
+        *V1_DISPATCH_LAUNCH,
+        boundary("buffer-too-small", "num_nvl_bytes", GIB, 0),
         boundary("too-many-local-experts", "experts", 8 * 128, 8 * 129),
         boundary("unsupported-ranks", "ep", 4, 6),
         # Dispatch takes 4 x 64 + 16 x 80 + 80 x 256 x (7168 + 4 + 96 + 224) bytes.
@@ -160,19 +167,30 @@ V1 = {
     ],
     ("Normal mode: internode", ("mode", "normal"), ("ep", 16)): [
         boundary("worst-tokens-across-nodes", "ep", 8, 16, num_worst_tokens=1),
-        # Combine's ring buffers are the larger: 10 x 2 x (144 + 2 x 132 x 14384), and 10 x 8 x (28 + 288 x 14384).
-        boundary("rdma-buffer-too-small", "num_rdma_bytes", 75950400, 75950399),
-        boundary("buffer-too-small", "num_nvl_bytes", 331409600, 331409599),
+        boundary("worst-tokens-across-nodes", "has_use_fabric", True, False, version="1.2.1", num_worst_tokens=1),
+        # A rank receives 16 x 16 x (1 - (15/16)^8) = 103 tokens, and a node has 288 / 2 slots.
+        boundary("combine-sends-padding", "num_worst_tokens", 103 + 144, 103 + 145, tokens=16, **AFTER_1_2_1),
+        *V1_DISPATCH_LAUNCH,
+        # By get_rdma_clean_meta and get_nvl_clean_meta in internode.cu, combine's ring buffers take
+        # 10 x 2 x 2 x (80 + 132 x 14384) and 10 x 8 x (24 + 288 x 14384) bytes. Dispatch's are smaller.
+        boundary("rdma-buffer-too-small", "num_rdma_bytes", 75950720, 75950719),
+        boundary("buffer-too-small", "num_nvl_bytes", 331409280, 331409279),
+        # In BF16, dispatch's are the larger: 10 x 2 x 2 x (80 + 140 x 14416) and 10 x 8 x (24 + 288 x 14416) bytes.
+        boundary("rdma-buffer-too-small", "num_rdma_bytes", 80732800, 80732799, dispatch_dtype="bf16"),
+        boundary("buffer-too-small", "num_nvl_bytes", 332146560, 332146559, dispatch_dtype="bf16"),
         boundary("buffer-exceeds-int32", "num_rdma_bytes", 2 * GIB - 128, 2 * GIB, low_latency_mode=True),
         boundary("unsupported-node-count", "version", "2.1.0", "1.2.1", ep=24),
+        boundary("unsupported-node-count", "has_hidden_3072", True, False, version="1.2.1", ep=24),
         boundary("too-many-experts-per-node", "experts", 1024, 1040),
         boundary("too-few-qps", "num_qps_per_rank", 10, 11),
         boundary("too-few-qps", "num_qps_per_rank", 20, 19),
         boundary("token-exceeds-tma-buffer", "hidden", 7936, 8192),
+        boundary("token-exceeds-tma-buffer", "hidden", 7936, 8192, dispatch_dtype="bf16"),
         boundary("token-reaches-too-many-nodes", "topk_groups", 8, 9, ep=128, groups=16, topk=16, tokens=16),
         boundary("too-few-sms", "num_sms", 4, 2),
         boundary("combine-ring-not-divisible", NVL_RECV, 288, 289),
         boundary("combine-chunk-exceeds-ring-part", RDMA_SEND, 35, 36, ep=64),
+        boundary("combine-chunk-exceeds-ring-part", NVL_SEND, 143, 145),
         boundary("combine-ring-part-too-small", NVL_SEND, 132, 133),
         boundary("combine-rdma-chunk-too-small", RDMA_SEND, 12, 11),
         boundary("hidden-not-multiple-of-256", "hidden", 3072, 2880),
@@ -182,6 +200,7 @@ V1 = {
         boundary("rdma-buffer-too-small", "num_rdma_bytes", 303453440, 303453439),
         boundary("buffer-exceeds-int32", "num_rdma_bytes", 2 * GIB - 128, 2 * GIB),
         boundary("unsupported-ranks", "ep", 16, 32),
+        *V1_DISPATCH_LAUNCH,
         boundary("too-few-qps", "num_qps_per_rank", 10, 9),
         boundary("token-reaches-too-many-ranks", "topk", 8, 9, ep=16, routing="balanced", tokens=16),
     ],

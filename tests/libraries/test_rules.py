@@ -28,9 +28,10 @@ def build_job(name, keys):
     ("library", "stage", "finding", "holds", "breaks"), BOUNDARIES, ids=[f"{row[0]}:{row[2]}" for row in BOUNDARIES]
 )
 def test_a_rule_holds_on_one_side_and_breaks_on_the_other(library, stage, finding, holds, breaks):
-    (rule,) = (rule for rule in libraries.find(library).rules if (rule.stage, rule.id) == (stage, finding))
-    assert rule.check(build_job(library, holds)) is None
-    assert rule.check(build_job(library, breaks)).id == finding
+    # A library may make one check in several places, each with its own line, so rules can share an id.
+    rules = [rule for rule in libraries.find(library).rules if (rule.stage, rule.id) == (stage, finding)]
+    assert check_all(rules, build_job(library, holds)) == []
+    assert [found.id for found in check_all(rules, build_job(library, breaks))] == [finding]
 
 
 @pytest.mark.parametrize("library", libraries.names())

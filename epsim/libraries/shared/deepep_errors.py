@@ -4,6 +4,8 @@ Each public function is a rule's `Printer`. File names and line numbers differ b
 `<file>:<line>`.
 """
 
+import re
+
 from epsim.job.job import AnyJob
 
 
@@ -12,11 +14,18 @@ def host_assert(job: AnyJob, condition: str) -> str:
 
 
 def cuda_error(job: AnyJob, description: str) -> str:
-    return _runtime_error(job, "CUDA" if _uses_v1_format(job) else "CUDA runtime", description)
+    """From 2.0 on, the error's number and name come before its description."""
+    if _uses_v1_format(job):
+        return _runtime_error(job, "CUDA", description)
+    return _runtime_error(job, "CUDA runtime", f"... (..., {description})")
 
 
 def cuda_driver_error(job: AnyJob, description: str) -> str:
-    return _runtime_error(job, "CUDA" if _uses_v1_format(job) else "CUDA driver", description)
+    """`description` may be in the form that 2.0 and later print, which is "number (name, description)"."""
+    full_form = re.fullmatch(r"\d+ \(\w+, (.*)\)", description)
+    if _uses_v1_format(job):
+        return _runtime_error(job, "CU", full_form[1] if full_form else description)
+    return _runtime_error(job, "CUDA driver", description if full_form else f"... (..., {description})")
 
 
 def device_assert(job: AnyJob, condition: str) -> str:
@@ -25,6 +34,11 @@ def device_assert(job: AnyJob, condition: str) -> str:
 
 def python_assert(job: AnyJob, message: str) -> str:
     return f"AssertionError: {message}" if message else "AssertionError"
+
+
+def bare_python_assert(job: AnyJob, statement: str) -> str:
+    """An `assert` with no message is known only by its line of source in the traceback."""
+    return f"{statement}\nAssertionError"
 
 
 def static_assert(job: AnyJob, static_assertion: str) -> str:

@@ -4,9 +4,10 @@ from epsim._util.units_and_rounding import INT32_MAX, ceil_div
 from epsim.libraries.deepep_v1.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
 from epsim.libraries.deepep_v1.options_and_features import V1Job
+from epsim.libraries.deepep_v1.rules.upstream_history import includes_73b6ea4
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules
-from epsim.libraries.shared.deepep_errors import cuda_driver_error, cuda_error, host_assert, python_assert
+from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_driver_error, cuda_error, host_assert
 
 rules = Rules[V1Job]("Buffer", source="DeepEP dd758ca, csrc/legacy/buffer.hpp")
 
@@ -16,8 +17,8 @@ _FABRIC_FIX = "Set use_fabric, which needs DeepEP 9249c25 or later (features.has
 
 @rules.add(
     "deterministic-fill",
-    python_assert,
-    "",
+    bare_python_assert,
+    "assert not (torch.are_deterministic_algorithms_enabled() and ...)",
     fix="Set torch.utils.deterministic.fill_uninitialized_memory = False.",
     source="DeepEP dd758ca, deep_ep/utils/envs.py",
     versions=">=2",
@@ -87,38 +88,44 @@ def _buffer_size_problem(name: str, size_bytes: int, *, must_fit_int32: bool) ->
     return f"{name} is {size_bytes}, above 2^31 - 1" if must_fit_int32 and size_bytes > INT32_MAX else None
 
 
+def _larger_buffer_assert(job: V1Job, condition: str) -> str:
+    """Formats an assertion that DeepEP makes on each of the two buffers, for the larger one."""
+    is_nvl = job.options.num_nvl_bytes >= job.options.num_rdma_bytes
+    return host_assert(job, condition.replace("num_rdma_bytes", "num_nvl_bytes") if is_nvl else condition)
+
+
 @rules.add(
     "buffer-too-large",
-    host_assert,
+    _larger_buffer_assert,
     "num_rdma_bytes / sizeof(int4) < std::numeric_limits<int>::max()",
     fix=_SMALLER_BUFFER_FIX,
-    versions=">=2",
+    source="DeepEP 4623c67",
 )
 def check_buffers_are_below_32_gib(job: V1Job) -> str | None:
-    """Each buffer is below 32 GiB."""
+    """Each buffer is below 32 GiB. The tag v1.2.1 does not check this."""
     size_bytes = max(job.options.num_nvl_bytes, job.options.num_rdma_bytes)
     return (
         f"a buffer of {size_bytes} bytes has too many 16-byte words for a 32-bit index"
-        if size_bytes // 16 >= INT32_MAX
+        if size_bytes // 16 >= INT32_MAX and includes_73b6ea4(job)
         else None
     )
 
 
 @rules.add(
     "channel-too-large",
-    host_assert,
+    _larger_buffer_assert,
     "ceil_div<int64_t>(num_rdma_bytes, num_device_sms / 2) < ...",
     fix=_SMALLER_BUFFER_FIX,
-    versions=">=2",
+    source="DeepEP 4623c67",
 )
 def check_channel_offsets_fit_int32(job: V1Job) -> str | None:
-    """Each buffer has less than 2 GiB per pair of the GPU's SMs."""
+    """Each buffer has less than 2 GiB per pair of the GPU's SMs. The tag v1.2.1 does not check this."""
     bytes_per_sm_pair = ceil_div(
         max(job.options.num_nvl_bytes, job.options.num_rdma_bytes), job.topology.gpu.num_sms // 2
     )
     return (
         f"{bytes_per_sm_pair} bytes for each pair of SMs are too many for a 32-bit offset"
-        if bytes_per_sm_pair >= INT32_MAX
+        if bytes_per_sm_pair >= INT32_MAX and includes_73b6ea4(job)
         else None
     )
 
@@ -126,7 +133,7 @@ def check_channel_offsets_fit_int32(job: V1Job) -> str | None:
 @rules.add(
     "too-many-ranks",
     host_assert,
-    "num_ranks <= NUM_MAX_NVL_PEERS * NUM_MAX_RDMA_PEERS or low_latency_mode",
+    "... and (num_ranks <= NUM_MAX_NVL_PEERS * NUM_MAX_RDMA_PEERS or low_latency_mode)",
     fix="Use at most 160 ranks, low-latency mode, or deepep-v2.",
 )
 def check_ep_is_at_most_160(job: V1Job) -> str | None:
@@ -156,9 +163,27 @@ def check_ep_is_below_8_or_multiple_of_8(job: V1Job) -> str | None:
 )
 def check_rdma_buffer_is_allowed(job: V1Job) -> str | None:
     """There is an RDMA buffer only for more than 8 ranks, or with `low_latency_mode`."""
-    if kernel_path(job) != "intranode" or job.options.low_latency_mode or not job.options.num_rdma_bytes:
+    is_one_node = job.workload.ep <= RANKS_PER_NODE and kernel_path(job) != "pcie"
+    if not is_one_node or job.options.low_latency_mode or not job.options.num_rdma_bytes:
         return None
     return f"DeepEP takes {job.workload.ep} ranks for one node, on whatever hosts they are, and refuses it RDMA"
+
+
+@rules.add(
+    "needs-nvshmem",
+    host_assert,
+    '... and "NVSHMEM is disabled during compilation"',
+    fix="Build with NVSHMEM, which takes Hopper or later. Otherwise use normal mode on one NVLink node, or nccl.",
+    source="DeepEP v1.2.1, csrc/deep_ep.cpp",
+    versions="<2",
+)
+def check_nvshmem_is_built_where_needed(job: V1Job) -> str | None:
+    """A build without NVSHMEM is used only for normal mode within one node."""
+    needed = kernel_path(job) != "intranode" or job.options.low_latency_mode
+    if job.features.built_with_nvshmem or not needed:
+        return None
+    lacking = "a build without NVSHMEM" if job.features.built_with_sm90 else "the Ampere build, which excludes NVSHMEM,"
+    return f"{lacking} has only the intranode kernels"
 
 
 @rules.add(
@@ -267,20 +292,3 @@ def check_node_has_peer_access(job: V1Job) -> str | None:
         return None
     pair = connectivity.first_split_pair(job.topology.peer_domain, RANKS_PER_NODE)
     return f"rank {pair[0]} cannot map the memory of rank {pair[1]}" if pair else None
-
-
-@rules.add(
-    "needs-nvshmem",
-    host_assert,
-    'false and "NVSHMEM is disabled during compilation"',
-    fix="Build with NVSHMEM, which takes Hopper or later. Otherwise use normal mode on one NVLink node, or nccl.",
-    source="DeepEP v1.2.1, csrc/deep_ep.cpp",
-    versions="<2",
-)
-def check_nvshmem_is_built_where_needed(job: V1Job) -> str | None:
-    """A build without NVSHMEM is used only for normal mode within one node."""
-    needed = kernel_path(job) != "intranode" or job.options.low_latency_mode
-    if job.features.built_with_nvshmem or not needed:
-        return None
-    lacking = "a build without NVSHMEM" if job.features.built_with_sm90 else "the Ampere build, which excludes NVSHMEM,"
-    return f"{lacking} has only the intranode kernels"

@@ -5,7 +5,7 @@ from packaging.version import Version
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import gpu_rules
-from epsim.libraries.shared.deepep_errors import python_assert
+from epsim.libraries.shared.deepep_errors import bare_python_assert, python_assert
 
 rules = Rules[V1Job]("Build", source="DeepEP v1.2.1 and dd758ca, setup.py")
 
@@ -30,7 +30,7 @@ def check_build_has_nvshmem(job: V1Job) -> str | None:
 
 @rules.add(
     "ampere-build-with-nvshmem",
-    python_assert,
+    bare_python_assert,
     "assert disable_nvshmem",
     fix="Before building, unset NVSHMEM_DIR and uninstall the NVSHMEM wheel, which torch 2.9 and later install.",
     versions="<2",
@@ -42,7 +42,10 @@ def check_ampere_build_has_no_nvshmem(job: V1Job) -> str | None:
 
 
 @rules.add(
-    "aggressive-ptx-off-hopper", python_assert, "", fix="Set DISABLE_AGGRESSIVE_PTX_INSTRS=1, or leave it unset."
+    "aggressive-ptx-off-hopper",
+    bare_python_assert,
+    "assert int(os.getenv('DISABLE_AGGRESSIVE_PTX_INSTRS', 1)) == 1",
+    fix="Set DISABLE_AGGRESSIVE_PTX_INSTRS=1, or leave it unset.",
 )
 def check_aggressive_ptx_is_only_for_sm90(job: V1Job) -> str | None:
     """`DISABLE_AGGRESSIVE_PTX_INSTRS` is 1, unless the build is only for compute capability 9.0."""

@@ -3,11 +3,13 @@
 from epsim._util.units_and_rounding import ceil_div
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import low_latency_layout_bytes
+from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.deepep_v1.low_latency_dispatch_combine import warp_groups_per_block
 from epsim.libraries.deepep_v1.options_and_features import V1Job
+from epsim.libraries.deepep_v1.rules.upstream_history import includes_73b6ea4
 from epsim.libraries.rule import Rules, join_numbers
 from epsim.libraries.shared import nvshmem, workload_rules
-from epsim.libraries.shared.deepep_errors import cuda_error, device_assert, host_assert, python_assert
+from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_error, device_assert, host_assert
 
 rules = Rules[V1Job](
     "Low-latency mode",
@@ -21,20 +23,31 @@ _HIDDEN_SIZES = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
 
 @rules.add(
     "qp-depth-too-small",
-    python_assert,
-    "self.nvshmem_qp_depth >= (num_max_dispatch_tokens_per_rank + 1) * 2",
+    bare_python_assert,
+    "assert self.nvshmem_qp_depth >= (num_max_dispatch_tokens_per_rank + 1) * 2",
     fix="Set NVSHMEM_QP_DEPTH to at least 2 x (max_tokens + 1), or lower max_tokens.",
     source="DeepEP d981409",
-    versions=">=2",
 )
 def check_qp_depth_covers_max_tokens(job: V1Job) -> str | None:
-    """`NVSHMEM_QP_DEPTH` is at least 2 x (`max_tokens` + 1)."""
+    """`NVSHMEM_QP_DEPTH` is at least 2 x (`max_tokens` + 1). The tag v1.2.1 does not check this."""
+    if not includes_73b6ea4(job):
+        return None
     depth, needed = nvshmem.qp_depth(job), 2 * (job.workload.max_tokens + 1)
     return f"NVSHMEM_QP_DEPTH is {depth}, and max_tokens needs {needed}" if depth < needed else None
 
 
+def _wrong_buffer_error(job: V1Job, condition: str) -> str:
+    """A normal buffer within one node has no QP depth, so the check on that depth raises before the assertion."""
+    if includes_73b6ea4(job) and job.workload.ep <= RANKS_PER_NODE:
+        return "AttributeError: 'Buffer' object has no attribute 'nvshmem_qp_depth'"
+    return host_assert(job, condition)
+
+
 @rules.add(
-    "not-a-low-latency-buffer", host_assert, "low_latency_mode", fix="Make the buffer with low_latency_mode = true."
+    "not-a-low-latency-buffer",
+    _wrong_buffer_error,
+    "low_latency_mode",
+    fix="Make the buffer with low_latency_mode = true.",
 )
 def check_buffer_is_for_low_latency_mode(job: V1Job) -> str | None:
     """The buffer was made with `low_latency_mode`."""
@@ -79,8 +92,8 @@ def check_layout_fits_buffer(job: V1Job) -> str | None:
 
 
 def _negated_host_assert(job: V1Job, condition: str) -> str:
-    """Formats a failed `not (condition)` assertion. Version 1.2.1 prints a space after `not`, and 2.1.0 does not."""
-    return host_assert(job, f"not{' ' if job.stack.version.major < 2 else ''}({condition})")
+    """Formats a failed `not (condition)` assertion. Only the tag v1.2.1 prints a space after `not`."""
+    return host_assert(job, f"not{'' if includes_73b6ea4(job) else ' '}({condition})")
 
 
 @rules.add(
@@ -98,7 +111,7 @@ def check_async_finish_excludes_hook(job: V1Job) -> str | None:
 @rules.add(
     "slots-not-multiple-of-4",
     host_assert,
-    "TMA requires the number of tokens to be multiple of 4",
+    '... and "TMA requires the number of tokens to be multiple of 4"',
     fix="Round max_tokens up to a multiple of 4.",
 )
 def check_slots_are_multiple_of_4(job: V1Job) -> str | None:
@@ -112,7 +125,11 @@ rules.add_shared(workload_rules.check_fp8_hidden_is_multiple_of_512, host_assert
 
 @rules.add("ue8m0-without-rounding", host_assert, "round_scale", fix="Set round_scale.")
 def check_ue8m0_has_round_scale(job: V1Job) -> str | None:
-    """If `use_ue8m0` is set, so is `round_scale`."""
+    """If `use_ue8m0` is set with FP8, so is `round_scale`."""
+    return _unrounded_ue8m0_problem(job) if job.workload.dispatch_dtype == "fp8" else None
+
+
+def _unrounded_ue8m0_problem(job: V1Job) -> str | None:
     unrounded = job.options.use_ue8m0 and not job.options.round_scale
     return "UE8M0 holds only scales that are powers of two" if unrounded else None
 
@@ -147,6 +164,17 @@ def check_topk_is_at_most_max_topk(job: V1Job) -> str | None:
 
 
 @rules.add(
+    "ue8m0-without-rounding",
+    host_assert,
+    'round_scale and "UE8M0 SF requires `round_scale=True`"',
+    fix="Set round_scale.",
+)
+def check_ue8m0_has_round_scale_without_fp8(job: V1Job) -> str | None:
+    """If `use_ue8m0` is set without FP8, so is `round_scale`."""
+    return None if job.workload.dispatch_dtype == "fp8" else _unrounded_ue8m0_problem(job)
+
+
+@rules.add(
     "unsupported-hidden",
     host_assert,
     'false and "Unsupported hidden"',
@@ -173,17 +201,6 @@ def check_cooperative_grid_fits_sms(job: V1Job) -> str | None:
     blocks, sms = ceil_div(job.workload.experts, 3), job.topology.gpu.num_sms
     too_many = blocks > sms and not job.features.fits_grid_to_sms
     return f"{blocks} blocks of 3 experts must all be resident on {sms} SMs" if too_many else None
-
-
-@rules.add(
-    "too-many-experts-per-sm",
-    device_assert,
-    "num_warps_per_group > 1 and num_warp_groups < 15",
-    fix="Use fewer experts, or a GPU with more SMs.",
-)
-def check_experts_per_sm_are_at_most_14(job: V1Job) -> str | None:
-    """There are at most 14 experts per SM."""
-    return _experts_per_sm_problem(job, 14)
 
 
 @rules.add("too-few-experts", device_assert, "num_sms > 1", fix="Use at least 2 experts.")
@@ -225,6 +242,17 @@ def check_qps_cover_local_experts(job: V1Job) -> str | None:
     if not (nvshmem.has_ibgda(job) and _fails_qp_check(job)):
         return None
     return f"{job.options.num_qps_per_rank} QPs for {job.workload.local_experts} local experts, which need one each"
+
+
+@rules.add(
+    "too-many-experts-per-sm",
+    device_assert,
+    "num_warps_per_group > 1 and num_warp_groups < 15",
+    fix="Use fewer experts, or a GPU with more SMs.",
+)
+def check_experts_per_sm_are_at_most_14(job: V1Job) -> str | None:
+    """There are at most 14 experts per SM."""
+    return _experts_per_sm_problem(job, 14)
 
 
 @rules.add(

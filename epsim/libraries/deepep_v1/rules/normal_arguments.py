@@ -38,5 +38,9 @@ def check_local_experts_are_at_most_1024(job: V1Job) -> str | None:
     return f"{count} experts on a rank are above the limit of 1024" if count > 1024 else None
 
 
-rules.add_shared(gpu_rules.check_num_sms_fits_gpu, cuda_error, "too many blocks in cooperative launch", inferred=True)
-rules.add_shared(workload_rules.check_topk_is_at_most_32, device_assert, "num_topk <= 32")
+def add_dispatch_launch_rules(path_rules: Rules[V1Job]) -> None:
+    """Adds the checks that every path makes when it launches dispatch, which follow its own checks on the host."""
+    path_rules.add_shared(
+        gpu_rules.check_num_sms_fits_gpu, cuda_error, "too many blocks in cooperative launch", inferred=True
+    )
+    path_rules.add_shared(workload_rules.check_topk_is_at_most_32, device_assert, "num_topk <= 32")

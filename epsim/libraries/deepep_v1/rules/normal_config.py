@@ -1,5 +1,7 @@
 """The checks on normal mode's `Config` and buffer size hints."""
 
+from collections.abc import Callable
+
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,
     RANKS_PER_NODE,
@@ -21,6 +23,10 @@ rules = Rules[V1Job](
 )
 
 
+_NVL_CHUNK_FIX = "Make the NVLink chunk at least 1 token, and smaller than its ring buffer."
+_RDMA_CHUNK_FIX = (
+    "Make the RDMA chunk at least 1 token, and at most half its ring buffer, since credits return a chunk late."
+)
 _HINT_ERROR = 'false and "NVSHMEM is disable during compilation"'
 _HINT_FIX = (
     "Call get_rdma_buffer_size_hint in a try block, or skip it and pass num_rdma_bytes = 0, or build with NVSHMEM."
@@ -36,7 +42,7 @@ def check_num_sms_is_even(job: V1Job) -> str | None:
 @rules.add(
     "no-default-config",
     python_assert,
-    "Unsupported number of EP ranks",
+    "Unsupported number of EP ranks: ...",
     fix="Choose an ep that has a default config, or set the chunk options yourself.",
     source="DeepEP dd758ca, deep_ep/buffers/legacy.py",
 )
@@ -48,34 +54,69 @@ def check_ep_has_default_config(job: V1Job) -> str | None:
     return f"there are default configs for {join_numbers(ep_sizes)} ranks, and not for {ep}"
 
 
+def _chunk_problem(job: V1Job, link: str, is_broken: Callable[[int, int], bool]) -> str | None:
+    """Returns a message for the first phase in which `is_broken(chunk, ring)` is true on this kind of link."""
+    for phase in PHASES:
+        config = requested_chunks(job, phase)
+        chunk, ring = (config.rdma_send, config.rdma_recv) if link == "RDMA" else (config.nvl_send, config.nvl_recv)
+        if is_broken(chunk, ring):
+            return f"{phase} has {link} chunks of {chunk} tokens in a ring of {ring}"
+    return None
+
+
+@rules.add(
+    "nvl-chunk-exceeds-ring",
+    host_assert,
+    "num_max_nvl_chunked_send_tokens > 0 and num_max_nvl_chunked_recv_tokens > 0",
+    fix=_NVL_CHUNK_FIX,
+)
+def check_nvl_chunk_is_not_empty(job: V1Job) -> str | None:
+    """An NVLink chunk and its ring buffer have at least 1 token."""
+    return _chunk_problem(job, "NVLink", lambda chunk, ring: 0 in (chunk, ring))
+
+
 @rules.add(
     "nvl-chunk-exceeds-ring",
     host_assert,
     "num_max_nvl_chunked_send_tokens < num_max_nvl_chunked_recv_tokens",
-    fix="Make the NVLink chunk at least 1 token, and smaller than its ring buffer.",
+    fix=_NVL_CHUNK_FIX,
 )
 def check_nvl_chunk_fits_ring(job: V1Job) -> str | None:
-    """An NVLink chunk has at least 1 token, and is smaller than its ring buffer."""
-    for phase in PHASES:
-        config = requested_chunks(job, phase)
-        if not 0 < config.nvl_send < config.nvl_recv:
-            return f"{phase} has NVLink chunks of {config.nvl_send} tokens in a ring of {config.nvl_recv}"
-    return None
+    """An NVLink chunk is smaller than its ring buffer."""
+    return _chunk_problem(job, "NVLink", lambda chunk, ring: 0 < ring <= chunk)
+
+
+@rules.add(
+    "rdma-chunk-exceeds-half-ring",
+    host_assert,
+    "num_max_rdma_chunked_send_tokens > 0 and num_max_rdma_chunked_recv_tokens > 0",
+    fix=_RDMA_CHUNK_FIX,
+)
+def check_rdma_chunk_is_not_empty(job: V1Job) -> str | None:
+    """An RDMA chunk and its ring buffer have at least 1 token."""
+    return _chunk_problem(job, "RDMA", lambda chunk, ring: 0 in (chunk, ring))
+
+
+@rules.add(
+    "rdma-chunk-exceeds-half-ring",
+    host_assert,
+    "num_max_rdma_chunked_send_tokens < num_max_rdma_chunked_recv_tokens",
+    fix=_RDMA_CHUNK_FIX,
+)
+def check_rdma_chunk_fits_ring(job: V1Job) -> str | None:
+    """An RDMA chunk is smaller than its ring buffer."""
+    return _chunk_problem(job, "RDMA", lambda chunk, ring: 0 < ring <= chunk)
 
 
 @rules.add(
     "rdma-chunk-exceeds-half-ring",
     host_assert,
     "num_max_rdma_chunked_send_tokens <= num_max_rdma_chunked_recv_tokens / 2",
-    fix="Make the RDMA chunk at least 1 token, and at most half its ring buffer, since credits return a chunk late.",
+    fix=_RDMA_CHUNK_FIX,
 )
 def check_rdma_chunk_fits_half_ring(job: V1Job) -> str | None:
-    """An RDMA chunk has at least 1 token, and is at most half of its ring buffer."""
-    for phase in PHASES:
-        config = requested_chunks(job, phase)
-        if not 0 < config.rdma_send <= config.rdma_recv // 2:
-            return f"{phase} has RDMA chunks of {config.rdma_send} tokens in a ring of {config.rdma_recv}"
-    return None
+    """An RDMA chunk is at most half of its ring buffer."""
+    return _chunk_problem(job, "RDMA", lambda chunk, ring: ring // 2 < chunk < ring)
 
 
 @rules.add(

@@ -1,11 +1,9 @@
 """The checks in normal mode's internode kernels, which run on more than 8 ranks."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from epsim._util.units_and_rounding import INT32_MAX
-from epsim.libraries.deepep_v1.buffer_sizes import nvl_ring_bytes, rdma_ring_bytes, wire_token_bytes
+from epsim.libraries.deepep_v1.buffer_sizes import wire_token_bytes
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,
     RANKS_PER_NODE,
@@ -16,8 +14,10 @@ from epsim.libraries.deepep_v1.kernel_config import (
 )
 from epsim.libraries.deepep_v1.normal_pipelines import forwarder_warps
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.rule import Rules, join_numbers
-from epsim.libraries.shared import workload_rules
+from epsim.libraries.deepep_v1.rules.normal_arguments import add_dispatch_launch_rules
+from epsim.libraries.deepep_v1.rules.upstream_history import allows_worst_tokens_across_nodes, includes_73b6ea4
+from epsim.libraries.rule import Rules, join_numbers, verbatim
+from epsim.libraries.shared import gpu_rules, workload_rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert, python_assert
 
 rules = Rules[V1Job](
@@ -27,6 +27,12 @@ rules = Rules[V1Job](
 )
 
 _NODE_COUNTS = (2, 4, 8, 16, 18, 20)
+_RDMA_BUFFER_CHECK = "(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes"
+_RDMA_BUFFER_FIX = "Take num_rdma_bytes from its size hint, which grows with ep."
+_NVL_BUFFER_CHECK = "(nvl_clean_meta.first + nvl_clean_meta.second) * sizeof(int) <= num_nvl_bytes"
+_NVL_BUFFER_FIX = "Take num_nvl_bytes from get_nvl_buffer_size_hint."
+_LARGE_TOKEN_FIX = "Combine sends BF16, so FP8 does not help. Use deepep-v2, or low-latency mode."
+_COMBINE_RING_FIX = "Enlarge combine's NVLink ring, or shrink its chunks."
 
 
 @rules.add(
@@ -36,36 +42,46 @@ _NODE_COUNTS = (2, 4, 8, 16, 18, 20)
     fix="Leave num_worst_tokens at 0, or use deepep-v2 with do_cpu_sync = false.",
 )
 def check_num_worst_tokens_is_zero(job: V1Job) -> str | None:
-    """`num_worst_tokens` is 0."""
-    return "only intranode dispatch can skip the CPU wait" if job.options.num_worst_tokens else None
+    """`num_worst_tokens` is 0, except in a build of 1.2.1 that has 92fe2de (`has_use_fabric`)."""
+    refused = job.options.num_worst_tokens and not allows_worst_tokens_across_nodes(job)
+    return "only intranode dispatch can skip the CPU wait" if refused else None
 
 
-@rules.add(
-    "rdma-buffer-too-small",
-    host_assert,
-    "(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes",
-    fix="Take num_rdma_bytes from its size hint, which grows with ep.",
-)
-def check_rdma_rings_fit_buffer(job: V1Job) -> str | None:
-    """The RDMA ring buffers fit in `num_rdma_bytes`."""
-    return _overflow_problem(job, rdma_ring_bytes, "num_rdma_bytes")
+def _rdma_bytes(job: V1Job, phase: str) -> int:
+    """Returns how much of the RDMA buffer a phase uses, by `get_rdma_clean_meta`. The size hint counts otherwise."""
+    ring_bytes = chunk_config(job, phase).rdma_recv * wire_token_bytes(job, phase) + 4 * (2 * RANKS_PER_NODE + 4)
+    return 2 * num_channels(job) * num_rdma_ranks(job) * ring_bytes
 
 
-@rules.add(
-    "buffer-too-small",
-    host_assert,
-    "(nvl_clean_meta.first + nvl_clean_meta.second) * sizeof(int) <= num_nvl_bytes",
-    fix="Take num_nvl_bytes from get_nvl_buffer_size_hint.",
-)
-def check_nvl_rings_fit_buffer(job: V1Job) -> str | None:
-    """The NVLink ring buffers fit in `num_nvl_bytes`."""
-    return _overflow_problem(job, nvl_ring_bytes, "num_nvl_bytes")
+def _nvl_bytes(job: V1Job, phase: str) -> int:
+    """Returns how much of the NVLink buffer a phase uses, by `get_nvl_clean_meta`."""
+    ring_bytes = chunk_config(job, phase).nvl_recv * wire_token_bytes(job, phase) + 4 * (2 * num_rdma_ranks(job) + 2)
+    return num_channels(job) * RANKS_PER_NODE * ring_bytes
 
 
-def _overflow_problem(job: V1Job, ring_bytes: Callable[[V1Job, str, int], int], option: str) -> str | None:
-    needed_bytes = max(ring_bytes(job, phase, wire_token_bytes(job, phase)) for phase in PHASES)
+def overflow_problem(job: V1Job, needed_bytes: int, option: str) -> str | None:
     given_bytes = getattr(job.options, option)
     return f"the rings take {needed_bytes} bytes, and {option} is {given_bytes}" if needed_bytes > given_bytes else None
+
+
+def _rings_problem(job: V1Job, phase: str, option: str) -> str | None:
+    """Returns a message if `phase` is the first that overflows this buffer. It gives the size that both phases need."""
+    used_bytes = _rdma_bytes if option == "num_rdma_bytes" else _nvl_bytes
+    sizes_bytes = {name: used_bytes(job, name) for name in PHASES}
+    first = next((name for name, size in sizes_bytes.items() if size > getattr(job.options, option)), None)
+    return overflow_problem(job, max(sizes_bytes.values()), option) if first == phase else None
+
+
+@rules.add("rdma-buffer-too-small", host_assert, _RDMA_BUFFER_CHECK, fix=_RDMA_BUFFER_FIX)
+def check_rdma_rings_fit_buffer(job: V1Job) -> str | None:
+    """Dispatch's RDMA ring buffers fit in `num_rdma_bytes`."""
+    return _rings_problem(job, "dispatch", "num_rdma_bytes")
+
+
+@rules.add("buffer-too-small", host_assert, _NVL_BUFFER_CHECK, fix=_NVL_BUFFER_FIX)
+def check_nvl_rings_fit_buffer(job: V1Job) -> str | None:
+    """Dispatch's NVLink ring buffers fit in `num_nvl_bytes`."""
+    return _rings_problem(job, "dispatch", "num_nvl_bytes")
 
 
 @rules.add(
@@ -89,7 +105,7 @@ def check_offsets_fit_int32(job: V1Job) -> str | None:
 )
 def check_node_count_has_kernel(job: V1Job) -> str | None:
     """The node count, `ep` / 8, is 2, 4, 8, 16, 18 or 20. 2.1.0 adds 3, 6 and 12."""
-    counts = sorted((*_NODE_COUNTS, 3, 6, 12) if job.stack.version.major >= 2 else _NODE_COUNTS)
+    counts = sorted((*_NODE_COUNTS, 3, 6, 12) if includes_73b6ea4(job) else _NODE_COUNTS)
     if num_rdma_ranks(job) in counts:
         return None
     return f"there are kernels for {join_numbers(counts)} nodes of 8, and not for {job.workload.ep} ranks"
@@ -100,6 +116,9 @@ def check_node_has_at_most_512_experts(job: V1Job) -> str | None:
     """A node has at most 512 experts."""
     count = job.workload.experts // num_rdma_ranks(job)
     return f"{count} experts on a node are above the notify kernel's 512 threads" if count > 512 else None
+
+
+add_dispatch_launch_rules(rules)
 
 
 @rules.add(
@@ -119,14 +138,17 @@ def check_qps_match_channels(job: V1Job) -> str | None:
     "token-exceeds-tma-buffer",
     device_assert,
     "num_bytes_per_token + sizeof(uint64_t) <= kNumTMABytesPerWarp",
-    fix="Combine sends BF16, so FP8 does not help. Use deepep-v2, or low-latency mode.",
+    fix=_LARGE_TOKEN_FIX,
 )
 def check_token_fits_tma_buffer(job: V1Job) -> str | None:
-    """A token with its metadata takes at most 16376 bytes in both phases, so hidden size 8192 fails."""
-    for phase in PHASES:
-        if (size_bytes := wire_token_bytes(job, phase)) + 8 > 16384:
-            return f"a {phase} token of {size_bytes} bytes does not fit a warp's 16 KiB with its barrier"
-    return None
+    """A dispatched token with its metadata takes at most 16376 bytes, so BF16 at hidden size 8192 fails."""
+    return _large_token_problem(job, "dispatch")
+
+
+def _large_token_problem(job: V1Job, phase: str) -> str | None:
+    if (size_bytes := wire_token_bytes(job, phase)) + 8 <= 16384:
+        return None
+    return f"a {phase} token of {size_bytes} bytes does not fit a warp's 16 KiB with its barrier"
 
 
 @rules.add(
@@ -150,12 +172,6 @@ def too_many_peers_problem(job: V1Job, ranks_per_peer: int, peer_noun: str) -> s
     return f"a token goes to {max_peers} {peer_noun}, and the kernel keeps track of 8" if max_peers > 8 else None
 
 
-@rules.add("too-few-sms", host_assert, "num_channels * 2 > 3", fix="Use at least 4 SMs.")
-def check_num_sms_is_at_least_4(job: V1Job) -> str | None:
-    """`num_sms` is at least 4."""
-    return f"combine needs 4 SMs, and has {job.options.num_sms}" if job.options.num_sms < 4 else None
-
-
 def _combine_slots_per_node(job: V1Job) -> int:
     """Returns one node's share of combine's NVLink ring buffer. Separate shares keep nodes from blocking each other."""
     return chunk_config(job, "combine").nvl_recv // num_rdma_ranks(job)
@@ -173,23 +189,60 @@ def check_node_count_divides_combine_ring(job: V1Job) -> str | None:
     return f"combine's NVLink ring of {num_slots} does not divide among {nodes} nodes" if num_slots % nodes else None
 
 
-@rules.add(
-    "combine-chunk-exceeds-ring-part",
-    host_assert,
-    "num_max_nvl_chunked_recv_tokens / num_rdma_ranks > std::max(...)",
-    fix="Enlarge combine's NVLink ring, or shrink its chunks.",
-)
-def check_combine_chunks_fit_slots_per_node(job: V1Job) -> str | None:
-    """Combine's NVLink ring buffer has more slots per node than its NVLink chunk or its RDMA chunk has tokens."""
+def _combine_chunk_problem(job: V1Job) -> str | None:
     config, slots = chunk_config(job, "combine"), _combine_slots_per_node(job)
     chunk = max(config.rdma_send, config.nvl_send)
     return f"combine has a chunk of {chunk} tokens, and {slots} NVLink slots for each node" if slots <= chunk else None
 
 
+def _nvl_chunk_fits_slots(job: V1Job) -> bool:
+    return chunk_config(job, "combine").nvl_send <= _combine_slots_per_node(job)
+
+
+@rules.add(
+    "combine-chunk-exceeds-ring-part",
+    host_assert,
+    "config.num_max_nvl_chunked_send_tokens <= config.num_max_nvl_chunked_recv_tokens / num_rdma_ranks",
+    fix=_COMBINE_RING_FIX,
+)
+def check_combine_nvl_chunk_fits_slots_per_node(job: V1Job) -> str | None:
+    """Combine's NVLink ring buffer has at least as many slots per node as its NVLink chunk has tokens."""
+    return None if _nvl_chunk_fits_slots(job) else _combine_chunk_problem(job)
+
+
+@rules.add("rdma-buffer-too-small", host_assert, _RDMA_BUFFER_CHECK, fix=_RDMA_BUFFER_FIX)
+def check_combine_rdma_rings_fit_buffer(job: V1Job) -> str | None:
+    """Combine's RDMA ring buffers fit in `num_rdma_bytes`."""
+    return _rings_problem(job, "combine", "num_rdma_bytes")
+
+
+@rules.add("buffer-too-small", host_assert, _NVL_BUFFER_CHECK, fix=_NVL_BUFFER_FIX)
+def check_combine_nvl_rings_fit_buffer(job: V1Job) -> str | None:
+    """Combine's NVLink ring buffers fit in `num_nvl_bytes`."""
+    return _rings_problem(job, "combine", "num_nvl_bytes")
+
+
+@rules.add("too-few-sms", host_assert, "num_channels * 2 > 3", fix="Use at least 4 SMs.")
+def check_num_sms_is_at_least_4(job: V1Job) -> str | None:
+    """`num_sms` is at least 4."""
+    return f"combine needs 4 SMs, and has {job.options.num_sms}" if job.options.num_sms < 4 else None
+
+
+@rules.add(
+    "combine-chunk-exceeds-ring-part",
+    host_assert,
+    "num_max_nvl_chunked_recv_tokens / num_rdma_ranks > std::max(...)",
+    fix=_COMBINE_RING_FIX,
+)
+def check_combine_chunks_fit_slots_per_node(job: V1Job) -> str | None:
+    """Combine's NVLink ring buffer has more slots per node than its NVLink chunk or its RDMA chunk has tokens."""
+    return _combine_chunk_problem(job) if _nvl_chunk_fits_slots(job) else None
+
+
 @rules.add(
     "combine-ring-part-too-small",
     host_assert,
-    "- num_warps_per_forwarder >= num_max_nvl_chunked_send_tokens",
+    "... - num_warps_per_forwarder >= num_max_nvl_chunked_send_tokens",
     fix="Enlarge combine's NVLink ring, or shrink its NVLink chunk.",
 )
 def check_combine_slots_cover_forwarder_warps(job: V1Job) -> str | None:
@@ -219,4 +272,35 @@ def check_combine_rdma_chunk_covers_forwarder_warps(job: V1Job) -> str | None:
     return f"combine's RDMA chunk has {chunk} tokens for {warps} warps" if chunk < warps else None
 
 
+@rules.add(
+    "token-exceeds-tma-buffer",
+    device_assert,
+    "num_bytes_per_token + sizeof(uint64_t) <= kNumTMABytesPerSenderWarp",
+    fix=_LARGE_TOKEN_FIX,
+)
+def check_combined_token_fits_tma_buffer(job: V1Job) -> str | None:
+    """A token in combine, which is BF16, takes at most 16376 bytes with its metadata, so hidden size 8192 fails."""
+    return None if _large_token_problem(job, "dispatch") else _large_token_problem(job, "combine")
+
+
 rules.add_shared(workload_rules.check_hidden_is_multiple_of_256, device_assert, "hidden_int4 % 32 == 0")
+
+
+@rules.add(
+    "combine-sends-padding",
+    verbatim,
+    "",
+    fix="Pass combine only the rows that were received, or leave num_worst_tokens at 0.",
+    source="DeepEP 567632d, internode.cu",
+    severity="warning",
+    inferred=True,
+)
+def check_padding_fits_combine_ring(job: V1Job) -> str | None:
+    """The unused rows of `num_worst_tokens` fit one node's share of combine's NVLink ring buffer."""
+    padding, slots = job.options.num_worst_tokens - gpu_rules.mean_received_tokens(job), _combine_slots_per_node(job)
+    if padding <= slots or not allows_worst_tokens_across_nodes(job):
+        return None
+    return (
+        f"combine's last channel sends all of about {padding} unused rows into {slots} slots that nothing empties,"
+        " so it may time out. The simulator leaves those rows out"
+    )

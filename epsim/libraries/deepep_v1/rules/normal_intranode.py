@@ -3,6 +3,7 @@
 from epsim.libraries.deepep_v1.buffer_sizes import intranode_layout_bytes
 from epsim.libraries.deepep_v1.kernel_config import kernel_path
 from epsim.libraries.deepep_v1.options_and_features import V1Job
+from epsim.libraries.deepep_v1.rules.normal_arguments import add_dispatch_launch_rules
 from epsim.libraries.rule import Rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert
 
@@ -11,6 +12,21 @@ rules = Rules[V1Job](
     source="DeepEP dd758ca, intranode.cu and csrc/legacy/buffer.hpp",
     applies=lambda job: kernel_path(job) == "intranode",
 )
+
+
+@rules.add(
+    "buffer-too-small",
+    host_assert,
+    "num_ranks * (num_ranks + num_local_experts) * sizeof(int) <= num_nvl_bytes",
+    fix="Take num_nvl_bytes from get_nvl_buffer_size_hint.",
+)
+def check_token_counts_fit_buffer(job: V1Job) -> str | None:
+    """The token counts that the ranks exchange fit in `num_nvl_bytes`."""
+    return None if _counts_fit_buffer(job) else _overflow_problem(job, "dispatch")
+
+
+def _counts_fit_buffer(job: V1Job) -> bool:
+    return 4 * job.workload.ep * (job.workload.ep + job.workload.local_experts) <= job.options.num_nvl_bytes
 
 
 @rules.add(
@@ -45,7 +61,10 @@ def check_ep_is_2_4_or_8(job: V1Job) -> str | None:
 )
 def check_dispatch_rings_fit_buffer(job: V1Job) -> str | None:
     """Dispatch's ring buffers fit in `num_nvl_bytes`."""
-    return _overflow_problem(job, "dispatch")
+    return _overflow_problem(job, "dispatch") if _counts_fit_buffer(job) else None
+
+
+add_dispatch_launch_rules(rules)
 
 
 @rules.add(

@@ -1,15 +1,30 @@
 """The checks in normal mode's PCIe path, which is on DeepEP's hybrid-ep branch and sends everything through the NIC."""
 
-from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
+from epsim.libraries.deepep_v1.buffer_sizes import rdma_ring_bytes, wire_token_bytes
+from epsim.libraries.deepep_v1.kernel_config import PHASES, kernel_path, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules import normal_internode
+from epsim.libraries.deepep_v1.rules.normal_arguments import add_dispatch_launch_rules
 from epsim.libraries.rule import Rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert
 
 _SOURCE = "DeepEP 94a9f8f, csrc/kernels/pcie.cu"
 rules = Rules[V1Job]("Normal mode: the PCIe path", source=_SOURCE, applies=lambda job: kernel_path(job) == "pcie")
 
-rules.add_shared(normal_internode.check_rdma_rings_fit_buffer, host_assert, source=_SOURCE, inferred=True)
+
+@rules.add(
+    "rdma-buffer-too-small",
+    host_assert,
+    "(pcie_clean_meta.first + pcie_clean_meta.second) * sizeof(int) <= num_rdma_bytes",
+    fix=normal_internode.check_rdma_rings_fit_buffer.fix,
+    inferred=True,
+)
+def check_rings_fit_buffer(job: V1Job) -> str | None:
+    """The RDMA ring buffers fit in `num_rdma_bytes`."""
+    needed_bytes = max(rdma_ring_bytes(job, phase, wire_token_bytes(job, phase)) for phase in PHASES)
+    return normal_internode.overflow_problem(job, needed_bytes, "num_rdma_bytes")
+
+
 rules.add_shared(normal_internode.check_offsets_fit_int32, host_assert, source=_SOURCE)
 
 
@@ -19,8 +34,14 @@ def check_ep_is_2_4_8_or_16(job: V1Job) -> str | None:
     return None if job.workload.ep in (2, 4, 8, 16) else f"the PCIe path has no kernel for {job.workload.ep} ranks"
 
 
+add_dispatch_launch_rules(rules)
+
+
 @rules.add(
-    "too-few-qps", device_assert, "num_rc_per_pe >= num_channels", fix="Set num_qps_per_rank to half of num_sms."
+    "too-few-qps",
+    device_assert,
+    "ibgda_get_state()->num_rc_per_pe >= num_channels",
+    fix="Set num_qps_per_rank to half of num_sms.",
 )
 def check_qps_cover_channels(job: V1Job) -> str | None:
     """There is at least one QP per channel, so `num_qps_per_rank` is at least half of `num_sms`."""
