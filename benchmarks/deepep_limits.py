@@ -302,7 +302,8 @@ def layout_fits_buffer(rng, base, beyond):
 
 
 def event_excludes_hook(rng, base, beyond):
-    return {"async_finish": True, "return_recv_hook": beyond}
+    # Without the hook, all ranks' grids must fit on the GPU together.
+    return {"async_finish": True, "return_recv_hook": beyond, "experts": 8, "tokens": rng.randint(1, 4)}
 
 
 def slots_multiple_of_4(rng, base, beyond):
@@ -349,17 +350,21 @@ class Group:
     gpus_per_node: int | None = None
 
 
-CONFIG = (even_sms, nvl_chunk_is_positive, nvl_chunk_below_ring, rdma_chunk_is_positive, rdma_chunk_within_half_ring)
+CONFIG = (
+    even_sms,
+    nvl_chunk_is_positive,
+    nvl_chunk_below_ring,
+    rdma_chunk_is_positive,
+    *[rdma_chunk_within_half_ring] * 2,
+)
 INTRANODE = (*CONFIG, token_multiple_of_16_bytes, ranks_divide_experts, local_experts_within_128)
 LOW_LATENCY = (
     qp_depth_covers_max_tokens,
     tokens_within_max_tokens,
-    hidden_has_kernel,
-    hidden_has_kernel,
+    *[hidden_has_kernel] * 3,
     ranks_divide_experts,
-    layout_fits_buffer,
+    *[layout_fits_buffer, ue8m0_has_round_scale] * 2,
     event_excludes_hook,
-    ue8m0_has_round_scale,
     topk_within_11,
 )
 GROUPS = {

@@ -97,6 +97,7 @@ V1 = {
         boundary("too-many-visible-gpus", "gpus_per_node", 8, 9, allow_mnnvl=True),
         boundary("too-many-visible-gpus", "CUDA_VISIBLE_DEVICES", "0,1", "", ep=2, gpus_per_node=9, allow_mnnvl=True),
         boundary("fabric-not-permitted", "imex_channel", True, False, allow_mnnvl=True),
+        boundary("fabric-not-permitted", "imex_channel", True, False, allow_mnnvl=True, **AFTER_1_2_1),
         # Combine writes 4096 rows and reads 8 x 4096 x (1 - (7/8)^8) = 21509. At 14336 bytes each, that is 367073280.
         boundary("out-of-gpu-memory", "num_nvl_bytes", 10 * GIB - 367073280, 10 * GIB - 367073279, ranks_per_gpu=8),
         # Combine writes 128 rows and reads 256 x 128, which take 471597056 bytes.
@@ -129,6 +130,7 @@ V1 = {
         boundary("qp-depth-too-small", "version", "1.2.1", "2.1.0", NVSHMEM_QP_DEPTH=256),
         boundary("qp-depth-too-small", "has_hidden_3072", False, True, version="1.2.1", NVSHMEM_QP_DEPTH=256),
         boundary("not-a-low-latency-buffer", "low_latency_mode", True, False),
+        boundary("not-a-low-latency-buffer", "low_latency_mode", True, False, ep=16),
         boundary("hidden-not-multiple-of-128", "hidden", 2944, 2880),
         TOKENS_FIT,
         EXPERTS_DIVIDE,
@@ -194,6 +196,7 @@ V1 = {
         boundary("combine-ring-part-too-small", NVL_SEND, 132, 133),
         boundary("combine-rdma-chunk-too-small", RDMA_SEND, 12, 11),
         boundary("hidden-not-multiple-of-256", "hidden", 3072, 2880),
+        boundary("hidden-not-multiple-of-256", "hidden", 3072, 2944, dispatch_dtype="fp8"),
     ],
     ("Normal mode: the PCIe path", ("mode", "normal"), ("allow_nvlink_for_normal_mode", False)): [
         # Combine's ring buffers take 10 x 8 x (16 + 2 x 132 x 14368) bytes.

@@ -38,6 +38,9 @@ def test_a_rule_holds_on_one_side_and_breaks_on_the_other(library, stage, findin
 def test_every_rule_has_a_boundary_a_condition_a_fix_and_a_source(library):
     rules = libraries.find(library).rules
     assert {(rule.stage, rule.id) for rule in rules} == {row[1:3] for row in BOUNDARIES if row[0] == library}
+    jobs = [(row[1:3], build_job(library, row[4])) for row in BOUNDARIES if row[0] == library]
+    for rule in rules:
+        assert any(rule.check(breaks) for key, breaks in jobs if key == (rule.stage, rule.id)), rule.must_hold
     assert [rule.id for rule in rules if not (rule.must_hold and rule.fix and rule.source)] == []
 
 

@@ -36,12 +36,14 @@ def _python_settings(package_dir: Path) -> dict[str, object]:
     if path is None:
         raise UnavailableError(f"the DeepEP in {package_dir} has no V1 Buffer. Install a version from 1.2.1 to 2.1.0")
     source = path.read_text(encoding="utf-8")
+    is_before_2_0 = path.parent == package_dir
     settings: dict[str, object] = {
         "stack.features.low_latency_timeout": bool(re.search(r"\benable_shrink: bool", source)),
-        "stack.features.has_use_fabric": bool(re.search(r"\buse_fabric: bool", source)),
+        # From 2.0 on, `allow_mnnvl` selects fabric handles.
+        "stack.features.has_use_fabric": not is_before_2_0 or "use_fabric" in source,
     }
     init_source = (package_dir / "__init__.py").read_text(encoding="utf-8")
-    if path.parent == package_dir:
+    if is_before_2_0:
         settings["stack.version"] = "1.2.1"
     elif version := re.search(r"""^__version__ = ['"](\d+(?:\.\d+)*)""", init_source, re.MULTILINE):
         settings["stack.version"] = version[1]

@@ -121,4 +121,6 @@ LOG_PATTERNS = LogPatterns(
     relayed_errors=nvshmem.RELAYED_ERRORS,
     package_names=deepep.PACKAGE_NAMES,
     failed_checks=deepep.FAILED_CHECKS,
+    # From 2.0 on, the macros in failed conditions start with LEGACY_NUM_.
+    text_separators=("NUM_",),
 )

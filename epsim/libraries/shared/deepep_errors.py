@@ -4,8 +4,6 @@ Each public function is a rule's `Printer`. File names and line numbers differ b
 `<file>:<line>`.
 """
 
-import re
-
 from epsim.job.job import AnyJob
 
 
@@ -21,11 +19,10 @@ def cuda_error(job: AnyJob, description: str) -> str:
 
 
 def cuda_driver_error(job: AnyJob, description: str) -> str:
-    """`description` may be in the form that 2.0 and later print, which is "number (name, description)"."""
-    full_form = re.fullmatch(r"\d+ \(\w+, (.*)\)", description)
+    """From 2.0 on, the form is "number (name, description)". `description` may already be in that form."""
     if _uses_v1_format(job):
-        return _runtime_error(job, "CU", full_form[1] if full_form else description)
-    return _runtime_error(job, "CUDA driver", description if full_form else f"... (..., {description})")
+        return _runtime_error(job, "CU", description)
+    return _runtime_error(job, "CUDA driver", description if description[0].isdigit() else f"... (..., {description})")
 
 
 def device_assert(job: AnyJob, condition: str) -> str:

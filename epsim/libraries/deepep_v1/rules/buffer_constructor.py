@@ -1,5 +1,7 @@
 """The checks in DeepEP V1's `Buffer` constructor."""
 
+from dataclasses import replace
+
 from epsim._util.units_and_rounding import INT32_MAX, ceil_div
 from epsim.libraries.deepep_v1.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
@@ -169,10 +171,15 @@ def check_rdma_buffer_is_allowed(job: V1Job) -> str | None:
     return f"DeepEP takes {job.workload.ep} ranks for one node, on whatever hosts they are, and refuses it RDMA"
 
 
+def _no_nvshmem_assert(job: V1Job, text: str) -> str:
+    """The constructor's assertion fails first. Several later ones end in the same text."""
+    return host_assert(job, f"num_rdma_ranks == 1 and not low_latency_mode and {text}")
+
+
 @rules.add(
     "needs-nvshmem",
-    host_assert,
-    '... and "NVSHMEM is disabled during compilation"',
+    _no_nvshmem_assert,
+    '"NVSHMEM is disabled during compilation"',
     fix="Build with NVSHMEM, which takes Hopper or later. Otherwise use normal mode on one NVLink node, or nccl.",
     source="DeepEP v1.2.1, csrc/deep_ep.cpp",
     versions="<2",
@@ -211,10 +218,27 @@ def check_at_most_8_gpus_are_visible(job: V1Job) -> str | None:
     "800 (CUDA_ERROR_NOT_PERMITTED, operation not permitted)",
     fix=f"{nvlink_rules.IMEX_FIX}, or turn allow_mnnvl and use_fabric off.",
     source="DeepEP dd758ca, csrc/utils/shared_memory.hpp; CUDA 13.0 cuda.h, cuMemCreate",
+    versions=">=2",
 )
 def check_fabric_handles_are_permitted(job: V1Job) -> str | None:
     """If `use_fabric` is set, the process has an IMEX channel. DeepEP has no fallback."""
     return nvlink_rules.fabric_handle_problem(job) if job.options.use_fabric else None
+
+
+def _fabric_refused_error(job: V1Job, _: str) -> str:
+    """Before 2.0 the line has only words that any program might print, so its rule has no text to find in a log."""
+    return cuda_driver_error(job, "operation not permitted")
+
+
+rules.append(
+    replace(
+        check_fabric_handles_are_permitted,
+        text="",
+        printer=_fabric_refused_error,
+        versions="<2",
+        source="DeepEP 9249c25",
+    )
+)
 
 
 def _expert_rows(job: V1Job) -> int:

@@ -7,7 +7,7 @@ from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.deepep_v1.low_latency_dispatch_combine import warp_groups_per_block
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.upstream_history import includes_73b6ea4
-from epsim.libraries.rule import Rules, join_numbers
+from epsim.libraries.rule import Rules, join_numbers, verbatim
 from epsim.libraries.shared import nvshmem, workload_rules
 from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_error, device_assert, host_assert
 
@@ -19,6 +19,24 @@ rules = Rules[V1Job](
 
 _QP_CHECK = "ibgda_get_state()->num_rc_per_pe >= num_local_experts"
 _HIDDEN_SIZES = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
+_NORMAL_BUFFER_MESSAGE = "the buffer was made for normal mode only"
+
+
+def _lacks_qp_depth(job: V1Job) -> bool:
+    """Returns whether dispatch reads the QP depth of a buffer that never started NVSHMEM, and so has none."""
+    return includes_73b6ea4(job) and not job.options.low_latency_mode and job.workload.ep <= RANKS_PER_NODE
+
+
+@rules.add(
+    "not-a-low-latency-buffer",
+    verbatim,
+    "'Buffer' object has no attribute 'nvshmem_qp_depth'",
+    fix="Make the buffer with low_latency_mode = true.",
+    source="DeepEP d981409",
+)
+def check_buffer_has_qp_depth(job: V1Job) -> str | None:
+    """A buffer for at most 8 ranks was made with `low_latency_mode`, without which it has no QP depth to check."""
+    return _NORMAL_BUFFER_MESSAGE if _lacks_qp_depth(job) else None
 
 
 @rules.add(
@@ -36,22 +54,15 @@ def check_qp_depth_covers_max_tokens(job: V1Job) -> str | None:
     return f"NVSHMEM_QP_DEPTH is {depth}, and max_tokens needs {needed}" if depth < needed else None
 
 
-def _wrong_buffer_error(job: V1Job, condition: str) -> str:
-    """A normal buffer within one node has no QP depth, so the check on that depth raises before the assertion."""
-    if includes_73b6ea4(job) and job.workload.ep <= RANKS_PER_NODE:
-        return "AttributeError: 'Buffer' object has no attribute 'nvshmem_qp_depth'"
-    return host_assert(job, condition)
-
-
 @rules.add(
     "not-a-low-latency-buffer",
-    _wrong_buffer_error,
+    host_assert,
     "low_latency_mode",
     fix="Make the buffer with low_latency_mode = true.",
 )
 def check_buffer_is_for_low_latency_mode(job: V1Job) -> str | None:
     """The buffer was made with `low_latency_mode`."""
-    return None if job.options.low_latency_mode else "the buffer was made for normal mode only"
+    return None if job.options.low_latency_mode or _lacks_qp_depth(job) else _NORMAL_BUFFER_MESSAGE
 
 
 @rules.add(

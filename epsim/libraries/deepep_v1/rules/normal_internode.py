@@ -3,7 +3,7 @@
 import numpy as np
 
 from epsim._util.units_and_rounding import INT32_MAX
-from epsim.libraries.deepep_v1.buffer_sizes import wire_token_bytes
+from epsim.libraries.deepep_v1.buffer_sizes import SOURCE_META_BYTES, wire_token_bytes
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,
     RANKS_PER_NODE,
@@ -27,6 +27,7 @@ rules = Rules[V1Job](
 )
 
 _NODE_COUNTS = (2, 4, 8, 16, 18, 20)
+_HIDDEN_RULE = workload_rules.check_hidden_is_multiple_of_256
 _RDMA_BUFFER_CHECK = "(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes"
 _RDMA_BUFFER_FIX = "Take num_rdma_bytes from its size hint, which grows with ep."
 _NVL_BUFFER_CHECK = "(nvl_clean_meta.first + nvl_clean_meta.second) * sizeof(int) <= num_nvl_bytes"
@@ -149,6 +150,24 @@ def _large_token_problem(job: V1Job, phase: str) -> str | None:
     if (size_bytes := wire_token_bytes(job, phase)) + 8 <= 16384:
         return None
     return f"a {phase} token of {size_bytes} bytes does not fit a warp's 16 KiB with its barrier"
+
+
+def _has_misaligned_metadata(job: V1Job) -> bool:
+    """Returns whether the 8 bytes of `SourceMeta`, which are stored as one word, follow an odd number of scales."""
+    return bool(job.workload.scale_bytes % SOURCE_META_BYTES)
+
+
+@rules.add(
+    _HIDDEN_RULE.id,
+    # Any kernel can cause this error, so the rule has no text to find in a log.
+    lambda job, _: "misaligned address",
+    "",
+    fix=_HIDDEN_RULE.fix,
+    inferred=True,
+)
+def check_metadata_is_aligned(job: V1Job) -> str | None:
+    """With FP8, a token has an even number of scales, so that the metadata after them is aligned."""
+    return _HIDDEN_RULE.find_problem(job) if _has_misaligned_metadata(job) else None
 
 
 @rules.add(
@@ -283,7 +302,10 @@ def check_combined_token_fits_tma_buffer(job: V1Job) -> str | None:
     return None if _large_token_problem(job, "dispatch") else _large_token_problem(job, "combine")
 
 
-rules.add_shared(workload_rules.check_hidden_is_multiple_of_256, device_assert, "hidden_int4 % 32 == 0")
+@rules.add(_HIDDEN_RULE.id, device_assert, "hidden_int4 % 32 == 0", fix=_HIDDEN_RULE.fix)
+def check_hidden_is_multiple_of_256(job: V1Job) -> str | None:
+    """`hidden` is a multiple of 256."""
+    return None if _has_misaligned_metadata(job) else _HIDDEN_RULE.find_problem(job)
 
 
 @rules.add(
