@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from epsim import fabric, protocol
+    from epsim import adapter, fabric, protocol
     from epsim._util.errors import InputError, UnavailableError
     from epsim.backends.run import run
     from epsim.formats.result import Result
@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "Scenario",
     "UnavailableError",
+    "adapter",
     "cluster_graph",
     "explore",
     "fabric",
@@ -39,7 +40,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     # Imported on first use: every pytest run loads the plugin, and must not pay for numpy and pydantic.
-    if name in ("fabric", "protocol"):
+    if name in ("adapter", "fabric", "protocol"):
         return import_module(f"epsim.{name}")
     if name in _HOMES:
         return getattr(import_module(f"epsim.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from epsim._util.errors import InputError, UnavailableError
 from epsim.inputs.recognise_scenario import is_scenario, resembles_scenario
 
 if TYPE_CHECKING:
+    from epsim.backends.case_runner import CaseRunner
     from epsim.formats.result import Result
     from epsim.formats.scenario import Scenario
     from epsim.libraries.library import ProtocolFactory
@@ -27,6 +28,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         _PATTERNS_OPTION,
         "Glob patterns of the files that are epsim scenarios. By default, scenarios are recognised by their content.",
         type="args",
+    )
+    parser.addoption(
+        "--epsim-kernels",
+        default="epsim",
+        help="What the scenarios' GPU tests run: epsim, installed (the library itself), or package.module:Name.",
     )
 
 
@@ -49,6 +55,22 @@ def epsim_check() -> Callable[..., "Result"]:
             order = "in program order" if result.seed is None else f"with schedule = {result.seed}"
             _fail([f"{result.outcome} {order}"], result)
         return result
+
+    return check
+
+
+@pytest.fixture
+def epsim_check_kernels() -> Callable[..., "Result"]:
+    """`epsim_check_kernels(MyAdapter, scenario)` runs an adapter on this machine's GPUs, and returns the result.
+
+    The test fails with the report unless the result meets the scenario's `[expect]`, and skips if it cannot run here.
+    """
+    from epsim.backends.case_runner import UNNAMED, CaseRunner
+
+    def check(kernels: str | type, scenario: "Scenario") -> "Result":
+        if scenario.cases():
+            raise InputError("epsim_check_kernels takes one case. Pass each value of scenario.cases()")
+        return _check_case(CaseRunner(scenario, "gpu", kernels=kernels), UNNAMED)
 
     return check
 
@@ -103,18 +125,24 @@ class ScenarioItem(pytest.Item):
         from epsim.backends.case_runner import CaseRunner
         from epsim.formats.scenario import load
 
-        runner = CaseRunner(load(self.path), self._backend)
+        kernels = self.config.getoption("epsim_kernels") if self._backend == "gpu" else "epsim"
         try:
-            unmet = runner.unmet(self._case)
-        except UnavailableError as error:
-            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+            _check_case(CaseRunner(load(self.path), self._backend, kernels=kernels), self._case)
         except InputError as error:
             raise pytest.fail.Exception(f"{self.path}: {error}", pytrace=False) from None
-        if unmet:
-            _fail(unmet, runner.result(self._case))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
+
+
+def _check_case(runner: "CaseRunner", case: str) -> "Result":
+    try:
+        unmet = runner.unmet(case)
+    except UnavailableError as error:
+        raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+    if unmet:
+        _fail(unmet, runner.result(case))
+    return runner.result(case)
 
 
 def _fail(reasons: list[str], result: "Result") -> None:

@@ -16,12 +16,12 @@ UNNAMED = ""
 class CaseRunner:
     """Runs a case when its result is first asked for. `chosen` names the cases to report: all, or `only` one."""
 
-    def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None) -> None:
+    def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None, kernels: str | type = "epsim") -> None:
         self.cases = scenario.cases() or {UNNAMED: scenario}
         if only is not None and only not in self.cases:
             raise InputError(f"there is no case {only!r}. {did_you_mean(only, scenario.cases())}")
         self.title, self.chosen = scenario.title, list(self.cases) if only is None else [only]
-        self._backend = backend
+        self._backend, self._kernels = backend, kernels
         self._results: dict[str, Result] = {}
 
     def result(self, case: str) -> Result:
@@ -41,7 +41,7 @@ class CaseRunner:
         return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}
 
     def _run(self, case: str) -> Result:
-        return run(self.cases[case], self._backend)
+        return run(self.cases[case], self._backend, kernels=self._kernels)
 
     def _case_json(self, case: str) -> dict[str, Any]:
         return self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)}

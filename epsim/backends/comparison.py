@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from epsim._util.arrays import Ints
+from epsim.backends.signature_match import prints_signature
 from epsim.formats.result import ComparedAspect, Phase, Result, failure_cause
+
+TRAFFIC_TOLERANCE = 0.01
 
 
 @dataclass
@@ -34,6 +37,48 @@ class Comparison:
         else:
             self.disagreements.append(f"predicted the cause {predicted_cause}, measured {observed_cause}")
 
+    def compare_library_outcomes(self, observed: Result, predicted: Result) -> None:
+        """Holds the library itself to the predicted outcome, and to the line that it is predicted to print."""
+        self.compared.append("outcome")
+        if observed.outcome != predicted.outcome:
+            self.disagreements.append(f"predicted {predicted.outcome}, measured {observed.outcome}")
+        if observed.outcome != predicted.outcome or predicted.outcome == "ok":
+            return
+        cause = predicted.findings[0]
+        lines = [text for finding in observed.findings for text in (finding.message, finding.signature)]
+        if cause.id != failure_cause(observed) and not cause.signature:
+            self.notes.append(f"The predicted cause, {cause.id}, prints nothing, so the run cannot confirm it.")
+            return
+        self.compared.append("cause")
+        if cause.id != failure_cause(observed) and not prints_signature(cause.signature, lines):
+            self.disagreements.append(f"predicted the cause {cause.id}, and its line was not printed: {cause.signature}")
+
+    def compare_adapter_outcomes(self, observed: Result, predicted: Result) -> None:
+        """The prediction is for another library, whose waits may or may not have deadlines."""
+        self.compared.append("outcome")
+        outcomes = {observed.outcome, predicted.outcome}
+        if len(outcomes) > 1 and outcomes != {"hang", "timeout"}:
+            self.disagreements.append(f"predicted {predicted.outcome}, measured {observed.outcome}")
+
+    def compare_nic_bytes(self, observed: Mapping[str, Ints], predicted: Mapping[str, Ints]) -> None:
+        """Both hold each call's payload bytes, as source ranks x target ranks."""
+        self.compared.append("traffic")
+        worst = 0.0
+        for call, carried in observed.items():
+            errors = np.abs(predicted[call] - carried) / np.maximum(carried, 1)
+            worst = max(worst, errors.max())
+            if len(differing := np.argwhere(errors > TRAFFIC_TOLERANCE)):
+                source, target = differing[0]
+                self.disagreements.append(
+                    f"{call} was predicted to send {predicted[call][source, target]} bytes from rank {source} to rank "
+                    f"{target}, and the NIC carried {carried[source, target]}; {len(differing)} pairs differ by over "
+                    f"{TRAFFIC_TOLERANCE:.0%}"
+                )
+        total = sum(int(carried.sum()) for carried in observed.values())
+        self.notes.append(
+            f"The NICs carried {total:,} bytes. The prediction for each call and pair of ranks is within {worst:.2%}."
+        )
+
     def compare_stranded_requests(self, observed: Ints, predicted: Ints) -> None:
         """Both arrays count the requests that were posted and never rung, as ranks x peers x QPs."""
         self.compared.append("traffic")
@@ -46,17 +91,9 @@ class Comparison:
             )
 
     def compare_times(
-        self,
-        observed: Mapping[str, Phase],
-        predicted: Mapping[str, Phase],
-        *,
-        tolerance: float | None,
-        source: str = "the simulator",
+        self, observed: Mapping[str, Phase], predicted: Mapping[str, Phase], *, tolerance: float | None
     ) -> None:
-        """`tolerance` is a share of the observed time. Without one, times are not compared.
-
-        `source` names what made the prediction.
-        """
+        """`tolerance` is a share of the observed time. Without one, times are not compared."""
         times_us = {
             name: (phase.time_us, predicted_us)
             for name, phase in observed.items()
@@ -68,9 +105,8 @@ class Comparison:
             self.notes.append("Times were not compared. Set expect.tolerance to compare them.")
             return
         self.compared.append("time")
-        self.notes.append(f"The tolerance of {tolerance:.0%} was applied to the times from {source}.")
         self.disagreements += [
-            f"{name} was predicted at {predicted_us:.1f} us by {source} and measured at {observed_us:.1f} us, "
+            f"{name} was predicted at {predicted_us:.1f} us and measured at {observed_us:.1f} us, "
             f"beyond the tolerance of {tolerance:.0%}"
             for name, (observed_us, predicted_us) in times_us.items()
             if abs(predicted_us / observed_us - 1) > tolerance

@@ -16,7 +16,7 @@ def unmet(expect: Expect | None, result: Result, result_of: Callable[[str], Resu
 
 
 def _unmet_outcome(expect: Expect, result: Result) -> list[str]:
-    """`[expect]` describes the library, while a GPU run reports what epsim's kernels did.
+    """`[expect]` describes the library, while a GPU run reports only what it saw.
 
     So if the comparison found the same failure in both results, the predicted description of it counts too.
     """

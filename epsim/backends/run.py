@@ -10,19 +10,25 @@ from epsim.libraries.library import ProtocolFactory
 BACKENDS = ("sim", "gpu")
 
 
-def run(scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory | None = None) -> Result:
+def run(
+    scenario: Scenario, backend: str = "sim", *, protocol: ProtocolFactory | None = None, kernels: str | type = "epsim"
+) -> Result:
     """Simulates a scenario, or with `backend="gpu"` runs it on this machine and compares it with the prediction.
 
     A `protocol` of your own takes the place of the library and its rules; see `epsim.protocol`.
+    On the GPU, `kernels` is "epsim" for epsim's own, "installed" for the scenario's library itself, or an adapter of
+    your own, as its class or as "package.module:Name"; see `epsim.adapter`.
     Raises `InputError` for a scenario that makes no sense, and `UnavailableError` if this machine cannot run it.
     """
     if parse_backend(backend) == "sim":
+        if kernels != "epsim":
+            raise InputError("--kernels chooses what runs on the GPU, so it needs --backend gpu")
         return predict(resolve(scenario), protocol=protocol)
     if protocol:
         raise InputError("a protocol of your own runs only on the simulator")
-    from epsim.backends.run_and_compare import run_and_compare
+    from epsim.backends.run_and_compare import run_and_compare_all
 
-    return run_and_compare(scenario)
+    return run_and_compare_all([scenario], kernels)[0]
 
 
 def parse_backend(name: str) -> str:

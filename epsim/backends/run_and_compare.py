@@ -1,34 +1,59 @@
-"""Runs a scenario on this machine's GPUs, simulates the same job, and puts the two results side by side."""
+"""Runs scenarios on this machine's GPUs, simulates the same jobs, and puts the two results side by side."""
+
+from collections.abc import Sequence
 
 from epsim.backends import gpu
 from epsim.backends.comparison import Comparison
-from epsim.backends.gpu import engram_fetch, microbenchmarks, result_log, time_formula
-from epsim.backends.gpu.build_trial import backend_settings, build_trial
+from epsim.backends.gpu import engram_fetch, result_log
+from epsim.backends.gpu.gpu_job import GpuJob
+from epsim.backends.gpu.kernel_choice import parse_kernels
 from epsim.backends.gpu.map_to_machine import map_to_machine
-from epsim.backends.gpu.observed_result import observable_failures
-from epsim.backends.sim.predict import predict
-from epsim.engine.world import World
-from epsim.formats.result import Phase, Result
+from epsim.backends.gpu.observed_result import Observation, observable_failures
+from epsim.backends.sim.nic_traffic import nic_bytes
+from epsim.formats.result import Finding, Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
-from epsim.job.job import AnyJob
 
 
-def run_and_compare(scenario: Scenario) -> Result:
+def run_and_compare_all(
+    scenarios: Sequence[Scenario], kernels: str | type = "epsim", *, timed: bool = True
+) -> list[Result]:
     """Returns what the GPUs did, with the prediction and the comparison in fields of their own.
 
-    Raises `UnavailableError` if this machine cannot represent the scenario.
+    Consecutive scenarios share their rank processes where they can. Without `timed`, the outputs are only checked.
+    Raises `UnavailableError`, before anything runs, if this machine cannot represent one of the scenarios.
     """
-    if scenario.cluster.topology is not None:
-        resolve(scenario)  # Bad input is reported as such on any machine.
+    choice = parse_kernels(kernels)
+    for scenario in scenarios:
+        if scenario.cluster.topology is not None:
+            resolve(scenario)  # Bad input is reported as such on any machine.
     machine = gpu.detect()
-    job = map_to_machine(scenario, machine)
-    run_job = _run_engram_fetch if job.workload.mode == "engram" else _run_dispatch_and_combine
-    observed, predicted, comparison = run_job(job, machine)
-    result = observed.model_copy(
-        update={
-            "filled_in": predicted.filled_in,
-            "machine": machine.description(),
+    gpu_jobs = [map_to_machine(scenario, machine, choice) for scenario in scenarios]
+    observations = iter(gpu.run_all([each for each in gpu_jobs if each.job.workload.mode != "engram"], timed=timed))
+    results = []
+    for scenario, gpu_job in zip(scenarios, gpu_jobs, strict=True):
+        if gpu_job.job.workload.mode == "engram":
+            observed, comparison = _fetch_and_compare(gpu_job)
+        else:
+            observation = next(observations)
+            observed, comparison = observation.result, _compare(gpu_job, observation)
+        results.append(_side_by_side(gpu_job, observed, comparison))
+        if not (machine.launcher and machine.launcher.rank):
+            result_log.append(scenario, results[-1])
+    return results
+
+
+def _side_by_side(gpu_job: GpuJob, observed: Result, comparison: Comparison) -> Result:
+    predicted = gpu_job.predicted
+    fields = {"filled_in": predicted.filled_in, "machine": gpu_job.machine.description()}
+    if gpu_job.kernels == "installed":
+        fields["buffer_bytes"] = predicted.buffer_bytes
+    if gpu_job.why_not_compared:
+        warning = Finding(id="gpu-not-compared", severity="warning", message=gpu_job.why_not_compared)
+        return observed.model_copy(update=fields | {"findings": (*observed.findings, warning)})
+    return observed.model_copy(
+        update=fields
+        | {
             "predicted": predicted,
             "agrees": not comparison.disagreements,
             "compared": tuple(comparison.compared),
@@ -36,51 +61,38 @@ def run_and_compare(scenario: Scenario) -> Result:
             "comparison_notes": tuple(comparison.notes),
         }
     )
-    if not (machine.launcher and machine.launcher.rank):
-        result_log.append(scenario, result)
-    return result
 
 
-def _run_engram_fetch(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, Comparison]:
-    world, comparison = World(job), Comparison()
-    predicted, fetch = predict(job, world), engram_fetch.fetch(job, machine)
-    # A fetch tells a hang from a timeout by its QPs' counters, so its outcome must be the predicted one exactly.
-    comparison.compare_outcomes(fetch.result, predicted, observable={}, faulty_ranks=())
-    if fetch.stranded is not None:
-        [qps] = world.all_queue_pairs
-        stranded = (qps.reserved.ravel() - qps.rung).reshape(fetch.stranded.shape)
-        comparison.compare_stranded_requests(fetch.stranded, stranded)
-    comparison.compare_times(fetch.result.phases, predicted.phases, tolerance=_tolerance(job))
-    return fetch.result, predicted, comparison
+def _fetch_and_compare(gpu_job: GpuJob) -> tuple[Result, Comparison]:
+    raise NotImplementedError
 
 
-def _run_dispatch_and_combine(job: AnyJob, machine: gpu.Machine) -> tuple[Result, Result, Comparison]:
-    predicted, observed, comparison = predict(job), gpu.run(job, machine), Comparison()
-    faulty_ranks = {rank for fault in job.stated.fault for rank in fault.rank}
-    observable = observable_failures(backend_settings(job))
-    comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
-    if not (observed.outcome == predicted.outcome == "ok" and any(p.time_us for p in observed.phases.values())):
-        return observed, predicted, comparison
-    if formula_phases := _formula_phases(job, machine):
-        source = "the formula for epsim's kernels"
-        comparison.compare_times(observed.phases, formula_phases, tolerance=_tolerance(job), source=source)
-        times = " and ".join(f"{phase.time_us:.1f} us for {name}" for name, phase in formula_phases.items())
-        comparison.notes.append(f"From this GPU's micro-benchmarks, {source} gives {times}. It is not the simulator.")
+def _compare(gpu_job: GpuJob, observation: Observation) -> Comparison:
+    job, observed, predicted, comparison = gpu_job.job, observation.result, gpu_job.predicted, Comparison()
+    if gpu_job.kernels == "epsim":
+        faulty_ranks = {rank for fault in job.stated.fault for rank in fault.rank}
+        observable = observable_failures(gpu_job.settings)
+        comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
+    elif gpu_job.kernels == "installed":
+        comparison.compare_library_outcomes(observed, predicted)
     else:
-        comparison.compare_times(observed.phases, predicted.phases, tolerance=_tolerance(job))
-    comparison.notes.append(
-        f"The simulator's times are for {job.stack.library}'s kernels, and epsim's own kernels ran."
-    )
-    return observed, predicted, comparison
+        comparison.compare_adapter_outcomes(observed, predicted)
+    if not observed.outcome == predicted.outcome == "ok":
+        return comparison
+    if gpu_job.kernels == "installed" and observation.nic_bytes and (simulated := nic_bytes(gpu_job.world)):
+        comparison.compare_nic_bytes(observation.nic_bytes, simulated)
+    if any(phase.time_us for phase in observed.phases.values()):
+        _compare_times(gpu_job, observed, comparison)
+    return comparison
 
 
-def _formula_phases(job: AnyJob, machine: gpu.Machine) -> dict[str, Phase] | None:
-    """Returns the formula's times, if it covers this job and `epsim calibrate --backend gpu` has run here."""
-    trial = build_trial(job, machine)
-    if time_formula.covers(trial, machine) and (calibration := microbenchmarks.load(machine)):
-        return time_formula.predict(trial, machine, calibration)
-    return None
-
-
-def _tolerance(job: AnyJob) -> float | None:
-    return job.stated.expect.tolerance if job.stated.expect else None
+def _compare_times(gpu_job: GpuJob, observed: Result, comparison: Comparison) -> None:
+    job = gpu_job.job
+    if observed.evidence == "emulated":
+        comparison.notes.append("Times were not compared, because the NICs are emulated.")
+        return
+    tolerance = job.stated.expect.tolerance if job.stated.expect else None
+    comparison.compare_times(observed.phases, gpu_job.predicted.phases, tolerance=tolerance)
+    if gpu_job.kernels != "installed":
+        ran = "epsim's own kernels" if gpu_job.kernels == "epsim" else gpu_job.kernels
+        comparison.notes.append(f"The simulator's times are for {job.stack.library}'s kernels, and {ran} ran.")

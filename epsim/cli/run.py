@@ -1,7 +1,8 @@
 """The `epsim run` command."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -17,6 +18,9 @@ from epsim.cli.options import (
 )
 from epsim.cli.run_output_files import RunOutputFiles
 
+if TYPE_CHECKING:
+    from epsim.backends.case_runner import CaseRunner
+
 
 def run(
     scenario: Annotated[str | None, Argument(help="A scenario file, or the name of a shipped one.")] = None,
@@ -29,6 +33,9 @@ def run(
     assignments: Assignments = None,
     case: Annotated[str | None, Option(help="Run only this case of the scenario.")] = None,
     backend: Annotated[str, Option(help="sim to simulate, or gpu to run on this machine and compare.")] = "sim",
+    kernels: Annotated[
+        str, Option(help="What runs on the GPU: epsim, installed (the library itself), or package.module:Name.")
+    ] = "epsim",
     calibration: CalibrationFile = None,
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Also split times into parts, and list every default.")
@@ -50,22 +57,32 @@ def run(
     stated = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
     backend, files = parse_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
     with error_context(scenario):
-        runner = CaseRunner(stated, backend, only=case)
+        runner = CaseRunner(stated, backend, only=case, kernels=kernels)
         files.check(runner, backend, scenario)
         unmet = {name: runner.unmet(name) for name in runner.chosen}
-    if not _is_nonzero_rank(backend):
-        files.write(runner)
-        if as_json:
-            print_json(runner.as_json())
-        else:
-            print_cases(runner, verbose=verbose)
+    if backend == "gpu":
+        _exit_if_later_task(runner)
+    files.write(runner)
+    if as_json:
+        print_json(runner.as_json())
+    else:
+        print_cases(runner, verbose=verbose)
     raise typer.Exit(1 if any(unmet.values()) else 0)
 
 
-def _is_nonzero_rank(backend: str) -> bool:
-    """Under torchrun or Slurm every task has the same result, and only the first prints it."""
-    if backend != "gpu":
-        return False
+def _exit_if_later_task(runner: "CaseRunner") -> None:
+    """Under torchrun or Slurm, the first task prints the result and its exit status is the job's.
+
+    A launcher stops all tasks when one fails. So a later task fails only for a crash that the first task cannot see.
+    """
+    from epsim._util.printable_text import printable
+    from epsim.backends.gpu.failure_findings import is_process_failure_of
     from epsim.backends.gpu.launch.launcher_env import from_environment
 
-    return bool((launcher := from_environment()) and launcher.rank)
+    if not ((launcher := from_environment()) and launcher.rank):
+        return
+    findings = (finding for case in runner.chosen for finding in runner.result(case).findings)
+    crashes = [finding.message for finding in findings if is_process_failure_of(finding, launcher.rank)]
+    for message in crashes:
+        print(f"epsim: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(1 if crashes else 0)

@@ -35,7 +35,7 @@ class RingSize:
 
 @dataclass(frozen=True, kw_only=True)
 class IbgdaRequest:
-    """What a library asks of NVSHMEM's IBGDA transport. It then asserts that it has a QP per local expert."""
+    """What a library asks of NVSHMEM's IBGDA transport. In low-latency mode it asserts that it has a QP per expert."""
 
     env: Mapping[str, str]
     """The variables that the library exports before it starts NVSHMEM."""
@@ -77,6 +77,8 @@ class GpuBackendSettings:
     """Returns the reason why the kernels cannot follow one of the job's settings, if there is one."""
     p2p_groups: Callable[[AnyJob], Ints] = lambda job: job.topology.node
     """Returns a number per rank. Ranks with the same number reach each other without a NIC."""
+    signals_can_overtake: Callable[[AnyJob], bool] = lambda job: False
+    """Returns whether the job's network may deliver a signal before the data that was posted ahead of it."""
     ring_size: Callable[[AnyJob], RingSize] = lambda job: RingSize()
     ibgda_request: Callable[[AnyJob], IbgdaRequest | None] = lambda job: None
     fetch_pattern: Callable[[AnyJob, bool], FetchPattern] | None = None

@@ -8,6 +8,7 @@ from epsim.job.job import AnyJob, FeaturesT, Job, OptionsT
 from epsim.job.topology.part_catalogue import Gpu
 from epsim.libraries.benchmark_format import BenchmarkFormat
 from epsim.libraries.gpu_backend_settings import GpuBackendSettings
+from epsim.libraries.installed_library import InstalledLibrary
 from epsim.libraries.log_patterns import LogPatterns
 from epsim.libraries.rule import Rule
 from epsim.protocol import Protocol, World
@@ -63,6 +64,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """How to read the output of its benchmark scripts. It is None if epsim reads none."""
     gpu: GpuBackendSettings | None = None
     """How the GPU backend runs epsim's kernels in place of this library's. It is None if it cannot."""
+    installed: InstalledLibrary | None = None
+    """How the GPU backend runs the library itself. It is None if there is no adapter."""
 
     def has_option(self, name: str, mode: str) -> bool:
         """Returns whether the option exists, and has an effect in that mode."""

@@ -2,20 +2,19 @@
 
 from epsim._util.errors import InputError, UnavailableError
 from epsim._util.units_and_rounding import GIB
-from epsim.backends.gpu import build_trial
 from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import Trial
 from epsim.backends.gpu.toolchain.compile_kernels import OLDEST_ARCH
 
-_MAX_RANKS_PER_GPU = 8
+_MAX_RANKS_PER_GPU = 16
 # This covers a CUDA context, the heap's rounding to 512 MiB, and the torch reference.
 _RANK_OVERHEAD_BYTES = 3 * GIB // 2
 
 
-def check_routing(trial: Trial) -> None:
+def _check_routing(trial: Trial) -> None:
     """Refuses routing that would make the kernels write outside their slots, since they do not check it."""
-    layout = trial.layout
+    layout = trial.shape
     if len(trial.topk_idx) != layout.ep:
         raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {layout.ep}.")
     for rank, tokens in enumerate(trial.topk_idx):
@@ -49,15 +48,14 @@ def check_ranks(ep: int, machine: Machine) -> None:
         )
 
 
-def check_resources(trial: Trial, machine: Machine) -> None:
-    """Checks that the kernels support the trial's sizes, and that it fits the GPU's SMs and memory."""
-    layout, nic = trial.layout, trial.nic
+def check_own_kernels(trial: Trial, machine: Machine) -> None:
+    """Checks that epsim's kernels support the trial, and that it fits the GPU's SMs and memory."""
+    _check_routing(trial)
+    layout = trial.layout
     layout.check()
-    num_sms = (2 * layout.num_channels if isinstance(layout, NormalLayout) else 1) + (nic.num_sms if nic else 0)
+    num_sms = 2 * layout.num_channels if isinstance(layout, NormalLayout) else 1
     if num_sms > (share := machine.sms_per_rank(layout.ep)):
         raise UnavailableError(f"The job needs {num_sms} SMs per rank, and each of {layout.ep} ranks has {share}.")
-    if nic and nic.qps_per_peer * layout.ep > nic.num_sms * build_trial.THREADS_PER_SM:
-        raise UnavailableError(f"A software NIC serves at most {build_trial.THREADS_PER_SM} QPs per SM.")
     ranks_on_gpu = machine.ranks_per_gpu(layout.ep)
     rank_bytes = layout.buffer_bytes + layout.output_bytes + _RANK_OVERHEAD_BYTES
     if ranks_on_gpu * rank_bytes > machine.memory_bytes:

@@ -62,6 +62,13 @@ def machine_cluster(
     return Cluster(topology=table, ranks_per_gpu=ep // num_gpus)
 
 
+def with_similar_gpu(machine: Machine) -> Machine:
+    """Returns the machine under the name of the shipped GPU that is nearest in generation, to choose a job's defaults."""
+    names = part_catalogue.list_shipped_names(part_catalogue.PARTS / "gpus")
+    sm_version = int(machine.arch.removeprefix("sm_"))
+    return replace(machine, gpu_name=min(names, key=lambda name: abs(part_catalogue.load_gpu(name).sm_version - sm_version)))
+
+
 def _part_name(machine: Machine) -> str:
     if name := part_catalogue.match_shipped_gpu(machine.gpu_name):
         return name

@@ -1,23 +1,25 @@
 """Decides whether this machine can represent a scenario, and returns the job that it then runs."""
 
-import numpy as np
+from dataclasses import replace
 
 from epsim._util.errors import InputError, UnavailableError
-from epsim.backends.gpu.build_trial import backend_settings, emulates_nics, library_startup
+from epsim.backends.gpu import microbenchmarks
 from epsim.backends.gpu.fault_injection import why_faults_are_unsupported
+from epsim.backends.gpu.gpu_job import GpuJob, backend_settings, installed_library
+from epsim.backends.gpu.kernel_choice import Kernels
 from epsim.backends.gpu.machine import Machine
+from epsim.backends.gpu.machine_topology import UnknownGpuError, machine_cluster, with_similar_gpu
+from epsim.backends.gpu.match_install import with_installed_settings
 from epsim.backends.gpu.observed_result import MISSING_PEER_CAUSES, observable_failures
 from epsim.backends.sim.predict import predict
-from epsim.formats.result import Result, failure_cause
-from epsim.formats.scenario import Cluster, Scenario
+from epsim.engine.world import World
+from epsim.formats.result import failure_cause
+from epsim.formats.scenario import Cluster, Expect, Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
-from epsim.job.topology import part_catalogue
-from epsim.job.topology.cluster_layout import ClusterLayout, build_layout_graph
-from epsim.job.topology.part_catalogue import Gpu
 
 
-def map_to_machine(scenario: Scenario, machine: Machine) -> AnyJob:
+def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "epsim") -> GpuJob:
     """Returns the job to run on `machine`, or raises `UnavailableError` with the reason why there is none.
 
     A scenario with no topology asks about this machine. A scenario whose traffic crosses software NICs keeps its own
@@ -26,23 +28,44 @@ def map_to_machine(scenario: Scenario, machine: Machine) -> AnyJob:
     _refuse_if(_simulator_only_setting(scenario))
     if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
         scenario = scenario.override({"stack.nvshmem": machine.nvshmem})
-    if scenario.cluster.topology is None:
-        if scenario.cluster != Cluster():
-            raise InputError("cluster.topology is missing; leave out all of [cluster] to ask about this machine")
-        job = _job_on_machine(scenario, None, machine)
-        _refuse_if(_software_mismatch(job, predict(job), machine))
-        return job
-    original = resolve(scenario)
-    _refuse_if(_hardware_mismatch(original, machine))
-    predicted = predict(original)
-    _refuse_if(_software_mismatch(original, predicted, machine))
-    crosses_nics = original.workload.mode == "engram" or np.ptp(backend_settings(original).p2p_groups(original))
-    if crosses_nics and emulates_nics(original, machine):
-        return original
-    job = _job_on_machine(scenario, original, machine)
-    if (there := failure_cause(predicted)) != (here := failure_cause(predict(job))):
+    as_stated = scenario
+    if kernels == "installed" and scenario.workload.mode != "engram":
+        scenario = with_installed_settings(scenario)
+    if scenario.cluster.topology is not None:
+        gpu_job = _map_cluster(scenario, machine, kernels)
+        if scenario is not as_stated and (as_stated.stack.version or as_stated.expect):
+            _refuse_if(_changed_cause(resolve(as_stated), gpu_job, "as it is written", "with the installed library"))
+    elif scenario.cluster != Cluster():
+        raise InputError("cluster.topology is missing; leave out all of [cluster] to ask about this machine")
+    else:
+        gpu_job = _job_on_machine(scenario, None, machine, kernels)
+    _refuse_if(_software_mismatch(gpu_job))
+    return _with_limits_of_prediction(gpu_job, asks_about_machine=scenario.cluster.topology is None)
+
+
+def _map_cluster(scenario: Scenario, machine: Machine, kernels: Kernels) -> GpuJob:
+    job = resolve(scenario)
+    _refuse_if(_hardware_mismatch(job, machine, kernels))
+    original = _predict(job, machine, kernels)
+    if original.crosses_software_nics:
+        fitted = _fit_sms(job, machine)
+        return _predict(resolve(scenario.override(fitted)), machine, kernels) if fitted else original
+    _refuse_if(_software_mismatch(original))
+    moved = _job_on_machine(scenario, job, machine, kernels)
+    if (there := failure_cause(original.predicted)) != (here := failure_cause(moved.predicted)):
         _refuse_if(f"it ends in {there or 'success'} on its own hardware, and in {here or 'success'} on this machine")
-    return job
+    return moved
+
+
+def _predict(job: AnyJob, machine: Machine, kernels: Kernels) -> GpuJob:
+    world = World(job)
+    return GpuJob(job=job, machine=machine, kernels=kernels, world=world, predicted=predict(job, world))
+
+
+def _changed_cause(stated: AnyJob, gpu_job: GpuJob, there: str, here: str) -> str | None:
+    ends = [f"{result.outcome} ({failure_cause(result)})" for result in (predict(stated), gpu_job.predicted)]
+    before, after = (end.replace("ok (None)", "success") for end in ends)
+    return None if before == after else f"it ends in {before} {there}, and in {after} {here}"
 
 
 def _refuse_if(reason: str | None) -> None:
@@ -52,16 +75,14 @@ def _refuse_if(reason: str | None) -> None:
 
 def _simulator_only_setting(scenario: Scenario) -> str | None:
     values = {
-        "schedule and schedules": scenario.schedules or scenario.schedule is not None,
         "workload.calls and compute_us": scenario.workload.calls or scenario.workload.compute_us,
         "stack.unchecked": scenario.stack.unchecked,
-        "cluster.network_routing": scenario.cluster.network_routing,
     }
     return next((f"only the simulator follows {keys}" for keys, value in values.items() if value), None)
 
 
-def _hardware_mismatch(job: AnyJob, machine: Machine) -> str | None:
-    topology, startup = job.topology, library_startup(job)
+def _hardware_mismatch(job: AnyJob, machine: Machine, kernels: Kernels) -> str | None:
+    topology, startup = job.topology, backend_settings(job, kernels).startup(job)
     has_nics, uses_fabric = any(topology.nics), startup.fabric_handle != "unused" and job.workload.mode != "engram"
     if topology.num_nodes != machine.num_hosts and (machine.launcher or not has_nics):
         return f"it has {topology.num_nodes} nodes, and ranks were started on {machine.num_hosts}"
@@ -79,59 +100,90 @@ def _hardware_mismatch(job: AnyJob, machine: Machine) -> str | None:
     return None
 
 
-def _software_mismatch(job: AnyJob, predicted: Result, machine: Machine) -> str | None:
-    backend, cause = backend_settings(job), failure_cause(predicted)
-    if reason := backend.why_unsupported(job) or why_faults_are_unsupported(job, backend):
+def _software_mismatch(gpu_job: GpuJob) -> str | None:
+    job, stated = gpu_job.job, gpu_job.job.stated
+    if reason := gpu_job.settings.why_unsupported(job) or why_faults_are_unsupported(gpu_job):
         return reason
-    if cause and (cause not in observable_failures(backend) or (cause in MISSING_PEER_CAUSES and not job.stated.fault)):
-        return f"it ends in {cause}. That failure needs the real library, and epsim's kernels cannot reproduce it"
+    has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
     if job.workload.mode == "engram":
-        return "an Engram fetch runs in one process, so start it without a launcher" if machine.launcher else None
-    if not cause and job.topology.num_nodes > 1 and not backend.runs_across_nodes:
+        if gpu_job.kernels not in ("epsim", "installed"):
+            return "an adapter dispatches and combines, and the scenario is an Engram fetch"
+        if has_order:
+            return "only the simulator follows schedule, schedules and cluster.network_routing in an Engram fetch"
+        return "an Engram fetch runs in one process, so start it without a launcher" if gpu_job.machine.launcher else None
+    if has_order and not gpu_job.crosses_software_nics:
+        return "only the simulator and the software NIC follow schedule, schedules and cluster.network_routing"
+    expect = stated.expect or Expect()
+    if gpu_job.crosses_software_nics and (expect.max_time_us or expect.slower_than):
+        return "it expects a time, and software NICs are far slower than real ones"
+    if gpu_job.kernels == "installed":
+        installed = installed_library(job.stack.library)
+        if gpu_job.crosses_software_nics and not installed.takes_software_nic:
+            return f"its nodes are joined by NICs, and the software NIC does not attach to {job.stack.library}"
+        return installed.why_unsupported(job)
+    crosses_nodes = gpu_job.predicted.outcome == "ok" and job.topology.num_nodes > 1
+    if gpu_job.kernels == "epsim" and crosses_nodes and not gpu_job.settings.runs_across_nodes:
         return f"epsim's kernels run in place of {job.stack.library} only within one node"
     return None
 
 
-def _job_on_machine(scenario: Scenario, original: AnyJob | None, machine: Machine) -> AnyJob:
+def _with_limits_of_prediction(gpu_job: GpuJob, *, asks_about_machine: bool) -> GpuJob:
+    """Says why the run is not compared, if the predicted failure is not one of the kernels that will run."""
+    job, cause = gpu_job.job, failure_cause(gpu_job.predicted)
+    if cause is None or gpu_job.why_not_compared:
+        return gpu_job
+    failure = f"{job.stack.library} is predicted to end in {cause}"
+    if gpu_job.kernels == "installed":
+        if cause.endswith("-not-modelled"):
+            return replace(gpu_job, why_not_compared=f"The simulator does not model this job ({cause}).")
+        return gpu_job
+    if gpu_job.kernels != "epsim":
+        if gpu_job.predicted.outcome != "abort" and job.stated.fault:
+            return gpu_job
+        return replace(gpu_job, why_not_compared=f"{failure}, which says nothing about the adapter's kernels.")
+    shown_as = observable_failures(gpu_job.settings).get(cause)
+    if cause in MISSING_PEER_CAUSES and not job.stated.fault:
+        shown_as = None
+    # Acting out a build that the user never asked for would show nothing about the machine.
+    is_unasked_build = shown_as == "gpu-no-rdma" and not job.stated.stack.features
+    if asks_about_machine and job.workload.mode != "engram" and (shown_as is None or is_unasked_build):
+        return replace(gpu_job, why_not_compared=f"{failure} here, and epsim's own kernels do not have that fault.")
+    if shown_as is None:
+        _refuse_if(
+            f"it ends in {cause}. That failure needs the real library, so use --kernels installed. To time epsim's "
+            "kernels on this machine, leave out the topology"
+        )
+    return gpu_job
+
+
+def _job_on_machine(scenario: Scenario, original: AnyJob | None, machine: Machine, kernels: Kernels) -> GpuJob:
     """Returns the same software and workload on a graph of this machine. `original` is the job on its own cluster."""
-    num_hosts = machine.num_hosts
     default_ep = machine.launcher.num_ranks if machine.launcher else max(machine.num_gpus, 2)
     ep = original.workload.ep if original else scenario.workload.ep or default_ep
-    num_gpus = min(ep, machine.num_gpus * num_hosts)
-    if ep % num_gpus or num_gpus % num_hosts:
-        raise UnavailableError(f"{ep} ranks cannot share this machine's {num_gpus} GPUs evenly")
     settings: dict[str, object] = {"workload.ep": ep}
     if original:
-        features = original.features.model_dump(include=set(backend_settings(original).build_features))
+        features = original.features.model_dump(include=set(backend_settings(original, kernels).build_features))
         settings |= {f"stack.features.{name}": value for name, value in features.items()}
     num_software_nics = original.topology.nics_per_node if original else int(scenario.workload.mode == "engram")
-    layout = ClusterLayout(
-        gpu=_describe_gpu(machine),
-        gpus_per_node=num_gpus // num_hosts,
-        nvswitches=int(machine.nvlink),
-        nics_per_node=machine.num_nics or num_software_nics,
-        imex_channel=machine.has_imex_channel,
-    )
-    cluster = Cluster(topology=build_layout_graph(layout, num_hosts), ranks_per_gpu=ep // num_gpus)
+    why_not_compared, env = "", scenario.stack.env
+    try:
+        cluster = machine_cluster(machine, ep, num_software_nics=num_software_nics, env=env)
+    except UnknownGpuError as error:
+        why_not_compared = f"There is no prediction, because {error}."
+        cluster = machine_cluster(with_similar_gpu(machine), ep, num_software_nics=num_software_nics, env=env)
 
     def resolve_with(settings: dict[str, object]) -> AnyJob:
         return resolve(scenario.override(settings).model_copy(update={"cluster": cluster}))
 
     job = resolve_with(settings)
-    sms_per_rank = job.topology.num_sms
-    if job.workload.mode == "normal" and getattr(job.options, "num_sms", 0) > sms_per_rank:
-        return resolve_with(settings | {"stack.options.num_sms": sms_per_rank // 2 * 2})
-    return job
+    if fitted := _fit_sms(job, machine):
+        job = resolve_with(settings | fitted)
+    return replace(_predict(microbenchmarks.apply_to_job(job, machine), machine, kernels), why_not_compared=why_not_compared)
 
 
-def _describe_gpu(machine: Machine) -> Gpu:
-    """Returns the shipped description of this GPU model, with the SMs and memory that this one really has."""
-    if name := part_catalogue.match_shipped_gpu(machine.gpu_name):
-        real = {
-            "num_sms": machine.num_sms,
-            "orders_rdma_writes": machine.orders_rdma_writes,
-            "memory_gib": machine.memory_bytes / 2**30,
-        }
-        return part_catalogue.load_gpu(name).model_copy(update=real)
-    folder = part_catalogue.PARTS / "gpus"
-    raise UnavailableError(f"there is no description of the {machine.gpu_name}; add one to {folder}")
+def _fit_sms(job: AnyJob, machine: Machine) -> dict[str, object]:
+    """Returns the setting, if one is needed, with which the kernels of all ranks on a GPU are resident together."""
+    share = machine.sms_per_rank(job.workload.ep)
+    if job.workload.mode == "normal" and getattr(job.options, "num_sms", 0) > share >= 2:
+        return {"stack.options.num_sms": share // 2 * 2}
+    return {}

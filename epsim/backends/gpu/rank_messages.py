@@ -163,6 +163,7 @@ class MicrobenchmarkSet(RankMessage):
     num_warmups: int = 3
     num_repeats: int = 9
     deadline_s: float = 120.0
+    wait_deadline_s: float = 10.0
     buffer_bytes: int = 4096
 
 

@@ -8,6 +8,7 @@ from epsim.libraries.deepep_v1.benchmark_lines import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v1.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v1.defaults import apply_defaults
 from epsim.libraries.deepep_v1.gpu_backend_settings import GPU_BACKEND_SETTINGS
+from epsim.libraries.deepep_v1.installed import INSTALLED
 from epsim.libraries.deepep_v1.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v1.options_and_features import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.deepep_v1.rules import RULES
@@ -65,4 +66,5 @@ LIBRARY = Library(
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_BACKEND_SETTINGS,
+    installed=INSTALLED,
 )

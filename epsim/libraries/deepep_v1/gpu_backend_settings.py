@@ -30,7 +30,7 @@ def _why_unsupported(job: V1Job) -> str | None:
     if "NVSHMEM_IBGDA_NIC_HANDLER" in stack.env:
         return "only the simulator follows NVSHMEM_IBGDA_NIC_HANDLER"
     if job.stated.fault and job.options.enable_shrink:
-        return "epsim's kernels cannot mask a rank that does not answer"
+        return "a GPU run cannot mask a rank that does not answer"
     return None
 
 
@@ -46,7 +46,7 @@ def _ring_size(job: V1Job) -> RingSize:
 
 
 def _ibgda_request(job: V1Job) -> IbgdaRequest | None:
-    if job.workload.mode != "low_latency":
+    if kernel_config.kernel_path(job) == "intranode":
         return None
     return IbgdaRequest(
         env={
@@ -75,6 +75,7 @@ GPU_BACKEND_SETTINGS = GpuBackendSettings(
     fault_deadline_s=transport.TIMEOUT_S,
     why_unsupported=_why_unsupported,
     p2p_groups=_p2p_groups,
+    signals_can_overtake=transport.signals_can_overtake,
     ring_size=_ring_size,
     ibgda_request=_ibgda_request,
 )

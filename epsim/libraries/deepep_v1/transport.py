@@ -26,6 +26,11 @@ def needs_rdma(job: V1Job) -> bool:
     return bool(np.ptp(p2p_group_ids(job)))
 
 
+def signals_can_overtake(job: V1Job) -> bool:
+    """Returns whether a signal may arrive before its data. Adaptive routing reorders plain writes, and not atomics."""
+    return not job.features.atomic_signals and job.topology.hosts.network_routing == "adaptive"
+
+
 def queue_pairs(job: V1Job, world: World, *, num_used: int, mapped: Ints, ranks_per_pe: int = 1) -> QueuePairs:
     """Creates the first `num_used` QPs to each peer. To save latency, DeepEP posts without checking for a free slot.
 

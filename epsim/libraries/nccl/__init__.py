@@ -4,6 +4,7 @@ from epsim.libraries.library import Library
 from epsim.libraries.log_patterns import LogPatterns
 from epsim.libraries.nccl import dispatch_combine
 from epsim.libraries.nccl.buffer_sizes import buffer_bytes
+from epsim.libraries.nccl.installed import INSTALLED
 from epsim.libraries.nccl.options_and_features import Features, Options
 from epsim.libraries.nccl.rules import rules
 from epsim.libraries.shared.torch_log_patterns import WATCHDOG_TIMEOUT
@@ -21,4 +22,5 @@ LIBRARY = Library(
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LogPatterns(messages=(WATCHDOG_TIMEOUT,)),
+    installed=INSTALLED,
 )

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from epsim._util.errors import UnavailableError
 from epsim.adapter import Adapter, Setup, Tokens
 from epsim.backends.gpu.nic.software_nic import SoftwareNic, payload_bytes_by_peer
 from epsim.backends.gpu.rank import torch_reference
@@ -85,7 +86,13 @@ class TrialRunner:
         )
         if trial.runs_own_kernels:
             return open_own_kernels(setup, state, trial, self._nic)
-        return load_adapter(trial.adapter)(setup)
+        adapter = load_adapter(trial.adapter)(setup)
+        if trial.is_emulated and self._nic and not self._nic.counters():
+            raise UnavailableError(
+                f"The scenario's nodes are joined by NICs that this machine lacks, and {trial.adapter} did not attach "
+                "the software NIC. Call setup.nic.attach_nvshmem, or use a scenario with one node."
+            )
+        return adapter
 
     def _tokens(self, rank: int, *, round_idx: int, shift: int) -> Tokens:
         """Returns a rank's input, with each token sent `shift` experts further than the trial says."""

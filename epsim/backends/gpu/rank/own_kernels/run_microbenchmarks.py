@@ -8,7 +8,6 @@ from epsim.backends.gpu.rank.own_kernels.process_group import ProcessGroup, proc
 from epsim.backends.gpu.rank.rank_state import RankState
 from epsim.backends.gpu.rank_messages import CallTimes, Microbenchmark, MicrobenchmarkSet
 
-_WAIT_DEADLINE_S = 10.0
 # This is ample for Python to queue one call. All calls are queued before the first runs, so no time includes Python.
 _QUEUE_ONE_CALL_S = 0.0005
 
@@ -16,7 +15,7 @@ _QUEUE_ONE_CALL_S = 0.0005
 def run_microbenchmarks(state: RankState, benchmarks: MicrobenchmarkSet) -> None:
     with state.watchdog.step("the micro-benchmarks"):
         group = process_group(state)
-        ctx = group.allocate_buffer(benchmarks.buffer_bytes, deadline_s=_WAIT_DEADLINE_S)
+        ctx = group.allocate_buffer(benchmarks.buffer_bytes, deadline_s=benchmarks.wait_deadline_s)
         kernels = _BenchmarkKernels(group, ctx, benchmarks)
         group.host_barrier()
         state.watchdog.observed["times"] = {name: kernels.time(point) for name, point in benchmarks.points.items()}
