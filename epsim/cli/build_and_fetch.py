@@ -1,4 +1,4 @@
-"""The `epsim build` and `epsim fetch` commands, which compile the kernels and download NCCL and NVSHMEM."""
+"""The `epsim build` and `epsim fetch` commands, which compile the kernels and download what they are built against."""
 
 from typing import Annotated
 
@@ -38,20 +38,26 @@ def build(
 
 def fetch(
     versions: Annotated[
-        list[str], Argument(metavar="NAME==VERSION...", help="The versions, such as nccl==2.32.3 nvshmem==3.8.0.")
+        list[str], Argument(metavar="NAME==VERSION...", help="The versions, such as nccl==2.32.3 deepep==2.1.0.")
     ],
     cuda: CudaMajor = None,
     as_json: Json = False,
 ) -> None:
-    """Download NCCL or NVSHMEM versions into the cache with pip, without installing them.
+    """Download versions of NCCL, NVSHMEM or DeepEP's headers into the cache with pip, without installing them.
 
     A scenario that names one of these versions then uses it on the GPU.
     """
-    from epsim.backends.gpu.toolchain import vendor_wheels
+    from epsim.backends.gpu.toolchain import library_headers, vendor_wheels
 
-    requirements = [requirement.lower().partition("==") for requirement in versions]
-    folders = [str(vendor_wheels.fetch(name, version, cuda).root) for name, _, version in requirements]
-    _print_paths("folders", folders, as_json)
+    known = {*vendor_wheels.NAMES, *(wheel.name for wheel in library_headers.known_wheels())}
+    folders = []
+    for name, _, version in (requirement.lower().partition("==") for requirement in versions):
+        vendor_wheels.check_name(name, sorted(known))
+        if name in vendor_wheels.NAMES:
+            folders.append(vendor_wheels.fetch(name, version, cuda).root)
+        else:
+            folders.append(library_headers.fetch(library_headers.select_wheel(name, version)))
+    _print_paths("folders", list(map(str, folders)), as_json)
 
 
 def _print_paths(json_key: str, paths: list[str], as_json: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
+from epsim.libraries.installed_fetch import HeaderWheel, InstalledFetch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +51,18 @@ class FetchPattern:
 
     peers: Ints
     """The rank that each get reads from, as ranks x gets."""
+    ranks_per_peer: int
+    """A rank has QPs only to the ranks that are a multiple of this away from it."""
     num_contexts: int
+    """The number of GIN contexts that get any requests."""
+    qp_depth: int
     gets_per_doorbell: int
     gets_per_block: int
     """The contexts take this many consecutive gets each, in turn."""
     ring_last_get: bool
+    why_unsupported: str | None
+    """The reason why epsim's kernel, which follows the three fields above, cannot post as the library does."""
+    installed: InstalledFetch
     use_mcst: bool
     """Whether NCCL's flush posts a DUMP, which also rings the doorbell."""
     nic_handler: int
@@ -81,3 +89,5 @@ class GpuBackendSettings:
     ibgda_request: Callable[[AnyJob], IbgdaRequest | None] = lambda job: None
     fetch_pattern: Callable[[AnyJob, bool], FetchPattern] | None = None
     """Takes an Engram job, and whether the real GPU orders RDMA writes."""
+    header_wheels: Collection[HeaderWheel] = ()
+    """The wheels from which `epsim fetch` can take the library's kernels."""

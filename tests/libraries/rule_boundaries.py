@@ -221,6 +221,13 @@ V2 = {
         boundary("buffer-too-small", "num_bytes", 14400 * 128 * 8, 14400 * 128 * 8 - 1),
         boundary("buffer-too-small", "tokens", 8192, 8193, mode="engram", hidden=128, num_bytes=2**21),
     ],
+    ("Engram fetch in 2.5", ("mode", "engram"), ("version", "2.5.0"), ("hidden", 128)): [
+        boundary("nccl-too-old-for-import", "nccl", "2.32.3", "2.31.2"),
+        boundary("entry-not-multiple-of-64-bytes", "hidden", 96, 112),
+        boundary("too-many-engram-qps", "num_qps", 256, 257),
+        # Four SMs have 128 warps, for 8 peers.
+        boundary("too-few-engram-warps", "num_qps", 16, 17, topology=cluster(num_sms=4)),
+    ],
     ("Dispatch and combine",): [
         EXPERTS_DIVIDE,
         boundary("cpu-sync-with-cached-handle", "do_cpu_sync", None, True, cached_handle=True),

@@ -1,6 +1,6 @@
 """DeepEP V2: the `ElasticBuffer` class, which communicates over NCCL's windows and GIN.
 
-The model follows 2.1.0 (dd758ca).
+The model follows 2.1.0 (dd758ca). Of 2.5.0 (SGLang's wheel sgl-deep-ep-v25 0.1.0rc0), it has only the Engram fetch.
 """
 
 from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch
@@ -16,7 +16,8 @@ from epsim.libraries.library import Library
 LIBRARY = Library(
     name="deepep-v2",
     title="DeepEP V2, over NCCL",
-    versions=("2.1.0",),
+    versions=("2.1.0", "2.5.0"),
+    default_version=lambda gpu: "2.1.0",
     options=Options,
     features=Features,
     apply_defaults=apply_defaults,

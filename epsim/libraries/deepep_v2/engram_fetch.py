@@ -1,19 +1,21 @@
 """DeepEP V2's Engram fetch, in which each rank reads table entries from their owners (`impls/engram_fetch.cuh`).
 
-Only every 768th get on a QP rings the doorbell. The kernel then calls NCCL's `flushAsync`, and a second kernel waits
-for the gets with no deadline. Every get goes through the NIC, even one to the rank itself.
+In 2.1, only every 768th get on a QP rings the doorbell. `engram_batches` has the rule of 2.5. The kernel then calls
+NCCL's `flushAsync`, and a second kernel waits for the gets with no deadline. Every get goes through the NIC, even one
+to the rank itself.
 """
 
 import numpy as np
 
 from epsim._util.arrays import Bools, Ints, sequence_numbers
+from epsim._util.units_and_rounding import ceil_div
 from epsim.job.workload.token_routing import select_entry_owners
-from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2 import engram_batches, kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
 from epsim.protocol import Buffer, Call, Consume, Flush, Get, Launch, Payload, Program, Protocol, World
 
-QP_DEPTH = 1024
+_QP_DEPTH = 1024
 GETS_PER_DOORBELL = 768
 WARPS_PER_BLOCK = 32
 
@@ -29,14 +31,30 @@ def num_contexts(job: V2Job) -> int:
     return job.options.num_qps or job.options.num_allocated_qps
 
 
-def peers_by_request(job: V2Job) -> Ints:
-    """Returns the rank that each get reads from, with shape [ranks, requests].
+def num_active_contexts(job: V2Job) -> int:
+    """Returns the number of GIN contexts that get any requests. A small fetch uses only the first ones."""
+    shape = job.workload
+    if job.features.ring_last_batch:
+        return min(num_contexts(job), ceil_div(shape.tokens, engram_batches.WARP_SIZE))
+    return min(num_contexts(job), ceil_div(shape.tokens * shape.entries_per_token, WARPS_PER_BLOCK))
 
-    In hybrid mode, a node's table is read through the rank on the reader's own rail.
-    """
-    ranks_per_peer = kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
-    rails = np.arange(job.workload.ep)[:, np.newaxis] % ranks_per_peer
-    return np.asarray(select_entry_owners(job.workload) // ranks_per_peer * ranks_per_peer + rails)
+
+def qp_depth(job: V2Job) -> int:
+    return engram_batches.theoretical_config(job)[1] if job.features.ring_last_batch else _QP_DEPTH
+
+
+def ranks_per_peer(job: V2Job) -> int:
+    """Returns the number of consecutive ranks whose tables are all read through the one on the reader's own rail."""
+    if job.features.ring_last_batch:
+        return engram_batches.ranks_per_peer(job)
+    return kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
+
+
+def peers_by_request(job: V2Job) -> Ints:
+    """Returns the rank that each get reads from, with shape [ranks, requests]."""
+    stride = ranks_per_peer(job)
+    rails = np.arange(job.workload.ep)[:, np.newaxis] % stride
+    return np.asarray(select_entry_owners(job.workload) // stride * stride + rails)
 
 
 class EngramFetchPrograms:
@@ -46,44 +64,60 @@ class EngramFetchPrograms:
         self._job, self._peers = job, peers_by_request(job)
         self._num_requests = self._peers.shape[1]
         self._num_contexts = num_contexts(job)
-        self._contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
-        self._qps = world.queue_pairs(per_peer=int(self._contexts.max()) + 1, depth=QP_DEPTH)
+        self._qps = world.queue_pairs(per_peer=num_active_contexts(job), depth=qp_depth(job))
         self._fetched = Buffer("fetched entries")
 
     def call(self) -> Call:
         return Call("fetch", self.fetch, np.arange(self._job.workload.ep).repeat(self._num_requests))
 
     def fetch(self, rank: int) -> Program:
-        num_sms = min(self._num_contexts, self._job.topology.num_sms)
-        yield Launch("engram_fetch", [self._post_gets(rank)], num_sms=num_sms, main=True)
-        yield Launch("engram_fetch_wait", [self._wait_for_gets()], num_sms=num_sms, main=True)
+        device_sms = self._job.topology.num_sms
+        if self._job.features.ring_last_batch:
+            post, fetch_sms, wait_sms = self._post_batches(rank), device_sms, 1
+        else:
+            num_sms = min(self._num_contexts, device_sms)
+            post, fetch_sms, wait_sms = self._post_gets(rank), num_sms, num_sms
+        yield Launch("engram_fetch", [post], num_sms=fetch_sms, main=True)
+        yield Launch("engram_fetch_wait", [self._wait_for_gets()], num_sms=wait_sms, main=True)
 
     def _post_gets(self, rank: int) -> Program:
-        peers = self._peers[rank]
-        qp_ids = peers * self._num_contexts + self._contexts
+        contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
+        qp_ids = self._peers[rank] * self._num_contexts + contexts
         sequence = sequence_numbers(qp_ids)
-        rings_doorbell = (sequence % GETS_PER_DOORBELL == GETS_PER_DOORBELL - 1) | (
-            not nccl_gin.honours_aggregation(self._job)
-        )
+        rings_doorbell = sequence % GETS_PER_DOORBELL == GETS_PER_DOORBELL - 1
         first_gets, features = np.flatnonzero(sequence == 0), self._job.features
         if features.ring_last_sequence_number:
             rings_doorbell |= sequence_numbers(qp_ids[::-1])[::-1] == 0
         # A get's sequence number and its slot come from separate atomics, so warps can take slots out of order.
         concurrent_gets = np.flatnonzero(sequence > 0) if features.ring_last_get else np.arange(self._num_requests)
-        yield self._make_get(rank, concurrent_gets, peers, rings_doorbell[concurrent_gets], posters=WARPS_PER_BLOCK)
+        yield self._make_get(rank, concurrent_gets, contexts, rings_doorbell[concurrent_gets], posters=WARPS_PER_BLOCK)
         if features.ring_last_get:
-            yield self._make_get(rank, first_gets, peers, True, posters=1)
-        yield from nccl_gin.flush_async(self._job, self._qps, peers[first_gets], self._contexts[first_gets])
+            yield self._make_get(rank, first_gets, contexts, True, posters=1)
+        yield from self._flush_async(rank, contexts)
 
-    def _make_get(self, rank: int, requests: Ints, peers: Ints, rings_doorbell: Bools | bool, *, posters: int) -> Get:
-        payload, size_bytes = (
-            Payload(self._fetched, rank * self._num_requests + requests),
-            self._job.workload.hidden_bytes,
-        )
-        contexts = self._contexts[requests]
+    def _post_batches(self, rank: int) -> Program:
+        batches = engram_batches.divide_into_batches(self._job, self._peers[rank], self._num_contexts)
+        # A warp posts its batches in order. The batches of different warps take their slots in any order.
+        for number in range(batches.batch_numbers.max() + 1):
+            gets = np.flatnonzero(batches.batch_numbers == number)
+            yield self._make_get(rank, gets, batches.contexts, batches.rings_doorbell[gets], posters=len(gets))
+        yield from self._flush_async(rank, batches.contexts)
+
+    def _make_get(self, rank: int, requests: Ints, contexts: Ints, asks_to_ring: Bools | bool, *, posters: int) -> Get:
         return Get(
-            self._qps, peers[requests], size_bytes, qp=contexts, ring=rings_doorbell, posters=posters, cargo=payload
+            self._qps,
+            self._peers[rank, requests],
+            self._job.workload.hidden_bytes,
+            qp=contexts[requests],
+            ring=asks_to_ring if nccl_gin.honours_aggregation(self._job) else True,
+            posters=posters,
+            cargo=Payload(self._fetched, rank * self._num_requests + requests),
         )
+
+    def _flush_async(self, rank: int, contexts: Ints) -> Program:
+        peers = self._peers[rank]
+        first_gets = np.flatnonzero(sequence_numbers(peers * self._num_contexts + contexts) == 0)
+        yield from nccl_gin.flush_async(self._job, self._qps, peers[first_gets], contexts[first_gets])
 
     def _wait_for_gets(self) -> Program:
         yield Flush(self._qps)

@@ -12,7 +12,8 @@ class Options(StrictModel):
     num_qps: NonNegativeInt = 0
     """The GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula, or for Engram all allocated."""
     num_allocated_qps: PositiveInt = 129
-    """The GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more."""
+    """The GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more. With
+    `ring_last_batch`, Engram's default is DeepEP's estimate."""
     num_bytes: NonNegativeInt = 0
     """The size of the GPU buffer. Default: the size hint."""
     allow_hybrid_mode: bool = True
@@ -36,6 +37,9 @@ class Features(StrictModel):
     """PR 752: Engram holds back each QP's first get, posts it last, and rings the doorbell with it."""
     ring_last_sequence_number: bool = False
     """PR 751 (not merged): Engram counts each QP's gets, and rings the doorbell with the highest-numbered one."""
+    ring_last_batch: bool = False
+    """PR 763: Engram's kernel is rewritten, and each warp rings the doorbell with its last batch of gets. It replaces
+    the two fixes above. Default: true from 2.5.0."""
     strict_ordering: bool = True
     """099d5f2: the window is registered without PCIe relaxed ordering, so a signal cannot pass its data."""
     honours_disable_gin: bool = True

@@ -1,10 +1,11 @@
 """DeepEP V2's rules, in the order in which the library checks them."""
 
-from epsim.libraries.deepep_v2.rules import buffer_constructor, calls
+from epsim.libraries.deepep_v2.rules import buffer_constructor, calls, engram_buffer
 
 RULES = [
     *buffer_constructor.rules,
     *calls.every_call,
+    *engram_buffer.rules,
     *calls.dispatch_combine,
     *calls.direct_kernels,
     *calls.hybrid_kernels,
