@@ -32,5 +32,7 @@ class InstalledFetch:
     """The file in `kernels/engram` that launches them."""
     macros: Mapping[str, int]
     """The macros from which that file takes the kernels' template arguments."""
+    max_slot_shift: int
+    """By how many slots a race between warps can move the last get that rings a QP's doorbell."""
     why_unsupported: str | None
     """The reason why these kernels cannot follow one of the job's settings, if there is one."""

@@ -34,7 +34,7 @@ class EngramBatches:
 
 
 def ranks_per_peer(job: V2Job) -> int:
-    """Returns NCCL's `ginMinStride`, the smallest distance between ranks that GIN can connect."""
+    """Returns NCCL's `ginMinStride`. It is inferred to be 1 unless the network joins only the ranks of a rail."""
     return kernel_config.domain_size(job) if connectivity.first_disconnected_rail_pair(job, 1) else 1
 
 

@@ -82,6 +82,8 @@ def _installed_fetch(job: V2Job) -> InstalledFetch:
         wheel=_WHEEL_2_5 if is_2_5 else _WHEEL_2_1,
         source="deepep_2_5.cu" if is_2_5 else "deepep_2_1.cu",
         macros=macros,
+        # In 2.1, each other warp of the block can take its slot between one warp's sequence number and its slot.
+        max_slot_shift=0 if is_2_5 else engram_fetch.WARPS_PER_BLOCK - 1,
         why_unsupported=next(differences, None),
     )
 

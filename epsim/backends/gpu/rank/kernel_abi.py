@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import get_args
 
@@ -114,16 +114,6 @@ class BenchArgs(ctypes.Structure):
 
 class IbgdaStateArgs(ctypes.Structure):
     _fields_ = (("num_rc_per_pe", c_void_p),)
-
-
-class EngramFetch(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_void_p, "windows peers entries counters times_ns stall"),
-        *_fields(c_uint64, "window_bytes table_bytes"),
-        *_fields(c_int, "num_ranks num_contexts num_requests entry_bytes gets_per_doorbell gets_per_block"),
-        *_fields(c_int, "ring_last_get use_mcst nic_handler num_runs num_sms num_nic_sms latency_ns"),
-        ("ns_per_byte", c_float),
-    )
 
 
 def read_stall(words: Sequence[int]) -> Stall | None:

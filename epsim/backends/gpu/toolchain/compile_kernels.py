@@ -14,7 +14,6 @@ from epsim.backends.gpu.toolchain.find_nvcc import Nvcc, find_nvcc
 from epsim.backends.gpu.toolchain.vendor_wheels import Wheel
 
 OLDEST_ARCH = 80  # This is the first architecture with BF16.
-_ENGRAM_SOURCE = "engram_fetch.cu"
 
 
 def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_major: int | None = None) -> Path:
@@ -24,7 +23,7 @@ def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_majo
     instructions of sm_80. Raises `InputError` for a bad architecture, and `UnavailableError` if there is no working
     toolchain.
     """
-    sources = [path for path in sorted(shipped_paths.KERNELS.glob("*.cu")) if path.name != _ENGRAM_SOURCE]
+    sources = sorted(shipped_paths.KERNELS.glob("*.cu"))
     transports = shipped_paths.KERNELS / "transports"
     # A block of 1024 threads has only 64 registers per thread, so the transport's functions must fit in those too.
     flags = ["-rdc=true", "-maxrregcount=64"]
@@ -71,14 +70,6 @@ def _library_folders(nvcc: Nvcc) -> list[Path]:
     steps = subprocess.run([nvcc.path, "--dryrun", "any.o"], capture_output=True, text=True, check=False).stderr
     folders = [*map(Path, re.findall(r'"-L([^"]+)"', steps)), nvcc.path.parent.parent / "lib"]
     return [folder for folder in dict.fromkeys(folders) if folder.name != "stubs"]
-
-
-def build_engram(arch: str, nccl: Wheel) -> Path:
-    """Compiles the Engram fetch against the device code in that NCCL's headers. No NCCL library is linked."""
-    flags = ["--expt-relaxed-constexpr", f"-I{nccl.root / 'include'}"]
-    return build_cached(
-        f"nccl-{nccl.version}", arch, False, nccl.cuda_major, [shipped_paths.KERNELS / _ENGRAM_SOURCE], flags
-    )
 
 
 def build_cached(

@@ -29,9 +29,7 @@ def check_nccl_is_2_32_3_or_later(job: V2Job) -> str | None:
     return f"DeepEP 2.5 cannot be imported with NCCL {job.stack.nccl}, so this result is for its Engram kernels alone"
 
 
-@rules.add(
-    "entry-not-multiple-of-64-bytes", host_assert, "% kNumRDMAAlignmentBytes == 0", fix="Pad the hidden size."
-)
+@rules.add("entry-not-multiple-of-64-bytes", host_assert, "% kNumRDMAAlignmentBytes == 0", fix="Pad the hidden size.")
 def check_entry_is_multiple_of_64_bytes(job: V2Job) -> str | None:
     """An entry's values take a multiple of 64 bytes."""
     size_bytes = job.workload.hidden_bytes
