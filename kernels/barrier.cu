@@ -21,7 +21,7 @@ __global__ void barrier(const __grid_constant__ BarrierArgs args) {
     if (ctx.watchdog.block_sees_stall()) return;
     for (const uint64_t start_ns = now_ns(); now_ns() - start_ns < args.hold_ns;) __nanosleep(1000);
 
-    if constexpr (kHasRemote) ctx.order_puts();  // An epoch must not overtake the one before it.
+    if constexpr (kHasRemote) ctx.warp_order_puts();  // An epoch must not overtake the one before it.
     for (int peer = threadIdx.x; peer < ctx.num_ranks; peer += kWarpSize)
         ctx.signal<kHasRemote>(args.epochs + ctx.rank, args.epoch, peer);
     for (int peer = threadIdx.x; peer < ctx.num_ranks; peer += kWarpSize)

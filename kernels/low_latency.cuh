@@ -43,22 +43,19 @@ struct LowLatencyCall {
         return !ctx.watchdog.block_sees_stall();
     }
 
-    // Returns true in the one block that finishes sending last. Its signals are ordered after every block's sends.
+    // Returns true in the threads that send the signals, which are the first `num_experts` of the block that finishes
+    // sending last. Their signals are ordered after every block's sends.
     template <bool kHasRemote>
     __device__ bool finish_sending() const {
-        __syncthreads();
-        bool is_last = false;
-        if (threadIdx.x == 0) {
-            if constexpr (kHasRemote) ctx.order_puts();
-            fence_gpu();  // Fences are cumulative, so only the last block pays for a system-scope fence.
-            is_last = atomicAdd(num_blocks_sent, 1) == ctx.num_sms - 1;
-            if (is_last) {
-                *num_blocks_sent = 0;
-                fence_system();
-                if (timestamps) timestamps->sent_ns = now_ns();
-            }
+        if (!is_last_block(num_blocks_sent, ctx.num_sms)) return false;
+        if constexpr (kHasRemote) {
+            if (warp_idx() == 0) ctx.warp_order_puts();
+            __syncthreads();
         }
-        return __syncthreads_or(is_last);
+        if (threadIdx.x >= num_experts) return false;
+        fence_system();
+        if (timestamps && threadIdx.x == 0) timestamps->sent_ns = now_ns();
+        return true;
     }
 };
 

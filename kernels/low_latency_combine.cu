@@ -57,6 +57,7 @@ __device__ void send_flags(const LowLatencyCall& call) {
 }
 
 // Each block reads all flags for itself, which saves a grid barrier.
+template <bool kHasRemote>
 __device__ bool receive_flags(const LowLatencyCall& call) {
     bool arrived = true;
     for (int expert = threadIdx.x; arrived && expert < call.num_experts; expert += kNumThreads) {
@@ -64,7 +65,7 @@ __device__ bool receive_flags(const LowLatencyCall& call) {
         Signal seen;
         arrived = call.ctx.watchdog.wait(call.signals + expert, seen, on_timeout, is_set);
     }
-    return __syncthreads_and(arrived);
+    return call.ctx.finish_waiting<kHasRemote>(arrived);
 }
 
 // Returns vector `i` of a token's weighted sum.
@@ -90,7 +91,7 @@ __device__ void reduce_results(const CombineArgs& args) {
 }
 
 template <bool kHasRemote>
-__device__ void send_and_reduce(const CombineArgs& args) {
+__global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ CombineArgs args) {
     extern __shared__ int offsets[];
     const LowLatencyCall& call = args.call;
     for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) offsets[i] = args.recv_offsets[i];
@@ -99,14 +100,9 @@ __device__ void send_and_reduce(const CombineArgs& args) {
     send_results<kHasRemote>(args, offsets);
     if (call.finish_sending<kHasRemote>()) send_flags<kHasRemote>(call);
 
-    if (!receive_flags(call)) return;
+    if (!receive_flags<kHasRemote>(call)) return;
     reduce_results(args);
     record_end_time(call.timestamps);
-}
-
-template <bool kHasRemote>
-__global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ CombineArgs args) {
-    args.call.ctx.run<kHasRemote>([&] { send_and_reduce<kHasRemote>(args); });
 }
 
 }  // namespace

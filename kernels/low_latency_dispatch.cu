@@ -128,6 +128,7 @@ __device__ void send_counts(const DispatchArgs& args) {
 }
 
 // Each block reads all counts for itself, which saves a grid barrier.
+template <bool kHasRemote>
 __device__ bool receive_counts(const LowLatencyCall& call, int* offsets) {
     const RankContext& ctx = call.ctx;
     bool arrived = true;
@@ -138,7 +139,7 @@ __device__ bool receive_counts(const LowLatencyCall& call, int* offsets) {
         arrived = ctx.watchdog.wait(call.signals + pair, seen, on_timeout, is_set);
         offsets[pair + 1] = static_cast<int>(-seen - 1);
     }
-    if (!__syncthreads_and(arrived)) return false;
+    if (!ctx.finish_waiting<kHasRemote>(arrived)) return false;
 
     if (threadIdx.x == 0) offsets[0] = 0;
     if (warp_idx() == 0) warp_prefix_sum(offsets + 1, call.num_experts);
@@ -177,7 +178,7 @@ __device__ void pack_messages(const DispatchArgs& args, const int* offsets) {
 }
 
 template <bool kUseFp8, bool kHasRemote>
-__device__ void send_and_receive(const DispatchArgs& args) {
+__global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ DispatchArgs args) {
     extern __shared__ int offsets[];
     const LowLatencyCall& call = args.call;
     if (!call.begin()) return;
@@ -185,16 +186,11 @@ __device__ void send_and_receive(const DispatchArgs& args) {
     send_tokens<kUseFp8, kHasRemote>(args);
     if (call.finish_sending<kHasRemote>()) send_counts<kHasRemote>(args);
 
-    if (!receive_counts(call, offsets)) return;
+    if (!receive_counts<kHasRemote>(call, offsets)) return;
     if (blockIdx.x == 0)
         for (int i = threadIdx.x; i <= call.num_experts; i += kNumThreads) args.recv_offsets[i] = offsets[i];
     pack_messages<kUseFp8>(args, offsets);
     record_end_time(call.timestamps);
-}
-
-template <bool kUseFp8, bool kHasRemote>
-__global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ DispatchArgs args) {
-    args.call.ctx.run<kHasRemote>([&] { send_and_receive<kUseFp8, kHasRemote>(args); });
 }
 
 }  // namespace

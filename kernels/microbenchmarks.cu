@@ -72,14 +72,12 @@ __device__ void ping_pong(const BenchArgs& args) {
 // The last block of each rank signals every rank, and all blocks wait for all ranks.
 __device__ void rendezvous(const BenchArgs& args) {
     const RankContext& ctx = args.ctx;
-    const bool is_last = count_block_done(ctx.num_blocks_done) == ctx.num_sms;
-    if (is_last) {
-        *ctx.num_blocks_done = 0;
-        fence_system();
-    }
-    const bool block_is_last = __syncthreads_or(is_last);
+    const bool is_last = is_last_block(ctx.num_blocks_done, ctx.num_sms);
     if (const int peer = threadIdx.x; peer < ctx.num_ranks) {
-        if (block_is_last) ctx.signal<false>(args.words + ctx.rank, args.first_round, peer);
+        if (is_last) {
+            fence_system();
+            ctx.signal<false>(args.words + ctx.rank, args.first_round, peer);
+        }
         ctx.watchdog.wait_for_count(args.words + peer, args.first_round, {WaitKind::kBarrier, -1, peer});
     }
 }

@@ -65,14 +65,16 @@ struct NormalCall {
                 is_ready = wait_for(peer, step, wait_kind);
                 peer_chunks[peer] = {slots(peer, step), token_mask, first_row + begin, end - begin};
             }
-            if (!__syncthreads_and(is_ready)) return;
+            if (!ctx.finish_waiting<kHasRemote>(is_ready)) return;
             move(chunk * chunk_tokens, peer_chunks);
             if constexpr (kHasRemote)
                 if (is_sender()) put_staged(peer_chunks, step, wait_kind);
             __syncthreads();
             // The last threads signal, so that their fence overlaps the first threads' next wait.
-            if (const int other = kNumThreads - 1 - threadIdx.x; other < ctx.num_ranks)
-                advance_tail_or_head<kHasRemote>(other, step);
+            const int other = kNumThreads - 1 - threadIdx.x;
+            // A head needs this too, so that it does not overtake the one before it.
+            if (kHasRemote && other / kWarpSize * kWarpSize < ctx.num_ranks) ctx.warp_order_puts();
+            if (other < ctx.num_ranks) advance_tail_or_head<kHasRemote>(other, step);
         }
         if (timestamps && is_sender() && threadIdx.x == 0) atomicMax(&timestamps->sent_ns, now_ns());
         record_end_time(timestamps);
@@ -132,7 +134,6 @@ private:
     // Credits have their own QPs, so that they do not queue behind data.
     template <bool kHasRemote>
     __device__ void advance_tail_or_head(int peer, Signal step) const {
-        if constexpr (kHasRemote) ctx.order_puts();
         fence_system();
         const int qp = channel() + (is_sender() ? 0 : num_channels());
         ctx.signal<kHasRemote>((is_sender() ? tails : heads) + ring(ctx.rank), step + 1, peer, qp, step);

@@ -43,11 +43,9 @@ __device__ void reduce_chunk(const NormalCombineArgs& args, int first_token, con
 template <bool kHasRemote>
 __global__ void __launch_bounds__(kNumThreads, 1) combine(const __grid_constant__ NormalCombineArgs args) {
     const NormalCall& call = args.call;
-    call.ctx.run<kHasRemote>([&] {
-        call.run_channel<kHasRemote>(WaitKind::kNormalCombine, [&](int first_token, const PeerChunk* peer_chunks) {
-            if (call.is_sender()) send_chunk(args, peer_chunks);
-            else reduce_chunk(args, first_token, peer_chunks);
-        });
+    call.run_channel<kHasRemote>(WaitKind::kNormalCombine, [&](int first_token, const PeerChunk* peer_chunks) {
+        if (call.is_sender()) send_chunk(args, peer_chunks);
+        else reduce_chunk(args, first_token, peer_chunks);
     });
 }
 

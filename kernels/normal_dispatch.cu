@@ -81,11 +81,9 @@ __device__ void receive_chunk(const NormalDispatchArgs& args, const PeerChunk* p
 template <bool kHasRemote>
 __global__ void __launch_bounds__(kNumThreads, 1) dispatch(const __grid_constant__ NormalDispatchArgs args) {
     const NormalCall& call = args.call;
-    call.ctx.run<kHasRemote>([&] {
-        call.run_channel<kHasRemote>(WaitKind::kNormalDispatch, [&](int first_token, const PeerChunk* peer_chunks) {
-            if (call.is_sender()) send_chunk(args, first_token, peer_chunks);
-            else receive_chunk(args, peer_chunks);
-        });
+    call.run_channel<kHasRemote>(WaitKind::kNormalDispatch, [&](int first_token, const PeerChunk* peer_chunks) {
+        if (call.is_sender()) send_chunk(args, first_token, peer_chunks);
+        else receive_chunk(args, peer_chunks);
     });
 }
 

@@ -62,17 +62,17 @@ __device__ void send_counts(const DispatchLayoutArgs& args, int peer) {
     fence_system();
     if (kHasRemote && !mapped) {
         ctx.warp_put(dst, staged, args.counts_stride * sizeof(int), peer, 0);
-        __syncwarp();
-        ctx.order_puts();
+        ctx.warp_order_puts();
     }
     if (lane_idx() == 0) ctx.signal<kHasRemote>(args.epochs + ctx.rank, args.epoch, peer, 0, args.epoch - 1);
 }
 
+template <bool kHasRemote>
 __device__ void receive_counts(const DispatchLayoutArgs& args, int peer) {
     const Stall on_timeout{WaitKind::kLayout, -1, peer};
     const bool arrived =
         threadIdx.x != 0 || args.ctx.watchdog.wait_for_count(args.epochs + peer, args.epoch, on_timeout);
-    if (!__syncthreads_and(arrived)) return;
+    if (!args.ctx.finish_waiting<kHasRemote>(arrived)) return;
 
     // Each warp sums its own range of the chunks, and adds the totals of the warps before it.
     __shared__ int totals[kNumWarps];
@@ -96,11 +96,9 @@ __device__ void receive_counts(const DispatchLayoutArgs& args, int peer) {
 template <bool kHasRemote>
 __global__ void __launch_bounds__(kNumThreads, 1) layout(const __grid_constant__ DispatchLayoutArgs args) {
     const RankContext& ctx = args.ctx;
-    ctx.run<kHasRemote>([&] {
-        if (ctx.watchdog.block_sees_stall()) return;
-        for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) send_counts<kHasRemote>(args, peer);
-        for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) receive_counts(args, peer);
-    });
+    if (ctx.watchdog.block_sees_stall()) return;
+    for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) send_counts<kHasRemote>(args, peer);
+    for (int peer = blockIdx.x; peer < ctx.num_ranks; peer += ctx.num_sms) receive_counts<kHasRemote>(args, peer);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "abi.cuh"
 #include "software_nic.cuh"
+#include "warp.cuh"
 
 namespace epsim {
 
@@ -13,8 +14,9 @@ namespace epsim {
 // depend on the transport. Addresses are those of this rank's own buffer.
 namespace remote {
 __device__ void warp_put(void* dst, const void* src, size_t size_bytes, int dst_rank);
-__device__ void fence();  // Earlier puts arrive before later signals.
+__device__ void warp_quiet();  // Waits until the puts and signals that any thread has issued have arrived.
 __device__ void signal(Signal* dst, Signal value, int dst_rank);
+__device__ void acquire(Signal* any_signal);  // Makes visible the puts that came before the signals seen so far.
 }  // namespace remote
 
 // The GPU's clock at the start of a call, after its last send, and at its end. The caller zeroes them.
@@ -38,11 +40,11 @@ struct RankContext {
     char* buffer;
     char* const* peer_buffers;  // [rank]; null where the peer is not mapped.
     Watchdog watchdog;
-    SoftwareNic nic;          // Its memory keys are ranks, and each peer has an equal share of its QPs.
-    Signal* num_blocks_done;  // Zero between kernels.
+    SendQueues nic;        // Each peer has an equal share of the QPs.
+    int* num_blocks_done;  // Zero between kernels.
     int rank;
     int num_ranks;
-    int num_sms;  // The SMs that do the rank's work, not counting the software NIC's.
+    int num_sms;
     int has_remote_peers;
 
     // Neighbouring indices are in different blocks, so that even a few items are spread over the SMs.
@@ -58,53 +60,58 @@ struct RankContext {
 
     // Writes to a peer that is not mapped. All lanes of a warp must call this, after fencing their stores to `src`.
     __device__ void warp_put(void* dst, const void* src, uint32_t size_bytes, int peer, int qp) const {
-        if (!nic.qps) return remote::warp_put(dst, src, size_bytes, peer);
+        if (!nic.doorbells) return remote::warp_put(dst, src, size_bytes, peer);
         if (lane_idx() == 0)
             post({mlx5::Opcode::kWrite, nic_address(rank, src), nic_address(peer, dst), size_bytes}, peer, qp);
         __syncwarp();
     }
 
-    // Makes the puts so far arrive before later signals on the same QP.
-    __device__ void order_puts() const {
-        if (!nic.qps) remote::fence();
+    // Makes the puts so far, of all threads that this warp has synchronized with, arrive before later signals on the
+    // same QP. All lanes of a warp must call this. With IBGDA it visits every QP, so call it once per round of signals.
+    __device__ void warp_order_puts() const {
+        __syncwarp();
+        if (!nic.doorbells) remote::warp_quiet();
     }
 
-    // Changes a peer's word from `previous` to `value`. The caller must fence first. A mapped peer gets a plain store,
-    // because PCIe peers may have no atomics.
+    // Ends a wait for signals, and returns whether all threads saw theirs. If so, the data that came before the signals
+    // can be read. All threads of a block must call this.
+    template <bool kHasRemote>
+    __device__ bool finish_waiting(bool arrived) const {
+        if (!__syncthreads_and(arrived)) return false;
+        if (kHasRemote && !nic.doorbells) {
+            if (threadIdx.x == 0) remote::acquire(reinterpret_cast<Signal*>(buffer));
+            __syncthreads();
+        }
+        return true;
+    }
+
+    // Changes a peer's word from `previous` to `value`. The same thread must fence first. A mapped peer gets a plain
+    // store, because PCIe peers may have no atomics.
     template <bool kHasRemote>
     __device__ void signal(Signal* local, Signal value, int peer, int qp = 0, Signal previous = 0) const {
         if (Signal* dst = mapped(local, peer)) {
             asm volatile("st.relaxed.sys.global.s64 [%0], %1;" ::"l"(dst), "l"(value) : "memory");
         } else if constexpr (kHasRemote) {
-            if (!nic.qps) return remote::signal(local, value, peer);
-            const mlx5::Address sink = nic_address(rank, buffer + num_ranks * sizeof(Signal));
+            if (!nic.doorbells) return remote::signal(local, value, peer);
+            const NicAddress sink = nic_address(rank, buffer + num_ranks * sizeof(Signal));
             post({mlx5::Opcode::kFetchAdd, sink, nic_address(peer, local), sizeof(Signal), value - previous}, peer, qp);
         }
     }
 
-    // Runs the body of a kernel. The first `num_sms` blocks call `work`, and any further blocks run the software NIC
-    // until those have finished.
-    template <bool kHasRemote, typename Work>
-    __device__ void run(Work work) const {
-        if (!kHasRemote || blockIdx.x < num_sms) work();
-        else nic.serve(blockIdx.x - num_sms, watchdog, [&] { return load_acquire(num_blocks_done) >= num_sms; });
-        if (kHasRemote && nic.qps && count_block_done(num_blocks_done) == gridDim.x) *num_blocks_done = 0;
-    }
-
-    // Launches one block per SM, for this rank's work and for its software NIC.
+    // Launches one block per SM.
     template <typename Args>
     const char* launch(void (*kernel)(Args), const Args* args, size_t args_bytes, size_t shared_bytes,
                        cudaStream_t stream) const {
-        return epsim::launch(kernel, args, args_bytes, num_sms + nic.num_sms, kNumThreads, shared_bytes, stream);
+        return epsim::launch(kernel, args, args_bytes, num_sms, kNumThreads, shared_bytes, stream);
     }
 
 private:
     __device__ uint64_t offset(const void* local) const { return static_cast<const char*>(local) - buffer; }
-    __device__ mlx5::Address nic_address(uint32_t key, const void* local) const { return {key, offset(local)}; }
+    __device__ NicAddress nic_address(uint32_t key, const void* local) const { return {key, offset(local)}; }
 
-    __device__ void post(const mlx5::Request& request, int peer, int qp) const {
+    __device__ void post(const NicRequest& request, int peer, int qp) const {
         const int qps_per_peer = nic.num_qps / num_ranks;
-        nic.post(peer * qps_per_peer + qp % qps_per_peer, request, watchdog);
+        QpPoster(nic, peer * qps_per_peer + qp % qps_per_peer).post(request, watchdog);
     }
 };
 

@@ -19,7 +19,6 @@ enum class WaitKind : int {
     kNormalCombine,
     kCredit,
     kSendQueue,
-    kNic,  // This is not a wait: the software NIC found an entry that it cannot execute.
     kFetch,
 };
 
@@ -43,20 +42,22 @@ __device__ inline Signal load_acquire(const Signal* signal) {
     return value;
 }
 
-__device__ inline void store_release(Signal* signal, Signal value) {
-    asm volatile("st.release.gpu.global.s64 [%0], %1;" ::"l"(signal), "l"(value) : "memory");
-}
-
-__device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// Counts this block as done. All its threads must call this, after their last store. Thread 0 gets the number of blocks
-// that are done, and the others get 0.
-__device__ inline Signal count_block_done(Signal* num_blocks_done) {
+// Counts this block as done, and returns true in the last of `num_blocks`, which also resets the count. All threads of
+// a block must call this, after their last store. Fences are cumulative, so a thread of the last block that then calls
+// `fence_system` orders the stores of all blocks before its own.
+__device__ inline bool is_last_block(int* num_blocks_done, int num_blocks) {
     __syncthreads();
-    if (threadIdx.x != 0) return 0;
-    fence_gpu();
-    return atomicAdd(reinterpret_cast<unsigned long long*>(num_blocks_done), 1) + 1;
+    int num_before = -1;
+    if (threadIdx.x == 0) {
+        asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+                     : "=r"(num_before)
+                     : "l"(num_blocks_done)
+                     : "memory");
+        if (num_before == num_blocks - 1) *num_blocks_done = 0;
+    }
+    return __syncthreads_or(num_before == num_blocks - 1);
 }
 
 struct Watchdog {

@@ -12,8 +12,9 @@ EPSIM_API epsim_require_rdma() {
 
 // These are unreachable, because the host calls `epsim_require_rdma` before it leaves any peer unmapped.
 __device__ void remote::warp_put(void*, const void*, size_t, int) { __trap(); }
-__device__ void remote::fence() { __trap(); }
+__device__ void remote::warp_quiet() { __trap(); }
 __device__ void remote::signal(Signal*, Signal, int) { __trap(); }
+__device__ void remote::acquire(Signal*) { __trap(); }
 
 static_assert(sizeof(cudaIpcMemHandle_t) == 64);
 

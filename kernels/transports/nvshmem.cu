@@ -1,5 +1,4 @@
 // The NVSHMEM transport: start-up, the symmetric buffer, and puts and signals to peers that are not mapped.
-// It uses only NVSHMEM's public interface.
 
 #include <nvshmem.h>
 #include <nvshmemx.h>
@@ -14,10 +13,19 @@ __device__ void remote::warp_put(void* dst, const void* src, size_t size_bytes, 
     nvshmemx_putmem_nbi_warp(dst, src, size_bytes, dst_rank);
 }
 
-__device__ void remote::fence() { nvshmem_fence(); }
+// With IBGDA, `nvshmem_fence` and `nvshmem_quiet` make one thread wait for every QP in turn, and in 3.4.5 the fence
+// misses the QPs of further ports. This shares the QPs among the lanes. It is what `nvshmemx_qp_quiet_warp` calls,
+// which 3.4.5 does not have.
+__device__ void remote::warp_quiet() { nvshmemi_quiet<NVSHMEMI_THREADGROUP_WARP>(); }
 
 __device__ void remote::signal(Signal* dst, Signal value, int dst_rank) {
     nvshmemx_signal_op(reinterpret_cast<uint64_t*>(dst), value, NVSHMEM_SIGNAL_SET, dst_rank);
+}
+
+// NVSHMEM's waits end with a step that some transports need before the data can be read. They have no deadline, so the
+// kernels poll by themselves, and then take that step with a test that always succeeds.
+__device__ void remote::acquire(Signal* any_signal) {
+    nvshmem_uint64_test(reinterpret_cast<uint64_t*>(any_signal), NVSHMEM_CMP_GE, 0);
 }
 
 EPSIM_API epsim_require_rdma() { return nullptr; }
