@@ -12,7 +12,8 @@ from epsim._util import shipped_paths
 from epsim.backends.gpu.rank import kernel_abi
 from epsim.backends.gpu.rank_messages import WaitKind
 
-SOURCE = re.sub(r"//.*", "", "".join(path.read_text() for path in sorted(shipped_paths.KERNELS.rglob("*.cu*"))))
+PATHS = [*sorted(shipped_paths.KERNELS.rglob("*.cu*")), shipped_paths.KERNELS / "nic/queues.h"]
+SOURCE = re.sub(r"//.*", "", "".join(path.read_text() for path in PATHS))
 FIELDS = {
     name: [field for field, _ in value._fields_]
     for name, value in vars(kernel_abi).items()
