@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -17,13 +18,27 @@ void check(cudaError_t status, const char* action) {
     throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
+// A small copy to the device uses one of the process's connections to the GPU, and waits if each of them has work
+// queued behind a running kernel. An MPS client has only two by default, which a library's own streams can fill. A 2D
+// copy of two rows avoids this, but a signal must not arrive in halves.
+void require_spare_connections(int device) {
+    constexpr int kMinConnections = 8;  // This is the default without MPS.
+    int uses_mps = 0;
+#if CUDART_VERSION >= 12030
+    check(cudaDeviceGetAttribute(&uses_mps, cudaDevAttrMpsEnabled, device), "tell whether MPS is in use");
+#endif
+    const char* setting = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    if (setting ? std::atoi(setting) < kMinConnections : uses_mps)
+        throw std::runtime_error("a library's streams could block the software NIC, so set CUDA_DEVICE_MAX_CONNECTIONS "
+                                 "to at least " + std::to_string(kMinConnections) + " before CUDA starts");
+}
+
 class CudaMemory : public DeviceMemory {
 public:
     CudaMemory() {
-        int lowest, highest;
         check(cudaGetDevice(&device_), "find the current device");
-        check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the stream priorities");
-        check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest), "create a stream");
+        require_spare_connections(device_);
+        check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
     }
 
     // These calls fail only once the context is lost, and then its memory is gone too.

@@ -104,7 +104,8 @@ bool QueueServer::serve(const Faults& faults, std::vector<RequestRecord>& landed
 void QueueServer::poll() {
     std::vector<QpDoorbell> words(qps_.size());
     const size_t size_bytes = words.size() * sizeof(QpDoorbell), stride = format_.posted_stride_bytes;
-    batch_.read(queues_.doorbells, size_bytes, [&](const char* bytes) { std::memcpy(words.data(), bytes, size_bytes); });
+    batch_.read(queues_.doorbells, size_bytes,
+                [&](const char* bytes) { std::memcpy(words.data(), bytes, size_bytes); });
     if (format_.posted)
         batch_.read(format_.posted, (words.size() - 1) * stride + sizeof(uint64_t), [&](const char* bytes) {
             for (size_t i = 0; i < words.size(); ++i) words[i].posted = load<uint64_t>(bytes + i * stride);
@@ -208,7 +209,7 @@ void QueueServer::deliver(Qp& qp, const Faults& faults, std::vector<RequestRecor
         bytes_left_ -= request.size_bytes;
         if (pending.is_skipped) continue;
         execute(request);
-        landed.push_back({static_cast<int32_t>(qp.peer), static_cast<int32_t>(qp.qp), request.kind, request.size_bytes});
+        landed.push_back({static_cast<int>(qp.peer), static_cast<int>(qp.qp), request.kind, request.size_bytes});
     }
 }
 

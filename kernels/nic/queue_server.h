@@ -34,10 +34,10 @@ struct QueueFormat {
     std::vector<int> peer_ranks;  // [key]
     int qps_per_peer;
     int depth;
-    bool is_ordered_by_qp = false;      // QPs are ordered [QP][peer], and not [peer][QP].
-    bool doorbell_is_count = false;     // A doorbell is a plain 64-bit count, and not the start of an entry.
-    bool has_completion_ring = false;   // Each entry has its own completion.
-    const char* posted = nullptr;       // The poster's own 64-bit counters, in place of `QpDoorbell::posted`.
+    bool is_ordered_by_qp = false;     // QPs are ordered [QP][peer], and not [peer][QP].
+    bool doorbell_is_count = false;    // A doorbell is a plain 64-bit count, and not the start of an entry.
+    bool has_completion_ring = false;  // Each entry has its own completion.
+    const char* posted = nullptr;      // The poster's own 64-bit counters, in place of `QpDoorbell::posted`.
     size_t posted_stride_bytes = 0;
 
     // Throws if the format is not valid.

@@ -16,7 +16,11 @@ __device__ void remote::warp_put(void* dst, const void* src, size_t size_bytes, 
 // With IBGDA, `nvshmem_fence` and `nvshmem_quiet` make one thread wait for every QP in turn, and in 3.4.5 the fence
 // misses the QPs of further ports. This shares the QPs among the lanes. It is what `nvshmemx_qp_quiet_warp` calls,
 // which 3.4.5 does not have.
-__device__ void remote::warp_quiet() { nvshmemi_quiet<NVSHMEMI_THREADGROUP_WARP>(); }
+__device__ void remote::warp_quiet() {
+#ifdef __CUDA_ARCH__
+    nvshmemi_quiet<NVSHMEMI_THREADGROUP_WARP>();
+#endif
+}
 
 __device__ void remote::signal(Signal* dst, Signal value, int dst_rank) {
     nvshmemx_signal_op(reinterpret_cast<uint64_t*>(dst), value, NVSHMEM_SIGNAL_SET, dst_rank);

@@ -110,7 +110,7 @@ class SoftwareNic:
         self._call("attach_nvshmem", *shadows, qps_per_peer, qp_depth, *_ints(rank_by_pe), *_ints(unmapped_pes))
 
     def set_faults(self, faults: NicFaults) -> None:
-        """Replaces the faults, and ends a `release`. Doorbells that were rung before the call meet the earlier faults."""
+        """Replaces the faults, and ends a `release`. Doorbells rung before the call meet the earlier faults."""
         slowdowns = faults.slowdown_by_peer
         self._call(
             "set_faults",

@@ -67,7 +67,7 @@ def _nvshmem_include_flags(nvshmem: Wheel) -> list[str]:
 
 
 def _library_folders(nvcc: Nvcc) -> list[Path]:
-    """Returns the folders that may hold the compiler's CUDA runtime. `nvcc.path` may be a script outside its toolkit."""
+    """Returns the folders that may hold the compiler's CUDA runtime. `nvcc.path` may be a wrapper script."""
     steps = subprocess.run([nvcc.path, "--dryrun", "any.o"], capture_output=True, text=True, check=False).stderr
     folders = [*map(Path, re.findall(r'"-L([^"]+)"', steps)), nvcc.path.parent.parent / "lib"]
     return [folder for folder in dict.fromkeys(folders) if folder.name != "stubs"]

@@ -37,7 +37,9 @@ void fence_system() { std::this_thread::yield(); }
 void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 uint32_t __byte_perm(uint32_t word, int, int) { return __builtin_bswap32(word); }
 Signal atomicAdd(unsigned long long* word, int addend) { return __sync_fetch_and_add(word, addend); }
-Signal atomicCAS(unsigned long long* word, Signal from, Signal to) { return __sync_val_compare_and_swap(word, from, to); }
+Signal atomicCAS(unsigned long long* word, Signal from, Signal to) {
+    return __sync_val_compare_and_swap(word, from, to);
+}
 
 }  // namespace epsim
 
