@@ -28,7 +28,7 @@ def build(
     cuda: CudaMajor = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the CUDA kernels into the cache. This needs nvcc and NVIDIA's wheels, but no GPU."""
+    """Compile the CUDA kernels and the software NIC into the cache. This needs nvcc and NVIDIA's wheels, but no GPU."""
     from epsim.backends.gpu.engram.compile_fetch import build_engram
     from epsim.backends.gpu.toolchain import compile_kernels, vendor_wheels
 
@@ -40,7 +40,8 @@ def build(
     artifacts = [compile_kernels.build(arch, nvshmem_wheel, cuda_major=cuda)]
     if nccl_wheel:
         artifacts.append(build_engram(arch, nccl_wheel))
-    _print_paths("artifacts", list(map(str, artifacts + engram_libraries)), as_json)
+    artifacts += [*engram_libraries, compile_kernels.build_nic(None, cuda_major=cuda)]
+    _print_paths("artifacts", list(map(str, artifacts)), as_json)
 
 
 def _build_installed_fetches(name: str, arch: str, cuda_major: int | None) -> list[Path]:

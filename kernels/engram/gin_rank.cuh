@@ -101,10 +101,6 @@ struct GinRank {
         for (size_t i = 0; i < host_qps.size(); ++i) {
             doca_gpu_dev_verbs_qp& qp = host_qps[i];
             qp.nic_handler = static_cast<doca_gpu_dev_verbs_nic_handler>(fetch.nic_handler);
-            // An entry takes its number of segments from one of these. The QP's own number is left 0.
-            qp.sq_num_shift8_be_1ds = __builtin_bswap32(1);
-            qp.sq_num_shift8_be_2ds = __builtin_bswap32(2);
-            qp.sq_num_shift8_be_3ds = __builtin_bswap32(3);
             qp.sq_wqe_num = qp.cq_sq.cqe_num = queues.depth;
             qp.sq_wqe_mask = qp.cq_sq.cqe_mask = queues.depth - 1;
             qp.sq_wqe_daddr = reinterpret_cast<uint8_t*>(queues.entries + i * queues.depth);

@@ -24,7 +24,7 @@ _NUM_WARMUPS, _NUM_REPEATS = 1, 3
 _QUERY_INTERVAL_S = 1e-4
 _IDLE_S = 0.5
 """A kernel is stuck if it runs for this long while no counter of any QP moves."""
-_NIC_TIMEOUT_S = 5.0
+_DRAIN_TIMEOUT_S, _RELEASE_TIMEOUT_S = 20.0, 5.0
 
 
 class FetchRanks:
@@ -59,14 +59,16 @@ class FetchRanks:
     def counters(self) -> Ints:
         """Returns the counters as in `FetchReport`, once the NICs have executed all that has been rung.
 
-        Raises `RuntimeError` if a NIC has failed.
+        Raises `RuntimeError` if a NIC has failed or stalled, because its counters could then look like a hang.
         """
         counters = np.zeros((self._num_ranks, self._num_ranks, self._plan.num_contexts, 3), np.int64)
-        stride, deadline = self._plan.ranks_per_peer, time.monotonic() + _NIC_TIMEOUT_S
+        stride = self._plan.ranks_per_peer
         for rank, nic in enumerate(self._nics):
-            nic.drain(max(deadline - time.monotonic(), _IDLE_S))
+            is_drained = nic.drain(_DRAIN_TIMEOUT_S)
             if error := nic.error():
                 raise RuntimeError(f"The software NIC of rank {rank} failed: {error}")
+            if not is_drained:
+                raise RuntimeError(f"The software NIC of rank {rank} did not catch up within {_DRAIN_TIMEOUT_S:g} s.")
             for qp in nic.counters():
                 counters[rank, qp.peer * stride + rank % stride, qp.qp] = qp.posted, qp.rung, qp.completed
         return counters
@@ -78,7 +80,7 @@ class FetchRanks:
             for nic in self._nics:
                 nic.release()
             self.kernels.abort()
-            if not self._ends_within(_NIC_TIMEOUT_S):
+            if not self._ends_within(_RELEASE_TIMEOUT_S):
                 raise RuntimeError("A stuck kernel did not end when its requests were released and NCCL was aborted.")
         for nic in self._nics:
             nic.close()

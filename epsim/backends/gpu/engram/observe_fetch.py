@@ -26,8 +26,8 @@ _TIMEOUT_S = 120.0
 _MAX_RANKS = 64
 _BYTES_PER_SLOT = 128
 """Each slot of a QP has a work queue entry and a completion, of 64 bytes each."""
-_CPU_PROXY, _GPU_DOORBELL = 1, 2
-_NIC_HANDLERS = {0: _GPU_DOORBELL, 1: _CPU_PROXY, 2: _GPU_DOORBELL, 10: 10}
+_CPU_PROXY, _GPU_DOORBELL, _GPU_DOORBELL_WITHOUT_LOCK = 1, 2, 10
+_NIC_HANDLERS = {0: _GPU_DOORBELL, 1: _CPU_PROXY, 2: _GPU_DOORBELL, 10: _GPU_DOORBELL_WITHOUT_LOCK}
 """The handler for each value of NCCL_GIN_GDAKI_NIC_HANDLER. With 0, NCCL lets the GPU ring the doorbell if it can."""
 
 
@@ -55,7 +55,8 @@ def fetch(job: AnyJob, machine: Machine, *, installed: bool) -> FetchObservation
     plan = _plan(job, machine, pattern, installed=installed)
     with exit_on_sigterm(), hold_gpu_lock(), temporary_run_folder() as folder:
         plan_path(folder).write_text(plan.model_dump_json())
-        env = rank_environment(machine, {})
+        # With the most connections to the GPU, a NIC's copies need not queue behind a kernel that waits for them.
+        env = rank_environment(machine, {}) | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
         failure = launch([*_FETCH_COMMAND, str(folder)], ranks=[0], env=env, folder=folder, timeout_s=_TIMEOUT_S)
         if failure:
             outcome, findings = process_failure(failure)
@@ -107,6 +108,11 @@ def _check_kernels_follow_job(pattern: FetchPattern, *, installed: bool) -> None
     if pattern.nic_handler not in _NIC_HANDLERS:
         raise UnavailableError(
             f"The software NIC has no doorbell for NCCL_GIN_GDAKI_NIC_HANDLER={pattern.nic_handler}."
+        )
+    if installed and pattern.nic_handler == _GPU_DOORBELL_WITHOUT_LOCK:
+        raise UnavailableError(
+            f"With NCCL_GIN_GDAKI_NIC_HANDLER={pattern.nic_handler}, one warp's doorbell can overwrite another's before "
+            "the software NIC has read it. Leave that variable unset, or use the simulator."
         )
 
 

@@ -86,10 +86,12 @@ def build_cached(
         # torch carries its own copy of NVSHMEM's device library, whose symbols must not replace ours.
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xlinker=--exclude-libs=ALL,--no-undefined",
-        f"-L{nvcc.path.parent.parent / 'lib'}",  # nvcc looks in lib64, which its wheels do not have.
         *extra_flags,
     ]
-    library = cache_dir() / f"{arch}-{name}-{_cache_key(nvcc.version, *flags)}" / "libepsim.so"
+    # The key leaves out where nvcc and the cached headers are, so that a cache can be copied to another host.
+    key = _cache_key(nvcc.version, *(flag.replace(f"-I{cache_dir()}", "-I") for flag in flags))
+    flags.append(f"-L{nvcc.path.parent.parent / 'lib'}")  # nvcc looks in lib64, which its wheels do not have.
+    library = cache_dir() / f"{arch}-{name}-{key}" / "libepsim.so"
     if library.exists():
         return library
 

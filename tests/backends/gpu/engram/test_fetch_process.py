@@ -44,6 +44,7 @@ class FakeNic:
         if self.gpu.slow_drains and self.gpu.running:
             self.gpu.slow_drains -= 1
             self.rung[0] = self.posted[0] = self.posted[0] + 1
+        return self.gpu.drains
 
     def error(self):
         return self.gpu.nic_error
@@ -69,7 +70,7 @@ class FakeGpu:
     def __init__(self):
         self.nics, self.windows, self.running, self.num_fetches = [], {}, None, 0
         self.unrung_fetch = self.lost_fetch = self.nic_error = None
-        self.ends_when_released, self.slow_drains = True, 0
+        self.ends_when_released, self.drains, self.slow_drains = True, True, 0
 
     def create(self, plan, indices):
         self.indices, self.table_entries = indices, plan.table_entries
@@ -111,7 +112,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(fetch_process, "FetchKernels", gpu.create)
     monkeypatch.setattr(fetch_process, "SoftwareNic", lambda *_: FakeNic(gpu))
     monkeypatch.setattr(fetch_process, "_IDLE_S", 0.0)
-    monkeypatch.setattr(fetch_process, "_NIC_TIMEOUT_S", 0.0)
+    monkeypatch.setattr(fetch_process, "_RELEASE_TIMEOUT_S", 0.0)
     return gpu
 
 
@@ -150,6 +151,12 @@ def test_an_entry_that_only_an_earlier_run_fetched_is_wrong(gpu):
 def test_a_failed_nic_is_an_error_and_no_hang(gpu):
     gpu.nic_error = "an address is outside its region"
     with pytest.raises(RuntimeError, match="NIC of rank 0 failed: an address"):
+        fetch_process.run_fetch(PLAN)
+
+
+def test_a_stalled_nic_is_an_error_and_no_hang(gpu):
+    gpu.drains = False
+    with pytest.raises(RuntimeError, match="NIC of rank 0 did not catch up"):
         fetch_process.run_fetch(PLAN)
 
 

@@ -112,6 +112,7 @@ def test_patched_headers_are_compiled_again(run, tmp_path):
         ({"installed": True, "version": "2.5.0", "features": {"ring_last_batch": False}}, "have features"),
         ({"version": "2.5.0"}, "does not post in batches.*--kernels installed"),
         ({"env": {"NCCL_GIN_GDAKI_NIC_HANDLER": "17"}}, "no doorbell for"),
+        ({"installed": True, "env": {"NCCL_GIN_GDAKI_NIC_HANDLER": "10"}}, "overwrite another"),
         ({"ep": 128}, "at most 64"),
         (
             {"ep": 64, "tokens": 8192, "options": {"num_qps": 129, "allow_hybrid_mode": False}},

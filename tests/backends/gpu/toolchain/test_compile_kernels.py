@@ -90,6 +90,17 @@ def test_a_changed_input_is_compiled_again(host, change):
     assert host.num_compiles() == 2
 
 
+def test_a_moved_cache_is_not_compiled_again(host, monkeypatch):
+    def build_against_cached_headers():
+        flags = [f"-I{cache_dir() / 'wheels/include'}"]
+        return compile_kernels.build_cached("any", "sm_90", False, 13, [host.kernels / "kernel.cu"], flags)
+
+    build_against_cached_headers()
+    monkeypatch.setenv("EPSIM_CACHE_DIR", str(cache_dir().rename(host.folder / "moved")))
+    assert build_against_cached_headers().exists()
+    assert host.num_compiles() == 1
+
+
 def test_each_architecture_has_its_own_library(host):
     assert build("sm_80") != build("sm_90")
 
