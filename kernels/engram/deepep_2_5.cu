@@ -1,6 +1,7 @@
-// Launches DeepEP 2.5's own Engram kernels, from its headers, as its `csrc/kernels/engram/engram.hpp` does for one layer.
+// Launches DeepEP 2.5's own Engram kernels, from its headers, as its `csrc/kernels/engram/engram.hpp` does.
 //
-// DeepEP compiles them for each shape, and so does epsim: the EPSIM_ macros are defined on nvcc's command line.
+// DeepEP compiles them for each shape, and so does epsim: the EPSIM_ macros are defined on nvcc's command line. The
+// fetch has one layer.
 
 // DeepEP 2.5 compiles in only NCCL's GDAKI backend.
 #define NCCL_GIN_GDAKI_ENABLE 1

@@ -111,8 +111,8 @@ def _check_kernels_follow_job(pattern: FetchPattern, *, installed: bool) -> None
         )
     if installed and pattern.nic_handler == _GPU_DOORBELL_WITHOUT_LOCK:
         raise UnavailableError(
-            f"With NCCL_GIN_GDAKI_NIC_HANDLER={pattern.nic_handler}, one warp's doorbell can overwrite another's before "
-            "the software NIC has read it. Leave that variable unset, or use the simulator."
+            f"With NCCL_GIN_GDAKI_NIC_HANDLER={pattern.nic_handler}, one warp's doorbell can overwrite another's "
+            "before the software NIC has read it. Leave that variable unset, or use the simulator."
         )
 
 
