@@ -14,7 +14,6 @@ from epsim.backends.gpu.toolchain.find_nvcc import Nvcc, find_nvcc
 from epsim.backends.gpu.toolchain.vendor_wheels import Wheel
 
 OLDEST_ARCH = 80  # This is the first architecture with BF16.
-_ENGRAM_SOURCE = "engram_fetch.cu"
 
 
 def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_major: int | None = None) -> Path:
@@ -24,7 +23,7 @@ def build(arch: str, nvshmem: Wheel | None, *, portable: bool = False, cuda_majo
     instructions of sm_80. Raises `InputError` for a bad architecture, and `UnavailableError` if there is no working
     toolchain.
     """
-    sources = [path for path in sorted(shipped_paths.KERNELS.glob("*.cu")) if path.name != _ENGRAM_SOURCE]
+    sources = sorted(shipped_paths.KERNELS.glob("*.cu"))
     transports = shipped_paths.KERNELS / "transports"
     # A block of 1024 threads has only 64 registers per thread, so the transport's functions must fit in those too.
     flags = ["-rdc=true", "-maxrregcount=64"]
@@ -67,18 +66,10 @@ def _nvshmem_include_flags(nvshmem: Wheel) -> list[str]:
 
 
 def _library_folders(nvcc: Nvcc) -> list[Path]:
-    """Returns the folders that may hold the compiler's CUDA runtime. `nvcc.path` may be a script outside its toolkit."""
+    """Returns the folders that may hold the compiler's CUDA runtime. `nvcc.path` may be a wrapper script."""
     steps = subprocess.run([nvcc.path, "--dryrun", "any.o"], capture_output=True, text=True, check=False).stderr
     folders = [*map(Path, re.findall(r'"-L([^"]+)"', steps)), nvcc.path.parent.parent / "lib"]
     return [folder for folder in dict.fromkeys(folders) if folder.name != "stubs"]
-
-
-def build_engram(arch: str, nccl: Wheel) -> Path:
-    """Compiles the Engram fetch against the device code in that NCCL's headers. No NCCL library is linked."""
-    flags = ["--expt-relaxed-constexpr", f"-I{nccl.root / 'include'}"]
-    return build_cached(
-        f"nccl-{nccl.version}", arch, False, nccl.cuda_major, [shipped_paths.KERNELS / _ENGRAM_SOURCE], flags
-    )
 
 
 def build_cached(
@@ -95,10 +86,12 @@ def build_cached(
         # torch carries its own copy of NVSHMEM's device library, whose symbols must not replace ours.
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xlinker=--exclude-libs=ALL,--no-undefined",
-        f"-L{nvcc.path.parent.parent / 'lib'}",  # nvcc looks in lib64, which its wheels do not have.
         *extra_flags,
     ]
-    library = cache_dir() / f"{arch}-{name}-{_cache_key(nvcc.version, *flags)}" / "libepsim.so"
+    # The key leaves out where nvcc and the cached headers are, so that a cache can be copied to another host.
+    key = _cache_key(nvcc.version, *(flag.replace(f"-I{cache_dir()}", "-I") for flag in flags))
+    flags.append(f"-L{nvcc.path.parent.parent / 'lib'}")  # nvcc looks in lib64, which its wheels do not have.
+    library = cache_dir() / f"{arch}-{name}-{key}" / "libepsim.so"
     if library.exists():
         return library
 
