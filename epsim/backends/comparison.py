@@ -79,11 +79,11 @@ class Comparison:
             f"The NICs carried {total:,} bytes. The prediction for each call and pair of ranks is within {worst:.2%}."
         )
 
-    def compare_stranded_requests(self, observed: Ints, predicted: Ints) -> None:
-        """Both arrays count the requests that were posted and never rung, as ranks x peers x QPs."""
+    def compare_stranded_requests(self, observed: Ints, predicted: Ints, *, tolerance: Ints | int) -> None:
+        """The arrays count the requests that were posted and never rung, as ranks x peers x QPs."""
         self.compared.append("traffic")
         self.notes.append("The traffic that was compared is the number of stranded requests on each QP.")
-        if len(differing := np.argwhere(observed != predicted)):
+        if len(differing := np.argwhere(np.abs(observed - predicted) > tolerance)):
             rank, peer, qp = differing[0]
             self.disagreements.append(
                 f"rank {rank}, QP {qp} to rank {peer}: predicted {predicted[rank, peer, qp]} stranded, "

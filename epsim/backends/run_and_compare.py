@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epsim.backends import gpu
 from epsim.backends.comparison import Comparison
-from epsim.backends.gpu import engram_fetch, result_log
+from epsim.backends.gpu import engram, result_log
 from epsim.backends.gpu.gpu_job import GpuJob
 from epsim.backends.gpu.kernel_choice import parse_kernels
 from epsim.backends.gpu.map_to_machine import map_to_machine
@@ -64,7 +64,17 @@ def _side_by_side(gpu_job: GpuJob, observed: Result, comparison: Comparison) -> 
 
 
 def _fetch_and_compare(gpu_job: GpuJob) -> tuple[Result, Comparison]:
-    raise NotImplementedError
+    predicted, comparison = gpu_job.predicted, Comparison()
+    fetch = engram.fetch(gpu_job.job, gpu_job.machine, installed=gpu_job.kernels == "installed")
+    # A fetch tells a hang from a timeout by its QPs' counters, so its outcome must be the predicted one exactly.
+    comparison.compare_outcomes(fetch.result, predicted, observable={}, faulty_ranks=())
+    if fetch.stranded is not None:
+        [qps] = gpu_job.world.all_queue_pairs
+        stranded = (qps.reserved.ravel() - qps.rung).reshape(fetch.stranded.shape)
+        comparison.compare_stranded_requests(fetch.stranded, stranded, tolerance=fetch.stranded_tolerance)
+    if fetch.result.outcome == "ok":
+        _compare_times(gpu_job, fetch.result, comparison)
+    return fetch.result, comparison
 
 
 def _compare(gpu_job: GpuJob, observation: Observation) -> Comparison:

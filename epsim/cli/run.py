@@ -75,9 +75,9 @@ def _exit_if_later_task(runner: "CaseRunner") -> None:
 
     A launcher stops all tasks when one fails. So a later task fails only for a crash that the first task cannot see.
     """
-    from epsim._util.printable_text import printable
     from epsim.backends.gpu.failure_findings import is_process_failure_of
     from epsim.backends.gpu.launch.launcher_env import from_environment
+    from epsim.report.console import printable
 
     if not ((launcher := from_environment()) and launcher.rank):
         return

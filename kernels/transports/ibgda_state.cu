@@ -12,12 +12,15 @@
 namespace epsim {
 
 struct IbgdaStateArgs {
-    int64_t* num_rc_per_pe;
+    int64_t* words;  // Out: num_rc_per_pe, and whether a CPU thread rings the doorbell.
 };
 
 namespace {
 
-__global__ void read_state(IbgdaStateArgs args) { *args.num_rc_per_pe = nvshmemi_ibgda_device_state_d.num_rc_per_pe; }
+__global__ void read_state(IbgdaStateArgs args) {
+    args.words[0] = nvshmemi_ibgda_device_state_d.num_rc_per_pe;
+    args.words[1] = nvshmemi_ibgda_device_state_d.use_async_postsend;
+}
 
 }  // namespace
 

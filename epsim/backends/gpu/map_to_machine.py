@@ -134,6 +134,8 @@ def _with_limits_of_prediction(gpu_job: GpuJob, *, asks_about_machine: bool) -> 
         return gpu_job
     failure = f"{job.stack.library} is predicted to end in {cause}"
     if gpu_job.kernels == "installed":
+        if job.workload.mode == "engram" and gpu_job.predicted.outcome == "abort":
+            _refuse_if(f"it ends in {cause}, a check in the library's host code, and only its Engram kernels run here")
         if cause.endswith("-not-modelled"):
             return replace(gpu_job, why_not_compared=f"The simulator does not model this job ({cause}).")
         return gpu_job

@@ -36,9 +36,9 @@ class DeepEpV1(Adapter):
                     " sending and receiving"
                 )
         else:
-            self._configs = {
-                phase: deep_ep.Config(options["num_sms"], *chunks) for phase, chunks in options["chunks"].items()
-            }
+            deep_ep.Buffer.set_num_sms(options["num_sms"])
+            self._configs = {phase: _config(deep_ep, setup, phase) for phase in options["chunks"]}
+            self._has_combined = False
             self.note += f", on {options['num_sms']} SMs per rank"
         self._buffer = _create_buffer(deep_ep, setup)
         if options["num_rdma_bytes"]:
@@ -55,9 +55,12 @@ class DeepEpV1(Adapter):
             )
             self._finish(event, hook)
         else:
-            async_finish = self.setup.options["async_finish"]
-            config = self._configs["combine"]
-            combined, _, event = self._buffer.combine(y, dispatched.handle, config=config, async_finish=async_finish)
+            # The first call also sends the weights, as a backward pass does, so that the buffer must hold them.
+            weights, self._has_combined = None if self._has_combined else dispatched.topk_weights, True
+            config, async_finish = self._configs["combine"], self.setup.options["async_finish"]
+            combined, _, event = self._buffer.combine(
+                y, dispatched.handle, weights, config=config, async_finish=async_finish
+            )
             self._finish(event)
         return combined
 
@@ -167,6 +170,12 @@ class _OneRailAtATime:
     def start_next_rail(self) -> None:
         if self._rail < RANKS_PER_NODE - 1:
             dist.send(torch.zeros(1), self._setup.rank + 1, self._setup.group)
+
+
+def _config(deep_ep: Any, setup: Setup, phase: str) -> Any:
+    if chunks := setup.options["chunks"][phase]:
+        return deep_ep.Config(setup.options["num_sms"], *chunks)
+    return getattr(deep_ep.Buffer, f"get_{phase}_config")(setup.ep)
 
 
 def _create_buffer(deep_ep: Any, setup: Setup) -> Any:

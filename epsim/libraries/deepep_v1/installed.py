@@ -33,7 +33,11 @@ def locate() -> tuple[Path, Path]:
 
 def _adapter_options(job: V1Job) -> dict[str, Any]:
     return {
-        "chunks": {phase: astuple(kernel_config.requested_chunks(job, phase)) for phase in kernel_config.PHASES},
+        # A phase with no stated chunks takes DeepEP's own default.
+        "chunks": {
+            phase: kernel_config.stated_chunks(job, phase) and astuple(kernel_config.requested_chunks(job, phase))
+            for phase in kernel_config.PHASES
+        },
         "qp_depth": nvshmem.rounded_qp_depth(job),
         "nvshmem": str(job.stack.nvshmem),
     }

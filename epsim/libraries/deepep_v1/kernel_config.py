@@ -5,6 +5,7 @@ from typing import Literal
 
 from epsim._util.units_and_rounding import round_up
 from epsim.libraries.deepep_v1.options_and_features import ChunkOptions, V1Job
+from epsim.libraries.deepep_v1.upstream_history import includes_73b6ea4
 
 PHASES = ("dispatch", "combine")
 RANKS_PER_NODE = 8
@@ -67,7 +68,7 @@ def num_rdma_ranks(job: V1Job) -> int:
 
 def default_configs(job: V1Job) -> dict[int, tuple[tuple[int, int, int], tuple[int, int, int]]]:
     """Returns this version's default chunk sizes by EP size."""
-    return _CONFIGS_2_1_0 if job.stack.version.major >= 2 else _CONFIGS_1_2_1
+    return _CONFIGS_2_1_0 if includes_73b6ea4(job) else _CONFIGS_1_2_1
 
 
 def stated_chunks(job: V1Job, phase: str) -> dict[str, int]:

@@ -113,7 +113,7 @@ class BenchArgs(ctypes.Structure):
 
 
 class IbgdaStateArgs(ctypes.Structure):
-    _fields_ = (("num_rc_per_pe", c_void_p),)
+    _fields_ = (("words", c_void_p),)
 
 
 def read_stall(words: Sequence[int]) -> Stall | None:

@@ -112,9 +112,7 @@ class TrialRunner:
         if self._fault("dispatch").skips_call:
             return self._are_all_ranks_right()
         dispatch = partial(adapter.dispatch, tokens)
-        if shape.cached_handle and not self._has_faults:
-            self._call("dispatch", dispatch)  # The second call is the one that reuses a handle.
-        dispatched = self._call("dispatch", dispatch, counts_traffic=round_idx == 0)
+        dispatched = self._call("dispatch", dispatch, is_first_round=round_idx == 0)
         received = torch_reference.ReceivedRows.select(dispatched, shape, self._rank)
         self._record_error("dispatch", torch_reference.dispatch_error(received, shape, self._rank, tokens_of))
         combine = partial(adapter.combine, torch_reference.apply_experts(received), dispatched, tokens)
@@ -122,13 +120,18 @@ class TrialRunner:
         if not (self._has_faults or self._are_all_ranks_right()):
             return False
         if not self._fault("combine").skips_call:
-            combined = self._call("combine", combine, counts_traffic=round_idx == 0)
+            combined = self._call("combine", combine, is_first_round=round_idx == 0)
             self._record_error("combine", torch_reference.combine_error(tokens, combined, adapter.combine_tolerance))
         self._timed_calls = {"dispatch": dispatch, "combine": combine}
         return self._are_all_ranks_right()
 
-    def _call(self, name: str, call: Callable[[], T], *, counts_traffic: bool = False) -> T:
-        """Makes a call with its fault, and waits for its kernels."""
+    def _call(self, name: str, call: Callable[[], T], *, is_first_round: bool = False) -> T:
+        """Makes a call with its fault, and waits for its kernels.
+
+        The first round makes each call twice. The second is like the timed ones, and its traffic is the one recorded.
+        """
+        if is_first_round:
+            self._call(name, call)
         time.sleep(self._start_call(name).delay_s)
         with self._watchdog.step(name):
             result = call()
@@ -136,7 +139,7 @@ class TrialRunner:
             if self._nic and not self._has_faults:
                 self._nic.drain(_DRAIN_TIMEOUT_S)
                 requests = self._nic.take_requests()
-                if counts_traffic:
+                if is_first_round:
                     self._nic_bytes[name] = payload_bytes_by_peer(requests, self.trial.ep)
         return result
 

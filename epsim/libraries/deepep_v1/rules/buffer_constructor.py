@@ -6,7 +6,7 @@ from epsim._util.units_and_rounding import INT32_MAX, ceil_div
 from epsim.libraries.deepep_v1.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.deepep_v1.rules.upstream_history import includes_73b6ea4
+from epsim.libraries.deepep_v1.upstream_history import includes_73b6ea4
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules
 from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_driver_error, cuda_error, host_assert

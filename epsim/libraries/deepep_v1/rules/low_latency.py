@@ -6,7 +6,7 @@ from epsim.libraries.deepep_v1.buffer_sizes import low_latency_layout_bytes
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.deepep_v1.low_latency_dispatch_combine import warp_groups_per_block
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.deepep_v1.rules.upstream_history import includes_73b6ea4
+from epsim.libraries.deepep_v1.upstream_history import includes_73b6ea4
 from epsim.libraries.rule import Rules, join_numbers, verbatim
 from epsim.libraries.shared import nvshmem, workload_rules
 from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_error, device_assert, host_assert

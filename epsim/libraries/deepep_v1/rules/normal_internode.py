@@ -15,7 +15,7 @@ from epsim.libraries.deepep_v1.kernel_config import (
 from epsim.libraries.deepep_v1.normal_pipelines import forwarder_warps
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.normal_arguments import add_dispatch_launch_rules
-from epsim.libraries.deepep_v1.rules.upstream_history import allows_worst_tokens_across_nodes, includes_73b6ea4
+from epsim.libraries.deepep_v1.upstream_history import allows_worst_tokens_across_nodes, includes_73b6ea4
 from epsim.libraries.rule import Rules, join_numbers, verbatim
 from epsim.libraries.shared import gpu_rules, workload_rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert, python_assert
