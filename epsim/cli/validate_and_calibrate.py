@@ -57,7 +57,7 @@ def validate(
 def calibrate(
     table: Annotated[
         Path | None,
-        Argument(help="A CSV file of measured times, or a benchmark's log. By default, the published times."),
+        Argument(help="A CSV file of measured times, or a benchmark's log. By default, the shipped times."),
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="The file to write. The default is calibration.json.")
@@ -71,7 +71,7 @@ def calibrate(
     """Fit the model's constants to measured times, and write a file for --calibration.
 
     The times come from your own table or from a DeepEP benchmark's log. The fit starts from the shipped calibration, or
-    from --calibration. With neither a table nor --calibration, it rebuilds the shipped calibration from the published
+    from --calibration. With neither a table nor --calibration, it rebuilds the shipped calibration from the shipped
     times.
     """
     from epsim.backends.run import parse_backend
@@ -90,8 +90,9 @@ def calibrate(
     stated = scenario_from_arguments(None, assignments, topology=topology)
     check_outputs(output, inputs=(table, calibration, stated.model_dump()))
     start = resolve_calibration(calibration) if table or calibration else Calibration(constants={})
-    table = table or shipped_paths.MEASUREMENTS
-    fit = fitting.calibrate(read_calibration_rows(table, stated), start, table.name)
+    tables = [table] if table else [shipped_paths.MEASUREMENTS, shipped_paths.SHARED_GPU_MEASUREMENTS]
+    rows = [row for path in tables for row in read_calibration_rows(path, stated)]
+    fit = fitting.calibrate(rows, start, " and ".join(path.name for path in tables))
     fit.calibration.save(output)
     if as_json:
         print_json(fit.calibration.model_dump() | {"output": str(output)})

@@ -22,7 +22,7 @@ from epsim.engine.verbs import Verb
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
-from epsim.job.time_model_constants import EFFICIENCY, LAUNCH_US
+from epsim.job.time_model_constants import EFFICIENCY, LAUNCH_US, SHARED_LAUNCH_US
 
 COARSE = TimeResolution(step_fraction=0.25, min_step_fraction=0.025, slack=0.005)
 EXACT = TimeResolution()
@@ -62,6 +62,9 @@ class World:
         self.env, self.topology, self._rewrite = simpy.Environment(0.0), job.topology, rewrite
         self.schedule = None if schedule is None else Schedule(schedule)
         self.launch_us = job.constant(LAUNCH_US)
+        if num_others := min(self.topology.ranks_per_gpu, self.topology.num_ranks) - 1:
+            # MPS starts the ranks' kernels one after another.
+            self.launch_us += num_others * job.constant(SHARED_LAUNCH_US)
         self.call_names, self.compute_us = job.stated.workload.calls, job.stated.workload.compute_us
         self.faults = FaultInjector(job.stated.fault, self.topology, self.launch_us)
 

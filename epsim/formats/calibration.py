@@ -55,6 +55,11 @@ class Calibration(StrictModel):
         write_text(path, self.model_dump_json(indent=1) + "\n")
 
 
+def error_group(library: str, mode: str, *, shares_gpu: bool) -> str:
+    """Returns the key under which a calibration records the errors of such runs."""
+    return f"{library} {mode}" + (" on a shared GPU" if shares_gpu else "")
+
+
 @cache
 def shipped_calibration() -> Calibration:
     """Returns the calibration that comes with epsim, which was fitted on published measurements."""

@@ -55,6 +55,9 @@ def per_phase(
 
 
 LAUNCH_US = Constant("gpu.launch_us", "Time to launch a kernel", "us", 3.0, (2.0, 10.0))
+SHARED_LAUNCH_US = Constant(
+    "gpu.shared_launch_us", "Time that each other rank on the GPU adds to a launch", "us", 1.3, (0.1, 10.0)
+)
 STRAGGLE_US = Constant(
     "gpu.straggle_us",
     "Delay of every rank, per doubling of the number of ranks",

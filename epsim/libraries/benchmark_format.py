@@ -143,5 +143,7 @@ class BenchmarkFormat:
     """A pattern whose group is the time of the kernel that computes the dispatch layout, in milliseconds."""
     option_columns: Mapping[str, str] = field(default_factory=dict)
     """Maps a column of a table of measurements to the library's option that fills it."""
+    tuned_options: Callable[[str, int, int, int], Mapping[str, object]] | None = None
+    """Estimates the options that the scripts' sweeps find best, from the mode, EP size, tokens and number of SMs."""
     slowdown_fixes: Mapping[str, str] = field(default_factory=dict)
     """The library's own fix for a cause of slowness, by the cause's id. It replaces the general one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from epsim.formats.calibration import Coverage
+from epsim.formats.calibration import Coverage, error_group
 from epsim.formats.result import Phase
 from epsim.job.job import AnyJob
 from epsim.job.topology import part_catalogue
@@ -24,7 +24,13 @@ def kind_of_run(job: AnyJob) -> str:
     gpu = job.topology.gpu
     architecture = _ARCHITECTURES.get(gpu.sm_version, f"sm_{gpu.sm_version}")
     reach = "across a network" if _crosses_network(job) else "within a node or NVLink domain"
+    if _shares_gpu(job):
+        reach = "with all ranks on one GPU" if len(set(job.topology.gpus)) == 1 else f"with shared GPUs {reach}"
     return f"{job.stack.library} {job.workload.mode} on {architecture} {reach}"
+
+
+def _shares_gpu(job: AnyJob) -> bool:
+    return len(set(job.topology.gpus)) < job.topology.num_ranks
 
 
 def _crosses_network(job: AnyJob) -> bool:
@@ -80,7 +86,7 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         if known.networks and topology.hosts.network not in known.networks:
             reasons.append(f"this kind of run was measured on {' and '.join(known.networks)} only")
     if job.workload.is_uneven:
-        reasons.append("no measurement has skewed routing, padding or a placement of experts")
+        reasons.append("no published measurement has skewed routing, padding or a placement of experts")
     if job.workload.load and not job.workload.load.routes:
         reasons.append("counts do not say which experts a token selects together, so it selects them independently")
     if any(line.startswith("gpu:") for line in topology.hosts.assumed):
@@ -93,9 +99,8 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("no measurement has ECMP, and this is one seed of its hash")
     if _crosses_network(job) and not topology.hosts.gpudirect_rdma:
         reasons.append("staging through host memory without GPUDirect RDMA is not modelled, and only adds time")
-    if topology.ranks_per_gpu > 1:
-        in_normal_mode = ", and in normal mode such predictions have been about 45% too short"
-        reasons.append("ranks share a GPU" + (in_normal_mode if job.workload.mode == "normal" else ""))
+    if _shares_gpu(job) and job.workload.mode == "low_latency":
+        reasons.append("ranks share a GPU, and in low-latency mode such predictions of small calls have been too short")
     if not topology.has_full_nvlink:
         reasons.append(
             f"PCIe peer traffic was not measured, and on some hosts is {_PCIE_SLOWDOWN_FACTOR:g} times slower"
@@ -120,7 +125,7 @@ def _fit_error_factor(job: AnyJob) -> float:
 
 
 def _error_groups(job: AnyJob) -> tuple[str, str]:
-    return "all", f"{job.stack.library} {job.workload.mode}"
+    return "all", error_group(job.stack.library, job.workload.mode, shares_gpu=_shares_gpu(job))
 
 
 def assess_evidence(

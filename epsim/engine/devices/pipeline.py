@@ -7,10 +7,11 @@ Every leg has one ring buffer per channel, and the channels split its tokens eve
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from epsim._util.arrays import Ints
+from epsim._util.arrays import Floats, Ints
 from epsim._util.errors import InputError
 from epsim.engine.argument_checks import check_integer, check_number, check_type, reject, to_int_array
 from epsim.engine.devices.flags import Flags
@@ -42,14 +43,33 @@ class Legs:
         return Legs(self.lane, self.target, self.source, self.tokens)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     """The work that a rank's SMs do per token, expressed as `token_bytes` counted against a `Limit`."""
 
     limit: Limit
     token_bytes: float
+    _: KW_ONLY
+    hbm_bytes: float = 0.0
+    """The bytes per token that these SMs read and write in their own HBM, apart from a sender's write to the ring.
+
+    If a sender has any, its write to the ring counts against the target's HBM.
+    """
+    ring_us: Floats | float = 0.0
+    """For each leg, the time that one ring's warps need for all its tokens if no link or limit delays them."""
+    delay_us: float = 0.0
+    """The time that a token takes after that, while other warps carry on with the next tokens."""
+    held_slots: Ints | int = 0
+    """For each leg, the usual number of slots for which a receiver returns no credit until it gets more tokens."""
+    peak_held_slots: Ints | int = 0
+    """For each leg, the largest such number. If the rest of the ring is then less than a chunk, the ring deadlocks."""
 
     def __post_init__(self) -> None:
+        check_number("Work's hbm_bytes", self.hbm_bytes)
+        check_number("Work's ring_us", float(np.min(self.ring_us)))
+        check_number("Work's delay_us", self.delay_us)
+        to_int_array("Work's held_slots", np.atleast_1d(self.held_slots))
+        to_int_array("Work's peak_held_slots", np.atleast_1d(self.peak_held_slots))
         check_type("Work's limit", self.limit, Limit)
         check_number("Work's token_bytes", self.token_bytes, positive=True)
 
@@ -105,12 +125,36 @@ class Stage:
         check_number("Stage's token_bytes", self.token_bytes, positive=True)
         check_integer("a ring's chunk", self.chunk)
         check_integer("a ring's capacity", self.capacity or 0, minimum=0)
+        for work in filter(None, (self.sender, self.receiver)):
+            for name in ("ring_us", "held_slots", "peak_held_slots"):
+                if np.shape(per_leg := getattr(work, name)) not in ((), self.legs.tokens.shape):
+                    reject(f"Work's {name}", per_leg, f"one number, or one for each of {len(self.legs.tokens)} legs")
+
+    @cached_property
+    def held_slots(self) -> Ints:
+        """For each leg, the slots that its receiver usually holds back."""
+        return np.minimum(self.receiver.held_slots if self.receiver else 0, self.peak_held_slots)
+
+    @cached_property
+    def peak_held_slots(self) -> Ints:
+        """For each leg, the most slots that its receiver ever holds back."""
+        return np.broadcast_to(self.receiver.peak_held_slots if self.receiver else 0, self.legs.tokens.shape)
+
+    @cached_property
+    def legs_without_room(self) -> Ints:
+        """The legs whose receiver holds back so many slots that the chunk that it waits for does not fit."""
+        if self.capacity is None:
+            return np.zeros(0, np.int64)
+        return np.flatnonzero((self.peak_held_slots > 0) & (self.peak_held_slots + self.chunk > self.capacity))
 
     def starved(self, leg: int, *, in_use: int) -> str:
         """Returns the line that reports a sender without enough credit, when `in_use` slots of its ring are taken."""
-        return (
+        line = (
             f"ring from rank {self.legs.source[leg]} to rank {self.legs.target[leg]}: the sender needs {self.chunk}"
             f" free slots, and has credit for {(self.capacity or 0) - in_use} of {self.capacity}"
+        )
+        return line + (
+            ", since the receiver holds the rest until that chunk comes" if leg in self.legs_without_room else ""
         )
 
 

@@ -83,7 +83,10 @@ class PipelineRunner:
             state = self._states[barrier] = PipelineState(self._devices, pipeline, barrier, token_tag)
             hops, state.cut_lines = build_hops(pipeline, self._devices)
             if not state.cut_lines:
-                state.model = self._model_type(self._devices, pipeline, hops, state.finish_lanes)
+                # The chunk model divides tokens evenly among the channels, so it could miss a ring without room.
+                has_room = not any(len(stage.legs_without_room) for stage in pipeline.stages)
+                model_type = self._model_type if has_room else RingFlowModel
+                state.model = model_type(self._devices, pipeline, hops, state.finish_lanes)
         if model := self._states[barrier].model:
             model.join(rank)
         return self._states[barrier]

@@ -67,6 +67,10 @@ class _RingEndpoint:
         """The rank that runs this endpoint."""
         return self.target if self.hop.receives else self.source
 
+    @cached_property
+    def held_slots(self) -> int:
+        return int(self.hop.stage.held_slots[self.leg])
+
     @property
     def lane(self) -> int:
         return int(self.hop.stage.legs.lane[self.leg])
@@ -90,7 +94,8 @@ class _RingEndpoint:
         """The progress of the slowest consumer of its ring. A consumer skips the slots that hold no token for it."""
         if any(not each.hop.receives and has_idle_warps(each.hop.stage) for each in self.consumers):
             return 0
-        return min([self.landed, *(((each.taken + 1) * self.total - 1) // each.total for each in self.consumers)])
+        taken = min([self.landed, *(((each.taken + 1) * self.total - 1) // each.total for each in self.consumers)])
+        return max(taken - self.held_slots, 0)
 
     @property
     def credit_needed(self) -> float:
@@ -158,10 +163,11 @@ class RingChunkModel:
             if producer.visible_us > self._env.now:
                 reason = "the reader sees the new tail, and reads slots too soon"
                 self._mark_corrupt(producer, "tail-before-tokens", reason)
+        earliest_us = self._env.now + hop.ring_us[endpoint.leg] * num_tokens / endpoint.total
         self._devices.network.send(
             FlowPaths(hop.links[:, [endpoint.leg]], hop.token_bytes[:, np.newaxis]),
             np.array([float(num_tokens)]),
-            lambda _, sent_us: call_at(self._env, sent_us[0], partial(self._on_sent, endpoint)),
+            lambda _, sent_us: call_at(self._env, max(sent_us[0], earliest_us), partial(self._on_sent, endpoint)),
         )
 
     def _on_sent(self, endpoint: _RingEndpoint) -> None:

@@ -4,6 +4,9 @@ A lane's busiest hop works all the time, and that steady state is one flow. The 
 chunk (fill), and those after it are left with the last chunk (drain). Each of those is a short flow of its own.
 Following the credits would take one event per chunk. In the steady state they only cap the rate at one ring's capacity
 per round trip, so the model applies that cap instead.
+
+A hop whose `Work` has a `ring_us` is also slowed by its warps. They wait for their own accesses, and those queue at the
+SM and at HBM. Its flows therefore last somewhat longer than the longest of the three times.
 """
 
 from dataclasses import dataclass
@@ -26,6 +29,11 @@ _QUEUEING_FRACTION = 0.6
 
 It would be 1 if all rings ran in lockstep, and 0 if they took turns perfectly.
 """
+_QUEUEING_EXPONENT = 2.5
+"""Times that delay each other add up as a norm with this exponent. It was chosen on measurements of DeepEP.
+
+With 1 they would follow each other, and with infinity the longest would hide the others.
+"""
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,15 @@ class _HopLoad:
     latency_us: Floats
     chunks_per_ring: Floats
     """This is fractional where the last chunk is not full."""
+    warps_us: Floats
+    """The time that the warps would take on their SMs if HBM were idle. It is 0 if the work has no `ring_us`."""
+    hbm_us: Floats
+    """The time that this hop's work keeps the lane's HBM busy."""
+    held_slots: Floats
+
+    @property
+    def has_warps(self) -> bool:
+        return bool(self.warps_us.any())
 
 
 class RingFlowModel:
@@ -59,11 +76,16 @@ class RingFlowModel:
         self._loads = loads = [_compute_hop_load(hop, self._network, pipeline.channels) for hop in hops]
         # Flows are sized in tokens, so that lanes share a link fairly in tokens and not in bytes.
         self._lane_tokens = np.min([np.bincount(hop.stage.legs.lane, hop.stage.legs.tokens) for hop in hops], axis=0)
-        busy_us = np.array([load.busy_us for load in loads])
+        alone_us = np.array([_with_queueing(load.warps_us, load.hbm_us) for load in loads])
+        busy_us = np.maximum([load.busy_us for load in loads], alone_us)
         self._busiest_hop = busy_us.argmax(axis=0)
         self._fill_drain_fractions = _fill_drain_fractions(loads, self._busiest_hop)
 
         credit_us = np.max([_credit_bound_us(*pair) for pair in zip_longest(loads, loads[1:])], axis=0)
+        self._least_us = self._fill_drain_fractions * alone_us
+        """As hops x lanes, the least time that the warps need for each flow."""
+        if any(load.has_warps for load in loads):
+            self._slow_steady_states(credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0))
         credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
         steady_us = credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0)
         self._credit_links = np.full(len(self._lane_tokens), NO_LINK)
@@ -72,6 +94,14 @@ class RingFlowModel:
             self._network.add_link(f"{pipeline.name} ring credits", 1 / max(time_us, 1e-3))
             for time_us in steady_us[credit_limited]
         ]
+
+    def _slow_steady_states(self, credit_us: Floats) -> None:
+        """Sets the least time of each steady state, during which all hops use HBM together."""
+        loads, fractions = self._loads, 1 - self._fill_drain_fractions
+        hbm_us = sum(fraction * load.hbm_us for fraction, load in zip(fractions, loads, strict=True))
+        warps_us = np.max([fraction * load.warps_us for fraction, load in zip(fractions, loads, strict=True)], axis=0)
+        steady_us = _with_queueing(np.maximum(warps_us, credit_us), np.asarray(hbm_us))
+        self._least_us[self._busiest_hop, np.arange(len(steady_us))] = steady_us
 
     def join(self, rank: int) -> None:
         self._num_ranks_missing -= 1
@@ -93,9 +123,13 @@ class RingFlowModel:
                 size_bytes.append(load.size_bytes[:, lanes] * np.where(fraction > 0, fraction, 1))
         tokens = self._lane_tokens[lanes] * fractions[hop_index]
         paths = FlowPaths(np.vstack(links), np.vstack(size_bytes) / tokens)
-        self._network.send(paths, tokens, lambda flows, sent_us: self._on_sent(hop_index, lanes[flows], sent_us))
+        start_us = self._env.now
+        self._network.send(
+            paths, tokens, lambda flows, sent_us: self._on_sent(hop_index, lanes[flows], start_us, sent_us)
+        )
 
-    def _on_sent(self, hop_index: int, lanes: Ints, sent_us: Floats) -> None:
+    def _on_sent(self, hop_index: int, lanes: Ints, start_us: float, sent_us: Floats) -> None:
+        sent_us = np.maximum(sent_us, start_us + self._least_us[hop_index, lanes])
         landed_us = sent_us + self._loads[hop_index].latency_us[lanes]
         if hop_index + 1 == len(self._loads):
             self._on_finished(lanes, landed_us, True)
@@ -112,7 +146,7 @@ class RingFlowModel:
 
 
 def _find_starved_rings(pipeline: Pipeline) -> list[StarvedRing]:
-    """Returns the rings that are smaller than a chunk, and those that fill up because of the next stage's idle warps.
+    """Returns the rings that have no room for a chunk, and those that fill up because of the next stage's idle warps.
 
     This model follows no credits, so it works out from the sizes where the chunk model would stop.
     """
@@ -122,6 +156,9 @@ def _find_starved_rings(pipeline: Pipeline) -> list[StarvedRing]:
             usable_slots = stage.capacity // stage.chunk * stage.chunk
             full_legs = np.flatnonzero(stage.legs.tokens > usable_slots * pipeline.channels)
             rings += [StarvedRing(stage, leg, usable_slots) for leg in full_legs.tolist()]
+        elif stage.capacity is not None:
+            held_slots = np.minimum(stage.peak_held_slots, stage.capacity).tolist()
+            rings += [StarvedRing(stage, leg, held_slots[leg]) for leg in stage.legs_without_room.tolist()]
     return rings
 
 
@@ -137,6 +174,12 @@ def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> 
     size_bytes = hop.token_bytes[:, np.newaxis] * legs.tokens
     link_us = np.bincount(hop.links.ravel(), size_bytes.ravel(), len(capacities)) / capacities
     ring_tokens = np.ceil(legs.tokens / num_channels)
+    warps_us = hbm_us = held_slots = np.zeros(num_lanes)
+    if hop.ring_us.any() or (hop.work and hop.work.delay_us):
+        warps_us = max_per_lane(_with_queueing(hop.ring_us, link_us[hop.links[-1]]))
+        hbm_us = max_per_lane(link_us[hop.links[hop.hbm_rows]].max(axis=0, initial=0))
+    if hop.stage.held_slots.any():
+        held_slots = max_per_lane(hop.stage.held_slots.astype(float))
     return _HopLoad(
         hop,
         *_merge_legs_by_lane(hop.links, size_bytes, legs.lane, num_lanes),
@@ -144,7 +187,14 @@ def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> 
         single_ring_us=max_per_lane((size_bytes / capacities[hop.links]).max(axis=0) * ring_tokens / legs.tokens),
         latency_us=max_per_lane(hop.latency_us),
         chunks_per_ring=max_per_lane(ring_tokens) / hop.stage.chunk,
+        warps_us=warps_us,
+        hbm_us=hbm_us,
+        held_slots=held_slots,
     )
+
+
+def _with_queueing(first_us: Floats, second_us: Floats) -> Floats:
+    return np.asarray((first_us**_QUEUEING_EXPONENT + second_us**_QUEUEING_EXPONENT) ** (1 / _QUEUEING_EXPONENT))
 
 
 def _merge_legs_by_lane(links: Ints, size_bytes: Floats, leg_lanes: Ints, num_lanes: int) -> tuple[Ints, Floats]:
@@ -182,9 +232,19 @@ def _credit_bound_us(sender: _HopLoad, consumer: _HopLoad | None) -> Floats:
     stage, loads = sender.hop.stage, [sender, consumer] if consumer else [sender]
     if not stage.capacity or sender.hop.receives:
         return np.zeros_like(sender.busy_us)
-    window_chunks = max(stage.capacity // stage.chunk, 1)
-    round_trips_us = 2 * sender.latency_us * (np.ceil(sender.chunks_per_ring / window_chunks) - 1)
-    service_us = np.sum(
-        [load.single_ring_us + _QUEUEING_FRACTION * (load.busy_us - load.single_ring_us) for load in loads], axis=0
-    )
-    return (round_trips_us + service_us / window_chunks) * (sender.chunks_per_ring > window_chunks)
+    whole_chunks = max(stage.capacity // stage.chunk, 1)
+    # The number of held slots varies, so on average half a chunk's room goes unused.
+    free_chunks = np.maximum((stage.capacity - sender.held_slots) / stage.chunk - 0.5, 1)
+    window_chunks = np.where(sender.held_slots > 0, free_chunks, whole_chunks)
+    round_trip_us = 2 * sender.latency_us
+    if consumer and consumer.hop.receives and consumer.latency_us.any():
+        # A receiver with a delay takes a chunk's tokens side by side, so the delay is all that the chunk waits.
+        round_trip_us, loads = round_trip_us + consumer.latency_us, [sender]
+    round_trips_us = round_trip_us * (np.ceil(sender.chunks_per_ring / window_chunks) - 1)
+    service_us = np.sum([_service_us(load) for load in loads], axis=0)
+    return np.asarray((round_trips_us + service_us / window_chunks) * (sender.chunks_per_ring > whole_chunks))
+
+
+def _service_us(load: _HopLoad) -> Floats:
+    """Returns the time that one ring's chunks spend in the hop."""
+    return np.maximum(load.single_ring_us + _QUEUEING_FRACTION * (load.busy_us - load.single_ring_us), load.warps_us)

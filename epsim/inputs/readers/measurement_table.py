@@ -10,7 +10,16 @@ from typing import Annotated
 
 from epsim._util.errors import InputError
 from epsim._util.pasted_output import read_pasted_output
-from epsim.formats.validation import NonNegativeInt, PositiveFloat, PositiveInt, StrictModel, error_context, one_of
+from epsim.formats.calibration import error_group
+from epsim.formats.validation import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictModel,
+    error_context,
+    one_of,
+)
 
 
 class Measurement(StrictModel):
@@ -24,9 +33,10 @@ class Measurement(StrictModel):
     mode: str
     phase: Annotated[str, one_of("dispatch", "combine", "round_trip")]
     timer: Annotated[str, one_of("kernel", "api", "graph")] = "kernel"
-    """`kernel` times the main kernel alone. `api` and `graph` both time a whole call that reuses its layout."""
+    """`kernel` times the main kernel alone. `api` and `graph` both time a whole call."""
     gpu: str
     gpus_per_node: PositiveInt = 8
+    ranks_per_gpu: PositiveInt = 1
     ep: PositiveInt
     nvlink_domain: PositiveInt | None = None
     """The number of GPUs per NVLink domain. By default a domain is one node."""
@@ -43,8 +53,19 @@ class Measurement(StrictModel):
     topk_groups: PositiveInt | None = None
     """The most nodes that one token is routed to."""
     routing: str = "uniform"
+    skew: NonNegativeFloat | None = None
+    groups: PositiveInt | None = None
+    """The number of groups of experts, if they are not the nodes. `topk_groups` then counts these."""
+    seed: NonNegativeInt | None = None
+    """The seed of epsim's routing, if that routing was measured."""
+    cached_handle: bool = True
+    """Whether dispatch reused its layout."""
     dtype: str = ""
     num_sms: PositiveInt | None = None
+    nvl_chunk_tokens: PositiveInt | None = None
+    """The number of tokens per NVLink chunk. Without it and the next column, the time is the best of a sweep."""
+    nvl_ring_tokens: PositiveInt | None = None
+    """The number of slots per NVLink ring buffer. By default it is the library's."""
     measured_us: PositiveFloat | None = None
     roofline_us: PositiveFloat | None = None
     """A simple bandwidth estimate, which is the baseline for the simulator's errors."""
@@ -61,15 +82,18 @@ class Measurement(StrictModel):
     @property
     def kernel(self) -> str:
         """The library and the mode as one label, by which errors are grouped."""
-        return f"{self.library} {self.mode}"
+        return error_group(self.library, self.mode, shares_gpu=self.ranks_per_gpu > 1)
 
 
 _REQUIRED_COLUMNS = [name for name, field in Measurement.model_fields.items() if field.is_required()]
 _LOWER_CASE_COLUMNS = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
+_RARE_COLUMNS = ("skew", "groups", "seed")
+"""Other tables' columns, such as "speed" and "group", are more likely than misspellings of these."""
 _LABEL_COLUMNS = ("id", "team", "variant", "grade", "source", "licence")
-_FLOAT_COLUMNS = ("nic_gbit", "measured_us", "roofline_us")
+_FLOAT_COLUMNS = ("skew", "nic_gbit", "measured_us", "roofline_us")
 _INT_COLUMNS = (
     "gpus_per_node",
+    "ranks_per_gpu",
     "ep",
     "nvlink_domain",
     "nics_per_node",
@@ -78,6 +102,8 @@ _INT_COLUMNS = (
     "experts",
     "topk",
     "num_sms",
+    "nvl_chunk_tokens",
+    "nvl_ring_tokens",
 )
 _MAX_HEADER_ROW = 50
 
@@ -144,7 +170,7 @@ def _check_header(header: list[str], known: list[str]) -> None:
     """Refuses a repeated column, and a misspelt one, which would otherwise be ignored in favour of its default."""
     if len(known) > len(set(known)):
         raise InputError(f"the column {max(known, key=known.count)} appears twice")
-    absent = [name for name in Measurement.model_fields if name not in (*known, *_LABEL_COLUMNS)]
+    absent = [name for name in Measurement.model_fields if name not in (*known, *_LABEL_COLUMNS, *_RARE_COLUMNS)]
     for name in header:
         if name not in known and (close := get_close_matches(name, absent, n=1, cutoff=0.8)):
             raise InputError(f"the column {name!r} is not known. Did you mean {close[0]!r}? If not, rename it.")

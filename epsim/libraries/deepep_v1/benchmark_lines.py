@@ -2,6 +2,7 @@
 
 from epsim.libraries.benchmark_format import FLOAT, INT, BenchmarkFormat, InconsistentResultError, ParsedResult
 from epsim.libraries.deepep_v1.benchmark_scripts import INTERNODE, INTRANODE, LOW_LATENCY
+from epsim.libraries.deepep_v1.normal_intranode_work import tuned_chunk_options
 
 _RANK = rf"\[rank {INT}\] "
 _ROUND_TRIP = (
@@ -70,7 +71,12 @@ BENCHMARK_FORMAT = BenchmarkFormat(
     ),
     bandwidth_units={"gbytes_s": "GB/s", "rdma_gbytes_s": "GB/s (RDMA)", "nvl_gbytes_s": "GB/s (NVL)"},
     layout_ms_line=rf"\[layout\] Kernel performance: {FLOAT} ms",
-    option_columns={"ll_uses_nvlink": "allow_nvlink_for_low_latency_mode"},
+    option_columns={
+        "ll_uses_nvlink": "allow_nvlink_for_low_latency_mode",
+        "nvl_chunk_tokens": "num_max_nvl_chunked_send_tokens",
+        "nvl_ring_tokens": "num_max_nvl_chunked_recv_tokens",
+    },
+    tuned_options=tuned_chunk_options,
     slowdown_fixes={
         "shared-nic": "Give each process its own NVSHMEM_HCA_LIST, and unset NVSHMEM_ENABLE_NIC_PE_MAPPING."
     },

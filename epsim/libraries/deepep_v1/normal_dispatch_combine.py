@@ -38,14 +38,14 @@ from epsim.protocol import (
 
 _PREFIX = "deepep-v1.normal."
 CALL_US = per_phase(
-    _PREFIX + "{}.call_us", "Fixed delay on the host at the start of a call", "us", (10, 25), (1, 60), empirical=True
+    _PREFIX + "{}.call_us", "Fixed delay on the host at the start of a call", "us", (10, 5), (1, 60), empirical=True
 )
 CPU_WAIT_US = Constant(
     _PREFIX + "cpu_wait_us",
     "Delay on the host when it waits for the token counts",
     "us",
-    20,
-    (5, 60),
+    50,
+    (5, 100),
     empirical=True,
 )
 RAIL_BARRIER_US = Constant(

@@ -7,28 +7,13 @@ receives. Across nodes, one forwards, while the other both stages tokens for RDM
 from dataclasses import replace
 
 from epsim.job.time_model_constants import per_phase
+from epsim.libraries.deepep_v1 import normal_intranode_work as intranode
 from epsim.libraries.deepep_v1.buffer_sizes import message_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.shared.kernel_timing import copy_us
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
 from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
 
-_PREFIX = "deepep-v1.intranode.{}."
-SM_RATE = per_phase(
-    _PREFIX + "sm_gbytes_s", "Rate at which one SM copies or sums tokens", "GB/s", (60, 60), (20, 150), by_family=True
-)
-SCAN_US = per_phase(
-    _PREFIX + "scan_us",
-    "Time that a channel spends checking one token for one peer",
-    "us",
-    (0.2, 0.2),
-    (0.01, 1),
-    by_family=True,
-)
-COPY_US = per_phase(
-    _PREFIX + "copy_us", "Fixed time that an SM spends per copy of a token", "us", (0.05, 0.02), (0.002, 0.3)
-)
 RDMA_SM_RATE = per_phase(
     "deepep-v1.internode.{}.sm_gbytes_s",
     "Rate at which one SM copies or sums tokens",
@@ -57,23 +42,27 @@ def forwarder_warps(num_nodes: int) -> int:
 
 def _direct_stage(job: V1Job, phase: str, *, via_nic: bool) -> Stage:
     """Returns the single stage of the intranode kernels, or with `via_nic` that of the PCIe path."""
-    legs = direct_routes(job.routing).scale_out_legs
-    config, token_bytes = chunk_config(job, phase), message_bytes(job, phase)
-    sm_gbytes_s, shape = job.constant(SM_RATE[phase]), job.workload
-    scans_per_copy = shape.ep * shape.tokens / legs.tokens.sum()
-    # Combine also writes each token's sum.
-    scan_us = job.constant(SCAN_US[phase]) + (copy_us(token_bytes, sm_gbytes_s) if phase == "combine" else 0.0)
-    overhead_us = job.constant(COPY_US[phase]) + scans_per_copy * scan_us
-    # A limit counts bytes, so the overhead is charged as the bytes that an SM could have copied in that time.
-    work_bytes, gbytes_s = token_bytes + overhead_us * sm_gbytes_s * 1e3, num_channels(job) * sm_gbytes_s
+    legs, config, token_bytes = (
+        direct_routes(job.routing).scale_out_legs,
+        chunk_config(job, phase),
+        message_bytes(job, phase),
+    )
+    legs = legs if phase == "dispatch" else legs.reversed()
+    if via_nic:
+        # No measurement shows the SMs of the PCIe kernels as the limit, so they get the intranode kernels' rate.
+        gbytes_s = num_channels(job) * job.constant(intranode.SM_RATE[phase])
+        sender, receiver = (Work(Limit(name, gbytes_s), token_bytes) for name in ("SMs sending", "SMs receiving"))
+    else:
+        receiver_work = intranode.dispatch_receiver_work if phase == "dispatch" else intranode.combine_receiver_work
+        sender, receiver = intranode.sender_work(job, phase, legs), receiver_work(job, legs)
     return Stage(
-        legs if phase == "dispatch" else legs.reversed(),
+        legs,
         token_bytes,
         chunk=config.rdma_send if via_nic else config.nvl_send,
         capacity=config.rdma_recv if via_nic else config.nvl_recv,
         via_nic=via_nic,
-        sender=Work(Limit("SMs sending", gbytes_s), work_bytes),
-        receiver=Work(Limit("SMs receiving", gbytes_s), work_bytes),
+        sender=sender,
+        receiver=receiver,
     )
 
 

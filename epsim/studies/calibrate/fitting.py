@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 from epsim._util.arrays import Bools, Floats
 from epsim._util.errors import InputError
 from epsim.backends.sim.evidence import widen_coverage
-from epsim.formats.calibration import Calibration
+from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.studies.calibrate.linear_model import LinearModel, linearise
@@ -20,6 +20,7 @@ from epsim.studies.calibrate.prediction_errors import (
     group_predictions,
     predict_rows,
     predict_with_calibrations,
+    summarise_errors,
 )
 from epsim.studies.calibrate.row_scenarios import row_to_scenario
 
@@ -70,12 +71,18 @@ def calibrate(table: Sequence[Measurement], start: Calibration, table_name: str)
         constants=dict(sorted(values.items())),
         coverage=widen_coverage(start.coverage, (resolve(row_to_scenario(row)) for row in rows)),
         # A user's few series say little about other runs, so the starting calibration's errors take precedence.
-        series_left_out=errors_by(by_series, lambda row: row.kernel) | start.series_left_out,
-        teams_left_out=errors_by(by_team, lambda row: row.team) | start.teams_left_out,
+        series_left_out=_held_out_errors(by_series, lambda row: row.kernel) | start.series_left_out,
+        teams_left_out=_held_out_errors(by_team, lambda row: row.team) | start.teams_left_out,
         misfit=_p90_error_factors(start, fitted, by_series) if start.series_left_out else {},
     )
     skipped = [prediction for prediction in initial if not prediction.predicted_us]
     return Fit(calibration, model, fitted, by_series, skipped)
+
+
+def _held_out_errors(predictions: Sequence[RowPrediction], key: Callable[[Measurement], str]) -> dict[str, Errors]:
+    """Returns the errors by `key`. "all" stands for clusters, so it leaves out ranks that share a GPU if it can."""
+    on_clusters = summarise_errors(prediction for prediction in predictions if prediction.row.ranks_per_gpu == 1)
+    return errors_by(predictions, key) | ({"all": on_clusters} if on_clusters else {})
 
 
 def _p90_error_factors(start: Calibration, *prediction_sets: Sequence[RowPrediction]) -> dict[str, float]:

@@ -16,11 +16,12 @@ import numpy as np
 from epsim import libraries
 from epsim._util.arrays import Floats
 from epsim.backends.sim.predict import run_protocol
+from epsim.engine.world import World
 from epsim.formats.calibration import Calibration
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
 from epsim.job.time_model_constants import Constant
-from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_reading_us
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, states_chunks, timer_reading_us
 from epsim.studies.parallel import parallel_map
 
 _PERTURBATION_FACTOR = 1.1
@@ -76,7 +77,10 @@ def _measure_slopes(values: dict[str, float], rows: list[Measurement]) -> _RunSl
 
     def simulate_with(changes: dict[str, float]) -> tuple[Floats, dict[str, Constant]]:
         changed = replace(job, calibration=Calibration.model_construct(constants=values | changes))
-        phases = run_protocol(changed, library, audit=False).phases
+        world = World(changed)
+        if states_chunks(rows[0]) and rows[0].phase != "round_trip":
+            world.call_names = (rows[0].phase,)  # No row needs the other phase, and leaving it out halves the time.
+        phases = run_protocol(changed, library, world, audit=False).phases
         return np.array([timer_reading_us(row, phases) for row in rows]), changed.constants_used
 
     base_us, used = simulate_with({})
@@ -102,6 +106,7 @@ def _plan_perturbations(keys: list[str], rows: list[Measurement]) -> list[dict[s
     perturbations: list[dict[str, str | None]] = [
         {key: None} for key in keys if key not in by_phase["dispatch"] + by_phase["combine"]
     ]
-    for pair in zip_longest(*by_phase.values()):
-        perturbations.append({key: phase for key, phase in zip(pair, by_phase, strict=True) if key})
+    timed = {phase: own_keys for phase, own_keys in by_phase.items() if any(row.phase == phase for row in rows)}
+    for pair in zip_longest(*timed.values()):
+        perturbations.append({key: phase for key, phase in zip(pair, timed, strict=True) if key})
     return perturbations

@@ -9,6 +9,9 @@ from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.measurement_table import Measurement
 
+_PER_PHASE_COLUMNS = ("nvl_chunk_tokens", "nvl_ring_tokens")
+"""These describe only the row's own phase. A ring that suits dispatch may be too small for combine."""
+
 
 def row_to_scenario(row: Measurement) -> Scenario:
     """Returns the scenario that the row measured. Raises `InputError` for a row that epsim does not model."""
@@ -20,17 +23,19 @@ def row_to_scenario(row: Measurement) -> Scenario:
         "topology": "nvl72" if domain_size > row.gpus_per_node or row.gpu.startswith("GB") else "h100-ib",
         "gpu": row.gpu,
         "gpus_per_node": row.gpus_per_node,
+        "ranks_per_gpu": row.ranks_per_gpu,
         "nodes_per_nvlink_domain": -(-domain_size // row.gpus_per_node),
         "network": row.network or None,
         "nic_gbit": row.nic_gbit,
         "nics_per_node": row.gpus_per_node if row.nics_per_node is None else row.nics_per_node,
     }
     workload = row.model_dump(include={"mode", "ep", "tokens", "hidden", "experts", "topk", "routing"})
-    # The kernel's time does not depend on the handle, and every published time of a whole call has a cached one.
-    workload["cached_handle"] = True
+    workload |= row.model_dump(include={"cached_handle", "skew", "seed"}, exclude_none=True)
     if row.phase != "combine" and row.dtype:
         workload["dispatch_dtype"] = row.dtype.partition("+")[0]
-    if row.topk_groups and row.topk_groups < (num_nodes := -(-row.ep // row.gpus_per_node)):
+    if row.groups:
+        workload |= row.model_dump(include={"groups", "topk_groups"}, exclude_none=True)
+    elif row.topk_groups and row.topk_groups < (num_nodes := -(-row.ep // (row.gpus_per_node * row.ranks_per_gpu))):
         workload |= {"groups": num_nodes, "topk_groups": row.topk_groups}
     return Scenario.parse(
         {"cluster": cluster, "stack": {"library": row.library, "options": options}, "workload": workload}
@@ -48,8 +53,18 @@ def _options(row: Measurement) -> dict[str, Any]:
     for column, option in option_columns.items():
         value = getattr(row, column)
         if value != Measurement.model_fields[column].default and library.has_option(option, row.mode):
-            options[option] = value
+            if column in _PER_PHASE_COLUMNS and library.has_option(row.phase, row.mode):
+                options.setdefault(row.phase, {})[option] = value
+            else:
+                options[option] = value
+    if not states_chunks(row) and library.benchmarks and (tuned_options := library.benchmarks.tuned_options):
+        options |= tuned_options(row.mode, row.ep, row.tokens, row.num_sms or library.options().num_sms)
     return options
+
+
+def states_chunks(row: Measurement) -> bool:
+    """Returns whether the row gives its own chunk sizes. Its scenario then holds for its own phase only."""
+    return any(getattr(row, column) for column in _PER_PHASE_COLUMNS)
 
 
 def timer_reading_us(row: Measurement, phases: dict[str, Phase]) -> float:
@@ -65,7 +80,7 @@ def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     per_row_keys = {"id", "phase", "timer", "dtype", "measured_us", "roofline_us", "grade", "source", "licence"}
     # Combine does not depend on what was dispatched, so it can share the simulation of a dispatch of any dtype.
     for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].phase == "combine"):
-        setting = tuple(row.model_dump(exclude=per_row_keys).values())
+        setting = (*row.model_dump(exclude=per_row_keys).values(), states_chunks(row) and row.phase)
         if row.phase != "combine":
             last_dtype[setting] = row.dtype
         groups.setdefault((*setting, last_dtype.get(setting)), []).append(index)
