@@ -15,7 +15,7 @@ from epsim.formats.calibration import Calibration, Errors, shipped_calibration
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.resolve import resolve
 from epsim.job.time_model_constants import Constant
-from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by, predict_rows
+from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by, predict_rows, summarise_errors
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from epsim.studies.parallel import parallel_map
 
@@ -52,6 +52,19 @@ def h800_table(predictions: list[RowPrediction]) -> str:
     rows = [[mode, str(ep), phases["dispatch"], phases["combine"]] for (mode, ep), phases in sorted(cells.items())]
     times = [f"{phase}, {source} (us)" for phase in ("Dispatch", "Combine") for source in ("published", "predicted")]
     return markdown_table(["Mode", "EP size", *times], rows)
+
+
+def shared_gpu_table(fitted: list[RowPrediction], held_out: list[RowPrediction]) -> str:
+    """Returns the errors against the real DeepEP with all ranks on one GPU."""
+
+    def errors(predictions: list[RowPrediction], mode: str, phases: tuple[str, ...]) -> list[str]:
+        found = summarise_errors(each for each in predictions if each.row.mode == mode and each.row.phase in phases)
+        return [str(found.rows), f"{found.median:.1%} / {found.p90:.1%}"] if found else ["0", "-"]
+
+    both = ("dispatch", "combine")
+    groups = [("normal", both), ("normal", both[:1]), ("normal", both[1:]), ("low_latency", both)]
+    rows = [[group[0], " and ".join(group[1]), *errors(held_out, *group), *errors(fitted, *group)] for group in groups]
+    return markdown_table(["Mode", "Call", "Rows set aside", "Error", "Rows fitted", "Error"], rows)
 
 
 def find_constants(row: Measurement) -> dict[str, Constant]:
@@ -97,17 +110,26 @@ def write_plot(predictions: list[RowPrediction]) -> None:
 def main() -> None:
     calibration, rows = shipped_calibration(), read_measurements(shipped_paths.MEASUREMENTS)
     predictions = predict_rows(rows, calibration)
+    shared_rows, held_out_rows = map(
+        read_measurements, (shipped_paths.SHARED_GPU_MEASUREMENTS, shipped_paths.SHARED_GPU_HELD_OUT)
+    )
+    fitted = errors_by_library(predictions)
+    teams = {"all", *(row.team for row in rows)}
     error_columns = {
-        "Series left out": calibration.series_left_out,
-        "Fitted": errors_by_library(predictions),
+        "Series left out": {name: calibration.series_left_out[name] for name in fitted},
+        "Fitted": fitted,
         "No fit": errors_by_library(predict_rows(rows, Calibration(constants={}))),
         "Roofline": errors_by_library([prediction.roofline for prediction in predictions]),
     }
     tables = {
         "series": errors_table("Library and mode", error_columns),
-        "teams": errors_table("Team left out", {"Error": calibration.teams_left_out}),
+        "teams": errors_table(
+            "Team left out",
+            {"Error": {team: errors for team, errors in calibration.teams_left_out.items() if team in teams}},
+        ),
         "h800": h800_table(predictions),
-        "constants": constants_table(rows, calibration),
+        "constants": constants_table(rows + shared_rows, calibration),
+        "shared": shared_gpu_table(predict_rows(shared_rows, calibration), predict_rows(held_out_rows, calibration)),
     }
     text = PAGE.read_text()
     for name, table in tables.items():

@@ -19,7 +19,6 @@ from epsim.backends.gpu.buffer_layout_and_limits import NormalLayout
 from epsim.backends.gpu.launch.rank_processes import hold_gpu_lock
 from epsim.backends.gpu.map_to_machine import map_to_machine
 from epsim.backends.gpu.run_trials import measure
-from epsim.backends.gpu.time_formula import TrialTraffic
 
 TOKENS = {"normal": 4096, "low_latency": 128}
 MIN_SHARE_OF_COPY_RATE = {"normal": 0.75, "low_latency": 0.60}
@@ -92,6 +91,18 @@ def time_torch_us(trial):
     return {"dispatch": median_us(dispatch), "combine": median_us(combine)}
 
 
+def moved_bytes(trial):
+    """Returns the bytes that all ranks read and write in each call, as `METHOD` counts them."""
+    layout, is_normal = trial.layout, isinstance(trial.layout, NormalLayout)
+    ranks = np.array(trial.topk_idx).reshape(-1, layout.topk) // layout.num_local_experts
+    messages = sum(len(set(row)) for row in ranks.tolist()) if is_normal else ranks.size
+    input_bytes = layout.dispatch_message_bytes if is_normal else layout.token_bytes  # In normal mode the caller casts.
+    return {
+        "dispatch": len(ranks) * input_bytes + 3 * messages * layout.dispatch_message_bytes,
+        "combine": (len(ranks) + 3 * messages) * layout.token_bytes,
+    }
+
+
 def build_trials(ep, machine):
     for mode, dtype in itertools.product(TOKENS, ("fp8", "bf16")):
         workload = {"model": "deepseek-v3", "mode": mode, "ep": ep, "tokens": TOKENS[mode], "dispatch_dtype": dtype}
@@ -115,7 +126,7 @@ def print_report(trials, results):
             all_met = False
             continue
         rows = {
-            name: np.array([phase.time_us, *phase.range_us, TrialTraffic.of(trial).moved_bytes[name], baseline[name]])
+            name: np.array([phase.time_us, *phase.range_us, moved_bytes(trial)[name], baseline[name]])
             for name, phase in result.phases.items()
         }
         for name, (time_us, p10, p90, size_bytes, baseline_us) in (rows | {"both": sum(rows.values())}).items():

@@ -7,6 +7,9 @@ from epsim._util import shipped_paths
 from epsim._util.write_output import write_text
 from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativeInt, PositiveFloat, StrictModel
 
+SCALED_TO_GPU = "the micro-benchmarks of this GPU"
+"""The entry of `fitted_on` that says that the constants were scaled to a GPU. It is never stored."""
+
 
 class Errors(StrictModel):
     """A summary of the relative error |predicted / measured - 1| over a set of measurements."""

@@ -2,9 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal
 
 DECLARED: set[str] = set()
 """The names of all constants in the modules that have been imported."""
+FOLLOWERS: dict[str, "Constant"] = {}
+"""Those of them that follow a micro-benchmark, by name."""
+
+GpuCost = Literal["hbm_copy", "sm_copy", "load", "signal", "shared_launch"]
+"""A cost that `epsim calibrate --backend gpu` measures."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,13 @@ class Constant:
     family_initials: Mapping[str, float] = field(default_factory=dict)
     empirical: bool = False
     """Whether the constant is a regression term: a fitted delay for something that the engine does not simulate."""
+    follows: GpuCost | None = None
+    """The cost with which the constant scales from one GPU to another."""
 
     def __post_init__(self) -> None:
         DECLARED.add(self.name)
+        if self.follows:
+            FOLLOWERS[self.name] = self
 
     @property
     def power(self) -> int:
@@ -34,7 +44,8 @@ class Constant:
         """Returns the constant that applies to a GPU of that family."""
         if not self.by_family:
             return self
-        return replace(self, name=f"{self.name}.{family}", initial=self.family_initials.get(family, self.initial))
+        initial = self.family_initials.get(family, self.initial)
+        return replace(self, name=f"{self.name}.{family}", initial=initial, follows=None)
 
 
 def per_phase(
@@ -46,17 +57,25 @@ def per_phase(
     *,
     by_family: bool = False,
     empirical: bool = False,
+    follows: GpuCost | None = None,
 ) -> dict[str, Constant]:
     """Returns one constant for dispatch and one for combine. `name` has a `{}` in place of the phase."""
     return {
-        phase: Constant(name.format(phase), meaning, unit, value, bounds, by_family=by_family, empirical=empirical)
+        phase: Constant(
+            name.format(phase), meaning, unit, value, bounds, by_family=by_family, empirical=empirical, follows=follows
+        )
         for phase, value in zip(("dispatch", "combine"), initial, strict=True)
     }
 
 
 LAUNCH_US = Constant("gpu.launch_us", "Time to launch a kernel", "us", 3.0, (2.0, 10.0))
 SHARED_LAUNCH_US = Constant(
-    "gpu.shared_launch_us", "Time that each other rank on the GPU adds to a launch", "us", 1.3, (0.1, 10.0)
+    "gpu.shared_launch_us",
+    "Time that each other rank on the GPU adds to a launch",
+    "us",
+    1.3,
+    (0.1, 10.0),
+    follows="shared_launch",
 )
 STRAGGLE_US = Constant(
     "gpu.straggle_us",
@@ -68,7 +87,14 @@ STRAGGLE_US = Constant(
     empirical=True,
 )
 EFFICIENCY = {
-    "hbm": Constant("hbm.efficiency", "Share of the HBM bandwidth that a copy reaches", "share", 0.85, (0.7, 0.92)),
+    "hbm": Constant(
+        "hbm.efficiency",
+        "Share of the HBM bandwidth that a copy reaches",
+        "share",
+        0.85,
+        (0.7, 0.92),
+        follows="hbm_copy",
+    ),
     "nvlink": Constant(
         "nvlink.efficiency", "Payload share of NVLink's nominal rate", "share", 0.7, (0.6, 0.9), by_family=True
     ),

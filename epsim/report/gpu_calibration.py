@@ -19,5 +19,5 @@ def print_gpu_calibration(calibration: GpuCalibration, path: Path) -> None:
         printable(f"{calibration.machine['gpu_name']}. A copy's reads and writes both count."),
         rates,
         latencies,
-        printable(f"Saved in {path}, where `epsim run --backend gpu` finds it."),
+        printable(f"Saved in {path}, where `epsim run --backend gpu` finds it and scales the simulator to this GPU."),
     )

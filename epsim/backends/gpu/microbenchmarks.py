@@ -1,25 +1,36 @@
-"""Times plain copies, reads, writes, sums, signals and empty launches on a GPU, for `epsim calibrate --backend gpu`."""
+"""Times plain copies, reads, writes, sums, signals and empty launches on a GPU, for `epsim calibrate --backend gpu`.
+
+The times scale the simulator's constants from the H100 on which they were fitted to this GPU.
+"""
 
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import get_args
 
+from epsim._util import shipped_paths
 from epsim._util.cache_dir import cache_dir, lock_cache_folder
 from epsim._util.errors import UnavailableError
 from epsim._util.write_output import write_text
 from epsim.backends.gpu import run_trials
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.rank_messages import Microbenchmark, MicrobenchmarkSet
+from epsim.formats.calibration import SCALED_TO_GPU
 from epsim.formats.gpu_calibration import SUM_BYTES, GpuCalibration, MemoryAccess
 from epsim.formats.result import Phase
+from epsim.job.job import AnyJob
+from epsim.job.time_model_constants import FOLLOWERS, GpuCost
+from epsim.job.topology import part_catalogue
 
 _RANKS = (2, 4, 8)
 _SIZES_BYTES = sorted([*(2**power for power in range(16, 31)), *(3 * 2**power for power in range(21, 26))])
 """The bytes of all ranks together. The sizes are closest together around that of an L2 cache."""
 _TERMS = (1, 2, 4, 8)
 _NUM_SIGNALS = 100
+_REFERENCE_GPU = "h100"
 
 
 def calibrate(machine: Machine) -> GpuCalibration:
@@ -99,6 +110,41 @@ def save_to_cache(calibration: GpuCalibration, machine: Machine) -> Path:
 def load(machine: Machine) -> GpuCalibration | None:
     path = cache_path(machine)
     return GpuCalibration.read(path) if path.exists() else None
+
+
+def apply_to_job(job: AnyJob, machine: Machine) -> AnyJob:
+    """Returns the job with its constants scaled to this machine's GPU. Its prediction says so in an evidence note.
+
+    The job is unchanged if this GPU has no calibration, if the job is on another model of GPU, or if its scenario
+    names a calibration of its own. Constants that were fitted for Blackwell alone keep their values.
+    """
+    gpu, match = job.topology.gpu, part_catalogue.match_shipped_gpu
+    is_this_gpu = gpu.name == machine.gpu_name or match(gpu.name) == (match(machine.gpu_name) or "")
+    is_calibrated = job.stated.calibration or SCALED_TO_GPU in job.calibration.fitted_on
+    if is_calibrated or not is_this_gpu or not (measured := load(machine)):
+        return job
+    reference_gpu = part_catalogue.load_gpu(_REFERENCE_GPU)
+    reference = _costs(GpuCalibration.read(shipped_paths.MICROBENCHMARKS), reference_gpu.hbm_gbytes_s)
+    costs, constants = _costs(measured, gpu.hbm_gbytes_s), dict(job.calibration.constants)
+    for follower in FOLLOWERS.values():
+        assert follower.follows
+        constant, ratio = follower.on(reference_gpu.family), costs[follower.follows] / reference[follower.follows]
+        constants[constant.name] = constants.get(constant.name, constant.initial) * ratio**constant.power
+    changes = {"constants": constants, "fitted_on": (*job.calibration.fitted_on, SCALED_TO_GPU)}
+    return replace(job, calibration=job.calibration.model_copy(update=changes))
+
+
+def _costs(measured: GpuCalibration, hbm_gbytes_s: float) -> dict[GpuCost, float]:
+    """Returns numbers that grow with the time that each thing takes. Only their ratios between GPUs have a meaning."""
+    copy_gbytes_s, fewest_sms = measured.gbytes_s("copy"), min(measured.num_sms)
+    return {
+        "hbm_copy": hbm_gbytes_s / max(copy_gbytes_s.values()),
+        "sm_copy": fewest_sms / copy_gbytes_s[fewest_sms],
+        # A sum of one term waits for each load before it starts the next.
+        "load": measured.sum_us[min(measured.sum_us)] * fewest_sms,
+        "signal": fmean(costs.signal_us for costs in measured.sharing.values()),
+        "shared_launch": fmean(costs.launch_us / ranks for ranks, costs in measured.sharing.items()),
+    }
 
 
 def _sm_counts(machine: Machine) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from epsim.formats.calibration import Coverage, error_group
+from epsim.formats.calibration import SCALED_TO_GPU, Coverage, error_group
 from epsim.formats.result import Phase
 from epsim.job.job import AnyJob
 from epsim.job.topology import part_catalogue
@@ -148,6 +148,8 @@ def assess_evidence(
     else:
         below, above = 1 + error, 1 / (1 - min(error, 0.5))
         notes = (f"9 in 10 held-out measurements came within {error:.0%}",)
+    if SCALED_TO_GPU in job.calibration.fitted_on:
+        notes = (*notes, f"the rates and latencies of HBM and the SMs are scaled by {SCALED_TO_GPU}")
     if not job.topology.has_full_nvlink:
         above = max(above, _PCIE_SLOWDOWN_FACTOR)
     ranged = {

@@ -88,7 +88,13 @@ def _low_latency_tokens(output: BenchmarkOutput, hidden: int, topk: int) -> int 
 
 def _infer_intranode(output: BenchmarkOutput, known: ScenarioKeys) -> InferredScenario:
     sizes = _normal_sizes(output, known, default_ep=lambda topk: RANKS_PER_NODE)
-    return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded_keys(known))
+    # The script reports its best chunk size, and the time depends on it.
+    best_chunks = {
+        f"stack.options.{series.phase}.num_max_nvl_chunked_send_tokens": int(max(chunks.values()))
+        for series in output.series.values()
+        if (chunks := series.values("nvl_chunk"))
+    }
+    return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded_keys(known) | best_chunks)
 
 
 def _infer_internode(output: BenchmarkOutput, known: ScenarioKeys) -> InferredScenario:

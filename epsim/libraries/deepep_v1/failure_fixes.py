@@ -1,5 +1,7 @@
 """The fixes that DeepEP V1 offers for the hangs and corruptions that the engine reports."""
 
+from epsim.libraries.deepep_v1.kernel_config import chunk_config, kernel_path
+from epsim.libraries.deepep_v1.normal_intranode_work import SUMMING_WARPS
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared import nvshmem
 
@@ -22,6 +24,13 @@ def fixes_by_finding(job: V1Job) -> dict[str, str]:
             " driver's PeerMappingOverride=1 and EnableStreamMemOPs=1), or apply PR 677"
             " (features.publishes_to_cpu_handler)."
         )
+    if kernel_path(job) == "intranode":
+        config = chunk_config(job, "combine")
+        if config.nvl_send <= config.nvl_recv < (safe_slots := config.nvl_send + SUMMING_WARPS - 1):
+            fixes["credit-starved"] = (
+                f"Combine's {SUMMING_WARPS} receiving warps take tokens in turn, and a slot is free only once all have"
+                f" passed it. Set combine's num_max_nvl_chunked_recv_tokens to at least {safe_slots}."
+            )
     if job.options.return_recv_hook:
         fixes["signal-erased"] = "Run each call's receive hook before the next call on the same buffer."
     if not job.features.atomic_signals:

@@ -30,6 +30,7 @@ SM_RATE = per_phase(
     (50, 50),
     (20, 150),
     by_family=True,
+    follows="sm_copy",
 )
 SCAN_US = per_phase(
     _PREFIX + "{}.scan_us",
@@ -43,14 +44,26 @@ COPY_US = per_phase(
     _PREFIX + "{}.copy_us", "Fixed time that an SM spends per copy of a token", "us", (0.02, 0.02), (0.002, 0.3)
 )
 CHUNK_US = Constant(
-    _PREFIX + "chunk_us", "Time to read a ring's head and publish its tail, per chunk", "us", 2, (0.5, 8)
+    _PREFIX + "chunk_us",
+    "Time to read a ring's head and publish its tail, per chunk",
+    "us",
+    2,
+    (0.5, 8),
+    follows="signal",
 )
-TOKEN_US = Constant(_PREFIX + "token_us", "Fixed time that a warp spends sending one token", "us", 0.8, (0.1, 3))
+TOKEN_US = Constant(
+    _PREFIX + "token_us", "Fixed time that a warp spends sending one token", "us", 0.8, (0.1, 3), follows="load"
+)
 SEND_RATE = per_phase(
-    _PREFIX + "{}.send_warp_gbytes_s", "Rate at which one warp sends a token", "GB/s", (15, 5), (1, 50)
+    _PREFIX + "{}.send_warp_gbytes_s", "Rate at which one warp sends a token", "GB/s", (15, 5), (1, 50), follows="load"
 )
 RECEIVE_RATE = Constant(
-    _PREFIX + "dispatch.receive_warp_gbytes_s", "Rate at which one warp copies a token from a ring", "GB/s", 4, (1, 50)
+    _PREFIX + "dispatch.receive_warp_gbytes_s",
+    "Rate at which one warp copies a token from a ring",
+    "GB/s",
+    4,
+    (1, 50),
+    follows="load",
 )
 HALF_LINE_RATE, UNALIGNED_RATE = (
     Constant(
@@ -61,6 +74,7 @@ HALF_LINE_RATE, UNALIGNED_RATE = (
         (10, 150),
         by_family=True,
         family_initials={"blackwell": 50},
+        follows="sm_copy",
     )
     for name, where, initial in (
         ("half_line", "in the middle of a cache line", 23),
@@ -77,9 +91,15 @@ LOAD_US = Constant(
     0.6,
     (0.1, 2),
     by_family=True,
+    follows="load",
 )
 PEER_LOAD_US = Constant(
-    _PREFIX + "combine.peer_load_us", "Time that each rank adds to a warp's sum of 512 bytes", "us", 0.05, (0.005, 0.3)
+    _PREFIX + "combine.peer_load_us",
+    "Time that each rank adds to a warp's sum of 512 bytes",
+    "us",
+    0.05,
+    (0.005, 0.3),
+    follows="load",
 )
 
 

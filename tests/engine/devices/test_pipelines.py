@@ -39,6 +39,19 @@ def test_a_slow_receiver_is_the_bottleneck(by_chunk):
     assert record.phases["call"].bottleneck == "rank 2 SMs"
 
 
+def test_slow_warps_set_a_rings_pace(by_chunk):
+    """The warps need 1,000 us, and the link only 100. The last token then crosses the link, and takes 50 us more."""
+    sms = Limit("SMs", 1000)
+    stage = rdma_stage(0, 2, chunk=10, sender=Work(sms, 1000, ring_us=1000), receiver=Work(sms, 1000, delay_us=50))
+    assert total_time_us(run_pipeline(by_chunk, [stage])) == pytest.approx(1000 + 2 + 50, abs=1)
+
+
+@pytest.mark.parametrize(("held_slots", "outcome"), [(30, "ok"), (31, "hang")])
+def test_a_receiver_that_holds_slots_must_leave_room_for_a_chunk(by_chunk, held_slots, outcome):
+    receiver = Work(Limit("SMs", 1000), 1000, held_slots=held_slots, peak_held_slots=held_slots)
+    assert run_pipeline(by_chunk, [rdma_stage(0, 2, chunk=10, capacity=40, receiver=receiver)]).outcome == outcome
+
+
 def test_a_chunk_larger_than_its_ring_is_never_sent(by_chunk):
     record = run_pipeline(by_chunk, [rdma_stage(0, 2, chunk=11, capacity=10)])
     assert (record.outcome, record.findings[0].id) == ("hang", "credit-starved")

@@ -11,7 +11,7 @@ from epsim import libraries
 from epsim._util import shipped_paths
 from epsim.formats.calibration import Calibration, shipped_calibration
 from epsim.inputs.readers.measurement_table import read_measurements
-from epsim.inputs.resolve import resolve
+from epsim.inputs.resolve import calibration_file, resolve
 from epsim.libraries.rule import check_all
 from epsim.studies.calibrate.fitting import calibrate
 from epsim.studies.calibrate.prediction_errors import errors_by, predict_rows
@@ -41,7 +41,9 @@ def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
     a, b, c, d = predict_rows(read_csv_text(tmp_path, TABLE), shipped_calibration())
     same = {"routing": "uniform", "cached_handle": True}
     assert a.predicted_us == run(ep=16, **same).phases["dispatch"].kernel_us
-    assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, **same).phases["combine"].time_us
+    # The row gives no chunk size, so it counts as tuned. Up to 16 tokens, only 12 gives a peer's 12 warps equal work.
+    tuned = {"num_max_nvl_chunked_send_tokens": 12}
+    assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, options=tuned, **same).phases["combine"].time_us
     assert c.predicted_us == sum(p.time_us for p in run(ep=2, tokens=8, dispatch_dtype="bf16", **same).phases.values())
     assert (c.error, d.predicted_us) == (None, None)
     assert "'pplx'" in d.reason
@@ -105,6 +107,27 @@ def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
     assert max(group.median for group in errors.values()) <= 0.15
 
 
+def test_shapes_on_a_shared_gpu_that_no_fit_saw_are_as_accurate_as_the_docs_say():
+    fitted, held_out = map(
+        read_measurements, (shipped_paths.SHARED_GPU_MEASUREMENTS, shipped_paths.SHARED_GPU_HELD_OUT)
+    )
+    assert not {row.id for row in fitted} & {row.id for row in held_out}
+    sample = [row for row in held_out if row.mode == "normal"][::3]
+    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)["all"]
+    assert errors.rows == len(sample)
+    assert errors.median <= 0.08
+    assert errors.p90 <= 0.2
+
+
+def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path):
+    """This user's fit found that an SM dispatches at half of the rate that it started from."""
+    key, shipped = "deepep-v1.intranode.dispatch.sm_gbytes_s.hopper", shipped_calibration().constants
+    stored = calibration_file._WITHOUT_WARP_MODEL | {key: 58.14 / 2, "network.efficiency": 0.9}
+    Calibration(constants=stored).save(path := tmp_path / "ours.json")
+    expected = shipped | {key: shipped[key] / 2, "network.efficiency": 0.9}
+    assert calibration_file.resolve_calibration(path).constants == pytest.approx(expected)
+
+
 def test_the_shipped_table_is_the_published_one(shared):
     with shipped_paths.MEASUREMENTS.open() as ours, (shared / "measurements/published.csv").open() as reference:
         assert list(csv.reader(ours)) == list(csv.reader(reference))
@@ -165,6 +188,8 @@ def test_a_series_that_is_left_out_does_not_affect_its_own_prediction(published)
         ({"topology": "l20-pcie", "library": "nccl"}, "PCIe peer traffic"),
         ({"topology": "a100-ib", "mode": "normal"}, "on Ampere"),
         ({"routing": "skewed"}, "skewed"),
+        ({"mode": "normal", "ranks_per_gpu": 2}, "with shared GPUs"),
+        ({"ep": 2, "ranks_per_gpu": 2}, "too short"),
         ({"library": "nccl"}, "nothing was measured for nccl"),
         (
             {"topology": "nvl72", "library": "hybrid-ep", "mode": "normal", "ep": 144, "experts": 288},
