@@ -7,6 +7,9 @@ from epsim._util import shipped_paths
 from epsim._util.write_output import write_text
 from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativeInt, PositiveFloat, StrictModel
 
+SCALED_TO_GPU = "the micro-benchmarks of this GPU"
+"""The entry of `fitted_on` that says that the constants were scaled to a GPU. It is never stored."""
+
 
 class Errors(StrictModel):
     """A summary of the relative error |predicted / measured - 1| over a set of measurements."""
@@ -53,6 +56,11 @@ class Calibration(StrictModel):
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=1) + "\n")
+
+
+def error_group(library: str, mode: str, *, shares_gpu: bool) -> str:
+    """Returns the key under which a calibration records the errors of such runs."""
+    return f"{library} {mode}" + (" on a shared GPU" if shares_gpu else "")
 
 
 @cache
