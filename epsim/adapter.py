@@ -131,7 +131,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def combine(self, y: torch.Tensor, dispatched: Dispatched, tokens: Tokens) -> torch.Tensor:
-        """Returns each token's weighted sum of its experts' results. `y` holds a BF16 result per row of `dispatched`."""
+        """Returns each token's weighted sum of its experts' results. `y` has a BF16 result per dispatched row."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what the constructor took. The same process may then set up another adapter."""

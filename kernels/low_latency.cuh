@@ -54,7 +54,6 @@ struct LowLatencyCall {
         }
         if (threadIdx.x >= num_experts) return false;
         fence_system();
-        if (timestamps && threadIdx.x == 0) timestamps->sent_ns = now_ns();
         return true;
     }
 };

@@ -76,7 +76,6 @@ struct NormalCall {
             if (kHasRemote && other / kWarpSize * kWarpSize < ctx.num_ranks) ctx.warp_order_puts();
             if (other < ctx.num_ranks) advance_tail_or_head<kHasRemote>(other, step);
         }
-        if (timestamps && is_sender() && threadIdx.x == 0) atomicMax(&timestamps->sent_ns, now_ns());
         record_end_time(timestamps);
     }
 

@@ -19,9 +19,9 @@ __device__ void signal(Signal* dst, Signal value, int dst_rank);
 __device__ void acquire(Signal* any_signal);  // Makes visible the puts that came before the signals seen so far.
 }  // namespace remote
 
-// The GPU's clock at the start of a call, after its last send, and at its end. The caller zeroes them.
+// The GPU's clock at the start of a kernel and at its end. Each call replaces those of an earlier one.
 struct Timestamps {
-    unsigned long long start_ns, sent_ns, end_ns;
+    unsigned long long start_ns, end_ns;
 };
 
 __device__ inline void record_start_time(Timestamps* timestamps) {

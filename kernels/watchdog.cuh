@@ -19,7 +19,6 @@ enum class WaitKind : int {
     kNormalCombine,
     kCredit,
     kSendQueue,
-    kFetch,
 };
 
 // The first wait that timed out. It is never cleared, so kernels that are queued behind it return at once.

@@ -16,7 +16,9 @@ UNNAMED = ""
 class CaseRunner:
     """Runs a case when its result is first asked for. `chosen` names the cases to report: all, or `only` one."""
 
-    def __init__(self, scenario: Scenario, backend: str, *, only: str | None = None, kernels: str | type = "epsim") -> None:
+    def __init__(
+        self, scenario: Scenario, backend: str, *, only: str | None = None, kernels: str | type = "epsim"
+    ) -> None:
         self.cases = scenario.cases() or {UNNAMED: scenario}
         if only is not None and only not in self.cases:
             raise InputError(f"there is no case {only!r}. {did_you_mean(only, scenario.cases())}")

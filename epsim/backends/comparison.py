@@ -51,7 +51,9 @@ class Comparison:
             return
         self.compared.append("cause")
         if cause.id != failure_cause(observed) and not prints_signature(cause.signature, lines):
-            self.disagreements.append(f"predicted the cause {cause.id}, and its line was not printed: {cause.signature}")
+            self.disagreements.append(
+                f"predicted the cause {cause.id}, and its line was not printed: {cause.signature}"
+            )
 
     def compare_adapter_outcomes(self, observed: Result, predicted: Result) -> None:
         """The prediction is for another library, whose waits may or may not have deadlines."""

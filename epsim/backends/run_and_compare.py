@@ -45,7 +45,7 @@ def run_and_compare_all(
 
 def _side_by_side(gpu_job: GpuJob, observed: Result, comparison: Comparison) -> Result:
     predicted = gpu_job.predicted
-    fields = {"filled_in": predicted.filled_in, "machine": gpu_job.machine.description()}
+    fields: dict[str, object] = {"filled_in": predicted.filled_in, "machine": gpu_job.machine.description()}
     if gpu_job.kernels == "installed":
         fields["buffer_bytes"] = predicted.buffer_bytes
     if gpu_job.why_not_compared:

@@ -19,9 +19,9 @@ MAX_NODES = 512
 
 _GPU_BY_NVLINKS = {18: "h100", 6: "h100", 8: "h800"}
 _GPU_BY_SM_VERSION = {80: "a100", 86: "l20", 89: "l20", 90: "h100", 100: "b200", 103: "b300", 120: "l20"}
-_CLOSEST_CATALOGUE_GPU = {"a800": "a100"}
+_CLOSEST_CATALOGUE_GPU = {"a800": "a800"}  # This serves the variants that have no part of their own.
 _GRACE_CPU_AFFINITY = "0-71"  # A Grace CPU has 72 cores.
-_USUAL_NIC_GBIT_BY_GPU = {"a100": 200.0, "l20": 200.0, "b300": 800.0, "gb300": 800.0}
+_USUAL_NIC_GBIT_BY_GPU = {"a100": 200.0, "a800": 200.0, "l20": 200.0, "l40s": 200.0, "b300": 800.0, "gb300": 800.0}
 _DEFAULT_NIC_GBIT = 400.0
 
 

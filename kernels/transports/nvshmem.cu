@@ -80,10 +80,4 @@ EPSIM_API epsim_free(void* buffer) {
     return nullptr;
 }
 
-// All ranks must call this.
-EPSIM_API epsim_finalize() {
-    nvshmem_finalize();
-    return nullptr;
-}
-
 }  // namespace epsim

@@ -110,8 +110,14 @@ def _first_failure(
     if overdue := [report for report in reports if report.ending == "overdue"]:
         return "hang", [_overdue_finding(overdue, trial.deadline_s)]
     if stopped := missing or [report.rank for report in reports if report.ending == "stopped"]:
-        message = f"{finding_text.format_ranks(stopped).capitalize()} stopped without saying why. See that task's output."
-        return process_failure(failure) if failure and not missing else ("abort", [Finding(id="gpu-rank-failed", message=message)])
+        message = (
+            f"{finding_text.format_ranks(stopped).capitalize()} stopped without saying why. See that task's output."
+        )
+        return (
+            process_failure(failure)
+            if failure and not missing
+            else ("abort", [Finding(id="gpu-rank-failed", message=message)])
+        )
     return "ok", []
 
 
@@ -143,7 +149,9 @@ def _overdue_finding(overdue: Sequence[RankReport], deadline_s: float) -> Findin
     in_calls = [report for report in overdue if not report.waited_for]
     if not in_calls:
         ranks = finding_text.format_ranks(overdue[0].waited_for)
-        return Finding(id="gpu-rank-stuck", message=f"Rank {overdue[0].rank} waited in vain for {ranks} to reach a barrier.")
+        return Finding(
+            id="gpu-rank-stuck", message=f"Rank {overdue[0].rank} waited in vain for {ranks} to reach a barrier."
+        )
     step = in_calls[0].step
     ranks = finding_text.format_ranks([report.rank for report in in_calls if report.step == step])
     output = ("Its last lines:", *in_calls[0].output) if in_calls[0].output else ()
@@ -166,5 +174,7 @@ def _queue_findings(reports: Sequence[RankReport]) -> list[Finding]:
         return [Finding(id="gpu-not-delivered", message=f"Requests that were rung did not complete.\n{counters}")]
     if not (victims := sorted({qp.peer for _, qp in queues} & stuck.keys())):
         return []
-    finding = doorbell_finding([(queue, qp.posted, qp.rung) for queue, qp in queues], "request", stuck[victims[0]].step, victims)
+    finding = doorbell_finding(
+        [(queue, qp.posted, qp.rung) for queue, qp in queues], "request", stuck[victims[0]].step, victims
+    )
     return [finding.model_copy(update={"message": f"{finding.message}\nThe NICs' counters:\n{counters}"})]

@@ -14,7 +14,7 @@ from epsim.formats.fault import Fault
 _OWN_DEADLINE_S = 2.0
 """The deadline of epsim's kernels in a run with faults. The library's own would make each such run take minutes."""
 _LONGEST_TIMED_DELAY_S = 0.02
-"""With a longer delay the calls are not timed. For epsim's kernels it is shortened in the same ratio as the deadline."""
+"""With a longer delay the calls are not timed. For epsim's kernels it is shortened as the deadline is."""
 _SHORTEST_OVERTAKE_US = 100_000
 """A put is at least this late, because a receiver on a shared GPU may start milliseconds after its signal."""
 _NIC_FAULTS = ("drop_doorbell", "reorder", "slow_link", "cut_link")

@@ -34,7 +34,9 @@ def parse_kernels(choice: str | type) -> Kernels:
             return "installed"
     if not (parts := re.fullmatch(f"({_DOTTED_NAME}):({_DOTTED_NAME})", choice.strip())):
         hint = "" if ":" in choice or os.sep in choice else f" {did_you_mean(choice, ('epsim', 'installed'))}"
-        raise InputError(f"kernels = {choice!r}: expected epsim, installed, or an adapter as package.module:Name.{hint}")
+        raise InputError(
+            f"kernels = {choice!r}: expected epsim, installed, or an adapter as package.module:Name.{hint}"
+        )
     module, package = parts[1], parts[1].partition(".")[0]
     if module.endswith(".py"):
         raise InputError(f"kernels = {choice!r}: name the module without .py, as in {module[:-3]}:{parts[2]}")
@@ -55,7 +57,9 @@ def _locate_class(adapter: type, import_path: tuple[str, ...]) -> AdapterClass:
         )
     # A module of a package is imported by name, since it may have relative imports.
     module, package = adapter.__module__, adapter.__module__.partition(".")[0]
-    is_in_package = "." in module and (file.parent / "__init__.py").exists() and PathFinder.find_spec(package, import_path)
+    is_in_package = (
+        "." in module and (file.parent / "__init__.py").exists() and PathFinder.find_spec(package, import_path)
+    )
     return AdapterClass(
         module=module,
         name=adapter.__qualname__,

@@ -110,7 +110,9 @@ def _software_mismatch(gpu_job: GpuJob) -> str | None:
             return "an adapter dispatches and combines, and the scenario is an Engram fetch"
         if has_order:
             return "only the simulator follows schedule, schedules and cluster.network_routing in an Engram fetch"
-        return "an Engram fetch runs in one process, so start it without a launcher" if gpu_job.machine.launcher else None
+        return (
+            "an Engram fetch runs in one process, so start it without a launcher" if gpu_job.machine.launcher else None
+        )
     if has_order and not gpu_job.crosses_software_nics:
         return "only the simulator and the software NIC follow schedule, schedules and cluster.network_routing"
     expect = stated.expect or Expect()
@@ -180,7 +182,9 @@ def _job_on_machine(scenario: Scenario, original: AnyJob | None, machine: Machin
     job = resolve_with(settings)
     if fitted := _fit_sms(job, machine):
         job = resolve_with(settings | fitted)
-    return replace(_predict(microbenchmarks.apply_to_job(job, machine), machine, kernels), why_not_compared=why_not_compared)
+    return replace(
+        _predict(microbenchmarks.apply_to_job(job, machine), machine, kernels), why_not_compared=why_not_compared
+    )
 
 
 def _fit_sms(job: AnyJob, machine: Machine) -> dict[str, object]:

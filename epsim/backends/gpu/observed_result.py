@@ -72,8 +72,8 @@ def timed_phase(ranks: Sequence[CallTimes]) -> Phase:
 
 def describe_software_nic(nic: SoftwareNicSettings) -> str:
     return (
-        f"through software NICs on host threads, no faster than {8 * nic.gbytes_s:.0f} Gb/s and {nic.latency_us:.1f} us,"
-        " which check queueing and protocol, and are far slower than a real NIC"
+        f"through software NICs on host threads, no faster than {8 * nic.gbytes_s:.0f} Gb/s and "
+        f"{nic.latency_us:.1f} us, which check queueing and protocol, and are far slower than a real NIC"
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs trials of dispatch and combine on this machine's GPUs: checks them, builds what they need and starts the ranks."""
+"""Runs trials on this machine's GPUs: checks them, builds what they need and starts the ranks."""
 
 import itertools
 import os
@@ -106,7 +106,9 @@ def observe(
                 launcher=machine.launcher,
                 run_idx=next(_RUN_COUNTER),
             )
-            observations += _run_plan(plan, machine, _plan_environment(plan, machine, env or {}), command or RANK_COMMAND)
+            observations += _run_plan(
+                plan, machine, _plan_environment(plan, machine, env or {}), command or RANK_COMMAND
+            )
     return observations
 
 

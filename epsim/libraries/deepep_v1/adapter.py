@@ -91,7 +91,9 @@ class DeepEpV1(Adapter):
         self._finish(event)
         x, scales = _data_and_scales(received)
         first_expert = setup.rank * setup.local_experts
-        dispatched = Dispatched(x, lambda: (local_idx + first_expert).where(local_idx >= 0, -1), weights, scales, handle)
+        dispatched = Dispatched(
+            x, lambda: (local_idx + first_expert).where(local_idx >= 0, -1), weights, scales, handle
+        )
         if setup.cached_handle:
             self._last = tokens, dispatched
         return dispatched
@@ -140,7 +142,9 @@ class DeepEpV1(Adapter):
             qp_depth=options["qp_depth"],
             rank_by_pe=range(setup.ep) if options["low_latency_mode"] else _rail_ranks(setup),
             # The normal kernels never ask for a P2P pointer, and their barrier between nodes is NVSHMEM's own.
-            unmapped_pes=[pe for pe, group in enumerate(setup.p2p_groups) if group != own_group and self._is_low_latency],
+            unmapped_pes=[
+                pe for pe, group in enumerate(setup.p2p_groups) if group != own_group and self._is_low_latency
+            ],
         )
 
 
@@ -210,7 +214,7 @@ def _describe_install() -> str:
 
 
 def _check_loaded_nvshmem(expected: str) -> str:
-    """Returns the version of the NVSHMEM in this process. Raises `UnavailableError` if the prediction is for another."""
+    """Returns the version of the NVSHMEM in this process, or raises `UnavailableError` if it is not `expected`."""
     numbers = [ctypes.c_int() for _ in range(3)]
     # A shared library finds the symbols of those that it links to.
     ctypes.CDLL(str(locate()[1])).nvshmemx_vendor_get_version_info(*map(ctypes.byref, numbers))

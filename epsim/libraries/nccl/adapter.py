@@ -30,7 +30,9 @@ class _Permutations:
 class AllToAll(Adapter):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._group = _nccl_group(setup.rank, shares_gpu=setup.ranks_per_gpu > 1) if setup.device.type == "cuda" else None
+        self._group = (
+            _nccl_group(setup.rank, shares_gpu=setup.ranks_per_gpu > 1) if setup.device.type == "cuda" else None
+        )
         self._last: _Permutations | None = None
         self.note = f"the all-to-all of torch {torch.__version__}"
         if self._group:

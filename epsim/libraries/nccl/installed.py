@@ -15,4 +15,6 @@ def _why_unsupported(job: NcclJob) -> str | None:
     return "ep does not divide the experts" if job.workload.experts % job.workload.ep else None
 
 
-INSTALLED = InstalledLibrary(adapter="epsim.libraries.nccl.adapter:AllToAll", find=_find, why_unsupported=_why_unsupported)
+INSTALLED = InstalledLibrary(
+    adapter="epsim.libraries.nccl.adapter:AllToAll", find=_find, why_unsupported=_why_unsupported
+)

@@ -8,13 +8,13 @@ import numpy as np
 from epsim._util.arrays import Ints
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu.build_trial import software_nic_settings
-from epsim.backends.gpu.gpu_job import backend_settings
 from epsim.backends.gpu.engram.compile_fetch import build_engram
 from epsim.backends.gpu.engram.plan_and_report import ENTRIES_PER_RANK, FetchPlan, FetchReport
+from epsim.backends.gpu.failure_findings import doorbell_finding, process_failure
+from epsim.backends.gpu.gpu_job import backend_settings
 from epsim.backends.gpu.launch.rank_env import rank_environment
 from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
-from epsim.backends.gpu.failure_findings import doorbell_finding, process_failure
 from epsim.backends.gpu.rank_messages import plan_path, report_path
 from epsim.backends.gpu.toolchain import library_headers, vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import build_nic

@@ -11,7 +11,7 @@ from epsim.backends.gpu.rank_messages import Stall, WaitKind
 UNIQUE_ID_BYTES = 128
 IPC_HANDLE_BYTES = 64
 NUM_STALL_WORDS = 4
-NUM_TIMESTAMPS = 3  # A kernel records its start, its last send and its end, in nanoseconds.
+NUM_TIMESTAMPS = 2  # A kernel records its start and its end, in nanoseconds.
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:

@@ -48,7 +48,11 @@ class TrialRunner:
             is_right = self._check(adapter, round_idx=1)
         if is_right and trial.num_repeats and not adapter.why_untimed:
             self._watchdog.observed["times"] = {name: self._time(name) for name in CALLS}
-        if is_right and trial.check_again and self._check(adapter, round_idx=2, shift=1 + trial.shape.experts // trial.ep):
+        if (
+            is_right
+            and trial.check_again
+            and self._check(adapter, round_idx=2, shift=1 + trial.shape.experts // trial.ep)
+        ):
             self._check(adapter, round_idx=3)
         untimed = f"the calls were not timed, because {adapter.why_untimed}" if adapter.why_untimed else ""
         self._watchdog.observed["notes"] = list(filter(None, [adapter.note or f"the adapter {trial.adapter}", untimed]))
@@ -116,7 +120,7 @@ class TrialRunner:
         received = torch_reference.ReceivedRows.select(dispatched, shape, self._rank)
         self._record_error("dispatch", torch_reference.dispatch_error(received, shape, self._rank, tokens_of))
         combine = partial(adapter.combine, torch_reference.apply_experts(received), dispatched, tokens)
-        # With a wrong handle, combine could write anywhere. But faults act as in a model, with no barrier between calls.
+        # With a wrong handle, combine could write anywhere. But with faults, no barrier stands between the calls.
         if not (self._has_faults or self._are_all_ranks_right()):
             return False
         if not self._fault("combine").skips_call:

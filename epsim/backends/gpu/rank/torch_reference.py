@@ -66,14 +66,18 @@ class ReceivedRows:
         ):
             raise InputError(
                 f"The scenario dispatches {dtype}{' with scales' if shape.use_fp8 else ''}, and Dispatched.x is "
-                f"{x.dtype}{', with no scales' if scales is None else ''}. Change workload.dispatch_dtype or the adapter."
+                f"{x.dtype}{', with no scales' if scales is None else ''}. Set workload.dispatch_dtype to match."
             )
         if scales is not None:
             _check_shape("Dispatched.scales", scales, (*rows, -(-shape.hidden // CHANNELS_PER_SCALE)))
         experts = _own_experts(topk_idx.long(), shape, rank)
         is_used = (experts >= 0).any(dim=-1)
         return cls(
-            dispatched, scales, is_used.nonzero(), experts[is_used], None if weights is None else weights[is_used].float()
+            dispatched,
+            scales,
+            is_used.nonzero(),
+            experts[is_used],
+            None if weights is None else weights[is_used].float(),
         )
 
     def in_steps(self) -> Iterator[tuple[slice, tuple[torch.Tensor, ...], torch.Tensor]]:

@@ -42,14 +42,16 @@ class OwnKernels(Adapter):
         transport = f"NVSHMEM {startup.nvshmem}" if startup.nvshmem else "CUDA IPC"
         num_sms = 2 * own.rings.num_channels if own.rings else self._ctx.num_sms
         checks = check_ibgda(group, own, has_remote_peers=self._ctx.has_remote_peers, local_experts=setup.local_experts)
-        self.note = "; ".join([*group.notes, *checks, f"epsim's own {kernels} over {transport}, on {num_sms} SMs per rank"])
+        self.note = "; ".join(
+            [*group.notes, *checks, f"epsim's own {kernels} over {transport}, on {num_sms} SMs per rank"]
+        )
 
     def raise_if_stalled(self) -> None:
         """Raises `TrialStoppedError` if a wait on the device reached its deadline."""
         self._group.synchronize()
 
     def last_kernel_us(self) -> float:
-        start_ns, *_, end_ns = self._timestamps.tolist()
+        start_ns, end_ns = self._timestamps.tolist()
         return (end_ns - start_ns) / 1e3
 
     def close(self) -> None:
@@ -59,7 +61,8 @@ class OwnKernels(Adapter):
 class _LowLatencyKernels(OwnKernels):
     def __init__(self, setup: Setup, state: RankState, trial: Trial, nic: SoftwareNic | None) -> None:
         super().__init__(setup, state, trial, nic)
-        assert isinstance(layout := trial.layout, LowLatencyLayout)
+        layout = trial.layout
+        assert isinstance(layout, LowLatencyLayout)
         self._buffer = LowLatencyBuffer(self._group, self._ctx, layout)
         self._packed = LowLatencyDispatchOutput.empty(layout, setup.device)
 
@@ -81,7 +84,8 @@ class _LowLatencyKernels(OwnKernels):
 class _NormalKernels(OwnKernels):
     def __init__(self, setup: Setup, state: RankState, trial: Trial, nic: SoftwareNic | None) -> None:
         super().__init__(setup, state, trial, nic)
-        assert isinstance(layout := trial.layout, NormalLayout)
+        layout = trial.layout
+        assert isinstance(layout, NormalLayout)
         self._buffer = NormalBuffer(self._group, self._ctx, layout)
         self._received = NormalDispatchOutput.empty(layout, setup.device)
         self._last_tokens: Tokens | None = None

@@ -20,11 +20,11 @@ def check_ibgda(
         num_qps, cpu_rings_doorbell = _read_state(group)
         if num_qps in _UNSET_QP_COUNTS:
             message = (
-                f"IBGDA did not start (num_rc_per_pe is {num_qps:#x}), so NVSHMEM fell back to its CPU proxy. The library"
-                " posts to IBGDA's QPs itself, and would fail here. Set stack.env.NVSHMEM_DEBUG=INFO to see why"
+                f"IBGDA did not start (num_rc_per_pe is {num_qps:#x}), so NVSHMEM fell back to its CPU proxy. The "
+                "library posts to IBGDA's QPs itself, and would fail here. Set stack.env.NVSHMEM_DEBUG=INFO to see why"
             )
             raise TrialStoppedError(abort=Abort(step="no-ibgda", message=message))
-        yield f"other hosts are reached by IBGDA, with the {'CPU' if cpu_rings_doorbell else 'GPU'} ringing the doorbell"
+        yield f"IBGDA reaches other hosts, and the {'CPU' if cpu_rings_doorbell else 'GPU'} rings the doorbell"
     if not (check := own.qp_check) or (check.only_with_rdma and not has_remote_peers):
         return
     if check.num_emulated_qps is None:

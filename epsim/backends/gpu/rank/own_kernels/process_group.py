@@ -40,6 +40,7 @@ class ProcessGroup:
         self._epochs = itertools.count(1)
         self._library = kernel_abi.KernelLibrary(state.plan.library)
         self._stall = torch.zeros(kernel_abi.NUM_STALL_WORDS, dtype=torch.int32, device=self.device)
+        self._num_blocks_done = torch.zeros(1, dtype=torch.int32, device=self.device)
         self._cancelled = torch.zeros(1, dtype=torch.int32, pin_memory=self.device.type == "cuda")
         state.watchdog.cancel_kernels = self._cancel
 
@@ -64,7 +65,7 @@ class ProcessGroup:
         nic: SoftwareNic | None = None,
         qps_per_peer: int = 1,
     ) -> kernel_abi.RankContext:
-        """Allocates a zeroed buffer on every rank, and returns the kernels' context, which holds until `free_buffer`."""
+        """Allocates a zeroed buffer on every rank, and returns the kernels' context for it."""
         self.host_barrier()  # NVSHMEM's own barriers have no deadline, so enter them together.
         self._addresses = addresses = self._heap.allocate(size_bytes)
         p2p_groups = p2p_groups or [0] * self.num_ranks
@@ -82,6 +83,7 @@ class ProcessGroup:
             buffer=addresses[self.rank],
             peer_buffers=self._pointers[0].data_ptr(),
             watchdog=kernel_abi.Watchdog(self._stall.data_ptr(), self._cancelled.data_ptr(), round(deadline_s * 1e9)),
+            num_blocks_done=self._num_blocks_done.data_ptr(),
             rank=self.rank,
             num_ranks=self.num_ranks,
             num_sms=self._state.max_sms,

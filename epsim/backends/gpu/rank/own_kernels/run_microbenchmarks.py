@@ -43,8 +43,10 @@ class _BenchmarkKernels:
             group.device_barrier(released_ns=row.data_ptr())
             self._launch(benchmark, row.data_ptr() + row.itemsize)
         group.synchronize()
-        released_ns, start_ns, *_, end_ns = timestamps[num_warmups:].cpu().T
-        return CallTimes(call_us=((end_ns - released_ns) / 1e3).tolist(), kernel_us=((end_ns - start_ns) / 1e3).tolist())
+        released_ns, start_ns, end_ns = timestamps[num_warmups:].cpu().T
+        return CallTimes(
+            call_us=((end_ns - released_ns) / 1e3).tolist(), kernel_us=((end_ns - start_ns) / 1e3).tolist()
+        )
 
     def _launch(self, benchmark: Microbenchmark, timestamps: int) -> None:
         args = kernel_abi.BenchArgs(
