@@ -21,5 +21,7 @@ class InstalledLibrary:
     why_unsupported: Callable[[AnyJob], str | None] = lambda job: None
     """Returns the reason why the adapter cannot follow one of the job's settings, if there is one."""
     takes_software_nic: bool = False
+    failures_needing_real_hosts: Collection[str] = ()
+    """The ids of the rules about hosts and NICs, whose failures do not occur between emulated nodes."""
     emulated_features: Collection[str] = ()
     """The features that may differ from the install's, because the software NIC acts out their effect."""

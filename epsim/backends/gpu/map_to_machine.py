@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.gpu import microbenchmarks
+from epsim.backends.gpu.check_trial import check_ranks
 from epsim.backends.gpu.fault_injection import why_faults_are_unsupported
 from epsim.backends.gpu.gpu_job import GpuJob, backend_settings, installed_library
 from epsim.backends.gpu.kernel_choice import Kernels
@@ -46,6 +47,8 @@ def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "eps
 def _map_cluster(scenario: Scenario, machine: Machine, kernels: Kernels) -> GpuJob:
     job = resolve(scenario)
     _refuse_if(_hardware_mismatch(job, machine, kernels))
+    if job.workload.mode != "engram":
+        check_ranks(job.workload.ep, machine)
     original = _predict(job, machine, kernels)
     if original.crosses_software_nics:
         fitted = _fit_sms(job, machine)
@@ -122,6 +125,9 @@ def _software_mismatch(gpu_job: GpuJob) -> str | None:
         installed = installed_library(job.stack.library)
         if gpu_job.crosses_software_nics and not installed.takes_software_nic:
             return f"its nodes are joined by NICs, and the software NIC does not attach to {job.stack.library}"
+        cause = failure_cause(gpu_job.predicted)
+        if gpu_job.crosses_software_nics and cause in installed.failures_needing_real_hosts:
+            return f"it ends in {cause}, which takes real hosts and NICs to reproduce"
         return installed.why_unsupported(job)
     crosses_nodes = gpu_job.predicted.outcome == "ok" and job.topology.num_nodes > 1
     if gpu_job.kernels == "epsim" and crosses_nodes and not gpu_job.settings.runs_across_nodes:

@@ -40,9 +40,11 @@ class DeepEpV1(Adapter):
             self._configs = {phase: _config(deep_ep, setup, phase) for phase in options["chunks"]}
             self._has_combined = False
             self.note += f", on {options['num_sms']} SMs per rank"
-        self._buffer = _create_buffer(deep_ep, setup)
-        if options["num_rdma_bytes"]:
+        uses_nvshmem = options["num_rdma_bytes"] > 0 and options["nvshmem"]
+        if uses_nvshmem:
             self.note += f", over NVSHMEM {_check_loaded_nvshmem(options['nvshmem'])}"
+        self._buffer = _create_buffer(deep_ep, setup)
+        if uses_nvshmem:
             self._attach_nic()
 
     def dispatch(self, tokens: Tokens) -> Dispatched:

@@ -39,7 +39,7 @@ def _adapter_options(job: V1Job) -> dict[str, Any]:
             for phase in kernel_config.PHASES
         },
         "qp_depth": nvshmem.rounded_qp_depth(job),
-        "nvshmem": str(job.stack.nvshmem),
+        "nvshmem": str(job.stack.nvshmem) if job.features.built_with_nvshmem else None,
     }
 
 
@@ -56,5 +56,8 @@ INSTALLED = InstalledLibrary(
     adapter_options=_adapter_options,
     why_unsupported=_why_unsupported,
     takes_software_nic=True,
+    failures_needing_real_hosts=(
+        *("ipc-handle-across-hosts", "mnnvl-without-imex", "no-peer-access", "peer-needs-rdma", "peermem-not-detected"),
+    ),
     emulated_features=("atomic_signals",),
 )

@@ -11,24 +11,29 @@ import textwrap
 import numpy as np
 import pytest
 
-from epsim.backends.gpu.buffer_layout_and_limits import LowLatencyLayout, NormalLayout
-from epsim.backends.gpu.rank_messages import SoftwareNicSettings, Trial
-from epsim.backends.gpu.run_trials import RANK_COMMAND, measure
+from epsim.backends.gpu.nic.settings_and_counters import SoftwareNicSettings
+from epsim.backends.gpu.rank_messages import OwnKernelSettings, Trial, TrialShape
+from epsim.backends.gpu.run_trials import RANK_COMMAND, observe
 from epsim.libraries.gpu_backend_settings import Startup
 
 pytestmark = pytest.mark.gpu
 
 RINGS = {"num_channels": 3, "chunk_tokens": 5, "num_stages": 2}
-NIC = SoftwareNicSettings(gbytes_s=50, latency_us=3, num_sms=2, qps_per_peer=3)
+NIC = SoftwareNicSettings(gbytes_s=50, latency_us=3)
 
 
 def trial(ep, rings=None, *, tokens=16, hidden=512, experts=24, topk=4, use_fp8=True, edit=np.copy, **settings):
     """Returns a trial, which is in normal mode if it has `rings`. `edit` changes the random routing."""
     sizes = {"ep": ep, "max_tokens": tokens, "hidden": hidden, "experts": experts, "topk": topk, "use_fp8": use_fp8}
-    layout = NormalLayout(**sizes, **rings) if rings else LowLatencyLayout(**sizes)
+    shape = TrialShape(mode="normal" if rings else "low_latency", cached_handle=settings.pop("cached", False), **sizes)
+    own = OwnKernelSettings(**{"rings": rings, "qps_per_peer": 3} | settings.pop("own", {}))
     routes = np.random.default_rng(1).random((ep, tokens, experts)).argsort(axis=2)[..., :topk]
     topk_idx = [rank.tolist() for rank in edit(routes)]
-    return Trial(layout=layout, topk_idx=topk_idx, **{"num_warmups": 1, "num_repeats": 5} | settings)
+    return Trial(shape=shape, own=own, topk_idx=topk_idx, **{"num_repeats": 2, "calls_per_repeat": 2} | settings)
+
+
+def measure(trials, machine, **settings):
+    return [observation.result for observation in observe(trials, machine, **settings)]
 
 
 def with_missing_experts(routes):
@@ -41,6 +46,7 @@ def edge_cases(ep, rings):
         "smallest": trial(ep, rings, tokens=1, hidden=8, experts=ep, topk=1, use_fp8=False),
         "odd fp8": trial(ep, rings, tokens=37, hidden=128 * 23, topk=11),
         "odd bf16": trial(ep, rings, tokens=37, hidden=2888, topk=3, use_fp8=False),
+        "cached handle": trial(ep, rings, tokens=37, cached=True),
         "some -1": trial(ep, rings, edit=with_missing_experts),
         "all -1": trial(ep, rings, edit=lambda routes: np.full_like(routes, -1)),
         "no tokens": trial(ep, rings, edit=lambda routes: routes[:, :0]),
@@ -67,12 +73,13 @@ def faulty_rank(script):
     def write(fault):
         before = """
             import os, pathlib, sys, time
-            from epsim.backends.gpu.rank.low_latency_buffer import LowLatencyBuffer
+            from epsim.backends.gpu.rank.own_kernels.low_latency_buffer import LowLatencyBuffer
             from epsim.backends.gpu.rank.main_loop import main
+            from epsim.backends.gpu.rank_messages import RunPlan, plan_path
             dispatch, combine = LowLatencyBuffer.dispatch, LowLatencyBuffer.combine
             RANK = int(os.environ["RANK"])
         """
-        after = "main(pathlib.Path(sys.argv[1]))"
+        after = "folder = pathlib.Path(sys.argv[1]); main(folder, RunPlan.model_validate_json(plan_path(folder).read_text()))"
         return [script("rank", "\n".join(map(textwrap.dedent, (before, fault, after))))]
 
     return write
@@ -99,8 +106,8 @@ def test_outputs_match_across_nodes(machine, p2p_groups):
         return emulated | {"by NVSHMEM": trial(ep, rings, tokens=37, hidden=2944, p2p_groups=p2p_groups)}
 
     # This posts more requests than the doorbell's 16 bits can count, on a queue that is always full.
-    one_qp = NIC.model_copy(update={"qps_per_peer": 1})
-    index_wraparound = trial(ep, tokens=1500, hidden=128, topk=20, p2p_groups=p2p_groups, nic=one_qp, check_again=False)
+    one_qp = {"p2p_groups": p2p_groups, "nic": NIC, "own": {"qps_per_peer": 1}}
+    index_wraparound = trial(ep, tokens=1500, hidden=128, topk=20, check_again=False, num_repeats=0, **one_qp)
     assert failed_trials(in_both_modes(cases) | {"index wraparound": index_wraparound}, machine) == {}
 
 
@@ -142,7 +149,7 @@ def test_torchrun_starts_the_ranks(machine, descendants, mode):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(machine, tmp_path, tool):
     def cases(rings):
-        short_run = {"tokens": 37, "num_repeats": 1, "check_again": False, "deadline_s": 60}
+        short_run = {"tokens": 37, "num_repeats": 1, "check_again": False, "own": {"wait_deadline_s": 60}}
         return {
             "mapped": trial(2, rings, hidden=2944, topk=11, edit=with_missing_experts, **short_run),
             "by NVSHMEM": trial(2, rings, hidden=2888, use_fp8=False, p2p_groups=[0, 1], **short_run),
@@ -175,7 +182,7 @@ def test_wrong_outputs_are_corrupt(machine, faulty_rank):
 )
 def test_a_silent_rank_times_out_its_peer(machine, faulty_rank, descendants, phase, awaited):
     command = faulty_rank(f"if RANK == 1: LowLatencyBuffer.{phase} = lambda *_, **__: time.sleep(600)")
-    [result] = measure([trial(2, experts=2, topk=1, deadline_s=1)], machine, command=command)
+    [result] = measure([trial(2, experts=2, topk=1, own={"wait_deadline_s": 1})], machine, command=command)
     assert result.outcome == "timeout"
     [finding] = result.findings
     assert finding.message.startswith(f"Rank 0 waited 1 s in {phase}")
@@ -185,11 +192,11 @@ def test_a_silent_rank_times_out_its_peer(machine, faulty_rank, descendants, pha
 
 def test_a_rank_that_returns_no_credit_is_named(machine, faulty_rank, descendants):
     command = faulty_rank("""
-        from epsim.backends.gpu.rank.normal_buffer import NormalBuffer
+        from epsim.backends.gpu.rank.own_kernels.normal_buffer import NormalBuffer
         if RANK == 1: NormalBuffer.combine = lambda *_, **__: time.sleep(600)
     """)
     rings = {"num_channels": 1, "chunk_tokens": 1, "num_stages": 2}
-    [result] = measure([trial(2, rings, deadline_s=1)], machine, command=command)
+    [result] = measure([trial(2, rings, own={"wait_deadline_s": 1})], machine, command=command)
     assert result.outcome == "timeout"
     # Its sender and its receiver both wait on rank 1, and either may give up first.
     assert re.match(r"Rank 0 waited 1 s .*rank 1.* on channel 0, and saw 16", result.findings[0].message)
@@ -227,8 +234,8 @@ def test_a_signal_during_a_spinning_kernel_leaves_nothing(
         import signal
         from epsim.backends.gpu import detect, rank_messages, run_trials
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        stuck_trial = rank_messages.Trial.model_validate_json({trial(2, deadline_s=150).model_dump_json()!r})
-        run_trials.measure([stuck_trial], detect(), command={command!r})
+        stuck_trial = rank_messages.Trial.model_validate_json({trial(2, own={"wait_deadline_s": 150}).model_dump_json()!r})
+        run_trials.observe([stuck_trial], detect(), command={command!r})
         """,
     )
     with subprocess.Popen([caller]) as process:

@@ -129,7 +129,12 @@ def test_the_all_to_all_matches_the_reference_on_any_gpu(monkeypatch):
     unknown_gpus = replace(TWO_GPUS, gpu_name="NVIDIA Z9", nvlink=False)
     monkeypatch.setattr("epsim.backends.gpu.detect", lambda: unknown_gpus)
     late = [{"kind": "delay_rank", "rank": 1, "time_us": 15000}]
-    variants = [{}, {"dispatch_dtype": "fp8", "cached_handle": True}, {"padding_tokens": 16, "topk": 1}, {"fault": late}]
+    variants = [
+        {},
+        {"dispatch_dtype": "fp8", "cached_handle": True},
+        {"padding_tokens": 16, "topk": 1},
+        {"fault": late},
+    ]
     results = run_and_compare_all([small(library="nccl", mode="normal", **keys) for keys in variants], "installed")
     assert [(result.outcome, result.predicted, result.agrees) for result in results] == [("ok", None, None)] * 4
     assert "no description of the NVIDIA Z9" in results[0].findings[-1].message

@@ -1,0 +1,76 @@
+"""Runs the installed DeepEP, torch's all-to-all and the manual's adapter on a GPU. Each skips if it is not there."""
+
+import pytest
+
+import epsim
+from epsim.backends.run_and_compare import run_and_compare_all
+from tests.backends.gpu import example_adapter
+from tests.helpers import scenario
+
+pytestmark = pytest.mark.gpu
+
+BOTH_TYPES = [{"dispatch_dtype": "fp8"}, {"dispatch_dtype": "bf16", "cached_handle": True}]
+
+
+def run_installed(*scenarios):
+    try:
+        results = run_and_compare_all(scenarios, "installed")
+    except epsim.UnavailableError as error:
+        pytest.skip(str(error))
+    for result in results:
+        print(result.outcome, *result.evidence_notes, *result.comparison_notes, *result.findings, sep="\n  ")
+    assert [result.disagreements for result in results] == [()] * len(results)
+    return results
+
+
+def test_deepep_gives_the_reference_output_on_8_ranks():
+    results = run_installed(*(scenario(topology=None, mode="normal", ep=8, tokens=4096, **keys) for keys in BOTH_TYPES))
+    assert [(result.outcome, result.evidence) for result in results] == [("ok", "measured")] * 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"mode": "normal", "ep": 16, "tokens": 512},
+        {"mode": "low_latency", "ep": 4, "gpus_per_node": 2, "nics_per_node": 2, "tokens": 128},
+        {"mode": "low_latency", "ep": 8, "gpus_per_node": 1, "nics_per_node": 1, "tokens": 16, "experts": 16},
+    ],
+    ids=["normal-2x8", "low_latency-2x2", "low_latency-8x1"],
+)
+def test_deepep_sends_the_simulated_bytes_across_nodes(keys):
+    results = run_installed(*(scenario(**keys, **types) for types in BOTH_TYPES))
+    assert [(result.outcome, result.compared) for result in results] == [("ok", ("outcome", "traffic"))] * 2
+
+
+def test_the_software_nics_faults_reach_deepep():
+    """The cut link lasts until DeepEP's own timeout, which is 100 s unless it was built with ENABLE_FAST_DEBUG."""
+    two_nodes = {"mode": "low_latency", "ep": 2, "gpus_per_node": 1, "nics_per_node": 1, "tokens": 32, "experts": 16}
+    faults = [
+        {"kind": "slow_link", "link": "node0/nic0", "factor": 1000},
+        {"kind": "reorder", "rank": 1, "call": "combine", "time_us": 1000},
+        {"kind": "cut_link", "link": "node0/nic0"},
+    ]
+    slow, reordered, cut = run_installed(*(scenario(**two_nodes, fault=[fault]) for fault in faults))
+    assert (slow.outcome, reordered.outcome) == ("ok", "corrupt")
+    assert reordered.findings[0].message.startswith("Rank 0, combine")
+    assert cut.findings[0].id == "gpu-not-delivered"
+    assert " rung, " in cut.findings[0].message
+
+
+def test_the_all_to_all_gives_the_reference_output():
+    keys = {"topology": None, "library": "nccl", "mode": "normal", "ep": 2, "tokens": 128}
+    results = run_installed(*(scenario(**keys, **types) for types in BOTH_TYPES))
+    assert [result.outcome for result in results] == ["ok"] * 2
+    assert all(phase.time_us for result in results for phase in result.phases.values())
+
+
+@pytest.mark.parametrize("has_bug", [False, True], ids=["as_written", "with_a_planted_bug"])
+def test_the_manuals_adapter(epsim_check_kernels, tmp_path, monkeypatch, has_bug):
+    monkeypatch.chdir(tmp_path)
+    kernels = example_adapter.write(tmp_path, "my_kernels", *([example_adapter.PLANTED_BUG] if has_bug else []))
+    stated = scenario(topology=None, ep=2, tokens=64, dispatch_dtype="bf16")
+    if has_bug:
+        with pytest.raises(pytest.fail.Exception, match="Rank 1, combine: token 0"):
+            epsim_check_kernels(kernels, stated)
+    else:
+        assert epsim_check_kernels(kernels, stated).phases["dispatch"].time_us > 0
