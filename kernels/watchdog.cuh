@@ -64,9 +64,11 @@ struct Watchdog {
     const volatile int* cancelled;  // Points to pinned host memory.
     uint64_t deadline_ns;
 
-    // The time between two checks of whether to give up. A healthy wait ends sooner, so it never pays for reading
-    // `cancelled` across PCIe.
+    // The time between two checks of whether to give up.
     static constexpr uint64_t kCheckIntervalNs = 2'000'000;
+    // `cancelled` lies across PCIe. If thousands of waiting warps read it at every check, they saturate that link and
+    // hold up the software NIC that they are waiting for.
+    static constexpr unsigned kChecksPerCancelRead = 256;
 
     __device__ bool has_fired() const { return *reinterpret_cast<volatile int*>(&stall->wait_kind) != 0; }
 
@@ -77,11 +79,11 @@ struct Watchdog {
     template <typename Arrived>
     __device__ bool wait(const Signal* signal, Signal& seen, Stall on_timeout, Arrived arrived) const {
         const uint64_t start_ns = now_ns();
-        for (unsigned num_checks = 1; !arrived(seen = load_acquire(signal)); __nanosleep(64)) {
+        for (unsigned num_checks = 1; !arrived(seen = load_acquire(signal)); __nanosleep(num_checks > 1 ? 2048 : 64)) {
             const uint64_t waited_ns = now_ns() - start_ns;
             if (waited_ns < num_checks * kCheckIntervalNs) continue;
             ++num_checks;
-            if (waited_ns > deadline_ns || has_fired() || *cancelled) {
+            if (waited_ns > deadline_ns || has_fired() || (num_checks % kChecksPerCancelRead == 0 && *cancelled)) {
                 on_timeout.seen = static_cast<int>(seen);
                 record(on_timeout);
                 return false;

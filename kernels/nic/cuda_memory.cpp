@@ -22,7 +22,7 @@ void check(cudaError_t status, const char* action) {
 // queued behind a running kernel. An MPS client has only two by default, which a library's own streams can fill. A 2D
 // copy of two rows avoids this, but a signal must not arrive in halves.
 void require_spare_connections(int device) {
-    constexpr int kMinConnections = 8;  // This is the default without MPS.
+    constexpr int kMinConnections = 4;  // The default is 8, and 2 under MPS.
     int uses_mps = 0;
 #if CUDART_VERSION >= 12030
     check(cudaDeviceGetAttribute(&uses_mps, cudaDevAttrMpsEnabled, device), "tell whether MPS is in use");

@@ -35,6 +35,8 @@ def explain_failure(
     if outcome in ("hang", "timeout"):
         findings = _queue_findings(reports) + findings
     problems = [f"On rank {report.rank}, {problem}." for report in reports for problem in report.nic_problems]
+    if any(report.exception for report in reports):
+        problems = [problem for problem in problems if "CUDA" not in problem]  # A kernel's trap stops the NICs too.
     if problems:
         message, severity = "\n".join(finding_text.truncate_lines(problems)), "warning" if outcome == "ok" else "fatal"
         findings.insert(0, Finding.model_validate({"id": "gpu-nic-error", "severity": severity, "message": message}))
@@ -172,7 +174,9 @@ def _queue_findings(reports: Sequence[RankReport]) -> list[Finding]:
     counters = "\n".join(finding_text.truncate_lines(lines))
     if any(qp.completed < qp.rung for _, qp in queues):
         return [Finding(id="gpu-not-delivered", message=f"Requests that were rung did not complete.\n{counters}")]
-    if not (victims := sorted({qp.peer for _, qp in queues} & stuck.keys())):
+    # A poster that gave up waiting for room leaves its request unrung, which is then no fault of the doorbell.
+    gave_up = any(report.stall and report.stall.wait_kind == "send queue" for report in reports)
+    if gave_up or not (victims := sorted({qp.peer for _, qp in queues} & stuck.keys())):
         return []
     finding = doorbell_finding(
         [(queue, qp.posted, qp.rung) for queue, qp in queues], "request", stuck[victims[0]].step, victims

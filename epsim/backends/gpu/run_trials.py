@@ -45,6 +45,8 @@ _INSIDE_RANK_VARIABLE = "EPSIM_RUN_FOLDER"
 _START_TIMEOUT_S = 180.0
 _DEADLINES_PER_TRIAL = 3
 """The ranks keep their own deadlines. This many of them is the parent's limit, for a rank that cannot."""
+_MPS_CONNECTIONS = 64
+"""The hardware queues that the ranks of a GPU share. MPS refuses 16 clients with 8 each."""
 _RUN_COUNTER = itertools.count()
 
 
@@ -136,7 +138,7 @@ def _plan_environment(plan: RunPlan, machine: Machine, scenario_env: Mapping[str
         env["NVSHMEM_SYMMETRIC_SIZE"] = str(max(trial.buffer_bytes or 0 for trial in plan.trials) + 2**20)
     if plan.nic_library:
         # An MPS client has two hardware queues by default, and the NIC's copies must not wait in a kernel's.
-        env["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
+        env["CUDA_DEVICE_MAX_CONNECTIONS"] = str(min(8, _MPS_CONNECTIONS // plan.ranks_per_gpu))
     return env
 
 

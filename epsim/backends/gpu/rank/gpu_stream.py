@@ -17,7 +17,10 @@ class GpuStream:
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build that matches the driver."
             )
         self.device = torch.device("cuda", gpu_idx)
-        torch.cuda.set_device(self.device)
+        try:
+            torch.cuda.set_device(self.device)
+        except RuntimeError as error:
+            raise UnavailableError(f"A rank cannot use GPU {gpu_idx}. {str(error).splitlines()[0]}") from error
         # A site's own MPS daemon may give this process fewer SMs than the GPU has.
         self.num_sms: int = torch.cuda.get_device_properties(self.device).multi_processor_count
 
