@@ -8,7 +8,7 @@ from tests.helpers import job
 from tests.libraries.mutants import PROGRAMS
 
 # These are times per token, from which a program works out the rate limit of its SMs.
-SM_TIMES = ("token_us", "scan_us", "deepep-v1.intranode.")
+SM_TIMES = ("token_us", "scan_us", "intranode.dispatch.copy_us", "intranode.combine.copy_us", "chunk_us", "load_us")
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

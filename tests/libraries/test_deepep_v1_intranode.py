@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from epsim.formats.calibration import shipped_calibration
+from epsim.job.topology.part_catalogue import load_link_parameters
 from tests.helpers import fatal, job, run
 
 CONSTANTS = shipped_calibration().constants
@@ -51,8 +52,9 @@ def test_a_chunk_of_one_token_leaves_all_warps_but_one_idle():
     keys = {"mode": "normal", "ep": 2, "tokens": 1000, "hidden": 2048, "routing": "balanced"}
     result = run(**keys, options={"num_sms": 2, "combine": chunk_options(1)})
     prefix = "deepep-v1.intranode."
-    token_us = CONSTANTS[prefix + "token_us"] + 4096 / CONSTANTS[prefix + "combine.send_warp_gbytes_s"] / 1e3
-    expected_us = 1000 * (CONSTANTS[prefix + "chunk_us"] + token_us)
+    token_us = CONSTANTS[prefix + "token_us.hopper"] + 4096 / CONSTANTS[prefix + "combine.send_warp_gbytes_s"] / 1e3
+    round_trip_us = 4 * load_link_parameters().nvlink_latency_us
+    expected_us = 1000 * (CONSTANTS[prefix + "chunk_us"] + round_trip_us + token_us)
     assert result.phases["combine"].kernel_us == pytest.approx(expected_us, rel=0.03)
 
 
@@ -60,6 +62,12 @@ def test_ranks_on_one_gpu_share_its_hbm():
     """A copy is read, written to the ring and read from it, and each sum is written. The SMs add a little."""
     keys = {"mode": "normal", "ep": 8, "ranks_per_gpu": 8, "tokens": 4096, "routing": "balanced"}
     combine = run(**keys, options={"num_sms": 16, "combine": chunk_options(12)}).phases["combine"]
-    hbm_us = 8 * 4096 * (3 * 8 + 1) * 14336 / (3350e3 * CONSTANTS["hbm.efficiency"])
+    hbm_us = (
+        8
+        * 4096
+        * (3 * 8 + 1)
+        * 14336
+        / (3350e3 * CONSTANTS["hbm.efficiency"] * CONSTANTS["deepep-v1.intranode.hbm_share"])
+    )
     assert hbm_us < combine.kernel_us < 1.1 * hbm_us
     assert combine.bottleneck.endswith("HBM")

@@ -22,8 +22,6 @@ _WITHOUT_WARP_MODEL = {
     "deepep-v1.intranode.dispatch.scan_us.hopper": 0.1157,
     "deepep-v1.intranode.dispatch.sm_gbytes_s.blackwell": 64.86,
     "deepep-v1.intranode.dispatch.sm_gbytes_s.hopper": 58.14,
-    "deepep-v1.normal.combine.call_us": 30.06,
-    "deepep-v1.normal.dispatch.call_us": 13.39,
 }
 
 

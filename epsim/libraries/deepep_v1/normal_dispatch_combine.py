@@ -38,7 +38,20 @@ from epsim.protocol import (
 
 _PREFIX = "deepep-v1.normal."
 CALL_US = per_phase(
-    _PREFIX + "{}.call_us", "Fixed delay on the host at the start of a call", "us", (10, 5), (1, 60), empirical=True
+    _PREFIX + "{}.call_us",
+    "Fixed delay on the host at the start of a call across nodes",
+    "us",
+    (10, 25),
+    (1, 60),
+    empirical=True,
+)
+INTRANODE_CALL_US = per_phase(
+    "deepep-v1.intranode.{}.call_us",
+    "Fixed delay on the host at the start of a call within a node",
+    "us",
+    (10, 2),
+    (0.5, 60),
+    empirical=True,
 )
 CPU_WAIT_US = Constant(
     _PREFIX + "cpu_wait_us",
@@ -84,6 +97,7 @@ class NormalPrograms:
         self._job, num_ranks = job, job.workload.ep
         self._ranks_per_node = min(num_ranks, RANKS_PER_NODE) if job.options.allow_nvlink_for_normal_mode else 1
         self._num_nodes, self._num_channels = num_ranks // self._ranks_per_node, num_channels(job)
+        self._call_us = CALL_US if self._num_nodes > 1 else INTRANODE_CALL_US
         self._tails = Tails("the ring tails")
         self._heads: Heads | None = None
         if self._num_nodes > 1:
@@ -111,7 +125,7 @@ class NormalPrograms:
 
     def dispatch(self, rank: int) -> Program:
         job, shape = self._job, self._job.workload
-        yield Compute(job.constant(CALL_US["dispatch"]))
+        yield Compute(job.constant(self._call_us["dispatch"]))
         if shape.cached_handle:
             yield Launch("cached_notify", [self._cached_notify(rank)])
         else:
@@ -122,7 +136,7 @@ class NormalPrograms:
         yield Launch("dispatch", [self._main_kernel("dispatch", rank)], num_sms=job.options.num_sms, main=True)
 
     def combine(self, rank: int) -> Program:
-        yield Compute(self._job.constant(CALL_US["combine"]))
+        yield Compute(self._job.constant(self._call_us["combine"]))
         if self._job.features.fills_new_tensors:
             # DeepEP waits for the compute stream before it allocates the output, so it does not wait for torch's fill.
             yield Background(iter([Launch("fill", [iter([Reset(self._pipelines["combine"].cargo.buffer)])])]))

@@ -45,14 +45,20 @@ COPY_US = per_phase(
 )
 CHUNK_US = Constant(
     _PREFIX + "chunk_us",
-    "Time to read a ring's head and publish its tail, per chunk",
+    "Time to read a ring's head and publish its tail, besides a round trip",
     "us",
     2,
     (0.5, 8),
     follows="signal",
 )
 TOKEN_US = Constant(
-    _PREFIX + "token_us", "Fixed time that a warp spends sending one token", "us", 0.8, (0.1, 3), follows="load"
+    _PREFIX + "token_us",
+    "Fixed time that a warp spends sending one token",
+    "us",
+    0.8,
+    (0.1, 3),
+    by_family=True,
+    follows="load",
 )
 SEND_RATE = per_phase(
     _PREFIX + "{}.send_warp_gbytes_s", "Rate at which one warp sends a token", "GB/s", (15, 5), (1, 50), follows="load"
@@ -82,7 +88,10 @@ HALF_LINE_RATE, UNALIGNED_RATE = (
     )
 )
 READS_PER_FETCH = Constant(
-    _PREFIX + "dispatch.reads_per_fetch", "Reads of a token that one fetch from HBM serves", "reads", 1.3, (1, 4)
+    _PREFIX + "dispatch.reads_per_fetch", "Reads of a token that one fetch from HBM serves", "reads", 2, (1, 4)
+)
+HBM_SHARE = Constant(
+    _PREFIX + "hbm_share", "Share of a plain copy's rate in HBM that the rings' traffic reaches", "share", 0.9, (0.5, 1)
 )
 LOAD_US = Constant(
     _PREFIX + "combine.load_us",
@@ -110,7 +119,10 @@ def sender_work(job: V1Job, phase: str, legs: Legs) -> Work:
     full_chunks, rest = np.divmod(ring_tokens, chunk)
     tokens_per_warp = full_chunks * ceil_div(chunk, num_warps) + np.ceil(rest / num_warps)
     token_us = job.constant(TOKEN_US) + copy_us(token_bytes, job.constant(SEND_RATE[phase]))
-    ring_us = np.ceil(ring_tokens / chunk) * job.constant(CHUNK_US) + tokens_per_warp * token_us
+    # The new tail is a release, so it waits until the peer has acknowledged the chunk's stores.
+    links = job.topology.routes(legs.source, legs.target, np.zeros(len(legs.source), bool))
+    chunk_us = job.constant(CHUNK_US) + 2 * job.topology.links.latency_us[links].sum(axis=0)
+    ring_us = np.ceil(ring_tokens / chunk) * chunk_us + tokens_per_warp * token_us
     fetches_per_copy = 1.0
     if phase == "dispatch":
         ring_us += _tokens_per_channel(job) * job.constant(SCAN_US[phase])
@@ -121,7 +133,8 @@ def sender_work(job: V1Job, phase: str, legs: Legs) -> Work:
     return Work(
         Limit("SMs sending", num_channels(job) * sm_gbytes_s),
         token_bytes + job.constant(COPY_US[phase]) * sm_gbytes_s * 1e3,
-        hbm_bytes=fetches_per_copy * token_bytes,
+        # The engine adds the write to the ring.
+        hbm_bytes=_hbm_bytes(job, (fetches_per_copy + 1) * token_bytes) - token_bytes,
         ring_us=ring_us,
     )
 
@@ -138,7 +151,7 @@ def dispatch_receiver_work(job: V1Job, legs: Legs) -> Work:
     return Work(
         Limit("SMs receiving", num_channels(job) * job.constant(sm_rate)),
         token_bytes,
-        hbm_bytes=2 * token_bytes,
+        hbm_bytes=_hbm_bytes(job, 2 * token_bytes),
         ring_us=tokens_per_warp * copy_us(token_bytes, job.constant(RECEIVE_RATE)),
     )
 
@@ -154,7 +167,7 @@ def combine_receiver_work(job: V1Job, legs: Legs) -> Work:
     return Work(
         Limit("SMs receiving", num_channels(job) * job.constant(SM_RATE["combine"])),
         token_bytes,
-        hbm_bytes=(1 + _tokens_per_copy(job, legs)) * token_bytes,
+        hbm_bytes=_hbm_bytes(job, (1 + _tokens_per_copy(job, legs)) * token_bytes),
         ring_us=earlier_tokens_per_warp * token_us,
         delay_us=token_us,
         held_slots=np.ceil((SUMMING_WARPS - 1) * legs.tokens / job.workload.tokens).astype(np.int64),
@@ -198,6 +211,11 @@ def tuned_chunk_options(mode: str, ep: int, tokens: int, num_sms: int) -> dict[s
         phase: {"num_max_nvl_chunked_send_tokens": num_warps * max(min(per_warp, largest // num_warps), 1)}
         for phase, largest in _LARGEST_SWEPT_CHUNK.items()
     }
+
+
+def _hbm_bytes(job: V1Job, size_bytes: float) -> float:
+    """Returns the bytes of a plain copy that keep HBM busy for as long as `size_bytes` of the rings' traffic."""
+    return size_bytes / job.constant(HBM_SHARE)
 
 
 def _warps_per_peer(num_ranks: int) -> int:
