@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from epsim.formats.calibration import shipped_calibration
-from epsim.job.topology.part_catalogue import load_link_parameters
 from tests.helpers import fatal, job, run
 
 CONSTANTS = shipped_calibration().constants
@@ -53,8 +52,7 @@ def test_a_chunk_of_one_token_leaves_all_warps_but_one_idle():
     result = run(**keys, options={"num_sms": 2, "combine": chunk_options(1)})
     prefix = "deepep-v1.intranode."
     token_us = CONSTANTS[prefix + "token_us.hopper"] + 4096 / CONSTANTS[prefix + "combine.send_warp_gbytes_s"] / 1e3
-    round_trip_us = 4 * load_link_parameters().nvlink_latency_us
-    expected_us = 1000 * (CONSTANTS[prefix + "chunk_us"] + round_trip_us + token_us)
+    expected_us = 1000 * (CONSTANTS[prefix + "chunk_us"] + CONSTANTS[prefix + "remote_chunk_us"] + token_us)
     assert result.phases["combine"].kernel_us == pytest.approx(expected_us, rel=0.03)
 
 

@@ -45,11 +45,14 @@ COPY_US = per_phase(
 )
 CHUNK_US = Constant(
     _PREFIX + "chunk_us",
-    "Time to read a ring's head and publish its tail, besides a round trip",
+    "Time to read a ring's head and publish its tail, per chunk",
     "us",
     2,
     (0.5, 8),
     follows="signal",
+)
+REMOTE_CHUNK_US = Constant(
+    _PREFIX + "remote_chunk_us", "Extra time per chunk if the ring is on another GPU", "us", 2, (0.1, 7)
 )
 TOKEN_US = Constant(
     _PREFIX + "token_us",
@@ -120,8 +123,8 @@ def sender_work(job: V1Job, phase: str, legs: Legs) -> Work:
     tokens_per_warp = full_chunks * ceil_div(chunk, num_warps) + np.ceil(rest / num_warps)
     token_us = job.constant(TOKEN_US) + copy_us(token_bytes, job.constant(SEND_RATE[phase]))
     # The new tail is a release, so it waits until the peer has acknowledged the chunk's stores.
-    links = job.topology.routes(legs.source, legs.target, np.zeros(len(legs.source), bool))
-    chunk_us = job.constant(CHUNK_US) + 2 * job.topology.links.latency_us[links].sum(axis=0)
+    is_remote = job.topology.hbm[legs.source] != job.topology.hbm[legs.target]
+    chunk_us = job.constant(CHUNK_US) + is_remote * job.constant(REMOTE_CHUNK_US)
     ring_us = np.ceil(ring_tokens / chunk) * chunk_us + tokens_per_warp * token_us
     fetches_per_copy = 1.0
     if phase == "dispatch":
