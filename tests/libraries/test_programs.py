@@ -144,7 +144,7 @@ def test_time_is_bounded_by_the_busiest_link_and_monotonic_in_tokens_and_nic_rat
         assert phase.time_us <= 1.01 * more_tokens.phases[name].time_us
 
 
-SMALL_RING = {"num_max_nvl_chunked_send_tokens": 6, "num_max_nvl_chunked_recv_tokens": 7}
+SMALL_RING = {"dispatch": {"num_max_nvl_chunked_send_tokens": 6, "num_max_nvl_chunked_recv_tokens": 7}}
 
 
 @pytest.mark.parametrize(

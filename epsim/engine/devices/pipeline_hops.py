@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +12,17 @@ from epsim.fabric.max_min_fairness import NO_LINK
 
 OnLanesFinished = Callable[[Ints, Floats, bool], None]
 """A callback that gets lanes, the times at which they finish, and whether their tokens are intact."""
+
+_QUEUEING_EXPONENT = 2.5
+"""Times that delay each other add up as a norm with this exponent. It was chosen on measurements of DeepEP.
+
+With 1 they would follow each other, and with infinity the longest would hide the others.
+"""
+
+
+def with_queueing(first_us: Floats | float, second_us: Floats) -> Floats:
+    """Returns the time of work that needs two resources for these times, and queues at both."""
+    return np.asarray((first_us**_QUEUEING_EXPONENT + second_us**_QUEUEING_EXPONENT) ** (1 / _QUEUEING_EXPONENT))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +53,21 @@ class PipelineHop:
         return self.stage.receiver if self.receives else self.stage.sender
 
     @property
-    def hbm_rows(self) -> slice:
-        """The rows of `links` that hold the work's traffic in HBM."""
-        num_rows = (1 if self.receives else 2) if self.work and self.work.hbm_bytes else 0
-        return slice(-1 - num_rows, -1)
+    def has_warps(self) -> bool:
+        """Whether the work says how long its warps take."""
+        return bool(self.work and (np.any(self.work.ring_us) or self.work.delay_us))
 
-    @cached_property
-    def ring_us(self) -> Floats:
-        """For each leg, the time that one ring's warps need if no link or limit delays them."""
-        return np.broadcast_to(self.work.ring_us if self.work else 0.0, self.latency_us.shape)
+    def link_us(self, capacities: Floats) -> Floats:
+        """Returns the time for which this hop keeps each link busy."""
+        size_bytes = self.token_bytes[:, np.newaxis] * self.stage.legs.tokens
+        return np.bincount(self.links.ravel(), size_bytes.ravel(), len(capacities)) / capacities
+
+    def warps_and_hbm_us(self, link_us: Floats) -> tuple[Floats, Floats]:
+        """Returns, for each leg, the time that its warps take on their busy SM, and the time that its HBM is busy."""
+        assert self.work
+        num_hbm_rows = (1 if self.receives else 2) if self.work.hbm_bytes else 0
+        hbm_us = link_us[self.links[-1 - num_hbm_rows : -1]].max(axis=0, initial=0)
+        return with_queueing(self.work.ring_us, link_us[self.links[-1]]), hbm_us
 
     @property
     def waits_for_full_chunk(self) -> bool:

@@ -9,10 +9,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from epsim._util.arrays import Floats
 from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.pipeline import Heads, Pipeline
-from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing
+from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing, with_queueing
 from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
@@ -37,6 +38,8 @@ class _RingEndpoint:
     leg: int
     channel: int
     total: int
+    least_us: float
+    """The time that its warps need for all its tokens."""
     started: int = 0
     sent: int = 0
     landed: int = 0
@@ -114,10 +117,11 @@ class RingChunkModel:
         self.corruption: Finding | None = None
         """The first reason why tokens were corrupted."""
         self._corrupt_lanes: set[int] = set()
+        least_us = [_least_us(hop, devices.network.capacities) for hop in hops]
         self._endpoints = [
             endpoint
             for channel in range(self._num_channels)
-            for endpoint in _build_endpoints(hops, channel, self._num_channels)
+            for endpoint in _build_endpoints(hops, least_us, channel, self._num_channels)
         ]
         self._num_endpoints_left = np.bincount([endpoint.lane for endpoint in self._endpoints])
 
@@ -163,7 +167,7 @@ class RingChunkModel:
             if producer.visible_us > self._env.now:
                 reason = "the reader sees the new tail, and reads slots too soon"
                 self._mark_corrupt(producer, "tail-before-tokens", reason)
-        earliest_us = self._env.now + hop.ring_us[endpoint.leg] * num_tokens / endpoint.total
+        earliest_us = self._env.now + endpoint.least_us * num_tokens / endpoint.total
         self._devices.network.send(
             FlowPaths(hop.links[:, [endpoint.leg]], hop.token_bytes[:, np.newaxis]),
             np.array([float(num_tokens)]),
@@ -239,16 +243,27 @@ class RingChunkModel:
             self.corruption = Finding(id=finding_id, message=message, fix=_FIXES[finding_id])
 
 
-def _build_endpoints(hops: list[PipelineHop], channel: int, num_channels: int) -> list[_RingEndpoint]:
+def _least_us(hop: PipelineHop, capacities: Floats) -> Floats:
+    """Returns the time that each leg's warps need. This model does not follow their accesses either."""
+    if not hop.has_warps:
+        return np.zeros_like(hop.latency_us)
+    return with_queueing(*hop.warps_and_hbm_us(hop.link_us(capacities)))
+
+
+def _build_endpoints(
+    hops: list[PipelineHop], least_us: list[Floats], channel: int, num_channels: int
+) -> list[_RingEndpoint]:
     """Returns one channel's endpoints, each connected to its producers and consumers.
 
     A receiver's producer is the sender of its own leg. A sender's producers are all of its lane in the hop before.
     """
     endpoints: list[_RingEndpoint] = []
     previous_hop: list[_RingEndpoint] = []
-    for hop in hops:
+    for hop, hop_us in zip(hops, least_us, strict=True):
         totals = (hop.stage.legs.tokens + num_channels - 1 - channel) // num_channels
-        this_hop = [_RingEndpoint(hop, leg, channel, total) for leg, total in enumerate(totals.tolist()) if total]
+        this_hop = [
+            _RingEndpoint(hop, leg, channel, total, hop_us[leg]) for leg, total in enumerate(totals.tolist()) if total
+        ]
         producers: dict[int, list[_RingEndpoint]] = {}
         for producer in previous_hop:
             producers.setdefault(producer.leg if hop.receives else producer.lane, []).append(producer)

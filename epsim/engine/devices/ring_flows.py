@@ -18,7 +18,7 @@ import numpy as np
 from epsim._util.arrays import Floats, Ints, find_equal_runs, sequence_numbers, stable_argsort
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline import Pipeline
-from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing
+from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing, with_queueing
 from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
@@ -28,11 +28,6 @@ _QUEUEING_FRACTION = 0.6
 """The fraction of the other rings' work that a chunk waits behind. It is chosen, not fitted.
 
 It would be 1 if all rings ran in lockstep, and 0 if they took turns perfectly.
-"""
-_QUEUEING_EXPONENT = 2.5
-"""Times that delay each other add up as a norm with this exponent. It was chosen on measurements of DeepEP.
-
-With 1 they would follow each other, and with infinity the longest would hide the others.
 """
 
 
@@ -58,10 +53,6 @@ class _HopLoad:
     """The time that this hop's work keeps the lane's HBM busy."""
     held_slots: Floats
 
-    @property
-    def has_warps(self) -> bool:
-        return bool(self.warps_us.any())
-
 
 class RingFlowModel:
     """Moves one pipeline's lanes as flows, starting when the last rank has joined."""
@@ -76,7 +67,7 @@ class RingFlowModel:
         self._loads = loads = [_compute_hop_load(hop, self._network, pipeline.channels) for hop in hops]
         # Flows are sized in tokens, so that lanes share a link fairly in tokens and not in bytes.
         self._lane_tokens = np.min([np.bincount(hop.stage.legs.lane, hop.stage.legs.tokens) for hop in hops], axis=0)
-        alone_us = np.array([_with_queueing(load.warps_us, load.hbm_us) for load in loads])
+        alone_us = np.array([with_queueing(load.warps_us, load.hbm_us) for load in loads])
         busy_us = np.maximum([load.busy_us for load in loads], alone_us)
         self._busiest_hop = busy_us.argmax(axis=0)
         self._fill_drain_fractions = _fill_drain_fractions(loads, self._busiest_hop)
@@ -84,7 +75,7 @@ class RingFlowModel:
         credit_us = np.max([_credit_bound_us(*pair) for pair in zip_longest(loads, loads[1:])], axis=0)
         self._least_us = self._fill_drain_fractions * alone_us
         """As hops x lanes, the least time that the warps need for each flow."""
-        if any(load.has_warps for load in loads):
+        if any(hop.has_warps for hop in hops):
             self._slow_steady_states(credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0))
         credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
         steady_us = credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0)
@@ -100,7 +91,7 @@ class RingFlowModel:
         loads, fractions = self._loads, 1 - self._fill_drain_fractions
         hbm_us = sum(fraction * load.hbm_us for fraction, load in zip(fractions, loads, strict=True))
         warps_us = np.max([fraction * load.warps_us for fraction, load in zip(fractions, loads, strict=True)], axis=0)
-        steady_us = _with_queueing(np.maximum(warps_us, credit_us), np.asarray(hbm_us))
+        steady_us = with_queueing(np.maximum(warps_us, credit_us), np.asarray(hbm_us))
         self._least_us[self._busiest_hop, np.arange(len(steady_us))] = steady_us
 
     def join(self, rank: int) -> None:
@@ -172,12 +163,11 @@ def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> 
         return per_lane
 
     size_bytes = hop.token_bytes[:, np.newaxis] * legs.tokens
-    link_us = np.bincount(hop.links.ravel(), size_bytes.ravel(), len(capacities)) / capacities
+    link_us = hop.link_us(capacities)
     ring_tokens = np.ceil(legs.tokens / num_channels)
     warps_us = hbm_us = held_slots = np.zeros(num_lanes)
-    if hop.ring_us.any() or (hop.work and hop.work.delay_us):
-        warps_us = max_per_lane(_with_queueing(hop.ring_us, link_us[hop.links[-1]]))
-        hbm_us = max_per_lane(link_us[hop.links[hop.hbm_rows]].max(axis=0, initial=0))
+    if hop.has_warps:
+        warps_us, hbm_us = map(max_per_lane, hop.warps_and_hbm_us(link_us))
     if hop.stage.held_slots.any():
         held_slots = max_per_lane(hop.stage.held_slots.astype(float))
     return _HopLoad(
@@ -191,10 +181,6 @@ def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> 
         hbm_us=hbm_us,
         held_slots=held_slots,
     )
-
-
-def _with_queueing(first_us: Floats, second_us: Floats) -> Floats:
-    return np.asarray((first_us**_QUEUEING_EXPONENT + second_us**_QUEUEING_EXPONENT) ** (1 / _QUEUEING_EXPONENT))
 
 
 def _merge_legs_by_lane(links: Ints, size_bytes: Floats, leg_lanes: Ints, num_lanes: int) -> tuple[Ints, Floats]:

@@ -218,7 +218,7 @@ def tuned_chunk_options(mode: str, ep: int, tokens: int, num_sms: int) -> dict[s
 
 def _hbm_bytes(job: V1Job, size_bytes: float) -> float:
     """Returns the bytes of a plain copy that keep HBM busy for as long as `size_bytes` of the rings' traffic."""
-    return size_bytes / job.constant(HBM_SHARE)
+    return size_bytes / min(job.constant(HBM_SHARE), 1)
 
 
 def _warps_per_peer(num_ranks: int) -> int:

@@ -48,7 +48,8 @@ def _options(row: Measurement) -> dict[str, Any]:
     is_dated = row.variant[:4].isdecimal()  # Such a variant only says when the library was measured.
     if row.variant and row.variant not in variants and not is_dated:
         raise InputError(f"the variant {row.variant!r} is not modelled")
-    library, options = libraries.find(row.library), dict(variants.get(row.variant, {}))
+    library = libraries.find(row.library)
+    options: dict[str, Any] = dict(variants.get(row.variant, {}))
     option_columns = {"num_sms": "num_sms", **(library.benchmarks.option_columns if library.benchmarks else {})}
     for column, option in option_columns.items():
         value = getattr(row, column)

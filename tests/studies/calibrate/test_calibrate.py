@@ -122,7 +122,7 @@ def test_shapes_on_a_shared_gpu_that_no_fit_saw_are_as_accurate_as_the_docs_say(
 def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path):
     """This user's fit found that an SM dispatches at half of the rate that it started from."""
     key, shipped = "deepep-v1.intranode.dispatch.sm_gbytes_s.hopper", shipped_calibration().constants
-    stored = calibration_file._WITHOUT_WARP_MODEL | {key: 58.14 / 2, "network.efficiency": 0.9}
+    stored = Calibration.read(shipped_paths.WITHOUT_WARP_MODEL).constants | {key: 58.14 / 2, "network.efficiency": 0.9}
     Calibration(constants=stored).save(path := tmp_path / "ours.json")
     expected = shipped | {key: shipped[key] / 2, "network.efficiency": 0.9}
     assert calibration_file.resolve_calibration(path).constants == pytest.approx(expected)

@@ -85,6 +85,8 @@ QP_DEPTH_SETTINGS = [
 
 def ring_settings(ep, tokens, **chunks):
     options = {f"num_max_{key[:-5]}_chunked_{key[-4:]}_tokens": value for key, value in chunks.items()}
+    if ep <= 8:  # No assertion refuses a ring that is too small for the intranode combine.
+        options = {"dispatch": options}
     return {"mode": "normal", "ep": ep, "tokens": tokens, "options": {"num_sms": 4, **options}}
 
 
