@@ -441,7 +441,7 @@ def draw_group(name, seed):
         within += (worst_tokens,)
     draws = [draw(limit, False) for limit in within for _ in range(group.num_within)]
     draws += [draw(limit, True) for limit in group.host_limits + group.refused_only]
-    # Equal Buffer arguments are kept together, since a new Buffer takes seconds.
+    # Equal Buffer arguments are kept together, since a new Buffer for 16 ranks takes seconds.
     draws.sort(key=buffer_arguments)
     return draws + ([draw(rng.choice(group.device_limits), True)] if group.device_limits else [])
 

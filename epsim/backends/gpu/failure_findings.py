@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from collections.abc import Sequence
 
 from epsim.backends.gpu.launch.rank_processes import RankFailure
@@ -23,7 +24,7 @@ _TIMEOUT = re.compile(r"\btimeout\b|\btimed out\b", re.IGNORECASE)
 _KERNEL_MESSAGE = re.compile(rf"{_TIMEOUT.pattern}|\bassert", re.IGNORECASE)
 _SECONDARY_ERROR = re.compile(r"CUDA (?:runtime )?(?:error|exception)|by peer")
 """A kernel that traps gives a CUDA error in every rank on its GPU, and a rank that exits closes its connections."""
-_MAX_PRINTED_LINES = 8
+_MAX_PRINTED_LINES = 10
 _PROCESS_FAILURE = r"Rank {} (?:was still running|died of signal|exited with status)"
 
 
@@ -130,17 +131,24 @@ def _exception_finding(raised: Sequence[RankReport], reports: Sequence[RankRepor
     first = raised[0]
     signature = printed[0] if printed and _is_secondary(first) else first.exception[1]
     others = [report.exception[1] for report in raised[1:] if not _is_secondary(report)]
-    # Lines that differ only in their numbers are shown once.
-    by_pattern = {re.sub(r"\d+", "", line): line for line in reversed([*others, *printed])}
-    by_pattern.pop(re.sub(r"\d+", "", first.exception[1]), None)
+    shown = _varied_lines([line for line in (*others, *printed) if line != first.exception[1]])
     lines = [f"Rank {first.rank} failed in {first.step}, at {first.exception[0]}", *first.exception[1:2]]
     if not _is_secondary(first):
         lines += first.exception[2:]
-    if by_pattern:
-        lines += ["The ranks printed:", *list(reversed(by_pattern.values()))[:_MAX_PRINTED_LINES]]
+    if shown:
+        lines += ["The ranks printed:", *shown]
     is_timeout = _TIMEOUT.search(signature) is not None
     finding_id = "gpu-wait-timeout" if is_timeout else "gpu-rank-failed"
     return "timeout" if is_timeout else "abort", [Finding(id=finding_id, message="\n".join(lines), signature=signature)]
+
+
+def _varied_lines(lines: Sequence[str]) -> list[str]:
+    """Returns a few of the lines. Each wording appears once before any appears again with other numbers."""
+    counts, repeat_by_line = Counter[str](), {}
+    for line in dict.fromkeys(lines):
+        counts[wording := re.sub(r"\d+", "", line)] += 1
+        repeat_by_line[line] = counts[wording]
+    return sorted(repeat_by_line, key=repeat_by_line.__getitem__)[:_MAX_PRINTED_LINES]
 
 
 def _is_secondary(report: RankReport) -> bool:

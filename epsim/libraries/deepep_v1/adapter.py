@@ -18,6 +18,8 @@ _BUFFER_ARGUMENTS = (
     *("num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "num_qps_per_rank", "allow_nvlink_for_low_latency_mode"),
     *("allow_mnnvl", "use_fabric", "enable_shrink"),
 )
+_KEPT_BUFFER: dict[tuple[tuple[str, Any], ...], Any] = {}
+"""The last `Buffer` whose rails started in turn, by its arguments. That takes seconds, so the next job may reuse it."""
 
 
 class DeepEpV1(Adapter):
@@ -67,7 +69,8 @@ class DeepEpV1(Adapter):
         return combined
 
     def close(self) -> None:
-        self._buffer.destroy()
+        if not _starts_rails_in_turn(self.setup):
+            self._buffer.destroy()
 
     def _normal_dispatch(self, tokens: Tokens) -> Dispatched:
         setup, buffer, sent = self.setup, self._buffer, tokens.fp8 or tokens.x
@@ -190,12 +193,20 @@ def _create_buffer(deep_ep: Any, setup: Setup) -> Any:
     if setup.nic:
         # The software NIC writes through NVSHMEM's mappings, and then hides those that the kernels must not use.
         arguments["allow_nvlink_for_low_latency_mode"] = True
-    if not setup.nic or setup.ep <= RANKS_PER_NODE or arguments["low_latency_mode"]:
+    if (key := tuple(arguments.items())) in _KEPT_BUFFER and _starts_rails_in_turn(setup):
+        return _KEPT_BUFFER[key]
+    if _KEPT_BUFFER:
+        _KEPT_BUFFER.popitem()[1].destroy()
+    if not _starts_rails_in_turn(setup):
         return deep_ep.Buffer(setup.group, explicitly_destroy=True, **arguments)
     rails = _OneRailAtATime(setup)
-    buffer = deep_ep.Buffer(None, comm=rails, explicitly_destroy=True, **arguments)
+    _KEPT_BUFFER[key] = deep_ep.Buffer(None, comm=rails, explicitly_destroy=True, **arguments)
     rails.start_next_rail()
-    return buffer
+    return _KEPT_BUFFER[key]
+
+
+def _starts_rails_in_turn(setup: Setup) -> bool:
+    return bool(setup.nic) and setup.ep > RANKS_PER_NODE and not setup.options["low_latency_mode"]
 
 
 def _import_deep_ep() -> Any:

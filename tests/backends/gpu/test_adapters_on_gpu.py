@@ -1,9 +1,14 @@
-"""Runs the installed DeepEP, torch's all-to-all and the manual's adapter on a GPU. Each skips if it is not there."""
+"""Runs the installed DeepEP, torch's all-to-all and the manual's adapter on a GPU. Each skips if it is not there.
+
+DeepEP's waits time out after 100 s, or after 10 s if it was built with ENABLE_FAST_DEBUG.
+"""
 
 import pytest
 
 import epsim
+from epsim.backends.expectations import unmet
 from epsim.backends.run_and_compare import run_and_compare_all
+from epsim.formats.scenario_lookup_and_paths import find_scenario
 from tests.backends.gpu import example_adapter
 from tests.helpers import scenario
 
@@ -12,9 +17,9 @@ pytestmark = pytest.mark.gpu
 BOTH_TYPES = [{"dispatch_dtype": "fp8"}, {"dispatch_dtype": "bf16", "cached_handle": True}]
 
 
-def run_installed(*scenarios):
+def run_installed(*scenarios, timed=True):
     try:
-        results = run_and_compare_all(scenarios, "installed")
+        results = run_and_compare_all(scenarios, "installed", timed=timed)
     except epsim.UnavailableError as error:
         pytest.skip(str(error))
     for result in results:
@@ -42,8 +47,27 @@ def test_deepep_sends_the_simulated_bytes_across_nodes(keys):
     assert [(result.outcome, result.compared) for result in results] == [("ok", ("outcome", "traffic"))] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "twin", "failing"),
+    [
+        ("adaptive_routing_reorders_signals", "static_routing", "plain_writes"),
+        ("combine_small_chunk_idle_warps", "chunk_12", "chunk_4"),
+        ("dropped_in_low_latency", "on_the_puts_before_them", "on_the_last_signals"),
+        ("experts_not_divisible", "ep3_with_redundant_experts", "ep3"),
+        ("ll_topk_limit", "top_11_since", "top_12_since"),
+        ("small_combine_ring_deadlocks", "ring_28", "ring_27"),
+        ("small_combine_ring_deadlocks", "top_1_ring_24", "top_1_ring_23"),
+        ("zero_token_rank_skips_collective", "every_rank_enters", "rank_3_returns_early"),
+    ],
+)
+def test_a_shipped_incident_fails_in_deepep_as_predicted_and_its_twin_passes(name, twin, failing):
+    cases = [epsim.load(find_scenario(name)).cases()[case] for case in (twin, failing)]
+    results = run_installed(*cases, timed=False)
+    assert [result.outcome == "ok" for result in results] == [True, False]
+    assert [unmet(case.expect, result, None) for case, result in zip(cases, results, strict=True)] == [[], []]
+
+
 def test_the_software_nics_faults_reach_deepep():
-    """The cut link lasts until DeepEP's own timeout, which is 100 s unless it was built with ENABLE_FAST_DEBUG."""
     two_nodes = {"mode": "low_latency", "ep": 2, "gpus_per_node": 1, "nics_per_node": 1, "tokens": 32, "experts": 16}
     faults = [
         {"kind": "slow_link", "link": "node0/nic0", "factor": 1000},

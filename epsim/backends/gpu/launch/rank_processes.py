@@ -21,7 +21,8 @@ from filelock import FileLock
 
 _STOP_TIMEOUT_S = 12.0
 _POLL_S = 0.01
-_NUM_LAST_LINES = 16
+_NUM_LAST_LINES = 24
+_MAX_SIMILAR_LINES = 8
 _MAX_LINE_LENGTH = 2000
 _MAX_READ_BYTES = 2**22
 
@@ -68,7 +69,7 @@ def log_path(folder: Path, rank: int) -> Path:
 
 
 def read_last_lines(log: Path, *, offset: int = 0) -> tuple[str, ...]:
-    """Returns a log's last lines after `offset`. Of lines that differ only in their numbers, the first two are kept.
+    """Returns a log's last lines after `offset`. Of lines that differ only in their numbers, only the first are kept.
 
     Every warp that times out prints a line, and those must not crowd out the others.
     """
@@ -78,7 +79,7 @@ def read_last_lines(log: Path, *, offset: int = 0) -> tuple[str, ...]:
     kept, counts = [], Counter[str]()
     for line in filter(str.strip, lines):
         counts[pattern := re.sub(r"\d+", "", line)] += 1
-        if counts[pattern] <= 2:
+        if counts[pattern] <= _MAX_SIMILAR_LINES:
             kept.append(line[:_MAX_LINE_LENGTH])
     return tuple(kept[-_NUM_LAST_LINES:])
 
