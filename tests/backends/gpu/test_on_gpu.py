@@ -79,7 +79,10 @@ def faulty_rank(script):
             dispatch, combine = LowLatencyBuffer.dispatch, LowLatencyBuffer.combine
             RANK = int(os.environ["RANK"])
         """
-        after = "folder = pathlib.Path(sys.argv[1]); main(folder, RunPlan.model_validate_json(plan_path(folder).read_text()))"
+        after = """
+            folder = pathlib.Path(sys.argv[1])
+            main(folder, RunPlan.model_validate_json(plan_path(folder).read_text()))
+        """
         return [script("rank", "\n".join(map(textwrap.dedent, (before, fault, after))))]
 
     return write
@@ -220,7 +223,7 @@ def test_a_crashed_rank_aborts_and_the_next_trial_runs(machine, faulty_rank, des
 def test_a_signal_during_a_spinning_kernel_leaves_nothing(
     machine, faulty_rank, script, descendants, eventually, tmp_path, number
 ):
-    spinning = tmp_path / "spinning"
+    spinning, stuck_trial = tmp_path / "spinning", trial(2, own={"wait_deadline_s": 150})
     command = faulty_rank(f"""
         def dispatch_without_peer(*args, **kwargs):
             time.sleep(600 * RANK)
@@ -234,7 +237,7 @@ def test_a_signal_during_a_spinning_kernel_leaves_nothing(
         import signal
         from epsim.backends.gpu import detect, rank_messages, run_trials
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        stuck_trial = rank_messages.Trial.model_validate_json({trial(2, own={"wait_deadline_s": 150}).model_dump_json()!r})
+        stuck_trial = rank_messages.Trial.model_validate_json({stuck_trial.model_dump_json()!r})
         run_trials.observe([stuck_trial], detect(), command={command!r})
         """,
     )
