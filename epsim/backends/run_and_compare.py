@@ -85,8 +85,13 @@ def _compare(gpu_job: GpuJob, observation: Observation) -> Comparison:
         comparison.compare_outcomes(observed, predicted, observable=observable, faulty_ranks=faulty_ranks)
     elif gpu_job.kernels == "installed":
         comparison.compare_library_outcomes(observed, predicted)
+        if gpu_job.unverified_features:
+            features = ", ".join(gpu_job.unverified_features)
+            comparison.notes.append(f"The installed files do not show {features}, so the scenario's value was taken.")
     else:
         comparison.compare_adapter_outcomes(observed, predicted)
+    if observation.failed_before_faults and "cause" not in comparison.compared:
+        comparison.disagreements.append("the run failed before its faults were injected")
     if not observed.outcome == predicted.outcome == "ok":
         return comparison
     if gpu_job.kernels == "installed" and observation.nic_bytes and (simulated := nic_bytes(gpu_job.world)):

@@ -83,6 +83,8 @@ class GpuBackendSettings:
     """The library's deadline for a wait, against which a delay is scaled. Faults are injected only if it is set."""
     why_unsupported: Callable[[AnyJob], str | None] = lambda job: None
     """Returns the reason why the kernels cannot follow one of the job's settings, if there is one."""
+    why_needs_real_nics: Callable[[AnyJob], str | None] = lambda job: None
+    """Returns the reason why software NICs cannot follow one of the job's settings, if there is one."""
     p2p_groups: Callable[[AnyJob], Ints] = lambda job: job.topology.node
     """Returns a number per rank. Ranks with the same number reach each other without a NIC."""
     signals_can_overtake: Callable[[AnyJob], bool] = lambda job: False

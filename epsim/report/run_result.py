@@ -27,7 +27,7 @@ _HEADLINE_DEFAULTS = ("library", "version", "mode", "ep", "tokens", "nodes", "di
 def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
     if runner.title:
         show(Text(printable(runner.title), "bold"))
-    if len(runner.chosen) == 1 or verbose or runner.result(runner.chosen[0]).predicted:
+    if len(runner.chosen) == 1 or verbose or runner.result(runner.chosen[0]).machine:
         for case in runner.chosen:
             blocks: list[RenderableType] = list(result_tables(runner.result(case), verbose))
             if verbose:
@@ -63,7 +63,7 @@ def _describe_schedules(result: Result) -> str:
 
 
 def _unmet_lines(runner: CaseRunner, case: str) -> list[Text]:
-    has_expectation = runner.cases[case].expect or runner.result(case).predicted
+    has_expectation = runner.cases[case].expect or runner.result(case).machine
     return [Text(f"  FAILED: {printable(line)}", "bold red") for line in runner.unmet(case) if has_expectation]
 
 
@@ -87,7 +87,7 @@ def _timed_phases(result: Result) -> dict[str, Phase]:
 def result_tables(result: Result, verbose: bool) -> Iterator[Table]:
     """Yields the table of times, if the run has any, and then the table of findings and notes."""
     if timed := _timed_phases(result):
-        yield _compared_times_table(timed, result.predicted) if result.predicted else _times_table(timed)
+        yield _measured_times_table(timed, result.predicted) if result.machine else _times_table(timed)
     notes = _findings_table(result)
     if result.predicted:
         _add_comparison(notes, result, result.predicted)
@@ -117,11 +117,11 @@ def _times_table(phases: dict[str, Phase]) -> Table:
     return grid
 
 
-def _compared_times_table(phases: dict[str, Phase], predicted: Result) -> Table:
+def _measured_times_table(phases: dict[str, Phase], predicted: Result | None) -> Table:
     columns = ("measured", "p10 to p90", "simulated", "difference")
     grid = table("phase", *columns, "simulated limit", right=columns)
     for name, phase in phases.items():
-        simulated = predicted.phases.get(name, Phase())
+        simulated = predicted.phases.get(name, Phase()) if predicted else Phase()
         error = f"{simulated.time_us / phase.time_us - 1:+.0%}" if simulated.time_us and phase.time_us else "-"
         times = format_us(phase.time_us), format_range(phase), format_us(simulated.time_us)
         grid.add_row(name, *times, error, simulated.bottleneck or "-")
@@ -131,7 +131,7 @@ def _compared_times_table(phases: dict[str, Phase], predicted: Result) -> Table:
 def _time_parts(runner: CaseRunner, case: str) -> list[RenderableType]:
     """Returns the table that splits each predicted time into its parts, or nothing if the case has no such time."""
     result, scenario = runner.result(case), runner.cases[case]
-    if result.predicted or result.outcome != "ok" or not _timed_phases(result):
+    if result.machine or result.outcome != "ok" or not _timed_phases(result):
         return []
     if scenario.workload.calls:
         return ["Times are not split into parts, because the calls of workload.calls overlap."]

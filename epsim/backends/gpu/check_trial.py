@@ -32,12 +32,16 @@ def _check_routing(trial: Trial) -> None:
                 )
 
 
-def check_ranks(ep: int, machine: Machine) -> None:
-    """Checks that this machine's GPUs can run `ep` ranks."""
+def check_architecture(machine: Machine) -> None:
+    """Checks that epsim's own kernels compile for this machine's GPUs."""
     if int(machine.arch.removeprefix("sm_")) < OLDEST_ARCH:
         raise UnavailableError(
             f"The GPU kernels need sm_{OLDEST_ARCH} or later, and {machine.gpu_name} is {machine.arch}."
         )
+
+
+def check_ranks(ep: int, machine: Machine) -> None:
+    """Checks that this machine's GPUs can run `ep` ranks."""
     if machine.launcher and machine.launcher.num_ranks != ep:
         raise InputError(f"workload.ep = {ep}, but {machine.launcher.num_ranks} tasks were started; make them equal")
     ranks_on_gpu = machine.ranks_per_gpu(ep)

@@ -110,17 +110,16 @@ def _first_failure(
         return process_failure(failure)
     if raised := [report for report in reports if report.exception]:
         return _exception_finding(raised, reports)
-    if overdue := [report for report in reports if report.ending == "overdue"]:
+    overdue = [report for report in reports if report.ending == "overdue"]
+    if missing and all(report.waited_for for report in overdue):
+        ranks = finding_text.format_ranks(missing)
+        message = f"There is no report from {ranks}, which may have crashed. See that task's own output."
+        return "abort", [Finding(id="gpu-rank-failed", message=message)]
+    if overdue:
         return "hang", [_overdue_finding(overdue, trial.deadline_s)]
-    if stopped := missing or [report.rank for report in reports if report.ending == "stopped"]:
-        message = (
-            f"{finding_text.format_ranks(stopped).capitalize()} stopped without saying why. See that task's output."
-        )
-        return (
-            process_failure(failure)
-            if failure and not missing
-            else ("abort", [Finding(id="gpu-rank-failed", message=message)])
-        )
+    if any(report.ending == "stopped" for report in reports):
+        assert failure is not None, "a rank that was stopped exits with an error"
+        return process_failure(failure)
     return "ok", []
 
 

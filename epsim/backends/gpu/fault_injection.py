@@ -70,6 +70,7 @@ def _faults_by_rank(gpu_job: GpuJob) -> dict[int, dict[str, RankFault]]:
             match fault.kind:
                 case "delay_rank":
                     in_call["delay_s"] += _real_delay_s(fault, gpu_job)
+                    in_call["passes_deadline"] = _delay_s(fault) > (gpu_job.settings.fault_deadline_s or np.inf)
                 case "drop_doorbell":
                     in_call |= {f"drop_{kind}_doorbell": True for kind in ("put", "signal") if step in ("", kind)}
                 case "reorder":

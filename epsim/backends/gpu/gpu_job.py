@@ -28,6 +28,8 @@ class GpuJob:
     predicted: Result
     why_not_compared: str = ""
     """If the prediction says nothing about this run, the reason. epsim's kernels then skip the library's checks."""
+    unverified_features: tuple[str, ...] = ()
+    """The features that the scenario claims for the installed library, and that its files do not show."""
 
     @property
     def settings(self) -> GpuBackendSettings:

@@ -29,9 +29,9 @@ def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "eps
     _refuse_if(_simulator_only_setting(scenario))
     if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
         scenario = scenario.override({"stack.nvshmem": machine.nvshmem})
-    as_stated = scenario
+    as_stated, unverified = scenario, tuple[str, ...]()
     if kernels == "installed" and scenario.workload.mode != "engram":
-        scenario = with_installed_settings(scenario)
+        scenario, unverified = with_installed_settings(scenario)
     if scenario.cluster.topology is not None:
         gpu_job = _map_cluster(scenario, machine, kernels)
         if scenario is not as_stated and (as_stated.stack.version or as_stated.expect):
@@ -41,6 +41,7 @@ def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "eps
     else:
         gpu_job = _job_on_machine(scenario, None, machine, kernels)
     _refuse_if(_software_mismatch(gpu_job))
+    gpu_job = replace(gpu_job, unverified_features=unverified)
     return _with_limits_of_prediction(gpu_job, asks_about_machine=scenario.cluster.topology is None)
 
 
@@ -107,6 +108,8 @@ def _software_mismatch(gpu_job: GpuJob) -> str | None:
     job, stated = gpu_job.job, gpu_job.job.stated
     if reason := gpu_job.settings.why_unsupported(job) or why_faults_are_unsupported(gpu_job):
         return reason
+    if gpu_job.emulates_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
+        return reason
     has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
     if job.workload.mode == "engram":
         if gpu_job.kernels not in ("epsim", "installed"):
@@ -129,6 +132,8 @@ def _software_mismatch(gpu_job: GpuJob) -> str | None:
         if gpu_job.crosses_software_nics and cause in installed.failures_needing_real_hosts:
             return f"it ends in {cause}, which takes real hosts and NICs to reproduce"
         return installed.why_unsupported(job)
+    if gpu_job.kernels != "epsim" and job.workload.experts % job.workload.ep:
+        return f"an adapter needs ep ({job.workload.ep}) to divide experts ({job.workload.experts})"
     crosses_nodes = gpu_job.predicted.outcome == "ok" and job.topology.num_nodes > 1
     if gpu_job.kernels == "epsim" and crosses_nodes and not gpu_job.settings.runs_across_nodes:
         return f"epsim's kernels run in place of {job.stack.library} only within one node"

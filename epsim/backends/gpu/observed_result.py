@@ -24,6 +24,8 @@ class Observation:
     result: Result
     nic_bytes: dict[str, Ints]
     """By call, the payload bytes that the software NICs carried, as source ranks x target ranks."""
+    failed_before_faults: bool = False
+    """Whether faults were to be injected, and the run failed in the rounds before them."""
 
     def with_findings(self, findings: Sequence[Finding]) -> "Observation":
         return replace(self, result=self.result.model_copy(update={"findings": (*self.result.findings, *findings)}))
@@ -60,7 +62,8 @@ def observe_trial(
         buffer_bytes=trial.buffer_bytes,
         findings=tuple(findings),
     )
-    return Observation(result, nic_bytes)
+    has_faults = isinstance(trial, Trial) and bool(trial.faults)
+    return Observation(result, nic_bytes, has_faults and not any(report.has_faults for report in reports))
 
 
 def timed_phase(ranks: Sequence[CallTimes]) -> Phase:

@@ -92,6 +92,8 @@ class RankFault(RankMessage):
     """What a fault makes one rank do in one call."""
 
     delay_s: float = 0.0
+    passes_deadline: bool = False
+    """Whether the delay is longer than the library waits."""
     skips_call: bool = False
     """Whether the rank does not make the call at all."""
     nic: NicFaults = NicFaults()
@@ -111,7 +113,7 @@ class Trial(RankMessage):
     num_repeats: int = 9
     calls_per_repeat: int = 5
     check_again: bool = True
-    """Whether to check two more rounds, with other data and counts, after the timed calls."""
+    """Whether to check one more round, with other counts, after the timed calls."""
     deadline_s: float = 120.0
     """How long the host waits for the set-up, and for each call."""
     p2p_groups: list[int] | None = None
@@ -220,6 +222,8 @@ class RankReport(RankMessage):
     """A rank is overdue if its step passed the deadline, and is stopped because another rank could not go on."""
     is_last: bool = False
     """Whether the rank exits after this trial, with others left to run."""
+    has_faults: bool = False
+    """Whether the rank got as far as the round with the injected faults."""
     step: str = ""
     """What a rank that did not finish was doing."""
     waited_for: list[int] = []

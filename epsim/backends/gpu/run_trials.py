@@ -10,7 +10,7 @@ from pathlib import Path
 
 from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.gpu import build_trial
-from epsim.backends.gpu.check_trial import check_own_kernels, check_ranks
+from epsim.backends.gpu.check_trial import check_architecture, check_own_kernels, check_ranks
 from epsim.backends.gpu.gpu_job import GpuJob
 from epsim.backends.gpu.launch import mps
 from epsim.backends.gpu.launch.launcher_env import cpu_binding_warning
@@ -119,6 +119,8 @@ def _build_libraries(
 ) -> tuple[Path | None, Path | None]:
     """Returns epsim's kernels and the software NIC. Neither is built, and no compiler is needed, unless it is used."""
     uses_own_kernels = any(not isinstance(trial, Trial) or trial.runs_own_kernels for trial in trials)
+    if uses_own_kernels:
+        check_architecture(machine)
     with_nic = [trial for trial in trials if isinstance(trial, Trial) and trial.nic]
     attaches_to_nvshmem = not all(trial.runs_own_kernels for trial in with_nic)
     needs_nvshmem = startup.nvshmem and (uses_own_kernels or attaches_to_nvshmem)
@@ -150,7 +152,9 @@ def _run_plan(plan: RunPlan, machine: Machine, env: dict[str, str], command: Seq
         plan_path(folder).write_text(plan.model_dump_json())
         env[_INSIDE_RANK_VARIABLE] = str(folder)
         if plan.ranks_per_gpu > 1 and not machine.launcher:
-            env |= stack.enter_context(mps.private_daemon(host_environment(machine)))
+            # An MPS daemon renumbers the GPUs for its clients, so indices would be applied twice and UUIDs are not.
+            visible = {"CUDA_VISIBLE_DEVICES": ",".join(machine.gpu_uuids)} if machine.gpu_uuids else {}
+            env |= visible | stack.enter_context(mps.private_daemon(host_environment() | visible))
         timeout_s = _START_TIMEOUT_S + _DEADLINES_PER_TRIAL * sum(trial.deadline_s for trial in plan.trials)
         ranks = [machine.launcher.rank] if machine.launcher else range(ep)
         failure = launch([*command, str(folder)], ranks=ranks, env=env, folder=folder, timeout_s=timeout_s)

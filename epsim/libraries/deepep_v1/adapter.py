@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import traceback
 from importlib import metadata
 from typing import Any
 
@@ -213,8 +214,10 @@ def _import_deep_ep() -> Any:
     try:
         import deep_ep
     except (ImportError, OSError, AssertionError) as error:
+        cause = str(error) or f"`{traceback.extract_tb(error.__traceback__)[-1].line}` failed"
         raise UnavailableError(
-            f"The installed DeepEP does not load with torch {torch.__version__}: {error}. {HOW_TO_INSTALL}"
+            f"The installed DeepEP does not load with torch {torch.__version__}: {cause}. {HOW_TO_INSTALL} "
+            "From 2.0 on, it also needs nvcc on PATH, or CUDA_HOME."
         ) from error
     return deep_ep
 

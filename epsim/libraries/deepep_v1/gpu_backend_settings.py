@@ -23,12 +23,16 @@ def _startup(job: V1Job) -> Startup:
     )
 
 
-def _why_unsupported(job: V1Job) -> str | None:
+def _why_needs_real_nics(job: V1Job) -> str | None:
     stack = job.stated.stack
     if "nic_per_process" in stack.features or "NVSHMEM_ENABLE_NIC_PE_MAPPING" in stack.env:
-        return "only the simulator follows a choice of NIC"
+        return "only the simulator and real NICs follow a choice of NIC"
     if "NVSHMEM_IBGDA_NIC_HANDLER" in stack.env:
-        return "only the simulator follows NVSHMEM_IBGDA_NIC_HANDLER"
+        return "only the simulator and real NICs follow NVSHMEM_IBGDA_NIC_HANDLER"
+    return None
+
+
+def _why_unsupported(job: V1Job) -> str | None:
     if job.stated.fault and job.options.enable_shrink:
         return "a GPU run cannot mask a rank that does not answer"
     return None
@@ -74,6 +78,7 @@ GPU_BACKEND_SETTINGS = GpuBackendSettings(
     runs_across_nodes=True,
     fault_deadline_s=transport.TIMEOUT_S,
     why_unsupported=_why_unsupported,
+    why_needs_real_nics=_why_needs_real_nics,
     p2p_groups=_p2p_groups,
     signals_can_overtake=transport.signals_can_overtake,
     ring_size=_ring_size,

@@ -46,6 +46,8 @@ def _adapter_options(job: V1Job) -> dict[str, Any]:
 def _why_unsupported(job: V1Job) -> str | None:
     if not job.options.allow_nvlink_for_normal_mode and job.workload.mode == "normal":
         return "the adapter does not call the PCIe kernels of DeepEP's hybrid-ep branch"
+    if job.features.fills_new_tensors or not job.features.caller_checks_sm90:
+        return "the adapter is the caller, and does not follow fills_new_tensors or caller_checks_sm90"
     unsupported = [name for name in ("use_logfmt", "zero_copy") if getattr(job.options, name)]
     return f"the adapter does not pass {unsupported[0]} to DeepEP" if unsupported else None
 

@@ -67,8 +67,7 @@ def write_run_page(path: Path, runner: CaseRunner) -> None:
         blocks += result_tables(result, verbose=True)
         if runner.cases[case].expect:
             blocks += [f"FAILED: {printable(expectation)}" for expectation in runner.unmet(case)]
-        # Only a result from the GPU carries a separate prediction.
-        if not result.predicted:
+        if not result.machine:  # Only a result from the GPU names a machine.
             blocks += _simulate_and_chart(resolve(runner.cases[case]))
     first = runner.chosen[0]
     headline = _describe_cases(results) if has_several_cases else _describe_outcome(results[first])

@@ -70,13 +70,9 @@ def dropped_shell_variables_warning(scenario_env: Mapping[str, object]) -> str |
     return text
 
 
-def host_environment(machine: Machine) -> dict[str, str]:
+def host_environment() -> dict[str, str]:
     """Returns the caller's variables without NVSHMEM's, because the prediction knows only those in the scenario."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("NVSHMEM_")}
-    if machine.gpu_uuids:
-        # Use UUIDs, because an MPS daemon renumbers the GPUs for its clients and indices would be applied twice.
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpu_uuids)
-    return env
+    return {name: value for name, value in os.environ.items() if not name.startswith("NVSHMEM_")}
 
 
 def rank_environment(
@@ -86,7 +82,7 @@ def rank_environment(
 
     `has_remote_peers` says whether some rank reaches another through a real NIC.
     """
-    env = host_environment(machine)
+    env = host_environment()
     package_parent = str(shipped_paths.PACKAGE.parent)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), package_parent]))
     env["PYTHONUNBUFFERED"] = "1"

@@ -27,7 +27,7 @@ _MAX_EXCEPTION_LINES = 4
 
 
 def main(folder: Path, plan: RunPlan, open_stream: type[GpuStream] = GpuStream) -> NoReturn:
-    """Runs the rank that RANK names, and exits with status 0 only if every trial has a report."""
+    """Runs the rank that RANK names, and exits with status 0 unless a trial left the ranks stuck."""
     rank = int(os.environ["RANK"])
     try:
         connection = rank_store.connect(plan, folder, "harness", may_serve=True)
@@ -39,6 +39,8 @@ def main(folder: Path, plan: RunPlan, open_stream: type[GpuStream] = GpuStream) 
             _run_or_exit(state, trial)
             watchdog.publish()
             watchdog.barrier()  # No rank's failure in the next trial may stop another before it has reported this one.
+            if watchdog.observed.get("is_last"):
+                break
             torch.cuda.empty_cache()
         store.wait_for_clients()
         os._exit(0)  # An ordinary exit would run the libraries' clean-up, which waits for ranks that may be gone.

@@ -1,10 +1,10 @@
-"""Runs one trial on one rank, through an adapter: it checks the outputs, times the calls, and checks them again."""
+"""Runs one trial on one rank, through an adapter: rounds of dispatch and combine, all checked and one timed."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,13 +15,22 @@ from epsim.backends.gpu.rank import torch_reference
 from epsim.backends.gpu.rank.load_adapter import load_adapter
 from epsim.backends.gpu.rank.own_kernels.adapter import OwnKernels, open_own_kernels
 from epsim.backends.gpu.rank.rank_state import RankState
-from epsim.backends.gpu.rank_messages import CALLS, CallTimes, RankFault, Trial
+from epsim.backends.gpu.rank_messages import CallTimes, RankFault, Trial
 
-T = TypeVar("T")
+_Caller = Callable[[str, Callable[[], Any]], Any]
+"""Takes a call's name and a function that makes it, and returns the output to check."""
 
 _QUEUE_ONE_CALL_S = 0.0005
 """This is ample for Python to queue a call. A repeat's calls are queued before the first runs, if none waits."""
 _DRAIN_TIMEOUT_S = 30.0
+
+
+class _Round(NamedTuple):
+    """Chooses the inputs of one checked dispatch and combine."""
+
+    data_idx: int = 0
+    shift: int = 0
+    """Each token is sent this many experts further than the trial says."""
 
 
 class TrialRunner:
@@ -32,35 +41,42 @@ class TrialRunner:
         self._adapter: Adapter | None = None
         self._nic: SoftwareNic | None = None
         self._call_name, self._has_faults = "set-up", False
-        self._timed_calls: dict[str, Callable[[], object]] = {}
         self._wrong: dict[str, str] = {}
-        self._nic_bytes: dict[str, list[int]] = {}
-        self._watchdog.observed |= {"wrong": self._wrong, "nic_bytes": self._nic_bytes}
+        self._watchdog.observed |= {"wrong": self._wrong, "nic_bytes": {}, "times": {}}
 
     def run(self) -> None:
-        trial = self.trial
         with self._watchdog.step("set-up"):
             adapter = self._adapter = self._set_up()
-        # Each round has other data than the one before it, so that stale outputs cannot pass.
-        is_right = self._check(adapter, round_idx=0)
-        self._has_faults = bool(trial.faults)
-        if is_right and trial.faults:
-            is_right = self._check(adapter, round_idx=1)
-        if is_right and trial.num_repeats and not adapter.why_untimed:
-            self._watchdog.observed["times"] = {name: self._time(name) for name in CALLS}
-        if (
-            is_right
-            and trial.check_again
-            and self._check(adapter, round_idx=2, shift=1 + trial.shape.experts // trial.ep)
-        ):
-            self._check(adapter, round_idx=3)
         untimed = f"the calls were not timed, because {adapter.why_untimed}" if adapter.why_untimed else ""
-        self._watchdog.observed["notes"] = list(filter(None, [adapter.note or f"the adapter {trial.adapter}", untimed]))
+        notes = [adapter.note or f"the adapter {self.trial.adapter}", untimed]
+        self._watchdog.observed["notes"] = list(filter(None, notes))
+        if not self._run_rounds(adapter) and self.trial.is_emulated:
+            self._watchdog.observed["is_last"] = True  # An adapter may keep its buffers, which are now suspect.
         self.close()
+
+    def _run_rounds(self, adapter: Adapter) -> bool:
+        """Returns whether all outputs were right. Each round has new data, so that stale outputs cannot pass."""
+        trial = self.trial
+        tokens = self._new_tokens(adapter, _Round())
+        if not self._check(adapter, tokens, _Round(), self._call):
+            return False
+        # The same `Tokens` with other values let a dispatch reuse its handle, as the timed ones do.
+        second = _Round(data_idx=1)
+        torch_reference.overwrite_values(tokens, self._tokens(self._rank, second))
+        if not self._check(adapter, tokens, second, self._call_and_count_traffic):
+            return False
+        self._has_faults = self._watchdog.observed["has_faults"] = bool(trial.faults)
+        rounds: list[tuple[_Round, _Caller]] = []
+        if trial.faults:
+            rounds.append((_Round(data_idx=2), self._call))
+        if trial.num_repeats and not adapter.why_untimed:
+            rounds.append((_Round(data_idx=3), self._time))
+        if trial.check_again:
+            rounds.append((_Round(data_idx=4, shift=1 + adapter.setup.local_experts), self._call))
+        return all(self._check(adapter, self._new_tokens(adapter, each), each, caller) for each, caller in rounds)
 
     def close(self) -> None:
         self._call_name, self._has_faults = "clean-up", False
-        self._timed_calls.clear()
         with self._watchdog.step("clean-up"):
             self._barrier()
             if self._nic:
@@ -98,64 +114,71 @@ class TrialRunner:
             )
         return adapter
 
-    def _tokens(self, rank: int, *, round_idx: int, shift: int) -> Tokens:
-        """Returns a rank's input, with each token sent `shift` experts further than the trial says."""
+    def _tokens(self, rank: int, inputs: _Round) -> Tokens:
         shape, routes = self.trial.shape, self.trial.topk_idx[rank]
         topk_idx = torch.tensor(routes, dtype=torch.int64, device=self._state.stream.device)
         topk_idx = topk_idx.reshape(len(routes), shape.topk)
-        topk_idx = torch.where(topk_idx < 0, topk_idx, (topk_idx + shift) % shape.experts)
-        seed = hash((self.trial.seed, round_idx, rank))  # Integers have the same hash in every process.
-        return torch_reference.random_tokens(shape, topk_idx, seed=seed)
+        topk_idx = torch.where(topk_idx < 0, topk_idx, (topk_idx + inputs.shift) % shape.experts)
+        # Integers have the same hash in every process. The first two rounds have the same weights.
+        seeds = (hash((self.trial.seed, rank, idx)) for idx in (inputs.data_idx, max(inputs.data_idx, 1) + 100))
+        return torch_reference.random_tokens(shape, topk_idx, *seeds)
 
-    def _check(self, adapter: Adapter, round_idx: int, *, shift: int = 0) -> bool:
+    def _new_tokens(self, adapter: Adapter, inputs: _Round) -> Tokens:
+        tokens = self._tokens(self._rank, inputs)
+        return replace(tokens, topk_idx=tokens.topk_idx.to(getattr(torch, adapter.index_dtype)))
+
+    def _check(self, adapter: Adapter, tokens: Tokens, inputs: _Round, make_call: _Caller) -> bool:
         """Dispatches, applies the experts and combines. Returns whether the outputs of all ranks were right."""
-        shape, tokens_of = self.trial.shape, partial(self._tokens, round_idx=round_idx, shift=shift)
-        tokens = tokens_of(self._rank)
-        tokens = replace(tokens, topk_idx=tokens.topk_idx.to(getattr(torch, adapter.index_dtype)))
+        # The reference makes its own copy of the inputs, since an adapter could change those that it is given.
+        shape, tokens_of = self.trial.shape, partial(self._tokens, inputs=inputs)
         self._watchdog.barrier()
         if self._fault("dispatch").skips_call:
             return self._are_all_ranks_right()
-        dispatch = partial(adapter.dispatch, tokens)
-        dispatched = self._call("dispatch", dispatch, is_first_round=round_idx == 0)
+        dispatched = make_call("dispatch", partial(adapter.dispatch, tokens))
         received = torch_reference.ReceivedRows.select(dispatched, shape, self._rank)
         self._record_error("dispatch", torch_reference.dispatch_error(received, shape, self._rank, tokens_of))
-        combine = partial(adapter.combine, torch_reference.apply_experts(received), dispatched, tokens)
+        y = torch_reference.apply_experts(received)
         # With a wrong handle, combine could write anywhere. But with faults, no barrier stands between the calls.
         if not (self._has_faults or self._are_all_ranks_right()):
             return False
         if not self._fault("combine").skips_call:
-            combined = self._call("combine", combine, is_first_round=round_idx == 0)
-            self._record_error("combine", torch_reference.combine_error(tokens, combined, adapter.combine_tolerance))
-        self._timed_calls = {"dispatch": dispatch, "combine": combine}
+            combined = make_call("combine", partial(adapter.combine, y, dispatched, tokens))
+            error = torch_reference.combine_error(tokens_of(self._rank), combined, adapter.combine_tolerance)
+            self._record_error("combine", error)
         return self._are_all_ranks_right()
 
-    def _call(self, name: str, call: Callable[[], T], *, is_first_round: bool = False) -> T:
-        """Makes a call with its fault, and waits for its kernels.
-
-        The first round makes each call twice. The second is like the timed ones, and its traffic is the one recorded.
-        """
-        if is_first_round:
-            self._call(name, call)
+    def _call(self, name: str, call: Callable[[], Any]) -> Any:
+        """Makes a call with its fault, and waits for its kernels."""
         time.sleep(self._start_call(name).delay_s)
         with self._watchdog.step(name):
             result = call()
             self._synchronize()
-            if self._nic and not self._has_faults:
-                self._nic.drain(_DRAIN_TIMEOUT_S)
-                requests = self._nic.take_requests()
-                if is_first_round:
-                    self._nic_bytes[name] = payload_bytes_by_peer(requests, self.trial.ep)
         return result
 
-    def _time(self, name: str) -> CallTimes:
-        """Times back-to-back calls between two CUDA events. An untimed call before them lines the ranks up."""
+    def _call_and_count_traffic(self, name: str, call: Callable[[], Any]) -> Any:
+        if not self._nic:
+            return self._call(name, call)
+        self._nic.drain(_DRAIN_TIMEOUT_S)
+        self._nic.take_requests()
+        result = self._call(name, call)
+        self._nic.drain(_DRAIN_TIMEOUT_S)
+        self._watchdog.observed["nic_bytes"][name] = payload_bytes_by_peer(self._nic.take_requests(), self.trial.ep)
+        return result
+
+    def _time(self, name: str, call: Callable[[], Any]) -> Any:
+        """Times back-to-back calls between two CUDA events, and returns the result of the last.
+
+        An untimed call before them lines the ranks up.
+        """
         stream, adapter, count = self._state.stream, self._adapter, self.trial.calls_per_repeat
-        delay_s, call_us, kernel_us = self._start_call(name).delay_s, [], []
+        delay_s, call_us, kernel_us, result = self._start_call(name).delay_s, [], [], None
 
         def queue_calls(count: int) -> None:
+            nonlocal result
             for _ in range(count):
                 stream.hold(delay_s)
-                self._timed_calls[name]()
+                result = None  # This lets the call reuse the memory of the last result.
+                result = call()
 
         for _ in range(self.trial.num_repeats):
             self._watchdog.barrier()
@@ -167,7 +190,8 @@ class TrialRunner:
             if isinstance(adapter, OwnKernels):
                 kernel_us.append(adapter.last_kernel_us())
         late_us = stream.time_us(partial(stream.hold, delay_s)) if delay_s else 0.0
-        return CallTimes(call_us=call_us, kernel_us=kernel_us, late_us=late_us)
+        self._watchdog.observed["times"][name] = CallTimes(call_us=call_us, kernel_us=kernel_us, late_us=late_us)
+        return result
 
     def _start_call(self, name: str) -> RankFault:
         self._call_name, fault = name, self._fault(name)
@@ -182,7 +206,9 @@ class TrialRunner:
     def _barrier(self) -> None:
         """This is `Setup.barrier`."""
         self._synchronize()
-        ranks = [rank for rank in range(self.trial.ep) if not self._fault(self._call_name, rank).skips_call]
+        # Waiting here for a rank that never comes in time would keep the library from reaching its own timeout.
+        faults = [self._fault(self._call_name, rank) for rank in range(self.trial.ep)]
+        ranks = [rank for rank, fault in enumerate(faults) if not (fault.skips_call or fault.passes_deadline)]
         self._state.store.barrier(self._call_name, ranks=ranks)
 
     def _synchronize(self) -> None:

@@ -18,16 +18,17 @@ _ROWS_PER_STEP = 2048  # Working on this many rows at a time bounds the memory t
 _EXPERT_HASH = 0x1E3779B97F4A7C15
 
 
-def random_tokens(shape: TrialShape, topk_idx: torch.Tensor, *, seed: int) -> Tokens:
+def random_tokens(shape: TrialShape, topk_idx: torch.Tensor, values_seed: int, weights_seed: int) -> Tokens:
     """Returns random tokens with these routes. All ranks have the same kind of GPU, so a seed gives each the same.
 
     For FP8, each group's largest value is 448 times a power of two. Every correct cast then gives the same values,
     however it rounds its scales.
     """
     device, num_tokens = topk_idx.device, len(topk_idx)
-    generator = torch.Generator(device).manual_seed(seed)
-    x = torch.randn((num_tokens, shape.hidden), generator=generator, device=device).clamp_(-6, 6).bfloat16()
+    generator = torch.Generator(device).manual_seed(weights_seed)
     weights = 0.5 + torch.rand(topk_idx.shape, generator=generator, device=device) / 2
+    generator.manual_seed(values_seed)
+    x = torch.randn((num_tokens, shape.hidden), generator=generator, device=device).clamp_(-6, 6).bfloat16()
     if not shape.use_fp8:
         return Tokens(x, topk_idx, weights, None)
     num_scales = -(-shape.hidden // CHANNELS_PER_SCALE)
@@ -35,6 +36,12 @@ def random_tokens(shape: TrialShape, topk_idx: torch.Tensor, *, seed: int) -> To
     x[:, ::CHANNELS_PER_SCALE] = _FP8_MAX * scales
     data = (x.float() / _per_channel(scales, shape.hidden)).to(torch.float8_e4m3fn)
     return Tokens(x, topk_idx, weights, (data, scales))
+
+
+def overwrite_values(tokens: Tokens, source: Tokens) -> None:
+    """Gives the tokens the values of `source`, in place. Their routes and weights stay."""
+    for tensor, values in zip((tokens.x, *(tokens.fp8 or ())), (source.x, *(source.fp8 or ())), strict=True):
+        tensor.copy_(values)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,13 @@ class Faulty(GatherAndReduce):
         return sent
 
     def combine(self, y, sent, tokens):
+        self.num_calls = getattr(self, "num_calls", 0) + 1
+        # The first call is checked, and so is the last of the timed ones, which are the third to the 56th.
+        if (len(tokens.x), self.num_calls) in ((13, 1), (14, 56)):
+            return 2 * super().combine(y, sent, tokens)
+        if len(tokens.x) == 15:
+            tokens.topk_weights.zero_()
+            return torch.zeros_like(tokens.x)
         if sent.handle is not None:
             y, sent = y[sent.handle], Dispatched(None, sent.topk_idx[sent.handle])
         return super().combine(y, sent, tokens)
@@ -91,7 +98,8 @@ def test_the_fixture_fails_a_test_on_the_manuals_planted_bug(tmp_path, epsim_che
 
 
 def test_each_wrong_dispatch_is_named_and_any_order_of_rows_passes(faulty):
-    results = run_and_compare_all([small(tokens, topk=4) for tokens in range(3, 9)], faulty)
+    *results, first, timed, zeroed = run_and_compare_all([small(n, topk=4) for n in (*range(3, 9), 13, 14, 15)], faulty)
+    assert [each.findings[0].message[:15] for each in (first, timed, zeroed)] == ["Rank 0, combine"] * 3
     refused, changed, repeated, mixed_weights, stale, shuffled = results
     assert (refused.outcome, refused.findings[0].signature) == ("abort", "AssertionError: three tokens are too few")
     assert [result.outcome for result in results[1:]] == ["corrupt"] * 4 + ["ok"]
@@ -105,13 +113,18 @@ def test_each_wrong_dispatch_is_named_and_any_order_of_rows_passes(faulty):
     assert (shuffled.findings, changed.phases["dispatch"].time_us) == ((), None)
 
 
-def test_a_crash_a_hang_and_a_kernels_timeout_are_told_apart(faulty, monkeypatch, descendants):
+def test_a_failure_before_the_fault_does_not_confirm_the_prediction(faulty, monkeypatch):
     monkeypatch.setenv("EPSIM_GPU_DEADLINE_S", "4")
-    crashed, hung, timed_out = run_and_compare_all([small(tokens) for tokens in (9, 10, 11)], faulty)
+    hung = epsim.run(small(10, fault=[{"kind": "kill_rank", "rank": 1}]), "gpu", kernels=faulty)
+    assert (hung.outcome, hung.findings[0].id, hung.predicted.outcome) == ("hang", "gpu-rank-stuck", "timeout")
+    assert hung.findings[0].message.startswith("After 4 s, dispatch had not ended on ")
+    assert hung.disagreements == ("the run failed before its faults were injected",)
+
+
+def test_a_crash_and_a_kernels_timeout_are_told_apart(faulty, descendants):
+    crashed, timed_out = run_and_compare_all([small(tokens) for tokens in (9, 11)], faulty)
     assert (crashed.outcome, crashed.findings[0].signature) == ("abort", "about to fail")
     assert crashed.findings[0].message.startswith("Rank 1 died of signal 6")
-    assert (hung.outcome, hung.findings[0].id) == ("hang", "gpu-rank-stuck")
-    assert hung.findings[0].message.startswith("After 4 s, dispatch had not ended on ")
     assert (timed_out.outcome, timed_out.findings[0].id) == ("timeout", "gpu-wait-timeout")
     assert timed_out.findings[0].signature.startswith("MyLib timeout for dispatch, rank ")
     assert descendants() == []
