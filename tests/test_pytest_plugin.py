@@ -37,6 +37,28 @@ def test_a_case_and_backend_is_an_item_and_foreign_files_are_left_alone(pytester
     outcome.stdout.fnmatch_lines(["*expected the finding topk-too-large, got peer-needs-rdma*", "SKIPPED*mine.toml*"])
 
 
+def test_the_kernels_option_reaches_only_the_gpu_tests(pytester, collect):
+    pytester.makefile(".toml", mine=SCENARIO.rpartition("[[case]]")[0])
+    pytester.makeconftest("""
+        import epsim.backends.run_and_compare
+
+        def refuse(scenarios, kernels):
+            raise epsim.UnavailableError(f"asked for {kernels}")
+
+        epsim.backends.run_and_compare.run_and_compare_all = refuse
+    """)
+    outcome = collect("-rs", "--epsim-kernels", "mine:Adapter")
+    outcome.assert_outcomes(passed=1, skipped=1)
+    outcome.stdout.fnmatch_lines(["SKIPPED*asked for mine:Adapter"])
+
+
+def test_a_mistyped_kernels_option_fails_and_does_not_skip(pytester, collect):
+    pytester.makefile(".toml", mine=SCENARIO)
+    outcome = collect("-m", "gpu", "--epsim-kernels", "instaled")
+    outcome.assert_outcomes(failed=2, deselected=2)
+    outcome.stdout.fnmatch_lines(["*kernels = 'instaled': expected epsim, installed*"])
+
+
 def test_a_mistyped_scenario_is_an_error(pytester, collect):
     typos = {"nodes = 2": "nodes = ", "topology": "topolgy", "model": "modle", "workload": "worklaod"}
     without_ep = SCENARIO.replace("ep = 16", "")

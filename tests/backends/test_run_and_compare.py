@@ -1,24 +1,25 @@
 """Which scenarios a machine can represent, and how a GPU result is compared. Each test states what the kernels saw."""
 
 import json
-from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import epsim
 from epsim.backends.expectations import unmet
-from epsim.backends.gpu import Machine, build_trial, engram_fetch, microbenchmarks, result_log, time_formula
+from epsim.backends.gpu import build_trial, result_log
+from epsim.backends.gpu.engram.observe_fetch import FetchObservation
+from epsim.backends.gpu.failure_findings import timeout_findings
 from epsim.backends.gpu.map_to_machine import map_to_machine
-from epsim.backends.gpu.observed_result import timeout_findings
-from epsim.backends.gpu.rank.engram_fetch import FetchPlan, FetchReport
-from epsim.backends.gpu.rank_messages import RankFault, Stall, plan_path, report_path
+from epsim.backends.gpu.nic.settings_and_counters import NicFaults
+from epsim.backends.gpu.observed_result import Observation
+from epsim.backends.gpu.rank_messages import RankFault, Stall
 from epsim.formats.result import Finding, Phase
 from epsim.formats.scenario import Expect
-from epsim.formats.scenario_lookup_and_paths import find_scenario
 from epsim.libraries.gpu_backend_settings import Startup
+from tests.backends.gpu.fake_machines import ONE_H100, shipped
 from tests.helpers import job, scenario
 
-ONE_H100 = Machine("NVIDIA H100 80GB HBM3", 1, (9, 0), 132, 80 * 2**30, nvlink=False, num_nics=0, nvshmem="3.4.5")
 OK = epsim.Result(outcome="ok", evidence="measured")
 
 
@@ -33,16 +34,11 @@ def one_h100(monkeypatch, tmp_path):
 def measuring(monkeypatch):
     """Runs a scenario on kernels that give this result."""
 
-    def run(stated, result=OK):
-        monkeypatch.setattr("epsim.backends.gpu.run", lambda *_: result)
-        return epsim.run(stated, "gpu")
+    def run(stated, result=OK, kernels="epsim"):
+        monkeypatch.setattr("epsim.backends.gpu.run_all", lambda *_, **__: [Observation(result, {})])
+        return epsim.run(stated, "gpu", kernels=kernels)
 
     return run
-
-
-def shipped(name):
-    path, case = name.split(":")
-    return epsim.load(find_scenario(path)).cases()[case]
 
 
 def aborted(name, message="On rank 0, it failed."):
@@ -53,7 +49,7 @@ def aborted(name, message="On rank 0, it failed."):
 def test_the_prediction_is_of_the_real_machine_with_the_same_routes(measuring, topology):
     result, launched = (
         measuring(scenario(topology=topology, ep=8)),
-        map_to_machine(scenario(topology=topology, ep=8), ONE_H100),
+        map_to_machine(scenario(topology=topology, ep=8), ONE_H100).job,
     )
     assert result.agrees
     assert result.predicted.phases["combine"].bottleneck == "node0/gpu0 HBM"
@@ -99,7 +95,7 @@ def test_a_scenario_chooses_the_build_and_the_steps(case, startup):
 
 def test_nodes_are_joined_by_software_nics_at_their_share_of_the_rate():
     trial = build_trial.build_trial(
-        map_to_machine(scenario(ep=4, gpus_per_node=2, nics_per_node=1, nic_gbit=200), ONE_H100), ONE_H100
+        map_to_machine(scenario(ep=4, gpus_per_node=2, nics_per_node=1, nic_gbit=200), ONE_H100)
     )
     assert [group == trial.p2p_groups[0] for group in trial.p2p_groups] == [True, True, False, False]
     assert 0.8 * 12.5 < trial.nic.gbytes_s <= 12.5
@@ -108,13 +104,13 @@ def test_nodes_are_joined_by_software_nics_at_their_share_of_the_rate():
 @pytest.mark.parametrize(("topology", "requested"), [("h100-no-nic", True), ("h100-ib", False)])
 def test_ibgda_is_requested_unless_the_nics_are_emulated(topology, requested):
     launched = map_to_machine(scenario(topology=topology, ep=2), ONE_H100)
-    assert ("NVSHMEM_IB_ENABLE_IBGDA" in build_trial.nvshmem_settings(launched, ONE_H100)) == requested
-    assert build_trial.build_trial(launched, ONE_H100).qp_check.num_emulated_qps == (None if requested else 128)
+    assert ("NVSHMEM_IB_ENABLE_IBGDA" in build_trial.rank_variables(launched)) == requested
+    assert build_trial.build_trial(launched).own.qp_check.num_emulated_qps == (None if requested else 128)
 
 
 def test_a_library_that_does_not_start_ibgda_makes_no_qp_check():
     launched = map_to_machine(scenario(topology=None, library="hybrid-ep", mode="low_latency", ep=2), ONE_H100)
-    assert build_trial.build_trial(launched, ONE_H100).qp_check is None
+    assert build_trial.build_trial(launched).own.qp_check is None
 
 
 @pytest.mark.parametrize(
@@ -138,16 +134,16 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, observed, a
     ("case", "rank", "dispatch", "combine", "is_timed"),
     [
         ("dead_rank_spins_peers:deadline", 5, RankFault(skips_call=True), RankFault(skips_call=True), False),
-        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(drop_signal_doorbell=True), False),
+        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(nic=NicFaults(drop_signal_doorbell=True)), False),
         ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, RankFault(delay_s=0.002), RankFault(), True),
         # 110 s against a limit of 100 s is 2.2 s against 2 s.
         ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),
     ],
 )
 def test_a_fault_is_injected_into_its_rank(case, rank, dispatch, combine, is_timed):
-    trial = build_trial.build_trial(map_to_machine(shipped(case), ONE_H100), ONE_H100)
+    trial = build_trial.build_trial(map_to_machine(shipped(case), ONE_H100))
     assert trial.faults == {rank: {"dispatch": dispatch, "combine": combine}}
-    assert (trial.deadline_s, trial.num_repeats > 0) == (2, is_timed)
+    assert (trial.own.wait_deadline_s, trial.num_repeats > 0) == (2, is_timed)
 
 
 def waited_for(rank):
@@ -205,23 +201,23 @@ def test_a_tolerance_bounds_the_error_of_each_phase(measuring, tolerance, agrees
     assert (result.agrees, result.compared) == (agrees, ("outcome", "time") if tolerance else ("outcome",))
 
 
-def test_a_calibrated_gpu_applies_the_tolerance_to_the_formula_and_keeps_the_simulators_times(measuring, monkeypatch):
-    stated = scenario(topology=None, ep=2, expect={"tolerance": 0.1})
-    simulated = measuring(stated).predicted
-    phases = {"combine": Phase(time_us=3 * simulated.phases["combine"].time_us)}
-    monkeypatch.setattr(microbenchmarks, "load", lambda _: "a calibration")
-    monkeypatch.setattr(time_formula, "predict", lambda *_: phases)
-    result = measuring(stated, OK.model_copy(update={"phases": phases}))
-    assert (result.agrees, result.predicted) == (True, simulated)
-    assert (
-        result.comparison_notes[0]
-        == "The tolerance of 10% was applied to the times from the formula for epsim's kernels."
-    )
+def test_an_adapter_is_not_compared_with_a_library_that_refuses_the_job(measuring):
+    result = measuring(scenario(topology=None, ep=2, hidden=1024, mode="low_latency"), kernels="json:Adapter")
+    [warning] = result.findings
+    assert (result.outcome, result.predicted, result.agrees, warning.id) == ("ok", None, None, "gpu-not-compared")
+    assert "unsupported-hidden" in warning.message
+
+
+def test_times_through_software_nics_are_not_compared(measuring):
+    emulated = epsim.Result(outcome="ok", evidence="emulated", phases={"combine": Phase(time_us=1e6)})
+    result = measuring(scenario(ep=4, gpus_per_node=2, expect={"tolerance": 0.1}), emulated)
+    assert (result.agrees, result.compared) == (True, ("outcome",))
+    assert result.comparison_notes == ("Times were not compared, because the NICs are emulated.",)
 
 
 def test_the_terminal_does_not_call_times_consistent_that_were_not_compared(epsim, monkeypatch):
     observed = OK.model_copy(update={"phases": {"combine": Phase(time_us=1e4)}})
-    monkeypatch.setattr("epsim.backends.gpu.run", lambda *_: observed)
+    monkeypatch.setattr("epsim.backends.gpu.run_all", lambda *_, **__: [Observation(observed, {})])
     status, output, _ = epsim("run", "--backend", "gpu", "--model", "deepseek-v3")
     assert status == 0
     assert "outcome: consistent with the prediction. Times were not compared." in " ".join(output.split())
@@ -237,46 +233,35 @@ def test_results_are_saved_with_the_machine(measuring):
 
 @pytest.fixture
 def fetching(monkeypatch):
-    """Runs 2000 gets on each of two ranks' two QPs. Gives the result and the plan."""
+    """Runs 2000 gets on each of two ranks' two QPs. A doorbell follows get 1536, which strands 464 on each QP."""
 
-    def run(counters):
-        plans = []
-
-        def launch(*_, folder, **__):
-            plans.append(FetchPlan.model_validate_json(plan_path(folder).read_text()))
-            stall = Stall(wait_kind="fetch", index=0, src_rank=0, seen=0)
-            report = FetchReport(counters=counters, stall=stall, wrong=None, times_us=[])
-            report_path(folder, 0, 0).write_text(report.model_dump_json())
-
-        monkeypatch.setattr(engram_fetch, "launch", launch)
-        monkeypatch.setattr(engram_fetch, "_build_kernel", lambda *_: "libepsim.so")
-        return epsim.run(shipped("get_counts:2000_gets"), "gpu"), plans[0]
+    def run(stranded, *, outcome="hang", cause="doorbell-not-rung", tolerance=0):
+        result = epsim.Result(outcome=outcome, evidence="emulated", findings=(Finding(id=cause, message="Stuck."),))
+        observed = FetchObservation(result, np.reshape(stranded, (2, 2, 1)), stranded_tolerance=tolerance)
+        monkeypatch.setattr("epsim.backends.gpu.engram.fetch", lambda *_, **__: observed)
+        return epsim.run(shipped("get_counts:2000_gets"), "gpu")
 
     return run
 
 
-STRANDED = [[2000, 1536, 1536]]
-
-
-def test_a_hang_is_worded_as_the_simulator_words_it(fetching):
-    result, _ = fetching([[STRANDED, STRANDED]] * 2)
+def test_a_hang_is_compared_by_its_stranded_requests(fetching):
+    result = fetching([464] * 4)
     assert (result.outcome, result.agrees, result.evidence) == ("hang", True, "emulated")
-    assert result.findings[0] == result.predicted.findings[0]
     assert result.compared == ("outcome", "cause", "traffic")
 
 
-def test_one_get_more_or_less_on_any_qp_disagrees(fetching):
-    result, _ = fetching([[STRANDED, STRANDED], [STRANDED, [[2000, 1537, 1537]]]])
-    assert result.disagreements == ("rank 1, QP 0 to rank 1: predicted 464 stranded, measured 463; 1 QPs differ",)
+@pytest.mark.parametrize("stranded", [463, 465])
+def test_one_get_more_or_less_on_any_qp_disagrees(fetching, stranded):
+    assert fetching([464, 464, 464, stranded]).disagreements == (
+        f"rank 1, QP 0 to rank 1: predicted 464 stranded, measured {stranded}; 1 QPs differ",
+    )
 
 
-def test_requests_that_were_rung_and_never_completed_are_no_doorbell_hang(fetching):
-    result, _ = fetching([[STRANDED, [[2000, 1536, 9]]]] * 2)
+@pytest.mark.parametrize(("stranded", "agrees"), [(495, True), (496, False)])
+def test_racing_warps_may_move_the_count_only_by_the_tolerance(fetching, stranded, agrees):
+    assert fetching([464, 464, 464, stranded], tolerance=31).agrees == agrees
+
+
+def test_a_fetch_that_times_out_is_no_doorbell_hang(fetching):
+    result = fetching([464] * 4, outcome="timeout", cause="gpu-wait-timeout")
     assert (result.outcome, result.agrees) == ("timeout", False)
-
-
-@pytest.mark.parametrize("orders_rdma_writes", [True, False])
-def test_use_mcst_follows_the_real_attribute(fetching, monkeypatch, orders_rdma_writes):
-    monkeypatch.setattr("epsim.backends.gpu.detect", lambda: replace(ONE_H100, orders_rdma_writes=orders_rdma_writes))
-    _, plan = fetching([[STRANDED, STRANDED]] * 2)
-    assert plan.use_mcst != orders_rdma_writes

@@ -41,7 +41,7 @@ def test_every_keyword_given_to_a_structure_is_one_of_its_fields():
     """ctypes accepts any other keyword, and leaves the intended field zero."""
     keywords = [
         (node.func.attr, keyword.arg)
-        for path in Path(kernel_abi.__file__).parent.glob("*.py")
+        for path in Path(kernel_abi.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in FIELDS
         for keyword in node.keywords
