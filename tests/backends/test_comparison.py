@@ -74,7 +74,9 @@ def compare_bytes(combine):
 
 def test_bytes_within_one_percent_agree():
     assert compare_bytes([[0, 1010], [1990, 0]]) == Comparison(
-        ["traffic"], [], ["The NICs carried 3,800 bytes. The prediction for each call and pair of ranks is within 1.00%."]
+        ["traffic"],
+        [],
+        ["The NICs carried 3,800 bytes. The prediction for each call and pair of ranks is within 1.00%."],
     )
 
 

@@ -134,7 +134,13 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, observed, a
     ("case", "rank", "dispatch", "combine", "is_timed"),
     [
         ("dead_rank_spins_peers:deadline", 5, RankFault(skips_call=True), RankFault(skips_call=True), False),
-        ("dropped_in_low_latency:on_the_last_signals", 3, RankFault(), RankFault(nic=NicFaults(drop_signal_doorbell=True)), False),
+        (
+            "dropped_in_low_latency:on_the_last_signals",
+            3,
+            RankFault(),
+            RankFault(nic=NicFaults(drop_signal_doorbell=True)),
+            False,
+        ),
         ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, RankFault(delay_s=0.002), RankFault(), True),
         # 110 s against a limit of 100 s is 2.2 s against 2 s.
         ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),

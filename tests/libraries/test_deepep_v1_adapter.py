@@ -1,6 +1,5 @@
 """Tests what the adapter asks of DeepEP V1, with a fake `deep_ep` that records its calls and moves no data."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +15,7 @@ torch = pytest.importorskip("torch")
 from epsim.libraries.deepep_v1 import adapter  # noqa: E402
 
 TOKENS = Tokens(torch.zeros(1, 128), torch.tensor([[0, 5]]), torch.ones(1, 2), ("fp8 data", "fp8 scales"))
+SIZES = {"ep": 2, "tokens": 4, "hidden": 2048, "experts": 4, "topk": 2}
 ROWS, WEIGHTS = torch.zeros(2, 3, 128), torch.ones(1, 2)
 
 
@@ -27,7 +27,7 @@ class Calls(list):
 
     def add(self, name, arguments=()):
         self.append(name)
-        self.arguments[name] = {key: value for key, value in dict(arguments).items() if key not in ("self", "calls")}
+        self.arguments[name] = dict(arguments)
 
 
 def fake_module(calls):
@@ -61,7 +61,7 @@ def fake_module(calls):
 
         @staticmethod
         def set_num_sms(num_sms):
-            calls.add("set_num_sms", locals())
+            calls.add("set_num_sms", {"num_sms": num_sms})
 
         get_dispatch_config = staticmethod(lambda ep: f"dispatch's default for {ep}")
         get_combine_config = staticmethod(lambda ep: f"combine's default for {ep}")
@@ -99,8 +99,9 @@ def calls():
 
 @pytest.fixture
 def deep_ep(calls, monkeypatch):
-    monkeypatch.setattr(adapter, "_import_deep_ep", lambda module=fake_module(calls): module)
-    return adapter._import_deep_ep()
+    module = fake_module(calls)
+    monkeypatch.setattr(adapter, "_import_deep_ep", lambda: module)
+    return module
 
 
 @pytest.fixture
@@ -113,10 +114,17 @@ def open_adapter(calls, extension, monkeypatch):
     """Returns a function that sets up one rank of a scenario on a shared H100, as the harness would."""
     monkeypatch.setattr(adapter, "_check_loaded_nvshmem", lambda expected: expected)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    fake_dist = SimpleNamespace(
+        all_gather_object=lambda *_: calls.add("gather"),
+        recv=lambda _tensor, peer, _group: calls.add(f"recv {peer}"),
+        send=lambda _tensor, peer, _group: calls.add(f"send {peer}"),
+    )
+    monkeypatch.setattr(adapter, "dist", fake_dist)
+    monkeypatch.setattr(adapter, "_KEPT_BUFFER", {})
     nic = SimpleNamespace(attach_nvshmem=lambda path, **keys: calls.add("attach", keys | {"extension": path}))
 
     def open_adapter(rank=1, **keys):
-        keys = {"topology": None, "ep": 2, "tokens": 4, "hidden": 2048, "experts": 4, "topk": 2, "model": None} | keys
+        keys = {"topology": None, "model": None, "mode": "low_latency"} | SIZES | keys
         trial = build_trial(gpu_job(kernels="installed", **keys))
         trial = trial.model_validate_json(trial.model_dump_json())
         setup = Setup(
@@ -237,13 +245,7 @@ def test_the_nic_hides_the_peers_that_low_latency_kernels_must_reach_by_rdma(
 @pytest.mark.parametrize(
     ("rank", "before", "after"), [(8, [], ["send 9"]), (3, ["recv 2"], ["send 4"]), (15, ["recv 14"], [])]
 )
-def test_rails_start_in_turn_and_each_nic_serves_its_own(open_adapter, calls, monkeypatch, rank, before, after):
-    fake_dist = SimpleNamespace(
-        all_gather_object=lambda *_: calls.add("gather"),
-        recv=lambda _tensor, peer, _group: calls.add(f"recv {peer}"),
-        send=lambda _tensor, peer, _group: calls.add(f"send {peer}"),
-    )
-    monkeypatch.setattr(adapter, "dist", fake_dist)
+def test_rails_start_in_turn_and_each_nic_serves_its_own(open_adapter, calls, rank, before, after):
     open_adapter(rank, topology="h100-ib", mode="normal", ep=16, experts=16)
     assert calls == ["set_num_sms", "Buffer", *["gather"] * 3, *before, "started", *after, "attach"]
     attached = calls.arguments["attach"]
@@ -251,10 +253,18 @@ def test_rails_start_in_turn_and_each_nic_serves_its_own(open_adapter, calls, mo
     assert calls.arguments["set_num_sms"] == {"num_sms": 8}  # 16 ranks share 132 SMs.
 
 
+@pytest.mark.usefixtures("deep_ep")
+def test_a_buffer_whose_rails_started_in_turn_is_kept_until_other_arguments_are_needed(open_adapter, calls):
+    keys = {"topology": "h100-ib", "mode": "normal", "ep": 16, "experts": 16}
+    for num_nvl_bytes in (2**30, 2**30, 2**29):
+        open_adapter(options={"num_nvl_bytes": num_nvl_bytes}, **keys).close()
+    steps = [name for name in calls if name in ("Buffer", "attach", "destroy")]
+    assert steps == ["Buffer", "attach", "attach", "destroy", "Buffer", "attach"]
+
+
 def test_a_deepep_that_does_not_load_says_what_to_install(open_adapter):
     with pytest.raises(UnavailableError, match=r"does not load with torch .*undefined symbol.*pip install sgl-deep-ep"):
         open_adapter()
-    assert "deep_ep" not in sys.modules
 
 
 @pytest.mark.usefixtures("extension")

@@ -56,7 +56,7 @@ def test_a_trap_is_reported_with_the_line_that_the_kernel_printed(line, outcome,
     printed = ["NVSHMEM has started", line.format(1), line.format(2)]
     observed, [finding] = explain(raised(CUDA_ERROR, 1), raised(CUDA_ERROR, 2, output=printed), STOPPED)
     assert (observed, finding.id, finding.signature) == (outcome, cause, line.format(1))
-    assert finding.message.splitlines()[1:] == [CUDA_ERROR, "The ranks printed:", line.format(1)]
+    assert finding.message.splitlines()[1:] == [CUDA_ERROR, "The ranks printed:", *printed[1:]]
 
 
 def test_a_trap_is_not_blamed_on_the_nic_that_it_stopped():

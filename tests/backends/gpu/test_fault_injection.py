@@ -27,11 +27,17 @@ def nic_faults(trial):
     return {rank: (calls["dispatch"].nic, calls["combine"].nic) for rank, calls in trial.faults.items()}
 
 
+@pytest.mark.parametrize("kernels", ["installed"], indirect=True)
 @pytest.mark.parametrize(("time_us", "late_us"), [(5, 100_000), (250_000, 250_000)])
 def test_reorder_delays_the_puts_of_one_rank_in_one_call(kernels, time_us, late_us):
     built = trial(kernels, {"kind": "reorder", "rank": 1, "call": "combine", "time_us": time_us})
     assert nic_faults(built) == {1: (NicFaults(), NicFaults(puts_late_us=late_us))}
     assert (built.num_repeats, built.check_again) == (0, False)
+
+
+def test_wrong_tokens_are_not_asked_of_epsims_kernels():
+    with pytest.raises(UnavailableError, match=r"wrong-tokens.*use --kernels installed"):
+        trial("epsim", {"kind": "reorder", "rank": 1, "time_us": 500})
 
 
 def test_a_slow_link_slows_only_the_routes_that_cross_it(kernels):

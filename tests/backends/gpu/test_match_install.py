@@ -37,7 +37,9 @@ def test_the_prediction_is_for_the_install(stated):
 
 @pytest.mark.usefixtures("extension")
 def test_a_feature_that_the_software_nic_acts_out_may_differ():
-    assert with_installed_settings(scenario(features={"atomic_signals": False})).stack.features["atomic_signals"] is False
+    assert (
+        with_installed_settings(scenario(features={"atomic_signals": False})).stack.features["atomic_signals"] is False
+    )
 
 
 def test_a_missing_install_exits_3_and_says_what_to_install(refusal, monkeypatch):
@@ -70,7 +72,7 @@ def test_a_scenario_that_is_not_the_install_exits_3(refusal, setting, words):
 @pytest.mark.usefixtures("extension")
 def test_an_install_that_would_change_the_scenarios_outcome_is_refused():
     with pytest.raises(UnavailableError, match=r"success as it is written, and in abort \(unsupported-hidden\) with"):
-        gpu_job(kernels="installed", ep=2, hidden=3072, tokens=4, expect={"outcome": "ok"})
+        gpu_job(kernels="installed", mode="low_latency", ep=2, hidden=3072, tokens=4, expect={"outcome": "ok"})
 
 
 def test_the_nccl_version_is_that_of_the_installed_wheel(tmp_path, monkeypatch):

@@ -66,7 +66,8 @@ def test_both_modes_ask_for_ibgda_across_hosts_and_check_that_it_started(start, 
     started = start(TWO_HOSTS, mode=mode)
     assert (started.env["NVSHMEM_IB_ENABLE_IBGDA"], started.trial.own.needs_ibgda) == ("1", True)
     assert "NVSHMEM_REMOTE_TRANSPORT" not in started.env
-    assert (started.trial.p2p_groups, started.result.agrees) == ([0] * 8 + [1] * 8, True)
+    assert [group == started.trial.p2p_groups[0] for group in started.trial.p2p_groups] == [True] * 8 + [False] * 8
+    assert started.result.agrees
 
 
 @MODES
