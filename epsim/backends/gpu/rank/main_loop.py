@@ -14,7 +14,7 @@ from epsim.backends.gpu.rank.own_kernels.process_group import TrialStoppedError
 from epsim.backends.gpu.rank.own_kernels.run_microbenchmarks import run_microbenchmarks
 from epsim.backends.gpu.rank.rank_state import RankState
 from epsim.backends.gpu.rank.run_trial import TrialRunner
-from epsim.backends.gpu.rank.watchdog import WAIT_FOR_PEERS_S, Watchdog
+from epsim.backends.gpu.rank.watchdog import WAIT_FOR_PEERS_S, RankWatchdog
 from epsim.backends.gpu.rank_messages import (
     MicrobenchmarkSet,
     RunPlan,
@@ -32,7 +32,7 @@ def main(folder: Path, plan: RunPlan, open_stream: type[GpuStream] = GpuStream) 
     try:
         connection = rank_store.connect(plan, folder, "harness", may_serve=True)
         store = rank_store.RankStore(connection, rank=rank, num_ranks=len(plan.gpu_by_rank))
-        watchdog = Watchdog(folder, store, shares_reports=plan.launcher is not None)
+        watchdog = RankWatchdog(folder, store, shares_reports=plan.launcher is not None)
         state = RankState(plan, folder, store, watchdog, open_stream(plan.gpu_by_rank[rank]))
         for trial_idx, trial in enumerate(plan.trials):
             watchdog.start_trial(trial_idx, deadline_s=trial.deadline_s)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from epsim.backends.gpu.rank import rank_store
 from epsim.backends.gpu.rank.gpu_stream import GpuStream
-from epsim.backends.gpu.rank.watchdog import Watchdog
+from epsim.backends.gpu.rank.watchdog import RankWatchdog
 from epsim.backends.gpu.rank_messages import RunPlan
 
 
@@ -18,7 +18,7 @@ class RankState:
     plan: RunPlan
     folder: Path
     store: rank_store.RankStore
-    watchdog: Watchdog
+    watchdog: RankWatchdog
     stream: GpuStream
 
     @property

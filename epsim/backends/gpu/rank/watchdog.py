@@ -24,7 +24,7 @@ _POLL_S = 0.05
 _EXIT_TIMEOUT_S = 6
 
 
-class Watchdog:
+class RankWatchdog:
     """Knows which step of which trial the rank is in, and what it has observed so far."""
 
     def __init__(self, folder: Path, store: RankStore, *, shares_reports: bool) -> None:
