@@ -56,6 +56,9 @@ class ReceivedRows:
             raise InputError(f"The adapter's dispatch returned a {type(dispatched).__name__}, and not a Dispatched.")
         x, weights, topk_idx = dispatched.x, dispatched.topk_weights, _evaluate(dispatched.topk_idx)
         scales = _evaluate(dispatched.scales) if shape.use_fp8 and dispatched.scales is not None else None
+        for name, value in (("x", x), ("topk_idx", topk_idx)):
+            if not isinstance(value, torch.Tensor):
+                raise InputError(f"The adapter gave a {type(value).__name__} for Dispatched.{name}, and not a tensor.")
         rows = tuple(x.shape[:-1])
         _check_shape("Dispatched.x", x, (*rows, shape.hidden))
         _check_shape("Dispatched.topk_idx", topk_idx, (*rows, topk_idx.shape[-1] if topk_idx.ndim == x.ndim else 1))

@@ -203,9 +203,9 @@ def test_combine_allows_only_the_tolerance(value, is_correct):
     [
         (lambda d: (d.x, d.topk_idx), "returned a tuple"),
         (lambda d: replace(d, x=d.x[:, :128]), r"\(3, 128\) for Dispatched.x"),
-        (lambda d: replace(d, x=None), "None for Dispatched.x"),
+        (lambda d: replace(d, x=(d.x, d.scales)), "a tuple for Dispatched.x"),
         (lambda d: replace(d, topk_idx=d.topk_idx[:, 0]), r"topk_idx, which must be a tensor of the shape \(3, 1\)"),
-        (lambda d: replace(d, topk_idx=d.topk_idx.tolist()), "for Dispatched.topk_idx"),
+        (lambda d: replace(d, topk_idx=d.topk_idx.tolist()), "a list for Dispatched.topk_idx"),
         (lambda d: replace(d, topk_weights=d.topk_weights[:2]), "for Dispatched.topk_weights"),
         (lambda d: replace(d, scales=d.scales.T), "for Dispatched.scales"),
         (lambda d: replace(d, scales=None), "with no scales"),
