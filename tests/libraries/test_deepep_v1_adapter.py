@@ -262,6 +262,13 @@ def test_a_buffer_whose_rails_started_in_turn_is_kept_until_other_arguments_are_
     assert steps == ["Buffer", "attach", "attach", "destroy", "Buffer", "attach"]
 
 
+@pytest.mark.usefixtures("deep_ep")
+@pytest.mark.parametrize("option", ["use_fabric", "enable_shrink"])
+def test_an_option_that_the_build_lacks_is_not_dropped(open_adapter, option):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{option}'"):
+        open_adapter(options={option: True})
+
+
 def test_a_deepep_that_does_not_load_says_what_to_install(open_adapter):
     with pytest.raises(UnavailableError, match=r"does not load with torch .*undefined symbol.*pip install sgl-deep-ep"):
         open_adapter()

@@ -189,7 +189,8 @@ def _config(deep_ep: Any, setup: Setup, phase: str) -> Any:
 
 def _create_buffer(deep_ep: Any, setup: Setup) -> Any:
     known = inspect.signature(deep_ep.Buffer).parameters
-    arguments = {name: setup.options[name] for name in _BUFFER_ARGUMENTS if name in known}
+    # An option that is set is passed even to a build that lacks it, which then fails as it would for the user.
+    arguments = {name: setup.options[name] for name in _BUFFER_ARGUMENTS if name in known or setup.options[name]}
     if setup.nic:
         # The software NIC writes through NVSHMEM's mappings, and then hides those that the kernels must not use.
         arguments["allow_nvlink_for_low_latency_mode"] = True
