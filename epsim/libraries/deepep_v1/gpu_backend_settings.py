@@ -37,7 +37,10 @@ def _why_unsupported(job: V1Job) -> str | None:
 def _p2p_groups(job: V1Job) -> Ints:
     if job.workload.mode == "low_latency":
         return transport.p2p_group_ids(job)
-    return np.arange(job.workload.ep) if kernel_config.kernel_path(job) == "pcie" else job.topology.node
+    path = kernel_config.kernel_path(job)
+    if path == "intranode" and job.options.use_fabric and job.topology.nvlink_spans_nodes:
+        return job.topology.peer_domain
+    return np.arange(job.workload.ep) if path == "pcie" else job.topology.node
 
 
 def _ring_size(job: V1Job) -> RingSize:
