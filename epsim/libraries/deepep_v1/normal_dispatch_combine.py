@@ -37,12 +37,14 @@ from epsim.protocol import (
 )
 
 _PREFIX = "deepep-v1.normal."
+# Only a few long calls across nodes depend on this and on `RAIL_BARRIER_US`. The upper bounds keep both near the times
+# of the notify kernels in the notes of `published.csv`.
 CALL_US = per_phase(
     _PREFIX + "{}.call_us",
     "Fixed delay on the host at the start of a call across nodes",
     "us",
     (10, 25),
-    (1, 60),
+    (1, 30),
     empirical=True,
 )
 INTRANODE_CALL_US = per_phase(
@@ -66,7 +68,7 @@ RAIL_BARRIER_US = Constant(
     "Delay in each rail barrier, per doubling of the node count",
     "us",
     8,
-    (2, 20),
+    (2, 12),
     empirical=True,
 )
 RDMA_START_US = per_phase(
