@@ -5,7 +5,7 @@ ARCHS ?= sm_80 sm_89 sm_90 sm_100
 CUDA12_HOME ?= $(CURDIR)/.venv/cuda12
 BUILD = $(BIN)/epsim build --cuda $(CUDA) --arch $$arch
 
-.PHONY: demo test lint docs installs generated kernels kernels-cu12
+.PHONY: demo test lint docs installs generated kernels kernels-cu12 kernels-engram
 
 demo: .venv/core
 	@$(BIN)/epsim plan --model deepseek-v3 --topology nvl72 --topology h100-ib --topology l20-pcie --gpus 64
@@ -41,6 +41,11 @@ kernels: .venv/core
 	        *) $(BUILD) --nvshmem 3.4.5 --nccl 2.32.3;; \
 	    esac; \
 	done
+
+# This builds DeepEP's own Engram kernels against both versions of NCCL.
+kernels-engram: .venv/core
+	$(BIN)/epsim fetch deepep==2.1.0 deepep==2.5.0 nccl==2.31.2 nccl==2.32.3
+	$(BIN)/epsim build --nvshmem none --engram doorbell/deepep_versions
 
 # This builds sm_90 against the cu12 wheels. Their nvcc wheel holds only ptxas, so the compiler is conda-forge's.
 kernels-cu12: .venv/core

@@ -41,6 +41,8 @@ def build(
     if nccl_wheel:
         artifacts.append(build_engram(arch, nccl_wheel))
     artifacts += [*engram_libraries, compile_kernels.build_nic(None, cuda_major=cuda)]
+    if nvshmem_wheel:
+        artifacts.append(compile_kernels.build_nic(nvshmem_wheel, cuda_major=cuda))
     _print_paths("artifacts", list(map(str, artifacts)), as_json)
 
 

@@ -143,7 +143,7 @@ def test_an_abort_agrees_only_at_the_predicted_step(measuring, case, observed, a
         ),
         ("late_rank_looks_like_slow_dispatch:rank_5_is_late", 5, RankFault(delay_s=0.002), RankFault(), True),
         # 110 s against a limit of 100 s is 2.2 s against 2 s.
-        ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2), RankFault(), False),
+        ("jit_skew_trips_watchdog:110_s_late", 5, RankFault(delay_s=2.2, passes_deadline=True), RankFault(), False),
     ],
 )
 def test_a_fault_is_injected_into_its_rank(case, rank, dispatch, combine, is_timed):

@@ -55,7 +55,7 @@ def list_public_names():
 
 
 def _python_names():
-    for module in (epsim, epsim.fabric, epsim.protocol):
+    for module in (epsim, epsim.adapter, epsim.fabric, epsim.protocol):
         for name in module.__all__:
             yield from _name_and_parameters(f"python {module.__name__}.{name}", getattr(module, name))
     for owner, methods in ((epsim.Scenario, "parse cases override"), (epsim.protocol.World, "flags queue_pairs")):

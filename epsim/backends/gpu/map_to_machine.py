@@ -108,7 +108,8 @@ def _software_mismatch(gpu_job: GpuJob) -> str | None:
     job, stated = gpu_job.job, gpu_job.job.stated
     if reason := gpu_job.settings.why_unsupported(job) or why_faults_are_unsupported(gpu_job):
         return reason
-    if gpu_job.emulates_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
+    has_real_nics = gpu_job.machine.num_nics and not gpu_job.emulates_nics
+    if not has_real_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
         return reason
     has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
     if job.workload.mode == "engram":

@@ -27,6 +27,7 @@ from epsim.protocol import (
     Launch,
     Program,
     Protocol,
+    Put,
     Read,
     Reset,
     RunPipeline,
@@ -151,7 +152,9 @@ class NormalPrograms:
         cpu_deadline = Deadline(transport.TIMEOUT_S, lambda *_: line) if self._num_nodes > 1 else None
         yield from self._rail_and_node_barriers(rank, cpu_deadline)
         if self._num_nodes > 1:
-            yield from self._exchange_on_rail(rank, self._counts, num_qps=1, deadline=cpu_deadline)
+            # There is a count for each rank and each expert of a node, and one for the node.
+            num_counts = self._ranks_per_node * (1 + self._job.workload.local_experts) + 1
+            yield from self._exchange_on_rail(rank, self._counts, num_counts, num_qps=1, deadline=cpu_deadline)
         yield from self._node_barrier(rank, cpu_deadline)
         yield from self._reset_rings(rank, cpu_deadline)
 
@@ -175,15 +178,21 @@ class NormalPrograms:
             start_us += job.constant(RDMA_START_US[phase]) + job.constant(NODES_US) * math.log2(self._num_nodes)
         yield Compute(start_us)
         if self._num_nodes > 1 and phase == "dispatch":
-            yield from self._exchange_on_rail(rank, self._offsets, num_qps=self._num_channels, deadline=deadline)
+            num_offsets = 2 * (self._ranks_per_node + 1)  # Each rank of a node, and the node, has a start and an end.
+            yield from self._exchange_on_rail(
+                rank, self._offsets, num_offsets, num_qps=self._num_channels, deadline=deadline
+            )
         yield RunPipeline(pipeline, deadline)
         # The receivers have copied each token out as it arrived.
         yield Consume(pipeline.cargo.buffer)
 
-    def _exchange_on_rail(self, rank: int, flags: Flags, *, num_qps: int, deadline: Deadline | None) -> Program:
-        """Exchanges a few integers with each rank of this rail, on each of the first `num_qps` QPs."""
+    def _exchange_on_rail(
+        self, rank: int, flags: Flags, num_integers: int, *, num_qps: int, deadline: Deadline | None
+    ) -> Program:
+        """Exchanges that many integers with each rank of this rail, on each of the first `num_qps` QPs."""
         qp, node = np.divmod(np.arange(num_qps * self._num_nodes), self._num_nodes)
         peers, words = np.array(self._rail_ranks(rank))[node], qp * self._num_nodes + rank // self._ranks_per_node
+        yield Put(self._qps, peers, 4 * num_integers, qp=qp, ring=False)
         yield Signal(self._qps, peers, flags, words, qp=qp)
         yield Wait(flags, deadline=deadline)
         yield Read(flags, consume=flags is self._counts)

@@ -119,4 +119,5 @@ def test_a_crash_comes_before_its_peers_errors_and_is_known_as_its_own():
 
 def test_a_rank_of_another_task_that_left_no_report_is_named():
     outcome, [finding] = explain(STOPPED, STOPPED, None, failure=RankFailure(rank=0, status=1, last_lines=()))
-    assert (outcome, finding.message) == ("abort", "Rank 2 stopped without saying why. See that task's output.")
+    assert outcome == "abort"
+    assert finding.message == "There is no report from rank 2, which may have crashed. See that task's own output."

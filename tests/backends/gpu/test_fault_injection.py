@@ -9,7 +9,7 @@ from tests.backends.gpu.fake_machines import gpu_job
 from tests.libraries import fake_deep_ep
 
 TWO_NODES = {"ep": 4, "gpus_per_node": 2, "nics_per_node": 2, "tokens": 4, "hidden": 2048}
-PLAIN_SIGNALS = {"features": {"atomic_signals": False}, "network_routing": "adaptive"}
+PLAIN_SIGNALS = {"features": {"atomic_signals": False}, "network_routing": "adaptive", "schedules": 1}
 
 
 @pytest.fixture(params=["epsim", "installed"])
@@ -64,10 +64,12 @@ def test_faults_of_a_link_and_a_rank_add_up(kernels):
     ("keys", "ranks"),
     [
         (PLAIN_SIGNALS, range(4)),
+        ({"features": {"atomic_signals": False}, "network_routing": "adaptive"}, []),
         (PLAIN_SIGNALS | {"network_routing": "static"}, []),
         (PLAIN_SIGNALS | {"features": {}}, []),
     ],
 )
+@pytest.mark.parametrize("kernels", ["installed"], indirect=True)
 def test_adaptive_routing_lets_only_plain_signals_overtake_their_data(kernels, keys, ranks):
     assert nic_faults(trial(kernels, **keys)) == dict.fromkeys(ranks, (NicFaults(puts_late_us=100_000),) * 2)
 

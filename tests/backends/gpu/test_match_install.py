@@ -37,9 +37,16 @@ def test_the_prediction_is_for_the_install(stated):
 
 @pytest.mark.usefixtures("extension")
 def test_a_feature_that_the_software_nic_acts_out_may_differ():
-    assert (
-        with_installed_settings(scenario(features={"atomic_signals": False})).stack.features["atomic_signals"] is False
-    )
+    matched, unverified = with_installed_settings(scenario(features={"atomic_signals": False}))
+    assert (matched.stack.features["atomic_signals"], unverified) == (False, ())
+
+
+@pytest.mark.usefixtures("extension")
+def test_a_feature_that_the_files_do_not_show_is_believed_unless_the_scenario_has_expectations():
+    patched = {"features": {"follows_qp_table_layout": True}}
+    assert with_installed_settings(scenario(**patched))[1] == ("stack.features.follows_qp_table_layout",)
+    with pytest.raises(UnavailableError, match="cannot tell whether the installed deepep-v1 matches"):
+        with_installed_settings(scenario(**patched, expect={"outcome": "ok"}))
 
 
 def test_a_missing_install_exits_3_and_says_what_to_install(refusal, monkeypatch):
@@ -60,7 +67,6 @@ def test_an_install_that_was_not_compiled_exits_3(refusal, extension, monkeypatc
         ("stack.version=2.1.0", "stack.version = '2.1.0', and the installed deepep-v1 has '1.2.1'. Install the one"),
         ("stack.features.max_topk=9", "stack.features.max_topk = 9, and the installed deepep-v1 has 11"),
         ("stack.features.built_with_sm90=false", "built_with_sm90 = False, and the installed deepep-v1 has True"),
-        ("stack.features.follows_qp_table_layout=true", "cannot tell whether the installed deepep-v1 does"),
         ("stack.options.use_logfmt=true", "the adapter does not pass use_logfmt"),
         ("stack.library=deepep-v2", "and not of deepep-v2. Write one, and pass it as --kernels package.module:Name"),
     ],
@@ -79,6 +85,6 @@ def test_the_nccl_version_is_that_of_the_installed_wheel(tmp_path, monkeypatch):
     (tmp_path / "nvidia_nccl_cu13-2.30.4.dist-info").mkdir()
     (tmp_path / "nvidia_nccl_cu13-2.30.4.dist-info/METADATA").write_text("Name: nvidia-nccl-cu13\nVersion: 2.30.4\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert with_installed_settings(scenario(library="nccl")).stack.nccl == "2.30.4"
+    assert with_installed_settings(scenario(library="nccl"))[0].stack.nccl == "2.30.4"
     with pytest.raises(UnavailableError, match=r"stack\.nccl = '2\.32\.3', and the installed nccl has '2\.30\.4'"):
         with_installed_settings(scenario(library="nccl", nccl="2.32.3"))

@@ -26,7 +26,9 @@ def test_normal_mode_sends_a_token_once_to_its_rail_on_the_other_node(dtype, cac
     for rank, experts in enumerate(resolved.routing.topk_idx):
         tokens[rank, rank ^ 8] = (experts // 128 != rank // 8).any(axis=1).sum()
     carried = simulated_nic_bytes(resolved)
-    assert (carried["dispatch"] == tokens * message_bytes).all()
+    # Each of the 10 channels also sends 18 offsets. The counts are those of 8 ranks, 128 experts and the node.
+    control_bytes = 4 * (10 * 18 + (0 if cached_handle else 8 + 128 + 1))
+    assert (carried["dispatch"] == tokens * message_bytes + (tokens > 0) * control_bytes).all()
     assert (carried["combine"] == tokens.T * 14352).all()
 
 

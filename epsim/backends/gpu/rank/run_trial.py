@@ -85,6 +85,7 @@ class TrialRunner:
                 self._nic.close()
             if self._adapter:
                 self._adapter.close()
+        self._adapter = None  # It refers back to this runner, and that cycle would keep its GPU memory.
 
     def _set_up(self) -> Adapter:
         state, trial = self._state, self.trial

@@ -154,14 +154,14 @@ def test_a_combine_that_writes_nothing_fails_in_both_modes(run):
     assert [(list(report.wrong), report.times) for report in run(trial(), trial("normal"))] == [(["combine"], {})] * 2
 
 
-# There are two calls in the first check, an untimed and a timed one in each of two repeats, and two more checks.
+# There are two rounds on one `Tokens`, an untimed and a timed call in each of two repeats, and one more round.
 @pytest.mark.usefixtures("unchecked")
-@pytest.mark.parametrize(("cached_handle", "num_layouts"), [(False, 2 + 4 + 2), (True, 3)])
+@pytest.mark.parametrize(("cached_handle", "num_layouts"), [(False, 2 + 4 + 1), (True, 3)])
 def test_right_outputs_are_timed_and_each_layout_has_its_own_epoch(run, launches, cached_handle, num_layouts):
     reports = run(trial(), trial("normal", cached_handle=cached_handle))
     assert [len(report.times["combine"].call_us) for report in reports] == [2, 2]
     assert [args.epoch for args in launches["normal_layout"]] == list(range(1, num_layouts + 1))
-    assert len(launches["normal_dispatch"]) == 8
+    assert len(launches["normal_dispatch"]) == 7
 
 
 @pytest.mark.usefixtures("unchecked")
@@ -170,7 +170,7 @@ def test_a_dropped_doorbell_reaches_only_its_own_call(run, launches, nic):
     nic.set_faults.side_effect = lambda faults: seen.append((faults, len(launches["low_latency_combine"])))
     faulty = trial(faults={0: {"combine": RankFault(nic=dropped)}}, check_again=False, **ACROSS_NODES)
     run(faulty.model_copy(update={"num_repeats": 0}))
-    # The first check has no faults, and makes each call twice.
+    # The first two rounds have no faults.
     assert [faults for faults, _ in seen] == [NicFaults()] * 5 + [dropped]
     assert (seen[-1][1], len(launches["low_latency_combine"])) == (2, 3)
 

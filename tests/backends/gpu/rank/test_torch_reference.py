@@ -24,7 +24,7 @@ class Job:
         self.shape = TrialShape(mode="normal", ep=3, max_tokens=3, hidden=HIDDEN, experts=6, topk=2, use_fp8=use_fp8)
         self.per_rank = per_rank
         self.tokens = [
-            torch_reference.random_tokens(self.shape, torch.tensor(routes, dtype=torch.long).view(-1, 2), seed=rank)
+            torch_reference.random_tokens(self.shape, torch.tensor(routes, dtype=torch.long).view(-1, 2), rank, rank)
             for rank, routes in enumerate(ROUTES)
         ]
 
