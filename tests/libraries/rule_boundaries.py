@@ -175,12 +175,22 @@ V1 = {
         *V1_DISPATCH_LAUNCH,
         # By get_rdma_clean_meta and get_nvl_clean_meta in internode.cu, combine's ring buffers take
         # 10 x 2 x 2 x (80 + 132 x 14384) and 10 x 8 x (24 + 288 x 14384) bytes. Dispatch's are smaller.
-        boundary("rdma-buffer-too-small", "num_rdma_bytes", 75950720, 75950719),
+        boundary("rdma-buffer-overrun", "num_rdma_bytes", 75950720, 75950719),
         boundary("buffer-too-small", "num_nvl_bytes", 331409280, 331409279),
         # In BF16, dispatch's are the larger: 10 x 2 x 2 x (80 + 140 x 14416) and 10 x 8 x (24 + 288 x 14416) bytes.
-        boundary("rdma-buffer-too-small", "num_rdma_bytes", 80732800, 80732799, dispatch_dtype="bf16"),
+        boundary("rdma-buffer-overrun", "num_rdma_bytes", 80732800, 80732799, dispatch_dtype="bf16"),
         boundary("buffer-too-small", "num_nvl_bytes", 332146560, 332146559, dispatch_dtype="bf16"),
-        boundary("buffer-exceeds-int32", "num_rdma_bytes", 2 * GIB - 128, 2 * GIB, low_latency_mode=True),
+        # With rings of 1,200 slots, combine takes 690 MB, which is within the two steps of the heap but not the first.
+        boundary("rdma-buffer-too-small", "num_rdma_bytes", 2**29 + 128, 2**29, num_max_rdma_chunked_recv_tokens=1200),
+        # Combine's hint is 10 x 2 x (144 + 2 x ring x 16408) bytes, and its ring is whole chunks of 12.
+        boundary(
+            "buffer-exceeds-int32",
+            "num_max_rdma_chunked_recv_tokens",
+            3264,
+            3265,
+            num_rdma_bytes=2 * GIB,
+            low_latency_mode=True,
+        ),
         boundary("unsupported-node-count", "version", "2.1.0", "1.2.1", ep=24),
         boundary("unsupported-node-count", "has_hidden_3072", True, False, version="1.2.1", ep=24),
         boundary("too-many-experts-per-node", "experts", 1024, 1040),
@@ -201,7 +211,9 @@ V1 = {
     ("Normal mode: the PCIe path", ("mode", "normal"), ("allow_nvlink_for_normal_mode", False)): [
         # Combine's ring buffers take 10 x 8 x (16 + 2 x 132 x 14368) bytes.
         boundary("rdma-buffer-too-small", "num_rdma_bytes", 303453440, 303453439),
-        boundary("buffer-exceeds-int32", "num_rdma_bytes", 2 * GIB - 128, 2 * GIB),
+        boundary("rdma-buffer-overrun", "num_rdma_bytes", 2**28, 2**20, num_max_rdma_chunked_recv_tokens=60),
+        # Combine's hint is 10 x 8 x (16 + 2 x ring x 16400) bytes, and its ring is whole chunks of 6.
+        boundary("buffer-exceeds-int32", "num_max_rdma_chunked_recv_tokens", 816, 817, num_rdma_bytes=2 * GIB),
         boundary("unsupported-ranks", "ep", 16, 32),
         *V1_DISPATCH_LAUNCH,
         boundary("too-few-qps", "num_qps_per_rank", 10, 9),

@@ -81,33 +81,37 @@ def intranode_layout_bytes(job: V1Job, phase: str) -> int:
 def _nvl_hint_bytes(job: V1Job, phase: str) -> int:
     """Returns `get_nvl_buffer_size_hint`."""
     meta_bytes = SOURCE_META_BYTES if job.features.built_with_nvshmem else 0
-    return round_up(nvl_ring_bytes(job, phase, _largest_token_bytes(job) + meta_bytes), ALIGNMENT_BYTES)
+    return round_up(
+        nvl_ring_bytes(job, phase, _largest_token_bytes(job, 2 * job.workload.hidden) + meta_bytes), ALIGNMENT_BYTES
+    )
 
 
-def _rdma_hint_bytes(job: V1Job, phase: str) -> int:
+def rdma_hint_bytes(job: V1Job, phase: str, hidden_bytes: int) -> int:
     """Returns `get_rdma_buffer_size_hint`, or on the PCIe path `get_pcie_buffer_size_hint`."""
     if kernel_path(job) == "intranode":
         return 0
     meta_bytes = SOURCE_META_BYTES if kernel_path(job) == "internode" else 0
-    return round_up(rdma_ring_bytes(job, phase, _largest_token_bytes(job) + meta_bytes + 16), ALIGNMENT_BYTES)
+    return round_up(
+        rdma_ring_bytes(job, phase, _largest_token_bytes(job, hidden_bytes) + meta_bytes + 16), ALIGNMENT_BYTES
+    )
 
 
 def size_hints_bytes(job: V1Job) -> tuple[int, int]:
-    """Returns `num_nvl_bytes` and `num_rdma_bytes` as callers compute them, from the larger hint of the two phases."""
+    """Returns `num_nvl_bytes` and `num_rdma_bytes` as callers compute them: the larger phase's hint for BF16."""
     shape = job.workload
     if kernel_path(job) == "low_latency":
         return 0, low_latency_rdma_bytes(shape.max_tokens, shape.hidden, shape.experts)
     nvl_bytes = 0 if kernel_path(job) == "pcie" else max(_nvl_hint_bytes(job, phase) for phase in PHASES)
-    return nvl_bytes, max(_rdma_hint_bytes(job, phase) for phase in PHASES)
+    return nvl_bytes, max(rdma_hint_bytes(job, phase, 2 * shape.hidden) for phase in PHASES)
 
 
 def buffer_bytes(job: V1Job) -> int:
     return job.options.num_nvl_bytes + job.options.num_rdma_bytes
 
 
-def _largest_token_bytes(job: V1Job) -> int:
-    """Returns the token size that the hints assume. It is BF16, which combine sends whatever type dispatch uses."""
-    return 2 * job.workload.hidden + _MAX_TOPK * (_index_bytes(job) + 4) + _MAX_SCALES * 4
+def _largest_token_bytes(job: V1Job, hidden_bytes: int) -> int:
+    """Returns the token size that the hints assume."""
+    return hidden_bytes + _MAX_TOPK * (_index_bytes(job) + 4) + _MAX_SCALES * 4
 
 
 def _index_bytes(job: V1Job) -> int:

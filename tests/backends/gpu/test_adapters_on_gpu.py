@@ -67,6 +67,17 @@ def test_a_shipped_incident_fails_in_deepep_as_predicted_and_its_twin_passes(nam
     assert [unmet(case.expect, result, None) for case, result in zip(cases, results, strict=True)] == [[], []]
 
 
+def test_deepep_does_not_check_its_rdma_buffer():
+    """Combine's rings take 30 MB and 1.4 GB. The smaller overrun stays in NVSHMEM's heap."""
+    options = [{"num_rdma_bytes": 2**24, "combine": {"num_max_rdma_chunked_recv_tokens": ring}} for ring in (132, 6000)]
+    small, large = run_installed(
+        *(scenario(mode="normal", ep=16, tokens=64, options=each) for each in options), timed=False
+    )
+    assert (small.outcome, small.predicted.findings[0].id) == ("ok", "rdma-buffer-overrun")
+    assert (large.outcome, large.predicted.findings[0].id) == ("abort", "rdma-buffer-too-small")
+    assert "illegal memory access" in large.findings[0].message
+
+
 def test_the_software_nics_faults_reach_deepep():
     two_nodes = {"mode": "low_latency", "ep": 2, "gpus_per_node": 1, "nics_per_node": 1, "tokens": 32, "experts": 16}
     faults = [

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from epsim._util.units_and_rounding import INT32_MAX
-from epsim.libraries.deepep_v1.buffer_sizes import SOURCE_META_BYTES, wire_token_bytes
+from epsim._util.units_and_rounding import INT32_MAX, round_up
+from epsim.libraries.deepep_v1.buffer_sizes import SOURCE_META_BYTES, rdma_hint_bytes, rdma_ring_bytes, wire_token_bytes
 from epsim.libraries.deepep_v1.kernel_config import (
     PHASES,
     RANKS_PER_NODE,
@@ -28,7 +28,12 @@ rules = Rules[V1Job](
 
 _NODE_COUNTS = (2, 4, 8, 16, 18, 20)
 _HIDDEN_RULE = workload_rules.check_hidden_is_multiple_of_256
-_RDMA_BUFFER_CHECK = "(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes"
+_RDMA_BUFFER_UNCHECKED = (
+    "DeepEP's check that they are <= num_rdma_bytes is given the size hint and not the real size, so it writes past the"
+    " buffer's end"
+)
+_HEAP_GRANULE_BYTES = 2**29
+"""DeepEP has NVSHMEM map its heap in steps of this size. NVSHMEM keeps up to half of the first step for itself."""
 _RDMA_BUFFER_FIX = "Take num_rdma_bytes from its size hint, which grows with ep."
 _NVL_BUFFER_CHECK = "(nvl_clean_meta.first + nvl_clean_meta.second) * sizeof(int) <= num_nvl_bytes"
 _NVL_BUFFER_FIX = "Take num_nvl_bytes from get_nvl_buffer_size_hint."
@@ -50,6 +55,8 @@ def check_num_worst_tokens_is_zero(job: V1Job) -> str | None:
 
 def _rdma_bytes(job: V1Job, phase: str) -> int:
     """Returns how much of the RDMA buffer a phase uses, by `get_rdma_clean_meta`. The size hint counts otherwise."""
+    if kernel_path(job) == "pcie":
+        return rdma_ring_bytes(job, phase, wire_token_bytes(job, phase))
     ring_bytes = chunk_config(job, phase).rdma_recv * wire_token_bytes(job, phase) + 4 * (2 * RANKS_PER_NODE + 4)
     return 2 * num_channels(job) * num_rdma_ranks(job) * ring_bytes
 
@@ -60,40 +67,59 @@ def _nvl_bytes(job: V1Job, phase: str) -> int:
     return num_channels(job) * RANKS_PER_NODE * ring_bytes
 
 
-def overflow_problem(job: V1Job, needed_bytes: int, option: str) -> str | None:
+def _overflow_problem(job: V1Job, needed_bytes: int, option: str) -> str | None:
     given_bytes = getattr(job.options, option)
     return f"the rings take {needed_bytes} bytes, and {option} is {given_bytes}" if needed_bytes > given_bytes else None
 
 
-def _rings_problem(job: V1Job, phase: str, option: str) -> str | None:
-    """Returns a message if `phase` is the first that overflows this buffer. It gives the size that both phases need."""
-    used_bytes = _rdma_bytes if option == "num_rdma_bytes" else _nvl_bytes
-    sizes_bytes = {name: used_bytes(job, name) for name in PHASES}
-    first = next((name for name, size in sizes_bytes.items() if size > getattr(job.options, option)), None)
-    return overflow_problem(job, max(sizes_bytes.values()), option) if first == phase else None
+def _nvl_rings_problem(job: V1Job, phase: str) -> str | None:
+    """Returns a message if `phase` is the first that overflows the buffer. It gives the size that both phases need."""
+    sizes_bytes = {name: _nvl_bytes(job, name) for name in PHASES}
+    first = next((name for name, size in sizes_bytes.items() if size > job.options.num_nvl_bytes), None)
+    return _overflow_problem(job, max(sizes_bytes.values()), "num_nvl_bytes") if first == phase else None
 
 
-@rules.add("rdma-buffer-too-small", host_assert, _RDMA_BUFFER_CHECK, fix=_RDMA_BUFFER_FIX)
+def _rdma_overrun(job: V1Job, *, leaves_mapped_heap: bool) -> str | None:
+    """Returns a message if the rings overrun the RDMA buffer, and either may leave the mapped heap or cannot."""
+    needed_bytes, given_bytes = max(_rdma_bytes(job, phase) for phase in PHASES), job.options.num_rdma_bytes
+    is_in_first_step = given_bytes <= _HEAP_GRANULE_BYTES
+    mapped_bytes = _HEAP_GRANULE_BYTES // 2 if is_in_first_step else round_up(given_bytes, _HEAP_GRANULE_BYTES)
+    problem = _overflow_problem(job, needed_bytes, "num_rdma_bytes")
+    if problem and (needed_bytes > mapped_bytes or not given_bytes) == leaves_mapped_heap:
+        return f"{problem}. {_RDMA_BUFFER_UNCHECKED}"
+    return None
+
+
+@rules.add("rdma-buffer-too-small", verbatim, "", fix=_RDMA_BUFFER_FIX, inferred=True)
+def check_rdma_rings_fit_mapped_heap(job: V1Job) -> str | None:
+    """The RDMA ring buffers fit in `num_rdma_bytes`, or in the heap that NVSHMEM is sure to map around it."""
+    problem = _rdma_overrun(job, leaves_mapped_heap=True)
+    return problem and f"{problem}. Expect an illegal memory access, a NIC's protection error, or a timeout after one"
+
+
+@rules.add("rdma-buffer-overrun", verbatim, "", fix=_RDMA_BUFFER_FIX, severity="warning")
 def check_rdma_rings_fit_buffer(job: V1Job) -> str | None:
-    """Dispatch's RDMA ring buffers fit in `num_rdma_bytes`."""
-    return _rings_problem(job, "dispatch", "num_rdma_bytes")
+    """The RDMA ring buffers fit in `num_rdma_bytes`."""
+    problem = _rdma_overrun(job, leaves_mapped_heap=False)
+    return problem and f"{problem}. That memory is mapped, so the run works unless something else is allocated there"
 
 
 @rules.add("buffer-too-small", host_assert, _NVL_BUFFER_CHECK, fix=_NVL_BUFFER_FIX)
 def check_nvl_rings_fit_buffer(job: V1Job) -> str | None:
     """Dispatch's NVLink ring buffers fit in `num_nvl_bytes`."""
-    return _rings_problem(job, "dispatch", "num_nvl_bytes")
+    return _nvl_rings_problem(job, "dispatch")
 
 
 @rules.add(
     "buffer-exceeds-int32",
     host_assert,
     "num_rdma_bytes < std::numeric_limits<int>::max()",
-    fix="Lower num_sms or the ring sizes, and give low-latency mode a buffer of its own.",
+    fix="Lower num_sms or the RDMA ring's size.",
 )
 def check_offsets_fit_int32(job: V1Job) -> str | None:
-    """Both buffers are below 2 GiB, even if low-latency mode shares them."""
-    size_bytes = max(job.options.num_nvl_bytes, job.options.num_rdma_bytes)
+    """The RDMA size hint of each phase is below 2 GiB. A buffer that low-latency mode shares may be larger."""
+    dispatch_bytes = rdma_hint_bytes(job, "dispatch", job.workload.hidden_bytes)
+    size_bytes = max(dispatch_bytes, rdma_hint_bytes(job, "combine", 2 * job.workload.hidden))
     return f"the normal kernels cannot address a buffer of {size_bytes} bytes" if size_bytes >= INT32_MAX else None
 
 
@@ -229,16 +255,10 @@ def check_combine_nvl_chunk_fits_slots_per_node(job: V1Job) -> str | None:
     return None if _nvl_chunk_fits_slots(job) else _combine_chunk_problem(job)
 
 
-@rules.add("rdma-buffer-too-small", host_assert, _RDMA_BUFFER_CHECK, fix=_RDMA_BUFFER_FIX)
-def check_combine_rdma_rings_fit_buffer(job: V1Job) -> str | None:
-    """Combine's RDMA ring buffers fit in `num_rdma_bytes`."""
-    return _rings_problem(job, "combine", "num_rdma_bytes")
-
-
 @rules.add("buffer-too-small", host_assert, _NVL_BUFFER_CHECK, fix=_NVL_BUFFER_FIX)
 def check_combine_nvl_rings_fit_buffer(job: V1Job) -> str | None:
     """Combine's NVLink ring buffers fit in `num_nvl_bytes`."""
-    return _rings_problem(job, "combine", "num_nvl_bytes")
+    return _nvl_rings_problem(job, "combine")
 
 
 @rules.add("too-few-sms", host_assert, "num_channels * 2 > 3", fix="Use at least 4 SMs.")

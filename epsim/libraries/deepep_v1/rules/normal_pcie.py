@@ -1,7 +1,6 @@
 """The checks in normal mode's PCIe path, which is on DeepEP's hybrid-ep branch and sends everything through the NIC."""
 
-from epsim.libraries.deepep_v1.buffer_sizes import rdma_ring_bytes, wire_token_bytes
-from epsim.libraries.deepep_v1.kernel_config import PHASES, kernel_path, num_channels
+from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules import normal_internode
 from epsim.libraries.deepep_v1.rules.normal_arguments import add_dispatch_launch_rules
@@ -12,19 +11,8 @@ _SOURCE = "DeepEP 94a9f8f, csrc/kernels/pcie.cu"
 rules = Rules[V1Job]("Normal mode: the PCIe path", source=_SOURCE, applies=lambda job: kernel_path(job) == "pcie")
 
 
-@rules.add(
-    "rdma-buffer-too-small",
-    host_assert,
-    "(pcie_clean_meta.first + pcie_clean_meta.second) * sizeof(int) <= num_rdma_bytes",
-    fix=normal_internode.check_rdma_rings_fit_buffer.fix,
-    inferred=True,
-)
-def check_rings_fit_buffer(job: V1Job) -> str | None:
-    """The RDMA ring buffers fit in `num_rdma_bytes`."""
-    needed_bytes = max(rdma_ring_bytes(job, phase, wire_token_bytes(job, phase)) for phase in PHASES)
-    return normal_internode.overflow_problem(job, needed_bytes, "num_rdma_bytes")
-
-
+rules.add_shared(normal_internode.check_rdma_rings_fit_mapped_heap, source=_SOURCE)
+rules.add_shared(normal_internode.check_rdma_rings_fit_buffer, source=_SOURCE, inferred=True)
 rules.add_shared(normal_internode.check_offsets_fit_int32, host_assert, source=_SOURCE)
 
 
