@@ -5,17 +5,22 @@ from dataclasses import replace
 from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.gpu import microbenchmarks
 from epsim.backends.gpu.check_trial import check_ranks
-from epsim.backends.gpu.fault_injection import why_faults_are_unsupported
-from epsim.backends.gpu.gpu_job import GpuJob, backend_settings, installed_library
+from epsim.backends.gpu.gpu_job import GpuJob, backend_settings
 from epsim.backends.gpu.kernel_choice import Kernels
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.machine_topology import UnknownGpuError, machine_cluster, with_similar_gpu
 from epsim.backends.gpu.match_install import with_installed_settings
 from epsim.backends.gpu.observed_result import MISSING_PEER_CAUSES, observable_failures
+from epsim.backends.gpu.reasons_to_refuse import (
+    changed_failure,
+    hardware_mismatch,
+    simulator_only_setting,
+    software_mismatch,
+)
 from epsim.backends.sim.predict import predict
 from epsim.engine.world import World
 from epsim.formats.result import failure_cause
-from epsim.formats.scenario import Cluster, Expect, Scenario
+from epsim.formats.scenario import Cluster, Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 
@@ -26,7 +31,7 @@ def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "eps
     A scenario with no topology asks about this machine. A scenario whose traffic crosses software NICs keeps its own
     cluster. In any other, the ranks move to the GPUs that are really here.
     """
-    _refuse_if(_simulator_only_setting(scenario))
+    _refuse_if(simulator_only_setting(scenario))
     if machine.nvshmem and not (scenario.stack.nvshmem or scenario.stack.torch):
         scenario = scenario.override({"stack.nvshmem": machine.nvshmem})
     as_stated, unverified = scenario, tuple[str, ...]()
@@ -35,29 +40,32 @@ def map_to_machine(scenario: Scenario, machine: Machine, kernels: Kernels = "eps
     if scenario.cluster.topology is not None:
         gpu_job = _map_cluster(scenario, machine, kernels)
         if scenario is not as_stated and (as_stated.stack.version or as_stated.expect):
-            _refuse_if(_changed_cause(resolve(as_stated), gpu_job, "as it is written", "with the installed library"))
+            _refuse_if(
+                changed_failure(
+                    predict(resolve(as_stated)), "as it is written", gpu_job.predicted, "with the installed library"
+                )
+            )
     elif scenario.cluster != Cluster():
         raise InputError("cluster.topology is missing; leave out all of [cluster] to ask about this machine")
     else:
         gpu_job = _job_on_machine(scenario, None, machine, kernels)
-    _refuse_if(_software_mismatch(gpu_job))
+    _refuse_if(software_mismatch(gpu_job))
     gpu_job = replace(gpu_job, unverified_features=unverified)
     return _with_limits_of_prediction(gpu_job, asks_about_machine=scenario.cluster.topology is None)
 
 
 def _map_cluster(scenario: Scenario, machine: Machine, kernels: Kernels) -> GpuJob:
     job = resolve(scenario)
-    _refuse_if(_hardware_mismatch(job, machine, kernels))
+    _refuse_if(hardware_mismatch(job, machine, kernels))
     if job.workload.mode != "engram":
         check_ranks(job.workload.ep, machine)
     original = _predict(job, machine, kernels)
     if original.crosses_software_nics:
         fitted = _fit_sms(job, machine)
         return _predict(resolve(scenario.override(fitted)), machine, kernels) if fitted else original
-    _refuse_if(_software_mismatch(original))
+    _refuse_if(software_mismatch(original))
     moved = _job_on_machine(scenario, job, machine, kernels)
-    if (there := failure_cause(original.predicted)) != (here := failure_cause(moved.predicted)):
-        _refuse_if(f"it ends in {there or 'success'} on its own hardware, and in {here or 'success'} on this machine")
+    _refuse_if(changed_failure(original.predicted, "on its own hardware", moved.predicted, "on this machine"))
     return moved
 
 
@@ -66,79 +74,9 @@ def _predict(job: AnyJob, machine: Machine, kernels: Kernels) -> GpuJob:
     return GpuJob(job=job, machine=machine, kernels=kernels, world=world, predicted=predict(job, world))
 
 
-def _changed_cause(stated: AnyJob, gpu_job: GpuJob, there: str, here: str) -> str | None:
-    ends = [f"{result.outcome} ({failure_cause(result)})" for result in (predict(stated), gpu_job.predicted)]
-    before, after = (end.replace("ok (None)", "success") for end in ends)
-    return None if before == after else f"it ends in {before} {there}, and in {after} {here}"
-
-
 def _refuse_if(reason: str | None) -> None:
     if reason:
         raise UnavailableError(f"this machine cannot represent the scenario: {reason}")
-
-
-def _simulator_only_setting(scenario: Scenario) -> str | None:
-    values = {
-        "workload.calls and compute_us": scenario.workload.calls or scenario.workload.compute_us,
-        "stack.unchecked": scenario.stack.unchecked,
-    }
-    return next((f"only the simulator follows {keys}" for keys, value in values.items() if value), None)
-
-
-def _hardware_mismatch(job: AnyJob, machine: Machine, kernels: Kernels) -> str | None:
-    topology, startup = job.topology, backend_settings(job, kernels).startup(job)
-    has_nics, uses_fabric = any(topology.nics), startup.fabric_handle != "unused" and job.workload.mode != "engram"
-    if topology.num_nodes != machine.num_hosts and (machine.launcher or not has_nics):
-        return f"it has {topology.num_nodes} nodes, and ranks were started on {machine.num_hosts}"
-    if (uses_fabric or topology.nvlink_spans_nodes) and topology.hosts.imex_channel != machine.has_imex_channel:
-        if machine.has_imex_channel:
-            return "this machine has an IMEX channel, and the scenario has none"
-        return "it has an IMEX channel, and this machine has none"
-    # The portable build runs on any later GPU, and whether a fabric handle is refused does not depend on the GPU.
-    if topology.gpu.sm_version // 10 != machine.capability[0] and not (startup.portable or uses_fabric):
-        return f"it names the {topology.gpu.name}, and this machine has the {machine.gpu_name}"
-    if machine.num_gpus > 1 and topology.has_full_nvlink != machine.nvlink:
-        return f"its GPUs are joined by {'NVLink' if topology.has_full_nvlink else 'PCIe'}, and this machine's are not"
-    if machine.num_nics and not has_nics and "NVSHMEM_HCA_LIST" not in job.stack.env:
-        return "it has no RDMA NIC, and this machine has some. Hide them with stack.env.NVSHMEM_HCA_LIST"
-    return None
-
-
-def _software_mismatch(gpu_job: GpuJob) -> str | None:
-    job, stated = gpu_job.job, gpu_job.job.stated
-    if reason := gpu_job.settings.why_unsupported(job) or why_faults_are_unsupported(gpu_job):
-        return reason
-    has_real_nics = gpu_job.machine.num_nics and not gpu_job.emulates_nics
-    if not has_real_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
-        return reason
-    has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
-    if job.workload.mode == "engram":
-        if gpu_job.kernels not in ("epsim", "installed"):
-            return "an adapter dispatches and combines, and the scenario is an Engram fetch"
-        if has_order:
-            return "only the simulator follows schedule, schedules and cluster.network_routing in an Engram fetch"
-        return (
-            "an Engram fetch runs in one process, so start it without a launcher" if gpu_job.machine.launcher else None
-        )
-    if has_order and not gpu_job.crosses_software_nics:
-        return "only the simulator and the software NIC follow schedule, schedules and cluster.network_routing"
-    expect = stated.expect or Expect()
-    if gpu_job.crosses_software_nics and (expect.max_time_us or expect.slower_than):
-        return "it expects a time, and software NICs are far slower than real ones"
-    if gpu_job.kernels == "installed":
-        installed = installed_library(job.stack.library)
-        if gpu_job.crosses_software_nics and not installed.takes_software_nic:
-            return f"its nodes are joined by NICs, and the software NIC does not attach to {job.stack.library}"
-        cause = failure_cause(gpu_job.predicted)
-        if gpu_job.crosses_software_nics and cause in installed.failures_needing_real_hosts:
-            return f"it ends in {cause}, which takes real hosts and NICs to reproduce"
-        return installed.why_unsupported(job)
-    if gpu_job.kernels != "epsim" and job.workload.experts % job.workload.ep:
-        return f"an adapter needs ep ({job.workload.ep}) to divide experts ({job.workload.experts})"
-    crosses_nodes = gpu_job.predicted.outcome == "ok" and job.topology.num_nodes > 1
-    if gpu_job.kernels == "epsim" and crosses_nodes and not gpu_job.settings.runs_across_nodes:
-        return f"epsim's kernels run in place of {job.stack.library} only within one node"
-    return None
 
 
 def _with_limits_of_prediction(gpu_job: GpuJob, *, asks_about_machine: bool) -> GpuJob:

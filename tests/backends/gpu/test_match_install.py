@@ -77,7 +77,7 @@ def test_a_scenario_that_is_not_the_install_exits_3(refusal, setting, words):
 
 @pytest.mark.usefixtures("extension")
 def test_an_install_that_would_change_the_scenarios_outcome_is_refused():
-    with pytest.raises(UnavailableError, match=r"success as it is written, and in abort \(unsupported-hidden\) with"):
+    with pytest.raises(UnavailableError, match=r"success as it is written, and in unsupported-hidden \(abort\) with"):
         gpu_job(kernels="installed", mode="low_latency", ep=2, hidden=3072, tokens=4, expect={"outcome": "ok"})
 
 
