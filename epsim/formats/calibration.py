@@ -9,6 +9,8 @@ from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativ
 
 SCALED_TO_GPU = "the micro-benchmarks of this GPU"
 """The entry of `fitted_on` that says that the constants were scaled to a GPU. It is never stored."""
+CONVERTED = "a conversion for the model of warps"
+"""The last entry of `fitted_on` after a file's own constants for a node were converted, which is not exact."""
 
 
 class Errors(StrictModel):

@@ -1,6 +1,6 @@
 """The `Library` class, which holds everything that the rest of epsim knows about one communication library."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -58,6 +58,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Returns the GPU memory that the library takes per rank. It must also work for a job that breaks a rule."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]
     """For each mode that the library supports, the function that builds the protocol to simulate."""
+    why_extrapolated: Callable[[Job[OptionsT, FeaturesT]], Iterable[str]] = lambda job: ()
+    """Gives the reasons, besides the general ones, why no measurement covers a job's times."""
     log_patterns: LogPatterns = field(default_factory=LogPatterns)
     """What `epsim diagnose` looks for in its failure logs, besides the texts of its rules."""
     benchmarks: BenchmarkFormat | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from epsim import libraries
 from epsim.formats.calibration import SCALED_TO_GPU, Coverage, error_group
 from epsim.formats.result import Phase
 from epsim.job.job import AnyJob
@@ -107,7 +108,7 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         )
     if _crosses_network(job) and topology.oversubscription > 1:
         reasons.append("no measurement has an oversubscribed network, and congestion is not modelled")
-    return reasons
+    return [*reasons, *libraries.find(job.stack.library).why_extrapolated(job)]
 
 
 def _held_out_error(job: AnyJob) -> float | None:

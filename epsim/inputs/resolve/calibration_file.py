@@ -5,7 +5,7 @@ from pathlib import Path
 from epsim import libraries
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, did_you_mean
-from epsim.formats.calibration import Calibration, shipped_calibration
+from epsim.formats.calibration import CONVERTED, Calibration, shipped_calibration
 from epsim.job.time_model_constants import DECLARED
 from epsim.job.topology.part_catalogue import GPU_FAMILIES
 
@@ -31,11 +31,19 @@ def resolve_calibration(path: Path | str | None) -> Calibration:
 def _with_warp_model(calibration: Calibration) -> Calibration:
     """Converts a file that was fitted without the constants of the warps, so that others stood for their time too.
 
-    Each of those others keeps its ratio to the value from which the file's fit started.
+    Each of those others keeps its ratio to the value from which the file's fit started. A delay that served all normal
+    calls passes its difference from that value on to the delay within a node.
     """
     stored, shipped = calibration.constants, shipped_calibration().constants
     starts = Calibration.read(shipped_paths.WITHOUT_WARP_MODEL).constants
     if any(name.endswith(_WARP_MODEL_SUFFIX) for name in stored) or not stored.keys() >= starts.keys():
         return calibration
-    scaled = {name: shipped[name] * stored[name] / start for name, start in starts.items()}
-    return calibration.model_copy(update={"constants": shipped | stored | scaled})
+    converted = {}
+    for name, start in starts.items():
+        if (within_node := name.replace(".normal.", ".intranode.")) == name:
+            converted[name] = shipped[name] * stored[name] / start
+        else:
+            converted[within_node] = max(shipped[within_node] + stored[name] - start, shipped[within_node] / 2)
+    is_exact = all(stored[name] == start for name, start in starts.items())
+    fitted_on = calibration.fitted_on if is_exact else (*calibration.fitted_on, CONVERTED)
+    return calibration.model_copy(update={"constants": shipped | stored | converted, "fitted_on": fitted_on})

@@ -165,7 +165,8 @@ def match_shipped_gpu(driver_name: str) -> str | None:
 
 def has_shipped_bandwidths(given: Gpu) -> bool:
     """Returns whether this GPU has the HBM and NVLink bandwidths of a shipped GPU other than an unmeasured one."""
-    return (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
+    is_unmeasured = match_shipped_gpu(given.name) in _UNMEASURED_GPUS
+    return not is_unmeasured and (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
 
 
 @cache

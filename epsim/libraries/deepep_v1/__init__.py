@@ -12,6 +12,7 @@ from epsim.libraries.deepep_v1.installed import INSTALLED
 from epsim.libraries.deepep_v1.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v1.options_and_features import OPTIONS_OF_MODE, Features, Options
 from epsim.libraries.deepep_v1.rules import RULES
+from epsim.libraries.deepep_v1.unmeasured_settings import why_extrapolated
 from epsim.libraries.library import Library
 
 LIBRARY = Library(
@@ -63,6 +64,7 @@ LIBRARY = Library(
         "normal": normal_dispatch_combine.build_protocol,
         "low_latency": low_latency_dispatch_combine.build_protocol,
     },
+    why_extrapolated=why_extrapolated,
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_BACKEND_SETTINGS,

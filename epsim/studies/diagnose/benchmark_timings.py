@@ -86,6 +86,8 @@ def to_measurement(timing: BenchmarkTiming, benchmark: BenchmarkLog, job: AnyJob
         }
     for column, option in find_benchmark_format(benchmark).option_columns.items():
         row[column] = getattr(job.options, option)
+    if topology.num_nodes == 1 and (chunks := series.values("nvl_chunk")):
+        row["nvl_chunk_tokens"] = int(max(chunks.values()))  # Each series has its own best chunk size.
     row |= {
         "id": f"{series.where} {timing.name}",
         "library": job.stack.library,

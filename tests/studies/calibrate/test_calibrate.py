@@ -124,7 +124,8 @@ def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path
     key, shipped = "deepep-v1.intranode.dispatch.sm_gbytes_s.hopper", shipped_calibration().constants
     stored = Calibration.read(shipped_paths.WITHOUT_WARP_MODEL).constants | {key: 58.14 / 2, "network.efficiency": 0.9}
     Calibration(constants=stored).save(path := tmp_path / "ours.json")
-    expected = shipped | {key: shipped[key] / 2, "network.efficiency": 0.9}
+    delays_across_nodes = {name: value for name, value in stored.items() if ".normal." in name}
+    expected = shipped | delays_across_nodes | {key: shipped[key] / 2, "network.efficiency": 0.9}
     assert calibration_file.resolve_calibration(path).constants == pytest.approx(expected)
 
 
