@@ -84,6 +84,8 @@ def test_the_readme_shows_real_output(block, folder):
 
 @pytest.mark.parametrize("block", examples("python"))
 def test_the_python_runs(block, folder):
+    if "import torch" in block:
+        pytest.importorskip("torch")  # tests/backends/gpu runs the adapter's example in rank processes.
     (folder / "example.py").write_text(block)
     done = run(["example"], folder)
     assert done.returncode == 0, done.stderr
