@@ -25,13 +25,9 @@ def kind_of_run(job: AnyJob) -> str:
     gpu = job.topology.gpu
     architecture = _ARCHITECTURES.get(gpu.sm_version, f"sm_{gpu.sm_version}")
     reach = "across a network" if _crosses_network(job) else "within a node or NVLink domain"
-    if _shares_gpu(job):
+    if job.topology.ranks_share_gpu:
         reach = "with all ranks on one GPU" if len(set(job.topology.gpus)) == 1 else f"with shared GPUs {reach}"
     return f"{job.stack.library} {job.workload.mode} on {architecture} {reach}"
-
-
-def _shares_gpu(job: AnyJob) -> bool:
-    return len(set(job.topology.gpus)) < job.topology.num_ranks
 
 
 def _crosses_network(job: AnyJob) -> bool:
@@ -100,7 +96,7 @@ def _why_extrapolated(job: AnyJob) -> list[str]:
         reasons.append("no measurement has ECMP, and this is one seed of its hash")
     if _crosses_network(job) and not topology.hosts.gpudirect_rdma:
         reasons.append("staging through host memory without GPUDirect RDMA is not modelled, and only adds time")
-    if _shares_gpu(job) and job.workload.mode == "low_latency":
+    if topology.ranks_share_gpu and job.workload.mode == "low_latency":
         reasons.append("ranks share a GPU, and in low-latency mode such predictions of small calls have been too short")
     if not topology.has_full_nvlink:
         reasons.append(
@@ -126,7 +122,7 @@ def _fit_error_factor(job: AnyJob) -> float:
 
 
 def _error_groups(job: AnyJob) -> tuple[str, str]:
-    return "all", error_group(job.stack.library, job.workload.mode, shares_gpu=_shares_gpu(job))
+    return "all", error_group(job.stack.library, job.workload.mode, shares_gpu=job.topology.ranks_share_gpu)
 
 
 def assess_evidence(

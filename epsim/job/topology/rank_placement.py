@@ -77,6 +77,10 @@ class Topology:
         return len(set(self.node.tolist()))
 
     @property
+    def ranks_share_gpu(self) -> bool:
+        return len(set(self.gpus)) < self.num_ranks
+
+    @property
     def num_sms(self) -> int:
         """The number of SMs that one rank may use. Ranks that share a GPU divide its SMs equally."""
         return max(self.gpu.num_sms // self.ranks_per_gpu, 1)

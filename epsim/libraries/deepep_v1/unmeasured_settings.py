@@ -12,7 +12,7 @@ _SMALLEST_USUAL_RING_TOKENS = 64
 
 
 def why_extrapolated(job: V1Job) -> Iterator[str]:
-    path, shares_gpu = kernel_path(job), len(set(job.topology.gpus)) < job.topology.num_ranks
+    path, shares_gpu = kernel_path(job), job.topology.ranks_share_gpu
     if shares_gpu and path in ("internode", "pcie"):
         yield "with ranks sharing a GPU, only the kernels for one node were measured"
     if path != "intranode":
