@@ -1,6 +1,5 @@
 """Describes the machine that the ranks run on as a scenario's cluster, so that the prediction is for that machine."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from epsim.formats.scenario import Cluster
 from epsim.inputs.readers.cluster_inventory import ClusterInventory, HostInventory, NicPort
 from epsim.inputs.topology_from_listings import TopologyKeys, build_topology_table
 from epsim.job.topology import part_catalogue
+from epsim.job.topology.hca_list import passes_hca_list
 
 
 class UnknownGpuError(UnavailableError):
@@ -83,10 +83,8 @@ def _chosen_ports(ports: Sequence[NicPort], env: Mapping[str, str]) -> Sequence[
 
     If they leave none, it returns all, and the library's model then reports that the variables hide every NIC.
     """
-    hca_list = env.get("NVSHMEM_HCA_LIST") or env.get("NVSHMEM_HCA_PE_MAPPING", "")
-    names, excludes = set(re.findall(r"([^\s,:^]+)[^,]*", hca_list)), hca_list.startswith("^")
     prefix = env.get("NVSHMEM_HCA_PREFIX", "")
-    chosen = [port for port in ports if prefix in port.device and (not names or (port.device in names) != excludes)]
+    chosen = [port for port in ports if prefix in port.device and passes_hca_list(port.device, env)]
     return chosen or ports
 
 

@@ -1,12 +1,11 @@
 """NVSHMEM as its callers' kernels see it: which NICs it finds, and the IBGDA state that it leaves on the GPU."""
 
-import re
-
 import numpy as np
 from packaging.version import Version
 
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
+from epsim.job.topology.hca_list import passes_hca_list
 from epsim.job.topology.rank_placement import NicChoice
 
 USCALAR_INVALID = 0xFFFFFFFF
@@ -22,15 +21,12 @@ def usable_nics(job: AnyJob) -> list[int]:
     """
     if not job.topology.hosts.gpudirect_rdma:
         return []
-    hca_list = job.stack.env.get("NVSHMEM_HCA_LIST") or job.stack.env.get("NVSHMEM_HCA_PE_MAPPING", "")
-    names = set(re.findall(r"([^\s,:^]+)[^,]*", hca_list))
     prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX", "")
     nic_names = dict(enumerate(job.topology.hosts.nic_names))
     return [
         index
         for index in range(job.topology.nics_per_node)
-        if (name := nic_names.get(index, f"mlx5_{index}")).startswith(prefix)
-        and (not names or (name in names) != hca_list.startswith("^"))
+        if (name := nic_names.get(index, f"mlx5_{index}")).startswith(prefix) and passes_hca_list(name, job.stack.env)
     ]
 
 
