@@ -15,7 +15,8 @@ from epsim.backends.gpu.gpu_job import backend_settings
 from epsim.backends.gpu.launch.rank_env import rank_environment
 from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
-from epsim.backends.gpu.rank_messages import plan_path, report_path
+from epsim.backends.gpu.observed_result import timed_phase
+from epsim.backends.gpu.rank_messages import CallTimes, plan_path, report_path
 from epsim.backends.gpu.toolchain import library_headers, vendor_wheels
 from epsim.backends.gpu.toolchain.compile_kernels import build_nic
 from epsim.formats.result import Finding, Outcome, Phase, Result
@@ -39,8 +40,6 @@ class FetchObservation:
     result: Result
     stranded: Ints | None
     """The requests that were posted and never rung."""
-    posted: Ints | None = None
-    """The requests that were posted, DUMPs included. They do not depend on the order in which warps run."""
     stranded_tolerance: Ints | int = 0
     """By how many requests the order in which warps took their slots may have changed `stranded`."""
 
@@ -68,7 +67,7 @@ def fetch(job: AnyJob, machine: Machine, *, installed: bool) -> FetchObservation
     outcome, findings = _outcome_and_findings(report, posted, rung, completed, fix=pattern.doorbell_fix)
     result = Result(
         outcome=outcome,
-        phases={"fetch": _timed_phase(report.times_us) if outcome == "ok" else Phase()},
+        phases={"fetch": timed_phase([CallTimes(call_us=report.times_us)]) if outcome == "ok" else Phase()},
         evidence="emulated",
         evidence_notes=(
             _describe_kernels(pattern, installed=installed),
@@ -81,7 +80,7 @@ def fetch(job: AnyJob, machine: Machine, *, installed: bool) -> FetchObservation
     )
     # The order of the slots matters only on a QP whose doorbell was rung.
     tolerance = np.where(rung > 0, pattern.installed.max_slot_shift, 0) if installed else 0
-    return FetchObservation(result, posted - rung, posted, tolerance)
+    return FetchObservation(result, posted - rung, tolerance)
 
 
 def fetch_pattern(job: AnyJob, *, orders_rdma_writes: bool) -> FetchPattern:
@@ -155,11 +154,6 @@ def _describe_kernels(pattern: FetchPattern, *, installed: bool) -> str:
         return "epsim's own fetch and wait kernels"
     wheel = pattern.installed.wheel
     return f"{wheel.title} {wheel.version}'s own fetch and wait kernels, from {library_headers.find(wheel)}"
-
-
-def _timed_phase(times_us: list[float]) -> Phase:
-    p10, median, p90 = np.percentile(times_us, [10, 50, 90]).tolist()
-    return Phase(time_us=median, range_us=(p10, p90))
 
 
 def _outcome_and_findings(
