@@ -75,10 +75,10 @@ class RingFlowModel:
         credit_us = np.max([_credit_bound_us(*pair) for pair in zip_longest(loads, loads[1:])], axis=0)
         self._least_us = self._fill_drain_fractions * alone_us
         """As hops x lanes, the least time that the warps need for each flow."""
-        if any(hop.has_warps for hop in hops):
-            self._slow_steady_states(credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0))
-        credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
         steady_us = credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0)
+        if any(hop.has_warps for hop in hops):
+            self._slow_steady_states(steady_us)
+        credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
         self._credit_links = np.full(len(self._lane_tokens), NO_LINK)
         """For each lane that credits limit, a link that makes its steady state last `steady_us`."""
         self._credit_links[credit_limited] = [
