@@ -29,10 +29,10 @@ def run_and_compare_all(
             resolve(scenario)  # Bad input is reported as such on any machine.
     machine = gpu.detect()
     gpu_jobs = [map_to_machine(scenario, machine, choice) for scenario in scenarios]
-    observations = iter(gpu.run_all([each for each in gpu_jobs if each.job.workload.mode != "engram"], timed=timed))
+    observations = iter(gpu.run_all([each for each in gpu_jobs if not each.is_fetch], timed=timed))
     results = []
     for scenario, gpu_job in zip(scenarios, gpu_jobs, strict=True):
-        if gpu_job.job.workload.mode == "engram":
+        if gpu_job.is_fetch:
             observed, comparison = _fetch_and_compare(gpu_job)
         else:
             observation = next(observations)

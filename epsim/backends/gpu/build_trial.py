@@ -113,12 +113,11 @@ def _own_kernel_settings(gpu_job: GpuJob) -> OwnKernelSettings:
         emulated_qps = request.qps_per_peer if gpu_job.emulates_nics else None
         qp_check = QpCheck(only_with_rdma=request.checks_only_with_rdma, num_emulated_qps=emulated_qps)
     wanted_qps = job.options.num_sms if rings else workload.local_experts
-    uses_real_nics = gpu_job.has_remote_peers and not gpu_job.emulates_nics and bool(gpu_job.machine.num_nics)
     return OwnKernelSettings(
         rings=rings,
         qps_per_peer=max(min(wanted_qps, _MAX_OWN_QPS // workload.ep), 1),
         qp_check=qp_check,
-        needs_ibgda=uses_real_nics and request is not None,
+        needs_ibgda=gpu_job.has_remote_peers and gpu_job.has_real_nics and request is not None,
     )
 
 

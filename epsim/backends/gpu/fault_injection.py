@@ -25,7 +25,7 @@ def why_faults_are_unsupported(gpu_job: GpuJob) -> str | None:
     job = gpu_job.job
     if not (faults := job.stated.fault):
         return None
-    if job.workload.mode == "engram" or (gpu_job.kernels == "epsim" and gpu_job.settings.fault_deadline_s is None):
+    if gpu_job.is_fetch or (gpu_job.kernels == "epsim" and gpu_job.settings.fault_deadline_s is None):
         return f"only the simulator injects faults into {job.stack.library}"
     for fault in faults:
         match fault.kind:

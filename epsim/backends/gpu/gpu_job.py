@@ -36,6 +36,11 @@ class GpuJob:
         return backend_settings(self.job, self.kernels)
 
     @property
+    def is_fetch(self) -> bool:
+        """Whether the job is a fetch, which runs in one process, and not a dispatch and combine."""
+        return self.job.workload.mode == "engram"
+
+    @property
     def p2p_groups(self) -> Ints:
         return self.settings.p2p_groups(self.job)
 
@@ -51,7 +56,12 @@ class GpuJob:
 
     @property
     def crosses_software_nics(self) -> bool:
-        return self.emulates_nics and (self.has_remote_peers or self.job.workload.mode == "engram")
+        return self.emulates_nics and (self.has_remote_peers or self.is_fetch)
+
+    @property
+    def has_real_nics(self) -> bool:
+        """Whether the machine has NICs, and no software NICs take their place."""
+        return bool(self.machine.num_nics) and not self.emulates_nics
 
 
 def backend_settings(job: AnyJob, kernels: Kernels = "epsim") -> GpuBackendSettings:

@@ -86,7 +86,7 @@ def _with_limits_of_prediction(gpu_job: GpuJob, *, asks_about_machine: bool) -> 
         return gpu_job
     failure = f"{job.stack.library} is predicted to end in {cause}"
     if gpu_job.kernels == "installed":
-        if job.workload.mode == "engram" and gpu_job.predicted.outcome == "abort":
+        if gpu_job.is_fetch and gpu_job.predicted.outcome == "abort":
             _refuse_if(f"it ends in {cause}, a check in the library's host code, and only its Engram kernels run here")
         if cause.endswith("-not-modelled"):
             return replace(gpu_job, why_not_compared=f"The simulator does not model this job ({cause}).")
@@ -100,7 +100,7 @@ def _with_limits_of_prediction(gpu_job: GpuJob, *, asks_about_machine: bool) -> 
         shown_as = None
     # Acting out a build that the user never asked for would show nothing about the machine.
     is_unasked_build = shown_as == "gpu-no-rdma" and not job.stated.stack.features
-    if asks_about_machine and job.workload.mode != "engram" and (shown_as is None or is_unasked_build):
+    if asks_about_machine and not gpu_job.is_fetch and (shown_as is None or is_unasked_build):
         return replace(gpu_job, why_not_compared=f"{failure} here, and epsim's own kernels do not have that fault.")
     if shown_as is None:
         _refuse_if(

@@ -132,9 +132,13 @@ class Trial(RankMessage):
         return self.adapter == OWN_ADAPTER
 
     @property
+    def has_remote_peers(self) -> bool:
+        return len(set(self.p2p_groups or ())) > 1
+
+    @property
     def is_emulated(self) -> bool:
         """Whether any traffic crosses a software NIC."""
-        return self.nic is not None and len(set(self.p2p_groups or ())) > 1
+        return self.nic is not None and self.has_remote_peers
 
     @property
     def layout(self) -> BufferLayout:

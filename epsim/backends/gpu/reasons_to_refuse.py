@@ -40,14 +40,12 @@ def software_mismatch(gpu_job: GpuJob) -> str | None:
     job, stated = gpu_job.job, gpu_job.job.stated
     if reason := gpu_job.settings.why_unsupported(job) or why_faults_are_unsupported(gpu_job):
         return reason
-    has_real_nics = gpu_job.machine.num_nics and not gpu_job.emulates_nics
-    if not has_real_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
+    if not gpu_job.has_real_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
         return reason
     has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
-    is_fetch = job.workload.mode == "engram"
-    if has_order and (is_fetch or not gpu_job.crosses_software_nics):
+    if has_order and (gpu_job.is_fetch or not gpu_job.crosses_software_nics):
         return "only the simulator, or dispatch and combine over software NICs, follow schedules and network_routing"
-    return _fetch_mismatch(gpu_job) if is_fetch else _kernels_mismatch(gpu_job)
+    return _fetch_mismatch(gpu_job) if gpu_job.is_fetch else _kernels_mismatch(gpu_job)
 
 
 def changed_failure(before: Result, there: str, after: Result, here: str) -> str | None:

@@ -133,7 +133,7 @@ def _build_libraries(
 
 def _plan_environment(plan: RunPlan, machine: Machine, scenario_env: Mapping[str, object]) -> dict[str, str]:
     trials = [trial for trial in plan.trials if isinstance(trial, Trial)]
-    uses_real_nics = any(len(set(trial.p2p_groups or ())) > 1 and not trial.nic for trial in trials)
+    uses_real_nics = any(trial.has_remote_peers and not trial.nic for trial in trials)
     env = rank_environment(machine, scenario_env, has_remote_peers=uses_real_nics or machine.num_hosts > 1)
     if plan.library:
         # Only a heap that cannot grow, which NVSHMEM_DISABLE_CUDA_VMM selects, needs its size in advance.
