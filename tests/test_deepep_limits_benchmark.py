@@ -1,6 +1,5 @@
 """The settings that benchmarks/deepep_limits.py draws, and how it reports a disagreement."""
 
-import importlib.util
 from itertools import groupby
 from pathlib import Path
 
@@ -10,11 +9,10 @@ from epsim import libraries
 from epsim.inputs.resolve import resolve
 from epsim.libraries.rule import check_all
 
-spec = importlib.util.spec_from_file_location(
-    "deepep_limits", Path(__file__).parents[1] / "benchmarks/deepep_limits.py"
-)
-sweep = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sweep)
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import deepep_limits as sweep
+    from deepep_limit_settings import buffer_arguments
 
 
 def test_the_sweep_is_seeded_and_covers_both_sides_and_two_nodes():
@@ -32,7 +30,7 @@ def test_the_sweep_is_seeded_and_covers_both_sides_and_two_nodes():
 
 @pytest.mark.parametrize(("name", "num_buffers"), [("internode-16", 1), ("low-latency-2", 2), ("low-latency-2x2", 1)])
 def test_groups_that_start_nvshmem_reuse_their_buffer(name, num_buffers):
-    assert len(list(groupby(sweep.draw_group(name, 0), sweep.buffer_arguments))) == num_buffers
+    assert len(list(groupby(sweep.draw_group(name, 0), buffer_arguments))) == num_buffers
 
 
 @pytest.mark.parametrize("name", sweep.GROUPS)
