@@ -8,10 +8,11 @@ calls each give every rank a generator of verbs. docs/protocols.md has an exampl
 
 from epsim.engine.calls import Call, Protocol
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.local_sync import Event
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
 from epsim.engine.devices.queue_pairs import QueuePairs
-from epsim.engine.devices.token_buffers import Buffer, Cargo, Payload
+from epsim.engine.devices.token_buffers import Buffer, Cargo, Payload, Region
 from epsim.engine.verbs import (
     Background,
     Barrier,
@@ -19,21 +20,33 @@ from epsim.engine.verbs import (
     Consume,
     Copy,
     Deadline,
+    Fence,
     Flush,
     Get,
     Launch,
+    Load,
+    Lock,
+    Poll,
     Program,
     Put,
     Read,
+    Record,
     Reset,
-    Ring,
     RingDoorbell,
     RunPipeline,
     Signal,
-    Stream,
+    SyncRoles,
+    Try,
+    Unlock,
     Wait,
+    WaitAny,
+    WaitEvent,
 )
 from epsim.engine.world import World
+
+# These names were released, so users' protocols import them.
+Ring = RingDoorbell
+Stream = RunPipeline
 
 __all__ = [
     "Background",
@@ -45,6 +58,8 @@ __all__ = [
     "Consume",
     "Copy",
     "Deadline",
+    "Event",
+    "Fence",
     "Flags",
     "Flush",
     "Get",
@@ -52,13 +67,18 @@ __all__ = [
     "Launch",
     "Legs",
     "Limit",
+    "Load",
+    "Lock",
     "Payload",
     "Pipeline",
+    "Poll",
     "Program",
     "Protocol",
     "Put",
     "QueuePairs",
     "Read",
+    "Record",
+    "Region",
     "Reset",
     "Ring",
     "RingDoorbell",
@@ -66,8 +86,13 @@ __all__ = [
     "Signal",
     "Stage",
     "Stream",
+    "SyncRoles",
     "Tails",
+    "Try",
+    "Unlock",
     "Wait",
+    "WaitAny",
+    "WaitEvent",
     "Work",
     "World",
 ]

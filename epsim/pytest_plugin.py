@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from epsim.libraries.library import ProtocolFactory
 
 _PATTERNS_OPTION = "epsim_scenarios"
+_MAX_BLOCKED_ROLES = 32
 _UNRECOGNISED = pytest.StashKey[list[Path]]()
 
 
@@ -45,15 +46,23 @@ def pytest_configure(config: pytest.Config) -> None:
 def epsim_check() -> Callable[..., "Result"]:
     """`epsim_check(protocol, scenario, schedules=200)` fails the test with the report if any schedule fails.
 
-    Otherwise it returns the result of the run in program order, which has the times.
+    Otherwise it returns the result of the run in program order, which has the times. With `exhaustive=True`, the test
+    also fails unless every order was covered.
     """
-    from epsim.studies.explore import explore
+    from epsim.studies.explore import DEFAULT_SCHEDULES, explore
 
-    def check(protocol: "ProtocolFactory", scenario: "Scenario", *, schedules: int = 200) -> "Result":
-        result = explore(scenario, schedules=schedules, protocol=protocol)
+    def check(
+        protocol: "ProtocolFactory", scenario: "Scenario", *, schedules: int | None = None, exhaustive: bool = False
+    ) -> "Result":
+        limit = schedules if exhaustive or schedules is not None else DEFAULT_SCHEDULES
+        result = explore(scenario, schedules=limit, protocol=protocol, exhaustive=exhaustive)
         if result.outcome != "ok":
             order = "in program order" if result.seed is None else f"with schedule = {result.seed}"
+            if result.choices is not None:
+                order = "; ".join(["under a schedule", *(choice.describe() for choice in result.choices)])
             _fail([f"{result.outcome} {order}"], result)
+        if exhaustive and not result.covers_every_order:
+            _fail([f"No order failed, but not all were covered. {result.coverage}"], result)
         return result
 
     return check
@@ -147,4 +156,5 @@ def _check_case(runner: "CaseRunner", case: str) -> "Result":
 
 def _fail(reasons: list[str], result: "Result") -> None:
     findings = [f"{finding.id}: {finding.message}\nfix: {finding.fix}" for finding in result.findings]
-    pytest.fail("\n".join(reasons + findings), pytrace=False)
+    blocked = [f"blocked: {line}" for line in result.blocked if not any(line in text for text in findings)]
+    pytest.fail("\n".join(reasons + findings + blocked[:_MAX_BLOCKED_ROLES]), pytrace=False)

@@ -8,6 +8,7 @@ from epsim.backends.run import run
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.formats.validation import error_context
+from epsim.libraries.library import ProtocolFactory
 
 UNNAMED = ""
 """The name of the only case of a scenario that lists no cases."""
@@ -17,13 +18,19 @@ class CaseRunner:
     """Runs a case when its result is first asked for. `chosen` names the cases to report: all, or `only` one."""
 
     def __init__(
-        self, scenario: Scenario, backend: str, *, only: str | None = None, kernels: str | type = "epsim"
+        self,
+        scenario: Scenario,
+        backend: str,
+        *,
+        only: str | None = None,
+        kernels: str | type = "epsim",
+        protocol: ProtocolFactory | None = None,
     ) -> None:
         self.cases = scenario.cases() or {UNNAMED: scenario}
         if only is not None and only not in self.cases:
             raise InputError(f"there is no case {only!r}. {did_you_mean(only, scenario.cases())}")
         self.title, self.chosen = scenario.title, list(self.cases) if only is None else [only]
-        self._backend, self._kernels = backend, kernels
+        self._backend, self._kernels, self.protocol = backend, kernels, protocol
         self._results: dict[str, Result] = {}
 
     def result(self, case: str) -> Result:
@@ -43,7 +50,7 @@ class CaseRunner:
         return {"format": 1, "cases": [{"name": case} | document for case, document in documents.items()]}
 
     def _run(self, case: str) -> Result:
-        return run(self.cases[case], self._backend, kernels=self._kernels)
+        return run(self.cases[case], self._backend, kernels=self._kernels, protocol=self.protocol)
 
     def _case_json(self, case: str) -> dict[str, Any]:
         return self.result(case).model_dump(mode="json") | {"unmet": self.unmet(case)}

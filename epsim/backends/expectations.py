@@ -60,7 +60,7 @@ def _unmet_times(expect: Expect, result: Result, result_of: Callable[[str], Resu
 
 
 def _why_untimed(result: Result) -> str:
-    if result.outcome == "ok" and result.seed is not None:
+    if result.outcome == "ok" and result.is_scheduled:
         return "a run under a schedule is not timed. Remove `schedule`, or the expected time"
     return "the run did not finish"
 

@@ -1,44 +1,94 @@
 """The `epsim explore` command, which looks for hangs and races under many schedules."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from epsim.cli.options import Assignments, CalibrationFile, Json, check_outputs, print_json, scenario_from_arguments
+from epsim._util.errors import InputError
+from epsim.cli.options import (
+    Assignments,
+    CalibrationFile,
+    Json,
+    ProtocolName,
+    check_outputs,
+    print_json,
+    scenario_from_arguments,
+)
+
+if TYPE_CHECKING:
+    from epsim.studies.explore.case_explorer import CaseExplorer
+
+_SCENARIO_FOR_PROTOCOLS = "demo/small_cluster"
 
 
 def explore(
-    scenario: Annotated[str, Argument(help="A scenario file, or the name of a shipped scenario.")],
+    scenario: Annotated[
+        str | None,
+        Argument(
+            help=f"A scenario file, or the name of a shipped one. With --protocol, the default is {_SCENARIO_FOR_PROTOCOLS}."
+        ),
+    ] = None,
+    protocol: ProtocolName = None,
     schedules: Annotated[
         int | None, Option(help="The number of schedules to try. The default is the scenario's, or else 200.")
     ] = None,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Search every order of a small case, in at most 10,000 schedules by default.")
+    ] = False,
     assignments: Assignments = None,
     case: Annotated[str | None, Option(help="Explore only this case of the scenario.")] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="The replay file to write. The default is NAME.replay.toml.")
     ] = None,
+    trace: Annotated[
+        Path | None, Option(help="Write the shrunk failure's steps as a timeline that Perfetto opens.")
+    ] = None,
     calibration: CalibrationFile = None,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Also list every default and blocked role.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a scenario under many seeded schedules to find hangs and races.
+    """Run a scenario under many schedules to find hangs and races.
 
-    A failure is shrunk to a smaller scenario, which is written to a file that replays it.
+    A failure is shrunk to a smaller scenario and the few choices that matter, and written to a file that replays it.
     """
     from epsim.formats.scenario_lookup_and_paths import find_scenario
     from epsim.formats.validation import error_context
+    from epsim.inputs.import_protocol import import_protocol
     from epsim.report.exploration import print_exploration
     from epsim.studies.explore.case_explorer import CaseExplorer
 
-    path = find_scenario(scenario)
-    stated = scenario_from_arguments(scenario, assignments, schedules=schedules, calibration=calibration)
-    check_outputs(output, inputs=(path, stated.model_dump()))
+    if not (scenario or protocol):
+        raise InputError("give a scenario to explore, or a protocol of your own with --protocol module:function")
+    path = find_scenario(scenario or _SCENARIO_FOR_PROTOCOLS)
+    assignments = [*(["exhaustive=true"] if exhaustive else []), *(assignments or [])]
+    stated = scenario_from_arguments(
+        scenario or _SCENARIO_FOR_PROTOCOLS, assignments, schedules=schedules, calibration=calibration
+    )
+    name = path.stem if scenario or not protocol else protocol.rpartition(":")[2]
+    factory, output = import_protocol(protocol) if protocol else None, output or Path(f"{name}.replay.toml")
+    check_outputs(output, trace, inputs=(path, stated.model_dump()))
     with error_context(scenario):
-        explorer = CaseExplorer(stated, output or Path(f"{path.stem}.replay.toml"), only=case)
+        explorer = CaseExplorer(stated, output, only=case, protocol=factory)
+        if trace and len(explorer.chosen) > 1:
+            raise InputError(f"--trace needs a single run. Choose a --case: {', '.join(explorer.chosen)}")
         unmet_expectations = [explorer.unmet(name) for name in explorer.chosen]
     if as_json:
         print_json(explorer.as_json())
     else:
-        print_exploration(explorer)
+        print_exploration(explorer, protocol, verbose=verbose)
+    if trace:
+        _write_trace(trace, explorer)
     raise typer.Exit(1 if any(unmet_expectations) else 0)
+
+
+def _write_trace(path: Path, explorer: "CaseExplorer") -> None:
+    """Writes the timeline of the shrunk failure, or of the timed run if nothing failed."""
+    from epsim.backends.case_runner import CaseRunner
+    from epsim.cli.run_output_files import RunOutputFiles
+    from epsim.studies.explore.shrinking import without_schedules
+
+    (case,) = explorer.chosen
+    scenario = explorer.replays[case].scenario if explorer.replays else without_schedules(explorer.cases[case])
+    RunOutputFiles(None, None, path, None, None).write(CaseRunner(scenario, "sim", protocol=explorer.protocol))

@@ -33,6 +33,10 @@ CalibrationFile = Annotated[
     Path | None,
     typer.Option("--calibration", help="Use this file from `epsim calibrate` in place of the shipped calibration."),
 ]
+ProtocolName = Annotated[
+    str | None,
+    typer.Option("--protocol", metavar="MODULE:FUNCTION", help="Run a protocol of your own in place of the library."),
+]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML report to this file.")]
 CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the results to this CSV file.")]
 

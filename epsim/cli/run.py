@@ -12,6 +12,7 @@ from epsim.cli.options import (
     CalibrationFile,
     CsvFile,
     Json,
+    ProtocolName,
     ReportFile,
     print_json,
     scenario_from_arguments,
@@ -36,9 +37,10 @@ def run(
     kernels: Annotated[
         str, Option(help="What runs on the GPU: epsim, installed (the library itself), or package.module:Name.")
     ] = "epsim",
+    protocol: ProtocolName = None,
     calibration: CalibrationFile = None,
     verbose: Annotated[
-        bool, Option("--verbose", "-v", help="Also split times into parts, and list every default.")
+        bool, Option("--verbose", "-v", help="Also split times into parts, and list every default and blocked role.")
     ] = False,
     report: ReportFile = None,
     csv: CsvFile = None,
@@ -51,13 +53,16 @@ def run(
     from epsim.backends.case_runner import CaseRunner
     from epsim.backends.run import parse_backend
     from epsim.formats.validation import error_context
+    from epsim.inputs.import_protocol import import_protocol
     from epsim.report.run_result import print_cases
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     stated = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
     backend, files = parse_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
     with error_context(scenario):
-        runner = CaseRunner(stated, backend, only=case, kernels=kernels)
+        runner = CaseRunner(
+            stated, backend, only=case, kernels=kernels, protocol=import_protocol(protocol) if protocol else None
+        )
         files.check(runner, backend, scenario)
         unmet = {name: runner.unmet(name) for name in runner.chosen}
     if backend == "gpu":

@@ -52,7 +52,7 @@ class RunOutputFiles:
         from epsim.report.exports import write_matrix, write_trace
 
         job = resolve(runner.cases[runner.chosen[0]])
-        _, record = predict_in_detail(job)
+        _, record = predict_in_detail(job, protocol=runner.protocol)
         if not record.timeline:
             print("epsim: the run stops before its first kernel, so there is no trace or matrix.", file=sys.stderr)
             return

@@ -29,9 +29,10 @@ def check_number(name: str, value: object, *, positive: bool = False) -> None:
         reject(name, value, f"a number {'above 0 and up' if positive else 'from 0'} to {MAX_VALUE:g}")
 
 
-def check_integer(name: str, value: object, minimum: int = 1) -> None:
-    if not (isinstance(value, int | np.integer) and minimum <= value <= MAX_VALUE):
-        reject(name, value, f"a whole number, {minimum} or more")
+def check_integer(name: str, value: object, minimum: int = 1, *, below: int = MAX_VALUE + 1) -> None:
+    if not (isinstance(value, int | np.integer) and minimum <= value < below):
+        limits = f"{minimum} or more" if below > MAX_VALUE else f"from {minimum} to {below - 1}"
+        reject(name, value, f"a whole number, {limits}")
 
 
 def check_type(name: str, value: object, expected: type, requirement: str = "", *, optional: bool = False) -> None:
@@ -47,12 +48,14 @@ def check_program(name: str, value: object) -> None:
 def to_int_array(name: str, values: object, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Ints:
     """Returns the values as a one-dimensional integer array. A single value becomes an array of length one."""
     try:
-        array = np.atleast_1d(np.asarray(values))
+        array = np.asarray(values)
     except ValueError:  # A ragged list is rejected below, with the other values that are not numbers.
         array = np.array([None])
+    array = array if array.ndim else array.reshape(1)
     if array.ndim != 1 or array.dtype.kind not in "iubf":
         reject(name, values, "a whole number, or a flat array of them")
-    if array.size and not minimum <= array.min() <= array.max() < below:
+    # On short arrays, argmin and argmax are several times faster than min and max.
+    if array.size and not minimum <= array.item(array.argmin()) <= array.item(array.argmax()) < below:
         out_of_range = array[~((minimum <= array) & (array < below))][0]
         raise InputError(f"{name} has {out_of_range}; it must be from {minimum} to {below - 1:g}")
     if array.dtype.kind == "f" and (array % 1).any():

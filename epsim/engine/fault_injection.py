@@ -68,7 +68,7 @@ class FaultInjector:
         """Returns the verbs that the rank runs when its program yields `verb`."""
         if rank not in self._steps_seen:
             return [verb]
-        label = verbs.label(verb)
+        label = verb.label
         self._steps_seen[rank][f"{call}: {label}"] = None
         label_words = set(label.lower().split())
         before: list[Verb] = []

@@ -7,11 +7,14 @@ stops making progress. The finding says that it was looked up, and gives the sou
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from epsim._util.arrays import Ints
-from epsim.engine.devices.pipeline import Pipeline, Stage
 from epsim.formats.result import Finding
 from epsim.job.topology.rank_placement import Topology
+
+if TYPE_CHECKING:
+    from epsim.engine.devices.pipeline import Pipeline, Stage
 
 _NOT_SIMULATED = "This is a known failure that epsim looks up and does not simulate"
 
@@ -59,7 +62,7 @@ def describe_lost_peer_atomic(topology: Topology, barrier_name: str, ranks: Ints
     )
 
 
-def has_idle_warps(stage: Stage) -> bool:
+def has_idle_warps(stage: "Stage") -> bool:
     """Returns whether some of the stage's sender warps never get a token, so that the stage before gets no credit.
 
     The warps share the tokens of each chunk, and the credit is the minimum of their progress.
@@ -67,7 +70,7 @@ def has_idle_warps(stage: Stage) -> bool:
     return stage.workers > stage.chunk
 
 
-def is_starved_by_idle_warps(pipeline: Pipeline, starved_stages: Sequence[Stage]) -> bool:
+def is_starved_by_idle_warps(pipeline: "Pipeline", starved_stages: Sequence["Stage"]) -> bool:
     """Returns whether a pipeline, whose `starved_stages` wait for credit, is stuck only because of idle warps."""
     # A ring that is smaller than a chunk stops the pipeline whatever the warps do.
     if any(stage.capacity is not None and stage.capacity < stage.chunk for stage in pipeline.stages):

@@ -10,14 +10,19 @@ from epsim._util.arrays import Floats, Ints
 from epsim.engine.argument_checks import MAX_VALUE, check_integer, reject, to_int_array
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.barriers import Barriers
-from epsim.engine.devices.flags import Flags, PendingAdds
+from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline_runner import PipelineRunner
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.devices.scheduled_queues import ScheduledQueuePairs
 from epsim.engine.devices.shared_devices import Devices
+from epsim.engine.devices.timed_queues import TimedQueuePairs
 from epsim.engine.devices.token_ledger import TokenLedger
+from epsim.engine.devices.trace import Trace
 from epsim.engine.fault_injection import FaultInjector
-from epsim.engine.seeded_schedule import Schedule
+from epsim.engine.rank_state import RankState
+from epsim.engine.scheduling.priorities import RandomScheduler
+from epsim.engine.scheduling.scheduler import Scheduler
 from epsim.engine.verbs import Verb
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
@@ -46,21 +51,23 @@ class TimelineSpan:
 class World:
     """The devices of the simulated cluster, for one run. A protocol allocates its flags and QPs here.
 
-    `schedule` is the seed of a schedule, or None for program order. `resolution` sets the network's time steps.
-    `by_chunk` simulates pipelines chunk by chunk and credit by credit, as every schedule does.
+    `schedule` is a scheduler, the seed of a random one, or None for a timed run. In a timed run, `resolution` sets the
+    network's time steps, and `by_chunk` simulates pipelines chunk by chunk and credit by credit.
     """
 
     def __init__(
         self,
         job: AnyJob,
         *,
-        schedule: int | None = None,
+        schedule: Scheduler | int | None = None,
         resolution: TimeResolution = COARSE,
         by_chunk: bool = False,
         rewrite: Rewrite | None = None,
     ) -> None:
         self.env, self.topology, self._rewrite = simpy.Environment(0.0), job.topology, rewrite
-        self.schedule = None if schedule is None else Schedule(schedule)
+        self.scheduler = RandomScheduler(schedule) if isinstance(schedule, int) else schedule
+        if self.scheduler:
+            self.scheduler.attach(self.env)
         self.launch_us = job.constant(LAUNCH_US)
         if num_others := min(self.topology.ranks_per_gpu, self.topology.num_ranks) - 1:
             # MPS starts the ranks' kernels one after another.
@@ -72,13 +79,12 @@ class World:
         efficiency = {kind: job.constant(EFFICIENCY[kind]) for kind in set(links.kinds[1:])}
         healthy_gbytes_s = links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds])
         gbytes_s, is_cut = self.faults.apply_slow_links(healthy_gbytes_s), self.faults.cut_link_mask()
-        self.network = Network(self.env, self.topology, gbytes_s, is_cut, resolution, self.schedule)
-        self.ledger = TokenLedger()
-        self._devices = Devices(
-            self.env, self.topology, self.network, self.ledger, [], self.schedule, PendingAdds(self.env)
-        )
-        self.barriers = Barriers(self._devices)
-        self.streams = PipelineRunner(self._devices, by_chunk=by_chunk or schedule is not None)
+        self.network = Network(self.env, self.topology, gbytes_s, is_cut, resolution)
+        self.ledger, self.trace = TokenLedger(), Trace(self.env)
+        self.devices = Devices(self.env, self.topology, self.network, self.ledger, self.scheduler, self.trace)
+        self.barriers = Barriers(self.devices)
+        self.pipelines = PipelineRunner(self.devices, self.barriers, by_chunk=by_chunk)
+        self.ranks = [RankState(rank) for rank in range(self.topology.num_ranks)]
         num_sms = self.topology.num_sms
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
         """Each rank's free SMs."""
@@ -86,15 +92,31 @@ class World:
         self.timeline: list[TimelineSpan] = []
         self.nic_bytes: dict[str, Floats] = {}
         """By the name of each call that has run, the bytes that crossed NICs, as source ranks x target ranks."""
-        self.misreads: list[Finding] = []
-        """A finding for each `Read` of words that did not hold exactly one signal."""
+        self.bad_accesses: dict[str, Finding] = {}
+        """By id, the first finding about a step that was wrong in itself, such as an access out of bounds."""
+        self.crashes: list[Finding] = []
+        """A finding for each program that raised an exception under a schedule."""
 
-    def flags(self, name: str, writers: Ints | Sequence[int] | Callable[[int], Ints]) -> Flags:
+    @property
+    def checks_races(self) -> bool:
+        """Whether this run is under a schedule. If not, a protocol may save the work of computing its slots."""
+        return self.scheduler is not None
+
+    def call_number(self, rank: int, name: str | None = None) -> int:
+        """Returns the number of calls that the rank made before its current one: all, or only those of that name."""
+        return sum(name in (None, timing.call_name) for timing in self.ranks[rank].timings[:-1])
+
+    def flags(
+        self, name: str, writers: Ints | Sequence[int] | Callable[[int], Ints], *, bits: int | None = None
+    ) -> Flags:
         """Allocates, on every rank, one word for each element of `writers`, which is the rank that should signal it.
 
-        If the writers differ from one reading rank to another, pass a function of the reading rank.
+        If the writers differ from one reading rank to another, pass a function of the reading rank. With `bits`, the
+        words are unsigned and of that width, and wrap. Otherwise they are signed and never wrap.
         """
-        all_flags, num_ranks = self._devices.flags, self.topology.num_ranks
+        all_flags, num_ranks = self.devices.flags, self.topology.num_ranks
+        if bits is not None:
+            check_integer(f"bits of {name!r}", bits, below=65)
         if not callable(writers) and not np.ndim(writers):
             reject(f"writers of {name!r}", writers, "an array with a rank for each word")
 
@@ -102,7 +124,9 @@ class World:
             ranks = writers(reader) if callable(writers) else writers
             return to_int_array(f"writers of {name!r}", ranks, below=num_ranks)
 
-        all_flags.append(Flags(self.env, num_ranks, len(all_flags), name, writers_to))
+        all_flags.append(
+            Flags(self.env, num_ranks, len(all_flags), name, writers_to, bits if bits and bits < 63 else None)
+        )
         return all_flags[-1]
 
     def queue_pairs(
@@ -122,9 +146,14 @@ class World:
             mapped = to_int_array("queue_pairs' mapped", mapped, minimum=-MAX_VALUE)
             if len(mapped) != self.topology.num_ranks:
                 reject("queue_pairs' mapped", mapped, f"a number for each of {self.topology.num_ranks} ranks")
-        qps = QueuePairs(self._devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
+        kind = ScheduledQueuePairs if self.scheduler else TimedQueuePairs
+        qps = kind(self.devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
         self.all_queue_pairs.append(qps)
         return qps
+
+    def report(self, finding: Finding | None) -> None:
+        if finding:
+            self.bad_accesses.setdefault(finding.id, finding)
 
     def in_place_of(self, verb: Verb, rank: int, instance: CallInstance) -> list[Verb]:
         """Returns the verbs that the rank runs when its program yields `verb`, after the rewrite hook and faults."""

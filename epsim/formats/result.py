@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from epsim.formats.choice import Choice
+
 Outcome = Literal["ok", "abort", "hang", "timeout", "corrupt"]
 Evidence = Literal["calibrated", "extrapolated", "measured", "emulated"]
 Severity = Literal["fatal", "warning", "info"]
@@ -60,9 +62,17 @@ class Result(FrozenModel):
     filled_in: dict[str, Any] = {}
     """The values that were chosen for what the scenario left out, by dotted key."""
     seed: int | None = None
-    """The seed of the schedule that gave this outcome, or None for program order."""
+    """The seed of the schedule that gave this outcome, if a random one did."""
+    choices: tuple[Choice, ...] | None = None
+    """The choices that replay this outcome, if the scenario gave them or an exhaustive search found them."""
     schedules: int = 0
     """The number of schedules that were tried."""
+    covers_every_order: bool = False
+    """Whether an exhaustive search has covered every order of events, and none failed."""
+    coverage: str = ""
+    """The bounds of an exhaustive search that found no failure."""
+    blocked: tuple[str, ...] = ()
+    """In a simulated hang, a line for each blocked role: what it waits for, and who last changed that."""
     predicted: "Result | None" = None
     """In a GPU result, the simulator's result for the same job."""
     agrees: bool | None = None
@@ -77,6 +87,11 @@ class Result(FrozenModel):
     """In a GPU result, the machine that it ran on."""
     unmet: tuple[str, ...] = ()
     """In the command's JSON, each expectation of the scenario that the run did not meet."""
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether this is the outcome of one schedule, and not of the timed run."""
+        return self.seed is not None or self.choices is not None
 
 
 def first_fatal(findings: Iterable[Finding]) -> Finding | None:

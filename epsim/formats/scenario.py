@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 from epsim._util.errors import InputError, did_you_mean
 from epsim._util.toml_and_json import read_table
 from epsim.formats import scenario_lookup_and_paths
+from epsim.formats.choice import Choice
 from epsim.formats.fault import Fault
 from epsim.formats.result import Outcome
 from epsim.formats.validation import (
@@ -218,10 +219,18 @@ class Scenario(StrictModel):
     """The seed of a schedule to run under; by default events happen in program order."""
     schedules: Annotated[PositiveInt, Field(le=MAX_SCHEDULES)] | None = None
     """The number of schedules to try until one fails, starting from the seed `schedule` or 0; by default none."""
+    exhaustive: bool = False
+    """Whether to search every order of events, in at most `schedules` schedules or else 10,000; by default false."""
+    choices: tuple[Choice, ...] | None = None
+    """One schedule to run under in place of `schedule`, as `epsim explore` writes it to a replay file."""
     expect: Expect | None = None
     """What the result must show; by default only that the outcome is `ok`."""
     case: tuple[dict[str, Any], ...] = ()
     """The cases to run in place of the scenario itself, each with a unique `name` and the keys that it overrides."""
+
+    @property
+    def uses_schedules(self) -> bool:
+        return bool(self.schedules or self.exhaustive) or self.schedule is not None or self.choices is not None
 
     def cases(self) -> dict[str, "Scenario"]:
         """Returns each case as a complete scenario, keyed by name. The result is empty if there are no cases.

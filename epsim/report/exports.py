@@ -12,7 +12,15 @@ from epsim._util.write_output import write_text
 from epsim.engine.simulation import SimulationRecord
 from epsim.report.console import printable
 
-_KEYS_OMITTED_FROM_CSV = {"filled_in", "machine", "predicted", "samples", "indistinguishable_from"}
+_KEYS_OMITTED_FROM_CSV = {
+    "blocked",
+    "choices",
+    "filled_in",
+    "machine",
+    "predicted",
+    "samples",
+    "indistinguishable_from",
+}
 _FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from epsim.backends.case_runner import CaseRunner
 from epsim.backends.sim.time_breakdown import time_breakdown
+from epsim.engine.finding_text import MAX_LINES
 from epsim.formats.result import Phase, Result
 from epsim.inputs.resolve import resolve
 from epsim.report.console import printable, show, table
@@ -56,9 +57,11 @@ def _outcome_line(runner: CaseRunner, case: str) -> Text:
 
 
 def _describe_schedules(result: Result) -> str:
-    if result.seed is not None:
+    if result.is_scheduled:
         attempt = f" (try {result.schedules})" if result.schedules > 1 else ""
-        return f", under schedule {result.seed}{attempt}"
+        return f", under {'a schedule' if result.seed is None else f'schedule {result.seed}'}{attempt}"
+    if result.covers_every_order:
+        return f"; every order of events was covered, in {result.schedules:,} schedule{'s' if result.schedules > 1 else ''}"
     return f"; {result.schedules} schedules were tried and none failed, which is no proof" if result.schedules else ""
 
 
@@ -88,7 +91,7 @@ def result_tables(result: Result, verbose: bool) -> Iterator[Table]:
     """Yields the table of times, if the run has any, and then the table of findings and notes."""
     if timed := _timed_phases(result):
         yield _measured_times_table(timed, result.predicted) if result.machine else _times_table(timed)
-    notes = _findings_table(result)
+    notes = _findings_table(result, verbose)
     if result.predicted:
         _add_comparison(notes, result, result.predicted)
     if timed:
@@ -131,7 +134,7 @@ def _measured_times_table(phases: dict[str, Phase], predicted: Result | None) ->
 def _time_parts(runner: CaseRunner, case: str) -> list[RenderableType]:
     """Returns the table that splits each predicted time into its parts, or nothing if the case has no such time."""
     result, scenario = runner.result(case), runner.cases[case]
-    if result.machine or result.outcome != "ok" or not _timed_phases(result):
+    if result.machine or runner.protocol or result.outcome != "ok" or not _timed_phases(result):
         return []
     if scenario.workload.calls:
         return ["Times are not split into parts, because the calls of workload.calls overlap."]
@@ -156,7 +159,7 @@ def _add_comparison(notes: Table, observed: Result, predicted: Result) -> None:
     notes.add_row("compared", printable(" ".join((summary, *observed.comparison_notes))))
 
 
-def _findings_table(result: Result) -> Table:
+def _findings_table(result: Result, verbose: bool = False) -> Table:
     notes = table()
     for finding in result.findings:
         label = Text("cause", "red") if finding.severity == "fatal" else Text(finding.severity, "yellow")
@@ -165,6 +168,11 @@ def _findings_table(result: Result) -> Table:
             notes.add_row("you see", printable(finding.signature))
         if finding.fix:
             notes.add_row("fix", finding.fix)
+    if others := [line for line in result.blocked if not any(line in finding.message for finding in result.findings)]:
+        summary = f"{len(others)} more {'role' if len(others) == 1 else 'roles'} (-v)"
+        notes.add_row("blocked", printable("\n".join(others)) if verbose or len(others) <= MAX_LINES else summary)
+    if result.coverage:
+        notes.add_row("coverage", result.coverage)
     return notes
 
 

@@ -5,7 +5,6 @@ Times are worked out by hand on `toy_world`: 1000 bytes/us, and 2 us from NIC to
 
 import pytest
 
-from epsim.engine.verbs import label
 from epsim.protocol import (
     Background,
     Barrier,
@@ -67,7 +66,7 @@ def test_step_labels_are_the_released_ones(qps, flag):
         (Launch("kernel", []), "launch kernel"),
         (Background(iter([])), "background"),
     ]
-    assert [label(verb) for verb, _ in expected] == [text for _, text in expected]
+    assert [verb.label for verb, _ in expected] == [text for _, text in expected]
 
 
 @pytest.mark.parametrize("seed", [None, *range(10)])
@@ -77,7 +76,7 @@ def test_consume_acts_as_an_empty_copy_from_its_buffer(seed, read_at_us):
         world, inbox = toy_world(2, schedule=seed), Buffer("inbox")
         sender = [Put(world.queue_pairs(), 1, 1_000, cargo=Payload(inbox, [0]))]
         record = play(world, sender, [Compute(read_at_us), read(inbox)], destinations=[1])
-        return record.outcome, record.phases, record.findings, world.env.now
+        return record.outcome, record.phases, [finding.id for finding in record.findings], world.env.now
 
     consumed = run_reader(Consume)
     assert consumed == run_reader(lambda inbox: Copy(0, 0, source=inbox))

@@ -51,7 +51,7 @@ class MutantWorld(World):
         self._removed_site, self._step_counts, self.sites = removed_site, Counter(), {}
 
     def in_place_of(self, verb, rank, turn):
-        label = verbs.label(verb)
+        label = verb.label
         rings_doorbell = isinstance(verb, verbs.Post) and np.any(verb.qps.via_nic(rank, verb.peers) & verb.ring)
         self._step_counts[rank, turn.position, label] += 1
         if not (

@@ -81,8 +81,7 @@ def _faults_by_rank(gpu_job: GpuJob) -> dict[int, dict[str, RankFault]]:
                     in_call["skips_call"] = fields[rank]["combine"]["skips_call"] = True
     in_every_call = _link_faults(gpu_job) if any(fault.link for fault in job.stated.fault) else {}
     # As in the simulator, the network reorders only under a schedule.
-    has_schedule = job.stated.schedules or job.stated.schedule is not None
-    if has_schedule and gpu_job.crosses_software_nics and gpu_job.settings.signals_can_overtake(job):
+    if job.stated.uses_schedules and gpu_job.crosses_software_nics and gpu_job.settings.signals_can_overtake(job):
         late = {"puts_late_us": _SHORTEST_OVERTAKE_US}
         in_every_call = {rank: in_every_call.get(rank, {}) | late for rank in range(job.workload.ep)}
     for rank, values in in_every_call.items():

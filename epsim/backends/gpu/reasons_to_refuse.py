@@ -42,7 +42,7 @@ def software_mismatch(gpu_job: GpuJob) -> str | None:
         return reason
     if not gpu_job.has_real_nics and (reason := gpu_job.settings.why_needs_real_nics(job)):
         return reason
-    has_order = stated.schedules or stated.schedule is not None or stated.cluster.network_routing
+    has_order = stated.uses_schedules or stated.cluster.network_routing
     if has_order and (gpu_job.is_fetch or not gpu_job.crosses_software_nics):
         return "only the simulator, or dispatch and combine over software NICs, follow schedules and network_routing"
     return _fetch_mismatch(gpu_job) if gpu_job.is_fetch else _kernels_mismatch(gpu_job)

@@ -5,8 +5,11 @@ from functools import partial
 
 from epsim import libraries
 from epsim._util.errors import InputError, UnavailableError, did_you_mean
+from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.evidence import assess_evidence
-from epsim.engine.simulation import SimulationRecord, simulate
+from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
+from epsim.engine.scheduling.scheduler import Scheduler
+from epsim.engine.simulation import SimulationRecord, simulate, trace_spans
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Result
 from epsim.inputs.resolve import filled_in
@@ -16,7 +19,8 @@ from epsim.libraries.rule import check_all
 
 # A simulation takes about this much memory per selected expert, and per pair of ranks.
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
-
+_EFFECTS_OF_RACES = ("wrong-tokens", "wrong-counts")
+"""A timed run sees only these effects. A schedule can name their cause."""
 
 SeedSearch = Callable[[AnyJob, range], int | None]
 """Returns the first of the seeds whose schedule makes the job fail, or None."""
@@ -58,22 +62,12 @@ def predict_in_detail(
 def _predict(
     job: AnyJob, world: World | None, protocol: ProtocolFactory | None, search: SeedSearch
 ) -> tuple[Result, SimulationRecord]:
-    library, stated = libraries.find(job.stack.library), job.stated
+    library, found = libraries.find(job.stack.library), SearchResult()
     broken = [] if protocol else _broken_rules(job, library)
-    seed, tried = None, 0
     if any(finding.severity == "fatal" for finding in broken):
         record = SimulationRecord("abort")
-    elif stated.schedule is not None and not stated.schedules:
-        seed, tried = stated.schedule, 1
-        record = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
     else:
-        record = run_protocol(job, library, world, protocol=protocol)
-        if record.outcome == "ok" and stated.schedules:
-            seeds = range(stated.schedule or 0, (stated.schedule or 0) + stated.schedules)
-            seed, tried = search(job, seeds), len(seeds)
-            if seed is not None:
-                tried = seeds.index(seed) + 1
-                record = run_protocol(job, library, World(job, schedule=seed), protocol=protocol)
+        record, found = _run_and_search(job, world, protocol, search)
     calibrated, notes, phases = assess_evidence(job, record.phases, own_protocol=protocol is not None)
     findings = [*record.findings, *broken, *job.warnings]
     result = Result(
@@ -84,10 +78,37 @@ def _predict(
         buffer_bytes=None if protocol else library.buffer_bytes(job),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "fatal")),
         filled_in=filled_in(job),
-        seed=seed,
-        schedules=tried,
+        blocked=tuple(record.blocked),
+        **vars(found),
     )
     return result, record
+
+
+def _run_and_search(
+    job: AnyJob, world: World | None, protocol: ProtocolFactory | None, search: SeedSearch
+) -> tuple[SimulationRecord, SearchResult]:
+    """Returns the record of the schedule that the scenario names or that fails, and else that of the timed run."""
+    library, stated = libraries.find(job.stack.library), job.stated
+    found = SearchResult(schedules=1, seed=stated.schedule, choices=stated.choices)
+    if (is_search := stated.schedules or stated.exhaustive) or found.schedule is None:
+        record, found = run_protocol(job, library, world, protocol=protocol), SearchResult()
+        if is_search and (record.outcome == "ok" or record.findings[0].id in _EFFECTS_OF_RACES):
+            found = _search(job, protocol, search)
+        if found.schedule is None:
+            return record, found if record.outcome == "ok" else SearchResult()
+    world = World(job, schedule=found.schedule)
+    record = run_protocol(job, library, world, protocol=protocol)
+    record.timeline += trace_spans(world)
+    return record, found
+
+
+def _search(job: AnyJob, protocol: ProtocolFactory | None, search: SeedSearch) -> SearchResult:
+    stated = job.stated
+    if stated.exhaustive:
+        return search_exhaustively(partial(run_under, job, protocol), stated.schedules or DEFAULT_EXHAUSTIVE_SCHEDULES)
+    seeds = range(stated.schedule or 0, (stated.schedule or 0) + (stated.schedules or 0))
+    seed = search(job, seeds)
+    return SearchResult(schedules=len(seeds) if seed is None else seeds.index(seed) + 1, seed=seed)
 
 
 def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
@@ -103,11 +124,12 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:
-    library = libraries.find(job.stack.library)
-    for seed in seeds:
-        if run_protocol(job, library, World(job, schedule=seed), protocol=protocol).outcome != "ok":
-            return seed
-    return None
+    return next((seed for seed in seeds if run_under(job, protocol, seed).outcome != "ok"), None)
+
+
+def run_under(job: AnyJob, protocol: ProtocolFactory | None, schedule: Scheduler | int) -> SimulationRecord:
+    with paused_garbage_collection():
+        return run_protocol(job, libraries.find(job.stack.library), World(job, schedule=schedule), protocol=protocol)
 
 
 def run_protocol(

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 from epsim.engine.checkers.late_ranks import check_late_rank
 from epsim.engine.finding_text import format_ranks
-from epsim.engine.rank_process import RankProcess
+from epsim.engine.rank_state import RankState
 from epsim.formats.result import Finding
 
 
-def report_missed_deadline(processes: Sequence[RankProcess]) -> Finding:
+def report_missed_deadline(states: Sequence[RankState]) -> Finding:
     """Returns the finding for a run in which some waits ended, but only after their deadline."""
-    overdue = [process for process in processes if process.overdue]
+    overdue = [state for state in states if state.overdue]
     first = overdue[0].overdue[0]
     assert first.deadline is not None
-    late = check_late_rank(processes, first.instance)
+    late = check_late_rank(states, first.instance)
     return Finding(
         id="deadline-passed",
         message=(f"{late.message}\n" if late else "")
         + f"Nothing is deadlocked, but a wait in {first.instance.name} outlasts its limit of"
-        f" {first.deadline.seconds:g} s on {format_ranks([process.rank for process in overdue])}.",
+        f" {first.deadline.seconds:g} s on {format_ranks([state.rank for state in overdue])}.",
         signature=first.deadline.line(first.rank, 0),
         fix="Find the slow rank or link, or raise the limit. The rank that reports the timeout is seldom the slow one.",
     )

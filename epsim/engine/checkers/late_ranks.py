@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from statistics import median
 
 from epsim.engine.calls import CallInstance
-from epsim.engine.rank_process import RankProcess
+from epsim.engine.rank_state import RankState
 from epsim.formats.result import Finding
 
 _LATE_FRACTION = 0.2
 """A rank is late if it starts after the others by more than this fraction of the time that they take."""
 
 
-def check_late_rank(processes: Sequence[RankProcess], instance: CallInstance) -> Finding | None:
+def check_late_rank(states: Sequence[RankState], instance: CallInstance) -> Finding | None:
     """Returns a warning if one rank starts the call's first kernel well after the others."""
     spans = {
-        process.rank: (timing.first_kernel_start_us, timing.end_us - timing.first_kernel_start_us)
-        for process in processes
-        for timing in process.timings[instance.position : instance.position + 1]
+        state.rank: (timing.first_kernel_start_us, timing.end_us - timing.first_kernel_start_us)
+        for state in states
+        for timing in state.timings[instance.position : instance.position + 1]
         if timing.first_kernel_start_us and timing.end_us
     }
     return find_late_rank(spans, instance.name)

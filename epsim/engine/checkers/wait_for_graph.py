@@ -11,15 +11,32 @@ import networkx as nx
 import numpy as np
 
 from epsim._util.arrays import Bools, Ints
+from epsim.engine.checkers.blocked_roles import describe_blocked_role
 from epsim.engine.checkers.send_queues import describe_queues, find_lost_requests
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.barriers import BarrierState, DeviceFailure
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.local_sync import Event
 from epsim.engine.devices.pipeline_runner import PipelineState
 from epsim.engine.devices.queue_pairs import QueuePairs
-from epsim.engine.finding_text import FIXES, format_ranks, format_stuck_ranks, truncate_lines
+from epsim.engine.finding_text import FIXES, format_qp, format_ranks, format_stuck_ranks, truncate_lines
 from epsim.engine.known_failures import KnownFailure
-from epsim.engine.rank_process import BlockedWait, CompletionWait, FlagWait, RankProcess, SmWait
+from epsim.engine.poll_loops import PollLoop
+from epsim.engine.rank_state import RankState
+from epsim.engine.waits import (
+    AnyWait,
+    BlockedWait,
+    CompletionWait,
+    EndlessProgram,
+    FlagWait,
+    LockWait,
+    PollWait,
+    Probe,
+    RoleWait,
+    SmWait,
+    StreamWait,
+    WaitTarget,
+)
 from epsim.engine.world import World
 from epsim.formats.result import Finding
 
@@ -32,26 +49,28 @@ class _HangCause:
     """The message lines, in order and without repeats."""
     waits: dict[int, tuple[BlockedWait, int]] = field(default_factory=dict)
     """For each rank that the cause blocks directly, its wait and the word or peer that it is missing."""
+    roles: dict[BlockedWait, None] = field(default_factory=dict)
+    """The waits that the cause blocks directly, apart from barriers and pipelines, which its lines already describe."""
     known_failure: KnownFailure | None = None
 
 
 class WaitForGraph:
     """Traces every blocked wait of a stuck run to a cause, or to the ranks that it waits on."""
 
-    def __init__(self, world: World, processes: Sequence[RankProcess]) -> None:
-        self._world, self._processes = world, processes
-        self._is_blocked = np.array([bool(process.blocked) for process in processes])
-        self._is_dead = np.array([process.died_in is not None for process in processes])
-        self._call_position = np.array([len(process.timings) - 1 for process in processes])
-        self.waits_on = np.zeros((len(processes), len(processes)), bool)
+    def __init__(self, world: World, states: Sequence[RankState]) -> None:
+        self._world, self._states = world, states
+        self._is_blocked = np.array([bool(state.blocked) for state in states])
+        self._is_dead = np.array([state.died_in is not None for state in states])
+        self._call_position = np.array([len(state.timings) - 1 for state in states])
+        self.waits_on = np.zeros((len(states), len(states)), bool)
         """The graph's edges: `waits_on[rank, peer]` is set if `rank` waits on `peer`, which is blocked too."""
         self._first_wait: dict[int, tuple[BlockedWait, int]] = {}
         """For each rank, its first wait on peers and the word or peer that it is missing, for reporting a cycle."""
         self._causes: dict[str, _HangCause] = {}
         self._lost_signals: dict[Flags, list[tuple[str, QueuePairs, Ints]]] = {}
-        for process in processes:
-            for wait in process.blocked:
-                self._trace(wait)
+        for state in states:
+            for wait in state.blocked:
+                self._trace(wait, wait.on)
         self._find_cycle()
 
     def findings(self) -> list[Finding]:
@@ -67,15 +86,18 @@ class WaitForGraph:
         cause = self._causes.setdefault(finding_id, _HangCause())
         cause.lines |= dict.fromkeys(lines)
         cause.waits.setdefault(wait.rank, (wait, missing))
+        if not isinstance(wait.on, BarrierState | PipelineState | SmWait):
+            cause.roles[wait] = None
 
     def _add_device_failure(self, failure: DeviceFailure, wait: BlockedWait, missing: int) -> None:
         self._add_cause(failure.finding_id, failure.lines, wait, missing)
         if failure.known_failure:
             self._causes[failure.finding_id].known_failure = failure.known_failure
 
-    def _trace(self, wait: BlockedWait) -> None:
-        match wait.on:
-            case FlagWait() as flag_wait:
+    def _trace(self, wait: BlockedWait, on: WaitTarget | Probe) -> None:
+        origin = wait.origin
+        match on:
+            case FlagWait() as flag_wait if not flag_wait.is_met():
                 self._trace_flags(wait, flag_wait)
             case CompletionWait() as completion_wait:
                 self._trace_completions(wait, completion_wait)
@@ -89,6 +111,43 @@ class WaitForGraph:
                 num_free = self._world.sms[wait.rank].level
                 line = f"rank {wait.rank}: {kernel} needs {num_sms} SMs at once, and {num_free} are free"
                 self._add_cause("sms-exhausted", [line], wait, wait.rank)
+            case PollWait(qps, queue) if (wanted := on.as_completion_wait.at_least[0]) > qps.reserved.flat[queue]:
+                line = (
+                    f"{format_qp(*map(int, qps.ends(np.array(queue))))}: {origin.role} polls for completion {wanted}, but"
+                    f" {qps.reserved.flat[queue]} requests were posted"
+                )
+                self._add_cause("nothing-posted", [line], wait, wait.rank)
+            case PollWait():
+                self._trace_completions(wait, on.as_completion_wait)
+            case LockWait(lock=lock) if holder := lock.holder:
+                waits = [each.origin for each in self._states[wait.rank].blocked if each.origin.role == holder.role]
+                doing = (
+                    f"while it waits at `{waits[-1].step}` ({waits[-1].location})" if waits else "and never freed it"
+                )
+                line = (
+                    f"{origin.role} needs the lock {lock.name!r}, which {holder.role} took at {holder.location} {doing}"
+                )
+                self._add_cause("lock-starved", [line], wait, wait.rank)
+            case AnyWait(conditions=conditions):
+                for condition in conditions:
+                    self._trace(wait, condition)
+            case PollLoop():
+                line = f"in {origin.call}, {origin.role} polls forever at {origin.location}, and nothing changes"
+                self._add_cause("livelock", [line], wait, wait.rank)
+                for probe, _ in on.results.values():
+                    self._trace(wait, probe)
+            case EndlessProgram():
+                self._add_cause("livelock", [f"in {origin.call}, {origin.role} loops forever"], wait, wait.rank)
+            case RoleWait(kernel, barrier) if self._is_stuck_locally(wait) or set(kernel.ended) - {*barrier.arrivals}:
+                line = f"{origin.role} waits at {origin.location} for a role that never gets there"
+                self._add_cause("role-never-arrived", [line], wait, wait.rank)
+            case Event(name) if self._is_stuck_locally(wait):
+                line = f"{origin.role} waits for the event {name!r}, which nothing records"
+                self._add_cause("event-never-recorded", [line], wait, wait.rank)
+
+    def _is_stuck_locally(self, wait: BlockedWait) -> bool:
+        """Returns whether the rank's roles wait only for each other, so that no other wait explains this one."""
+        return all(isinstance(each.on, RoleWait | Event | StreamWait) for each in self._states[wait.rank].blocked)
 
     def _trace_completions(self, wait: BlockedWait, completion_wait: CompletionWait) -> None:
         qps, words = completion_wait.qps, completion_wait.words
@@ -100,9 +159,9 @@ class WaitForGraph:
         self._add_cause(finding_id, describe_queues(finding_id, qps, queues), wait, int(stuck[0]) // qps.per_peer)
 
     def _trace_flags(self, wait: BlockedWait, flag_wait: FlagWait) -> None:
-        """Explains each missing word by a lost signal, else by a reset, and else by the rank that should write it."""
+        """Explains each missing word by a lost signal, else by what changed it, and else by the rank that should write it."""
         flags, rank = flag_wait.flags, wait.rank
-        words = flag_wait.missing_words(rank)
+        words = flag_wait.missing_words()
         self._first_wait.setdefault(rank, (wait, int(words[0])))
         for finding_id, qps, queue_by_word in self._find_lost_signals(flags):
             if (lost := queue_by_word[rank, words] >= 0).any():
@@ -113,6 +172,15 @@ class WaitForGraph:
             line = f"rank {rank} reset {flags.name} after {erased.sum()} of its signals had arrived, unread"
             self._add_cause("signal-erased", [line], wait, int(words[erased][0]))
             words = words[~erased]
+        if (wrapped := flags.wrapped[rank, words]).any():
+            line = f"word {words[wrapped][0]} of {flags.name!r} on rank {rank} has {flags.bits} bits, and has wrapped"
+            self._add_cause("counter-wrapped", [line], wait, int(words[wrapped][0]))
+            words = words[~wrapped]
+        change = flags.last_local_change(rank, int(words[0])) if len(words) else None
+        is_other_role = change and change.origin.role != wait.origin.role and change.origin.call == wait.origin.call
+        if change and is_other_role and not change.is_reset:
+            line = f"{change.origin.role} consumed the signal in {flags.name!r} that {wait.origin.role} waits for"
+            self._add_cause("signal-consumed", [line], wait, int(words[0]))
         self._trace_peers(wait, flags.writers(rank)[words], words, f"adding to {flags.name!r}")
 
     def _find_lost_signals(self, flags: Flags) -> list[tuple[str, QueuePairs, Ints]]:
@@ -154,7 +222,7 @@ class WaitForGraph:
         left = ~dead & (~self._is_blocked[peers] | (self._call_position[peers] > wait.instance.position))
         self.waits_on[wait.rank, peers[~(dead | left)]] = True
         if dead.any():
-            lines = (f"rank {peer} died in {self._processes[peer].died_in}" for peer in np.unique(peers[dead]))
+            lines = (f"rank {peer} died in {self._states[peer].died_in}" for peer in np.unique(peers[dead]))
             self._add_cause("peer-died", lines, wait, int(missing[dead][0]))
         if left.any():
             call = wait.instance.name
@@ -163,7 +231,7 @@ class WaitForGraph:
 
     def _transitive_waiters(self, ranks: Iterable[int]) -> Bools:
         """Returns a mask of `ranks`, and of all ranks that wait on them through any chain of waits."""
-        reached = np.zeros(len(self._processes), bool)
+        reached = np.zeros(len(self._states), bool)
         frontier = list(ranks)
         while len(frontier):
             reached[frontier] = True
@@ -174,7 +242,7 @@ class WaitForGraph:
         """Adds a `circular-wait` cause if some blocked ranks do not lead to any other cause."""
         explained = self._transitive_waiters(self.stuck_on_cause())
         if len(unexplained := np.flatnonzero(self._is_blocked & ~explained)):
-            on_peer = self.waits_on & ~np.eye(len(self._processes), dtype=bool)
+            on_peer = self.waits_on & ~np.eye(len(self._states), dtype=bool)
             edges = [
                 (rank, int(on_peer[rank].argmax()) if on_peer[rank].any() else rank) for rank in unexplained.tolist()
             ]
@@ -190,6 +258,7 @@ class WaitForGraph:
         waiters = set(np.flatnonzero(self._transitive_waiters(cause.waits)).tolist())
         if indirect := sorted(waiters - cause.waits.keys()):
             lines.append(f"Waiting on them in turn: {format_ranks(indirect)}.")
+        lines += truncate_lines([describe_blocked_role(each, self._world) for each in cause.roles])
         if known := cause.known_failure:
             lines.append(known.notice)
         return Finding(

@@ -1,157 +1,176 @@
-"""Flags and completion counters: words of memory that requests add to, and that programs wait on."""
+"""Flags: named words in symmetric memory, which peers add to and their own rank waits on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from heapq import heappop, heappush
-from itertools import count
-from typing import cast
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Bools, Floats, Ints
-from epsim.engine.simpy_events import EPSILON_US, call_at
+from epsim._util.arrays import Floats, Ints
+from epsim.engine.devices.counters import Counters
+from epsim.engine.devices.trace import Origin, Thread, TraceEvent
+from epsim.engine.simpy_events import EPSILON_US
 
 
-@dataclass(slots=True, eq=False)
-class _Waiter:
-    """A wait for some of a rank's words to reach their targets."""
+class LocalChange(NamedTuple):
+    """A step with which a rank reset its own words, or subtracted from them."""
 
-    rank: int
     words: Ints | slice
-    at_least: Ints | int
-    event: simpy.Event
-    watched_word: int = 0
-    """A word that was below its target at the last full check. The others need no check until it reaches it."""
-    watched_target: int = 0
+    origin: Origin
+    time_us: float
+    is_reset: bool
 
 
-class Counters:
-    """One row of `num_words` integer words per rank. The address of a word is `rank * num_words + word`.
+@dataclass(slots=True)
+class _SignalHistory:
+    """The signals that have landed in one word since its last reset, under a schedule."""
 
-    `add` applies an addition as soon as its time is known, which may be before that time. Each word keeps the time
-    of its last change, and a waiter sleeps until then. So a thousand additions cost one event, but a wait that an
-    earlier addition would have ended lasts too long. Schedules use `PendingAdds` instead, which is exact.
-    """
-
-    def __init__(self, env: simpy.Environment, num_ranks: int, num_words: int) -> None:
-        self._env, self.num_words = env, num_words
-        self.values = np.zeros((num_ranks, num_words), np.int64)
-        self._changed_us = np.zeros((num_ranks, num_words))
-        self._waiters: dict[int, list[_Waiter]] = {}
-
-    def add(self, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
-        """Applies additions that land at `times_us`, which may be in the future."""
-        np.add.at(self.values.ravel(), addresses, amounts)
-        np.maximum.at(self._changed_us.ravel(), addresses, times_us)
-        if self._waiters:
-            for rank in np.flatnonzero(np.bincount(addresses // self.num_words)).tolist():
-                self._check_waiters(rank)
-
-    def add_now(self, address: int, amount: int) -> None:
-        rank, word = divmod(address, self.num_words)
-        self.values[rank, word] += amount
-        self._check_waiters(rank)
-
-    def wait(self, rank: int, words: Ints | slice, at_least: Ints | int) -> simpy.Event:
-        """Returns an event that fires once all the rank's `words` have reached `at_least`."""
-        waiter = _Waiter(rank, words, at_least, self._env.event())
-        self._check_waiter(waiter)
-        return waiter.event
-
-    def abandon(self, rank: int, event: simpy.Event) -> None:
-        """Cancels the wait that returned `event`."""
-        self._waiters[rank] = [waiter for waiter in self._waiters[rank] if waiter.event is not event]
-
-    def short_of(self, rank: int, words: Ints | slice, at_least: Ints | int) -> Bools:
-        """Returns, for each of the rank's `words`, whether it is below `at_least`."""
-        return self.values[rank, words] < at_least
-
-    def _check_waiters(self, rank: int) -> None:
-        for waiter in self._waiters.pop(rank, ()):
-            if self.values.item(rank, waiter.watched_word) < waiter.watched_target:
-                self._waiters.setdefault(rank, []).append(waiter)
-            else:
-                self._check_waiter(waiter)
-
-    def _check_waiter(self, waiter: _Waiter) -> None:
-        is_below, at_least = self.short_of(waiter.rank, waiter.words, waiter.at_least), waiter.at_least
-        if is_below.size and is_below[first := int(is_below.argmax())]:
-            waiter.watched_word = first if isinstance(waiter.words, slice) else int(waiter.words[first])
-            waiter.watched_target = at_least[first] if isinstance(at_least, np.ndarray) else at_least
-            self._waiters.setdefault(waiter.rank, []).append(waiter)
-        elif (ready_us := self._changed_us[waiter.rank, waiter.words].max(initial=0)) > self._env.now + EPSILON_US:
-            # A reset may come before the last addition lands, so the words are checked again then.
-            call_at(self._env, float(ready_us), lambda: self._check_waiter(waiter))
-        else:
-            waiter.event.succeed()
-
-
-class PendingAdds:
-    """Applies each addition at the time when it lands, so that a wait ends on the first one that satisfies it."""
-
-    def __init__(self, env: simpy.Environment) -> None:
-        self._env, self._sequence_numbers = env, count()
-        # SimPy orders events by delay, and rounding a delay could swap two simultaneous additions from one QP.
-        self._heap: list[tuple[float, int, Counters, int, int]] = []
-
-    def add(self, counters: Counters, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
-        amount_list = amounts.tolist() if isinstance(amounts, np.ndarray) else [amounts] * len(addresses)
-        time_list_us: list[float] = times_us.tolist()
-        for time_us, address, amount in zip(time_list_us, addresses.tolist(), amount_list, strict=True):
-            heappush(self._heap, (time_us, next(self._sequence_numbers), counters, address, amount))
-        for time_us in dict.fromkeys(time_list_us):
-            self._env.timeout(max(time_us - self._env.now, 0.0), time_us).callbacks.append(self._apply_due)
-
-    def _apply_due(self, event: simpy.Event) -> None:
-        until_us = cast(float, event.value) + EPSILON_US
-        while self._heap and self._heap[0][0] <= until_us:
-            _, _, counters, address, amount = heappop(self._heap)
-            counters.add_now(address, amount)
+    addends: list[int] = field(default_factory=list)
+    events: list[TraceEvent] = field(default_factory=list)
+    num_seen: dict[Thread, int] = field(default_factory=dict)
 
 
 class Flags(Counters):
     """Named counters in symmetric memory, which peers add to with `Signal`. `World.flags` allocates them.
 
     `number` identifies these flags in a work request. `writers` is a function of the reading rank that returns the rank
-    that should write each of its words.
+    that should write each of its words. With `bits`, the words are unsigned and wrap.
     """
 
     def __init__(
-        self, env: simpy.Environment, num_ranks: int, number: int, name: str, writers: Callable[[int], Ints]
+        self,
+        env: simpy.Environment,
+        num_ranks: int,
+        number: int,
+        name: str,
+        writers: Callable[[int], Ints],
+        bits: int | None,
     ) -> None:
-        self.number, self.name, self.writers = number, name, writers
+        self.number, self.name, self.writers, self.bits = number, name, writers, bits
         super().__init__(env, num_ranks, len(self.writers(0)))
-        self.erased = np.zeros(self.values.shape, bool)
-        """A ranks x words mask of the words that a reset cleared before the rank had waited for them."""
-        self._waited_since_reset = np.zeros(num_ranks, bool)
-        self._in_flight: list[tuple[float, Ints, Ints | int, Floats]] = []
-        """The last landing time and the arguments of each `add` that has not fully landed."""
+        self.erased, self.wrapped = np.zeros((2, *self.values.shape), bool)
+        """Ranks x words masks of the words that a reset cleared before they were waited for, and that wrapped."""
+        self.race_finding_id = "reset-race"
+        # Per word, these hold the value that the rank has waited for, and the addend of the last signal, less 1.
+        self._waited_for, self._last_addend = np.zeros((2, *self.values.shape), np.int64)
+        self._last_post = np.zeros(self.values.shape, np.int32)
+        """The post id of each word's last signal, plus 1."""
+        self._local_changes = defaultdict[int, list[LocalChange]](list)
+        self._histories = defaultdict[int, defaultdict[int, _SignalHistory]](lambda: defaultdict(_SignalHistory))
+        self._in_flight: list[tuple[float, Ints, Ints, Floats]] = []
+        """The last landing time and the addresses, addends and times of each `add_signals` that has not fully landed."""
 
-    def add(self, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
+    def add_signals(self, addresses: Ints, addends: Ints, post_ids: Ints, times_us: Floats) -> None:
+        """Applies signals that land at `times_us`, which may be in the future."""
         self._forget_landed()
-        self._in_flight.append((float(times_us.max()), addresses, amounts, times_us))
-        super().add(addresses, amounts, times_us)
+        self._in_flight.append((float(times_us.max()), addresses, addends, times_us))
+        self._last_post.ravel()[addresses], self._last_addend.ravel()[addresses] = post_ids + 1, addends - 1
+        self.add(addresses, addends, times_us)
+
+    def land_signal(self, rank: int, word: int, addend: int, post_id: int, event: TraceEvent) -> None:
+        """Applies one signal now, under a schedule."""
+        self._last_post[rank, word], self._last_addend[rank, word] = post_id + 1, addend - 1
+        self._changed_us[rank, word] = self._env.now
+        history = self._histories[rank][word]
+        history.addends.append(addend)
+        history.events.append(event)
+        self.add_now(rank * self.num_words + word, addend)
+
+    def landed_values(self, rank: int) -> Ints:
+        """Returns the rank's words without the additions that are still in flight."""
+        if self._have_landed(rank, slice(None)):
+            return self.values[rank].copy()
+        return self._wrap(self.values[rank] - self._sum_in_flight(rank))
 
     def holds_one_each(self, rank: int) -> bool:
-        """Returns whether exactly one signal has landed in each of the rank's words."""
-        return bool(((self.values[rank] == 1) & (self._changed_us[rank] <= self._env.now + EPSILON_US)).all())
+        """Returns whether each of the rank's words holds the addend of exactly one signal."""
+        values = self.values[rank]
+        return bool((values == self._last_addend[rank] + 1).all()) and self._have_landed(rank, slice(None))
 
-    def take(self, rank: int, words: Ints | slice, amounts: Ints | int) -> None:
-        """Subtracts `amounts` from the words, and records that the rank has seen its flags since their last reset."""
-        self.values[rank, words] -= amounts
-        self._waited_since_reset[rank] = True
+    def mark_seen(self, rank: int, words: Ints | slice, values: Ints | int) -> None:
+        """Records that the rank has seen its words reach these values, so that a reset erases nothing up to them."""
+        self._waited_for[rank, words] = np.maximum(self._waited_for[rank, words], values)
 
-    def reset(self, rank: int) -> None:
+    def subtract(self, rank: int, words: Ints | slice, amounts: Ints | int | None, origin: Origin) -> None:
+        """Subtracts `amounts` from the rank's words, or with None each word's last signal."""
+        amounts = self._last_addend[rank, words] + 1 if amounts is None else amounts
+        self.values[rank, words] = left = self._wrap(self.values[rank, words] - amounts)
+        self._waited_for[rank, words] = 0
+        self._last_addend[rank, words] *= left != 0
+        self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=False))
+
+    def reset(self, rank: int, origin: Origin) -> None:
         """Zeroes the rank's words. An addition that is still in flight lands after the reset, and so survives it."""
-        surviving = np.zeros(self.num_words, np.int64)
+        surviving, waited_for = self._sum_in_flight(rank), self._waited_for[rank]
+        landed = self._wrap(self.values[rank] - surviving)
+        # A wait for any value above zero has seen a word that holds a single signal, such as a count.
+        is_seen = (waited_for > 0) & ((landed <= waited_for) | (landed == self._last_addend[rank] + 1))
+        self.erased[rank] |= (landed != 0) & ~is_seen
+        self.values[rank], self._waited_for[rank] = self._wrap(surviving), 0
+        self._last_addend[rank] *= surviving != 0
+        self._histories.pop(rank, None)
+        self._local_changes[rank].clear()
+        self._record_local_change(rank, LocalChange(slice(None), origin, self._env.now, is_reset=True))
+
+    def signals_behind(
+        self, rank: int, words: Sequence[int], surpluses: Sequence[int] | None, thread: Thread
+    ) -> list[TraceEvent]:
+        """Returns the landings that a thread comes after when it sees the rank's words, apart from those it had seen.
+
+        `surpluses` is how far each word is above the value that the thread waited for. The wait could have ended
+        without the last signals that add up to no more than that, so it does not come after them.
+        """
+        events, histories = [], self._histories[rank]
+        for index, word in enumerate(words):
+            history = histories[word]
+            end, surplus = len(history.addends), surpluses[index] if surpluses else 0
+            while end and 0 < history.addends[end - 1] <= surplus:
+                end, surplus = end - 1, surplus - history.addends[end - 1]
+            if end > (start := history.num_seen.get(thread, 0)):
+                events += history.events[start:end]
+                history.num_seen[thread] = end
+        return events
+
+    def last_signal(self, rank: int, word: int) -> tuple[int, float] | None:
+        """Returns the post id and the landing time of the word's last signal."""
+        post_id = int(self._last_post[rank, word]) - 1
+        return None if post_id < 0 else (post_id, float(self._changed_us[rank, word]))
+
+    def last_local_change(self, rank: int, word: int) -> LocalChange | None:
+        changes = reversed(self._local_changes[rank])
+        return next((each for each in changes if isinstance(each.words, slice) or word in each.words), None)
+
+    def sum_keys(self, rank: int, words: Sequence[int]) -> list[Hashable]:
+        """Returns the footprint keys that stand for the order in which signals land in the words."""
+        return [(self, rank, word) for word in words]
+
+    def drop_keys(self, rank: int, words: Sequence[int]) -> list[Hashable]:
+        """Returns the footprint keys that a step writes if it may lower the words, and so block a wait again."""
+        return [(self, rank, word, "drop") for word in words]
+
+    def _record_local_change(self, rank: int, change: LocalChange) -> None:
+        self._local_changes[rank].append(change)
+        self._check_waiters(rank)
+
+    def _apply(self, addresses: Ints | int, amounts: Ints | int) -> None:
+        super()._apply(addresses, amounts)
+        if self.bits:
+            sums = self.values.ravel()[addresses]
+            self.values.ravel()[addresses] = wrapped = self._wrap(sums)
+            self.wrapped.ravel()[addresses] |= wrapped != sums
+
+    def _wrap(self, values: Ints) -> Ints:
+        return values & ((1 << self.bits) - 1) if self.bits else values
+
+    def _sum_in_flight(self, rank: int) -> Ints:
+        sums = np.zeros(self.num_words, np.int64)
         self._forget_landed()
-        for _, addresses, amounts, times_us in self._in_flight:
+        for _, addresses, addends, times_us in self._in_flight:
             is_later = (addresses // self.num_words == rank) & (times_us > self._env.now + EPSILON_US)
-            words = addresses[is_later] % self.num_words
-            np.add.at(surviving, words, np.broadcast_to(amounts, is_later.shape)[is_later])
-        self.erased[rank] |= (self.values[rank] != surviving) & ~self._waited_since_reset[rank]
-        self.values[rank], self._waited_since_reset[rank] = surviving, False
+            np.add.at(sums, addresses[is_later] % self.num_words, addends[is_later])
+        return sums
 
     def _forget_landed(self) -> None:
         self._in_flight = [entry for entry in self._in_flight if entry[0] > self._env.now]

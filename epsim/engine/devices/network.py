@@ -9,7 +9,6 @@ import simpy
 
 from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
 from epsim.engine.argument_checks import check_number
-from epsim.engine.seeded_schedule import Schedule
 from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
 from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
 from epsim.fabric.time_steps import TimeResolution, TimeStep, busiest_link_time, solve_step
@@ -74,9 +73,8 @@ class Network:
         gbytes_s: Floats,
         is_cut: Bools,
         resolution: TimeResolution,
-        schedule: Schedule | None,
     ) -> None:
-        self._env, self._resolution, self._schedule = env, resolution, schedule
+        self._env, self._resolution = env, resolution
         self.names, self.capacities = list(topology.links.names), gbytes_s * 1e3
         # Links that can never be a bottleneck are left out of the sharing, to save time.
         self._never_saturated = np.append(topology.never_full(gbytes_s), False)
@@ -99,6 +97,10 @@ class Network:
     def coalescing_window_us(self) -> float:
         """How long new flows may be held back, so that those that start close together cost only one solve."""
         return self._resolution.slack * self._max_bound_us
+
+    @property
+    def has_cut_links(self) -> bool:
+        return self._is_cut is not None
 
     def add_link(self, name: str, capacity: float) -> int:
         """Adds a link that is not in the topology, and returns its index."""
@@ -135,19 +137,19 @@ class Network:
         return f"the link {self.names[link]} is down, and rank {source} needs it to reach rank {target}"
 
     def send(self, paths: FlowPaths, size_bytes: Floats, on_sent: OnSent) -> None:
-        """Starts one flow for each size, which must be above zero. Under a schedule, the flows do not share links."""
-        self._link_bytes += paths.load_per_link(size_bytes, len(self._link_bytes))
+        """Starts one flow for each size, which must be above zero."""
+        self.count_bytes(paths, size_bytes)
         flows = np.arange(len(size_bytes))
-        if self._schedule:
-            uncontended_us = (paths.load_per_hop(size_bytes) / self.capacities[paths.links]).max(axis=0)
-            on_sent(flows, self._env.now + uncontended_us + self._schedule.delays_us(len(flows)))
-            return
         send_id = next(self._send_ids)
         self._callbacks[send_id] = on_sent
         shared_paths = paths.drop_hops(self._never_saturated)
         self._new_flows.append(_ActiveFlows(shared_paths, size_bytes, np.full(len(flows), send_id), flows))
         if not self._has_new_flows.triggered:
             self._has_new_flows.succeed()
+
+    def count_bytes(self, paths: FlowPaths, size_bytes: Floats) -> None:
+        """Adds bytes to the links' totals without starting flows."""
+        self._link_bytes += paths.load_per_link(size_bytes, len(self._link_bytes))
 
     def send_uncontended(self, link: int, size_bytes: float) -> float:
         """Counts bytes on a link without starting a flow, and returns their time in us at the link's full rate."""

@@ -14,10 +14,11 @@ import numpy as np
 from epsim._util.arrays import Floats, Ints
 from epsim._util.errors import InputError
 from epsim.engine.argument_checks import check_integer, check_number, check_type, reject, to_int_array
+from epsim.engine.devices.barriers import normalise_ranks
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.queue_pairs import QueuePairs
-from epsim.engine.devices.token_buffers import Payload
+from epsim.engine.devices.token_buffers import Buffer, Payload
 
 
 @dataclass
@@ -74,6 +75,10 @@ class Work:
         check_number("Work's token_bytes", self.token_bytes, positive=True)
 
 
+class _TailWords(Buffer):
+    finding_ids = dict.fromkeys(("data-race", "overwrite-before-read"), "ring-not-clean")
+
+
 @dataclass(eq=False)
 class Tails:
     """The tail pointers of a pipeline's rings, in the receivers' memory. Each rank must `Reset` them before a use."""
@@ -81,6 +86,11 @@ class Tails:
     name: str
     clean_since_us: dict[int, float] = field(default_factory=dict, init=False)
     """By rank, the time of the last reset, or infinity if the tails have been used since."""
+
+    @cached_property
+    def words(self) -> Buffer:
+        """The memory that holds them, for the race checker."""
+        return _TailWords(self.name)
 
 
 @dataclass(frozen=True)
@@ -180,3 +190,9 @@ class Pipeline:
             if num_lanes > len(lanes) or not np.bincount(lanes, minlength=num_lanes).all():
                 raise InputError(f"every stage of {self.name!r} must have a leg in each lane from 0 to {num_lanes - 1}")
         self.cargo.check_fits(len(self.stages[-1].legs.lane))
+
+    @cached_property
+    def ranks(self) -> Sequence[int]:
+        """The ranks that send or receive in any stage."""
+        ends = [ranks for stage in self.stages for ranks in (stage.legs.source, stage.legs.target)]
+        return normalise_ranks(np.unique(np.concatenate(ends)).tolist())

@@ -1,4 +1,4 @@
-"""Turns a pipeline's stages into loads on links, and defines the types that both ring models share."""
+"""Turns a pipeline's stages into loads on links, and defines the types that the ring models share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from epsim.engine.devices.pipeline import Pipeline, Stage, Work
 from epsim.engine.devices.shared_devices import Devices
 from epsim.fabric.max_min_fairness import NO_LINK
 
-OnLanesFinished = Callable[[Ints, Floats, bool], None]
-"""A callback that gets lanes, the times at which they finish, and whether their tokens are intact."""
+OnLanesFinished = Callable[[Ints, Floats], None]
+"""A callback that gets lanes, and the times at which they finish."""
 
 _QUEUEING_EXPONENT = 2.5
 """Times that delay each other add up as a norm with this exponent. It was chosen on measurements of DeepEP.

@@ -1,46 +1,41 @@
-"""The send queues of RDMA QPs, and the NICs that serve them. A NIC sends only what a doorbell has announced."""
+"""The send queues of RDMA QPs. A NIC sends only what a doorbell has announced.
 
+`TimedQueuePairs` serves them in bulk and with times. `ScheduledQueuePairs` serves them one step at a time.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
-from itertools import count
 
 import numpy as np
 
-from epsim._util.arrays import (
-    Bools,
-    Floats,
-    Ints,
-    concatenate_ranges,
-    find_equal_runs,
-    sequence_numbers,
-    stable_argsort,
-)
+from epsim._util.arrays import Bools, Floats, Ints
 from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
-from epsim.engine.devices.flags import Counters
+from epsim.engine.devices.counters import Counters
 from epsim.engine.devices.shared_devices import Devices
-from epsim.engine.simpy_events import EPSILON_US, NIC_PRIORITY, call_at
-from epsim.fabric.max_min_fairness import FlowPaths
-
-_SIGNAL_KIND = -2
-"""The kind of a signal. The kind of a transfer is twice its limit link, plus one for a get, so only gets are odd."""
+from epsim.engine.devices.token_buffers import Region
+from epsim.engine.devices.trace import TraceEvent
 
 
-@dataclass(frozen=True, slots=True)
-class _RequestsInFlight:
-    """Requests that were issued together, grouped into flows. The fields from `starts` on have one element per flow."""
+@dataclass(slots=True)
+class Posting:
+    """What the race checker must know about the requests of one verb."""
 
-    requests: Ints
-    order: Ints
-    """The requests' indices, sorted by flow. A flow has `lengths` of them, beginning at `starts`."""
-    starts: Ints
-    lengths: Ints
-    landing_ranks: Ints
-    landing_delay_us: Floats
-    round_trip_us: Floats
+    event: TraceEvent
+    token_tag: int
+    source: Region | None = None
+    target: Region | None = None
+    carriers: Ints | None = None
+    is_late: bool = False
+    """Whether the `reorder` fault makes the data land after everything that should follow it."""
+    is_relaxed: bool = False
+    fence: TraceEvent | None = None
+    """The role's last fence, which is all that a relaxed signal follows."""
+    posters: int = 1
 
 
-class QueuePairs:
+class QueuePairs(ABC):
     """`per_peer` QPs from every rank to every rank, each `depth` requests deep. `World.queue_pairs` creates them.
 
     Requests on one QP take effect in order. Ranks with the same `mapped` number store directly into each other's
@@ -49,9 +44,6 @@ class QueuePairs:
     Three arguments model defects. If `checks_credit` is False, posting does not wait for a free slot, and overwrites
     requests that are a full queue behind. If `hears_doorbells` is False, doorbells are written where the NIC does not
     read them. `wiring[peer, qp]` is the rank that a QP is really connected to, which may differ from `peer`.
-
-    A QP sends one *burst* at a time: consecutive transfers of one kind, and the signals that follow puts. The bursts
-    that one verb starts towards one peer share a flow, whatever their QPs, and so finish together.
     """
 
     def __init__(
@@ -69,23 +61,45 @@ class QueuePairs:
         self._mapped, self._hears_doorbells, self._wiring = mapped, hears_doorbells, wiring
         self.completed = Counters(devices.env, self.num_ranks, self.num_ranks * per_peer)
         """The number of completed requests. A queue's number is its address in these counters."""
-        num_queues = self.completed.values.size
-        # Per queue, these count the requests that were posted, announced by a doorbell, and taken by the NIC.
-        self._reserved, self.rung, self._issued = np.zeros((3, num_queues), np.int64)
-        self._idle_from_us = np.zeros(num_queues)
-        self._last_kind, self._last_burst, self._first_unsent = np.zeros((3, num_queues), np.int64)
-        self._post_ids = count()
-        self._newly_posted: list[Ints] = []
-        """Requests that are appended to `_unsent` only when it is read, because appending copies all of it."""
-        self._unsent = wr.allocate(0)
+        self.polled = Counter[int]()
+        """By queue, the number of completions that `Poll` has taken."""
+        # Per queue, these count the requests that were posted, and those that a doorbell has announced.
+        self._reserved, self.rung = np.zeros((2, self.completed.values.size), np.int64)
         # These hold the requests that were lost to a queue overrun, a miswired QP and a cut link.
-        self.overwritten = wr.allocate(0)
-        self.misdelivered = wr.allocate(0)
-        self.severed = wr.allocate(0)
+        self.overwritten = self.misdelivered = self.severed = wr.allocate(0)
         self.cut_lines: dict[int, str] = {}
         """For each queue that a cut link has stopped, the line that reports it."""
-        self._last_landing_us = np.zeros(num_queues)
-        self._next_service_us = np.inf
+        self._start()
+
+    @abstractmethod
+    def post(self, requests: Ints, posting: Posting | None) -> None:
+        """Appends the work requests of one verb to their queues. `posting` is given only under a schedule."""
+
+    @abstractmethod
+    def ring(self, rank: int, event: TraceEvent | None) -> None:
+        """Rings the doorbell for everything that the rank has posted."""
+
+    @property
+    @abstractmethod
+    def unsent(self) -> Ints:
+        """The work requests that were posted, and that no NIC has taken yet."""
+
+    @abstractmethod
+    def completions(self, rank: int, words: Ints, counts: Ints) -> list[TraceEvent]:
+        """Returns the trace's events at which some of the rank's queues completed that many requests."""
+
+    @abstractmethod
+    def count_traffic(self) -> None:
+        """Adds to the network's totals whatever was sent and is not yet in them."""
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Creates the state of the way in which the queues are served."""
+
+    @property
+    def reserved(self) -> Ints:
+        """The number of requests posted so far, as ranks x queues per rank."""
+        return self._reserved.reshape(self.num_ranks, -1)
 
     def queues(self, rank: int, peers: Ints | int, qp: Ints | int) -> Ints:
         """Returns the number of the send queue from `rank` to each peer. `ends` is the inverse."""
@@ -106,176 +120,16 @@ class QueuePairs:
         """Returns whether each peer is reached through a NIC, and not by stores into mapped memory."""
         return np.ones(len(peers), bool) if self._mapped is None else self._mapped[ranks] != self._mapped[peers]
 
-    def post(self, requests: Ints) -> None:
-        """Appends the work requests of one verb to their queues. They must be from one rank and of one kind."""
-        queues = requests[wr.QUEUE]
-        last_kinds = self._last_kind[queues]
-        if requests.item(wr.FLAGS, 0) == wr.NO_FLAGS:
-            kind = 2 * requests.item(wr.LIMIT_LINK, 0) + requests.item(wr.IS_GET, 0)
-            starts_burst = last_kinds != kind
-        else:
-            # A signal cannot share the flow of a get, whose data travels in the other direction.
-            kind, starts_burst = _SIGNAL_KIND, last_kinds & 1
-        requests[wr.POST_ID], requests[wr.BURST] = next(self._post_ids), self._last_burst[queues] + starts_burst
-        self._last_kind[queues], self._last_burst[queues] = kind, requests[wr.BURST]
-        np.add.at(self._reserved, queues, 1)
-        self._newly_posted.append(requests)
-        self._serve_at(self._devices.env.now)
-
-    def ring(self, rank: int) -> None:
-        """Rings the doorbell for everything that the rank has posted."""
-        if self._hears_doorbells:
-            self.rung.reshape(self.num_ranks, -1)[rank] = self.reserved[rank]
-        self._serve_at(self._devices.env.now)
-
-    @property
-    def reserved(self) -> Ints:
-        """The number of requests posted so far, as ranks x queues per rank."""
-        return self._reserved.reshape(self.num_ranks, -1)
-
-    @property
-    def unsent(self) -> Ints:
-        """The work requests that were posted, and that no NIC has taken yet."""
-        if self._newly_posted:
-            requests, self._newly_posted = np.concatenate([self._unsent, *self._newly_posted], axis=1), []
-            newest_first = requests[:, self._unsent.shape[1] :][:, ::-1]
-            queues = newest_first[wr.QUEUE]
-            newest_first[wr.INDEX] = self._reserved[queues] - 1 - sequence_numbers(queues)
-            self._unsent = requests
-        return self._unsent
-
-    def _serve_at(self, time_us: float) -> None:
-        if time_us < self._next_service_us:
-            self._next_service_us = time_us
-            call_at(self._devices.env, time_us, partial(self._serve, time_us), NIC_PRIORITY)
-
-    def _serve(self, due_us: float) -> None:
-        """On each idle queue, issues the requests of the first burst that a doorbell has announced."""
-        if due_us != self._next_service_us:  # An earlier service has replaced this one.
-            return
-        self._next_service_us = np.inf
-        reserved, issued, requests = self._reserved, self._issued, self.unsent
-        queues, index = requests[wr.QUEUE], requests[wr.INDEX]
-        ranks, peers, _ = self.ends(queues)
-        via_nic = self.via_nic(ranks, peers)
-        idle = self._idle_from_us[queues] <= self._devices.env.now + EPSILON_US
-        rings_doorbell = (requests[wr.RINGS_DOORBELL] > 0) & self._hears_doorbells
-        if self.checks_credit:
-            # A request is written, and can ring the doorbell, only once its slot is free.
-            rings_doorbell &= idle & (index < issued[queues] + self.depth)
-        # A doorbell announces the request that rings it and all earlier ones, but no later ones.
-        np.maximum.at(self.rung, queues, (index + 1) * (rings_doorbell | ~via_nic))
-
-        first = np.flatnonzero(index == issued[queues])
-        self._first_unsent[queues[first]] = first
-        first_on_queue = self._first_unsent[queues]
-        ready = idle & (index < self.rung[queues]) & (requests[wr.BURST] == requests[wr.BURST, first_on_queue])
-        post_ids = requests[wr.POST_ID, first_on_queue]
-        if not self.checks_credit and (overrun := ready & via_nic & (index + self.depth < reserved[queues])).any():
-            self.overwritten = np.hstack([self.overwritten, requests[:, overrun]])
-            requests[wr.MESSAGE_ID, overrun], requests[wr.FLAGS, overrun] = wr.NO_TOKENS, wr.NO_FLAGS
-        if ready.all():
-            self._unsent = wr.allocate(0)
-        else:
-            self._serve_when_idle(self._idle_from_us[queues[~idle]])
-            self._unsent, requests = requests.compress(~ready, axis=1), requests.compress(ready, axis=1)
-            post_ids, ranks, peers, via_nic = post_ids[ready], ranks[ready], peers[ready], via_nic[ready]
-        if requests.size:
-            self._issue(requests, post_ids, ranks, peers, via_nic)
-
-    def _serve_when_idle(self, idle_from_us: Floats) -> None:
-        # Queues that become idle at nearly the same time are served together, which saves solves.
-        earliest_us = self._devices.env.now + self._devices.network.coalescing_window_us
-        self._serve_at(max(float(idle_from_us.min(initial=np.inf)), earliest_us))
-
-    def _issue(self, requests: Ints, post_ids: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> None:
-        """Groups the requests into flows and starts them.
-
-        `post_ids` holds, for each request, the post id of the first request of its burst that was still unsent.
-        """
-        topology, network, queues = self._devices.topology, self._devices.network, requests[wr.QUEUE]
-        np.add.at(self._issued, queues, 1)
-        self._idle_from_us[queues] = np.inf
-        if self._wiring is not None:
-            intended_peers, peers = peers, self.connected_to(queues)
-            self.misdelivered = np.hstack([self.misdelivered, requests[:, peers != intended_peers]])
-
-        flow_keys = (post_ids * self.num_ranks + peers) * 2 + via_nic
-        order = stable_argsort(flow_keys)
-        starts, lengths = find_equal_runs(flow_keys[order])
-        first = order[starts]
-        ranks, peers, via_nic = ranks[first], peers[first], via_nic[first]
+    def _route(
+        self, ranks: Ints, peers: Ints, via_nic: Bools, is_get: Bools, size_bytes: Floats
+    ) -> tuple[Ints, Ints, dict[int, str]]:
+        """Counts messages, and returns their routes, the ranks that they land on, and a line for each that is cut."""
+        topology, network = self._devices.topology, self._devices.network
         if len(unreachable := np.flatnonzero(via_nic & ~topology.on_one_network(ranks, peers))):
             rank, peer = ranks[unreachable[0]], peers[unreachable[0]]
             raise InputError(f"rank {rank} sends to rank {peer}, but no network joins them")
-        is_get = requests[wr.IS_GET, first] > 0
         sources, targets = np.where(is_get, peers, ranks), np.where(is_get, ranks, peers)
         links = topology.routes(sources, targets, via_nic)
-        one_way_us = topology.links.latency_us[links].sum(axis=0)
-        issued = _RequestsInFlight(requests, order, starts, lengths, targets, one_way_us * (1 + is_get), 2 * one_way_us)
-
-        size_bytes = np.add.reduceat(requests[wr.SIZE_BYTES, order], starts).astype(float)
         cut_links = network.record_messages(sources, targets, via_nic, links, size_bytes)
-        for flow in np.flatnonzero(cut_links):
-            lost = requests[:, order[starts[flow] : starts[flow] + lengths[flow]]]
-            line = network.describe_cut_link(cut_links[flow], sources[flow], targets[flow])
-            self.severed = np.hstack([self.severed, lost])
-            self.cut_lines |= dict.fromkeys(lost[wr.QUEUE].tolist(), line)
-            size_bytes[flow] = -1  # A negative size keeps the flow from being delivered or sent below.
-        if len(empty := np.flatnonzero(size_bytes == 0)):
-            self._deliver(issued, empty, np.full(len(empty), self._devices.env.now))
-        if len(with_data := np.flatnonzero(size_bytes > 0)):
-            paths = FlowPaths(np.vstack([links, requests[wr.LIMIT_LINK, first]]).take(with_data, axis=1))
-            network.send(
-                paths, size_bytes[with_data], lambda flows, sent_us: self._deliver(issued, with_data[flows], sent_us)
-            )
-
-    def _deliver(self, issued: _RequestsInFlight, flows: Ints, sent_us: Floats) -> None:
-        """Lands the data and signals of the flows whose last bytes leave at `sent_us`, and completes their requests."""
-        requests, lengths = issued.requests, issued.lengths[flows]
-        columns = issued.order[concatenate_ranges(issued.starts[flows], lengths)]
-        queues, message_ids, flag_numbers = (requests[row].take(columns) for row in (wr.QUEUE, wr.MESSAGE_ID, wr.FLAGS))
-        landing_ranks = issued.landing_ranks[flows].repeat(lengths)
-        landing_us = (sent_us + issued.landing_delay_us[flows]).repeat(lengths)
-        completed_us = (sent_us + issued.round_trip_us[flows]).repeat(lengths)
-        if schedule := self._devices.schedule:
-            ack_us, delayed_us = completed_us - landing_us, landing_us + schedule.delays_us(len(columns))
-            in_order_us = self._enforce_queue_order(queues, delayed_us)
-            landing_us = np.where(self._may_overtake(requests[:, columns]), delayed_us, in_order_us)
-            completed_us = in_order_us + ack_us
-
-        if len(data := np.flatnonzero(message_ids != wr.NO_TOKENS)):
-            self._devices.ledger.record_landing(message_ids[data], landing_ranks[data], landing_us[data])
-        for number in np.flatnonzero(np.bincount(flag_numbers + 1)[1:]):
-            flags, signals = self._devices.flags[number], np.flatnonzero(flag_numbers == number)
-            words, addends = (requests[row].take(columns[signals]) for row in (wr.WORD, wr.ADDEND))
-            self._add_to(flags, landing_ranks[signals] * flags.num_words + words, addends, landing_us[signals])
-        self._add_to(self.completed, queues, 1, completed_us)
-        self._idle_from_us[queues] = sent_us.repeat(lengths)
-        if self._newly_posted or self._unsent.size:
-            self._serve_when_idle(sent_us)
-
-    def _add_to(self, counters: Counters, addresses: Ints, amounts: Ints | int, times_us: Floats) -> None:
-        if self._devices.schedule:
-            self._devices.pending_adds.add(counters, addresses, amounts, times_us)
-        else:
-            counters.add(addresses, amounts, times_us)
-
-    def _may_overtake(self, requests: Ints) -> Bools:
-        """Returns whether each request may land before earlier ones on its queue.
-
-        Stores of data may, and so may RDMA data and plain-write signals under adaptive routing. An RDMA atomic may not,
-        and neither may a signal to mapped memory, which is a release.
-        """
-        ranks, peers, _ = self.ends(requests[wr.QUEUE])
-        is_data, is_plain_write = requests[wr.FLAGS] == wr.NO_FLAGS, requests[wr.IS_PLAIN_WRITE] > 0
-        adaptive = self._devices.topology.hosts.network_routing == "adaptive"
-        return np.where(self.via_nic(ranks, peers), adaptive & (is_data | is_plain_write), is_data)
-
-    def _enforce_queue_order(self, queues: Ints, landing_us: Floats) -> Floats:
-        """Returns the time by which each request, and every earlier one on its queue, has landed."""
-        in_order_us, last_landing_us = [], self._last_landing_us
-        for queue, time_us in zip(queues.tolist(), landing_us.tolist(), strict=True):
-            last_landing_us[queue] = time_us = max(time_us, last_landing_us.item(queue))
-            in_order_us.append(time_us)
-        return np.array(in_order_us)
+        cut = np.flatnonzero(cut_links).tolist()
+        return links, targets, {n: network.describe_cut_link(cut_links[n], sources[n], targets[n]) for n in cut}

@@ -20,6 +20,7 @@ from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline import Pipeline
 from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing, with_queueing
 from epsim.engine.devices.shared_devices import Devices
+from epsim.engine.devices.trace import Origin, TraceEvent
 from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
 from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
@@ -55,13 +56,13 @@ class _HopLoad:
 
 
 class RingFlowModel:
-    """Moves one pipeline's lanes as flows, starting when the last rank has joined."""
+    """Moves one pipeline's lanes as flows, starting when the last of its ranks has joined."""
 
     def __init__(
         self, devices: Devices, pipeline: Pipeline, hops: list[PipelineHop], on_finished: OnLanesFinished
     ) -> None:
         self._env, self._network, self._on_finished = devices.env, devices.network, on_finished
-        self._num_ranks_missing, self._starved_rings = devices.topology.num_ranks, _find_starved_rings(pipeline)
+        self._num_ranks_missing, self._starved_rings = len(pipeline.ranks), _find_starved_rings(pipeline)
         if self._starved_rings:
             return
         self._loads = loads = [_compute_hop_load(hop, self._network, pipeline.channels) for hop in hops]
@@ -94,7 +95,7 @@ class RingFlowModel:
         steady_us = with_queueing(np.maximum(warps_us, credit_us), np.asarray(hbm_us))
         self._least_us[self._busiest_hop, np.arange(len(steady_us))] = steady_us
 
-    def join(self, rank: int) -> None:
+    def join(self, origin: Origin, event: TraceEvent | None, token_tag: int) -> None:
         self._num_ranks_missing -= 1
         if not (self._num_ranks_missing or self._starved_rings):
             self._start_flows(0, np.arange(len(self._lane_tokens)))
@@ -123,7 +124,7 @@ class RingFlowModel:
         sent_us = np.maximum(sent_us, start_us + self._least_us[hop_index, lanes])
         landed_us = sent_us + self._loads[hop_index].latency_us[lanes]
         if hop_index + 1 == len(self._loads):
-            self._on_finished(lanes, landed_us, True)
+            self._on_finished(lanes, landed_us)
             return
         # Lanes that land at nearly the same time start their next hop together, which saves solves.
         order = np.argsort(landed_us)

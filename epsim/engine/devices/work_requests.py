@@ -13,9 +13,9 @@ QUEUE = 0
 INDEX = 1
 """The number of requests that were posted on the same queue before this one."""
 POST_ID = 2
-"""Identifies the verb that posted the request."""
+"""Identifies the verb that posted the request, as an index of `Devices.posts`."""
 BURST = 3
-"""Identifies the request's burst within its queue. `QueuePairs` defines a burst."""
+"""Identifies the request's burst within its queue. `TimedQueuePairs` defines a burst."""
 RINGS_DOORBELL = 4
 
 # These rows describe a put or a get.

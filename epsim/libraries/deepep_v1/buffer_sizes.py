@@ -20,14 +20,27 @@ _MAX_TOPK = _MAX_SCALES = 128
 """The largest top-k and the most scales per token that the size hints leave room for."""
 
 
-def low_latency_layout_bytes(max_tokens: int, hidden: int, experts: int) -> int:
-    """Returns the size of the low-latency layout, which has two sets of send, receive and signal areas."""
+def low_latency_area_bytes(max_tokens: int, hidden: int, experts: int) -> tuple[int, int, int]:
+    """Returns the sizes of a signal area, a send area and a receive area."""
     scale_bytes = 4 * (hidden // 128)
     dispatch_bytes = HEADER_BYTES + max(2 * hidden, hidden + scale_bytes)
     combine_bytes = 2 * hidden + scale_bytes
     send_bytes = max(max_tokens * dispatch_bytes, experts * max_tokens * combine_bytes)
     receive_bytes = experts * max_tokens * max(dispatch_bytes, combine_bytes)
-    return 2 * (send_bytes + receive_bytes + round_up(4 * experts, ALIGNMENT_BYTES))
+    return round_up(4 * experts, ALIGNMENT_BYTES), send_bytes, receive_bytes
+
+
+def low_latency_layout_bytes(max_tokens: int, hidden: int, experts: int) -> int:
+    """Returns the size of the low-latency layout, which has two of each area."""
+    return 2 * sum(low_latency_area_bytes(max_tokens, hidden, experts))
+
+
+def low_latency_message_bytes(job: V1Job, phase: str) -> int:
+    """Returns the distance between two slots of an area. In combine, a slot has room for LogFMT's scales."""
+    shape = job.workload
+    if phase == "dispatch":
+        return HEADER_BYTES + shape.hidden_bytes + shape.scale_bytes
+    return 2 * shape.hidden + 4 * (shape.hidden // 128)
 
 
 def low_latency_rdma_bytes(max_tokens: int, hidden: int, experts: int) -> int:

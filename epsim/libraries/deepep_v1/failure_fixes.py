@@ -34,7 +34,9 @@ def fixes_by_finding(job: V1Job) -> dict[str, str]:
     if job.options.return_recv_hook:
         fixes["signal-erased"] = "Run each call's receive hook before the next call on the same buffer."
     if not job.features.atomic_signals:
-        fixes["wrong-tokens"] = "Use DeepEP 2d0cf41 or later (features.atomic_signals), or static routing."
+        fix = "Use DeepEP 2d0cf41 or later (features.atomic_signals), or static routing."
+        fixes |= dict.fromkeys(("signal-overtakes-data", "tail-before-tokens", "wrong-tokens"), fix)
     if job.features.fills_new_tensors:
-        fixes["wrong-tokens"] = "Set torch.utils.deterministic.fill_uninitialized_memory = False."
+        fix = "Set torch.utils.deterministic.fill_uninitialized_memory = False."
+        fixes |= dict.fromkeys(("data-race", "overwrite-before-read", "wrong-tokens"), fix)
     return fixes

@@ -15,12 +15,12 @@ from epsim._util.arrays import Ints, sequence_numbers
 from epsim._util.units_and_rounding import ceil_div
 from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
-from epsim.libraries.deepep_v1.buffer_sizes import HEADER_BYTES
+from epsim.libraries.deepep_v1.buffer_sizes import low_latency_message_bytes
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
+from epsim.libraries.deepep_v1.low_latency_layout import SetLayout, placed_sets, unplaced_sets
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us, sm_limit
 from epsim.protocol import (
-    Buffer,
     Call,
     Compute,
     Copy,
@@ -28,7 +28,6 @@ from epsim.protocol import (
     Flags,
     Launch,
     Limit,
-    Payload,
     Program,
     Protocol,
     Put,
@@ -97,7 +96,7 @@ class _BufferSet:
     """One of the two sets of signals and token slots. Calls alternate between them, whether dispatch or combine."""
 
     signals: Flags
-    tokens: Buffer
+    layout: SetLayout
 
 
 class LowLatencyPrograms:
@@ -107,11 +106,6 @@ class LowLatencyPrograms:
         self._job, self._shape, self._copies = job, job.workload, job.routing.per_selection
         shape, experts = job.workload, np.arange(job.workload.experts)
         self._qps = transport.queue_pairs(job, world, num_used=shape.local_experts, mapped=transport.p2p_group_ids(job))
-        # The index of a signal word is local expert x EP size + source rank.
-        self._sets = [
-            _BufferSet(world.flags(f"signals {n}", experts % shape.ep), Buffer(f"buffer {n}")) for n in (0, 1)
-        ]
-        self._next_set = [cycle(self._sets) for _ in range(shape.ep)]
         self._pending_receives = defaultdict[tuple[str, int], deque[Program]](deque)
         self._scenario_calls_hooks = any(name.endswith("_hook") for name in world.call_names or ())
 
@@ -120,7 +114,13 @@ class LowLatencyPrograms:
         slots = sequence_numbers(self._copies.source * shape.experts + selected_experts)
         self._rings_doorbell = slots % PUTS_PER_DOORBELL == PUTS_PER_DOORBELL - 1
         self._rank_by_expert, self._qp_by_expert = np.divmod(experts, shape.local_experts)
-        self._message_bytes = HEADER_BYTES + shape.hidden_bytes + shape.scale_bytes
+        self._message_bytes = low_latency_message_bytes(job, "dispatch")
+        # The index of a signal word is local expert x EP size + source rank.
+        self._sets = [
+            _BufferSet(world.flags(f"signals {n}", experts % shape.ep), layout)
+            for n, layout in enumerate(placed_sets(job, slots) if world.checks_races else unplaced_sets())
+        ]
+        self._next_set = [cycle(self._sets) for _ in range(shape.ep)]
         self._num_blocks = num_blocks(job)
         self._start_us = {phase: self._empirical_start_us(phase) for phase in START_US}
 
@@ -142,7 +142,7 @@ class LowLatencyPrograms:
 
     def combine(self, rank: int) -> Program:
         buffer_set = next(self._next_set[rank])
-        return self._launch("combine", rank, self._return_tokens(rank, buffer_set), self._sum_tokens(buffer_set))
+        return self._launch("combine", rank, self._return_tokens(rank, buffer_set), self._sum_tokens(rank, buffer_set))
 
     def _launch(self, name: str, rank: int, send: Program, receive: Program) -> Program:
         """Launches one kernel that sends and receives, or with a hook two kernels that hold no SM in between."""
@@ -165,29 +165,29 @@ class LowLatencyPrograms:
         # Nothing can be sent until the first token has been cast.
         yield Compute(self._start_us["dispatch"] + token_us)
         ids = self._copies.sent_by[rank]
-        yield self._put_copies(ids, self._copies.target, self._message_bytes, buffer_set.tokens, limit)
+        yield from self._put_copies("dispatch", ids, self._message_bytes, buffer_set.layout, limit)
         yield from self._clean_and_signal(rank, buffer_set)
 
     def _receive_tokens(self, rank: int, buffer_set: _BufferSet) -> Program:
         yield Wait(buffer_set.signals, deadline=self._deadline("dispatch"))
-        size_bytes = len(self._copies.held_by[rank]) * self._message_bytes
+        ids = self._copies.held_by[rank]
+        size_bytes, source = len(ids) * self._message_bytes, buffer_set.layout.receive["dispatch"].slots_of(ids)
         limit = Limit("SMs packing", self._num_blocks * self._job.constant(PACK_RATE))
-        yield Copy(size_bytes, size_bytes, source=buffer_set.tokens, limit=limit)
+        yield Copy(size_bytes, size_bytes, source=source, limit=limit)
 
     def _return_tokens(self, rank: int, buffer_set: _BufferSet) -> Program:
         gbytes_s = min(self._num_blocks * self._job.constant(BLOCK_RATE), self._job.constant(GRID_RATE))
         limit = Limit("SMs returning tokens", gbytes_s)
         yield Compute(self._start_us["combine"])
         ids = self._copies.held_by[rank]
-        yield self._put_copies(ids, self._copies.source, self._result_bytes, buffer_set.tokens, limit)
+        yield from self._put_copies("combine", ids, self._result_bytes, buffer_set.layout, limit)
         yield from self._clean_and_signal(rank, buffer_set)
 
-    def _sum_tokens(self, buffer_set: _BufferSet) -> Program:
+    def _sum_tokens(self, rank: int, buffer_set: _BufferSet) -> Program:
         shape = self._shape
         yield Wait(buffer_set.signals, deadline=self._deadline("combine"))
-        yield Copy(
-            shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=buffer_set.tokens
-        )
+        source = buffer_set.layout.receive["combine"].slots_of(self._copies.sent_by[rank])
+        yield Copy(shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=source)
 
     def _clean_and_signal(self, rank: int, buffer_set: _BufferSet) -> Program:
         """Zeroes the other set's signals, and then signals every expert's rank.
@@ -199,15 +199,17 @@ class LowLatencyPrograms:
         words, atomic = self._qp_by_expert * self._shape.ep + rank, self._job.features.atomic_signals
         yield Signal(self._qps, self._rank_by_expert, buffer_set.signals, words, qp=self._qp_by_expert, atomic=atomic)
 
-    def _put_copies(self, ids: Ints, peers: Ints, size_bytes: int, buffer: Buffer, limit: Limit) -> Put:
-        payload = Payload(buffer, ids)
-        return Put(
+    def _put_copies(self, phase: str, ids: Ints, size_bytes: int, layout: SetLayout, limit: Limit) -> Program:
+        if staging := layout.send.get(phase):
+            yield from staging.fill(ids)
+        yield Put(
             self._qps,
-            peers[ids],
+            (self._copies.target if phase == "dispatch" else self._copies.source)[ids],
             size_bytes,
             qp=self._qp_by_copy[ids],
             ring=self._rings_doorbell[ids],
-            cargo=payload,
+            source=staging.slots_of(ids) if staging else None,
+            cargo=layout.receive[phase].payload(ids),
             limit=limit,
         )
 

@@ -12,6 +12,7 @@ from epsim.libraries.deepep_v1.buffer_sizes import message_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
+from epsim.libraries.shared.token_areas import TokenArea
 from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
 
 RDMA_SM_RATE = per_phase(
@@ -31,7 +32,8 @@ def build_pipeline(job: V1Job, phase: str, ranks_per_node: int, tails: Tails, he
         routes, stages = direct_routes(job.routing), [_direct_stage(job, phase, via_nic=ranks_per_node == 1)]
     in_order = job.features.atomic_signals or job.topology.hosts.network_routing != "adaptive"
     stages = [replace(stage, heads=heads, in_order=in_order) if stage.via_nic else stage for stage in stages]
-    cargo = routes.dispatch_payload(Buffer(phase)) if phase == "dispatch" else routes.combine_payload(Buffer(phase))
+    output = TokenArea(Buffer(phase))  # The slots that peers write to are those of the rings.
+    cargo = routes.dispatch_payload(output) if phase == "dispatch" else routes.combine_payload(output)
     return Pipeline(phase, stages, channels=num_channels(job), cargo=cargo, tails=tails)
 
 

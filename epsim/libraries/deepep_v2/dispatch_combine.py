@@ -6,6 +6,7 @@ leaves tokens in the buffer, and an epilogue kernel copies or sums them out.
 
 from epsim.job.time_model_constants import Constant
 from epsim.libraries.deepep_v2 import kernel_config
+from epsim.libraries.deepep_v2.buffer_layout import placed_layout, unplaced_layout
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.direct_put import put_copies
@@ -13,7 +14,6 @@ from epsim.libraries.shared.kernel_timing import rank_count_delay_us
 from epsim.libraries.shared.rail_routes import forwarded_routes
 from epsim.protocol import (
     Barrier,
-    Buffer,
     Call,
     Compute,
     Copy,
@@ -62,7 +62,6 @@ class ElasticBufferPrograms:
         self._domain_ids = kernel_config.nvlink_teams(job)
         self._qps = world.queue_pairs(mapped=self._domain_ids)
         self._counts = AllGather(world, self._qps, "the notify counts", domain_size=self._num_scale_up_ranks)
-        self._buffers = {phase: Buffer(phase) for phase in TOKENS_PER_TAIL}
         self._token_bytes = {
             "dispatch": kernel_config.dispatch_token_bytes(job),
             "combine": kernel_config.combine_token_bytes(job),
@@ -74,7 +73,8 @@ class ElasticBufferPrograms:
             "dispatch": job.routing.per_rank,
             "combine": job.routing.per_selection if unsummed else job.routing.per_rank,
         }
-        self._pipelines = {phase: self._build_pipeline(phase) for phase in self._buffers} if self._is_hybrid else {}
+        self._layout = placed_layout(job, self._copies) if world.checks_races else unplaced_layout()
+        self._pipelines = {phase: self._build_pipeline(phase) for phase in self._copies} if self._is_hybrid else {}
 
     def calls(self) -> list[Call]:
         return [
@@ -89,7 +89,7 @@ class ElasticBufferPrograms:
             yield Compute(job.constant(CPU_SYNC_US))
         rows = job.routing.per_selection if job.options.do_expand else job.routing.per_rank
         num_read, num_written = (int(copies.counts[:, rank].sum()) for copies in (job.routing.per_rank, rows))
-        yield self._epilogue("dispatch", num_read, num_written)
+        yield self._epilogue("dispatch", rank, num_read, num_written)
 
     def combine(self, rank: int) -> Program:
         job = self._job
@@ -98,7 +98,7 @@ class ElasticBufferPrograms:
         counts = (
             job.routing.node_counts(self._num_scale_up_ranks) if summed_on_nodes else self._copies["combine"].counts
         )
-        yield self._epilogue("combine", counts[rank].sum(), job.workload.tokens)
+        yield self._epilogue("combine", rank, counts[rank].sum(), job.workload.tokens)
 
     def _main_kernel(self, phase: str, rank: int) -> Program:
         tag = _ENTRY_BARRIER_TAGS[phase, self._is_hybrid]
@@ -111,8 +111,16 @@ class ElasticBufferPrograms:
         if self._is_hybrid:
             yield RunPipeline(self._pipelines[phase], _deadline(_HYBRID_TIMEOUT_LINES[phase]))
         else:
-            copies, token_bytes, buffer = self._copies[phase], self._token_bytes[phase], self._buffers[phase]
-            yield put_copies(self._qps, copies, rank, token_bytes, buffer, self._sm_limit, combine=phase == "combine")
+            yield from put_copies(
+                self._qps,
+                self._copies[phase],
+                rank,
+                self._token_bytes[phase],
+                self._layout.receive[phase],
+                self._sm_limit,
+                combine=phase == "combine",
+                staging=self._layout.send.get(phase),
+            )
         if notifies:
             yield from self._counts.finish(rank, _deadline("DeepEP notify timeout"))
         if not self._is_hybrid:
@@ -122,10 +130,11 @@ class ElasticBufferPrograms:
             first_rank = rank - rank % self._num_scale_up_ranks
             yield self._barrier(tag + 1, range(first_rank, first_rank + self._num_scale_up_ranks))
 
-    def _epilogue(self, phase: str, tokens_read: int, rows_written: int) -> Launch:
+    def _epilogue(self, phase: str, rank: int, tokens_read: int, rows_written: int) -> Launch:
         """Returns the launch of the kernel that copies or sums the received tokens out of the buffer."""
-        token_bytes = self._token_bytes[phase]
-        copy = Copy(tokens_read * token_bytes, rows_written * token_bytes, source=self._buffers[phase])
+        token_bytes, area, copies = self._token_bytes[phase], self._layout.receive[phase], self._copies[phase]
+        source = area.received_by(rank, copies, combine=phase == "combine")
+        copy = Copy(tokens_read * token_bytes, rows_written * token_bytes, source=source)
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:
@@ -135,9 +144,9 @@ class ElasticBufferPrograms:
     def _build_pipeline(self, phase: str) -> Pipeline:
         job, token_bytes, chunk = self._job, self._token_bytes[phase], TOKENS_PER_TAIL[phase]
         routes = forwarded_routes(job.routing, self._num_scale_up_ranks)
-        buffer, stores = self._buffers[phase], Work(self._sm_limit, token_bytes)
+        area, stores = self._layout.receive[phase], Work(self._sm_limit, token_bytes)
         if phase == "dispatch":
-            payload = routes.dispatch_payload(buffer)
+            payload = routes.dispatch_payload(area)
             stages = [
                 Stage(
                     routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True, in_order=job.features.strict_ordering
@@ -145,7 +154,7 @@ class ElasticBufferPrograms:
                 Stage(routes.scale_up_legs, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
-            payload = routes.combine_payload(buffer)
+            payload = routes.combine_payload(area)
             scale_out_legs = (
                 routes.scale_out_legs if job.options.allow_multiple_reduction else routes.unsummed_scale_out_legs
             )

@@ -13,7 +13,8 @@ from epsim.job.workload.token_routing import select_entry_owners
 from epsim.libraries.deepep_v2 import engram_batches, kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
-from epsim.protocol import Buffer, Call, Consume, Flush, Get, Launch, Payload, Program, Protocol, World
+from epsim.libraries.shared.token_areas import TokenArea, packed_tensor
+from epsim.protocol import Buffer, Call, Consume, Flush, Get, Launch, Program, Protocol, World
 
 _QP_DEPTH = 1024
 GETS_PER_DOORBELL = 768
@@ -65,10 +66,14 @@ class EngramFetchPrograms:
         self._num_requests = self._peers.shape[1]
         self._num_contexts = num_contexts(job)
         self._qps = world.queue_pairs(per_peer=num_active_contexts(job), depth=qp_depth(job))
-        self._fetched = Buffer("fetched entries")
+        name, readers = "fetched entries", np.arange(job.workload.ep).repeat(self._num_requests)
+        self._readers, self._fetched = (
+            readers,
+            packed_tensor(name, readers) if world.checks_races else TokenArea(Buffer(name)),
+        )
 
     def call(self) -> Call:
-        return Call("fetch", self.fetch, np.arange(self._job.workload.ep).repeat(self._num_requests))
+        return Call("fetch", self.fetch, self._readers)
 
     def fetch(self, rank: int) -> Program:
         device_sms = self._job.topology.num_sms
@@ -111,7 +116,7 @@ class EngramFetchPrograms:
             qp=contexts[requests],
             ring=asks_to_ring if nccl_gin.honours_aggregation(self._job) else True,
             posters=posters,
-            cargo=Payload(self._fetched, rank * self._num_requests + requests),
+            cargo=self._fetched.payload(rank * self._num_requests + requests),
         )
 
     def _flush_async(self, rank: int, contexts: Ints) -> Program:
@@ -122,7 +127,7 @@ class EngramFetchPrograms:
     def _wait_for_gets(self) -> Program:
         yield Flush(self._qps)
         # The caller uses the entries where they landed.
-        yield Consume(self._fetched)
+        yield Consume(self._fetched.buffer)
 
 
 def build_protocol(job: V2Job, world: World) -> Protocol:

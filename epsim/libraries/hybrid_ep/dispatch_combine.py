@@ -8,12 +8,14 @@ import math
 
 import numpy as np
 
+from epsim._util.arrays import sequence_numbers
 from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.hybrid_ep import kernel_config
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
+from epsim.libraries.shared.token_areas import TokenArea
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -77,6 +79,7 @@ class HybridEpPrograms:
             world, qps, "the routing maps", domain_size=self._domain_size, size_bytes=size_bytes
         )
         self._payload_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
+        self._rows = self._place_rows() if world.checks_races else {"dispatch": TokenArea(Buffer("dispatch"))}
         self._pipelines = {phase: self._build_pipeline(phase) for phase in self._payload_bytes}
 
     def calls(self) -> list[Call]:
@@ -90,10 +93,10 @@ class HybridEpPrograms:
             num_sms = min(PREPROCESSING_SMS, self._job.topology.num_sms)
             yield Launch("preprocess", [iter([Copy(map_bytes, 0)])], num_sms=num_sms)
         yield from self._sync_and_launch("dispatch")
-        yield self._device_copy("dispatch", rank, self._pipelines["dispatch"].cargo.buffer)
+        yield self._device_copy("dispatch", rank)
 
     def combine(self, rank: int) -> Program:
-        yield self._device_copy("combine", rank, None)
+        yield self._device_copy("combine", rank)
         yield from self._sync_and_launch("combine")
         # The kernel has summed each token as it arrived.
         yield Consume(self._pipelines["combine"].cargo.buffer)
@@ -113,13 +116,27 @@ class HybridEpPrograms:
         )
         yield Launch(phase, [iter(steps)], num_sms=job.options.num_sms, main=True)
 
-    def _device_copy(self, phase: str, rank: int, source: Buffer | None) -> Copy:
+    def _device_copy(self, phase: str, rank: int) -> Copy:
         """Returns the copy of this rank's received tokens out of the registered buffer, or into it."""
-        size_bytes = int(self._job.routing.per_rank.counts[:, rank].sum()) * self._payload_bytes[phase]
-        return Copy(size_bytes, size_bytes, source=source)
+        copies, area = self._job.routing.per_rank, self._rows.get(phase)
+        size_bytes = int(copies.counts[:, rank].sum()) * self._payload_bytes[phase]
+        rows = area.received_by(rank, copies, combine=False) if area else None
+        source, target = (rows, None) if phase == "dispatch" else (None, rows)
+        return Copy(size_bytes, size_bytes, source=source, target=target)
+
+    def _place_rows(self) -> dict[str, TokenArea]:
+        """Returns each phase's view of the registered buffer, in which a rank's tokens lie without gaps."""
+        registered, rows = Buffer("the registered buffer"), sequence_numbers(self._job.routing.per_rank.target)
+        num_rows = kernel_config.padded_tokens(self._job) * len(self._ranks)
+        return {
+            phase: TokenArea(
+                Buffer(f"{phase} rows", num_slots=num_rows, slot_bytes=size_bytes, within=registered), rows
+            )
+            for phase, size_bytes in self._payload_bytes.items()
+        }
 
     def _build_pipeline(self, phase: str) -> Pipeline:
-        job, buffer, chunk = self._job, Buffer(phase), kernel_config.chunk_tokens(self._job, phase)
+        job, chunk = self._job, kernel_config.chunk_tokens(self._job, phase)
         spans_domains = self._domain_size < len(self._ranks)
         routes = forwarded_routes(job.routing, self._domain_size) if spans_domains else direct_routes(job.routing)
         nvlink_legs = routes.scale_up_legs if spans_domains else routes.scale_out_legs
@@ -133,14 +150,15 @@ class HybridEpPrograms:
             )
             busy_us = max(copy_us(token_bytes, sm_gbytes_s), scans_per_copy * job.constant(SCAN_US))
             stores = Work(limit, busy_us * sm_gbytes_s * 1e3)
+            payload = routes.dispatch_payload(self._rows[phase])
             stages = [Stage(nvlink_legs, token_bytes, chunk=1, sender=stores)]
             if spans_domains:
                 stages.insert(0, Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True))
         else:
+            payload = routes.combine_payload(TokenArea(Buffer(phase)))
             stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=Work(limit, token_bytes))]
             if spans_domains:
                 stages.append(Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True))
-        payload = routes.dispatch_payload(buffer) if phase == "dispatch" else routes.combine_payload(buffer)
         return Pipeline(phase, stages, channels=job.options.num_sms, cargo=payload)
 
 

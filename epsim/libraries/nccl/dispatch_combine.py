@@ -12,6 +12,7 @@ from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.shared import connectivity
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us
+from epsim.libraries.shared.token_areas import TokenArea, packed_tensor
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -46,7 +47,10 @@ class NcclAllToAllPrograms:
         self._done = {
             name: world.flags(f"the end of {name}", self._ranks) for name in ("counts", "dispatch", "combine")
         }
-        self._dispatched, self._combined = Buffer("dispatch"), Buffer("combine")
+        self._dispatched, self._combined = (
+            packed_tensor(phase, receivers) if world.checks_races else TokenArea(Buffer(phase))
+            for phase, receivers in (("dispatch", self._copies.target), ("combine", self._copies.source))
+        )
 
     def calls(self) -> list[Call]:
         return [
@@ -58,13 +62,13 @@ class NcclAllToAllPrograms:
         job, shape = self._job, self._job.workload
         token_bytes = shape.hidden_bytes + shape.scale_bytes
         if not shape.cached_handle:
-            yield self._all_to_all(rank, Put(self._qps, self._ranks, 8 * shape.local_experts), "counts")
+            yield self._all_to_all(rank, iter([Put(self._qps, self._ranks, 8 * shape.local_experts)]), "counts")
             yield Compute(job.constant(CPU_SYNC_US))
         yield self._reorder_kernel("permute", shape.tokens, shape.tokens * shape.topk, token_bytes)
         put = put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, None, combine=False)
         yield self._all_to_all(rank, put, "dispatch")
         num_received = len(self._copies.held_by[rank])
-        yield self._reorder_kernel("sort by expert", num_received, num_received, token_bytes, self._dispatched)
+        yield self._reorder_kernel("sort by expert", num_received, num_received, token_bytes, self._dispatched.buffer)
 
     def combine(self, rank: int) -> Program:
         shape, num_held = self._job.workload, len(self._copies.held_by[rank])
@@ -72,19 +76,21 @@ class NcclAllToAllPrograms:
         yield self._reorder_kernel("sort by rank", num_held, num_held, token_bytes)
         put = put_copies(self._qps, self._copies, rank, token_bytes, self._combined, None, combine=True)
         yield self._all_to_all(rank, put, "combine")
-        yield self._reorder_kernel("unpermute", shape.tokens * shape.topk, shape.tokens, token_bytes, self._combined)
+        yield self._reorder_kernel(
+            "unpermute", shape.tokens * shape.topk, shape.tokens, token_bytes, self._combined.buffer
+        )
 
-    def _all_to_all(self, rank: int, put: Put, name: str) -> Launch:
+    def _all_to_all(self, rank: int, put: Program, name: str) -> Launch:
         num_sms = min(NUM_SMS, self._job.topology.num_sms)
         return Launch(
             "all_to_all", [self._exchange(rank, put, self._done[name])], num_sms=num_sms, main=name != "counts"
         )
 
-    def _exchange(self, rank: int, put: Put, done: Flags) -> Program:
+    def _exchange(self, rank: int, put: Program, done: Flags) -> Program:
         yield Compute(rank_count_delay_us(self._job) + self._job.constant(START_US))
         # A send waits until its receive is posted.
         yield Barrier("all_to_all", range(len(self._ranks)))
-        yield put
+        yield from put
         yield Signal(self._qps, self._ranks, done, rank)
         yield Wait(done)
         yield Read(done, consume=True)

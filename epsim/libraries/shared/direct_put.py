@@ -3,7 +3,8 @@
 import numpy as np
 
 from epsim.job.workload.token_copies import TokenCopies
-from epsim.protocol import Buffer, Limit, Payload, Put, QueuePairs
+from epsim.libraries.shared.token_areas import TokenArea
+from epsim.protocol import Limit, Program, Put, QueuePairs
 
 
 def put_copies(
@@ -11,16 +12,20 @@ def put_copies(
     copies: TokenCopies,
     rank: int,
     token_bytes: int,
-    buffer: Buffer,
+    area: TokenArea,
     limit: Limit | None,
     *,
     combine: bool,
-) -> Put:
-    """Returns a `Put` with one message per peer, holding the copies of tokens that `rank` sends to that peer.
+    staging: TokenArea | None = None,
+) -> Program:
+    """Posts one message per peer, which holds the copies of tokens that `rank` sends to that peer.
 
     In dispatch, a copy goes from its source to its target. With `combine`, it goes the other way.
     """
     ids = copies.held_by[rank] if combine else copies.sent_by[rank]
     counts = copies.counts[:, rank] if combine else copies.counts[rank]
-    payload = Payload(buffer, ids, (copies.source if combine else copies.target)[ids])
-    return Put(qps, np.arange(copies.num_ranks), counts * token_bytes, cargo=payload, limit=limit)
+    payload, source = area.payload(ids, (copies.source if combine else copies.target)[ids]), None
+    if staging:
+        yield from staging.fill(ids)
+        source = staging.slots_of(ids)
+    yield Put(qps, np.arange(copies.num_ranks), counts * token_bytes, source=source, cargo=payload, limit=limit)

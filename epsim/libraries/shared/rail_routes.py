@@ -7,7 +7,8 @@ import numpy as np
 
 from epsim._util.arrays import Ints
 from epsim.job.workload.token_routing import TokenRouting
-from epsim.protocol import Buffer, Legs, Payload
+from epsim.libraries.shared.token_areas import TokenArea
+from epsim.protocol import Legs, Payload
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +44,13 @@ class RailRoutes:
         lanes = _nonzero_indices(self.routing.node_counts(self.ranks_per_node))
         return Legs(lanes[source, node], self._forwarder(source, node), target, counts[source, target])
 
-    def dispatch_payload(self, buffer: Buffer) -> Payload:
+    def dispatch_payload(self, area: TokenArea) -> Payload:
         """Returns the payload of dispatch, in which each copy arrives on its scale-up leg."""
-        return Payload(buffer, self.routing.per_rank.ids, self._scale_up_leg_by_copy)
+        return area.payload(self.routing.per_rank.ids, self._scale_up_leg_by_copy)
 
-    def combine_payload(self, buffer: Buffer) -> Payload:
+    def combine_payload(self, area: TokenArea) -> Payload:
         """Returns the payload of combine, in which a node's copies of a token return as one sum on a scale-out leg."""
-        return Payload(buffer, self.routing.per_rank.ids, self._scale_out_leg_by_copy)
+        return area.payload(self.routing.per_rank.ids, self._scale_out_leg_by_copy)
 
     @cached_property
     def _scale_up_leg_by_copy(self) -> Ints:

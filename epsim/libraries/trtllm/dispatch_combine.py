@@ -9,6 +9,7 @@ import numpy as np
 from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us, sm_limit
+from epsim.libraries.shared.token_areas import TokenArea, slots_per_source
 from epsim.libraries.trtllm.options_and_features import TrtllmJob
 from epsim.protocol import (
     Barrier,
@@ -49,7 +50,8 @@ class OneSidedPrograms:
         self._job, self._copies, self._ranks = job, job.routing.per_rank, range(job.workload.ep)
         self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
         self._stored = world.flags("the barrier after dispatch", writers=np.array(self._ranks))
-        self._dispatched, self._results, self._combined = Buffer("dispatch"), Buffer("results"), Buffer("combine")
+        self._dispatched, self._results = (_workspace_area(job, name, world) for name in ("dispatch", "results"))
+        self._combined = Buffer("combine")
         self._copies_per_token = len(self._copies.ids) / job.workload.ep / job.workload.tokens
 
     def calls(self) -> list[Call]:
@@ -72,21 +74,21 @@ class OneSidedPrograms:
             "SMs", job.topology.num_sms, self._copies_per_token * token_bytes, token_us=job.constant(TOKEN_US)
         )
         yield self._empirical_start_delay("dispatch")
-        yield put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, limit, combine=False)
+        yield from put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, limit, combine=False)
         yield Signal(self._qps, np.array(self._ranks), self._stored, rank)
         yield Wait(self._stored, consume=True)
         # The experts use the tokens where they landed.
-        yield Consume(self._dispatched)
+        yield Consume(self._dispatched.received_by(rank, self._copies, combine=False))
 
     def _combine_kernel(self, rank: int) -> Program:
         copies, ids = self._copies, self._copies.sent_by[rank]
         size_bytes = copies.counts[rank] * 2 * self._job.workload.hidden
         # The experts have left their results where the peers can read them.
-        yield Copy(0, 0, target=self._results)
+        yield Copy(0, 0, target=self._results.received_by(rank, copies, combine=False))
         yield self._empirical_start_delay("combine")
         yield Barrier("the barrier before combine", self._ranks)
         payload = Payload(self._combined, ids, copies.target[ids])
-        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=payload, source=self._results)
+        yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=payload, source=self._results.slots_of(ids))
         yield Flush(self._qps)
         yield Consume(self._combined)
 
@@ -94,6 +96,15 @@ class OneSidedPrograms:
         job = self._job
         copies_us = self._copies_per_token * job.constant(COPY_US[phase])
         return Compute(rank_count_delay_us(job) + job.constant(START_US[phase]) + copies_us)
+
+
+def _workspace_area(job: TrtllmJob, name: str, world: World) -> TokenArea:
+    """Returns an area of the workspace, which has `max_tokens` slots for each source rank."""
+    if not world.checks_races:
+        return TokenArea(Buffer(name))
+    max_tokens = job.workload.max_tokens
+    buffer = Buffer(name, num_slots=job.workload.ep * max_tokens)
+    return TokenArea(buffer, slots_per_source(job.routing.per_rank, max_tokens))
 
 
 def build_protocol(job: TrtllmJob, world: World) -> Protocol:

@@ -10,6 +10,7 @@ from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
+from epsim.libraries.library import ProtocolFactory
 from epsim.report.accuracy import error_table, error_tables
 from epsim.report.console import Block, heading, printable
 from epsim.report.html.page import write_page
@@ -68,7 +69,7 @@ def write_run_page(path: Path, runner: CaseRunner) -> None:
         if runner.cases[case].expect:
             blocks += [f"FAILED: {printable(expectation)}" for expectation in runner.unmet(case)]
         if not result.machine:  # Only a result from the GPU names a machine.
-            blocks += _simulate_and_chart(resolve(runner.cases[case]))
+            blocks += _simulate_and_chart(resolve(runner.cases[case]), runner.protocol)
     first = runner.chosen[0]
     headline = _describe_cases(results) if has_several_cases else _describe_outcome(results[first])
     write_page(path, runner.title or _default_title(runner.cases[first]), headline, blocks)
@@ -135,6 +136,6 @@ def _describe_cases(results: dict[str, Result]) -> str:
     return f"{counts} These fail: {', '.join(failures)}." if failures else counts
 
 
-def _simulate_and_chart(job: AnyJob) -> list[Block | Chart]:
+def _simulate_and_chart(job: AnyJob, protocol: ProtocolFactory | None = None) -> list[Block | Chart]:
     """Simulates the job again, because a `Result` holds no timeline and no traffic per link."""
-    return list(run_charts(job.topology, predict_in_detail(job)[1]))
+    return list(run_charts(job.topology, predict_in_detail(job, protocol=protocol)[1]))

@@ -1,4 +1,4 @@
-"""Looks for hangs and races by running a scenario under many seeded schedules."""
+"""Looks for hangs and races by running a scenario under many schedules."""
 
 from contextlib import closing
 from functools import partial
@@ -16,16 +16,26 @@ _MIN_SEEDS_PER_TASK = 5
 _MAX_TASKS = 100_000
 
 
-def explore(scenario: Scenario, *, schedules: int | None = None, protocol: ProtocolFactory | None = None) -> Result:
-    """Runs the scenario under many schedules, and returns the first failure, whose `seed` replays it.
+def explore(
+    scenario: Scenario,
+    *,
+    schedules: int | None = None,
+    protocol: ProtocolFactory | None = None,
+    exhaustive: bool = False,
+) -> Result:
+    """Runs the scenario under many schedules, and returns the first failure, whose `seed` or `choices` replay it.
 
-    If no schedule fails, it returns the result of the run in program order. That does not prove that there is no race.
+    If no schedule fails, it returns the result of the timed run. That proves that there is no race only if the result's
+    `covers_every_order` is set.
 
-    `schedules` is the number of schedules to try. It defaults to the scenario's number, or else to 200. `protocol` is
-    your own protocol, to run in place of the library's. It runs in this process, whereas a library's runs on all cores.
+    `schedules` is the number of schedules to try. It defaults to the scenario's number, or else to 200 random ones.
+    `exhaustive` searches every order instead, in at most 10,000 schedules by default. `protocol` is your own protocol,
+    to run in place of the library's. Only a library's random schedules run on all cores.
     Raises `InputError` if the scenario is invalid.
     """
-    if schedules is not None or not scenario.schedules:
+    if exhaustive:
+        scenario = scenario.override({"exhaustive": True})
+    if schedules is not None or not (scenario.schedules or scenario.exhaustive):
         scenario = scenario.override({"schedules": DEFAULT_SCHEDULES if schedules is None else schedules})
     return predict(resolve(scenario), protocol=protocol, search=None if protocol else _search_in_parallel)
 

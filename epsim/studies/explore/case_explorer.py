@@ -9,6 +9,7 @@ from epsim._util.write_output import check_writable
 from epsim.backends.case_runner import CaseRunner
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
+from epsim.libraries.library import ProtocolFactory
 from epsim.studies.explore import explore
 from epsim.studies.explore.shrinking import shrink, write_replay_file
 
@@ -25,8 +26,10 @@ class Replay:
 class CaseExplorer(CaseRunner):
     """Explores a scenario's cases, and writes a failure to `output`. Several cases get one file each, named by case."""
 
-    def __init__(self, scenario: Scenario, output: Path, *, only: str | None = None) -> None:
-        super().__init__(scenario, "sim", only=only)
+    def __init__(
+        self, scenario: Scenario, output: Path, *, only: str | None = None, protocol: ProtocolFactory | None = None
+    ) -> None:
+        super().__init__(scenario, "sim", only=only, protocol=protocol)
         check_writable(output)
         self._output = output
         self.replays: dict[str, Replay] = {}
@@ -37,13 +40,13 @@ class CaseExplorer(CaseRunner):
         return self._case_json(worst) | super().as_json()
 
     def _run(self, case: str) -> Result:
-        result = explore(self.cases[case])
-        if result.outcome not in ("ok", "abort"):
+        result = explore(self.cases[case], protocol=self.protocol)
+        if result.outcome != "ok" and (result.outcome != "abort" or result.is_scheduled):
             path = self._output
             if len(self.chosen) > 1:
                 name = re.sub(r"[^\w.-]", "_", case)
                 path = path.with_suffix(f".{name}{path.suffix}")
-            self.replays[case] = Replay(path, *shrink(self.cases[case], result))
+            self.replays[case] = Replay(path, *shrink(self.cases[case], result, self.protocol))
             write_replay_file(self.replays[case].scenario, path)
         return result
 

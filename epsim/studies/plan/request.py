@@ -79,7 +79,7 @@ class PlanRequest:
                 raise InputError(f"a plan varies {key} itself; use {flag} instead of --set")
         if self.base.workload.mode == "engram":
             raise InputError("a plan covers only the modes normal and low_latency; use `epsim sweep` for engram")
-        if self.base.schedule is not None or self.base.workload.calls:
+        if self.base.schedule is not None or self.base.choices is not None or self.base.workload.calls:
             raise InputError("a plan times one dispatch and one combine; leave out schedule and workload.calls")
         if bool(self.attention_profiles) != bool(self.expert_profiles):
             raise InputError("give both --attention-us and --expert-us, or neither")

@@ -8,7 +8,7 @@ import epsim
 from epsim._util import shipped_paths
 from epsim.backends.expectations import unmet
 from epsim.formats.scenario import Expect
-from epsim.studies.explore.shrinking import shrink, with_schedule, write_replay_file
+from epsim.studies.explore.shrinking import shrink, without_schedules, write_replay_file
 from tests.helpers import fatal, scenario
 from tests.libraries.mutants import PROGRAMS, TINY_MODEL
 
@@ -38,8 +38,9 @@ def test_a_race_shrinks_to_a_race():
     # With fewer tokens, the number of gets is not a multiple of 768, and program order hangs with the same finding.
     race = many_posters_case("a_multiple_of_768")
     small, failure = shrink(race, epsim.explore(race))
-    assert small.schedule == failure.seed is not None
-    assert epsim.run(with_schedule(small, None)).outcome == "ok"
+    assert failure.choices == small.choices
+    assert [choice.option is None for choice in small.choices] == [False]
+    assert epsim.run(without_schedules(small)).outcome == "ok"
 
 
 def test_a_time_limit_is_unmet_under_a_schedule_because_the_run_is_not_timed():

@@ -1,0 +1,83 @@
+"""Finds a signal that races with a reset of its word, with a `Read` of it, or over PCIe with another signal."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from epsim.engine.checkers.vector_clocks import VectorClocks
+from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.trace import AccessKind, Thread, WordAccess
+from epsim.engine.finding_text import RACE_FIXES
+from epsim.engine.known_failures import PEER_ATOMIC_LOST
+from epsim.formats.result import Finding
+
+
+@dataclass(slots=True)
+class _FlagHistory:
+    """The accesses to one rank's copy of some flags. Resets and reads cover all words."""
+
+    signals: dict[tuple[int, Thread], WordAccess] = field(default_factory=dict)
+    """By word and queue, the last signal."""
+    non_atomic: dict[int, WordAccess] = field(default_factory=dict)
+    """By word, the last signal that was added over PCIe."""
+    last_reset: WordAccess | None = None
+    reads: dict[Thread, WordAccess] = field(default_factory=dict)
+    uncertain: dict[int, tuple[WordAccess, WordAccess]] = field(default_factory=dict)
+    """By word, a signal and a reset that may come in either order. It matters only if the word is then used."""
+
+
+def find_flag_race(accesses: Sequence[WordAccess], clocks: VectorClocks) -> Finding | None:
+    """Returns a finding for the first race in the trace."""
+    histories = defaultdict[tuple[Flags, int], _FlagHistory](_FlagHistory)
+    for access in accesses:
+        check = _check_signal if access.kind is AccessKind.WRITE else _check_own_access
+        if finding := check(histories[access.flags, access.rank], access, clocks):
+            return finding
+    return None
+
+
+def _check_signal(history: _FlagHistory, signal: WordAccess, clocks: VectorClocks) -> Finding | None:
+    (word,), event = signal.words, signal.event
+    history.signals[word, event.thread] = signal
+    if history.last_reset and not clocks.is_before(history.last_reset.event, event):
+        history.uncertain.setdefault(word, (signal, history.last_reset))
+    for read in history.reads.values():
+        if not clocks.is_before(read.event, event):
+            return _report("wrong-counts", signal, read, "The signal can land before or after the word is read.")
+    if not signal.is_atomic:
+        other, history.non_atomic[word] = history.non_atomic.get(word), signal
+        if other and other.event.origin.rank != event.origin.rank and not clocks.is_before(other.event, event):
+            effect = "Both add over PCIe, where an add is a read and then a write, so one of them can be lost."
+            finding = _report("peer-atomic-lost", other, signal, effect)
+            return finding.model_copy(update={"source": PEER_ATOMIC_LOST.source, "inferred": True})
+    return None
+
+
+def _check_own_access(history: _FlagHistory, access: WordAccess, clocks: VectorClocks) -> Finding | None:
+    if access.kind is not AccessKind.RESET and history.uncertain:
+        for signal, reset in (history.uncertain[word] for word in access.words if word in history.uncertain):
+            effect = (
+                "The signal is erased if it lands before the reset, and counts if it lands after."
+                f" {access.event.origin} depends on which."
+            )
+            return _report(access.flags.race_finding_id, signal, reset, effect)
+    if access.kind is AccessKind.WAIT:
+        return None
+    unordered = [each for each in history.signals.values() if not clocks.is_before(each.event, access.event)]
+    if access.kind is AccessKind.READ:
+        history.reads[access.event.thread] = access
+        for signal in unordered:
+            return _report("wrong-counts", signal, access, "The signal can land before or after the word is read.")
+    else:
+        history.last_reset, history.uncertain = access, {each.words[0]: (each, access) for each in unordered}
+    return None
+
+
+def _report(finding_id: str, signal: WordAccess, other: WordAccess, effect: str) -> Finding:
+    lines = [
+        f"race on word {signal.words[0]} of {signal.flags.name!r} on rank {signal.rank}: nothing orders these two steps",
+        f"  {signal.event.origin}",
+        f"  {other.event.origin}",
+        effect,
+    ]
+    return Finding(id=finding_id, message="\n".join(lines), fix=RACE_FIXES[finding_id])

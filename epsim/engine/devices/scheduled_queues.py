@@ -1,0 +1,318 @@
+"""The NICs that serve the send queues under a schedule. Each queue is an actor, and what it does goes into the trace."""
+
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from epsim._util.arrays import Bools, Floats, Ints
+from epsim.engine.devices import work_requests as wr
+from epsim.engine.devices.queue_pairs import Posting, QueuePairs
+from epsim.engine.devices.token_buffers import Buffer, Region, Slots
+from epsim.engine.devices.trace import AccessKind, BufferAccess, Thread, TraceEvent, UnorderedSignal, WordAccess
+from epsim.engine.scheduling.scheduler import Footprint, Step
+from epsim.fabric.max_min_fairness import FlowPaths
+
+MAX_SINGLE_TRANSFERS = 16
+"""If one verb posts more transfers than this on one QP, they complete together. That saves steps."""
+
+
+@dataclass(slots=True)
+class _PostedVerb:
+    """The requests of one verb."""
+
+    requests: Ints
+    rows: list[list[int]]
+    """The same as lists, which are faster to index."""
+    posting: Posting
+    source_slots: list[list[int]] | None
+    target_slots: list[list[int]] | None
+
+    @property
+    def is_signal(self) -> bool:
+        return self.rows[wr.FLAGS][0] != wr.NO_FLAGS
+
+    @property
+    def is_get(self) -> bool:
+        return self.rows[wr.IS_GET][0] > 0
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    """Consecutive requests of one verb on one queue, which take effect in one step."""
+
+    verb: _PostedVerb
+    columns: list[int]
+    end: int
+    """The number of requests on the queue up to and including these."""
+    may_overtake: bool = False
+    """Whether it is a signal that may land before earlier requests. It then lands in a step of its own."""
+    landed: TraceEvent | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _SendQueue:
+    number: int
+    rank: int
+    peer: int
+    """The rank that it is really connected to."""
+    is_miswired: bool
+    via_nic: bool
+    thread: Thread
+    batches: deque[_Batch] = field(default_factory=deque)
+    overtaking: deque[_Batch] = field(default_factory=deque)
+    """The batches that may overtake, and that no doorbell has announced yet."""
+    doorbells: deque[tuple[int, int, TraceEvent]] = field(default_factory=deque)
+    """For each doorbell: the requests that it announces, those that must first be complete, and its event."""
+    num_posted: int = 0
+    completed_counts: list[int] = field(default_factory=lambda: [0])
+    completions: list[TraceEvent] = field(default_factory=list)
+    has_step: bool = False
+
+
+class ScheduledQueuePairs(QueuePairs):
+    """Serves each send queue in steps, whose order the scheduler decides.
+
+    Data lands in order here. That it may land in another order is recorded in the trace, where it counts for every
+    schedule.
+    """
+
+    def _start(self) -> None:
+        assert self._devices.scheduler
+        self._scheduler, self._trace = self._devices.scheduler, self._devices.trace
+        self._queues: dict[int, _SendQueue] = {}
+        self._uncounted: list[_PostedVerb] = []
+        self._is_adaptive = self._devices.topology.hosts.network_routing == "adaptive"
+
+    def post(self, requests: Ints, posting: Posting | None) -> None:
+        assert posting
+        slots = (
+            region.by_message(requests.shape[1], posting.carriers) if isinstance(region, Slots) else None
+            for region in (posting.source, posting.target)
+        )
+        verb = _PostedVerb(requests, requests.tolist(), posting, *slots)
+        self._uncounted.append(verb)
+        columns_by_queue = defaultdict[int, list[int]](list)
+        for column, number in enumerate(verb.rows[wr.QUEUE]):
+            columns_by_queue[number].append(column)
+        for number, columns in columns_by_queue.items():
+            queue = self._queues.get(number) or self._open_queue(number)
+            if posting.posters > 1 and len(columns) > 1:
+                self._choose_slot_order(verb, queue, columns)
+            self._append(queue, verb, columns)
+            self._advance(queue)
+
+    def ring(self, rank: int, event: TraceEvent | None) -> None:
+        assert event
+        for queue in self._queues.values():
+            if queue.rank == rank and queue.batches and self._hears_doorbells:
+                queue.doorbells.append((queue.num_posted, 0, event))
+                self._advance(queue)
+
+    @property
+    def unsent(self) -> Ints:
+        batches = (batch for queue in self._queues.values() for batch in queue.batches if not batch.landed)
+        return np.hstack([wr.allocate(0), *(batch.verb.requests[:, batch.columns] for batch in batches)])
+
+    def completions(self, rank: int, words: Ints, counts: Ints) -> list[TraceEvent]:
+        queues = (self._queues[rank * self.completed.num_words + word] for word in words.tolist())
+        return [
+            queue.completions[bisect_left(queue.completed_counts, count) - 1]
+            for queue, count in zip(queues, counts.tolist(), strict=True)
+        ]
+
+    def count_traffic(self) -> None:
+        if self._uncounted:
+            posted, unsent = np.hstack([verb.requests for verb in self._uncounted]), self.unsent
+            requests, self._uncounted = np.hstack([posted, unsent]), []
+            sizes = np.append(posted[wr.SIZE_BYTES], -unsent[wr.SIZE_BYTES]).astype(float)
+            # Summing by queue and direction first leaves few routes to look up.
+            totals = np.bincount(2 * requests[wr.QUEUE] + requests[wr.IS_GET], sizes)
+            queues, is_get = np.divmod(np.flatnonzero(totals), 2)
+            links, _ = self._route_queues(queues, is_get > 0, totals[totals != 0])
+            self._devices.network.count_bytes(FlowPaths(links), totals[totals != 0])
+
+    def _route_queues(self, queues: Ints, is_get: Bools, size_bytes: Floats) -> tuple[Ints, dict[int, str]]:
+        ranks, peers, _ = self.ends(queues)
+        links, _, cut_lines = self._route(
+            ranks, self.connected_to(queues), self.via_nic(ranks, peers), is_get, size_bytes
+        )
+        return links, cut_lines
+
+    def _open_queue(self, number: int) -> _SendQueue:
+        pair, qp = divmod(number, self.per_peer)
+        rank, peer = divmod(pair, self.num_ranks)
+        via_nic = self._mapped is None or self._mapped.item(rank) != self._mapped.item(peer)
+        real_peer = self._wiring.item(peer, qp) if via_nic and self._wiring is not None else peer
+        thread = self._trace.new_thread(f"rank {rank}, QP {qp} to rank {peer}")
+        queue = self._queues[number] = _SendQueue(number, rank, real_peer, real_peer != peer, via_nic, thread)
+        return queue
+
+    def _choose_slot_order(self, verb: _PostedVerb, queue: _SendQueue, columns: list[int]) -> None:
+        """Lets concurrent posters take their slots out of order. Only signals and doorbells can tell the difference."""
+        rings, reach = verb.rows[wr.RINGS_DOORBELL], min(verb.posting.posters, len(columns)) - 1
+        moving = [(n, column) for n, column in enumerate(columns) if verb.is_signal or rings[column]]
+        if not verb.is_signal and (len(moving) == len(columns) or not queue.via_nic):
+            return
+        for start, column in moving:
+            slots = [
+                *range(start, max(start - reach, 0) - 1, -1),
+                *range(start + 1, min(start + reach + 1, len(columns))),
+            ]
+            columns.remove(column)
+            columns.insert(slots[self._scheduler.choose(verb.posting.event.thread, len(slots))], column)
+
+    def _append(self, queue: _SendQueue, verb: _PostedVerb, columns: list[int]) -> None:
+        first, posting, rings = queue.num_posted, verb.posting, verb.rows[wr.RINGS_DOORBELL]
+        self._reserved[queue.number] = queue.num_posted = first + len(columns)
+        ringing = [n for n, column in enumerate(columns, 1) if rings[column]] if self._hears_doorbells else []
+        if queue.via_nic:
+            # With a credit check, a request is written, and can ring the doorbell, only once its slot is free.
+            depth = self.depth if self.checks_credit else queue.num_posted
+            queue.doorbells.extend((first + n, first + n - depth, posting.event) for n in ringing)
+            may_overtake = self._is_adaptive and verb.rows[wr.IS_PLAIN_WRITE][0] > 0
+        else:
+            queue.doorbells.append((queue.num_posted, 0, posting.event))
+            may_overtake = posting.is_relaxed
+        start = 0
+        for end in self._batch_ends(verb, len(columns), ringing):
+            queue.batches.append(batch := _Batch(verb, columns[start:end], first + end, may_overtake))
+            if may_overtake:
+                queue.overtaking.append(batch)
+            start = end
+
+    def _batch_ends(self, verb: _PostedVerb, num_requests: int, ringing: Sequence[int]) -> Iterator[int]:
+        """Yields the number of requests after each batch. A long batch ends at the last doorbell that fits the queue."""
+        end = 0
+        while end < num_requests:
+            if verb.is_signal or num_requests <= MAX_SINGLE_TRANSFERS:
+                end += 1
+            else:
+                limit = min(end + self.depth, num_requests)
+                num_doorbells = bisect_left(ringing, limit + 1)
+                end = last if num_doorbells and (last := ringing[num_doorbells - 1]) > end else limit
+            yield end
+
+    def _doorbell_for(self, queue: _SendQueue, batch: _Batch) -> TraceEvent | None:
+        """Returns the event of the first doorbell that has announced the batch."""
+        num_completed = queue.completed_counts[-1]
+        for num_announced, num_needed, event in queue.doorbells:
+            if num_needed <= num_completed and num_announced >= batch.end:
+                return event
+        return None
+
+    def _advance(self, queue: _SendQueue) -> None:
+        """Submits the steps that the queue's doorbells allow."""
+        if queue.number in self.cut_lines:
+            return
+        while queue.overtaking and (doorbell := self._doorbell_for(queue, batch := queue.overtaking[0])):
+            thread = self._trace.new_thread(f"{queue.thread.name}, request {queue.overtaking.popleft().end}")
+            run = partial(self._land_out_of_order, queue, batch, thread, doorbell)
+            self._scheduler.submit(Step(thread, queue.rank, run, partial(self._footprint, queue, batch)))
+        if queue.batches and not queue.has_step and (doorbell := self._doorbell_for(queue, batch := queue.batches[0])):
+            queue.has_step = True
+            run, footprint = partial(self._execute, queue, batch, doorbell), partial(self._footprint, queue, batch)
+            has_landed = (lambda: batch.landed is not None) if batch.may_overtake else None
+            self._scheduler.submit(Step(queue.thread, queue.rank, run, footprint, has_landed))
+
+    def _footprint(self, queue: _SendQueue, batch: _Batch) -> Footprint:
+        writes: list[Hashable] = [(self, queue.number, "completed")] if batch.landed or not batch.may_overtake else []
+        if batch.verb.is_signal and not batch.landed:
+            number, word, addend = (batch.verb.rows[row][batch.columns[0]] for row in (wr.FLAGS, wr.WORD, wr.ADDEND))
+            flags = self._devices.flags[number]
+            writes += flags.sum_keys(queue.peer, [word])
+            if flags.bits or addend < 0:
+                writes += flags.drop_keys(queue.peer, [word])
+        return Footprint([(self, queue.rank, "overrun")], writes)
+
+    def _land_out_of_order(self, queue: _SendQueue, batch: _Batch, thread: Thread, doorbell: TraceEvent) -> None:
+        if self._is_cut(queue, batch):
+            return
+        posting = batch.verb.posting
+        after = (posting.event, doorbell) if queue.via_nic else (posting.fence,) if posting.fence else ()
+        batch.landed = self._trace.add_event(thread, posting.event.origin, after)
+        self._trace.unordered_signals.append(
+            UnorderedSignal(batch.landed, posting.event, queue.thread, not queue.via_nic)
+        )
+        self._land(queue, batch, batch.landed, after)
+        self._scheduler.wake(queue.rank)
+
+    def _execute(self, queue: _SendQueue, batch: _Batch, doorbell: TraceEvent) -> None:
+        if self._is_cut(queue, batch):
+            return
+        posted = batch.verb.posting.event
+        after = (posted,) if doorbell is posted else (posted, doorbell)
+        event = self._trace.add_event(queue.thread, posted.origin, (*after, batch.landed) if batch.landed else after)
+        if not batch.landed:
+            # Stores of data may overtake earlier requests, and so may RDMA writes under adaptive routing.
+            is_in_order = queue.via_nic and (batch.verb.is_get or not self._is_adaptive)
+            self._land(queue, batch, event, (event,) if is_in_order else after)
+        queue.batches.popleft()
+        while queue.doorbells and queue.doorbells[0][0] <= batch.end:
+            queue.doorbells.popleft()
+        queue.completed_counts.append(batch.end)
+        queue.completions.append(event)
+        self.rung[queue.number], queue.has_step = batch.end, False
+        self.completed.add_now(queue.number, len(batch.columns))
+        self._scheduler.wake(queue.rank)
+        self._advance(queue)
+
+    def _is_cut(self, queue: _SendQueue, batch: _Batch) -> bool:
+        if self._devices.network.has_cut_links:
+            _, lines = self._route_queues(np.array([queue.number]), np.array([batch.verb.is_get]), np.zeros(1))
+            self.cut_lines |= {queue.number: line for line in lines.values()}
+        return queue.number in self.cut_lines
+
+    def _land(self, queue: _SendQueue, batch: _Batch, event: TraceEvent, starts_after: Sequence[TraceEvent]) -> None:
+        verb, columns = batch.verb, batch.columns
+        if queue.is_miswired:
+            self.misdelivered = np.hstack([self.misdelivered, verb.requests[:, columns]])
+        num_lost = queue.num_posted - self.depth - (batch.end - len(columns))
+        if num_lost > 0 and queue.via_nic and not self.checks_credit:
+            self.overwritten = np.hstack([self.overwritten, verb.requests[:, columns[:num_lost]]])
+            if not (columns := columns[num_lost:]):
+                return
+        if verb.is_signal:
+            self._land_signal(queue, verb.rows, columns[0], event)
+        else:
+            self._land_data(queue, verb, columns, event, starts_after)
+
+    def _land_signal(self, queue: _SendQueue, rows: list[list[int]], column: int, event: TraceEvent) -> None:
+        flags, word, domains = (
+            self._devices.flags[rows[wr.FLAGS][column]],
+            rows[wr.WORD][column],
+            self._devices.topology.nvlink_domain,
+        )
+        flags.land_signal(queue.peer, word, rows[wr.ADDEND][column], rows[wr.POST_ID][column], event)
+        is_atomic = queue.via_nic or domains.item(queue.rank) == domains.item(queue.peer)
+        self._trace.word_accesses.append(WordAccess(AccessKind.WRITE, flags, queue.peer, (word,), event, is_atomic))
+        self._scheduler.wake(queue.peer)
+
+    def _land_data(
+        self, queue: _SendQueue, verb: _PostedVerb, columns: list[int], event: TraceEvent, after: Sequence[TraceEvent]
+    ) -> None:
+        posting, all_ids = verb.posting, verb.rows[wr.MESSAGE_ID]
+        source_rank, target_rank = (queue.peer, queue.rank) if verb.is_get else (queue.rank, queue.peer)
+        if message_ids := [all_ids[column] for column in columns if all_ids[column] != wr.NO_TOKENS]:
+            self._devices.ledger.record_landing(message_ids, target_rank, self._devices.env.now)
+
+        def record(
+            kind: AccessKind, region: Region, rank: int, by_message: list[list[int]] | None, end: TraceEvent
+        ) -> None:
+            buffer = region if isinstance(region, Buffer) else region.buffer
+            slots = frozenset(chain.from_iterable(map(by_message.__getitem__, columns))) if by_message else None
+            # A put reads all of its source. Where else a transfer goes is unknown without slots.
+            is_unplaced = slots is None and (kind is AccessKind.WRITE or verb.is_get)
+            access = BufferAccess(kind, buffer, rank, slots, end, after, posting.token_tag, is_unplaced, posting.event)
+            self._trace.buffer_accesses.append(access)
+
+        if posting.source is not None:
+            record(AccessKind.READ, posting.source, source_rank, verb.source_slots, event)
+        if posting.target is not None:
+            if posting.is_late:
+                event = self._trace.add_event(self._trace.new_thread("late data"), event.origin, after)
+            record(AccessKind.WRITE, posting.target, target_rank, verb.target_slots, event)

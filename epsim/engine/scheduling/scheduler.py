@@ -1,0 +1,105 @@
+"""The interface through which roles and devices hand their steps to a scheduler.
+
+Under a schedule nothing takes time. Each actor submits its next step, and the scheduler runs one step at a time. The
+simulation's clock counts those steps.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import simpy
+
+from epsim.formats.choice import Choice
+
+
+@dataclass(slots=True, eq=False)
+class Actor:
+    """Something that takes steps one after another, such as a role or a send queue."""
+
+    name: str
+    """It is unique in a run, and the same in every schedule."""
+    num_steps: int = 0
+    num_decisions: int = 0
+    priority: float = 0.0
+    """Of the steps that can run, that of the actor with the lowest number does."""
+
+
+class Footprint(NamedTuple):
+    """The state that a step's result depends on, and the state that it changes. Other steps commute with it."""
+
+    reads: Collection[Hashable] = ()
+    writes: Collection[Hashable] = ()
+
+    def conflicts_with(self, other: "Footprint") -> bool:
+        return not (
+            set(self.writes).isdisjoint([*other.reads, *other.writes]) and set(self.reads).isdisjoint(other.writes)
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """An actor's next step."""
+
+    actor: Actor
+    rank: int
+    """While the step cannot run, it is tested again after each `wake` of this rank."""
+    run: Callable[[], object]
+    footprint: Callable[[], Footprint] = Footprint
+    is_enabled: Callable[[], bool] | None = None
+    is_last_resort: bool = False
+    """Whether it runs only if nothing else can, as the steps of a loop that polls in vain do."""
+
+
+class Scheduler(ABC):
+    """Decides the order of one run's steps."""
+
+    def __init__(self) -> None:
+        self._is_running = False
+        self.has_held_poll_loop = False
+        """Whether a loop that polled in vain was made to wait, which leaves out some orders."""
+
+    def attach(self, env: simpy.Environment) -> None:
+        self._env = env
+
+    def submit(self, step: Step) -> None:
+        self._add(step)
+        self._keep_running()
+
+    def wake(self, rank: int) -> None:
+        """Says that a step of this rank may have become able to run."""
+        self._keep_running()
+
+    def choose(self, actor: Actor, num_options: int) -> int:
+        """Decides between the options from 0 to `num_options` - 1, of which 0 is what program order gives."""
+        option = self._choose(actor, num_options)
+        actor.num_decisions += 1
+        return option
+
+    @abstractmethod
+    def choices(self) -> tuple[Choice, ...]:
+        """Returns choices that repeat the run so far."""
+
+    @abstractmethod
+    def _add(self, step: Step) -> None: ...
+
+    @abstractmethod
+    def _take_next(self) -> Step | None:
+        """Removes and returns the step to run, or returns None if no step can run."""
+
+    @abstractmethod
+    def _choose(self, actor: Actor, num_options: int) -> int: ...
+
+    def _keep_running(self) -> None:
+        if not self._is_running:
+            self._is_running = True
+            # Everything that a step sets off happens in its own instant, and so before the next step.
+            self._env.timeout(1).callbacks.append(self._run_next)
+
+    def _run_next(self, _: simpy.Event) -> None:
+        self._is_running = False
+        if step := self._take_next():
+            step.actor.num_steps += 1
+            self._keep_running()
+            step.run()

@@ -1,0 +1,222 @@
+"""Runs a rank's calls verb by verb, and starts the roles of its kernels and the programs of its other streams."""
+
+import traceback
+from collections.abc import Generator, Iterable
+from pathlib import PurePath
+
+import simpy
+
+from epsim._util.errors import InputError
+from epsim.engine import verbs
+from epsim.engine.argument_checks import check_program
+from epsim.engine.calls import CallInstance
+from epsim.engine.devices.local_sync import KernelState, Latch
+from epsim.engine.devices.trace import Origin, Thread, TraceEvent
+from epsim.engine.rank_state import CallTiming
+from epsim.engine.role import Events, Role
+from epsim.engine.scheduling.scheduler import Footprint
+from epsim.engine.steps import barriers, memory, requests, waiting
+from epsim.engine.verbs import Verb
+from epsim.engine.waits import EndlessProgram, SmWait, StreamWait
+from epsim.engine.world import TimelineSpan, World
+from epsim.formats.result import Finding
+
+MAX_STEPS = 100_000
+"""A program that yields more verbs than this is taken to be endless."""
+
+_PROGRESS = (verbs.Post, verbs.Copy, verbs.Consume, verbs.Reset, verbs.Launch, verbs.Barrier, verbs.RunPipeline)
+"""A loop that holds one of these verbs does more than poll."""
+
+
+def run_rank(world: World, rank: int, rounds: Iterable[tuple[simpy.Event, list[CallInstance]]]) -> Events:
+    """Runs each round's calls after its start event. A rank that is still in an earlier round joins late."""
+    env, thread = world.env, _new_thread(world, f"rank {rank}")
+    for start, instances in rounds:
+        yield start
+        for instance in instances:
+            if instance.position and world.compute_us and not world.scheduler:
+                yield env.timeout(world.compute_us)
+            world.ranks[rank].timings.append(timing := CallTiming(instance.call.name, env.now))
+            if not world.faults.skips_call(rank, instance.name):
+                program = instance.call.program(rank)
+                check_program(f"what the program of {instance.name} returns", program)
+                yield from _run_program(Role(world, rank, f"rank {rank}", instance, program, thread))
+            timing.end_us = env.now
+
+
+def _run_program(role: Role) -> Events:
+    world, result = role.world, None
+    for _ in range(MAX_STEPS):
+        try:
+            yielded = _next_verb(role, result)
+        except StopIteration:
+            return
+        except Exception as error:
+            if not role.scheduler or isinstance(error, InputError):
+                raise
+            world.crashes.append(_describe_crash(role, error))
+            yield role.env.event()
+        result = None
+        for verb in world.in_place_of(yielded, role.rank, role.instance):
+            if role.rank_state.died_in is not None:
+                yield role.env.event()  # This event never fires, so every program of a dead rank stops here.
+            role.origin = Origin(role.rank, role.name, role.instance.name, verb.label, *yielded.source_line)
+            if isinstance(verb, _PROGRESS):
+                role.polls.forget()
+            elif not role.scheduler and isinstance(verb, verbs.Unlock | verbs.SyncRoles):
+                role.polls.forget_states()
+            result = yield from _execute(role, verb)
+    yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
+
+
+def _next_verb(role: Role, result: object) -> Verb:
+    """Gives the program the result of its last verb, and returns its next one."""
+    if result is None:
+        verb = next(role.program)
+    elif isinstance(role.program, Generator):
+        verb = role.program.send(result)
+    else:
+        raise InputError(
+            f"{role.origin} has a result, which only a generator can take. Join programs with `yield from`"
+        )
+    if not isinstance(verb, Verb):
+        raise InputError(f"a program of {role.instance.name} yielded {verb!r}, which is not a verb")
+    return verb
+
+
+def _execute(role: Role, verb: Verb) -> Events:
+    """Returns the events of a step. Their return value is what the program gets for its `yield`."""
+    match verb:
+        case verbs.Put() | verbs.Signal() | verbs.Get():
+            yield from requests.post(role, verb)
+        case verbs.Compute(time_us):
+            yield from role.sleep(time_us)
+        case verbs.Wait() | verbs.Poll() | verbs.Lock():
+            yield from waiting.wait(role, verb)
+        case verbs.Launch():
+            yield from _launch(role, verb)
+        case verbs.Barrier():
+            yield from barriers.barrier(role, verb)
+        case verbs.Copy():
+            yield from memory.copy(role, verb)
+        case verbs.Consume(buffer):
+            yield from memory.copy(role, verbs.Copy(0, 0, source=buffer))
+        case verbs.Reset():
+            yield from memory.reset(role, verb.memory)
+        case verbs.Read():
+            yield from memory.read_flags(role, verb)
+        case verbs.Flush():
+            yield from requests.flush(role, verb)
+        case verbs.RunPipeline():
+            yield from barriers.run_pipeline(role, verb)
+        case verbs.RingDoorbell(qps):
+            yield from requests.ring_doorbell(role, qps)
+        case verbs.Fence(qps):
+            yield from requests.fence(role, qps)
+        case verbs.Load():
+            return (yield from waiting.load(role, verb))
+        case verbs.Try():
+            return (yield from waiting.try_once(role, verb))
+        case verbs.WaitAny():
+            return (yield from waiting.wait_any(role, verb))
+        case verbs.Unlock(name):
+            yield from waiting.unlock(role, name)
+        case verbs.SyncRoles():
+            yield from barriers.sync_roles(role, verb)
+        case verbs.Background():
+            yield from _start_in_background(role, verb)
+        case verbs.Record(event):
+            barriers.record_event(role, event)
+        case verbs.WaitEvent(event):
+            yield from barriers.wait_event(role, event)
+        case verbs.Spin():
+            yield role.env.event()
+        case verbs.Die():
+            yield from role.take_turn(lambda: Footprint(writes=[(role.rank, "alive")]))
+            role.rank_state.died_in = role.instance.name
+    return None
+
+
+def _launch(parent: Role, verb: verbs.Launch) -> Events:
+    world, env, rank, instance = parent.world, parent.env, parent.rank, parent.instance
+    sms, timing = world.sms[rank], parent.rank_state.timings[instance.position]
+    yield from parent.sleep(world.launch_us)
+    wait = parent.begin_wait(SmWait(verb.name, verb.num_sms))
+    yield from parent.take_turn(lambda: Footprint(writes=[sms]), lambda: sms.level >= verb.num_sms)
+    yield sms.get(verb.num_sms)
+    parent.end_wait(wait)
+    world.timeline.append(span := TimelineSpan(rank, instance.name, verb.name, env.now, None, waiting=False))
+    timing.first_kernel_start_us = timing.first_kernel_start_us or env.now
+    yield from _run_roles(parent, verb)
+    sms.put(verb.num_sms)
+    if world.scheduler:
+        world.scheduler.wake(rank)
+    span.end_us = env.now
+    if verb.main:
+        timing.kernel_us += env.now - span.start_us
+
+
+def _run_roles(parent: Role, verb: verbs.Launch) -> Events:
+    world, rank, instance, programs = parent.world, parent.rank, parent.instance, verb.named_roles()
+    if len(programs) == 1:  # The only role continues its parent's thread.
+        name = f"rank {rank}, role {programs[0][0]}" if isinstance(verb.roles, dict) else parent.name
+        yield from _run_program(Role(world, rank, name, instance, programs[0][1], parent.thread, KernelState([name])))
+        return
+    kernel, started = KernelState([f"rank {rank}, role {name}" for name, _ in programs]), parent.add_event()
+    roles = [
+        _new_role(parent, name, f"{name} of {verb.name}", program, kernel)
+        for name, (_, program) in zip(kernel.roles, programs, strict=True)
+    ]
+    parent.rank_state.num_active_roles -= 1
+    yield parent.env.all_of([parent.env.process(_run_concurrently(role, started)) for role in roles])
+    parent.rank_state.num_active_roles += 1
+    parent.add_event([role.thread.last for role in roles if role.thread and role.thread.last])
+
+
+def _start_in_background(parent: Role, verb: verbs.Background) -> Events:
+    streams, end = parent.rank_state.streams, Latch(parent.env.event())
+    name = f"rank {parent.rank}, " + (f"stream {verb.stream}" if verb.stream else "another stream")
+    role, previous = _new_role(parent, name, name, verb.program, None), None
+    if verb.stream:
+        yield from parent.take_turn(lambda: Footprint(writes=[(parent.rank, "stream", verb.stream)]))
+        previous, streams[verb.stream] = streams.get(verb.stream), end
+
+    def run(started: TraceEvent | None) -> Events:
+        if previous:
+            yield from role.wait_for(previous.reached, StreamWait(verb.stream))
+            role.add_event(previous.after)
+        yield from _run_concurrently(role, started)
+        end.arrive(role.add_event())
+        end.reached.succeed()
+
+    parent.env.process(run(parent.add_event()))
+
+
+def _new_role(parent: Role, name: str, actor: str, program: verbs.Program, kernel: KernelState | None) -> Role:
+    thread = _new_thread(parent.world, f"{actor} in {parent.instance.name}")
+    role = Role(parent.world, parent.rank, name, parent.instance, program, thread, kernel)
+    role.origin = parent.origin._replace(role=name)
+    role.rank_state.num_active_roles += 1
+    return role
+
+
+def _run_concurrently(role: Role, started: TraceEvent | None) -> Events:
+    role.add_event([started] if started else [])
+    yield from _run_program(role)
+    role.rank_state.num_active_roles -= 1
+    if role.kernel:
+        role.kernel.ended.append(role.name)
+
+
+def _new_thread(world: World, name: str) -> Thread | None:
+    return world.trace.new_thread(name) if world.scheduler else None
+
+
+def _describe_crash(role: Role, error: Exception) -> Finding:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return Finding(
+        id="program-raised",
+        message=f"in {role.instance.name}, the program of {role.name} raised {error!r}"
+        f" at {PurePath(frame.filename).name}:{frame.lineno}",
+        fix="The program assumes an order of events that nothing enforces.",
+    )

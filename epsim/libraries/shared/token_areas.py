@@ -1,0 +1,63 @@
+"""The areas of a library's buffer, with the slot that each copy of a token has in them.
+
+Only a run that checks races needs slots. A timed run uses areas without any, and so saves computing them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from epsim._util.arrays import Ints, sequence_numbers
+from epsim.job.workload.token_copies import TokenCopies
+from epsim.job.workload.token_routing import TokenRouting
+from epsim.protocol import Buffer, Copy, Payload, Program, Region
+
+
+@dataclass(frozen=True)
+class TokenArea:
+    """A buffer that tokens are sent from or land in."""
+
+    buffer: Buffer
+    slot_by_copy: Ints | None = None
+
+    def slots_of(self, ids: Ints) -> Region:
+        """Returns the memory that holds these copies."""
+        return self.buffer if self.slot_by_copy is None else self.buffer[self.slot_by_copy[ids]]
+
+    def received_by(self, rank: int, copies: TokenCopies, *, combine: bool) -> Region:
+        """Returns the memory that holds what the rank receives in dispatch, or in combine."""
+        if self.slot_by_copy is None:
+            return self.buffer
+        return self.slots_of((copies.sent_by if combine else copies.held_by)[rank])
+
+    def payload(self, ids: Ints, carriers: Ints | None = None) -> Payload:
+        return Payload(self.slots_of(ids), ids, carriers)
+
+    def fill(self, ids: Ints) -> Program:
+        """Writes these copies, in no time. The time of staging is part of the rate at which they are sent."""
+        yield Copy(0, 0, target=self.slots_of(ids))
+
+
+def slots_per_source(copies: TokenCopies, max_tokens: int) -> Ints:
+    """Returns each copy's slot on its target, where every source rank fills its own `max_tokens` slots in order."""
+    return copies.source * max_tokens + sequence_numbers(copies.source * copies.num_ranks + copies.target)
+
+
+def packed_tensor(name: str, ranks: Ints) -> TokenArea:
+    """Returns a tensor with one row for each copy that a rank receives. `ranks` holds each copy's receiver."""
+    rows = sequence_numbers(ranks)
+    return TokenArea(Buffer(name, num_slots=int(rows.max(initial=0)) + 1), rows)
+
+
+def first_selections(routing: TokenRouting, ranks_per_group: int) -> Ints:
+    """Returns, for each selection, the lowest top-k position at which its token selects the same group of ranks."""
+    groups = routing.expert_ranks // ranks_per_group
+    return np.asarray((groups[..., np.newaxis] == groups[..., np.newaxis, :]).argmax(axis=-1).ravel())
+
+
+def selections_of(copies: TokenCopies, routing: TokenRouting) -> Ints:
+    """Returns, for each copy, the id of the first selection that it is sent for."""
+    selections = np.arange(routing.topk_idx.size)
+    if len(copies.ids) == len(selections):
+        return selections
+    return np.flatnonzero(first_selections(routing, 1) == selections % routing.topk_idx.shape[-1])
