@@ -11,7 +11,7 @@ from epsim import protocol as p
 from tests.helpers import job, scenario
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/protocols.md").read_text(), re.S)[1]
-INBOX = p.Buffer("inbox")
+INBOX, RING = p.Buffer("inbox"), p.Buffer("ring", num_slots=4)
 
 
 def test_the_manuals_example_passes_and_its_hang_is_reported(pytester):
@@ -126,6 +126,28 @@ INVALID_VERBS = {
     "a source or target of 'pipe' has 2": lambda qps, flags: run_pipeline(legs(target=2)),
     "a leg in each lane from 0 to 1": lambda qps, flags: run_pipeline(legs(), legs(lane=1)),
     "Pipeline's channels is 0": lambda qps, flags: run_pipeline(legs(), channels=0),
+    "Put has both cargo and a target": lambda qps, flags: p.Put(qps, 1, 8, target=INBOX, cargo=p.Payload(INBOX, [0])),
+    "Put's source has 3 slots for 2 messages": lambda qps, flags: p.Put(qps, [0, 1], 8, source=RING[:3]),
+    "Get's target is 5; it must be a Buffer": lambda qps, flags: p.Get(qps, 1, 8, target=5),
+    "Payload has 2 slots for 1 tokens": lambda qps, flags: p.Payload(RING[:2], [0]),
+    "'inbox' has no slots to select": lambda qps, flags: INBOX[0],
+    "a slot of 'ring' is 0.5": lambda qps, flags: RING[0.5],
+    "and not a mask": lambda qps, flags: RING[[True, False]],
+    "num_slots of the buffer 'b' is 0": lambda qps, flags: p.Buffer("b", num_slots=0),
+    "needs num_slots and slot_bytes together": lambda qps, flags: p.Buffer("b", slot_bytes=8),
+    "has offset_bytes, so it needs `within`": lambda qps, flags: p.Buffer("b", offset_bytes=8),
+    "is within another, so it needs a size": lambda qps, flags: p.Buffer("b", within=INBOX),
+    "Load's words of 'done' is 2; it must be a whole number, from 0 to 1": lambda qps, flags: p.Load(flags, 2),
+    "Poll's peer is 2": lambda qps, flags: p.Poll(qps, 2),
+    "Try's verb is": lambda qps, flags: p.Try(p.Flush(qps)),
+    "WaitAny's verbs is []": lambda qps, flags: p.WaitAny([]),
+    "Reset has words, so its memory must be flags": lambda qps, flags: p.Reset(INBOX, [0]),
+    "is outside a kernel": lambda qps, flags: p.SyncRoles(),
+    "waits for 2 roles, but its kernel has 1": lambda qps, flags: p.Launch("k", [iter([p.SyncRoles(num_roles=2)])]),
+    "Record's event is 'done'; it must be an Event": lambda qps, flags: p.Record("done"),
+    "records an event for the second time": lambda qps, flags: p.Launch("k", [iter([p.Record(p.Event("e"))] * 2)]),
+    "which only a generator can take": lambda qps, flags: p.Launch("k", [iter([p.Load(flags)])]),
+    "Barrier's size_bytes is -1": lambda qps, flags: p.Barrier("all", range(2), size_bytes=-1),
     "not a verb": lambda qps, flags: "put",
 }
 
@@ -153,6 +175,7 @@ INVALID_SETUPS = {
     "a number for each of 2 ranks": lambda world: world.queue_pairs(mapped=[0]),
     "writers of 'done' has 2": lambda world: world.flags("done", [2]),
     "writers of 'done' is 1; it must be an array": lambda world: world.flags("done", 1),
+    "bits of 'done' is 65": lambda world: world.flags("done", [0], bits=65),
     "what the protocol returns is None": lambda world: None,
     "Protocol's calls is []": lambda world: p.Protocol([]),
     "free of repeats": lambda world: p.Protocol([p.Call("call", idle)] * 2),

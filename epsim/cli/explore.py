@@ -26,9 +26,7 @@ _SCENARIO_FOR_PROTOCOLS = "demo/small_cluster"
 def explore(
     scenario: Annotated[
         str | None,
-        Argument(
-            help=f"A scenario file, or the name of a shipped one. With --protocol, the default is {_SCENARIO_FOR_PROTOCOLS}."
-        ),
+        Argument(help=f"A scenario file or name. With --protocol, the default is {_SCENARIO_FOR_PROTOCOLS}."),
     ] = None,
     protocol: ProtocolName = None,
     schedules: Annotated[
@@ -66,6 +64,8 @@ def explore(
     stated = scenario_from_arguments(
         scenario or _SCENARIO_FOR_PROTOCOLS, assignments, schedules=schedules, calibration=calibration
     )
+    if protocol:  # The replay file takes this title, and does not work without the protocol.
+        stated = stated.override({"title": f"{stated.title or path.stem}, with --protocol {protocol}"})
     name = path.stem if scenario or not protocol else protocol.rpartition(":")[2]
     factory, output = import_protocol(protocol) if protocol else None, output or Path(f"{name}.replay.toml")
     check_outputs(output, trace, inputs=(path, stated.model_dump()))

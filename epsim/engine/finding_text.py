@@ -1,4 +1,4 @@
-"""The wording of findings about stuck ranks and wrong data. The simulator, the GPU backend and the log diagnosis use it."""
+"""The wording of findings about hangs and wrong data. The simulator, the GPU backend and `diagnose` use it."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ FIXES = {
     "credit-starved": "Make the ring hold at least one chunk, give a chunk at least one token per warp that shares it,"
     " and let every consumer return its credit.",
     "sms-exhausted": "Give the kernels that run together no more SMs than the GPU has.",
-    "lock-starved": "Free the lock before waiting, and on every path out of the role.",
+    "lock-starved": "Free a lock before waiting and on every path out of the role, and take several locks in one order.",
     "role-never-arrived": "Make every role of the kernel reach each SyncRoles, or give it the right num_roles.",
     "event-never-recorded": "Record the event on every path, in a program that does not wait for its waiter.",
     "livelock": "Make sure that something changes what the loop polls, or give the loop an end.",
@@ -31,6 +31,8 @@ FIXES = {
 
 RACE_FIXES = {
     "out-of-bounds": "Make the buffer or its slots larger, or correct the index.",
+    "lock-not-held": "Free a lock only in the role that took it, and only if its Try succeeded.",
+    "signal-overwritten": "Give each writer a word of its own, or make the signals atomic.",
     "data-race": "Post a signal after the write, on the same QP, and wait for that signal before the read.",
     "overwrite-before-read": "Return a credit only after the read, and wait for it before writing the slot again.",
     "source-reused": "Flush, or poll for the request's completion, before its source is written again.",

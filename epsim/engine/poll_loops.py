@@ -13,8 +13,10 @@ from epsim.engine.scheduling.scheduler import Footprint
 from epsim.engine.verbs import Program
 from epsim.engine.waits import Condition, Probe
 
-SCHEDULED_REPEATS, TIMED_REPEATS = 16, 10_000
+SCHEDULED_REPEATS, TIMED_REPEATS = 3, 10_000
 """The number of times that a loop whose variables change may poll in vain before it has to wait."""
+UNINTERRUPTED_POLLS = 1_000
+"""Under a schedule, such a loop may first poll this many more times while nothing else runs, so that it can give up."""
 MAX_REPEATS, MAX_IDENTICAL_REPEATS = 20_000, 1_000
 """The number of polls in vain that make a livelock, if the loop's variables change and if they do not."""
 
@@ -27,14 +29,21 @@ class PollLoop(Condition):
         self.results: dict[Hashable, tuple[Probe, Hashable]] = {}
         self._states: set[Hashable] = set()
         self.num_repeats = self._num_identical_repeats = 0
+        self.uninterrupted_until = 0
+        """The value of `num_repeats` up to which the role polls without letting anything else run."""
         self.is_last_resort = self._may_poll = False
         """Whether the role has been run, since its last progress, because nothing else could."""
+
+    @property
+    def may_count_its_tries(self) -> bool:
+        """Whether the loop has just used up its scheduled repeats, with variables that changed every time."""
+        return self.num_repeats == SCHEDULED_REPEATS + 1 and not self._num_identical_repeats
 
     def forget(self) -> None:
         """Says that the role has made progress."""
         if self.results:
             self.results, self._states, self.is_last_resort = {}, set(), False
-            self.num_repeats = self._num_identical_repeats = 0
+            self.num_repeats = self._num_identical_repeats = self.uninterrupted_until = 0
 
     def forget_states(self) -> None:
         """Says that the role has done something that others may depend on, so it should not wait at once."""

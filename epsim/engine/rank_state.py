@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from epsim.engine.devices.local_sync import Event, Latch, LockState
+from epsim.engine.devices.trace import Thread, TraceEvent
 from epsim.engine.waits import BlockedWait
 
 
@@ -33,6 +34,8 @@ class RankState:
     """The call in which a fault killed the rank."""
     num_active_roles: int = 1
     """The number of its programs that have started and not ended, apart from those that wait for their kernel."""
+    fences: dict[Thread, TraceEvent] = field(default_factory=dict)
+    """Under a schedule, each role's last fence."""
     locks: dict[str, LockState] = field(default_factory=dict)
     events: dict[Event, Latch] = field(default_factory=dict)
     streams: dict[str, Latch] = field(default_factory=dict)

@@ -39,7 +39,6 @@ class Role:
         self.program, self.kernel = iter(program), kernel
         self.thread = thread
         """It is None in a timed run."""
-        self.fence: TraceEvent | None = None
         self.polls = PollLoop(world.env)
 
     def add_event(self, after: Sequence[TraceEvent] = ()) -> TraceEvent | None:

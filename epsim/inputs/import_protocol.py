@@ -24,7 +24,7 @@ def import_protocol(reference: str) -> ProtocolFactory:
     except (ImportError, SyntaxError) as error:
         raise InputError(f"--protocol {reference!r}: {module_name} cannot be imported: {error}") from error
     if not callable(protocol := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if callable(value)]
+        functions = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
         raise InputError(
             f"--protocol {reference!r}: {module_name} has no function {name}. {did_you_mean(name, functions)}"
         )

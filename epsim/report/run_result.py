@@ -61,7 +61,8 @@ def _describe_schedules(result: Result) -> str:
         attempt = f" (try {result.schedules})" if result.schedules > 1 else ""
         return f", under {'a schedule' if result.seed is None else f'schedule {result.seed}'}{attempt}"
     if result.covers_every_order:
-        return f"; every order of events was covered, in {result.schedules:,} schedule{'s' if result.schedules > 1 else ''}"
+        noun = "schedule" if result.schedules == 1 else "schedules"
+        return f"; every order of events was covered, in {result.schedules:,} {noun}"
     return f"; {result.schedules} schedules were tried and none failed, which is no proof" if result.schedules else ""
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from epsim import libraries
+from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.predict import run_protocol
 from epsim.engine import verbs
 from epsim.engine.world import World
@@ -74,7 +75,8 @@ def find_sites(job):
 
 
 def is_caught(job, site, schedules):
-    """Returns whether the job fails without the step at `site`, in the default order or under any of `schedules`."""
+    """Returns whether the job fails without the step at `site`, in the timed run or under any of `schedules`."""
     library = libraries.find(job.stack.library)
     seeds = [None, *range(schedules)]
-    return any(run_protocol(job, library, MutantWorld(job, seed, site)).outcome != "ok" for seed in seeds)
+    with paused_garbage_collection():
+        return any(run_protocol(job, library, MutantWorld(job, seed, site)).outcome != "ok" for seed in seeds)

@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import job
 from tests.libraries.mutants import PROGRAMS, find_sites, is_caught
 
+SCHEDULES_PER_MUTANT = 10
+
 RUNG_LATER = "a later request on the same QP rings the doorbell"
 PIPELINE_DRAINED = "a rank leaves a pipeline only after its last token, so nothing from the last call is in flight"
 LATER_BARRIER = "the same ranks pass another barrier before anything that this one guards is used"
@@ -52,8 +54,7 @@ def test_each_mutant_is_caught_or_equivalent(programs):
     survivors = set().union(*sites)
     for one_job, job_sites in zip(jobs, sites, strict=True):
         for site in survivors & set(job_sites):
-            # Mutants that are listed as equivalent get fewer schedules, to keep the test fast.
-            if is_caught(one_job, site, schedules=2 if site in EQUIVALENT[programs] else 60):
+            if is_caught(one_job, site, SCHEDULES_PER_MUTANT):
                 survivors.remove(site)
     assert survivors == EQUIVALENT[programs].keys()
 

@@ -98,6 +98,11 @@ def _run_and_search(
             return record, found if record.outcome == "ok" else SearchResult()
     world = World(job, schedule=found.schedule)
     record = run_protocol(job, library, world, protocol=protocol)
+    if is_search and record.outcome == "ok":
+        raise InputError(
+            "a schedule failed, and then passed when it was repeated. Seed the protocol's random numbers, and create"
+            " its state inside the protocol function"
+        )
     record.timeline += trace_spans(world)
     return record, found
 

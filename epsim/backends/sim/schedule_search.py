@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from epsim.engine.poll_loops import UNINTERRUPTED_POLLS
 from epsim.engine.scheduling.exhaustive import MAX_STEPS, ExhaustiveSearch
 from epsim.engine.scheduling.priorities import ReplayScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
@@ -43,13 +44,13 @@ def search_exhaustively(run: RunUnder, max_schedules: int) -> SearchResult:
         if (record := run(scheduler)).outcome != "ok":
             return SearchResult(schedules=num_tried, choices=shrink_choices(run, scheduler.choices(), record))
     if search.has_long_runs:
-        coverage = f"The search covered every order of the first {MAX_STEPS:,} steps, but a run has up to {search.longest_run:,}."
+        coverage = f"The search covered every order of the first {MAX_STEPS:,} steps, out of {search.longest_run:,}."
         return SearchResult(schedules=num_tried, coverage=coverage)
     coverage = (
         f"That holds for these ranks, tokens, routing and calls, whose runs have up to {search.longest_run:,} steps."
     )
     if search.has_poll_loops:
-        coverage += " A loop that had polled in vain was run again only after a change, or when nothing else could run."
+        coverage += f" A loop that polls in vain was not left to give up after more than {UNINTERRUPTED_POLLS:,} tries."
     return SearchResult(schedules=num_tried, covers_every_order=True, coverage=coverage)
 
 

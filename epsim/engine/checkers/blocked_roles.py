@@ -48,8 +48,8 @@ def _describe(on: WaitTarget | Probe, world: World) -> str:
             index = int(qps.completed.short_of(rank, words, at_least).argmax())
             word = int(words[index])
             return (
-                f"{format_qp(rank, *divmod(word, qps.per_peer))} has completed {qps.completed.values[rank, word]} of the"
-                f" {qps.reserved[rank, word]} requests posted, and it wants {at_least[index]}"
+                f"{format_qp(rank, *divmod(word, qps.per_peer))} has completed {qps.completed.values[rank, word]} of"
+                f" the {qps.reserved[rank, word]} requests posted, and it wants {at_least[index]}"
             )
         case LockWait(lock=lock):
             return f"the lock {lock.name!r} was taken by {lock.holder}"
@@ -79,9 +79,11 @@ def _describe(on: WaitTarget | Probe, world: World) -> str:
 
 
 def _describe_word(flags: Flags, rank: int, word: int, wanted: str, world: World) -> str:
-    signal, change = flags.last_signal(rank, word), flags.last_local_change(rank, word)
-    history = [(signal[1], f"signalled by {world.devices.posts[signal[0]]}")] if signal else []
-    if change:
+    history = []
+    if flags.was_signalled(rank, word):
+        post_id, time_us = flags.last_signal(rank, word)
+        history.append((time_us, f"signalled by {world.devices.posts[post_id]}"))
+    if change := flags.last_local_change(rank, word):
         history.append((change.time_us, f"{'reset' if change.is_reset else 'consumed'} by {change.origin}"))
     steps = ", and then ".join(text for _, text in sorted(history, key=lambda entry: entry[0]))
     wrapped = f" after it wrapped at {flags.bits} bits" if flags.wrapped[rank, word] else ""

@@ -7,7 +7,6 @@ and each must come before some read of that call, since a program may read the b
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -59,7 +58,8 @@ class _History:
 def find_buffer_race(accesses: Sequence[BufferAccess], clocks: VectorClocks) -> Race | None:
     """Returns the first race in the trace."""
     checker = _Checker(clocks)
-    return next(filter(None, map(checker.check, accesses)), None) or checker.check_unplaced(accesses)
+    race = next(filter(None, map(checker.check, accesses)), None) or checker.check_unplaced(accesses)
+    return race and checker.involve_the_reader(race, accesses)
 
 
 def overlap_bytes(first: BufferAccess, second: BufferAccess) -> tuple[float, float] | None:
@@ -69,6 +69,12 @@ def overlap_bytes(first: BufferAccess, second: BufferAccess) -> tuple[float, flo
     nearest = np.minimum(np.searchsorted(other_ends, starts, side="right"), len(other_ends) - 1)
     lows, highs = np.maximum(starts, other_starts[nearest]), np.minimum(ends, other_ends[nearest])
     return next(((lows[index], highs[index]) for index in np.flatnonzero(lows < highs)), None)
+
+
+def _conflict(first: BufferAccess, second: BufferAccess) -> bool:
+    if first.buffer is not second.buffer:
+        return first.slots != frozenset() and overlap_bytes(first, second) is not None
+    return first.slots is None or second.slots is None or not first.slots.isdisjoint(second.slots)
 
 
 def _byte_ranges(access: BufferAccess) -> tuple[Floats, Floats]:
@@ -89,8 +95,8 @@ class _Checker:
         self._clocks = clocks
         self._histories = defaultdict[tuple[Buffer, int], dict[Buffer, _History]](dict)
         """By allocation and rank, the history of each buffer in it."""
-        self._fresh_reads: set[BufferAccess] = set()
-        """The reads that found data of their call."""
+        self._fresh_slots: dict[BufferAccess, set[int]] = {}
+        """For each read, the slots in which it found unread data of its call."""
         self._undecided: list[tuple[BufferAccess, BufferAccess]] = []
         """Unordered pairs of a write and a read of one call, which may be of different parts of a buffer."""
 
@@ -126,6 +132,20 @@ class _Checker:
                 return Race(*pairs[-1])
         return None
 
+    def involve_the_reader(self, race: Race, accesses: Sequence[BufferAccess]) -> Race:
+        """Returns, in place of a race of two writes, the race of the read that belongs between them."""
+        written, overwrite = race.first, race.second
+        if written.kind is not _WRITE or overwrite.kind is not _WRITE:
+            return race
+        for read in accesses:
+            is_same_data = (read.buffer, read.rank, read.token_tag) == (written.buffer, written.rank, written.token_tag)
+            if read.kind is _READ and is_same_data and not self._is_ordered(read, written) and _conflict(read, written):
+                if not self._is_ordered(written, read):
+                    return race if read.buffer is not overwrite.buffer else Race(written, read)
+                if _conflict(read, overwrite) and not self._is_ordered(overwrite, read):
+                    return Race(read, overwrite)
+        return race
+
     def _is_ordered(self, earlier: BufferAccess, later: BufferAccess) -> bool:
         return self._clocks.is_before_any(earlier.event, later.starts_after)
 
@@ -146,7 +166,12 @@ class _Checker:
             return None
         if read.posted and self._clocks.is_before_any(read.posted, write.starts_after):
             return Race(read, write)
-        has_own_data = read in self._fresh_reads or (read is later and self._find_lost_write(history, read))
+        fresh = self._fresh_slots.get(read, set())
+        if read is later:
+            fresh = {
+                slot for slot in _slots_of(read, history.lost) if history.lost[slot][0].token_tag == read.token_tag
+            }
+        has_own_data = fresh if write.slots is None else fresh & {_WHOLE, *write.slots}
         return Race(read, write) if has_own_data else Race(write, read)
 
     def _check_alias(self, other: _History, access: BufferAccess) -> Race | None:
@@ -186,9 +211,8 @@ class _Checker:
             if replacement.buffer is not read.buffer or was_posted or (written.posted and not written.is_unplaced):
                 return Race(read, replacement, is_ordered=True)
         history.reads[read.event.thread, read.slots] = read
-        for slot in chain(_slots_of(read, history.unread), history.unread.keys() & {_WHOLE}):
-            if (write := history.unread.pop(slot, None)) and write.token_tag == read.token_tag:
-                self._fresh_reads.add(read)
+        slots, unread = {*_slots_of(read, history.unread), *history.unread.keys() & {_WHOLE}}, history.unread
+        self._fresh_slots[read] = {slot for slot in slots if unread.pop(slot).token_tag == read.token_tag}
         return None
 
     @staticmethod

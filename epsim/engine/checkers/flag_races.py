@@ -1,4 +1,4 @@
-"""Finds a signal that races with a reset of its word, with a `Read` of it, or over PCIe with another signal."""
+"""Finds a signal that races with a reset of its word, with a `Read` of it, or unless atomic with another signal."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from epsim.formats.result import Finding
 
 @dataclass(slots=True)
 class _FlagHistory:
-    """The accesses to one rank's copy of some flags. Resets and reads cover all words."""
+    """The accesses to one rank's copy of some flags."""
 
     signals: dict[tuple[int, Thread], WordAccess] = field(default_factory=dict)
     """By word and queue, the last signal."""
     non_atomic: dict[int, WordAccess] = field(default_factory=dict)
-    """By word, the last signal that was added over PCIe."""
-    last_reset: WordAccess | None = None
+    """By word, the last signal that was not atomic."""
+    resets: dict[int, WordAccess] = field(default_factory=dict)
+    """By word, the last reset."""
     reads: dict[Thread, WordAccess] = field(default_factory=dict)
     uncertain: dict[int, tuple[WordAccess, WordAccess]] = field(default_factory=dict)
     """By word, a signal and a reset that may come in either order. It matters only if the word is then used."""
@@ -39,14 +40,16 @@ def find_flag_race(accesses: Sequence[WordAccess], clocks: VectorClocks) -> Find
 def _check_signal(history: _FlagHistory, signal: WordAccess, clocks: VectorClocks) -> Finding | None:
     (word,), event = signal.words, signal.event
     history.signals[word, event.thread] = signal
-    if history.last_reset and not clocks.is_before(history.last_reset.event, event):
-        history.uncertain.setdefault(word, (signal, history.last_reset))
+    if (reset := history.resets.get(word)) and not clocks.is_before(reset.event, event):
+        history.uncertain.setdefault(word, (signal, reset))
     for read in history.reads.values():
         if not clocks.is_before(read.event, event):
             return _report("wrong-counts", signal, read, "The signal can land before or after the word is read.")
-    if not signal.is_atomic:
+    if signal.non_atomic:
         other, history.non_atomic[word] = history.non_atomic.get(word), signal
         if other and other.event.origin.rank != event.origin.rank and not clocks.is_before(other.event, event):
+            if signal.non_atomic == "plain write":
+                return _report("signal-overwritten", other, signal, "A plain write replaces the other rank's signal.")
             effect = "Both add over PCIe, where an add is a read and then a write, so one of them can be lost."
             finding = _report("peer-atomic-lost", other, signal, effect)
             return finding.model_copy(update={"source": PEER_ATOMIC_LOST.source, "inferred": True})
@@ -69,13 +72,15 @@ def _check_own_access(history: _FlagHistory, access: WordAccess, clocks: VectorC
         for signal in unordered:
             return _report("wrong-counts", signal, access, "The signal can land before or after the word is read.")
     else:
-        history.last_reset, history.uncertain = access, {each.words[0]: (each, access) for each in unordered}
+        history.resets |= dict.fromkeys(access.words, access)
+        history.uncertain = {word: pair for word, pair in history.uncertain.items() if word not in access.words}
+        history.uncertain |= {each.words[0]: (each, access) for each in unordered if each.words[0] in access.words}
     return None
 
 
 def _report(finding_id: str, signal: WordAccess, other: WordAccess, effect: str) -> Finding:
     lines = [
-        f"race on word {signal.words[0]} of {signal.flags.name!r} on rank {signal.rank}: nothing orders these two steps",
+        f"race on word {signal.words[0]} of {signal.flags.name!r} on rank {signal.rank}: nothing orders these steps",
         f"  {signal.event.origin}",
         f"  {other.event.origin}",
         effect,

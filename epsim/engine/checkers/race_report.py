@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epsim.engine.checkers.buffer_races import Race, overlap_bytes
 from epsim.engine.checkers.vector_clocks import VectorClocks
-from epsim.engine.devices.trace import AccessKind, BufferAccess, Trace, TraceEvent, UnorderedSignal, WordAccess
+from epsim.engine.devices.trace import AccessKind, BufferAccess, Origin, Trace, TraceEvent, UnorderedSignal, WordAccess
 from epsim.engine.finding_text import RACE_FIXES
 from epsim.formats.result import Finding
 
@@ -13,7 +13,7 @@ _VERBS = {AccessKind.READ: "read", AccessKind.WRITE: "write", AccessKind.RESET: 
 
 def report_buffer_race(race: Race, trace: Trace, clocks: VectorClocks) -> Finding:
     first, second = race.first, race.second
-    finding_id, lines = _classify(race), [_describe_access(first), _describe_access(second)]
+    finding_id, fix, lines = _classify(race), None, [_describe_access(first), _describe_access(second)]
     if race.is_ordered:
         heading = f"{_describe_place(first, second)} is overwritten before its data is read"
         lines.append(f"The {_VERBS[second.kind]} always comes between the read and the write that it is meant to see.")
@@ -21,8 +21,29 @@ def report_buffer_race(race: Race, trace: Trace, clocks: VectorClocks) -> Findin
         heading = f"race on {_describe_place(first, second)}: nothing orders the first of these before the second"
         cause, explanation = _MissingOrder(race, trace, clocks).explain()
         finding_id, lines = cause or finding_id, [*lines, *explanation]
+        if not (cause or first.buffer.finding_ids or finding_id == "layouts-overlap"):
+            fix = _choose_fix(race, clocks)
     finding_id = first.buffer.finding_ids.get(finding_id, finding_id)
-    return Finding(id=finding_id, message="\n".join([heading, *lines]), fix=RACE_FIXES[finding_id])
+    return Finding(id=finding_id, message="\n".join([heading, *lines]), fix=fix or RACE_FIXES[finding_id])
+
+
+def _choose_fix(race: Race, clocks: VectorClocks) -> str | None:
+    """Returns a fix if the finding's usual one, which is for two ranks that hand data over, does not fit."""
+    first, second = race.first, race.second
+    is_one_rank = first.event.origin.rank == second.event.origin.rank
+    if first.posted and clocks.is_before_any(first.posted, second.starts_after):
+        if is_one_rank:
+            return "Flush, or poll for the request's completion, before the second access."
+        return (
+            "Follow the request with a signal on its own QP, or complete it first with a Flush or, if mapped, a Fence."
+        )
+    if is_one_rank:
+        return "Order the two roles with a SyncRoles, an Event, or one lock that both take."
+    if first.kind is AccessKind.RESET:
+        return "Pass a barrier, or signal the peers, after the reset and before they write."
+    if first.posted and first.kind is AccessKind.READ:
+        return "Signal the source's owner after the get is complete, and let it wait for that before it writes again."
+    return None
 
 
 def _classify(race: Race) -> str:
@@ -73,12 +94,11 @@ class _MissingOrder:
                 f"{wait.event.origin} should have waited for {needed.event.origin}, but word {needed.words[0]} has"
                 f" {needed.flags.bits} bits and wraps, so an older value ended the wait."
             ]
-        if self._first.posted and self._is_before_second(self._first.posted):
-            sentence = (
-                f"The `{origin.step}` was posted in time, but may still be in flight. Only a signal on its own QP"
-            )
-            return None, [f"{sentence}, a Flush or a Poll waits for it."]
-        sentences = [*self._describe_early_signal(noun), *self._describe_needed_signal(noun, needed, wait)]
+        is_in_flight = self._first.posted and self._is_before_second(self._first.posted)
+        if is_in_flight and not (needed and wait and needed.event.thread is self._first.event.thread):
+            return None, [f"The `{origin.step}` was posted in time, but nothing waits for it to complete."]
+        early = None if is_in_flight else self._find_early_signal()
+        sentences = [*self._describe_signals(noun, early, needed, wait)]
         waiter = self._second.event.origin.role
         return None, sentences or [f"Before its access, {waiter} waits for nothing that follows the {noun}."]
 
@@ -97,7 +117,7 @@ class _MissingOrder:
         return None
 
     def _find_needed_signal(self) -> tuple[WordAccess | None, WordAccess | None]:
-        """Returns the first signal to the second access's rank that follows the first access, and a wait for its word."""
+        """Returns the first signal after the first access that goes to the second's rank, and a wait for its word."""
         rank = self._second.event.origin.rank
         following = (s for s in self._signals if s.rank == rank and self._clocks.is_before(self._first.event, s.event))
         if not (signal := next(following, None)):
@@ -110,17 +130,26 @@ class _MissingOrder:
         )
         return signal, next(waits, None)
 
-    def _describe_early_signal(self, noun: str) -> Iterator[str]:
+    def _find_early_signal(self) -> Origin | None:
+        """Returns the last signal of the first access's role and call that the second access comes after."""
         origin = self._issued.origin
         for signal in reversed(self._signals):
             sender = signal.event.origin
             if (sender.role, sender.call) == (origin.role, origin.call) and self._is_before_second(signal.event):
-                waiter = self._second.event.origin.role
-                yield f"The last signal that {waiter} waits for from there is {sender}, which comes before the {noun}."
-                return
+                return sender
+        return None
 
-    def _describe_needed_signal(self, noun: str, signal: WordAccess | None, wait: WordAccess | None) -> Iterator[str]:
-        if signal and wait:
-            yield f"{signal.event.origin} follows the {noun}, but {wait.event.origin} can end without that signal."
-        elif signal:
-            yield f"{signal.event.origin} follows the {noun}, but nothing waits for it before the second access."
+    def _describe_signals(
+        self, noun: str, early: Origin | None, needed: WordAccess | None, wait: WordAccess | None
+    ) -> Iterator[str]:
+        # In a loop, one source line makes both signals, and only the count that is waited for tells them apart.
+        is_same_line = bool(needed and early and needed.event.origin.location == early.location)
+        if early:
+            last = f"The last signal from {early.role} that the second access waits for is {early}"
+            yield f"{last}, which comes before {'this' if is_same_line else 'the'} {noun}."
+        if needed and wait and is_same_line:
+            yield f"The next one follows the {noun}, but {wait.event.origin} can end without it."
+        elif needed and wait:
+            yield f"{needed.event.origin} follows the {noun}, but {wait.event.origin} can end without that signal."
+        elif needed:
+            yield f"{needed.event.origin} follows the {noun}, but nothing waits for it before the second access."

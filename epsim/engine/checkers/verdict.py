@@ -68,7 +68,7 @@ def _judge_finished_run(world: World, instances: Sequence[CallInstance], masked:
     first_by_id: dict[str, Finding] = {}
     # Causes come before their effects.
     for finding in (
-        *filter(None, [bad_accesses.get("out-of-bounds")]),
+        *filter(None, map(bad_accesses.get, ("out-of-bounds", "lock-not-held"))),
         *check_queue_overruns(world),
         *(_find_races(world, masked, has_wrong_tokens=bool(wrong_tokens)) if world.scheduler else ()),
         *bad_accesses.values(),

@@ -19,6 +19,7 @@ from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.local_sync import Event
 from epsim.engine.devices.pipeline_runner import PipelineState
 from epsim.engine.devices.queue_pairs import QueuePairs
+from epsim.engine.devices.trace import Origin
 from epsim.engine.finding_text import FIXES, format_qp, format_ranks, format_stuck_ranks, truncate_lines
 from epsim.engine.known_failures import KnownFailure
 from epsim.engine.poll_loops import PollLoop
@@ -119,31 +120,30 @@ class WaitForGraph:
                 self._add_cause("nothing-posted", [line], wait, wait.rank)
             case PollWait():
                 self._trace_completions(wait, on.as_completion_wait)
-            case LockWait(lock=lock) if holder := lock.holder:
-                waits = [each.origin for each in self._states[wait.rank].blocked if each.origin.role == holder.role]
-                doing = (
-                    f"while it waits at `{waits[-1].step}` ({waits[-1].location})" if waits else "and never freed it"
-                )
-                line = (
-                    f"{origin.role} needs the lock {lock.name!r}, which {holder.role} took at {holder.location} {doing}"
-                )
+            case LockWait(lock=lock) if lock.holder:
+                line = f"{origin.role} needs the lock {lock.name!r}, which {self._describe_holder(lock.holder)}"
                 self._add_cause("lock-starved", [line], wait, wait.rank)
             case AnyWait(conditions=conditions):
                 for condition in conditions:
                     self._trace(wait, condition)
             case PollLoop():
-                line = f"in {origin.call}, {origin.role} polls forever at {origin.location}, and nothing changes"
+                line = f"in {origin.call}, {origin.role} keeps polling at {origin.location}, and nothing changes"
                 self._add_cause("livelock", [line], wait, wait.rank)
                 for probe, _ in on.results.values():
                     self._trace(wait, probe)
             case EndlessProgram():
-                self._add_cause("livelock", [f"in {origin.call}, {origin.role} loops forever"], wait, wait.rank)
+                self._add_cause("livelock", [f"in {origin.call}, {origin.role} loops without end"], wait, wait.rank)
             case RoleWait(kernel, barrier) if self._is_stuck_locally(wait) or set(kernel.ended) - {*barrier.arrivals}:
                 line = f"{origin.role} waits at {origin.location} for a role that never gets there"
                 self._add_cause("role-never-arrived", [line], wait, wait.rank)
             case Event(name) if self._is_stuck_locally(wait):
                 line = f"{origin.role} waits for the event {name!r}, which nothing records"
                 self._add_cause("event-never-recorded", [line], wait, wait.rank)
+
+    def _describe_holder(self, taken: Origin) -> str:
+        waits = [each.origin for each in self._states[taken.rank].blocked if each.origin.role == taken.role]
+        doing = f"holds while it waits at `{waits[-1].step}` ({waits[-1].location})" if waits else "never freed"
+        return f"{taken.role} took at {taken.location} and {doing}"
 
     def _is_stuck_locally(self, wait: BlockedWait) -> bool:
         """Returns whether the rank's roles wait only for each other, so that no other wait explains this one."""
@@ -159,7 +159,7 @@ class WaitForGraph:
         self._add_cause(finding_id, describe_queues(finding_id, qps, queues), wait, int(stuck[0]) // qps.per_peer)
 
     def _trace_flags(self, wait: BlockedWait, flag_wait: FlagWait) -> None:
-        """Explains each missing word by a lost signal, else by what changed it, and else by the rank that should write it."""
+        """Explains each missing word by a lost signal, by what changed it, or by the rank that should write it."""
         flags, rank = flag_wait.flags, wait.rank
         words = flag_wait.missing_words()
         self._first_wait.setdefault(rank, (wait, int(words[0])))
@@ -181,7 +181,13 @@ class WaitForGraph:
         if change and is_other_role and not change.is_reset:
             line = f"{change.origin.role} consumed the signal in {flags.name!r} that {wait.origin.role} waits for"
             self._add_cause("signal-consumed", [line], wait, int(words[0]))
-        self._trace_peers(wait, flags.writers(rank)[words], words, f"adding to {flags.name!r}")
+        writers, posts = flags.writers(rank)[words], self._world.devices.posts
+        has_added = np.zeros(len(words), bool)
+        for index in np.flatnonzero(flags.was_signalled(rank, words)).tolist():
+            post = posts[flags.last_signal(rank, words[index])[0]]
+            has_added[index] = (post.rank, post.call) == (writers[index], wait.origin.call)
+        self._trace_peers(wait, writers[~has_added], words[~has_added], f"adding to {flags.name!r}")
+        self._trace_peers(wait, writers[has_added], words[has_added], f"bringing {flags.name!r} to the wanted value")
 
     def _find_lost_signals(self, flags: Flags) -> list[tuple[str, QueuePairs, Ints]]:
         """Returns an entry for each way in which some QPs lost signals to `flags`.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Floats, Ints
+from epsim._util.arrays import Bools, Floats, Ints
 from epsim.engine.devices.counters import Counters
 from epsim.engine.devices.trace import Origin, Thread, TraceEvent
 from epsim.engine.simpy_events import EPSILON_US
@@ -60,7 +60,7 @@ class Flags(Counters):
         self._local_changes = defaultdict[int, list[LocalChange]](list)
         self._histories = defaultdict[int, defaultdict[int, _SignalHistory]](lambda: defaultdict(_SignalHistory))
         self._in_flight: list[tuple[float, Ints, Ints, Floats]] = []
-        """The last landing time and the addresses, addends and times of each `add_signals` that has not fully landed."""
+        """The last landing time, addresses, addends and times of each `add_signals` that has not fully landed."""
 
     def add_signals(self, addresses: Ints, addends: Ints, post_ids: Ints, times_us: Floats) -> None:
         """Applies signals that land at `times_us`, which may be in the future."""
@@ -101,18 +101,22 @@ class Flags(Counters):
         self._last_addend[rank, words] *= left != 0
         self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=False))
 
-    def reset(self, rank: int, origin: Origin) -> None:
+    def reset(self, rank: int, words: Ints | slice, origin: Origin) -> None:
         """Zeroes the rank's words. An addition that is still in flight lands after the reset, and so survives it."""
-        surviving, waited_for = self._sum_in_flight(rank), self._waited_for[rank]
-        landed = self._wrap(self.values[rank] - surviving)
-        # A wait for any value above zero has seen a word that holds a single signal, such as a count.
-        is_seen = (waited_for > 0) & ((landed <= waited_for) | (landed == self._last_addend[rank] + 1))
-        self.erased[rank] |= (landed != 0) & ~is_seen
-        self.values[rank], self._waited_for[rank] = self._wrap(surviving), 0
-        self._last_addend[rank] *= surviving != 0
-        self._histories.pop(rank, None)
-        self._local_changes[rank].clear()
-        self._record_local_change(rank, LocalChange(slice(None), origin, self._env.now, is_reset=True))
+        row, surviving = (rank, words), self._sum_in_flight(rank)[words]
+        if np.count_nonzero(landed := self._wrap(self.values[row] - surviving)):
+            # A wait for any value above zero has seen a word that holds a single signal, such as a count.
+            waited_for, is_single = self._waited_for[row], landed == self._last_addend[row] + 1
+            self.erased[row] |= (landed != 0) & ~((waited_for > 0) & (is_single | (landed <= waited_for)))
+            self._last_addend[row] *= surviving != 0
+        self.values[row], self._waited_for[row] = self._wrap(surviving), 0
+        if isinstance(words, slice):
+            self._histories.pop(rank, None)
+            self._local_changes[rank].clear()
+        else:
+            for word in words.tolist():
+                self._histories[rank].pop(word, None)
+        self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=True))
 
     def signals_behind(
         self, rank: int, words: Sequence[int], surpluses: Sequence[int] | None, thread: Thread
@@ -133,10 +137,12 @@ class Flags(Counters):
                 history.num_seen[thread] = end
         return events
 
-    def last_signal(self, rank: int, word: int) -> tuple[int, float] | None:
-        """Returns the post id and the landing time of the word's last signal."""
-        post_id = int(self._last_post[rank, word]) - 1
-        return None if post_id < 0 else (post_id, float(self._changed_us[rank, word]))
+    def was_signalled(self, rank: int, words: Ints | int) -> Bools:
+        return self._last_post[rank, words] > 0
+
+    def last_signal(self, rank: int, word: int) -> tuple[int, float]:
+        """Returns the post id and the landing time of the last signal to a word that was signalled."""
+        return int(self._last_post[rank, word]) - 1, float(self._changed_us[rank, word])
 
     def last_local_change(self, rank: int, word: int) -> LocalChange | None:
         changes = reversed(self._local_changes[rank])

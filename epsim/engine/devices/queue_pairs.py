@@ -5,6 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +31,8 @@ class Posting:
     is_late: bool = False
     """Whether the `reorder` fault makes the data land after everything that should follow it."""
     is_relaxed: bool = False
-    fence: TraceEvent | None = None
-    """The role's last fence, which is all that a relaxed signal follows."""
+    fences: Sequence[TraceEvent] = ()
+    """The rank's fences so far, which are all that a relaxed signal follows."""
     posters: int = 1
 
 

@@ -38,30 +38,13 @@ class RingEndpoint:
     consumers: list[Self] = field(default_factory=list)
     """The endpoints of the next hop, which read this one's ring."""
 
-    @cached_property
-    def source(self) -> int:
-        return int(self.hop.stage.legs.source[self.leg])
-
-    @cached_property
-    def target(self) -> int:
-        return int(self.hop.stage.legs.target[self.leg])
-
-    @cached_property
-    def rank(self) -> int:
+    def __post_init__(self) -> None:
+        stage, leg = self.hop.stage, self.leg
+        self.lane, self.held_slots = stage.legs.lane.item(leg), stage.held_slots.item(leg)
+        self.source, self.target = stage.legs.source.item(leg), stage.legs.target.item(leg)
+        self.rank = self.target if self.hop.receives else self.source
         """The rank that runs this endpoint."""
-        return self.target if self.hop.receives else self.source
-
-    @cached_property
-    def held_slots(self) -> int:
-        return int(self.hop.stage.held_slots[self.leg])
-
-    @cached_property
-    def lane(self) -> int:
-        return int(self.hop.stage.legs.lane[self.leg])
-
-    @cached_property
-    def capacity(self) -> float:
-        return math.inf if self.hop.receives or self.hop.stage.capacity is None else self.hop.stage.capacity
+        self.capacity = math.inf if self.hop.receives or stage.capacity is None else stage.capacity
 
     @property
     def available(self) -> int:

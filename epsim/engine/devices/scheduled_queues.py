@@ -1,4 +1,4 @@
-"""The NICs that serve the send queues under a schedule. Each queue is an actor, and what it does goes into the trace."""
+"""Serves the send queues under a schedule. Each queue is an actor, and what it does goes into the trace."""
 
 from bisect import bisect_left
 from collections import defaultdict, deque
@@ -13,7 +13,15 @@ from epsim._util.arrays import Bools, Floats, Ints
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.queue_pairs import Posting, QueuePairs
 from epsim.engine.devices.token_buffers import Buffer, Region, Slots
-from epsim.engine.devices.trace import AccessKind, BufferAccess, Thread, TraceEvent, UnorderedSignal, WordAccess
+from epsim.engine.devices.trace import (
+    AccessKind,
+    BufferAccess,
+    NonAtomic,
+    Thread,
+    TraceEvent,
+    UnorderedSignal,
+    WordAccess,
+)
 from epsim.engine.scheduling.scheduler import Footprint, Step
 from epsim.fabric.max_min_fairness import FlowPaths
 
@@ -127,11 +135,12 @@ class ScheduledQueuePairs(QueuePairs):
 
     def count_traffic(self) -> None:
         if self._uncounted:
-            posted, unsent = np.hstack([verb.requests for verb in self._uncounted]), self.unsent
-            requests, self._uncounted = np.hstack([posted, unsent]), []
-            sizes = np.append(posted[wr.SIZE_BYTES], -unsent[wr.SIZE_BYTES]).astype(float)
+            rows = [wr.QUEUE, wr.IS_GET, wr.SIZE_BYTES]
+            unsent = self.unsent[rows] * [[1], [1], [-1]]
+            queues, is_get, sizes = np.hstack([*(verb.requests[rows] for verb in self._uncounted), unsent])
+            self._uncounted = []
             # Summing by queue and direction first leaves few routes to look up.
-            totals = np.bincount(2 * requests[wr.QUEUE] + requests[wr.IS_GET], sizes)
+            totals = np.bincount(2 * queues + is_get, sizes)
             queues, is_get = np.divmod(np.flatnonzero(totals), 2)
             links, _ = self._route_queues(queues, is_get > 0, totals[totals != 0])
             self._devices.network.count_bytes(FlowPaths(links), totals[totals != 0])
@@ -155,16 +164,19 @@ class ScheduledQueuePairs(QueuePairs):
     def _choose_slot_order(self, verb: _PostedVerb, queue: _SendQueue, columns: list[int]) -> None:
         """Lets concurrent posters take their slots out of order. Only signals and doorbells can tell the difference."""
         rings, reach = verb.rows[wr.RINGS_DOORBELL], min(verb.posting.posters, len(columns)) - 1
-        moving = [(n, column) for n, column in enumerate(columns) if verb.is_signal or rings[column]]
-        if not verb.is_signal and (len(moving) == len(columns) or not queue.via_nic):
-            return
+        moving = list(enumerate(columns))
+        if not verb.is_signal:
+            moving = [(start, column) for start, column in moving if rings[column]]
+            if len(moving) == len(columns) or not queue.via_nic:
+                return
         for start, column in moving:
             slots = [
                 *range(start, max(start - reach, 0) - 1, -1),
                 *range(start + 1, min(start + reach + 1, len(columns))),
             ]
             columns.remove(column)
-            columns.insert(slots[self._scheduler.choose(verb.posting.event.thread, len(slots))], column)
+            deviation = f"a request of {queue.thread.name} takes its queue slot out of order"
+            columns.insert(slots[self._scheduler.choose(deviation, len(slots))], column)
 
     def _append(self, queue: _SendQueue, verb: _PostedVerb, columns: list[int]) -> None:
         first, posting, rings = queue.num_posted, verb.posting, verb.rows[wr.RINGS_DOORBELL]
@@ -186,7 +198,7 @@ class ScheduledQueuePairs(QueuePairs):
             start = end
 
     def _batch_ends(self, verb: _PostedVerb, num_requests: int, ringing: Sequence[int]) -> Iterator[int]:
-        """Yields the number of requests after each batch. A long batch ends at the last doorbell that fits the queue."""
+        """Yields the number of requests after each batch. A long one ends at the last doorbell that fits the queue."""
         end = 0
         while end < num_requests:
             if verb.is_signal or num_requests <= MAX_SINGLE_TRANSFERS:
@@ -233,7 +245,7 @@ class ScheduledQueuePairs(QueuePairs):
         if self._is_cut(queue, batch):
             return
         posting = batch.verb.posting
-        after = (posting.event, doorbell) if queue.via_nic else (posting.fence,) if posting.fence else ()
+        after = (posting.event, doorbell) if queue.via_nic else posting.fences
         batch.landed = self._trace.add_event(thread, posting.event.origin, after)
         self._trace.unordered_signals.append(
             UnorderedSignal(batch.landed, posting.event, queue.thread, not queue.via_nic)
@@ -264,7 +276,8 @@ class ScheduledQueuePairs(QueuePairs):
     def _is_cut(self, queue: _SendQueue, batch: _Batch) -> bool:
         if self._devices.network.has_cut_links:
             _, lines = self._route_queues(np.array([queue.number]), np.array([batch.verb.is_get]), np.zeros(1))
-            self.cut_lines |= {queue.number: line for line in lines.values()}
+            if lines:
+                self.cut_lines[queue.number] = lines[0]
         return queue.number in self.cut_lines
 
     def _land(self, queue: _SendQueue, batch: _Batch, event: TraceEvent, starts_after: Sequence[TraceEvent]) -> None:
@@ -288,8 +301,10 @@ class ScheduledQueuePairs(QueuePairs):
             self._devices.topology.nvlink_domain,
         )
         flags.land_signal(queue.peer, word, rows[wr.ADDEND][column], rows[wr.POST_ID][column], event)
-        is_atomic = queue.via_nic or domains.item(queue.rank) == domains.item(queue.peer)
-        self._trace.word_accesses.append(WordAccess(AccessKind.WRITE, flags, queue.peer, (word,), event, is_atomic))
+        is_over_pcie = not queue.via_nic and domains.item(queue.rank) != domains.item(queue.peer)
+        non_atomic: NonAtomic | None
+        non_atomic = "plain write" if rows[wr.IS_PLAIN_WRITE][column] else "pcie" if is_over_pcie else None
+        self._trace.word_accesses.append(WordAccess(AccessKind.WRITE, flags, queue.peer, (word,), event, non_atomic))
         self._scheduler.wake(queue.peer)
 
     def _land_data(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import simpy
 
@@ -84,6 +84,10 @@ class BufferAccess:
     """For the access of a put or a get, the event at which it was posted."""
 
 
+NonAtomic = Literal["plain write", "pcie"]
+"""The reason why a signal can lose another that lands in its word at the same time."""
+
+
 @dataclass(slots=True, eq=False)
 class WordAccess:
     """An access to some of one rank's flags. A write is the landing of a signal."""
@@ -93,8 +97,7 @@ class WordAccess:
     rank: int
     words: Sequence[int]
     event: TraceEvent
-    is_atomic: bool = True
-    """False for an add to a peer's memory over PCIe, which the GPU makes as a read and a write."""
+    non_atomic: NonAtomic | None = None
 
 
 @dataclass(slots=True, eq=False)

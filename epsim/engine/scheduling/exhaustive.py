@@ -8,12 +8,11 @@ Reads and writes of buffers are no steps. The race checker judges them in every 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from epsim._util.errors import InputError
-from epsim.engine.scheduling.scheduler import Actor, Footprint, Scheduler, Step
-from epsim.formats.choice import Choice
+from epsim.engine.scheduling.scheduler import Footprint, Scheduler, Step
 
 MAX_STEPS = 2000
 """The number of a run's steps whose order is searched. Later ones run in the default order."""
@@ -38,6 +37,7 @@ class _StepRecord:
     submitted_after: int
     """The index of the step that led to this one's submission, or -1."""
     enabled_after: int = -1
+    """The index of the step that last enabled it, or -1. It is its own if it ran because nothing else could."""
     branch: _Branch | None = None
 
 
@@ -81,14 +81,14 @@ class _BranchingScheduler(Scheduler):
         self._pending: dict[str, tuple[Step, _StepRecord]] = {}
         self._covered: set[Hashable] = set()
         self._is_searching = True
-        self._decisions: list[Choice] = []
         self.order: list[tuple[str, int]] = []
         self.records: list[_StepRecord] = []
         """The steps that were searched, followed by those that were pending when the search stopped."""
         self.num_repeated_steps = 0
 
-    def choices(self) -> tuple[Choice, ...]:
-        return *(Choice(actor=name, at=at) for name, at in self.order), *self._decisions
+    def _priority_order(self) -> Iterable[tuple[str, int]]:
+        # A step that is blocked at the end may have been able to run earlier, so it must be held back too.
+        return *self.order, *((record.actor, record.number) for _, record in self._pending.values())
 
     def _add(self, step: Step) -> None:
         record = _StepRecord(step.actor.name, step.actor.num_steps, Footprint(), len(self.order) - 1)
@@ -132,14 +132,12 @@ class _BranchingScheduler(Scheduler):
             record.footprint = step.footprint()
             self.records.append(record)
 
-    def _choose(self, actor: Actor, num_options: int) -> int:
+    def _choose(self, deviation: str, number: int, num_options: int) -> int:
         if not self._is_searching:
             return 0
         branch = self._next_branch([*range(num_options)], set())
         branch.to_try.update(branch.options)
-        if option := branch.options.index(branch.taken):
-            self._decisions.append(Choice(actor=actor.name, at=actor.num_decisions, option=option))
-        return option
+        return branch.options.index(branch.taken)
 
     def _next_branch(self, options: list[Hashable], covered: set[Hashable]) -> _Branch:
         if self._depth == len(self._branches):
@@ -176,7 +174,7 @@ def _mark_reversals(records: list[_StepRecord], num_repeated: int) -> None:
         if record.branch is None:  # It never ran, so nothing follows it.
             past.append(-1)
             continue
-        for other in (conflicts | {record.enabled_after}) - {-1}:
+        for other in (conflicts | {record.enabled_after}) - {-1, index}:
             forced |= past[other]
         past.append(forced | 1 << index)
         for key in reads:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
@@ -58,13 +58,9 @@ class RandomScheduler(_PriorityScheduler):
         ratio = _MAX_CHANGE_PROBABILITY / _MIN_CHANGE_PROBABILITY
         self._change_probability = _MIN_CHANGE_PROBABILITY * ratio ** self._random.random()
         self._priorities: list[tuple[float, str, int]] = []
-        self._decisions: list[tuple[str, int, int]] = []
 
-    def choices(self) -> tuple[Choice, ...]:
-        return (
-            *(Choice(actor=name, at=at) for _, name, at in sorted(self._priorities)),
-            *(Choice(actor=name, at=at, option=option) for name, at, option in self._decisions if option),
-        )
+    def _priority_order(self) -> Iterable[tuple[str, int]]:
+        return ((name, at) for _, name, at in sorted(self._priorities))
 
     def _update_priority(self, actor: Actor) -> None:
         if not actor.num_steps:
@@ -75,10 +71,8 @@ class RandomScheduler(_PriorityScheduler):
             return
         self._priorities.append((actor.priority, actor.name, actor.num_steps))
 
-    def _choose(self, actor: Actor, num_options: int) -> int:
-        option = self._random.randrange(num_options)
-        self._decisions.append((actor.name, actor.num_decisions, option))
-        return option
+    def _choose(self, deviation: str, number: int, num_options: int) -> int:
+        return self._random.randrange(num_options)
 
 
 class ReplayScheduler(_PriorityScheduler):
@@ -86,15 +80,14 @@ class ReplayScheduler(_PriorityScheduler):
 
     def __init__(self, choices: Sequence[Choice]) -> None:
         super().__init__()
-        self._choices = tuple(choices)
         self._priorities = {(each.actor, each.at): n for n, each in enumerate(choices, 1) if each.option is None}
         self._options = {(each.actor, each.at): each.option for each in choices if each.option is not None}
 
-    def choices(self) -> tuple[Choice, ...]:
-        return self._choices
+    def _priority_order(self) -> Iterable[tuple[str, int]]:
+        return self._priorities
 
     def _update_priority(self, actor: Actor) -> None:
         actor.priority = self._priorities.get((actor.name, actor.num_steps), actor.priority)
 
-    def _choose(self, actor: Actor, num_options: int) -> int:
-        return self._options.get((actor.name, actor.num_decisions), 0) % num_options
+    def _choose(self, deviation: str, number: int, num_options: int) -> int:
+        return self._options.get((deviation, number), 0) % num_options

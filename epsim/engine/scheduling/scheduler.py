@@ -5,7 +5,8 @@ simulation's clock counts those steps.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ class Actor:
     name: str
     """It is unique in a run, and the same in every schedule."""
     num_steps: int = 0
-    num_decisions: int = 0
     priority: float = 0.0
     """Of the steps that can run, that of the actor with the lowest number does."""
 
@@ -57,6 +57,8 @@ class Scheduler(ABC):
 
     def __init__(self) -> None:
         self._is_running = False
+        self._num_decisions = Counter[str]()
+        self._decisions: list[tuple[str, int, int]] = []
         self.has_held_poll_loop = False
         """Whether a loop that polled in vain was made to wait, which leaves out some orders."""
 
@@ -71,15 +73,24 @@ class Scheduler(ABC):
         """Says that a step of this rank may have become able to run."""
         self._keep_running()
 
-    def choose(self, actor: Actor, num_options: int) -> int:
-        """Decides between the options from 0 to `num_options` - 1, of which 0 is what program order gives."""
-        option = self._choose(actor, num_options)
-        actor.num_decisions += 1
+    def choose(self, deviation: str, num_options: int) -> int:
+        """Decides between the options from 0 to `num_options` - 1. `deviation` says what all but option 0 do."""
+        self._num_decisions[deviation] += 1
+        number = self._num_decisions[deviation] - 1
+        if option := self._choose(deviation, number, num_options):
+            self._decisions.append((deviation, number, option))
         return option
 
-    @abstractmethod
     def choices(self) -> tuple[Choice, ...]:
         """Returns choices that repeat the run so far."""
+        return (
+            *(Choice(actor=name, at=at) for name, at in self._priority_order()),
+            *(Choice(actor=name, at=at, option=option) for name, at, option in self._decisions),
+        )
+
+    @abstractmethod
+    def _priority_order(self) -> Iterable[tuple[str, int]]:
+        """Returns each actor and step at which a priority was set, from the highest priority to the lowest."""
 
     @abstractmethod
     def _add(self, step: Step) -> None: ...
@@ -89,7 +100,7 @@ class Scheduler(ABC):
         """Removes and returns the step to run, or returns None if no step can run."""
 
     @abstractmethod
-    def _choose(self, actor: Actor, num_options: int) -> int: ...
+    def _choose(self, deviation: str, number: int, num_options: int) -> int: ...
 
     def _keep_running(self) -> None:
         if not self._is_running:

@@ -102,7 +102,7 @@ def _execute(role: Role, verb: Verb) -> Events:
         case verbs.Consume(buffer):
             yield from memory.copy(role, verbs.Copy(0, 0, source=buffer))
         case verbs.Reset():
-            yield from memory.reset(role, verb.memory)
+            yield from memory.reset(role, verb)
         case verbs.Read():
             yield from memory.read_flags(role, verb)
         case verbs.Flush():

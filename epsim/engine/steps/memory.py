@@ -1,5 +1,7 @@
 """Reads, writes and resets the rank's own buffers and flags."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import simpy
 
@@ -30,11 +32,13 @@ def copy(role: Role, verb: verbs.Copy) -> Events:
         yield _start_copy(role, verb)
 
 
-def reset(role: Role, memory: Flags | Tails | Region) -> Events:
+def reset(role: Role, verb: verbs.Reset) -> Events:
+    memory = verb.memory
     if isinstance(memory, Flags):
-        yield from role.take_turn(lambda: _all_words_footprint(memory, role.rank, writes=True))
-        memory.reset(role.rank, role.origin)
-        _access_words(role, AccessKind.RESET, memory)
+        words = range(memory.num_words) if verb.words is None else verb.words.tolist()
+        yield from role.take_turn(lambda: _words_footprint(memory, role.rank, words, writes=True))
+        memory.reset(role.rank, slice(None) if verb.words is None else verb.words, role.origin)
+        _access_words(role, AccessKind.RESET, memory, words)
     elif isinstance(memory, Tails):
         memory.clean_since_us[role.rank] = role.env.now
         _access(role, AccessKind.RESET, memory.words, 0)
@@ -44,8 +48,8 @@ def reset(role: Role, memory: Flags | Tails | Region) -> Events:
 
 
 def read_flags(role: Role, verb: verbs.Read) -> Events:
-    flags, rank = verb.flags, role.rank
-    yield from role.take_turn(lambda: _all_words_footprint(flags, rank, writes=verb.consume))
+    flags, rank, words = verb.flags, role.rank, range(verb.flags.num_words)
+    yield from role.take_turn(lambda: _words_footprint(flags, rank, words, writes=verb.consume))
     if not (role.rank_state.masked or flags.holds_one_each(rank)):
         message = f"in {role.instance.name}, rank {rank} uses {flags.name} while some are missing, or another call's"
         role.world.report(Finding(id="wrong-counts", message=message, fix=RACE_FIXES["wrong-counts"]))
@@ -53,17 +57,17 @@ def read_flags(role: Role, verb: verbs.Read) -> Events:
         flags.subtract(rank, slice(None), None, role.origin)
     else:
         flags.mark_seen(rank, slice(None), 1)
-    _access_words(role, AccessKind.READ, flags)
+    _access_words(role, AccessKind.READ, flags, words)
 
 
-def _all_words_footprint(flags: Flags, rank: int, *, writes: bool) -> Footprint:
-    keys = flags.sum_keys(rank, range(flags.num_words)) + flags.drop_keys(rank, range(flags.num_words))
+def _words_footprint(flags: Flags, rank: int, words: Sequence[int], *, writes: bool) -> Footprint:
+    keys = flags.sum_keys(rank, words) + flags.drop_keys(rank, words)
     return Footprint(keys, keys if writes else ())
 
 
-def _access_words(role: Role, kind: AccessKind, flags: Flags) -> None:
+def _access_words(role: Role, kind: AccessKind, flags: Flags, words: Sequence[int]) -> None:
     if role.scheduler and (event := role.add_event()):
-        role.world.trace.word_accesses.append(WordAccess(kind, flags, role.rank, range(flags.num_words), event))
+        role.world.trace.word_accesses.append(WordAccess(kind, flags, role.rank, words, event))
         role.scheduler.wake(role.rank)
 
 

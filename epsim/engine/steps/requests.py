@@ -26,8 +26,8 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
     if isinstance(verb, verbs.Signal):
         requests[wr.FLAGS], requests[wr.WORD] = verb.flags.number, verb.words
         requests[wr.ADDEND], requests[wr.IS_PLAIN_WRITE] = verb.add, not verb.atomic
-        if posting:
-            posting.is_relaxed, posting.fence = not verb.release, role.fence
+        if posting and not verb.release:
+            posting.is_relaxed, posting.fences = True, [*role.rank_state.fences.values()]
     else:
         _describe_transfer(role, verb, requests)
         if posting:
@@ -52,7 +52,9 @@ def flush(role: Role, verb: verbs.Flush) -> Events:
 def fence(role: Role, qps: QueuePairs) -> Events:
     yield from role.take_turn(lambda: Footprint([(qps, role.rank)]))
     yield from _wait_for_completions(role, qps, via_nic=False)
-    role.fence = role.add_event()
+    yield from role.take_turn(lambda: Footprint(writes=[(role.rank, "fences")]))
+    if event := role.add_event():
+        role.rank_state.fences[event.thread] = event
 
 
 def _post_footprint(rank: int, verb: verbs.Post) -> Footprint:
@@ -60,7 +62,7 @@ def _post_footprint(rank: int, verb: verbs.Post) -> Footprint:
     writes: list[Hashable] = [(qps, rank)]
     if not qps.checks_credit and qps.reserved[rank].max() + len(verb.peers) > qps.depth:
         writes.append((qps, rank, "overrun"))
-    return Footprint(writes=writes)
+    return Footprint([(rank, "fences")] if isinstance(verb, verbs.Signal) and not verb.release else [], writes)
 
 
 def _describe_transfer(role: Role, verb: verbs.Transfer, requests: Ints) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from epsim._util.arrays import Ints
-from epsim._util.errors import InputError
 from epsim.engine import verbs
 from epsim.engine.devices.local_sync import LockState
 from epsim.engine.devices.trace import AccessKind, WordAccess
-from epsim.engine.poll_loops import SCHEDULED_REPEATS, TIMED_REPEATS
+from epsim.engine.finding_text import RACE_FIXES
+from epsim.engine.poll_loops import SCHEDULED_REPEATS, TIMED_REPEATS, UNINTERRUPTED_POLLS
 from epsim.engine.role import Events, Role
 from epsim.engine.scheduling.scheduler import Footprint
 from epsim.engine.waits import AnyWait, FlagWait, LoadedWords, LockWait, PollWait, Probe, Testable
+from epsim.formats.result import Finding
 
 POLL_US = 0.5
 """The time of a `Load` or a `Try`. It is a guess at a read from L2, and lets time pass while a loop polls."""
@@ -52,8 +53,9 @@ def load(role: Role, verb: verbs.Load) -> Events:
 def unlock(role: Role, name: str) -> Events:
     lock = _find_lock(role, name)
     yield from role.take_turn(lambda: Footprint(writes=[(lock, "released")]))
-    if lock.holder is None:
-        raise InputError(f"{role.origin} frees a lock that no role holds")
+    if lock.holder is None or lock.holder.role != role.name:
+        message = f"{role.origin} frees a lock that {lock.holder.role if lock.holder else 'no role'} holds"
+        role.world.report(Finding(id="lock-not-held", message=message, fix=RACE_FIXES["lock-not-held"]))
     lock.release(role.add_event())
     if role.scheduler:
         role.scheduler.wake(role.rank)
@@ -78,14 +80,17 @@ def _condition(role: Role, verb: verbs.Waitable) -> Testable:
 def _poll(role: Role, probe: Probe) -> Events:
     """Returns what the probe sees. A role that keeps polling in vain first waits for a change."""
     yield from role.sleep(POLL_US)
-    max_repeats = SCHEDULED_REPEATS if role.scheduler else TIMED_REPEATS
-    if must_wait := role.polls.must_wait(probe, role.program, max_repeats):
-        if role.scheduler:
-            role.scheduler.has_held_poll_loop = True
-        yield from role.wait_until(role.polls)
-    else:
+    polls, scheduler = role.polls, role.scheduler
+    must_wait = polls.must_wait(probe, role.program, SCHEDULED_REPEATS if scheduler else TIMED_REPEATS)
+    if must_wait and scheduler:
+        scheduler.has_held_poll_loop = True
+        if polls.may_count_its_tries and scheduler.choose(f"{role.name} keeps polling while nothing else runs", 2):
+            polls.uninterrupted_until = polls.num_repeats + UNINTERRUPTED_POLLS
+    if not must_wait:
         yield from role.take_turn(probe.look_footprint)
-    role.polls.record(probe, result := probe.look(), has_waited=must_wait)
+    elif polls.num_repeats > polls.uninterrupted_until:
+        yield from role.wait_until(polls)
+    polls.record(probe, result := probe.look(), has_waited=must_wait)
     return result
 
 

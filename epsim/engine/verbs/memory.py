@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from epsim._util.arrays import Ints
+from epsim._util.errors import InputError
 from epsim.engine.argument_checks import check_integer, check_number, reject, to_int_array, to_int_or_array
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
@@ -77,10 +78,16 @@ class Reset(Verb):
     """Zeroes this rank's flags or ring tails, or overwrites the data in its buffer."""
 
     memory: Flags | Tails | Region
+    words: Ints | None = None
+    """The words of the flags to zero, by default all."""
 
     def _check(self) -> None:
         if not isinstance(self.memory, Flags | Tails | Buffer | Slots):
             reject("Reset's memory", self.memory, "flags, a Buffer, slots of one, or Tails")
+        if self.words is not None:
+            if not isinstance(self.memory, Flags):
+                raise InputError("Reset has words, so its memory must be flags. Select slots with buffer[slots]")
+            self.words = to_int_array(f"Reset's words of {self.memory.name!r}", self.words, below=self.memory.num_words)
 
     def _subject(self) -> str:
         return self.memory.name

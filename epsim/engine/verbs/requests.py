@@ -106,7 +106,7 @@ class Signal(Post):
     atomic: bool = True
     """If False, the signal is a plain write, which adaptive routing may deliver before earlier writes."""
     release: bool = True
-    """If False, a signal to mapped memory is relaxed: it follows only what came before the role's last `Fence`."""
+    """If False, a signal to mapped memory is relaxed: it follows only what came before a `Fence` of this rank."""
 
     def _check(self) -> None:
         Post._check(self)
@@ -141,7 +141,7 @@ class Flush(_QpVerb):
 class Fence(_QpVerb):
     """Waits until this rank's accesses to mapped memory are complete, as `__threadfence_system` does.
 
-    The role's later relaxed signals follow everything that came before it. It does not wait for a NIC.
+    The rank's later relaxed signals follow everything that came before it. It does not wait for a NIC.
     """
 
 

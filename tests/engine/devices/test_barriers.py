@@ -19,6 +19,18 @@ def test_a_barriers_ranks_may_be_any_list():
     assert call_time_us(play(toy_world(4), [even[0], uneven], [], [Compute(7), even[1], uneven], [uneven])) == 7 + 2 + 2
 
 
+def test_a_collective_takes_the_time_of_its_bytes(world):
+    # Each NIC sends 5,000 bytes to each of two peers.
+    assert call_time_us(play(world, *[[Barrier("all_gather", range(3), size_bytes=5_000)]] * 3)) == 10 + 2
+
+
+def test_a_collective_hangs_if_the_sizes_differ(world):
+    programs = [[Barrier("all_gather", range(2), size_bytes=size)] for size in (4096, 2048)]
+    outcome, cause, message = outcome_and_cause(play(world, *programs))
+    assert (outcome, cause) == ("hang", "collective-mismatch")
+    assert "rank 0 is in all_gather of 4,096 bytes where rank 1 is in all_gather of 2,048 bytes" in message
+
+
 def test_collectives_are_matched_by_order(world):
     one, other = Barrier("one", range(2)), Barrier("other", range(2))
     assert outcome_and_cause(play(world, [one, other], [other, one]))[:2] == ("hang", "collective-mismatch")

@@ -1,0 +1,119 @@
+"""Loops that poll end when what they poll changes, may give up, and are a livelock if they do neither."""
+
+import pytest
+
+from epsim.backends.sim.schedule_search import search_exhaustively
+from epsim.protocol import Buffer, Compute, Consume, Launch, Load, Put, Signal, SyncRoles, Try, Wait, WaitAny
+from tests.engine.records import call_time_us, causes
+from tests.helpers import play, toy_world
+
+
+def spins(flag):
+    while not (yield Load(flag, 0)):
+        pass
+
+
+def counts_its_tries(flag):
+    tries = 0
+    while not (yield Try(Wait(flag))):
+        tries += 1
+        yield Compute(1)
+
+
+def polls_for_its_block(flag):
+    is_set = []
+
+    def role(is_leader):
+        while True:
+            if is_leader and (yield Load(flag, 0)):
+                is_set.append(True)
+            yield SyncRoles("loaded")
+            is_done = bool(is_set)
+            yield SyncRoles("tested")
+            if is_done:
+                return
+
+    yield Launch("kernel", [role(True), role(False)])
+
+
+def with_late_signal(loop, delay_us):
+    def build(world):
+        qps, flag = world.queue_pairs(), world.flags("flag", [0])
+        return [Compute(delay_us), Signal(qps, 1, flag, 0)] if delay_us else [], loop(flag)
+
+    return build
+
+
+@pytest.mark.parametrize("loop", [spins, counts_its_tries, polls_for_its_block])
+def test_a_loop_ends_when_its_signal_comes(loop):
+    assert causes(with_late_signal(loop, 100)) == {"ok"}
+
+
+@pytest.mark.parametrize("loop", [spins, counts_its_tries])
+@pytest.mark.parametrize("delay_us", [100, 10**8])
+def test_a_loop_ends_within_one_turn_of_the_signal(loop, delay_us):
+    world = toy_world()
+    time_us = play(world, *with_late_signal(loop, delay_us)(world)).phases["call"].time_us
+    assert delay_us + 2 <= time_us <= delay_us + 2 + 1.5
+
+
+@pytest.mark.parametrize("schedule", [None, 0])
+def test_a_loop_that_polls_forever_is_a_livelock(schedule):
+    world = toy_world(schedule=schedule)
+    record = play(world, *with_late_signal(spins, None)(world))
+    assert (record.outcome, record.findings[0].id) == ("hang", "livelock")
+    assert "word 0 of 'flag' holds 0. Nothing has written it" in record.findings[0].message
+
+
+def test_a_program_that_never_ends_is_a_livelock():
+    def endless():
+        while True:
+            yield Compute(1)
+
+    assert causes(lambda world: [endless()], schedules=[None, 0]) == {"livelock"}
+
+
+def test_a_loop_may_give_up():
+    def gives_up(flag):
+        for _ in range(100):
+            if (yield Load(flag, 0)):
+                break
+
+    assert causes(with_late_signal(gives_up, None), schedules=[None, 0]) == {"ok"}
+
+
+@pytest.mark.parametrize("num_tries", [2, 20, 1000])
+def test_what_a_loop_does_after_giving_up_is_explored(num_tries):
+    def run(scheduler):
+        world, inbox = toy_world(schedule=scheduler), Buffer("inbox")
+        qps, flag = world.queue_pairs(), world.flags("flag", [0])
+
+        def reads_anyway():
+            for _ in range(num_tries):
+                if (yield Load(flag, 0)):
+                    break
+            yield Consume(inbox)
+
+        return play(world, [Put(qps, 1, 8, target=inbox), Signal(qps, 1, flag, 0)], reads_anyway())
+
+    assert run(search_exhaustively(run, 100).schedule).findings[0].id == "data-race"
+    assert "corrupt" in {run(seed).outcome for seed in range(10)}
+
+
+def test_a_wait_for_any_takes_the_first_to_come_and_consumes_only_that(world, qps):
+    flags, order = world.flags("flags", [0, 0]), []
+
+    def reader():
+        for _ in range(2):
+            order.append((yield WaitAny([Wait(flags, word, consume=True) for word in (0, 1)])))
+
+    record = play(world, [Signal(qps, 1, flags, 1), Compute(10), Signal(qps, 1, flags, 0)], reader())
+    assert (order, call_time_us(record)) == ([1, 0], 10 + 2)
+
+
+def test_an_exception_under_a_schedule_is_a_finding():
+    def expects_the_signal(flag):
+        yield Compute(1000)
+        assert (yield Load(flag, 0))
+
+    assert causes(with_late_signal(expects_the_signal, 1)) == {"ok", "program-raised"}
