@@ -112,11 +112,12 @@ class World:
         """Allocates, on every rank, one word for each element of `writers`, which is the rank that should signal it.
 
         If the writers differ from one reading rank to another, pass a function of the reading rank. With `bits`, the
-        words are unsigned and of that width, and wrap. Otherwise they are signed and never wrap.
+        words are unsigned and of that width, and wrap. Without it, or with 64, they are signed and never wrap.
         """
         all_flags, num_ranks = self.devices.flags, self.topology.num_ranks
+        bits = None if bits == 64 else bits
         if bits is not None:
-            check_integer(f"bits of {name!r}", bits, below=65)
+            check_integer(f"bits of {name!r}", bits, below=63)
         if not callable(writers) and not np.ndim(writers):
             reject(f"writers of {name!r}", writers, "an array with a rank for each word")
 
@@ -124,9 +125,7 @@ class World:
             ranks = writers(reader) if callable(writers) else writers
             return to_int_array(f"writers of {name!r}", ranks, below=num_ranks)
 
-        all_flags.append(
-            Flags(self.env, num_ranks, len(all_flags), name, writers_to, bits if bits and bits < 63 else None)
-        )
+        all_flags.append(Flags(self.env, num_ranks, len(all_flags), name, writers_to, bits))
         return all_flags[-1]
 
     def queue_pairs(

@@ -170,7 +170,7 @@ def _findings_table(result: Result, verbose: bool = False) -> Table:
         if finding.fix:
             notes.add_row("fix", finding.fix)
     if others := [line for line in result.blocked if not any(line in finding.message for finding in result.findings)]:
-        summary = f"{len(others)} more {'role' if len(others) == 1 else 'roles'} (-v)"
+        summary = f"{len(result.blocked)} roles; -v lists what each waits for"
         notes.add_row("blocked", printable("\n".join(others)) if verbose or len(others) <= MAX_LINES else summary)
     if result.coverage:
         notes.add_row("coverage", result.coverage)

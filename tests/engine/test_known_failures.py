@@ -2,9 +2,9 @@
 
 import pytest
 
-from epsim.protocol import Barrier
+from epsim.protocol import Barrier, Launch, Signal, SyncRoles, Wait
 from tests.engine.toy_pipelines import on_both_ring_models, rdma_stage, run_pipeline
-from tests.helpers import play, run
+from tests.helpers import play, run, toy_world
 
 NOTICE = "This is a known failure that epsim looks up and does not simulate"
 
@@ -75,3 +75,35 @@ def test_a_pipeline_finishes_if_no_warp_is_idle_or_the_ring_never_fills(by_chunk
 def test_a_ring_smaller_than_a_chunk_is_not_a_known_failure(by_chunk, workers, small_ring):
     record = run_pipeline(by_chunk, forwarding_stages(workers=workers, **{small_ring: 9}))
     assert_simulated(only_finding(record, "credit-starved"))
+
+
+@pytest.mark.parametrize(("num_warps", "outcome"), [(3, "ok"), (4, "hang")])
+def test_the_idle_warp_rule_agrees_with_warps_that_are_simulated_as_roles(num_warps, outcome):
+    """Chunks have 3 tokens, and the ring has 6 slots. The head is the lowest position of any forwarder warp."""
+    chunk, capacity, total, world = 3, 6, 12, toy_world(2)
+    qps, tail, head = world.queue_pairs(), world.flags("tail", [0]), world.flags("head", [1])
+    positions = world.flags("positions", [1] * num_warps)
+
+    def sender():
+        for sent in range(0, total, chunk):
+            yield Wait(head, at_least=max(sent + chunk - capacity, 0))
+            yield Signal(qps, 1, tail, 0, add=chunk)
+
+    def warp(number):
+        position = 0
+        for start in range(0, total, chunk):
+            for token in range(start + number, start + chunk, num_warps):
+                yield Wait(tail, at_least=token + 1)
+                yield Signal(qps, 1, positions, number, add=token + 1 - position)
+                position = token + 1
+        yield SyncRoles("last chunk", num_roles=num_warps)
+        yield Signal(qps, 1, positions, number, add=total - position)
+
+    def coordinator():
+        for returned in range(total):
+            yield Wait(positions, at_least=returned + 1)
+            yield Signal(qps, 0, head, 0)
+
+    record = play(world, sender(), [Launch("combine", [*map(warp, range(num_warps)), coordinator()])])
+    stages = [rdma_stage(0, 1, chunk=chunk, capacity=capacity), rdma_stage(1, 2, chunk=chunk, workers=num_warps)]
+    assert record.outcome == run_pipeline(False, stages).outcome == outcome

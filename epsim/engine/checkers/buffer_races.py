@@ -166,11 +166,9 @@ class _Checker:
             return None
         if read.posted and self._clocks.is_before_any(read.posted, write.starts_after):
             return Race(read, write)
+        if read is later and (lost := self._find_lost_write(history, read)) and lost[1] is write:
+            return Race(read, write) if self._is_ordered(lost[0], read) else Race(lost[0], read)
         fresh = self._fresh_slots.get(read, set())
-        if read is later:
-            fresh = {
-                slot for slot in _slots_of(read, history.lost) if history.lost[slot][0].token_tag == read.token_tag
-            }
         has_own_data = fresh if write.slots is None else fresh & {_WHOLE, *write.slots}
         return Race(read, write) if has_own_data else Race(write, read)
 

@@ -20,7 +20,7 @@ from epsim.engine.devices.local_sync import Event
 from epsim.engine.devices.pipeline_runner import PipelineState
 from epsim.engine.devices.queue_pairs import QueuePairs
 from epsim.engine.devices.trace import Origin
-from epsim.engine.finding_text import FIXES, format_qp, format_ranks, format_stuck_ranks, truncate_lines
+from epsim.engine.finding_text import FIXES, MAX_LINES, format_qp, format_ranks, format_stuck_ranks, truncate_lines
 from epsim.engine.known_failures import KnownFailure
 from epsim.engine.poll_loops import PollLoop
 from epsim.engine.rank_state import RankState
@@ -51,7 +51,7 @@ class _HangCause:
     waits: dict[int, tuple[BlockedWait, int]] = field(default_factory=dict)
     """For each rank that the cause blocks directly, its wait and the word or peer that it is missing."""
     roles: dict[BlockedWait, None] = field(default_factory=dict)
-    """The waits that the cause blocks directly, apart from barriers and pipelines, which its lines already describe."""
+    """The waits that the cause blocks directly, apart from those that its lines already describe."""
     known_failure: KnownFailure | None = None
 
 
@@ -87,7 +87,7 @@ class WaitForGraph:
         cause = self._causes.setdefault(finding_id, _HangCause())
         cause.lines |= dict.fromkeys(lines)
         cause.waits.setdefault(wait.rank, (wait, missing))
-        if not isinstance(wait.on, BarrierState | PipelineState | SmWait):
+        if not isinstance(wait.on, BarrierState | PipelineState | SmWait | CompletionWait):
             cause.roles[wait] = None
 
     def _add_device_failure(self, failure: DeviceFailure, wait: BlockedWait, missing: int) -> None:
@@ -264,7 +264,8 @@ class WaitForGraph:
         waiters = set(np.flatnonzero(self._transitive_waiters(cause.waits)).tolist())
         if indirect := sorted(waiters - cause.waits.keys()):
             lines.append(f"Waiting on them in turn: {format_ranks(indirect)}.")
-        lines += truncate_lines([describe_blocked_role(each, self._world) for each in cause.roles])
+        examples = list(cause.roles)[: 1 if len(cause.roles) > MAX_LINES else MAX_LINES]
+        lines += [describe_blocked_role(each, self._world) for each in examples]
         if known := cause.known_failure:
             lines.append(known.notice)
         return Finding(

@@ -211,7 +211,7 @@ class RingStepModel:
             return
         # The head is the lowest position of all the ring's consumers, so the credit comes after each of them.
         after: Sequence[TraceEvent] = [event, *self._consumer_events(sender)]
-        origin = self._joins[sender.target][0].origin if sender.target in self._joins else event.origin
+        origin = event.origin._replace(rank=sender.target, role=f"rank {sender.target}", step="return credit")
         posted = self._trace.add_event(self._trace.new_thread("credit"), origin, after)
         heads.qps.post(sender.credit_request(num_freed, self._devices.new_post_id(origin)), Posting(posted, 0))
 
