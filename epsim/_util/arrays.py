@@ -21,8 +21,15 @@ def cache_sized_slices(length: int, *, width: int = 1) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, length, step))
 
 
+def true_indices(mask: Bools | Ints) -> Ints:
+    """Does what `np.flatnonzero` does for a flat array, in a fifth of the time if the array is short."""
+    return mask.nonzero()[0]
+
+
 def stable_argsort(keys: Ints) -> Ints:
     """Returns the permutation that sorts non-negative `keys` and keeps equal keys in their original order."""
+    if keys.max(initial=0) < 2**16:  # On 16-bit keys numpy uses a radix sort, which is the fastest.
+        return np.argsort(keys.astype(np.uint16), kind="stable")
     # Sorting key and position as one integer uses numpy's SIMD sort, which is several times faster than argsort.
     position_bits = len(keys).bit_length()
     return np.sort((keys << position_bits) | np.arange(len(keys))) & ((1 << position_bits) - 1)
@@ -32,7 +39,7 @@ def find_equal_runs(keys: Ints) -> tuple[Ints, Ints]:
     """Returns the start index and the length of each run of consecutive equal keys."""
     is_boundary = np.ones(len(keys) + 1, dtype=bool)
     is_boundary[1:-1] = keys[1:] != keys[:-1]
-    boundaries = np.flatnonzero(is_boundary)
+    boundaries = true_indices(is_boundary)
     return boundaries[:-1], boundaries[1:] - boundaries[:-1]
 
 

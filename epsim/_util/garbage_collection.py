@@ -9,7 +9,7 @@ from contextlib import contextmanager
 def paused_garbage_collection() -> Iterator[None]:
     """Use this around work whose many small objects all live until it ends.
 
-    The collector would scan them again and again, which doubles the time of a schedule. Afterwards it frees them in one
+    The collector would scan them again and again, which can double the time of a run. Afterwards it frees them in one
     pass.
     """
     was_enabled = gc.isenabled()

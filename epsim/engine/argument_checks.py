@@ -4,16 +4,20 @@ Each check raises `InputError`. Its `name` parameter is how the error refers to 
 """
 
 import reprlib
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 
 MAX_VALUE = 10**15
 """The largest size, time or count that is accepted. Sums of such values still fit in 64-bit arrays."""
+_SHORT_ARRAY = 4096
+"""Below this length, `argmin` and `argmax` are several times faster than `min` and `max`."""
+_INTEGERS = (int, np.integer)
+_NUMBERS = (float, *_INTEGERS, np.floating)
 
 
 def reject(name: str, value: object, requirement: str) -> NoReturn:
@@ -24,13 +28,13 @@ def reject(name: str, value: object, requirement: str) -> NoReturn:
 
 def check_number(name: str, value: object, *, positive: bool = False) -> None:
     """Requires a number from 0 to `MAX_VALUE`. With `positive`, 0 is rejected."""
-    in_range = isinstance(value, float | int | np.integer | np.floating) and 0 <= value <= MAX_VALUE
+    in_range = isinstance(value, _NUMBERS) and 0 <= value <= MAX_VALUE
     if not in_range or (positive and not value):
         reject(name, value, f"a number {'above 0 and up' if positive else 'from 0'} to {MAX_VALUE:g}")
 
 
 def check_integer(name: str, value: object, minimum: int = 1, *, below: int = MAX_VALUE + 1) -> None:
-    if not (isinstance(value, int | np.integer) and minimum <= value < below):
+    if not (isinstance(value, _INTEGERS) and minimum <= value < below):
         limits = f"{minimum} or more" if below > MAX_VALUE else f"from {minimum} to {below - 1}"
         reject(name, value, f"a whole number, {limits}")
 
@@ -42,7 +46,8 @@ def check_type(name: str, value: object, expected: type, requirement: str = "", 
 
 
 def check_program(name: str, value: object) -> None:
-    check_type(name, value, Iterable, "a generator of verbs: the result of calling a function that yields them")
+    if not hasattr(value, "__iter__"):
+        reject(name, value, "a generator of verbs: the result of calling a function that yields them")
 
 
 def to_int_array(name: str, values: object, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Ints:
@@ -54,13 +59,20 @@ def to_int_array(name: str, values: object, *, minimum: int = 0, below: int = MA
     array = array if array.ndim else array.reshape(1)
     if array.ndim != 1 or array.dtype.kind not in "iubf":
         reject(name, values, "a whole number, or a flat array of them")
-    # On short arrays, argmin and argmax are several times faster than min and max.
-    if array.size and not minimum <= array.item(array.argmin()) <= array.item(array.argmax()) < below:
+    if array.size and not minimum <= _lowest(array) <= _highest(array) < below:
         out_of_range = array[~((minimum <= array) & (array < below))][0]
         raise InputError(f"{name} has {out_of_range}; it must be from {minimum} to {below - 1:g}")
     if array.dtype.kind == "f" and (array % 1).any():
         reject(name, values, "a whole number, or a flat array of them")
     return array.astype(np.int64, copy=False)
+
+
+def _lowest(array: NDArray[Any]) -> Any:
+    return array.item(array.argmin()) if array.size < _SHORT_ARRAY else array.min()
+
+
+def _highest(array: NDArray[Any]) -> Any:
+    return array.item(array.argmax()) if array.size < _SHORT_ARRAY else array.max()
 
 
 def to_int_or_array(name: str, values: Any, length: int, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Any:

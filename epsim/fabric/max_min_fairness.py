@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epsim._util.arrays import Bools, Floats, Ints
+from epsim._util.arrays import Bools, Floats, Ints, true_indices
 
 NO_LINK = 0
 """The link index that pads short routes. Its capacity must be infinite."""
@@ -20,7 +20,7 @@ class FlowPaths:
 
     def select(self, flows: Bools | Ints) -> "FlowPaths":
         """Returns the paths of the flows given by a mask or by indices."""
-        index = np.flatnonzero(flows) if flows.dtype == bool else flows
+        index = true_indices(flows) if flows.dtype == bool else flows
         weights = None if self.weights is None else self.weights.take(index, axis=1)
         return FlowPaths(self.links.take(index, axis=1), weights)
 
@@ -79,7 +79,7 @@ def max_min_rates(capacities: Floats, paths: FlowPaths, demands: Floats, slack: 
             # Every saturated link is a bottleneck, not only the tightest one, so one round settles many flows.
             load = paths.load_per_link(trial_rates, len(remaining))
             saturated = load >= remaining * saturated_above
-            can_rise = np.flatnonzero(~(saturated[paths.links].any(axis=0) | (trial_rates == demands)))
+            can_rise = true_indices(~(saturated[paths.links].any(axis=0) | (trial_rates == demands)))
             if not len(can_rise):
                 return rates
             paths, flows, demands = paths.select(can_rise), flows[can_rise], demands[can_rise]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 DECLARED: set[str] = set()
@@ -44,8 +45,14 @@ class Constant:
         """Returns the constant that applies to a GPU of that family."""
         if not self.by_family:
             return self
-        initial = self.family_initials.get(family, self.initial)
-        return replace(self, name=f"{self.name}.{family}", initial=initial, follows=None)
+        if family not in self._by_family:  # Every rank's program asks again.
+            initial = self.family_initials.get(family, self.initial)
+            self._by_family[family] = replace(self, name=f"{self.name}.{family}", initial=initial, follows=None)
+        return self._by_family[family]
+
+    @cached_property
+    def _by_family(self) -> dict[str, "Constant"]:
+        return {}
 
 
 def per_phase(

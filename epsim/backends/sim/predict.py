@@ -132,11 +132,12 @@ def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = N
     return next((seed for seed in seeds if run_under(job, protocol, seed).outcome != "ok"), None)
 
 
+@paused_garbage_collection()
 def run_under(job: AnyJob, protocol: ProtocolFactory | None, schedule: Scheduler | int) -> SimulationRecord:
-    with paused_garbage_collection():
-        return run_protocol(job, libraries.find(job.stack.library), World(job, schedule=schedule), protocol=protocol)
+    return run_protocol(job, libraries.find(job.stack.library), World(job, schedule=schedule), protocol=protocol)
 
 
+@paused_garbage_collection()
 def run_protocol(
     job: AnyJob,
     library: AnyLibrary,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Bools, Floats, Ints
+from epsim._util.arrays import Bools, Floats, Ints, true_indices
 from epsim.engine.simpy_events import EPSILON_US, call_at
 
 _ANY_VALUE = np.iinfo(np.int64).min
@@ -43,8 +43,9 @@ class Counters:
         self._apply(addresses, amounts)
         np.maximum.at(self._changed_us.ravel(), addresses, times_us)
         if self._waiters:
-            for rank in np.flatnonzero(np.bincount(addresses // self.num_words)).tolist():
-                self._check_waiters(rank)
+            for rank in true_indices(np.bincount(addresses // self.num_words)).tolist():
+                if rank in self._waiters:
+                    self._check_waiters(rank)
 
     def add_now(self, address: int, amount: int) -> None:
         self._apply(address, amount)

@@ -98,7 +98,7 @@ class Flags(Counters):
         amounts = self._last_addend[rank, words] + 1 if amounts is None else amounts
         self.values[rank, words] = left = self._wrap(self.values[rank, words] - amounts)
         self._waited_for[rank, words] = 0
-        self._last_addend[rank, words] *= left != 0
+        self._last_addend[rank, words] *= left.astype(bool)
         self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=False))
 
     def reset(self, rank: int, words: Ints | slice, origin: Origin) -> None:

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, true_indices
 from epsim.engine.argument_checks import check_number
 from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
 from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
@@ -45,7 +45,7 @@ class _ActiveFlows:
     index_in_send: Ints
 
     def select(self, mask: Bools) -> "_ActiveFlows":
-        kept = np.flatnonzero(mask)
+        kept = true_indices(mask)
         return _ActiveFlows(self.paths.select(kept), self.remaining[kept], self.send_id[kept], self.index_in_send[kept])
 
 
@@ -214,7 +214,7 @@ class Network:
         A flow that finishes inside a step is reported when the step begins, because no event marks its end. If new
         flows then end the step early, it keeps the reported time but continues to take its share of the links.
         """
-        finishing = np.flatnonzero(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
+        finishing = true_indices(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
         send_ids = flows.send_id[finishing]
         flows.send_id[finishing] = _ALREADY_NOTIFIED
         for start, length in zip(*find_equal_runs(send_ids), strict=True):

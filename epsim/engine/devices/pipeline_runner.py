@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints
+from epsim._util.arrays import Floats, Ints, true_indices
 from epsim.engine.devices.barriers import Barriers, BarrierState, DeviceFailure
 from epsim.engine.devices.pipeline import Pipeline
 from epsim.engine.devices.pipeline_hops import build_hops
@@ -59,13 +59,13 @@ class PipelineState:
         """Lands the lanes' tokens, and releases the ranks that have no other lane left."""
         finish_us, last_legs = np.full(self._num_lanes, np.nan), self._last_legs
         finish_us[lanes] = times_us
-        legs = np.flatnonzero(~np.isnan(finish_us[last_legs.lane]))
+        legs = true_indices(~np.isnan(finish_us[last_legs.lane]))
         self._ledger.record_landing(self._message_ids[legs], last_legs.target[legs], finish_us[last_legs.lane[legs]])
-        members = np.flatnonzero(~np.isnan(finish_us[self._member_lanes]))
+        members = true_indices(~np.isnan(finish_us[self._member_lanes]))
         ranks = self._member_ranks[members]
         np.subtract.at(self._num_lanes_left, ranks, 1)
         np.maximum.at(self._rank_finish_us, ranks, finish_us[self._member_lanes[members]])
-        for rank in np.unique(ranks[self._num_lanes_left[ranks] == 0]).tolist():
+        for rank in sorted(set(ranks[self._num_lanes_left[ranks] == 0].tolist())):
             call_at(self._env, float(self._rank_finish_us[rank]), self.finished[rank].succeed)
 
 

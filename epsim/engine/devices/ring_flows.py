@@ -15,7 +15,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints, find_equal_runs, sequence_numbers, stable_argsort
+from epsim._util.arrays import Floats, Ints, find_equal_runs, sequence_numbers, stable_argsort, true_indices
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline import Pipeline
 from epsim.engine.devices.pipeline_hops import OnLanesFinished, PipelineHop, StarvedRing, with_queueing
@@ -79,7 +79,7 @@ class RingFlowModel:
         steady_us = credit_us - (self._fill_drain_fractions * busy_us).sum(axis=0)
         if any(hop.has_warps for hop in hops):
             self._slow_steady_states(steady_us)
-        credit_limited = np.flatnonzero(credit_us > busy_us.max(axis=0))
+        credit_limited = true_indices(credit_us > busy_us.max(axis=0))
         self._credit_links = np.full(len(self._lane_tokens), NO_LINK)
         """For each lane that credits limit, a link that makes its steady state last `steady_us`."""
         self._credit_links[credit_limited] = [
@@ -146,7 +146,7 @@ def _find_starved_rings(pipeline: Pipeline) -> list[StarvedRing]:
     for stage, next_stage in zip_longest(pipeline.stages, pipeline.stages[1:]):
         if stage.capacity is not None and (stage.chunk > stage.capacity or (next_stage and has_idle_warps(next_stage))):
             usable_slots = stage.capacity // stage.chunk * stage.chunk
-            full_legs = np.flatnonzero(stage.legs.tokens > usable_slots * pipeline.channels)
+            full_legs = true_indices(stage.legs.tokens > usable_slots * pipeline.channels)
             rings += [StarvedRing(stage, leg, usable_slots) for leg in full_legs.tolist()]
         elif stage.capacity is not None:
             held_slots = np.minimum(stage.peak_held_slots, stage.capacity).tolist()

@@ -13,6 +13,7 @@ from epsim._util.arrays import (
     find_equal_runs,
     sequence_numbers,
     stable_argsort,
+    true_indices,
 )
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.queue_pairs import Posting, QueuePairs
@@ -112,7 +113,7 @@ class TimedQueuePairs(QueuePairs):
         # A doorbell announces the request that rings it and all earlier ones, but no later ones.
         np.maximum.at(self.rung, queues, (index + 1) * (rings_doorbell | ~via_nic))
 
-        first = np.flatnonzero(index == issued[queues])
+        first = true_indices(index == issued[queues])
         self._first_unsent[queues[first]] = first
         first_on_queue = self._first_unsent[queues]
         ready = idle & (index < self.rung[queues]) & (requests[wr.BURST] == requests[wr.BURST, first_on_queue])
@@ -162,9 +163,9 @@ class TimedQueuePairs(QueuePairs):
             self.severed = np.hstack([self.severed, lost])
             self.cut_lines |= dict.fromkeys(lost[wr.QUEUE].tolist(), line)
             size_bytes[flow] = -1  # A negative size keeps the flow from being delivered or sent below.
-        if len(empty := np.flatnonzero(size_bytes == 0)):
+        if len(empty := true_indices(size_bytes == 0)):
             self._deliver(issued, empty, np.full(len(empty), self._devices.env.now))
-        if len(with_data := np.flatnonzero(size_bytes > 0)):
+        if len(with_data := true_indices(size_bytes > 0)):
             paths = FlowPaths(np.vstack([links, requests[wr.LIMIT_LINK, first]]).take(with_data, axis=1))
             network.send(
                 paths, size_bytes[with_data], lambda flows, sent_us: self._deliver(issued, with_data[flows], sent_us)
@@ -179,10 +180,10 @@ class TimedQueuePairs(QueuePairs):
         landing_us = (sent_us + issued.landing_delay_us[flows]).repeat(lengths)
         completed_us = (sent_us + issued.round_trip_us[flows]).repeat(lengths)
 
-        if len(data := np.flatnonzero(message_ids != wr.NO_TOKENS)):
+        if len(data := true_indices(message_ids != wr.NO_TOKENS)):
             self._devices.ledger.record_landing(message_ids[data], landing_ranks[data], landing_us[data])
-        for number in np.flatnonzero(np.bincount(flag_numbers + 1)[1:]):
-            flags, signals = self._devices.flags[number], np.flatnonzero(flag_numbers == number)
+        for number in true_indices(np.bincount(flag_numbers + 1)[1:]):
+            flags, signals = self._devices.flags[number], true_indices(flag_numbers == number)
             signal_columns = columns[signals]
             words, addends, post_ids = (requests[row].take(signal_columns) for row in (wr.WORD, wr.ADDEND, wr.POST_ID))
             flags.add_signals(landing_ranks[signals] * flags.num_words + words, addends, post_ids, landing_us[signals])

@@ -124,7 +124,7 @@ def split_region(region: Region) -> tuple[Buffer, Ints | None]:
 
 
 def check_region(name: str, value: object, *, optional: bool = False) -> None:
-    if not (isinstance(value, Buffer | Slots) or (optional and value is None)):
+    if not ((optional and value is None) or isinstance(value, Region)):
         reject(name, value, "a Buffer, or slots of one")
 
 

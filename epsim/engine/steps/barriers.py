@@ -2,7 +2,6 @@
 
 from epsim._util.errors import InputError
 from epsim.engine import verbs
-from epsim.engine.argument_checks import to_int_array
 from epsim.engine.devices.local_sync import Event, Latch, RoleBarrier
 from epsim.engine.role import Events, Role
 from epsim.engine.scheduling.scheduler import Footprint
@@ -28,7 +27,8 @@ def barrier(role: Role, verb: verbs.Barrier) -> Events:
 
 def run_pipeline(role: Role, verb: verbs.RunPipeline) -> Events:
     pipeline = verb.pipeline
-    to_int_array(f"a source or target of {pipeline.name!r}", pipeline.ranks[-1], below=role.world.topology.num_ranks)
+    if (highest := pipeline.ranks[-1]) >= (num_ranks := role.world.topology.num_ranks):
+        raise InputError(f"a source or target of {pipeline.name!r} has {highest}; it must be from 0 to {num_ranks - 1}")
     if role.rank in pipeline.ranks:
         yield from role.take_turn(lambda: Footprint(writes=[(pipeline.cargo.buffer, role.rank)]))
         state = role.world.pipelines.join(pipeline, role.origin, role.add_event(), role.instance.token_tag)

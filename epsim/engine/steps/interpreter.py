@@ -61,12 +61,17 @@ def _run_program(role: Role) -> Events:
             if role.rank_state.died_in is not None:
                 yield role.env.event()  # This event never fires, so every program of a dead rank stops here.
             role.origin = Origin(role.rank, role.name, role.instance.name, verb.label, *yielded.source_line)
-            if isinstance(verb, _PROGRESS):
-                role.polls.forget()
-            elif not role.scheduler and isinstance(verb, verbs.Unlock | verbs.SyncRoles):
-                role.polls.forget_states()
+            if role.polls.results:
+                _note_progress(role, verb)
             result = yield from _execute(role, verb)
     yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
+
+
+def _note_progress(role: Role, verb: Verb) -> None:
+    if isinstance(verb, _PROGRESS):
+        role.polls.forget()
+    elif not role.scheduler and isinstance(verb, verbs.Unlock | verbs.SyncRoles):
+        role.polls.forget_states()
 
 
 def _next_verb(role: Role, result: object) -> Verb:
@@ -147,7 +152,11 @@ def _launch(parent: Role, verb: verbs.Launch) -> Events:
     parent.end_wait(wait)
     world.timeline.append(span := TimelineSpan(rank, instance.name, verb.name, env.now, None, waiting=False))
     timing.first_kernel_start_us = timing.first_kernel_start_us or env.now
-    yield from _run_roles(parent, verb)
+    if isinstance(verb.roles, list) and len(verb.roles) == 1:  # The only role continues its parent's thread.
+        name = parent.name
+        yield from _run_program(Role(world, rank, name, instance, verb.roles[0], parent.thread, KernelState([name])))
+    else:
+        yield from _run_roles(parent, verb)
     sms.put(verb.num_sms)
     if world.scheduler:
         world.scheduler.wake(rank)
@@ -157,11 +166,7 @@ def _launch(parent: Role, verb: verbs.Launch) -> Events:
 
 
 def _run_roles(parent: Role, verb: verbs.Launch) -> Events:
-    world, rank, instance, programs = parent.world, parent.rank, parent.instance, verb.named_roles()
-    if len(programs) == 1:  # The only role continues its parent's thread.
-        name = f"rank {rank}, role {programs[0][0]}" if isinstance(verb.roles, dict) else parent.name
-        yield from _run_program(Role(world, rank, name, instance, programs[0][1], parent.thread, KernelState([name])))
-        return
+    rank, programs = parent.rank, verb.named_roles()
     kernel, started = KernelState([f"rank {rank}, role {name}" for name, _ in programs]), parent.add_event()
     roles = [
         _new_role(parent, name, f"{name} of {verb.name}", program, kernel)

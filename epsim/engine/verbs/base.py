@@ -14,7 +14,10 @@ class Verb:
     __slots__ = ("source_line",)
     source_line: tuple[str, int]
     word: ClassVar[str] = ""
-    """The first word of the label, if it is not the class's name. Users' faults select steps by these words."""
+    """The first word of the label, by default the class's name. Users' faults select steps by these words."""
+
+    def __init_subclass__(cls) -> None:
+        cls.word = cls.__dict__.get("word") or cls.__name__.lower()
 
     def __post_init__(self) -> None:
         caller = sys._getframe(2)  # The frame between is the dataclass's constructor.
@@ -24,7 +27,7 @@ class Verb:
     @property
     def label(self) -> str:
         """The name by which faults, reports and timelines refer to the step, such as "wait the notify counts"."""
-        return f"{self.word or type(self).__name__.lower()} {self._subject()}".strip()
+        return f"{self.word} {subject}" if (subject := self._subject()) else self.word
 
     def _check(self) -> None:
         """Checks and converts the fields."""
@@ -33,8 +36,8 @@ class Verb:
         return ""
 
     def _check_type(self, field: str, expected: type, requirement: str = "", *, optional: bool = False) -> None:
-        if not isinstance(value := getattr(self, field), expected):
-            check_type(f"{type(self).__name__}'s {field}", value, expected, requirement, optional=optional)
+        if not (isinstance(value := getattr(self, field), expected) or (optional and value is None)):
+            check_type(f"{type(self).__name__}'s {field}", value, expected, requirement)
 
 
 Program = Iterator[Verb] | Generator[Verb, Any, None]

@@ -1,6 +1,6 @@
 """The verbs that start a rank's roles and kernels, and that synchronise them with each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from epsim.engine.argument_checks import check_integer, check_number, check_program, reject
@@ -35,7 +35,7 @@ class Compute(Verb):
 class Launch(_NamedVerb):
     """Runs a kernel and waits for it. The kernel starts once `num_sms` SMs are free, and holds them until it ends."""
 
-    roles: Sequence[Program] | Mapping[str, Program]
+    roles: Sequence[Program] | dict[str, Program]
     """The programs that run concurrently within the kernel. In a list, each is named after its function."""
     _: KW_ONLY
     num_sms: int = 1
@@ -43,7 +43,7 @@ class Launch(_NamedVerb):
     """Whether the kernel's time counts towards the call's `kernel_us`."""
 
     def named_roles(self) -> list[tuple[str, Program]]:
-        if isinstance(self.roles, Mapping):
+        if isinstance(self.roles, dict):
             return [(str(name), role) for name, role in self.roles.items()]
         names = [getattr(role, "__name__", "").strip("_") for role in self.roles]
         return [
@@ -53,10 +53,10 @@ class Launch(_NamedVerb):
 
     def _check(self) -> None:
         _NamedVerb._check(self)
-        if not isinstance(self.roles, Sequence | Mapping):
+        if not isinstance(self.roles, (list, dict, Sequence)):
             reject("Launch's roles", self.roles, "a list of generators, or a dictionary of them by name")
         check_integer("Launch's num_sms", self.num_sms)
-        for role in self.roles.values() if isinstance(self.roles, Mapping) else self.roles:
+        for role in self.roles.values() if isinstance(self.roles, dict) else self.roles:
             check_program("a role of Launch", role)
 
 

@@ -1,5 +1,6 @@
 """The formats of the GPU, NIC and link files in `topologies/parts/`, and the functions that find and read them."""
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -126,7 +127,7 @@ class LinkParameters(StrictModel):
 
 def list_shipped_names(folder: Path) -> list[str]:
     """Returns the names of the presets or parts in a shipped folder, in alphabetical order."""
-    return sorted(path.stem for path in folder.glob("*.toml"))
+    return sorted(entry.name.removesuffix(".toml") for entry in os.scandir(folder) if entry.name.endswith(".toml"))
 
 
 def find_shipped_or_user_file(name: str, folder: Path, key: str, *, beside: Path = Path()) -> Path:

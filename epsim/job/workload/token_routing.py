@@ -170,18 +170,25 @@ def _sample_block(shape: WorkloadShape, num_tokens: int, rng: Generator) -> NDAr
     """Returns the logical experts of one block of tokens, as top-k x tokens."""
     experts_per_group = shape.logical_experts // shape.groups
     has_group_limit = shape.topk_groups < shape.groups
-    selected = np.empty((shape.topk, num_tokens), np.int16)
+    selected, groups = np.empty((2, shape.topk, num_tokens), np.int16)
     num_groups_used = np.zeros(num_tokens, np.int16)
     for k in range(shape.topk):
         pending = np.arange(num_tokens)
         while len(pending):
-            earlier = selected[:k] if len(pending) == num_tokens else selected[:k].take(pending, axis=1)
+            # The first round covers every token, and a slice is much faster than indices.
+            tokens = slice(None) if len(pending) == num_tokens else pending
+            earlier = _columns(selected[:k], tokens)
             drawn = rng.integers(shape.logical_experts, size=len(pending), dtype=np.int16)
             is_rejected = (earlier == drawn).any(axis=0)
             if has_group_limit:
-                is_new_group = ~(earlier // experts_per_group == drawn // experts_per_group).any(axis=0)
-                is_rejected |= is_new_group & (num_groups_used[pending] == shape.topk_groups)
-                num_groups_used[pending] += is_new_group & ~is_rejected
-            selected[k][pending] = drawn
+                groups[k][tokens] = drawn_groups = drawn // experts_per_group
+                is_new_group = ~(_columns(groups[:k], tokens) == drawn_groups).any(axis=0)
+                is_rejected |= is_new_group & (num_groups_used[tokens] == shape.topk_groups)
+                num_groups_used[tokens] += is_new_group & ~is_rejected
+            selected[k][tokens] = drawn
             pending = pending[is_rejected]
     return selected
+
+
+def _columns(rows: NDArray[np.int16], columns: Ints | slice) -> NDArray[np.int16]:
+    return rows[:, columns] if isinstance(columns, slice) else rows.take(columns, axis=1)
