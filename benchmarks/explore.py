@@ -1,15 +1,16 @@
 """Measures the speed of exploration, and checks the shipped programs for false alarms under many schedules.
 
-Run it with `python -m benchmarks.explore`.
+Run it with `python -m benchmarks.explore [SCHEDULES]`.
 """
 
+import sys
 import time
 
 import epsim
 from tests.helpers import scenario
 from tests.libraries.mutants import PROGRAMS, TINY_MODEL
 
-NUM_SCHEDULES = 1000
+NUM_SCHEDULES = 10_000
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
         workload = f"low latency over {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
         print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")
     for name, keys in PROGRAMS.items():
-        result = epsim.explore(scenario(**keys), schedules=NUM_SCHEDULES)
+        result = epsim.explore(scenario(**keys), schedules=int(sys.argv[1]) if len(sys.argv) > 1 else NUM_SCHEDULES)
         print(f"{name}: {result.outcome} after {result.schedules} schedules", flush=True)
 
 

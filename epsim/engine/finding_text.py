@@ -21,7 +21,7 @@ FIXES = {
     "credit-starved": "Make the ring hold at least one chunk, give a chunk at least one token per warp that shares it,"
     " and let every consumer return its credit.",
     "sms-exhausted": "Give the kernels that run together no more SMs than the GPU has.",
-    "lock-starved": "Free a lock before waiting and on every path out of the role, and take several locks in one order.",
+    "lock-starved": "Free a lock before waiting and on every path out of the role, and take locks in one order.",
     "role-never-arrived": "Make every role of the kernel reach each SyncRoles, or give it the right num_roles.",
     "event-never-recorded": "Record the event on every path, in a program that does not wait for its waiter.",
     "livelock": "Make sure that something changes what the loop polls, or give the loop an end.",

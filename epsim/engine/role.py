@@ -4,6 +4,7 @@ This class is how it waits and takes its turn, in a timed run and under a schedu
 """
 
 from collections.abc import Callable, Generator, Sequence
+from functools import cached_property
 from typing import Any
 
 import simpy
@@ -39,7 +40,16 @@ class Role:
         self.program, self.kernel = iter(program), kernel
         self.thread = thread
         """It is None in a timed run."""
-        self.polls = PollLoop(world.env)
+        self.has_polled = False
+
+    @cached_property
+    def polls(self) -> PollLoop:
+        self.has_polled = True
+        return PollLoop(self.env)
+
+    def note_progress(self) -> None:
+        if self.has_polled:
+            self.polls.forget()
 
     def add_event(self, after: Sequence[TraceEvent] = ()) -> TraceEvent | None:
         """Under a schedule, adds the current step to the trace, as coming after these events."""
@@ -60,10 +70,8 @@ class Role:
             reads, writes = footprint()
             return Footprint([*reads, (self.rank, "alive")], writes)
 
-        turn = self.env.event()
-        self.scheduler.submit(
-            Step(self.thread, self.rank, turn.succeed, with_own_life, is_enabled, self.polls.is_last_resort)
-        )
+        turn, is_last_resort = self.env.event(), self.has_polled and self.polls.is_last_resort
+        self.scheduler.submit(Step(self.thread, self.rank, turn.succeed, with_own_life, is_enabled, is_last_resort))
         yield turn
         if self.rank_state.died_in is not None:
             yield self.env.event()  # This event never fires, so every program of a dead rank stops.

@@ -14,8 +14,8 @@ from epsim.engine.calls import CallInstance, Protocol
 from epsim.engine.checkers.verdict import judge_run, masked_ranks
 from epsim.engine.devices.network import NetworkTraffic
 from epsim.engine.poll_loops import PollLoop
-from epsim.engine.rank_state import RankState
 from epsim.engine.simpy_events import call_at
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.steps.interpreter import run_rank
 from epsim.engine.waits import BlockedWait, FlagWait
 from epsim.engine.world import TimelineSpan, World
@@ -162,7 +162,7 @@ def trace_spans(world: World) -> list[TimelineSpan]:
     ]
 
 
-def _time_call(instance: CallInstance, states: Sequence[RankState], traffic: NetworkTraffic) -> Phase:
+def _time_call(instance: CallInstance, states: Sequence[SimulatedRank], traffic: NetworkTraffic) -> Phase:
     """Returns the call's times on the slowest rank, or no times if a rank did not finish it or missed a deadline."""
     masked = masked_ranks(states)
     live = [state for state in states if not (state.died_in and state.rank in masked)]

@@ -20,9 +20,9 @@ from epsim.engine.devices.timed_queues import TimedQueuePairs
 from epsim.engine.devices.token_ledger import TokenLedger
 from epsim.engine.devices.trace import Trace
 from epsim.engine.fault_injection import FaultInjector
-from epsim.engine.rank_state import RankState
 from epsim.engine.scheduling.priorities import RandomScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.verbs import Verb
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
@@ -84,7 +84,7 @@ class World:
         self.devices = Devices(self.env, self.topology, self.network, self.ledger, self.scheduler, self.trace)
         self.barriers = Barriers(self.devices)
         self.pipelines = PipelineRunner(self.devices, self.barriers, by_chunk=by_chunk)
-        self.ranks = [RankState(rank) for rank in range(self.topology.num_ranks)]
+        self.ranks = [SimulatedRank(rank) for rank in range(self.topology.num_ranks)]
         num_sms = self.topology.num_sms
         self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
         """Each rank's free SMs."""

@@ -14,6 +14,7 @@ import numpy as np
 from epsim._util.arrays import Floats
 from epsim.fabric.max_min_fairness import FlowPaths, max_min_rates
 
+_TINY = np.finfo(float).tiny
 _ROUNDING_ERROR = 1e-9
 
 
@@ -61,10 +62,10 @@ def busiest_link_time(capacities: Floats, paths: FlowPaths, sizes: Floats) -> fl
 
 def solve_step(capacities: Floats, paths: FlowPaths, remaining: Floats, length: float, slack: float) -> TimeStep:
     """Returns a step that lasts `length`, or until the first flow finishes if that is later."""
-    demands = remaining / length if length else np.full_like(remaining, np.inf)
+    demands = remaining / length if length else np.full(len(remaining), np.inf)
     rates = max_min_rates(capacities, paths, demands, slack)
     finishes = rates == demands
-    if not finishes.any():
+    if not np.count_nonzero(finishes):
         time_needed = remaining / rates
         duration = float(time_needed.min())
         finishes = time_needed <= duration * (1 + _ROUNDING_ERROR)
@@ -72,7 +73,7 @@ def solve_step(capacities: Floats, paths: FlowPaths, remaining: Floats, length: 
         return TimeStep(duration, sent, np.where(finishes, duration, np.inf), is_exact=True)
 
     sent = np.where(finishes, remaining, rates * length)
-    finish = np.full_like(remaining, np.inf)
+    finish = np.full(len(remaining), np.inf)
     time_per_byte = _time_per_byte(capacities, paths, sent)[paths.select(finishes).links].max(axis=0)
     finish[finishes] = np.minimum(time_per_byte * sent[finishes], length)
     return TimeStep(float(finish.max()) if finishes.all() else length, sent, finish, is_exact=False)
@@ -80,7 +81,7 @@ def solve_step(capacities: Floats, paths: FlowPaths, remaining: Floats, length: 
 
 def _time_per_byte(capacities: Floats, paths: FlowPaths, sent: Floats) -> Floats:
     """Returns each link's time per byte of a flow, such that its largest flow finishes when the link becomes idle."""
-    largest = np.full_like(capacities, np.finfo(float).tiny)
+    largest = np.full(len(capacities), _TINY)
     for hop in paths.links:
         np.maximum.at(largest, hop, sent)
     return paths.load_per_link(sent, len(capacities)) / capacities / largest

@@ -17,7 +17,7 @@ def outcome_and_cause(record):
 
 
 def causes(build, *, num_ranks=2, schedules=(None, *range(10)), destinations=()):
-    """Returns the first findings of the programs that `build(world)` returns, over several runs. "ok" stands for none."""
+    """Runs the programs that `build(world)` returns several times, and returns each run's cause, or "ok"."""
     found = set()
     for schedule in schedules:
         world = toy_world(num_ranks, schedule=schedule)

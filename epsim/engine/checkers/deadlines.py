@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from epsim.engine.checkers.late_ranks import check_late_rank
 from epsim.engine.finding_text import format_ranks
-from epsim.engine.rank_state import RankState
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.formats.result import Finding
 
 
-def report_missed_deadline(states: Sequence[RankState]) -> Finding:
+def report_missed_deadline(states: Sequence[SimulatedRank]) -> Finding:
     """Returns the finding for a run in which some waits ended, but only after their deadline."""
     overdue = [state for state in states if state.overdue]
     first = overdue[0].overdue[0]

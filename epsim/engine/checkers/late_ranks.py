@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from statistics import median
 
 from epsim.engine.calls import CallInstance
-from epsim.engine.rank_state import RankState
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.formats.result import Finding
 
 _LATE_FRACTION = 0.2
 """A rank is late if it starts after the others by more than this fraction of the time that they take."""
 
 
-def check_late_rank(states: Sequence[RankState], instance: CallInstance) -> Finding | None:
+def check_late_rank(states: Sequence[SimulatedRank], instance: CallInstance) -> Finding | None:
     """Returns a warning if one rank starts the call's first kernel well after the others."""
     spans = {
         state.rank: (timing.first_kernel_start_us, timing.end_us - timing.first_kernel_start_us)

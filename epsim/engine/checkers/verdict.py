@@ -17,7 +17,7 @@ from epsim.engine.checkers.token_delivery import check_token_delivery
 from epsim.engine.checkers.vector_clocks import VectorClocks
 from epsim.engine.checkers.wait_for_graph import WaitForGraph
 from epsim.engine.finding_text import RACE_FIXES
-from epsim.engine.rank_state import RankState
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Outcome
 
@@ -33,7 +33,7 @@ class Verdict:
     blocked: list[str] = field(default_factory=list)
 
 
-def masked_ranks(states: Sequence[RankState]) -> set[int]:
+def masked_ranks(states: Sequence[SimulatedRank]) -> set[int]:
     return set().union(*(state.masked for state in states))
 
 

@@ -23,7 +23,7 @@ from epsim.engine.devices.trace import Origin
 from epsim.engine.finding_text import FIXES, MAX_LINES, format_qp, format_ranks, format_stuck_ranks, truncate_lines
 from epsim.engine.known_failures import KnownFailure
 from epsim.engine.poll_loops import PollLoop
-from epsim.engine.rank_state import RankState
+from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.waits import (
     AnyWait,
     BlockedWait,
@@ -58,7 +58,7 @@ class _HangCause:
 class WaitForGraph:
     """Traces every blocked wait of a stuck run to a cause, or to the ranks that it waits on."""
 
-    def __init__(self, world: World, states: Sequence[RankState]) -> None:
+    def __init__(self, world: World, states: Sequence[SimulatedRank]) -> None:
         self._world, self._states = world, states
         self._is_blocked = np.array([bool(state.blocked) for state in states])
         self._is_dead = np.array([state.died_in is not None for state in states])
@@ -113,10 +113,8 @@ class WaitForGraph:
                 line = f"rank {wait.rank}: {kernel} needs {num_sms} SMs at once, and {num_free} are free"
                 self._add_cause("sms-exhausted", [line], wait, wait.rank)
             case PollWait(qps, queue) if (wanted := on.as_completion_wait.at_least[0]) > qps.reserved.flat[queue]:
-                line = (
-                    f"{format_qp(*map(int, qps.ends(np.array(queue))))}: {origin.role} polls for completion {wanted}, but"
-                    f" {qps.reserved.flat[queue]} requests were posted"
-                )
+                name, num_posted = format_qp(*map(int, qps.ends(np.array(queue)))), qps.reserved.flat[queue]
+                line = f"{name}: {origin.role} polls for completion {wanted}, but {num_posted} requests were posted"
                 self._add_cause("nothing-posted", [line], wait, wait.rank)
             case PollWait():
                 self._trace_completions(wait, on.as_completion_wait)
@@ -260,12 +258,13 @@ class WaitForGraph:
     def _build_finding(self, finding_id: str) -> Finding:
         cause = self._causes[finding_id]
         wait, missing = next(iter(cause.waits.values()))
-        lines = [*truncate_lines(list(cause.lines)), format_stuck_ranks(wait.instance.name, sorted(cause.waits))]
+        lines = truncate_lines(list(cause.lines))
+        examples = list(cause.roles)[: 1 if len(cause.roles) > MAX_LINES else MAX_LINES]
+        lines += [describe_blocked_role(each, self._world) for each in examples]
+        lines.append(format_stuck_ranks(wait.instance.name, sorted(cause.waits)))
         waiters = set(np.flatnonzero(self._transitive_waiters(cause.waits)).tolist())
         if indirect := sorted(waiters - cause.waits.keys()):
             lines.append(f"Waiting on them in turn: {format_ranks(indirect)}.")
-        examples = list(cause.roles)[: 1 if len(cause.roles) > MAX_LINES else MAX_LINES]
-        lines += [describe_blocked_role(each, self._world) for each in examples]
         if known := cause.known_failure:
             lines.append(known.notice)
         return Finding(

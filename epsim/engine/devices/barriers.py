@@ -124,8 +124,8 @@ class Barriers:
         if size_bytes and len(ranks) > 1:
             sources, targets = ranks[np.argwhere(~np.eye(len(ranks), dtype=bool)).T]
         else:
-            sources = np.concatenate([np.full(len(ranks), last_rank), ranks])
-            targets, size_bytes = np.roll(sources, len(ranks)), 0
+            last, size_bytes = np.full(len(ranks), last_rank), 0
+            sources, targets = np.concatenate([last, ranks]), np.concatenate([ranks, last])
         via_nic = topology.peer_domain[sources] != topology.peer_domain[targets]
         links = topology.routes(sources, targets, via_nic)
         sizes = np.full(len(sources), float(size_bytes))

@@ -110,11 +110,11 @@ class RingFlowModel:
         fractions[hop_index] = np.where(is_steady, 1, fill_drain[hop_index])
         links, size_bytes = [self._credit_links[np.newaxis, lanes] * is_steady], [np.ones((1, len(lanes)))]
         for load, fraction in zip(self._loads, fractions, strict=True):
-            if fraction.any():
+            if np.count_nonzero(fraction):
                 links.append(load.links[:, lanes] * (fraction > 0))
                 size_bytes.append(load.size_bytes[:, lanes] * np.where(fraction > 0, fraction, 1))
         tokens = self._lane_tokens[lanes] * fractions[hop_index]
-        paths = FlowPaths(np.vstack(links), np.vstack(size_bytes) / tokens)
+        paths = FlowPaths(np.concatenate(links), np.concatenate(size_bytes) / tokens)
         start_us = self._env.now
         self._network.send(
             paths, tokens, lambda flows, sent_us: self._on_sent(hop_index, lanes[flows], start_us, sent_us)
@@ -127,7 +127,7 @@ class RingFlowModel:
             self._on_finished(lanes, landed_us)
             return
         # Lanes that land at nearly the same time start their next hop together, which saves solves.
-        order = np.argsort(landed_us)
+        order = landed_us.argsort()
         lanes, landed_us = lanes[order], landed_us[order]
         window_us = max(self._network.coalescing_window_us, 1e-9)
         for start, length in zip(

@@ -6,7 +6,7 @@ Its accesses to the rings' slots, to the tails and to the tokens' buffer go into
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -211,7 +211,7 @@ class RingStepModel:
             return
         # The head is the lowest position of all the ring's consumers, so the credit comes after each of them.
         after: Sequence[TraceEvent] = [event, *self._consumer_events(sender)]
-        origin = event.origin._replace(rank=sender.target, role=f"rank {sender.target}", step="return credit")
+        origin = replace(event.origin, rank=sender.target, role=f"rank {sender.target}", step="return credit")
         posted = self._trace.add_event(self._trace.new_thread("credit"), origin, after)
         heads.qps.post(sender.credit_request(num_freed, self._devices.new_post_id(origin)), Posting(posted, 0))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import simpy
 
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from epsim.engine.devices.flags import Flags
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True)
+class Origin:
     """A step of a program, with the source line that made its verb."""
 
     rank: int

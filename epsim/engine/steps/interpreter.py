@@ -12,9 +12,9 @@ from epsim.engine.argument_checks import check_program
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.local_sync import KernelState, Latch
 from epsim.engine.devices.trace import Origin, Thread, TraceEvent
-from epsim.engine.rank_state import CallTiming
 from epsim.engine.role import Events, Role
 from epsim.engine.scheduling.scheduler import Footprint
+from epsim.engine.simulated_rank import CallTiming
 from epsim.engine.steps import barriers, memory, requests, waiting
 from epsim.engine.verbs import Verb
 from epsim.engine.waits import EndlessProgram, SmWait, StreamWait
@@ -61,7 +61,7 @@ def _run_program(role: Role) -> Events:
             if role.rank_state.died_in is not None:
                 yield role.env.event()  # This event never fires, so every program of a dead rank stops here.
             role.origin = Origin(role.rank, role.name, role.instance.name, verb.label, *yielded.source_line)
-            if role.polls.results:
+            if role.has_polled:
                 _note_progress(role, verb)
             result = yield from _execute(role, verb)
     yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
@@ -200,7 +200,8 @@ def _start_in_background(parent: Role, verb: verbs.Background) -> Events:
 def _new_role(parent: Role, name: str, actor: str, program: verbs.Program, kernel: KernelState | None) -> Role:
     thread = _new_thread(parent.world, f"{actor} in {parent.instance.name}")
     role = Role(parent.world, parent.rank, name, parent.instance, program, thread, kernel)
-    role.origin = parent.origin._replace(role=name)
+    at = parent.origin
+    role.origin = Origin(parent.rank, name, at.call, at.step, at.file, at.line)
     role.rank_state.num_active_roles += 1
     return role
 

@@ -102,13 +102,13 @@ def _take(role: Role, condition: Testable) -> None:
                 _come_after_signals(role, condition, (flags.values[rank, words] - at_least).tolist())
             if consume:
                 flags.subtract(rank, words, at_least, role.origin)
-                role.polls.forget()
+                role.note_progress()
             else:
                 flags.mark_seen(rank, words, at_least)
         case PollWait(qps, queue, count):
             role.add_event(qps.completions(*condition.as_completion_wait[1:]))
             qps.polled[queue] += count
-            role.polls.forget()
+            role.note_progress()
         case LockWait(lock=lock):
             lock.holder = role.origin
             role.add_event([lock.last_release] if lock.last_release else [])

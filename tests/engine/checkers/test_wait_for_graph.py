@@ -8,7 +8,9 @@ from tests.helpers import ints, play
 def test_the_cause_is_reported_before_the_ranks_that_wait_on_it(world, qps, flag):
     unrung = [Signal(qps, ints(1), flag, 0, ring=False)]
     relay = [Wait(flag), Signal(qps, ints(2), flag, 0)]
-    assert outcome_and_cause(play(world, unrung, relay, [Wait(flag)]))[2].splitlines()[:3] == [
+    lines = outcome_and_cause(play(world, unrung, relay, [Wait(flag)]))[2].splitlines()
+    assert lines.pop(1).endswith("(rank 1, in call): word 0 of 'ready' holds 0, and it wants 1. Nothing has written it")
+    assert lines == [
         "rank 0, QP 0 to rank 1: 1 request posted, doorbell rung up to 0, 1 stranded",
         "Stuck on this in call: rank 1.",
         "Waiting on them in turn: rank 2.",

@@ -20,7 +20,7 @@ class CallTiming:
 
 
 @dataclass
-class RankState:
+class SimulatedRank:
     rank: int
     timings: list[CallTiming] = field(default_factory=list)
     """One entry for each call that the rank has started."""
