@@ -112,9 +112,11 @@ def _run_until_idle(world: World) -> None:
     while True:
         world.env.run()
         waits = [wait for state in world.ranks if not state.died_in for wait in state.blocked]
-        if loops := [wait for wait in waits if isinstance(wait.on, PollLoop) and wait.on.allow_one_poll()]:
-            for wait in loops:
-                _retest(world, wait)
+        loops = [(wait, wait.on) for wait in waits if isinstance(wait.on, PollLoop) and wait.on.allow_polls(1)]
+        if loops:
+            for wait, loop in loops:
+                loop.is_last_resort = True
+                world.retest(wait)
         elif expiries := [
             (wait.since_us + wait.deadline.seconds * 1e6, wait)
             for wait in waits
@@ -134,14 +136,7 @@ def _mask_silent_ranks(world: World, wait: BlockedWait) -> None:
     wait.on.at_least, wait.deadline = wait.on.at_least * ~np.isin(writers[wait.on.words], list(masked)), None
     if wait.retest:
         wait.on.flags.abandon(wait.rank, wait.retest)
-    _retest(world, wait)
-
-
-def _retest(world: World, wait: BlockedWait) -> None:
-    if world.scheduler:
-        world.scheduler.wake(wait.rank)
-    elif wait.retest:
-        wait.retest.succeed()
+    world.retest(wait)
 
 
 def _unfinished_waits(world: World) -> list[TimelineSpan]:

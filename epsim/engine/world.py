@@ -24,6 +24,7 @@ from epsim.engine.scheduling.priorities import RandomScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
 from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.verbs import Verb
+from epsim.engine.waits import BlockedWait
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
@@ -149,6 +150,13 @@ class World:
         qps = kind(self.devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
         self.all_queue_pairs.append(qps)
         return qps
+
+    def retest(self, wait: BlockedWait) -> None:
+        """Makes a wait test its condition again, after something other than a device has changed it."""
+        if self.scheduler:
+            self.scheduler.wake(wait.rank)
+        elif wait.retest and not wait.retest.triggered:
+            wait.retest.succeed()
 
     def report(self, finding: Finding | None) -> None:
         if finding:

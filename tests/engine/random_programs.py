@@ -95,7 +95,7 @@ def as_protocol(roles, observations=None):
 
         def role(index):
             skips = False
-            for _position, op in enumerate(roles[index]):  # The position tells epsim that this is no polling loop.
+            for op in roles[index]:
                 if skips and op.kind != "compute":
                     skips = False
                 elif (value := (yield verb(op, 1 - RANK_BY_ROLE[index]))) is not None:

@@ -1,9 +1,13 @@
 """Loops that poll end when what they poll changes, may give up, and are a livelock if they do neither."""
 
+from itertools import repeat
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from epsim.backends.sim.schedule_search import search_exhaustively
-from epsim.protocol import Buffer, Compute, Consume, Launch, Load, Put, Signal, SyncRoles, Try, Wait, WaitAny
+from epsim.protocol import Buffer, Compute, Consume, Copy, Launch, Load, Put, Signal, SyncRoles, Try, Wait, WaitAny
 from tests.engine.records import call_time_us, causes
 from tests.helpers import play, toy_world
 
@@ -98,6 +102,66 @@ def test_what_a_loop_does_after_giving_up_is_explored(num_tries):
 
     assert run(search_exhaustively(run, 100).schedule).findings[0].id == "data-race"
     assert "corrupt" in {run(seed).outcome for seed in range(10)}
+
+
+def counts_in_a_list():
+    seen = []
+    while len(seen) < 10:
+        seen.append((yield))
+
+
+def counts_in_an_object():
+    state = SimpleNamespace(tries=0)
+    while state.tries < 10:
+        state.tries += 1
+        yield
+
+
+@pytest.mark.parametrize(
+    "tries", [counts_in_a_list, counts_in_an_object, lambda: np.zeros((10, 2)), lambda: repeat(0, 10)]
+)
+def test_a_signal_may_land_between_giving_up_and_a_last_check(tries):
+    def run(scheduler):
+        world = toy_world(schedule=scheduler)
+        qps, flag = world.queue_pairs(), world.flags("flag", [0])
+
+        def checks_again():
+            for _ in tries():
+                if (yield Load(flag, 0)):
+                    return
+            assert not (yield Load(flag, 0))
+
+        return play(world, [Signal(qps, 1, flag, 0)], checks_again())
+
+    assert run(search_exhaustively(run, 100).schedule).findings[0].id == "program-raised"
+
+
+@pytest.mark.parametrize(("loop", "is_covered"), [(spins, True), (counts_its_tries, False)])
+def test_a_search_that_held_a_counting_loop_does_not_claim_every_order(loop, is_covered):
+    def run(scheduler):
+        world = toy_world(schedule=scheduler)
+        return play(world, *with_late_signal(loop, 1)(world))
+
+    found = search_exhaustively(run, 100)
+    assert (found.choices, found.covers_every_order) == (None, is_covered)
+
+
+def test_a_busy_role_does_not_starve_the_loop_that_it_waits_for():
+    def build(world):
+        qps, abort, done = world.queue_pairs(), world.flags("abort", [1]), world.flags("done", [0])
+
+        def works_and_signals():
+            for _ in range(8):
+                yield Load(abort, 0)
+            yield Signal(qps, 1, done, 0)
+
+        def copies_until_done():
+            while not (yield Try(Wait(done))):
+                yield Copy(8, 8)
+
+        return works_and_signals(), copies_until_done()
+
+    assert causes(build) == {"ok"}
 
 
 def test_a_wait_for_any_takes_the_first_to_come_and_consumes_only_that(world, qps):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from epsim.engine.poll_loops import UNINTERRUPTED_POLLS
+from epsim.engine.poll_loops import SCHEDULED_REPEATS, UNINTERRUPTED_POLLS
 from epsim.engine.scheduling.exhaustive import MAX_STEPS, ExhaustiveSearch
 from epsim.engine.scheduling.priorities import ReplayScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
@@ -43,15 +43,19 @@ def search_exhaustively(run: RunUnder, max_schedules: int) -> SearchResult:
         num_tried += 1
         if (record := run(scheduler)).outcome != "ok":
             return SearchResult(schedules=num_tried, choices=shrink_choices(run, scheduler.choices(), record))
+    bounds = []
     if search.has_long_runs:
-        coverage = f"The search covered every order of the first {MAX_STEPS:,} steps, out of {search.longest_run:,}."
-        return SearchResult(schedules=num_tried, coverage=coverage)
-    coverage = (
-        f"That holds for these ranks, tokens, routing and calls, whose runs have up to {search.longest_run:,} steps."
-    )
-    if search.has_poll_loops:
-        coverage += f" A loop that polls in vain was not left to give up after more than {UNINTERRUPTED_POLLS:,} tries."
-    return SearchResult(schedules=num_tried, covers_every_order=True, coverage=coverage)
+        bounds.append(f"Only the first {MAX_STEPS:,} steps of {search.longest_run:,} were searched.")
+    if search.has_counting_loops:
+        bounds.append(
+            f"A loop that counts its polls saw a change within {SCHEDULED_REPEATS + 2} tries, or polled in vain"
+            f" {UNINTERRUPTED_POLLS:,} more times."
+        )
+    if bounds:
+        coverage = " ".join(["Every order within these bounds was covered.", *bounds])
+    else:
+        coverage = f"That holds for these ranks, tokens, routing and calls, with up to {search.longest_run:,} steps."
+    return SearchResult(schedules=num_tried, covers_every_order=not bounds, coverage=coverage)
 
 
 def shrink_choices(run: RunUnder, choices: Sequence[Choice], failure: SimulationRecord) -> tuple[Choice, ...]:

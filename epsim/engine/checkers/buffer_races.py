@@ -191,6 +191,7 @@ class _Checker:
             history.whole_writes[write.event.thread, write.kind] = write
         else:
             history.last_writes |= dict.fromkeys(write.slots, write)
+        # A role fills all of a buffer without slots. Where any other unplaced write goes is unknown, so none is lost.
         if write.is_unplaced and (write.posted or write.buffer.num_slots):
             history.unread[_WHOLE] = write
             return

@@ -18,8 +18,7 @@ class _FlagHistory:
 
     signals: dict[tuple[int, Thread], WordAccess] = field(default_factory=dict)
     """By word and queue, the last signal."""
-    non_atomic: dict[int, WordAccess] = field(default_factory=dict)
-    """By word, the last signal that was not atomic."""
+    non_atomic_words: set[int] = field(default_factory=set)
     resets: dict[int, WordAccess] = field(default_factory=dict)
     """By word, the last reset."""
     reads: dict[Thread, WordAccess] = field(default_factory=dict)
@@ -46,11 +45,18 @@ def _check_signal(history: _FlagHistory, signal: WordAccess, clocks: VectorClock
         if not clocks.is_before(read.event, event):
             return _report("wrong-counts", signal, read, "The signal can land before or after the word is read.")
     if signal.non_atomic:
-        other, history.non_atomic[word] = history.non_atomic.get(word), signal
-        if other and other.event.origin.rank != event.origin.rank and not clocks.is_before(other.event, event):
-            if signal.non_atomic == "plain write":
+        history.non_atomic_words.add(word)
+    return _check_non_atomic(history, signal, clocks) if word in history.non_atomic_words else None
+
+
+def _check_non_atomic(history: _FlagHistory, signal: WordAccess, clocks: VectorClocks) -> Finding | None:
+    for other in history.signals.values():
+        reasons = {signal.non_atomic, other.non_atomic} - {None}
+        is_rival = other.words == signal.words and other.event.origin.rank != signal.event.origin.rank
+        if reasons and is_rival and not clocks.is_before(other.event, signal.event):
+            if "plain write" in reasons:
                 return _report("signal-overwritten", other, signal, "A plain write replaces the other rank's signal.")
-            effect = "Both add over PCIe, where an add is a read and then a write, so one of them can be lost."
+            effect = "Over PCIe an add is a read and then a write, so one of them can be lost."
             finding = _report("peer-atomic-lost", other, signal, effect)
             return finding.model_copy(update={"source": PEER_ATOMIC_LOST.source, "inferred": True})
     return None

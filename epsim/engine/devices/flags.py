@@ -129,8 +129,8 @@ class Flags(Counters):
         events, histories = [], self._histories[rank]
         for index, word in enumerate(words):
             history = histories[word]
-            end, surplus = len(history.addends), surpluses[index] if surpluses else 0
-            while end and 0 < history.addends[end - 1] <= surplus:
+            end, surplus = len(history.addends), surpluses[index] if surpluses else -1
+            while end and 0 <= history.addends[end - 1] <= surplus:
                 end, surplus = end - 1, surplus - history.addends[end - 1]
             if end > (start := history.num_seen.get(thread, 0)):
                 events += history.events[start:end]

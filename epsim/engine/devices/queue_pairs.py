@@ -90,6 +90,10 @@ class QueuePairs(ABC):
         """Returns the trace's events at which some of the rank's queues completed that many requests."""
 
     @abstractmethod
+    def check_poll(self, queue: int, count: int) -> None:
+        """Raises `InputError` if the queue's first `count` completions cannot be told from the next."""
+
+    @abstractmethod
     def count_traffic(self) -> None:
         """Adds to the network's totals whatever was sent and is not yet in them."""
 

@@ -5,17 +5,16 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
 from epsim._util.arrays import Bools, Floats, Ints
+from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
+from epsim.engine.devices.posted_verb import PostedVerb
 from epsim.engine.devices.queue_pairs import Posting, QueuePairs
-from epsim.engine.devices.token_buffers import Buffer, Region, Slots
 from epsim.engine.devices.trace import (
     AccessKind,
-    BufferAccess,
     NonAtomic,
     Thread,
     TraceEvent,
@@ -29,31 +28,11 @@ MAX_SINGLE_TRANSFERS = 16
 """If one verb posts more transfers than this on one QP, they complete together. That saves steps."""
 
 
-@dataclass(slots=True)
-class _PostedVerb:
-    """The requests of one verb."""
-
-    requests: Ints
-    rows: list[list[int]]
-    """The same as lists, which are faster to index."""
-    posting: Posting
-    source_slots: list[list[int]] | None
-    target_slots: list[list[int]] | None
-
-    @property
-    def is_signal(self) -> bool:
-        return self.rows[wr.FLAGS][0] != wr.NO_FLAGS
-
-    @property
-    def is_get(self) -> bool:
-        return self.rows[wr.IS_GET][0] > 0
-
-
 @dataclass(slots=True, eq=False)
 class _Batch:
     """Consecutive requests of one verb on one queue, which take effect in one step."""
 
-    verb: _PostedVerb
+    verb: PostedVerb
     columns: list[int]
     end: int
     """The number of requests on the queue up to and including these."""
@@ -93,16 +72,12 @@ class ScheduledQueuePairs(QueuePairs):
         assert self._devices.scheduler
         self._scheduler, self._trace = self._devices.scheduler, self._devices.trace
         self._queues: dict[int, _SendQueue] = {}
-        self._uncounted: list[_PostedVerb] = []
+        self._uncounted: list[PostedVerb] = []
         self._is_adaptive = self._devices.topology.hosts.network_routing == "adaptive"
 
     def post(self, requests: Ints, posting: Posting | None) -> None:
         assert posting
-        slots = (
-            region.by_message(requests.shape[1], posting.carriers) if isinstance(region, Slots) else None
-            for region in (posting.source, posting.target)
-        )
-        verb = _PostedVerb(requests, requests.tolist(), posting, *slots)
+        verb = PostedVerb(requests, posting)
         self._uncounted.append(verb)
         columns_by_queue = defaultdict[int, list[int]](list)
         for column, number in enumerate(verb.rows[wr.QUEUE]):
@@ -133,6 +108,13 @@ class ScheduledQueuePairs(QueuePairs):
             for queue, count in zip(queues, counts.tolist(), strict=True)
         ]
 
+    def check_poll(self, queue: int, count: int) -> None:
+        if count not in self._queues[queue].completed_counts:
+            raise InputError(
+                f"a Poll takes only some of the transfers that one verb posted on {self._queues[queue].thread.name}."
+                f" Under a schedule, more than {MAX_SINGLE_TRANSFERS} complete together, so use several verbs"
+            )
+
     def count_traffic(self) -> None:
         if self._uncounted:
             rows = [wr.QUEUE, wr.IS_GET, wr.SIZE_BYTES]
@@ -161,7 +143,7 @@ class ScheduledQueuePairs(QueuePairs):
         queue = self._queues[number] = _SendQueue(number, rank, real_peer, real_peer != peer, via_nic, thread)
         return queue
 
-    def _choose_slot_order(self, verb: _PostedVerb, queue: _SendQueue, columns: list[int]) -> None:
+    def _choose_slot_order(self, verb: PostedVerb, queue: _SendQueue, columns: list[int]) -> None:
         """Lets concurrent posters take their slots out of order. Only signals and doorbells can tell the difference."""
         rings, reach = verb.rows[wr.RINGS_DOORBELL], min(verb.posting.posters, len(columns)) - 1
         moving = list(enumerate(columns))
@@ -178,7 +160,7 @@ class ScheduledQueuePairs(QueuePairs):
             deviation = f"a request of {queue.thread.name} takes its queue slot out of order"
             columns.insert(slots[self._scheduler.choose(deviation, len(slots))], column)
 
-    def _append(self, queue: _SendQueue, verb: _PostedVerb, columns: list[int]) -> None:
+    def _append(self, queue: _SendQueue, verb: PostedVerb, columns: list[int]) -> None:
         first, posting, rings = queue.num_posted, verb.posting, verb.rows[wr.RINGS_DOORBELL]
         self._reserved[queue.number] = queue.num_posted = first + len(columns)
         ringing = [n for n, column in enumerate(columns, 1) if rings[column]] if self._hears_doorbells else []
@@ -197,7 +179,7 @@ class ScheduledQueuePairs(QueuePairs):
                 queue.overtaking.append(batch)
             start = end
 
-    def _batch_ends(self, verb: _PostedVerb, num_requests: int, ringing: Sequence[int]) -> Iterator[int]:
+    def _batch_ends(self, verb: PostedVerb, num_requests: int, ringing: Sequence[int]) -> Iterator[int]:
         """Yields the number of requests after each batch. A long one ends at the last doorbell that fits the queue."""
         end = 0
         while end < num_requests:
@@ -308,26 +290,14 @@ class ScheduledQueuePairs(QueuePairs):
         self._scheduler.wake(queue.peer)
 
     def _land_data(
-        self, queue: _SendQueue, verb: _PostedVerb, columns: list[int], event: TraceEvent, after: Sequence[TraceEvent]
+        self, queue: _SendQueue, verb: PostedVerb, columns: list[int], event: TraceEvent, after: Sequence[TraceEvent]
     ) -> None:
-        posting, all_ids = verb.posting, verb.rows[wr.MESSAGE_ID]
+        all_ids = verb.rows[wr.MESSAGE_ID]
         source_rank, target_rank = (queue.peer, queue.rank) if verb.is_get else (queue.rank, queue.peer)
         if message_ids := [all_ids[column] for column in columns if all_ids[column] != wr.NO_TOKENS]:
             self._devices.ledger.record_landing(message_ids, target_rank, self._devices.env.now)
 
-        def record(
-            kind: AccessKind, region: Region, rank: int, by_message: list[list[int]] | None, end: TraceEvent
-        ) -> None:
-            buffer = region if isinstance(region, Buffer) else region.buffer
-            slots = frozenset(chain.from_iterable(map(by_message.__getitem__, columns))) if by_message else None
-            # A put reads all of its source. Where else a transfer goes is unknown without slots.
-            is_unplaced = slots is None and (kind is AccessKind.WRITE or verb.is_get)
-            access = BufferAccess(kind, buffer, rank, slots, end, after, posting.token_tag, is_unplaced, posting.event)
-            self._trace.buffer_accesses.append(access)
-
-        if posting.source is not None:
-            record(AccessKind.READ, posting.source, source_rank, verb.source_slots, event)
-        if posting.target is not None:
-            if posting.is_late:
-                event = self._trace.add_event(self._trace.new_thread("late data"), event.origin, after)
-            record(AccessKind.WRITE, posting.target, target_rank, verb.target_slots, event)
+        self._trace.buffer_accesses += verb.accesses(AccessKind.READ, source_rank, columns, event, after)
+        if verb.posting.is_late:
+            event = self._trace.add_event(self._trace.new_thread("late data"), event.origin, after)
+        self._trace.buffer_accesses += verb.accesses(AccessKind.WRITE, target_rank, columns, event, after)

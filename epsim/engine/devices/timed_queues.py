@@ -78,6 +78,9 @@ class TimedQueuePairs(QueuePairs):
     def completions(self, rank: int, words: Ints, counts: Ints) -> list[TraceEvent]:
         return []
 
+    def check_poll(self, queue: int, count: int) -> None:
+        """A timed run does not judge what a completion orders."""
+
     def count_traffic(self) -> None:
         """Each flow is counted when it starts."""
 

@@ -47,7 +47,7 @@ class ExhaustiveSearch:
 
     has_long_runs: bool = False
     """Whether a run had more than `MAX_STEPS` steps."""
-    has_poll_loops: bool = False
+    has_counting_loops: bool = False
     longest_run: int = 0
     is_finished: bool = False
     _branches: list[_Branch] = field(default_factory=list)
@@ -57,7 +57,7 @@ class ExhaustiveSearch:
             yield (scheduler := _BranchingScheduler(self._branches))
             self.longest_run = max(self.longest_run, len(scheduler.order))
             self.has_long_runs |= len(scheduler.order) > MAX_STEPS
-            self.has_poll_loops |= scheduler.has_held_poll_loop
+            self.has_counting_loops |= scheduler.has_held_counting_loop
             _mark_reversals(scheduler.records, scheduler.num_repeated_steps)
             self._backtrack()
 

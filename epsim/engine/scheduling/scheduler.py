@@ -59,8 +59,8 @@ class Scheduler(ABC):
         self._is_running = False
         self._num_decisions = Counter[str]()
         self._decisions: list[tuple[str, int, int]] = []
-        self.has_held_poll_loop = False
-        """Whether a loop that polled in vain was made to wait, which leaves out some orders."""
+        self.has_held_counting_loop = False
+        """Whether a loop that counts its polls was made to wait, which leaves out some orders."""
 
     def attach(self, env: simpy.Environment) -> None:
         self._env = env

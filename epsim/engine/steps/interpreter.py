@@ -12,6 +12,7 @@ from epsim.engine.argument_checks import check_program
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.local_sync import KernelState, Latch
 from epsim.engine.devices.trace import Origin, Thread, TraceEvent
+from epsim.engine.poll_loops import UNINTERRUPTED_POLLS, PollLoop
 from epsim.engine.role import Events, Role
 from epsim.engine.scheduling.scheduler import Footprint
 from epsim.engine.simulated_rank import CallTiming
@@ -23,6 +24,7 @@ from epsim.formats.result import Finding
 
 MAX_STEPS = 100_000
 """A program that yields more verbs than this is taken to be endless."""
+_STEPS_PER_RELEASE = 500
 
 _PROGRESS = (verbs.Post, verbs.Copy, verbs.Consume, verbs.Reset, verbs.Launch, verbs.Barrier, verbs.RunPipeline)
 """A loop that holds one of these verbs does more than poll."""
@@ -46,7 +48,9 @@ def run_rank(world: World, rank: int, rounds: Iterable[tuple[simpy.Event, list[C
 
 def _run_program(role: Role) -> Events:
     world, result = role.world, None
-    for _ in range(MAX_STEPS):
+    for num_steps in range(1, MAX_STEPS + 2):
+        if not num_steps % _STEPS_PER_RELEASE:
+            _release_counting_loops(world)
         try:
             yielded = _next_verb(role, result)
         except StopIteration:
@@ -65,6 +69,13 @@ def _run_program(role: Role) -> Events:
                 _note_progress(role, verb)
             result = yield from _execute(role, verb)
     yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
+
+
+def _release_counting_loops(world: World) -> None:
+    """Lets the loops that wait for a change run on, since a program that is busy for long may be waiting for them."""
+    for wait in (wait for state in world.ranks for wait in state.blocked):
+        if isinstance(wait.on, PollLoop) and not wait.on.is_identical and wait.on.allow_polls(UNINTERRUPTED_POLLS):
+            world.retest(wait)
 
 
 def _note_progress(role: Role, verb: Verb) -> None:

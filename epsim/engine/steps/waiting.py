@@ -81,16 +81,16 @@ def _poll(role: Role, probe: Probe) -> Events:
     """Returns what the probe sees. A role that keeps polling in vain first waits for a change."""
     yield from role.sleep(POLL_US)
     polls, scheduler = role.polls, role.scheduler
-    must_wait = polls.must_wait(probe, role.program, SCHEDULED_REPEATS if scheduler else TIMED_REPEATS)
-    if must_wait and scheduler:
-        scheduler.has_held_poll_loop = True
-        if polls.may_count_its_tries and scheduler.choose(f"{role.name} keeps polling while nothing else runs", 2):
-            polls.uninterrupted_until = polls.num_repeats + UNINTERRUPTED_POLLS
+    must_wait = polls.begin_poll(probe, role.program, SCHEDULED_REPEATS if scheduler else TIMED_REPEATS)
+    if must_wait and scheduler and not polls.is_identical and polls.num_repeats == SCHEDULED_REPEATS + 1:
+        scheduler.has_held_counting_loop = True
+        if scheduler.choose(f"{role.name} keeps polling while nothing else runs", 2):
+            polls.allow_polls(UNINTERRUPTED_POLLS)
     if not must_wait:
         yield from role.take_turn(probe.look_footprint)
-    elif polls.num_repeats > polls.uninterrupted_until:
+    elif not polls.may_run_on:
         yield from role.wait_until(polls)
-    polls.record(probe, result := probe.look(), has_waited=must_wait)
+    polls.end_poll(probe, result := probe.look(), has_waited=must_wait)
     return result
 
 
@@ -108,6 +108,7 @@ def _take(role: Role, condition: Testable) -> None:
         case PollWait(qps, queue, count):
             role.add_event(qps.completions(*condition.as_completion_wait[1:]))
             qps.polled[queue] += count
+            qps.check_poll(queue, qps.polled[queue])
             role.note_progress()
         case LockWait(lock=lock):
             lock.holder = role.origin

@@ -2,6 +2,7 @@
 
 import pytest
 
+import epsim
 from epsim.engine.world import World
 from epsim.protocol import (
     Background,
@@ -202,10 +203,13 @@ def test_two_adds_to_one_word_race_over_pcie(topology, words, expected):
     assert [(finding.id, finding.inferred) for finding in record.findings] == [(each, True) for each in expected]
 
 
-def test_two_plain_writes_to_one_word_do_not_add_up():
+@pytest.mark.parametrize("is_other_atomic", [False, True])
+def test_a_plain_write_does_not_add_to_another_ranks_signal(is_other_atomic):
     def build(world):
         qps, count = world.queue_pairs(), world.flags("count", [0])
-        return *[[Signal(qps, 2, count, 0, atomic=False)]] * 2, [Wait(count, at_least=2)]
+        return *([Signal(qps, 2, count, 0, atomic=each)] for each in (False, is_other_atomic)), [
+            Wait(count, at_least=2)
+        ]
 
     assert causes(build, num_ranks=3, schedules=SEEDS) == {"signal-overwritten"}
 
@@ -228,6 +232,29 @@ def test_a_reset_of_one_word_leaves_the_others(word, expected):
         return [Signal(qps, 1, flags, 1)], [Reset(flags, word), Wait(flags, 1)]
 
     assert causes(build, schedules=range(30)) == expected
+
+
+def test_a_wait_does_not_need_a_signal_that_adds_nothing():
+    def build(world):
+        qps, ready, inbox = world.queue_pairs(), world.flags("ready", [0]), Buffer("inbox")
+        sender = [Signal(qps, 1, ready, 0), Put(qps, 1, 8, target=inbox), Signal(qps, 1, ready, 0, add=0)]
+        return sender, [Wait(ready), Consume(inbox)]
+
+    assert causes(build, schedules=SEEDS) == {"data-race"}
+
+
+@pytest.mark.parametrize("num_messages", [16, 17])
+def test_two_messages_of_one_verb_race_for_one_slot(num_messages):
+    slots = Buffer("inbox", num_slots=17)[[0, *range(num_messages - 1)]]
+    found = causes(lambda world: [[Put(world.queue_pairs(), [1] * num_messages, 8, target=slots)]], schedules=[0])
+    assert found == {"overwrite-before-read"}
+
+
+def test_a_poll_for_part_of_a_long_verb_is_refused():
+    world = toy_world(schedule=0)
+    qps = world.queue_pairs()
+    with pytest.raises(epsim.InputError, match="more than 16 complete together"):
+        play(world, [Put(qps, [1] * 17, 8), Poll(qps, 1)])
 
 
 def test_only_its_holder_may_free_a_lock():
