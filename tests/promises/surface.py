@@ -58,7 +58,10 @@ def _python_names():
     for module in (epsim, epsim.adapter, epsim.fabric, epsim.protocol):
         for name in module.__all__:
             yield from _name_and_parameters(f"python {module.__name__}.{name}", getattr(module, name))
-    for owner, methods in ((epsim.Scenario, "parse cases override"), (epsim.protocol.World, "flags queue_pairs")):
+    for owner, methods in (
+        (epsim.Scenario, "parse cases override"),
+        (epsim.protocol.World, "flags queue_pairs call_number"),
+    ):
         for name in methods.split():
             yield from _name_and_parameters(f"python {owner.__name__}.{name}", getattr(owner, name))
 
