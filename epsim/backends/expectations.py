@@ -23,9 +23,10 @@ def _unmet_outcome(expect: Expect, result: Result) -> list[str]:
     lines = list(_unmet_by(expect, result.outcome, [(finding.id, _text(finding)) for finding in result.findings]))
     if not (lines and result.predicted and result.agrees and result.outcome != "ok"):
         return lines
-    predicted_cause, (observed_cause, *others) = result.predicted.findings[0], result.findings
+    (predicted_cause, *predicted_effects), (observed_cause, *others) = result.predicted.findings, result.findings
     texts = [(predicted_cause.id, f"{_text(predicted_cause)}\n{_text(observed_cause)}")]
     texts += [(finding.id, _text(finding)) for finding in others]
+    texts += [(finding.id, _text(finding)) for finding in predicted_effects if finding.severity == "fatal"]
     return list(_unmet_by(expect, result.predicted.outcome, texts))
 
 

@@ -30,3 +30,13 @@ HUNG = Result(outcome="hang", evidence="calibrated", findings=(Finding(id="a", m
 )
 def test_expectations(expect, result, met):
     assert (unmet(Expect(**expect), result, lambda case: taking(50)) == []) == met
+
+
+@pytest.mark.parametrize(("finding", "is_met"), [("data-race", True), ("wrong-tokens", True), ("source-reused", False)])
+def test_a_gpu_run_that_agrees_meets_an_expectation_of_the_predicted_cause_or_its_effect(finding, is_met):
+    def corrupt(*ids, **fields):
+        findings = [Finding(id=each, message="") for each in ids]
+        return Result(outcome="corrupt", evidence="emulated", findings=findings, **fields)
+
+    observed = corrupt("gpu-wrong-output", agrees=True, predicted=corrupt("data-race", "wrong-tokens"))
+    assert (unmet(Expect(outcome="corrupt", finding=finding), observed, None) == []) == is_met
