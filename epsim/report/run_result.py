@@ -30,7 +30,7 @@ def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
         show(Text(printable(runner.title), "bold"))
     if len(runner.chosen) == 1 or verbose or runner.result(runner.chosen[0]).machine:
         for case in runner.chosen:
-            blocks: list[RenderableType] = list(result_tables(runner.result(case), verbose))
+            blocks: list[RenderableType] = list(result_tables(_without_unused_library(runner, case), verbose))
             if verbose:
                 blocks[1:1] = _time_parts(runner, case)
             show(_outcome_line(runner, case), *map(_indented, blocks), *_unmet_lines(runner, case))
@@ -40,6 +40,15 @@ def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
     for case, result in results.items():
         if result.findings or result.schedules or runner.unmet(case):
             show("", _outcome_line(runner, case), _indented(_findings_table(result)), *_unmet_lines(runner, case))
+
+
+def _without_unused_library(runner: CaseRunner, case: str) -> Result:
+    """A user's protocol replaces the library, so the library's defaults would mislead."""
+    result = runner.result(case)
+    if not runner.protocol:
+        return result
+    filled_in = {key: value for key, value in result.filled_in.items() if not key.startswith("stack.")}
+    return result.model_copy(update={"filled_in": filled_in})
 
 
 def _indented(part: RenderableType) -> Padding:

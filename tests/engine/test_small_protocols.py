@@ -53,6 +53,15 @@ def test_a_read_without_synchronisation_is_a_race_however_late_it_comes(compute_
     assert (verdict(result), result.schedules) == (("corrupt", "data-race"), 1)
 
 
+def test_a_ring_without_slots_is_not_passed_in_silence():
+    def programs(qps, tail, second, staging, ring):
+        sender = [step for n in (0, 1) for step in (Put(qps, 1, 8, cargo=Payload(ring, [n])), Signal(qps, 1, tail, 0))]
+        return {0: sender, 1: [step for n in (1, 2) for step in (Wait(tail, at_least=n), Consume(ring))]}
+
+    result = explore(programs, destinations=[1, 1])
+    assert (verdict(result), result.findings[0].severity) == (("ok", "possible-race"), "warning")
+
+
 def test_one_credit_serves_only_one_of_two_takers():
     def programs(qps, credit, *_):
         takers = [iter([Wait(credit, consume=True)]) for _ in range(2)]

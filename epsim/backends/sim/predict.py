@@ -95,6 +95,8 @@ def _run_and_search(
         if is_search and (record.outcome == "ok" or record.findings[0].id in _EFFECTS_OF_RACES):
             found = _search(job, protocol, search)
         if found.schedule is None:
+            if protocol and found.schedules:  # The shipped libraries have slots wherever a race is in doubt.
+                record.findings += [each for each in run_under(job, protocol, 0).findings if each.id == "possible-race"]
             return record, found if record.outcome == "ok" else SearchResult()
     world = World(job, schedule=found.schedule)
     record = run_protocol(job, library, world, protocol=protocol)

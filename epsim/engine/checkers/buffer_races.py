@@ -28,6 +28,8 @@ class Race:
     second: BufferAccess
     is_ordered: bool = False
     """Whether `second` always comes first, and overwrites the data that `first` is meant to read."""
+    is_certain: bool = True
+    """False if they conflict only if they use the same part of a buffer, which is unknown without slots."""
 
 
 @dataclass(slots=True)
@@ -56,7 +58,7 @@ class _History:
 
 
 def find_buffer_race(accesses: Sequence[BufferAccess], clocks: VectorClocks) -> Race | None:
-    """Returns the first race in the trace."""
+    """Returns the first race in the trace, or else the first pair that may be one."""
     checker = _Checker(clocks)
     race = next(filter(None, map(checker.check, accesses)), None) or checker.check_unplaced(accesses)
     return race and checker.involve_the_reader(race, accesses)
@@ -130,7 +132,7 @@ class _Checker:
                 pairs = [(write, each) for each in by_call[read.buffer, read.rank, read.token_tag, _READ]]
             if not any(self._is_ordered(*pair) for pair in pairs):
                 return Race(*pairs[-1])
-        return None
+        return next((Race(read, write, is_certain=False) for write, read in self._undecided), None)
 
     def involve_the_reader(self, race: Race, accesses: Sequence[BufferAccess]) -> Race:
         """Returns, in place of a race of two writes, the race of the read that belongs between them."""

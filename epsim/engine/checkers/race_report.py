@@ -11,6 +11,17 @@ from epsim.formats.result import Finding
 _VERBS = {AccessKind.READ: "read", AccessKind.WRITE: "write", AccessKind.RESET: "reset"}
 
 
+def report_possible_race(race: Race) -> Finding:
+    first, second = race.first, race.second
+    lines = [
+        f"nothing orders these two accesses to {_describe_place(first, second)}",
+        *map(_describe_access, (first, second)),
+        "They were taken to use different parts of it. If they can use the same part, this is a race.",
+    ]
+    fix = "Give the buffer num_slots, and name the slots of each access."
+    return Finding(id="possible-race", severity="warning", message="\n".join(lines), fix=fix)
+
+
 def report_buffer_race(race: Race, trace: Trace, clocks: VectorClocks) -> Finding:
     first, second = race.first, race.second
     finding_id, fix, lines = _classify(race), None, [_describe_access(first), _describe_access(second)]

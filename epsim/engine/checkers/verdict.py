@@ -11,7 +11,7 @@ from epsim.engine.checkers.buffer_races import find_buffer_race
 from epsim.engine.checkers.deadlines import report_masked_ranks, report_missed_deadline
 from epsim.engine.checkers.flag_races import find_flag_race
 from epsim.engine.checkers.late_ranks import check_late_rank
-from epsim.engine.checkers.race_report import report_buffer_race
+from epsim.engine.checkers.race_report import report_buffer_race, report_possible_race
 from epsim.engine.checkers.send_queues import check_queue_overruns, check_unrung_requests
 from epsim.engine.checkers.token_delivery import check_token_delivery
 from epsim.engine.checkers.vector_clocks import VectorClocks
@@ -19,7 +19,7 @@ from epsim.engine.checkers.wait_for_graph import WaitForGraph
 from epsim.engine.finding_text import RACE_FIXES
 from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.world import World
-from epsim.formats.result import Finding, Outcome
+from epsim.formats.result import Finding, Outcome, first_fatal
 
 
 @dataclass
@@ -75,14 +75,14 @@ def _judge_finished_run(world: World, instances: Sequence[CallInstance], masked:
         *world.pipelines.first_corruption(),
     ):
         first_by_id.setdefault(finding.id, finding)
-    corruption = [*first_by_id.values(), *wrong_tokens]
+    corruption = sorted([*first_by_id.values(), *wrong_tokens], key=lambda finding: finding.severity != "fatal")
     # If tokens are missing, a doorbell that was not rung is the likely cause, so it comes first.
     findings = [*check_unrung_requests(world, masked_ranks=masked, fatal=bool(wrong_tokens)), *corruption]
     if masked:
         findings.append(report_masked_ranks(masked, num_lost))
     if not (world.scheduler or world.call_names):
         findings += [late for instance in instances if (late := check_late_rank(states, instance))][:1]
-    return Verdict("corrupt" if corruption else "ok", findings)
+    return Verdict("corrupt" if first_fatal(corruption) else "ok", findings)
 
 
 def _find_races(world: World, masked: Sequence[int], *, has_wrong_tokens: bool) -> list[Finding]:
@@ -95,7 +95,9 @@ def _find_races(world: World, masked: Sequence[int], *, has_wrong_tokens: bool) 
         # A transfer's two accesses share the event that ends them.
         exempt = {each.event for each in accesses if each.rank in masked or each.event.origin.rank in masked}
         accesses = [each for each in accesses if each.event not in exempt]
-    if race := find_buffer_race(accesses, clocks):
+    if (race := find_buffer_race(accesses, clocks)) and not race.is_certain:
+        findings.append(report_possible_race(race))
+    elif race:
         findings.append(report_buffer_race(race, trace, clocks))
         if not has_wrong_tokens and world.ledger.holds_tokens(race.first.buffer):
             message = "the tokens were right under this schedule, but that race can corrupt them under another"

@@ -67,6 +67,7 @@ def test_the_command_writes_a_replay_and_never_says_safe(epsim, monkeypatch, tmp
 def test_unchanged_programs_raise_no_false_alarm(program):
     result = epsim.run(scenario(**PROGRAMS[program], schedules=6))
     assert (result.outcome, result.schedules) == ("ok", 6)
+    assert "possible-race" not in {each.id for each in epsim.run(scenario(**PROGRAMS[program], schedule=0)).findings}
 
 
 QP_DEPTH_RULES = ["qp-depth-too-small"]
