@@ -8,14 +8,15 @@ import time
 
 import epsim
 from tests.helpers import scenario
-from tests.libraries.mutants import PROGRAMS, TINY_MODEL
+from tests.libraries.cases import SMALL_JOBS
+from tests.libraries.small_jobs import TINY_MODEL
 
 NUM_SCHEDULES = 10_000
 # These take paths through the programs that the mutation test's jobs do not.
 OTHER_PATHS = {
-    "v1-low-latency-with-hooks": PROGRAMS["v1-low-latency"]
+    "v1-low-latency-with-hooks": SMALL_JOBS["v1-low-latency"]
     | {"options": {"return_recv_hook": True}, "calls": ["dispatch", "dispatch_hook", "combine", "combine_hook"] * 2},
-    "v2-direct-expanded": PROGRAMS["v2-direct"]
+    "v2-direct-expanded": SMALL_JOBS["v2-direct"]
     | {"options": {"allow_hybrid_mode": False, "do_expand": True, "allow_multiple_reduction": False}},
     "v2.5-engram": {"library": "deepep-v2", "version": "2.5.0", "mode": "engram", "ep": 2, "tokens": 100},
 }
@@ -28,7 +29,7 @@ def main() -> None:
         schedules_per_s = result.schedules / (time.process_time() - start_s)
         workload = f"low latency over {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
         print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")
-    for name, keys in (PROGRAMS | OTHER_PATHS).items():
+    for name, keys in (SMALL_JOBS | OTHER_PATHS).items():
         result = epsim.explore(scenario(**keys), schedules=int(sys.argv[1]) if len(sys.argv) > 1 else NUM_SCHEDULES)
         print(f"{name}: {result.outcome} after {result.schedules} schedules", flush=True)
 

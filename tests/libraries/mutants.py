@@ -11,35 +11,6 @@ from epsim.backends.sim.predict import run_protocol
 from epsim.engine import verbs
 from epsim.engine.world import World
 
-TINY_MODEL = {"model": None, "hidden": 2048, "experts": 16, "topk": 2}
-ALTERNATING_CALLS = {"calls": ["dispatch", "combine"] * 2}
-PAIRED_CALLS = {"calls": ["dispatch", "dispatch", "combine", "combine"]}
-TWO_NODES = {"ep": 4, "gpus_per_node": 2, "nics_per_node": 2, "tokens": 8}
-SMALL_RDMA_RING = {"num_max_rdma_chunked_send_tokens": 2, "num_max_rdma_chunked_recv_tokens": 4}
-
-PROGRAMS = {
-    name: TINY_MODEL | keys
-    for name, keys in {
-        "v1-low-latency": TWO_NODES | ALTERNATING_CALLS,
-        "v1-intranode": PAIRED_CALLS | {"mode": "normal", "ep": 2, "tokens": 8, "options": {"num_sms": 2}},
-        "v1-pcie-path": PAIRED_CALLS
-        | {"mode": "normal", "ep": 2, "tokens": 12}
-        | {"options": {"num_sms": 2, "allow_nvlink_for_normal_mode": False, **SMALL_RDMA_RING}},
-        "v1-internode": PAIRED_CALLS | {"mode": "normal", "ep": 16, "tokens": 1, "options": {"num_sms": 4}},
-        "v2-direct": PAIRED_CALLS | TWO_NODES | {"library": "deepep-v2", "options": {"allow_hybrid_mode": False}},
-        "v2-hybrid": PAIRED_CALLS | TWO_NODES | {"library": "deepep-v2", "tokens": 2},
-        "v2-engram": {"mode": "engram", "ep": 2, "tokens": 4000, "calls": ["fetch"] * 2, "nccl": "2.32.3"}
-        | {"options": {"num_qps": 1, "allow_hybrid_mode": False}, "features": {"ring_last_get": True}},
-        "v2-engram-with-dump": {"mode": "engram", "ep": 2, "tokens": 100, "options": {"num_qps": 1}},
-        "hybrid-ep": PAIRED_CALLS | TWO_NODES | {"library": "hybrid-ep", "tokens": 2},
-        "hybrid-ep-cached": PAIRED_CALLS | TWO_NODES | {"library": "hybrid-ep", "tokens": 2, "cached_handle": True},
-        "trtllm": ALTERNATING_CALLS | {"library": "trtllm", "ep": 4, "tokens": 8},
-        "nccl": PAIRED_CALLS | TWO_NODES | {"library": "nccl"},
-        "nccl-cached": {"calls": ["dispatch"] * 2, "library": "nccl", "ep": 4, "tokens": 8, "cached_handle": True},
-    }.items()
-}
-"""The scenario keys of a small job for each shipped program."""
-
 
 class MutantWorld(World):
     """A world that records every site at which a step could be removed, and removes the step at `removed_site`.

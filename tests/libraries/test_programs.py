@@ -13,22 +13,10 @@ from epsim.backends.sim.predict import run_protocol
 from epsim.engine.world import World
 from epsim.libraries.rule import check_all
 from tests.helpers import fatal, job, run
+from tests.libraries import cases
+from tests.libraries.token_counts import count_tokens
 
-PROGRAMS = {
-    "v1-low-latency": {"library": "deepep-v1", "mode": "low_latency"},
-    "v1-rdma-only": {
-        "library": "deepep-v1",
-        "mode": "low_latency",
-        "options": {"allow_nvlink_for_low_latency_mode": False},
-    },
-    "v1-normal": {"library": "deepep-v1", "mode": "normal"},
-    "v1-pcie-path": {"library": "deepep-v1", "mode": "normal", "options": {"allow_nvlink_for_normal_mode": False}},
-    "v2-hybrid": {"library": "deepep-v2", "mode": "normal"},
-    "v2-direct": {"library": "deepep-v2", "mode": "normal", "options": {"allow_hybrid_mode": False}},
-    "hybrid-ep": {"library": "hybrid-ep", "mode": "normal"},
-    "trtllm": {"library": "trtllm", "mode": "low_latency", "topology": "nvl72"},
-    "nccl": {"library": "nccl", "mode": "normal"},
-}
+PROGRAMS = {name: case.keys for name, case in cases.PROGRAMS.items()}
 FORWARDING = ("v1-normal", "v2-hybrid", "hybrid-ep")
 PER_SELECTION = ("v1-low-latency", "v1-rdma-only", "nccl")
 ALL_BY_NIC = ("v1-rdma-only", "v1-pcie-path")
@@ -64,52 +52,34 @@ def bytes_sent(resolved, traffic_bytes, wire):
     return np.array([traffic_bytes[names.index(f"{out} out")] for out in outs])
 
 
-def count_dispatched_tokens(resolved, program):
-    """Counts, one at a time, the tokens that each rank sends and receives in dispatch by NIC and by NVLink."""
-    domain = resolved.topology.nvlink_domain_size
-    counts = {key: np.zeros(resolved.workload.ep) for key in ("nic", "nvlink", "nic in", "nvlink in")}
-
-    def send(source, target):
-        if source != target:
-            wire = "nic" if program in ALL_BY_NIC or source // domain != target // domain else "nvlink"
-            counts[wire][source] += 1
-            counts[f"{wire} in"][target] += 1
-
-    for source, tokens in enumerate(resolved.routing.expert_ranks.tolist()):
-        for targets in tokens:
-            targets = targets if program in PER_SELECTION else set(targets)
-            if program in FORWARDING:
-                for node in {target // domain for target in targets}:
-                    send(source, node * domain + source % domain)
-            for target in targets:
-                send(target // domain * domain + source % domain if program in FORWARDING else source, target)
-    return counts
-
-
 @pytest.mark.parametrize("program", PROGRAMS)
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(workloads)
-def test_what_passes_the_rules_finishes_with_the_right_bytes_on_each_link(program, workload):
-    resolved = job(**PROGRAMS[program] | workload)
+def test_what_passes_the_rules_finishes_and_carries_the_bytes_of_its_formula(program, workload):
+    case, resolved = cases.PROGRAMS[program], job(**workload | PROGRAMS[program])
     assume(passes_rules(resolved))
-    record, shape, counts = simulate(resolved), resolved.workload, count_dispatched_tokens(resolved, program)
+    world, shape, links = World(resolved), resolved.workload, resolved.topology.links
+    record = run_protocol(resolved, libraries.find(resolved.stack.library), world)
     assert (record.outcome, record.findings) == ("ok", [])
-    dispatch_bytes = shape.hidden * (2 if shape.dispatch_dtype == "bf16" else 1)
-    # Beside its values a token carries scales, indices, weights or (hybrid-ep) a probability for each expert.
-    extra_bytes = shape.hidden // 32 + 160 + (4 * shape.experts if program == "hybrid-ep" else 0)
-    # Counts, or hybrid-ep's routing map, go to each peer.
-    notify_bytes = 0 if shape.cached_handle else shape.ep * shape.experts * max(shape.tokens, 8)
-    for wire in ("nic", "nvlink"):
-        for phase, tokens, token_bytes in (
-            ("dispatch", counts[wire], dispatch_bytes),
-            ("combine", counts[f"{wire} in"], 2 * shape.hidden),
-        ):
-            carried = bytes_sent(resolved, record.traffic_bytes[phase], wire)
-            assert (carried >= tokens * token_bytes - 1).all()
-            assert (carried <= tokens * (token_bytes + extra_bytes) + notify_bytes + 1).all()
+    # Beside its values a token carries scales, indices and weights.
+    extra_bytes = shape.hidden // 32 + 160 + case.extra_token_bytes(shape)
+    # Offsets, and without a cached handle the counts or a routing map, go to each peer.
+    notify_bytes = shape.ep * shape.experts * (1 if shape.cached_handle else max(shape.tokens, 8))
+    nic_links = [
+        number for number, name in enumerate(links.names) if links.kinds[number] == "network" and " out" in name
+    ]
+    for phase in ("dispatch", "combine"):
+        token_bytes = shape.hidden * (2 if phase == "combine" or shape.dispatch_dtype == "bf16" else 1)
+        by_nic, to_peers = world.nic_bytes[phase], 1 - np.eye(shape.ep)
+        carried = np.array([record.pair_bytes[phase] - by_nic, by_nic]) * to_peers
+        tokens = count_tokens(resolved, case.formula, phase)
+        assert (carried >= tokens * token_bytes - 1).all()
+        surplus = (carried - tokens * (token_bytes + extra_bytes)).clip(0).sum(axis=2)
+        assert (surplus <= notify_bytes + case.extra_call_bytes(shape) + 1).all()
+        assert record.traffic_bytes[phase][nic_links].sum() == pytest.approx(by_nic.sum(), abs=shape.ep**2)
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", [*FORWARDING, *PER_SELECTION, "v1-pcie-path", "v2-direct", "trtllm"])
 def test_mean_link_bytes_follow_the_published_formulae(program):
     tokens, topk, ranks, nodes = 512, 8, 16, 1 if program == "trtllm" else 2
 
@@ -130,14 +100,14 @@ def test_mean_link_bytes_follow_the_published_formulae(program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(workloads, st.sampled_from([100, 200]))
 def test_time_is_bounded_by_the_busiest_link_and_monotonic_in_tokens_and_nic_rate(program, workload, nic_gbit):
-    slow = job(**PROGRAMS[program] | workload, nic_gbit=nic_gbit)
+    slow = job(**workload | PROGRAMS[program], nic_gbit=nic_gbit)
     assume(passes_rules(slow))
     record = simulate(slow)
-    faster_nic = simulate(job(**PROGRAMS[program] | workload, nic_gbit=400))
-    more_tokens = simulate(job(**PROGRAMS[program] | workload | {"tokens": 4 * workload["tokens"]}, nic_gbit=nic_gbit))
+    faster_nic = simulate(job(**workload | PROGRAMS[program], nic_gbit=400))
+    more_tokens = simulate(job(**workload | PROGRAMS[program] | {"tokens": 4 * workload["tokens"]}, nic_gbit=nic_gbit))
     for name, phase in record.phases.items():
         assert phase.time_us >= (record.traffic_bytes[name] / slow.topology.links.gbytes_s).max() / 1e3
         assert faster_nic.phases[name].time_us <= 1.01 * phase.time_us

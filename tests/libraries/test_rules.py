@@ -12,7 +12,7 @@ from epsim import libraries
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.libraries.rule import check_all
 from tests.helpers import fatal, job, run
-from tests.libraries.rule_boundaries import BOUNDARIES
+from tests.libraries.cases import BOUNDARIES
 
 
 def build_job(name, keys):

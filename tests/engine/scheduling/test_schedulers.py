@@ -12,12 +12,12 @@ from epsim.engine.scheduling.priorities import RandomScheduler, ReplayScheduler
 from epsim.engine.world import World
 from epsim.protocol import Signal, Wait
 from tests.helpers import job, play, toy_world
-from tests.libraries.mutants import PROGRAMS
+from tests.libraries.cases import SMALL_JOBS
 
 
 @pytest.mark.parametrize("program", ["v1-pcie-path", "v2-engram-with-dump"])
 def test_the_choices_of_a_random_schedule_replay_its_every_event(program):
-    resolved = job(**PROGRAMS[program])
+    resolved = job(**SMALL_JOBS[program])
 
     def events(scheduler):
         world = World(resolved, schedule=scheduler)

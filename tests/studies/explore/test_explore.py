@@ -10,7 +10,8 @@ from epsim.backends.expectations import unmet
 from epsim.formats.scenario import Expect
 from epsim.studies.explore.shrinking import shrink, without_schedules, write_replay_file
 from tests.helpers import fatal, scenario
-from tests.libraries.mutants import PROGRAMS, TINY_MODEL
+from tests.libraries.cases import SMALL_JOBS
+from tests.libraries.small_jobs import TINY_MODEL
 
 
 def many_posters_case(case):
@@ -63,11 +64,11 @@ def test_the_command_writes_a_replay_and_never_says_safe(epsim, monkeypatch, tmp
     assert "safe" not in clean
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", SMALL_JOBS)
 def test_unchanged_programs_raise_no_false_alarm(program):
-    result = epsim.run(scenario(**PROGRAMS[program], schedules=6))
+    result = epsim.run(scenario(**SMALL_JOBS[program], schedules=6))
     assert (result.outcome, result.schedules) == ("ok", 6)
-    assert "possible-race" not in {each.id for each in epsim.run(scenario(**PROGRAMS[program], schedule=0)).findings}
+    assert "possible-race" not in {each.id for each in epsim.run(scenario(**SMALL_JOBS[program], schedule=0)).findings}
 
 
 QP_DEPTH_RULES = ["qp-depth-too-small"]
