@@ -35,7 +35,7 @@ def fatal(result):
     return [finding.id for finding in result.findings if finding.severity == "fatal"]
 
 
-def toy_world(num_ranks=2, *, resolution=EXACT, **settings):
+def toy_world(num_ranks=2, *, resolution=EXACT, cluster=None, **settings):
     """Returns a world with one GPU per node under one leaf switch. A NIC carries 1000 bytes/us, with 2 us latency."""
     efficiency = job(ep=1).constant(EFFICIENCY["network"])
     graph = nx.Graph(gpu="h100")
@@ -45,7 +45,7 @@ def toy_world(num_ranks=2, *, resolution=EXACT, **settings):
         graph.add_node(f"nic{node}", kind="nic", node=node)
         graph.add_edge(f"gpu{node}", f"nic{node}", gbytes_s=1000, latency_us=0)
         graph.add_edge(f"nic{node}", "leaf", gbytes_s=1 / efficiency, latency_us=1)
-    return World(job(topology=graph, ep=num_ranks), resolution=resolution, **settings)
+    return World(job(topology=graph, ep=num_ranks, **cluster or {}), resolution=resolution, **settings)
 
 
 def play(world, *programs, destinations=()):

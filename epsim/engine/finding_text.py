@@ -50,6 +50,7 @@ RACE_FIXES = {
     "tail-before-tokens": "Publish a ring's tail with an atomic, in a memory window with strict ordering.",
 }
 """The default fix for each cause of wrong data, by finding id."""
+UNORDERED_NETWORK_FIX = "Count the writes at the receiver, or hold each signal until its data is complete."
 
 
 def format_ranks(ranks: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from epsim.engine.argument_checks import MAX_VALUE, check_integer, reject, to_in
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.barriers import Barriers
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.message_costs import MessageCosts, Ordering, Proxy, check_transport
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline_runner import PipelineRunner
 from epsim.engine.devices.queue_pairs import QueuePairs
@@ -28,7 +29,7 @@ from epsim.engine.waits import BlockedWait
 from epsim.fabric.time_steps import TimeResolution
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
-from epsim.job.time_model_constants import EFFICIENCY, LAUNCH_US, SHARED_LAUNCH_US
+from epsim.job.time_model_constants import LAUNCH_US, SHARED_LAUNCH_US
 
 COARSE = TimeResolution(step_fraction=0.25, min_step_fraction=0.025, slack=0.005)
 EXACT = TimeResolution()
@@ -77,12 +78,18 @@ class World:
         self.faults = FaultInjector(job.stated.fault, self.topology, self.launch_us)
 
         links = job.topology.links
-        efficiency = {kind: job.constant(EFFICIENCY[kind]) for kind in set(links.kinds[1:])}
+        efficiency = {kind: job.constant(job.efficiency_constant(kind)) for kind in set(links.kinds[1:])}
         healthy_gbytes_s = links.gbytes_s * np.array([efficiency.get(kind, 1.0) for kind in links.kinds])
         gbytes_s, is_cut = self.faults.apply_slow_links(healthy_gbytes_s), self.faults.cut_link_mask()
         self.network = Network(self.env, self.topology, gbytes_s, is_cut, resolution)
         self.ledger, self.trace = TokenLedger(), Trace(self.env)
-        self.devices = Devices(self.env, self.topology, self.network, self.ledger, self.scheduler, self.trace)
+        costs = MessageCosts(
+            self.topology,
+            self.network,
+            nic_messages_per_us=job.nic_messages_per_us,
+            nic_efficiency=efficiency.get("network", 1.0),
+        )
+        self.devices = Devices(self.env, self.topology, self.network, costs, self.ledger, self.scheduler, self.trace)
         self.barriers = Barriers(self.devices)
         self.pipelines = PipelineRunner(self.devices, self.barriers, by_chunk=by_chunk)
         self.ranks = [SimulatedRank(rank) for rank in range(self.topology.num_ranks)]
@@ -138,16 +145,19 @@ class World:
         checks_credit: bool = True,
         hears_doorbells: bool = True,
         wiring: Ints | None = None,
+        proxy: Proxy | None = None,
+        ordering: Ordering = "network",
     ) -> QueuePairs:
         """Creates QPs from every rank to every rank. `QueuePairs` describes the arguments."""
         check_integer("queue_pairs' per_peer", per_peer)
         check_integer("queue_pairs' depth", depth)
+        check_transport("queue_pairs'", proxy, ordering)
         if mapped is not None:
             mapped = to_int_array("queue_pairs' mapped", mapped, minimum=-MAX_VALUE)
             if len(mapped) != self.topology.num_ranks:
                 reject("queue_pairs' mapped", mapped, f"a number for each of {self.topology.num_ranks} ranks")
         kind = ScheduledQueuePairs if self.scheduler else TimedQueuePairs
-        qps = kind(self.devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring)
+        qps = kind(self.devices, per_peer, depth, mapped, checks_credit, hears_doorbells, wiring, proxy, ordering)
         self.all_queue_pairs.append(qps)
         return qps
 

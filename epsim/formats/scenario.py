@@ -54,7 +54,7 @@ NameOrPath = Annotated[str, BeforeValidator(_check_name_or_path)]
 Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
-NetworkKind = Annotated[str, one_of("infiniband", "roce")]
+NetworkKind = Annotated[str, one_of("infiniband", "roce", "efa", "tcp")]
 NetworkRouting = Annotated[str, one_of("adaptive", "static", "ecmp")]
 CountPerNode = Annotated[NonNegativeInt, Field(le=128)]
 
@@ -75,11 +75,27 @@ class Cluster(StrictModel):
     ranks_per_gpu: PositiveInt | None = None
     """The number of ranks that share each GPU's SMs and memory bandwidth, by default 1."""
     nics_per_node: CountPerNode | None = None
-    """The number of RDMA NICs per node, which may be 0."""
+    """The number of NICs per node, which may be 0."""
     nic_gbit: PositiveFloat | None = None
     """The rate of one NIC, in Gb/s."""
     network: NetworkKind | None = None
-    """The type of scale-out network, which is `infiniband` or `roce`."""
+    """The type of scale-out network, which is `infiniband`, `roce`, `efa`, or `tcp` for one without RDMA."""
+    ordered_delivery: bool | None = None
+    """Whether the requests of one QP take effect in order, as on every network but `efa`."""
+    atomics: bool | None = None
+    """Whether the NICs have RDMA atomics, as on `infiniband` and `roce`."""
+    gpu_can_post: bool | None = None
+    """Whether a GPU can post requests to its NIC without a CPU thread, by default as the NIC or the network allows."""
+    mlx5_queues: bool | None = None
+    """Whether the NICs take ConnectX's work queues, which IBGDA and GDAKI write, as on `infiniband` and `roce`."""
+    nic_million_messages_s: PositiveFloat | None = None
+    """The message rate of one NIC in millions per second; by default only `efa` has a limit."""
+    ports_per_nic: Annotated[PositiveInt, Field(le=8)] | None = None
+    """The number of bonded ports that share `nic_gbit`, of which one QP uses only one; by default 1."""
+    ethernet_gbit: PositiveFloat | None = None
+    """The rate in Gb/s of the Ethernet port that carries TCP where a node has no other NIC, by default 25."""
+    shared_memory_gbytes_s: PositiveFloat | None = None
+    """The rate in GB/s at which a node's GPUs together exchange data through host memory, by default a typical one."""
     oversubscription: Annotated[PositiveFloat, Field(ge=1)] | None = None
     """A leaf switch's bandwidth to its NICs divided by its bandwidth to the spines, which is 1 in every preset."""
     nodes_per_leaf: PositiveInt | None = None
@@ -154,6 +170,8 @@ class Workload(StrictModel):
     """The number of entries that each token fetches in `engram` mode, by default 1."""
     cached_handle: bool | None = None
     """Whether dispatch reuses a handle and so skips the layout, the count exchange and the CPU wait; by default not."""
+    from_idle_gpu: bool | None = None
+    """Whether each call starts on an idle GPU, so that the host's time and the cast to FP8 count; by default not."""
     calls: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
     """The calls that each rank makes in sequence at its own pace; by default each runs once from a common start."""
     compute_us: Annotated[NonNegativeFloat, Field(le=1e10)] | None = None

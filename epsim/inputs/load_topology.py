@@ -59,6 +59,8 @@ def read_cluster_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
         if "nic" in table:
             nic = part_catalogue.load_nic(str(table.pop("nic")), beside=folder)
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
+            if overrides.get("network", table.get("network")) == table.get("network"):  # Another has other NICs.
+                table = nic.model_dump(include={"gpu_can_post", "mlx5_queues"}, exclude_none=True) | table
         if isinstance(assumed := table.get("assumed"), list):
             # Each assumption starts with the key that overrides it.
             table["assumed"] = [line for line in assumed if str(line).partition(":")[0] not in overrides]

@@ -11,7 +11,8 @@ from epsim.formats.calibration import Calibration, shipped_calibration
 from epsim.formats.result import Finding
 from epsim.formats.scenario import Scenario
 from epsim.formats.validation import StrictModel
-from epsim.job.time_model_constants import Constant
+from epsim.job.time_model_constants import EFFICIENCY, MESSAGE_RATE_SHARE, NIC_EFFICIENCY, Constant
+from epsim.job.topology.part_catalogue import nearest_key
 from epsim.job.topology.rank_placement import Topology
 from epsim.job.workload.shape import WorkloadShape
 from epsim.job.workload.token_routing import TokenRouting, route_tokens
@@ -85,6 +86,32 @@ class Job(Generic[OptionsT, FeaturesT]):
         constant = constant.on(self.topology.gpu.family)
         self.constants_used[constant.name] = constant
         return self.calibration.constants.get(constant.name, constant.initial)
+
+    def efficiency_constant(self, link_kind: str) -> Constant:
+        """Returns the constant that holds the payload share of one kind of link's nominal rate."""
+        if link_kind == "network" and (family := self._nic_family):
+            return NIC_EFFICIENCY.on(family)
+        return EFFICIENCY[link_kind].on(self.topology.gpu.family)
+
+    @property
+    def nic_messages_per_us(self) -> float | None:
+        """The message rate of one NIC, or None if that is never the limit."""
+        topology, listed = self.topology, self.topology.network.million_messages_s
+        if topology.hosts.nic_million_messages_s or not (family := self._nic_family):
+            return topology.hosts.nic_million_messages_s
+        return listed[nearest_key(listed, topology.nic_gbit)] * self.constant(MESSAGE_RATE_SHARE.on(family))
+
+    @property
+    def _nic_family(self) -> str | None:
+        """A name such as `efa200`, if the network's NICs have constants of their own."""
+        topology, listed = self.topology, self.topology.network.million_messages_s
+        return (
+            f"{topology.network_name}{nearest_key(listed, topology.nic_gbit)}" if listed and topology.nic_gbit else None
+        )
+
+    def using_paths(self, **changes: Any) -> Self:
+        """Returns the job with these fields of its topology's `PathChoice` changed."""
+        return replace(self, topology=self.topology.using(**changes))
 
     def fill_options(self, **defaults: object) -> Self:
         return replace(self, options=self.options.fill_in(**defaults))

@@ -24,7 +24,7 @@ class Constant:
     bounds: tuple[float, float]
     _: KW_ONLY
     by_family: bool = False
-    """Whether the constant has one value per GPU family."""
+    """Whether the constant has one value per family of GPUs, or of NICs."""
     family_initials: Mapping[str, float] = field(default_factory=dict)
     empirical: bool = False
     """Whether the constant is a regression term: a fitted delay for something that the engine does not simulate."""
@@ -42,12 +42,14 @@ class Constant:
         return 1 if self.unit == "us" else -1
 
     def on(self, family: str) -> "Constant":
-        """Returns the constant that applies to a GPU of that family."""
+        """Returns the constant that applies to that family."""
         if not self.by_family:
             return self
         if family not in self._by_family:  # Every rank's program asks again.
             initial = self.family_initials.get(family, self.initial)
-            self._by_family[family] = replace(self, name=f"{self.name}.{family}", initial=initial, follows=None)
+            self._by_family[family] = replace(
+                self, name=f"{self.name}.{family}", initial=initial, by_family=False, follows=None
+            )
         return self._by_family[family]
 
     @cached_property
@@ -107,4 +109,24 @@ EFFICIENCY = {
     ),
     "pcie": Constant("pcie.efficiency", "Payload share of PCIe's nominal rate", "share", 0.87, (0.85, 0.9)),
     "network": Constant("network.efficiency", "Payload share of a NIC's nominal rate", "share", 0.95, (0.8, 0.99)),
+    "host": Constant(
+        "host.efficiency", "Share of the stated rate through shared host memory", "share", 1.0, (0.5, 1.5)
+    ),
 }
+# A network that limits the message rate has these for each NIC rate, under keys such as `nic.efficiency.efa200`.
+NIC_EFFICIENCY = Constant(
+    "nic.efficiency",
+    "Payload share of the nominal rate of this type of NIC",
+    "share",
+    0.85,
+    (0.5, 0.98),
+    by_family=True,
+)
+MESSAGE_RATE_SHARE = Constant(
+    "nic.message_share",
+    "Multiple of the listed message rate that this type of NIC reaches",
+    "share",
+    1.0,
+    (0.3, 4.0),
+    by_family=True,
+)

@@ -24,6 +24,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """A short description for listings and the manual."""
     versions: Sequence[str]
     """The versions that epsim models, oldest first."""
+    vendors: Collection[str] = ("nvidia",)
+    """The vendors on whose GPUs it runs. On any other, none of its rules is checked."""
     default_version: Callable[[Gpu], str] | None = None
     """Chooses the version for a GPU when the scenario states none. If this is None, the newest is used."""
     options: type[OptionsT]
@@ -53,7 +55,9 @@ class Library(Generic[OptionsT, FeaturesT]):
     has_receive_hook: bool = False
     """Whether a low-latency call can free its SMs while the NICs work."""
     variants: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
-    """The values of the `variant` column in a table of measurements, each with the options that it stands for."""
+    """The values of the `variant` column in a table of measurements, each with the `[stack]` that it stands for."""
+    casts_tokens: Callable[[Job[OptionsT, FeaturesT]], bool] = lambda job: False
+    """Returns whether its dispatch kernel casts BF16 tokens to FP8 itself, so that the caller need not."""
     buffer_bytes: Callable[[Job[OptionsT, FeaturesT]], int]
     """Returns the GPU memory that the library takes per rank. It must also work for a job that breaks a rule."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]

@@ -13,7 +13,7 @@ from epsim.formats.result import Finding, FrozenModel, Result, first_fatal
 from epsim.job.job import AnyJob
 from epsim.job.topology.link_table import LinkTable
 
-_LINK_KIND_LABELS = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM"}
+_LINK_KIND_LABELS = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM", "host": "host memory"}
 
 
 class Estimate(NamedTuple):
@@ -87,7 +87,7 @@ def simulate_and_summarise(job: AnyJob) -> RunSummary:
 def _classify_bottleneck(name: str, links: LinkTable) -> str:
     """Returns the kind of the named link or rate limit, such as "NIC" or "SMs"."""
     if name not in links.names:
-        return "SMs" if "SM" in name else re.sub(r"^rank \d+ ", "", name)
+        return "SMs" if "SM" in name else re.sub(r"^(rank \d+|\S+/\S+) ", "", name)
     link_kind = links.kinds[links.names.index(name)]
     return _LINK_KIND_LABELS.get(link_kind) or ("spine" if " -> " in name else "NIC")
 

@@ -7,6 +7,7 @@ from epsim import libraries
 from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.evidence import assess_evidence
+from epsim.backends.sim.idle_start import starting_from_idle_gpu
 from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
 from epsim.engine.scheduling.scheduler import Scheduler
 from epsim.engine.simulation import SimulationRecord, simulate, trace_spans
@@ -127,7 +128,20 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
             )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
+    if job.topology.gpu.vendor not in library.vendors:
+        return [_report_wrong_vendor(job, library)]
     return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
+
+
+def _report_wrong_vendor(job: AnyJob, library: AnyLibrary) -> Finding:
+    gpu = job.topology.gpu
+    others = [other.name for other in libraries.find_all() if gpu.vendor in other.vendors]
+    needed = " or ".join(vendor.upper() for vendor in library.vendors)
+    return Finding(
+        id="wrong-vendor",
+        message=f"{library.name} needs {needed} hardware, and the {gpu.name} is made by {gpu.vendor.upper()}",
+        fix=f"Use one of: {', '.join(others)}.",
+    )
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:
@@ -150,4 +164,7 @@ def run_protocol(
 ) -> SimulationRecord:
     """Runs the programs without checking the rules. With `audit`, it also checks that each token arrived once."""
     world = world or World(job)
-    return simulate(world, (protocol or library.protocols[job.workload.mode])(job, world), audit=audit)
+    programs = (protocol or library.protocols[job.workload.mode])(job, world)
+    if job.stated.workload.from_idle_gpu:
+        programs = starting_from_idle_gpu(job, library, programs)
+    return simulate(world, programs, audit=audit)

@@ -13,7 +13,7 @@ from epsim import libraries
 from epsim.backends.sim.predict import run_protocol
 from epsim.engine.world import World
 from epsim.job.job import AnyJob
-from epsim.job.time_model_constants import EFFICIENCY, Constant
+from epsim.job.time_model_constants import EFFICIENCY, MESSAGE_RATE_SHARE, Constant
 
 _SPEED_UP = 1e6
 """A cost is removed by making it this many times smaller, since the engine takes no infinite rate."""
@@ -26,7 +26,7 @@ class TimeParts:
     wire_us: float
     """The time that the busiest NVLink, PCIe or network link needs for its bytes."""
     sm_us: float
-    """The time that kernel launches, and the limited rates of the SMs and HBM, add."""
+    """The time that kernel launches, and the limited rates of the SMs, HBM and CPU proxies, add."""
     waiting_us: float
     """The rest: latency, barriers, ring credits and late ranks."""
     empirical_us: float
@@ -41,9 +41,8 @@ def time_breakdown(job: AnyJob) -> dict[str, TimeParts]:
     library, world = libraries.find(job.stack.library), World(job)
     record = run_protocol(job, library, world, audit=False)
     is_wire = np.array([kind != "hbm" for kind in job.topology.links.kinds])
-    link_constants = {
-        constant.on(job.topology.gpu.family).name for kind, constant in EFFICIENCY.items() if kind != "hbm"
-    }
+    link_constants = {job.efficiency_constant(kind).name for kind in EFFICIENCY if kind != "hbm"}
+    link_constants |= {name for name in job.constants_used if name.startswith(MESSAGE_RATE_SHARE.name)}
 
     def times_without(is_removed: Callable[[Constant], bool]) -> dict[str, float]:
         faster = {

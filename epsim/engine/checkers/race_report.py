@@ -98,6 +98,8 @@ class _MissingOrder:
                     f"{signal.posted.origin} follows the {noun}, but is relaxed, and so can land first."
                 ]
             sentence = f"{signal.posted.origin} is a plain write, which adaptive routing can deliver before the data."
+            if signal.is_on_unordered_network:
+                sentence = f"{signal.posted.origin} can land before the data, since this network delivers in any order."
             return "signal-overtakes-data", [sentence]
         needed, wait = self._find_needed_signal()
         if needed and wait and needed.flags.wrapped[needed.rank, needed.words[0]]:

@@ -16,7 +16,7 @@ from epsim.engine.checkers.send_queues import check_queue_overruns, check_unrung
 from epsim.engine.checkers.token_delivery import check_token_delivery
 from epsim.engine.checkers.vector_clocks import VectorClocks
 from epsim.engine.checkers.wait_for_graph import WaitForGraph
-from epsim.engine.finding_text import RACE_FIXES
+from epsim.engine.finding_text import RACE_FIXES, UNORDERED_NETWORK_FIX
 from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Outcome, first_fatal
@@ -71,6 +71,7 @@ def _judge_finished_run(world: World, instances: Sequence[CallInstance], masked:
         *filter(None, map(bad_accesses.get, ("out-of-bounds", "lock-not-held"))),
         *check_queue_overruns(world),
         *(_find_races(world, masked, has_wrong_tokens=bool(wrong_tokens)) if world.scheduler else ()),
+        *(_report_overtaking_signals(world) if wrong_tokens else ()),
         *bad_accesses.values(),
         *world.pipelines.first_corruption(),
     ):
@@ -83,6 +84,11 @@ def _judge_finished_run(world: World, instances: Sequence[CallInstance], masked:
     if not (world.scheduler or world.call_names):
         findings += [late for instance in instances if (late := check_late_rank(states, instance))][:1]
     return Verdict("corrupt" if first_fatal(corruption) else "ok", findings)
+
+
+def _report_overtaking_signals(world: World) -> list[Finding]:
+    lines = filter(None, (qps.overtaking_line for qps in world.all_queue_pairs))
+    return [Finding(id="signal-overtakes-data", message=line, fix=UNORDERED_NETWORK_FIX) for line in lines]
 
 
 def _find_races(world: World, masked: Sequence[int], *, has_wrong_tokens: bool) -> list[Finding]:

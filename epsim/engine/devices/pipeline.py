@@ -16,6 +16,7 @@ from epsim._util.errors import InputError
 from epsim.engine.argument_checks import check_integer, check_number, check_type, reject, to_int_array
 from epsim.engine.devices.barriers import normalise_ranks
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.message_costs import Ordering, Proxy, check_transport
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.queue_pairs import QueuePairs
 from epsim.engine.devices.token_buffers import Buffer, Payload
@@ -129,12 +130,20 @@ class Stage:
     """Whether a ring's new tail always becomes visible after its tokens."""
     heads: Heads | None = None
     """How credits return. With None, each returns after one latency without using a QP, and none outlives the call."""
+    proxy: Proxy | None = None
+    """The CPU threads that post the messages that cross a NIC."""
+    ordering: Ordering = "network"
+    """What keeps a tail that crosses a NIC behind its tokens."""
+    messages_per_chunk: float = 2.0
+    """The messages that one chunk costs a proxy and a NIC. By default they are one write and one update of the tail."""
 
     def __post_init__(self) -> None:
         check_type("Stage's legs", self.legs, Legs)
         check_number("Stage's token_bytes", self.token_bytes, positive=True)
         check_integer("a ring's chunk", self.chunk)
         check_integer("a ring's capacity", self.capacity or 0, minimum=0)
+        check_transport("Stage's", self.proxy, self.ordering)
+        check_number("Stage's messages_per_chunk", self.messages_per_chunk)
         for work in filter(None, (self.sender, self.receiver)):
             for name in ("ring_us", "held_slots", "peak_held_slots"):
                 if np.shape(per_leg := getattr(work, name)) not in ((), self.legs.tokens.shape):

@@ -5,12 +5,13 @@ import numpy as np
 from epsim._util.arrays import Floats, Ints, true_indices
 from epsim.engine.devices.barriers import Barriers, BarrierState, DeviceFailure
 from epsim.engine.devices.pipeline import Pipeline
-from epsim.engine.devices.pipeline_hops import build_hops
+from epsim.engine.devices.pipeline_hops import PipelineHop, build_hops
 from epsim.engine.devices.ring_chunks import RingChunkModel
 from epsim.engine.devices.ring_flows import RingFlowModel
 from epsim.engine.devices.ring_steps import RingStepModel
 from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.devices.trace import Origin, TraceEvent
+from epsim.engine.finding_text import UNORDERED_NETWORK_FIX
 from epsim.engine.known_failures import IDLE_WARPS, is_starved_by_idle_warps
 from epsim.engine.simpy_events import call_at
 from epsim.formats.result import Finding
@@ -78,6 +79,7 @@ class PipelineRunner:
             RingStepModel if devices.scheduler else RingChunkModel if by_chunk else RingFlowModel
         )
         self._states: dict[BarrierState, PipelineState] = {}
+        self._early_tails: list[Finding] = []
 
     def join(self, pipeline: Pipeline, origin: Origin, event: TraceEvent | None, token_tag: int) -> PipelineState:
         """Adds one of the pipeline's ranks to its next run. The first rank to join supplies the pipeline.
@@ -89,6 +91,8 @@ class PipelineRunner:
         if barrier not in self._states:
             state = self._states[barrier] = PipelineState(self._devices, pipeline, barrier, token_tag)
             hops, state.cut_lines = build_hops(pipeline, self._devices)
+            if not (self._early_tails or self._devices.scheduler):
+                self._early_tails = [_report_early_tail(hop) for hop in hops if hop.has_unordered_tail][:1]
             if not state.cut_lines:
                 # The other models divide tokens evenly among the channels, so they could miss a ring without room.
                 has_room = not any(len(stage.legs_without_room) for stage in pipeline.stages)
@@ -101,4 +105,16 @@ class PipelineRunner:
     def first_corruption(self) -> list[Finding]:
         """Returns the finding of the first pipeline that corrupted tokens, or an empty list."""
         models = (state.model for state in self._states.values())
-        return [model.corruption for model in models if isinstance(model, RingStepModel) and model.corruption][:1]
+        found = [model.corruption for model in models if isinstance(model, RingStepModel) and model.corruption]
+        return found[:1] or self._early_tails
+
+
+def _report_early_tail(hop: PipelineHop) -> Finding:
+    """Reports a timed run's tail. It leaves with its chunk and is far smaller, so it always lands first."""
+    legs = hop.stage.legs
+    leg = true_indices(legs.source != legs.target)[0]
+    message = (
+        f"ring from rank {legs.source[leg]} to rank {legs.target[leg]}: the new tail lands before its tokens, since"
+        " this network delivers in any order"
+    )
+    return Finding(id="tail-before-tokens", message=message, fix=UNORDERED_NETWORK_FIX)

@@ -14,6 +14,7 @@ from epsim._util.arrays import Bools, Floats, Ints
 from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.counters import Counters
+from epsim.engine.devices.message_costs import Ordering, Proxy
 from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.devices.token_buffers import Region
 from epsim.engine.devices.trace import TraceEvent
@@ -40,7 +41,8 @@ class QueuePairs(ABC):
     """`per_peer` QPs from every rank to every rank, each `depth` requests deep. `World.queue_pairs` creates them.
 
     Requests on one QP take effect in order. Ranks with the same `mapped` number store directly into each other's
-    memory, which keeps that order but has no doorbell and no depth.
+    memory, which keeps that order but has no doorbell and no depth. On a network that delivers in any order, only
+    `ordering` keeps a signal behind its data. With a `proxy`, CPU threads post the requests that cross a NIC.
 
     Three arguments model defects. If `checks_credit` is False, posting does not wait for a free slot, and overwrites
     requests that are a full queue behind. If `hears_doorbells` is False, doorbells are written where the NIC does not
@@ -56,10 +58,16 @@ class QueuePairs(ABC):
         checks_credit: bool,
         hears_doorbells: bool,
         wiring: Ints | None,
+        proxy: Proxy | None,
+        ordering: Ordering,
     ) -> None:
         self._devices, self.num_ranks = devices, devices.topology.num_ranks
         self.per_peer, self.depth, self.checks_credit = per_peer, depth, checks_credit
         self._mapped, self._hears_doorbells, self._wiring = mapped, hears_doorbells, wiring
+        self.proxy, self._ordering = proxy, ordering
+        self._is_unordered = ordering == "network" and not devices.topology.network.ordered_delivery
+        self.overtaking_line = ""
+        """In a timed run, the line that reports the first signal that landed before its data."""
         self.completed = Counters(devices.env, self.num_ranks, self.num_ranks * per_peer)
         """The number of completed requests. A queue's number is its address in these counters."""
         self.polled = Counter[int]()
@@ -100,6 +108,11 @@ class QueuePairs(ABC):
     @abstractmethod
     def _start(self) -> None:
         """Creates the state of the way in which the queues are served."""
+
+    @property
+    def adds_remotely(self) -> bool:
+        """Whether a signal that crosses a NIC can be an atomic add: by the NIC, or by the peer's proxy or counter."""
+        return self._devices.topology.network.atomics or bool(self.proxy) or self._ordering == "receiver"
 
     @property
     def reserved(self) -> Ints:

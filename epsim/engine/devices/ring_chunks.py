@@ -56,7 +56,7 @@ class RingChunkModel:
         endpoint.started += num_tokens
         earliest_us = self._env.now + self._least_us[id(hop)][endpoint.leg] * num_tokens / endpoint.total
         self._devices.network.send(
-            FlowPaths(hop.links[:, [endpoint.leg]], hop.token_bytes[:, np.newaxis]),
+            FlowPaths(hop.links[:, [endpoint.leg]], hop.token_bytes[:, [endpoint.leg]]),
             np.array([float(num_tokens)]),
             lambda _, sent_us: call_at(self._env, max(sent_us[0], earliest_us), partial(self._on_sent, endpoint)),
         )

@@ -163,7 +163,7 @@ def _compute_hop_load(hop: PipelineHop, network: Network, num_channels: int) -> 
         np.maximum.at(per_lane, legs.lane, per_leg)
         return per_lane
 
-    size_bytes = hop.token_bytes[:, np.newaxis] * legs.tokens
+    size_bytes = hop.token_bytes * legs.tokens
     link_us = hop.link_us(capacities)
     ring_tokens = np.ceil(legs.tokens / num_channels)
     warps_us = hbm_us = held_slots = np.zeros(num_lanes)

@@ -174,10 +174,11 @@ class RingStepModel:
             endpoint.first_written_us = self._devices.env.now
             if tails:
                 self._record(AccessKind.WRITE, tails.words, endpoint.target, None, event)
+        in_order = stage.in_order and not endpoint.hop.has_unordered_tail
+        if not (in_order or endpoint.hop.receives or endpoint.source == endpoint.target):
+            # The new tail does not wait for the tokens, so nothing comes after their write.
+            event = self._trace.add_event(self._trace.new_thread("unordered tokens"), event.origin, (event,))
         if endpoint.ring:
-            if not (stage.in_order or endpoint.hop.receives or endpoint.source == endpoint.target):
-                # The new tail does not wait for the tokens, so nothing comes after their write.
-                event = self._trace.add_event(self._trace.new_thread("unordered tokens"), event.origin, (event,))
             self._record(
                 AccessKind.WRITE, endpoint.ring, endpoint.target, endpoint.slots(range(start, endpoint.sent)), event
             )

@@ -168,7 +168,8 @@ class ScheduledQueuePairs(QueuePairs):
             # With a credit check, a request is written, and can ring the doorbell, only once its slot is free.
             depth = self.depth if self.checks_credit else queue.num_posted
             queue.doorbells.extend((first + n, first + n - depth, posting.event) for n in ringing)
-            may_overtake = self._is_adaptive and verb.rows[wr.IS_PLAIN_WRITE][0] > 0
+            is_plain_write = self._ordering == "network" and verb.rows[wr.IS_PLAIN_WRITE][columns[0]] > 0
+            may_overtake = verb.is_signal and (self._is_unordered or (self._is_adaptive and is_plain_write))
         else:
             queue.doorbells.append((queue.num_posted, 0, posting.event))
             may_overtake = posting.is_relaxed
@@ -230,7 +231,7 @@ class ScheduledQueuePairs(QueuePairs):
         after = (posting.event, doorbell) if queue.via_nic else posting.fences
         batch.landed = self._trace.add_event(thread, posting.event.origin, after)
         self._trace.unordered_signals.append(
-            UnorderedSignal(batch.landed, posting.event, queue.thread, not queue.via_nic)
+            UnorderedSignal(batch.landed, posting.event, queue.thread, not queue.via_nic, self._is_unordered)
         )
         self._land(queue, batch, batch.landed, after)
         self._scheduler.wake(queue.rank)
@@ -242,8 +243,9 @@ class ScheduledQueuePairs(QueuePairs):
         after = (posted,) if doorbell is posted else (posted, doorbell)
         event = self._trace.add_event(queue.thread, posted.origin, (*after, batch.landed) if batch.landed else after)
         if not batch.landed:
-            # Stores of data may overtake earlier requests, and so may RDMA writes under adaptive routing.
-            is_in_order = queue.via_nic and (batch.verb.is_get or not self._is_adaptive)
+            # Stores of data may overtake earlier requests, and so may RDMA writes that take different routes.
+            keeps_order = self._devices.topology.network.ordered_delivery and not self._is_adaptive
+            is_in_order = queue.via_nic and (batch.verb.is_get or keeps_order)
             self._land(queue, batch, event, (event,) if is_in_order else after)
         queue.batches.popleft()
         while queue.doorbells and queue.doorbells[0][0] <= batch.end:

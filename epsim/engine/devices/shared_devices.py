@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import simpy
 
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.message_costs import MessageCosts
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.token_ledger import TokenLedger
 from epsim.engine.devices.trace import Origin, Trace
@@ -19,6 +20,7 @@ class Devices:
     env: simpy.Environment
     topology: Topology
     network: Network
+    message_costs: MessageCosts
     ledger: TokenLedger
     scheduler: Scheduler | None
     """It is None in a timed run, whose trace stays empty."""

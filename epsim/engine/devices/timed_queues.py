@@ -23,6 +23,8 @@ from epsim.fabric.max_min_fairness import FlowPaths
 
 _SIGNAL_KIND = -2
 """The kind of a signal. The kind of a transfer is twice its limit link, plus one for a get, so only gets are odd."""
+_SIGNAL_BYTES = 1e-3
+"""The size of a flow of signals alone where messages have a cost, since a flow needs a size above zero."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,8 @@ class _RequestsInFlight:
     landing_ranks: Ints
     landing_delay_us: Floats
     round_trip_us: Floats
+    signal_delay_us: Floats | None
+    """The time for which the sender holds each flow's signals, if it waits for the data to complete."""
 
 
 class TimedQueuePairs(QueuePairs):
@@ -159,7 +163,27 @@ class TimedQueuePairs(QueuePairs):
         size_bytes = np.add.reduceat(requests[wr.SIZE_BYTES, order], starts).astype(float)
         links, targets, cut_lines = self._route(ranks, peers, via_nic, is_get, size_bytes)
         one_way_us = topology.links.latency_us[links].sum(axis=0)
-        issued = _RequestsInFlight(requests, order, starts, lengths, targets, one_way_us * (1 + is_get), 2 * one_way_us)
+        proxy_us = via_nic * self.proxy.latency_us if self.proxy else 0.0
+        landing_us, round_trip_us = one_way_us * (1 + is_get) + proxy_us, 2 * one_way_us + proxy_us
+        held_us = 2 * one_way_us * (via_nic & (size_bytes > 0)) if self._ordering == "sender" else None
+        issued = _RequestsInFlight(requests, order, starts, lengths, targets, landing_us, round_trip_us, held_us)
+        if self._is_unordered:
+            self._land_signals_first(issued, true_indices(via_nic & (size_bytes > 0)))
+        paths = FlowPaths(np.vstack([links, requests[wr.LIMIT_LINK, first]]))
+        if via_nic.any() and not (costs := self._devices.message_costs).are_free(self.proxy, self.per_peer):
+            extra_links, loads = costs.loads(
+                ranks,
+                peers,
+                via_nic,
+                messages=np.add.reduceat(requests[wr.MESSAGES, order], starts).astype(float),
+                size_bytes=size_bytes,
+                latency_us=one_way_us,
+                proxy=self.proxy,
+                num_qps=self.per_peer,
+            )
+            size_bytes = np.maximum(size_bytes, _SIGNAL_BYTES * via_nic)
+            weights = np.vstack([np.ones(paths.links.shape), loads / np.maximum(size_bytes, _SIGNAL_BYTES)])
+            paths = FlowPaths(np.vstack([paths.links, extra_links]), weights)
 
         for flow, line in cut_lines.items():
             lost = requests[:, order[starts[flow] : starts[flow] + lengths[flow]]]
@@ -169,27 +193,48 @@ class TimedQueuePairs(QueuePairs):
         if len(empty := true_indices(size_bytes == 0)):
             self._deliver(issued, empty, np.full(len(empty), self._devices.env.now))
         if len(with_data := true_indices(size_bytes > 0)):
-            paths = FlowPaths(np.vstack([links, requests[wr.LIMIT_LINK, first]]).take(with_data, axis=1))
             network.send(
-                paths, size_bytes[with_data], lambda flows, sent_us: self._deliver(issued, with_data[flows], sent_us)
+                paths.select(with_data),
+                size_bytes[with_data],
+                lambda flows, sent_us: self._deliver(issued, with_data[flows], sent_us),
             )
+
+    def _land_signals_first(self, issued: _RequestsInFlight, flows: Ints) -> None:
+        """Lands the signals of these flows after one latency. Nothing holds them behind the slower data."""
+        requests, lengths = issued.requests, issued.lengths[flows]
+        columns = issued.order[concatenate_ranges(issued.starts[flows], lengths)]
+        if not len(signals := true_indices(requests[wr.FLAGS, columns] != wr.NO_FLAGS)):
+            return
+        origin = self._devices.posts[requests.item(wr.POST_ID, columns[signals[0]])]
+        self.overtaking_line = self.overtaking_line or (
+            f"{origin} landed before the data that was posted ahead of it, since this network delivers in any order"
+        )
+        landing_us = (self._devices.env.now + issued.landing_delay_us[flows]).repeat(lengths)
+        self._land_signals(requests, columns, issued.landing_ranks[flows].repeat(lengths), landing_us)
+        requests[wr.FLAGS, columns] = wr.NO_FLAGS
+
+    def _land_signals(self, requests: Ints, columns: Ints, landing_ranks: Ints, landing_us: Floats) -> None:
+        flag_numbers = requests[wr.FLAGS].take(columns)
+        for number in true_indices(np.bincount(flag_numbers + 1)[1:]):
+            flags, signals = self._devices.flags[number], true_indices(flag_numbers == number)
+            signal_columns = columns[signals]
+            words, addends, post_ids = (requests[row].take(signal_columns) for row in (wr.WORD, wr.ADDEND, wr.POST_ID))
+            flags.add_signals(landing_ranks[signals] * flags.num_words + words, addends, post_ids, landing_us[signals])
 
     def _deliver(self, issued: _RequestsInFlight, flows: Ints, sent_us: Floats) -> None:
         """Lands the data and signals of the flows whose last bytes leave at `sent_us`, and completes their requests."""
         requests, lengths = issued.requests, issued.lengths[flows]
         columns = issued.order[concatenate_ranges(issued.starts[flows], lengths)]
-        queues, message_ids, flag_numbers = (requests[row].take(columns) for row in (wr.QUEUE, wr.MESSAGE_ID, wr.FLAGS))
+        queues, message_ids = (requests[row].take(columns) for row in (wr.QUEUE, wr.MESSAGE_ID))
         landing_ranks = issued.landing_ranks[flows].repeat(lengths)
         landing_us = (sent_us + issued.landing_delay_us[flows]).repeat(lengths)
         completed_us = (sent_us + issued.round_trip_us[flows]).repeat(lengths)
 
         if len(data := true_indices(message_ids != wr.NO_TOKENS)):
             self._devices.ledger.record_landing(message_ids[data], landing_ranks[data], landing_us[data])
-        for number in true_indices(np.bincount(flag_numbers + 1)[1:]):
-            flags, signals = self._devices.flags[number], true_indices(flag_numbers == number)
-            signal_columns = columns[signals]
-            words, addends, post_ids = (requests[row].take(signal_columns) for row in (wr.WORD, wr.ADDEND, wr.POST_ID))
-            flags.add_signals(landing_ranks[signals] * flags.num_words + words, addends, post_ids, landing_us[signals])
+        if issued.signal_delay_us is not None:
+            landing_us = landing_us + issued.signal_delay_us[flows].repeat(lengths)
+        self._land_signals(requests, columns, landing_ranks, landing_us)
         self.completed.add(queues, 1, completed_us)
         self._idle_from_us[queues] = sent_us.repeat(lengths)
         if self._newly_posted or self._unsent.size:

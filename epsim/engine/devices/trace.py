@@ -109,7 +109,8 @@ class UnorderedSignal:
     posted: TraceEvent
     queue: Thread
     is_relaxed: bool
-    """Whether it is a relaxed store to mapped memory, or else a plain write under adaptive routing."""
+    """Whether it is a relaxed store to mapped memory, or else a request that the network may deliver early."""
+    is_on_unordered_network: bool
 
 
 class Trace:

@@ -33,7 +33,10 @@ WORD = 10
 IS_PLAIN_WRITE = 11
 ADDEND = 12
 
-_NUM_ROWS = 13
+MESSAGES = 13
+"""The number of messages that the request costs a proxy and a NIC."""
+
+_NUM_ROWS = 14
 NO_TOKENS = -1
 NO_FLAGS = -1
 
@@ -41,5 +44,5 @@ NO_FLAGS = -1
 def allocate(num_requests: int) -> Ints:
     """Returns a rows x requests array of requests that carry no tokens and no signal."""
     requests = np.zeros((_NUM_ROWS, num_requests), np.int64)
-    requests[MESSAGE_ID], requests[FLAGS] = NO_TOKENS, NO_FLAGS
+    requests[MESSAGE_ID], requests[FLAGS], requests[MESSAGES] = NO_TOKENS, NO_FLAGS, 1
     return requests

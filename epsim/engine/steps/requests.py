@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from epsim._util.arrays import Ints
+from epsim._util.arrays import Ints, true_indices
 from epsim.engine import verbs
 from epsim.engine.checkers.bounds import check_transfer_bounds
 from epsim.engine.devices import work_requests as wr
@@ -20,12 +20,16 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
     yield from role.take_turn(lambda: _post_footprint(role.rank, verb))
     requests = wr.allocate(num_requests)
     requests[wr.QUEUE], requests[wr.RINGS_DOORBELL] = qps.queues(role.rank, verb.peers, verb.qp), verb.ring
-    requests[wr.POST_ID] = role.world.devices.new_post_id(role.origin)
+    if qps.proxy:
+        requests[wr.RINGS_DOORBELL] = True
+    requests[wr.POST_ID], requests[wr.MESSAGES] = role.world.devices.new_post_id(role.origin), verb.messages
     event = role.add_event()
     posting = Posting(event, role.instance.token_tag, posters=verb.posters) if event else None
     if isinstance(verb, verbs.Signal):
         requests[wr.FLAGS], requests[wr.WORD] = verb.flags.number, verb.words
         requests[wr.ADDEND], requests[wr.IS_PLAIN_WRITE] = verb.add, not verb.atomic
+        if not (qps.adds_remotely or posting is None):
+            requests[wr.IS_PLAIN_WRITE] |= qps.via_nic(role.rank, verb.peers)
         if posting and not verb.release:
             posting.is_relaxed, posting.fences = True, [*role.rank_state.fences.values()]
     else:
@@ -36,7 +40,8 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
     qps.post(requests, posting)
     if qps.checks_credit:
         # Stores into mapped memory have no queue depth.
-        yield from _wait_for_completions(role, qps, max_outstanding=qps.depth, via_nic=True)
+        depth = min(qps.depth, qps.proxy.fifo_depth) if qps.proxy else qps.depth
+        yield from _wait_for_completions(role, qps, max_outstanding=depth, via_nic=True)
 
 
 def ring_doorbell(role: Role, qps: QueuePairs) -> Events:
@@ -93,7 +98,7 @@ def _wait_for_completions(
     `via_nic` limits that to the queues of NICs, or to those of mapped memory.
     """
     needed = qps.reserved[role.rank] - max_outstanding
-    (words,) = (needed > 0).nonzero()
+    words = true_indices(needed > 0)
     if len(words) and via_nic is not None:
         words = words[qps.via_nic(role.rank, words // qps.per_peer) == via_nic]
     if len(words):

@@ -35,6 +35,8 @@ class Post(_QpVerb):
     """Whether each request rings the doorbell, for itself and for all earlier requests on its QP."""
     posters: int = 1
     """The number of threads that post concurrently. Under a schedule, nearby requests take their slots in any order."""
+    messages: Ints | int = 1
+    """The messages that each request costs a proxy and a NIC: more if it stands for many, 0 if it rides in another."""
 
     def _check(self) -> None:
         _QpVerb._check(self)
@@ -43,6 +45,7 @@ class Post(_QpVerb):
         self.qp = to_int_or_array(f"{name}'s qp", self.qp, len(self.peers), below=self.qps.per_peer)
         self.ring = to_int_or_array(f"{name}'s ring", self.ring, len(self.peers), below=2) > 0
         check_integer(f"{name}'s posters", self.posters)
+        self.messages = to_int_or_array(f"{name}'s messages", self.messages, len(self.peers))
 
 
 @dataclass(slots=True)

@@ -21,6 +21,9 @@ from epsim.formats.validation import (
     one_of,
 )
 
+_IDLE_HARNESS = "collectivex"
+"""A public benchmark that waits for the GPU before each call that it times."""
+
 
 class Measurement(StrictModel):
     """One row of the table: a measured time and the set-up that it was measured on. Each field is a column."""
@@ -60,6 +63,8 @@ class Measurement(StrictModel):
     """The seed of epsim's routing, if that routing was measured."""
     cached_handle: bool = True
     """Whether dispatch reused its layout."""
+    from_idle_gpu: bool | None = None
+    """Whether each call started on an idle GPU, so that its time includes the host's. By default, as `notes` says."""
     dtype: str = ""
     num_sms: PositiveInt | None = None
     nvl_chunk_tokens: PositiveInt | None = None
@@ -73,6 +78,13 @@ class Measurement(StrictModel):
     """How far the row can be trusted. Rows of grade C are not fitted."""
     source: str = ""
     licence: str = ""
+    notes: str = ""
+
+    @property
+    def starts_idle(self) -> bool:
+        """Whether the time is of a whole call from an idle GPU: the host, the cast, the layout and the epilogue."""
+        is_noted = self.timer == "api" and ("idle gpu" in self.notes.lower() or _IDLE_HARNESS in self.source.lower())
+        return is_noted if self.from_idle_gpu is None else self.from_idle_gpu
 
     @property
     def series(self) -> tuple[str, str, int]:
@@ -89,7 +101,7 @@ _REQUIRED_COLUMNS = [name for name, field in Measurement.model_fields.items() if
 _LOWER_CASE_COLUMNS = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
 _RARE_COLUMNS = ("skew", "groups", "seed")
 """Other tables' columns, such as "speed" and "group", are more likely than misspellings of these."""
-_LABEL_COLUMNS = ("id", "team", "variant", "grade", "source", "licence")
+_LABEL_COLUMNS = ("id", "team", "variant", "grade", "source", "licence", "notes")
 _FLOAT_COLUMNS = ("skew", "nic_gbit", "measured_us", "roofline_us")
 _INT_COLUMNS = (
     "gpus_per_node",

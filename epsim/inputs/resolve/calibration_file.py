@@ -22,8 +22,8 @@ def resolve_calibration(path: Path | str | None) -> Calibration:
     calibration, shipped_names = Calibration.read(Path(path)), shipped_calibration().constants.keys()
     for name in sorted(calibration.constants.keys() - shipped_names):
         libraries.find_all()  # Loading a library declares its constants.
-        base_name, _, gpu_family = name.rpartition(".")
-        if (base_name if gpu_family in GPU_FAMILIES else name) not in DECLARED:
+        base_name, _, family = name.rpartition(".")
+        if (base_name if family in GPU_FAMILIES or base_name.startswith("nic.") else name) not in DECLARED:
             raise InputError(f"{path}: constants: unknown key {name!r}. {did_you_mean(name, DECLARED | shipped_names)}")
     return _with_warp_model(calibration)
 

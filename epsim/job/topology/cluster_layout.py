@@ -1,6 +1,7 @@
 """Builds the graph of a cluster of identical nodes on a rail-optimised leaf and spine network, as the presets are."""
 
 import math
+from itertools import combinations
 from typing import Annotated
 
 import networkx as nx
@@ -18,7 +19,23 @@ class ClusterAttributes(StrictModel):
     gpu: Gpu
     """The type of every GPU in the cluster."""
     network: NetworkKind = "infiniband"
-    """The type of scale-out network, which is `infiniband` (the default) or `roce`."""
+    """The type of scale-out network, which is `infiniband` (the default), `roce`, `efa` or `tcp`."""
+    ordered_delivery: bool | None = None
+    """Whether the requests of one QP take effect in order, by default as is usual for the network."""
+    atomics: bool | None = None
+    """Whether the NICs have RDMA atomics, by default as is usual for the network."""
+    gpu_can_post: bool | None = None
+    """Whether a GPU can post requests to its NIC, by default as the `nic` part says or as is usual for the network."""
+    mlx5_queues: bool | None = None
+    """Whether the NICs take ConnectX's work queues, by default as the `nic` part or else the network says."""
+    nic_million_messages_s: PositiveFloat | None = None
+    """The message rate of one NIC in millions per second, by default as is usual for the network."""
+    ports_per_nic: Annotated[PositiveInt, Field(le=8)] = 1
+    """The number of bonded ports that share a NIC's rate, of which one QP uses only one; by default 1."""
+    ethernet_gbit: PositiveFloat = 25.0
+    """The rate in Gb/s of the Ethernet port that carries TCP where a node has no other NIC, by default 25."""
+    shared_memory_gbytes_s: PositiveFloat | None = None
+    """The rate in GB/s at which a node's GPUs together exchange data through host memory, by default a typical one."""
     network_routing: NetworkRouting = "adaptive"
     """How traffic is spread over the spines: `adaptive` (the default), `static` or `ecmp`."""
     ecmp_seed: NonNegativeInt = 0
@@ -53,7 +70,7 @@ class ClusterLayout(ClusterAttributes):
     pcie_switches_per_node: Annotated[CountPerNode, Field(gt=0)] = 4
     """The number of PCIe switches per node, over which the GPUs and NICs are spread evenly; by default 4."""
     nvswitches: CountPerNode = 4
-    """The number of NVSwitches per NVLink domain, by default 4; with 0 there is no NVLink."""
+    """The number of NVSwitches per NVLink domain, by default 4; with 0 only a GPU with `mesh_links` has any."""
     nodes_per_nvlink_domain: PositiveInt = 1
     """The number of nodes that share one NVLink domain, by default 1."""
     nic_gbit: PositiveFloat = 400.0
@@ -113,10 +130,19 @@ def _add_cluster_node(graph: nx.DiGraph, layout: ClusterLayout, node: int) -> No
     add_devices("nic", "nic", layout.nics_per_node, switches)
 
     domain = nvlink_domain_name(layout, node)
-    for index in range(layout.nvswitches if gpu.nvlink_gbytes_s else 0):
+    if gpu.mesh_links:
+        connect_mesh(graph, gpus, gpu)
+    for index in range(layout.nvswitches if gpu.nvlink_gbytes_s and not gpu.mesh_links else 0):
         graph.add_node(nvswitch := f"{domain}/nvswitch{index}", kind="nvswitch")
         for name in gpus:
             connect(graph, name, nvswitch, gpu.nvlink_gbytes_s / layout.nvswitches, links.nvlink_latency_us)
+
+
+def connect_mesh(graph: nx.DiGraph, names: list[str], gpu: Gpu) -> None:
+    """Links each pair of a node's GPUs directly, so that a pair has only one link's share of the bandwidth."""
+    gbytes_s = gpu.nvlink_gbytes_s / max(gpu.mesh_links, len(names) - 1)
+    for one, other in combinations(names if gbytes_s else (), 2):
+        connect(graph, one, other, gbytes_s, 2 * part_catalogue.load_link_parameters().nvlink_latency_us)
 
 
 def nvlink_domain_name(layout: ClusterLayout, node: int) -> str:

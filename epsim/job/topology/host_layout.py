@@ -12,6 +12,7 @@ from epsim.job.topology.cluster_layout import (
     ClusterLayout,
     add_scale_out_network,
     connect,
+    connect_mesh,
     create_empty_graph,
     nvlink_domain_name,
 )
@@ -118,9 +119,11 @@ def _add_nvlink(graph: nx.DiGraph, layout: HostClusterLayout, node: int) -> None
     islands = [range(len(host.gpus))] if host.nvlink_islands is None else host.nvlink_islands
     for number, island in enumerate(islands if gpu.nvlink_gbytes_s else ()):
         names = [f"node{node}/gpu{index}" for index in island if index < layout.gpus_per_node]
+        if gpu.mesh_links:
+            connect_mesh(graph, names, gpu)
         # nvidia-smi prints NVn both for n direct links to each peer and for n links into NVSwitches. Take the links
         # to be direct if a GPU has enough of them for all of its peers.
-        if listed_gbytes_s * (len(island) - 1) <= gpu.nvlink_gbytes_s and not spans_nodes:
+        elif listed_gbytes_s * (len(island) - 1) <= gpu.nvlink_gbytes_s and not spans_nodes:
             for one, other in combinations(names, 2):
                 connect(graph, one, other, listed_gbytes_s, 2 * latency_us)
         elif names:

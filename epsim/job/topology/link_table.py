@@ -6,6 +6,7 @@ import networkx as nx
 import numpy as np
 
 from epsim._util.arrays import Floats
+from epsim.job.topology import part_catalogue
 
 _NVLINK_DEVICE_KINDS = {"gpu", "nvswitch"}
 _NETWORK_DEVICE_KINDS = {"nic", "leaf", "spine"}
@@ -20,17 +21,19 @@ class LinkTable:
     those kinds that have the same neighbours are merged into one, whose links have the sum of their bandwidths.
     """
 
-    def __init__(self, graph: nx.DiGraph) -> None:
+    def __init__(self, graph: nx.DiGraph, *, has_shared_memory: bool = False) -> None:
         self.wires: dict[str, nx.DiGraph] = {kind: nx.DiGraph() for kind in ("nvlink", "pcie", "network")}
         """One graph for each kind of link, in which an edge's `link` attribute is its link number."""
         self.hbm: dict[str, int] = {}
         """The link number of each GPU's HBM, by the GPU's name."""
+        self.shared_memory: dict[int, int] = {}
+        """The link number of each node's shared host memory, by the node's number, if `has_shared_memory`."""
         self.names = ["no link"]
         """The name by which faults and results refer to each link, such as `node0/nic3 out`."""
         self.kinds = ["none"]
-        """The kind of each link: `nvlink`, `pcie`, `network` or `hbm`."""
+        """The kind of each link: `nvlink`, `pcie`, `network`, `hbm` or `host`."""
         self.ends: list[tuple[str, ...]] = [()]
-        """The source and target device of each link. It is empty for HBM."""
+        """The source and target device of each link. It is empty for HBM and host memory."""
         all_gbytes_s, all_latency_us = [np.inf], [0.0]
 
         def add_link(name: str, kind: str, gbytes_s: float, latency_us: float, ends: tuple[str, ...] = ()) -> int:
@@ -53,10 +56,21 @@ class LinkTable:
         for gpu in (name for name, kind in device_kinds.items() if kind == "gpu"):
             # A copy both reads and writes each byte, so it gets half of the HBM bandwidth.
             self.hbm[gpu] = add_link(f"{gpu} HBM", "hbm", graph.graph["gpu"].hbm_gbytes_s / 2, 0.0)
+        if has_shared_memory:
+            for node in dict.fromkeys(graph.nodes[gpu]["node"] for gpu in self.hbm):
+                self.shared_memory[node] = add_link(
+                    f"node{node} shared memory", "host", _shared_memory_rate(graph), 0.0
+                )
         self.gbytes_s: Floats = np.array(all_gbytes_s)
         """The nominal bandwidth of each link in GB/s, before any efficiency or fault is applied."""
         self.latency_us: Floats = np.array(all_latency_us)
         """The latency of each link in microseconds."""
+
+
+def _shared_memory_rate(graph: nx.DiGraph) -> float:
+    typical = part_catalogue.load_link_parameters().shared_memory_gbytes_s
+    stated: float | None = graph.graph.get("shared_memory_gbytes_s")
+    return stated or typical[part_catalogue.nearest_key(typical, graph.graph["gpu"].pcie_gbytes_s)]
 
 
 def _merge_parallel_switches(graph: nx.DiGraph) -> dict[str, str]:

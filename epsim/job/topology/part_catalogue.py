@@ -1,11 +1,12 @@
 """The formats of the GPU, NIC and link files in `topologies/parts/`, and the functions that find and read them."""
 
 import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, did_you_mean
@@ -13,6 +14,7 @@ from epsim._util.user_paths import path_exists
 from epsim.formats.validation import (
     FormatVersion,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StrictModel,
@@ -21,8 +23,9 @@ from epsim.formats.validation import (
 )
 
 PARTS = shipped_paths.TOPOLOGIES / "parts"
-GPU_FAMILIES = ("hopper", "blackwell")
+GPU_FAMILIES = ("hopper", "blackwell", "cdna")
 """The GPU families that have their own fitted constants."""
+_AMD_NAME = re.compile(r"\b(amd|instinct|radeon|mi\d{3}[a-z]?)\b", re.IGNORECASE)
 
 # A driver's name with one of these words is a model with other bandwidths than the part's.
 _VARIANTS_WITHOUT_A_PART = {
@@ -59,14 +62,16 @@ class Gpu(StrictModel):
     """The version of the file format, which is 1."""
     name: str
     """The GPU's name as the driver reports it, such as "NVIDIA H200"."""
-    capability: Annotated[str, Field(pattern=r"^\d+\.\d$", coerce_numbers_to_str=True)]
-    """The CUDA compute capability, such as "9.0"."""
+    vendor: Annotated[str, one_of("nvidia", "amd")] = "nvidia"
+    """The maker, which is `nvidia` or `amd`; by default `amd` if the name or the capability is one of AMD's."""
+    capability: Annotated[str, Field(pattern=r"^(\d+\.\d|gfx[0-9a-f]+)$", coerce_numbers_to_str=True)]
+    """The CUDA compute capability, such as "9.0", or AMD's architecture, such as "gfx942"."""
     family: Annotated[str, one_of(*GPU_FAMILIES)] = "hopper"
-    """The family whose fitted constants the GPU uses, which is `hopper` (the default) or `blackwell`."""
+    """The family whose fitted constants the GPU uses: `hopper` (the default), `blackwell`, or `cdna` for AMD."""
     orders_rdma_writes: bool = True
     """Whether `cudaDevAttrGPUDirectRDMAWritesOrdering` is at least OWNER, as it is by default."""
     num_sms: Annotated[PositiveInt, Field(ge=2), _accept_sourced]
-    """The number of SMs."""
+    """The number of SMs, or of AMD's compute units."""
     memory_gib: Annotated[PositiveFloat, _accept_sourced]
     """The size of the GPU's memory, in GiB."""
     shared_memory_kib: Annotated[PositiveInt, _accept_sourced] = 227
@@ -74,16 +79,36 @@ class Gpu(StrictModel):
     hbm_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The memory bandwidth in GB/s, which reads and writes share."""
     nvlink_gbytes_s: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
-    """The total NVLink bandwidth in GB/s per direction; the default of 0 means that there is no NVLink."""
+    """The total NVLink or xGMI bandwidth in GB/s per direction; the default of 0 means that there is none."""
+    mesh_links: Annotated[NonNegativeInt, _accept_sourced] = 0
+    """The number of links that share that bandwidth if each leads straight to one peer; by default it has a switch."""
     nvlink_listed_gbytes_s: Annotated[NonNegativeFloat, _accept_sourced] = 0.0
     """The sum of the rates that `nvidia-smi nvlink -s` lists, in GB/s; the default of 0 means `nvlink_gbytes_s`."""
     pcie_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The PCIe bandwidth in GB/s per direction."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _recognise_amd(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if _AMD_NAME.search(str(given.get("name"))) or str(given.get("capability")).startswith("gfx"):
+            given = {"vendor": "amd"} | given
+        return {"family": "cdna"} | given if given.get("vendor") == "amd" else given
+
     @property
     def sm_version(self) -> int:
-        """The compute capability as an integer, such as 90 for 9.0."""
-        return int(self.capability.replace(".", ""))
+        """The CUDA compute capability as an integer, such as 90 for 9.0. It is 0 for a GPU of another vendor."""
+        return int(self.capability.replace(".", "")) if self.vendor == "nvidia" and "." in self.capability else 0
+
+    @property
+    def warp_size(self) -> int:
+        return 32 if self.vendor == "nvidia" else 64
+
+    @property
+    def scale_up_name(self) -> str:
+        """The vendor's name for the links between GPUs."""
+        return "NVLink" if self.vendor == "nvidia" else "xGMI"
 
 
 class Nic(StrictModel):
@@ -97,11 +122,27 @@ class Nic(StrictModel):
     """The rate in Gb/s per direction."""
     data_direct: bool = False
     """Whether the NIC has Data Direct; by default not."""
+    gpu_can_post: bool | None = None
+    """Whether a GPU can post requests to it, by default as is usual for the network."""
+    mlx5_queues: bool | None = None
+    """Whether it takes ConnectX's work queues, which IBGDA and GDAKI write; by default as is usual for the network."""
 
 
-class NetworkLatencies(StrictModel):
-    """The latency of each hop in one type of scale-out network."""
+class NetworkProperties(StrictModel):
+    """What one type of scale-out network can do, and the latency of each of its hops."""
 
+    rdma: bool = True
+    """Whether a NIC reads and writes memory by itself. If not, the network carries only TCP."""
+    ordered_delivery: bool = True
+    """Whether the requests of one QP take effect in order."""
+    atomics: bool = True
+    """Whether a NIC can add to a word of a peer's memory."""
+    gpu_can_post: bool = True
+    """Whether a GPU can post requests to the NIC without a CPU thread."""
+    mlx5_queues: bool = True
+    """Whether the NICs take ConnectX's work queues, which IBGDA and GDAKI write."""
+    million_messages_s: dict[int, Annotated[PositiveFloat, _accept_sourced]] = {}
+    """One NIC's message rate in millions per second, by its rate in Gb/s. It is empty if that is never the limit."""
     nic_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between a NIC and its leaf switch, in microseconds."""
     spine_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
@@ -121,8 +162,10 @@ class LinkParameters(StrictModel):
     """The latency between two CPU sockets, in microseconds."""
     socket_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The bandwidth between two CPU sockets, in GB/s per direction."""
-    networks: dict[str, NetworkLatencies]
-    """The latencies of each type of scale-out network, keyed by `infiniband` and `roce`."""
+    shared_memory_gbytes_s: dict[int, Annotated[PositiveFloat, _accept_sourced]]
+    """The rate at which a node's GPUs together exchange data through host memory, by their PCIe rate. Both are GB/s."""
+    networks: dict[str, NetworkProperties]
+    """The properties of each type of scale-out network."""
 
 
 def list_shipped_names(folder: Path) -> list[str]:
@@ -179,6 +222,11 @@ def _shipped_bandwidths() -> set[tuple[float, float]]:
 def load_nic(name: str, *, beside: Path = Path()) -> Nic:
     """Returns the NIC given by a shipped part's name or a file's path. Raises `InputError`."""
     return Nic.read(find_shipped_or_user_file(name, PARTS / "nics", "nic", beside=beside))
+
+
+def nearest_key(table: dict[int, float], wanted: float) -> int:
+    """Returns the key that is the smallest factor away from `wanted`."""
+    return min(table, key=lambda key: max(key / wanted, wanted / key))
 
 
 @cache

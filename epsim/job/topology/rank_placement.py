@@ -1,45 +1,35 @@
 """Places ranks on a cluster's GPUs, and says which ranks can reach each other and over which links."""
 
-from collections import Counter
-from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Any
 
 import networkx as nx
 import numpy as np
 
 from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
 from epsim._util.errors import InputError
+from epsim.job.topology import part_catalogue
 from epsim.job.topology.cluster_layout import ClusterAttributes
+from epsim.job.topology.host_paths import SharedMemoryRoutes, paths_to_nics
 from epsim.job.topology.link_table import LinkTable
+from epsim.job.topology.part_catalogue import NetworkProperties
+from epsim.job.topology.path_choice import PathChoice, graph_in_use, nics_by_node
 from epsim.job.topology.shortest_routes import RouteTable, links_along, pad_routes
 
-NicChoice = Literal["nearest_least_used", "nearest_first", "by_local_rank", "first"]
-"""How a rank chooses among the usable NICs of its node.
-
-- `nearest_least_used`: the one with the fewest PCIe hops, and among those the one with the fewest ranks so far.
-- `nearest_first`: the one with the fewest PCIe hops, and among those the first.
-- `by_local_rank`: the one whose index is the local rank, modulo the number of NICs.
-- `first`: the first one.
-"""
+_NETWORK_OVERRIDES = {"ordered_delivery", "atomics", "gpu_can_post", "mlx5_queues"}
 
 
 class Topology:
     """A cluster with a job's ranks placed on it. Ranks fill the GPUs in the order in which the graph lists them."""
 
     def __init__(
-        self,
-        graph: nx.DiGraph,
-        num_ranks: int,
-        *,
-        ranks_per_gpu: int = 1,
-        usable_nics: Collection[int] | None = None,
-        nic_choice: NicChoice = "nearest_least_used",
+        self, cluster: nx.DiGraph, num_ranks: int, *, ranks_per_gpu: int = 1, paths: PathChoice | None = None
     ) -> None:
-        """`usable_nics` lists the indices, from 0, of the NICs that each node may use. By default it may use all.
-
-        Raises `InputError` if the graph has too few GPUs.
-        """
+        """Raises `InputError` if the graph has too few GPUs."""
+        self.cluster, self.paths = cluster, paths or PathChoice()
+        """The cluster's whole graph, and how the library uses it. `graph` is what the library sees."""
+        graph = graph_in_use(cluster, self.paths)
         gpus = [name for name, kind in graph.nodes(data="kind") if kind == "gpu"]
         if num_ranks > len(gpus) * ranks_per_gpu:
             raise InputError(
@@ -54,22 +44,56 @@ class Topology:
         """The name of each rank's GPU in the graph."""
         self.node: Ints = np.array([graph.nodes[gpu]["node"] for gpu in self.gpus])
         """The number of each rank's node."""
-        self.links = LinkTable(graph)
+        self.links = LinkTable(graph, has_shared_memory=self.paths.p2p_reach is not None)
         """The name, kind, bandwidth and latency of each link, indexed by the link numbers that `routes` returns."""
         self.hbm: Ints = np.array([self.links.hbm[gpu] for gpu in self.gpus])
         """The link number of each rank's HBM. Ranks that share a GPU have the same one."""
-        self.node_nics: dict[int, list[str]] = {}
+        self.node_nics = nics_by_node(graph)
         """The names of each node's NICs, by the node's number. A node without NICs has no entry."""
-        for name, data in graph.nodes(data=True):
-            if data["kind"] == "nic":
-                self.node_nics.setdefault(data["node"], []).append(name)
-        self._usable_nics, self._nic_choice = usable_nics, nic_choice
+        self._variants: dict[PathChoice, Topology] = {self.paths: self}
 
-    def using_nics(self, usable_nics: Collection[int], nic_choice: NicChoice) -> "Topology":
-        """Returns the same placement, with each rank choosing among the NICs of those indices in the given way."""
-        return Topology(
-            self.graph, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, usable_nics=usable_nics, nic_choice=nic_choice
+    def using(self, **changes: Any) -> "Topology":
+        """Returns the same placement with these fields of its `PathChoice` changed."""
+        if (paths := replace(self.paths, **changes)) not in self._variants:
+            self._variants[paths] = Topology(
+                self.cluster, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, paths=paths
+            )
+        return self._variants[paths]
+
+    @property
+    def network_name(self) -> str:
+        """The type of network that the traffic between nodes uses."""
+        return "tcp" if self.paths.over_tcp else self.hosts.network
+
+    @cached_property
+    def network(self) -> NetworkProperties:
+        """What that network can do."""
+        usual = part_catalogue.load_link_parameters().networks[self.network_name]
+        stated = self.hosts.model_dump(include=_NETWORK_OVERRIDES, exclude_none=True)
+        return usual.model_copy(update=stated) if usual.rdma else usual
+
+    @cached_property
+    def nic_gbit(self) -> float:
+        """The rate of one NIC that is in use, in Gb/s, or 0 if there is none."""
+        network = self.links.wires["network"]
+        if not (nic := next((nic for nic in self.nics if nic and nic in network), None)):
+            return 0.0
+        links = [link for _, _, link in network.out_edges(nic, data="link")]
+        return float(8 * self.links.gbytes_s[links].sum() / self.graph.nodes[nic].get("count", 1))
+
+    @property
+    def stages_through_host(self) -> bool:
+        """Whether data passes through host memory on its way to and from a NIC, for want of GPUDirect RDMA."""
+        return self.paths.over_tcp or not self.hosts.gpudirect_rdma
+
+    def via_shared_memory(self, sources: Ints, targets: Ints) -> Bools:
+        """Returns whether each pair of ranks, unless it uses NICs, exchanges data through its node's host memory."""
+        if not self.links.shared_memory or self.has_full_nvlink:
+            return np.zeros(len(sources), bool)
+        is_apart = (self.nvlink_domain[sources] != self.nvlink_domain[targets]) & (
+            self.node[sources] == self.node[targets]
         )
+        return is_apart & self._shared_memory_routes.is_beyond_p2p(sources, targets)
 
     @property
     def num_nodes(self) -> int:
@@ -131,10 +155,11 @@ class Topology:
 
     @cached_property
     def peer_domain(self) -> Ints:
-        """A label for each rank. Ranks with the same label can store to each other's memory, over NVLink or PCIe."""
+        """A label for each rank. Ranks with the same label need no NIC: they use NVLink, PCIe or shared memory."""
         groups = nx.utils.UnionFind()
         if not self.has_full_nvlink:
-            for nvlink, pcie in zip(self.nvlink_domain.tolist(), self._pcie_routes.component.tolist(), strict=True):
+            within_node = self.node if self.links.shared_memory else self._pcie_routes.component
+            for nvlink, pcie in zip(self.nvlink_domain.tolist(), within_node.tolist(), strict=True):
                 groups.union(("nvlink", nvlink), ("pcie", pcie))
         labels: dict[object, int] = {}
         return np.array(
@@ -164,17 +189,19 @@ class Topology:
         """Returns the link numbers from each source rank to its target rank, as hops x pairs, padded with link 0.
 
         A pair uses its NICs if its `via_nic` is true. Otherwise it uses HBM if it shares a GPU, NVLink if it shares an
-        NVLink domain, and else PCIe. The caller must have checked that each pair is connected in that way.
+        NVLink domain, and else PCIe or shared memory. The caller must have checked that each pair is connected.
         """
         same_gpu = ~via_nic & (self.hbm[sources] == self.hbm[targets])
         on_nvlink = ~via_nic & ~same_gpu & (self.nvlink_domain[sources] == self.nvlink_domain[targets])
-        on_pcie = ~(via_nic | same_gpu | on_nvlink)
+        in_host_memory = ~via_nic & self.via_shared_memory(sources, targets)
+        on_pcie = ~(via_nic | same_gpu | on_nvlink | in_host_memory)
         parts = []
         # The lambdas put off building each route table until some pair needs it.
         for selected, find_routes in (
             (same_gpu, lambda sources, _: self.hbm[sources][np.newaxis]),
             (on_nvlink, lambda sources, targets: self._nvlink_routes.routes(sources, targets)),
             (on_pcie, lambda sources, targets: self._pcie_routes.routes(sources, targets)),
+            (in_host_memory, lambda sources, targets: self._shared_memory_routes.routes(sources, targets)),
             (via_nic, self._routes_via_nics),
         ):
             if len(pairs := np.flatnonzero(selected)):
@@ -243,29 +270,10 @@ class Topology:
     @cached_property
     def _paths_to_nics(self) -> list[list[str]]:
         """For each rank, the devices from its GPU to the NIC that it chooses. It is empty if it can use no NIC."""
-        pcie, ranks_per_nic = self.links.wires["pcie"], Counter[str]()
-        chosen_paths: list[list[str]] = []
-        first_rank_of_node: dict[int, int] = {}
-        for rank, (gpu, node) in enumerate(zip(self.gpus, self.node.tolist(), strict=True)):
-            paths = nx.single_source_shortest_path(pcie, gpu) if gpu in pcie else {}
-            nics = [
-                nic
-                for index, nic in enumerate(self.node_nics.get(node, ()))
-                if nic in paths and (self._usable_nics is None or index in self._usable_nics)
-            ]
-            if not nics:
-                chosen_paths.append([])
-                continue
-            match self._nic_choice:
-                case "nearest_least_used":
-                    chosen = min(nics, key=lambda nic: (len(paths[nic]), ranks_per_nic[nic]))
-                case "nearest_first":
-                    chosen = min(nics, key=lambda nic: len(paths[nic]))
-                case "by_local_rank":
-                    local_rank = rank - first_rank_of_node.setdefault(node, rank)
-                    chosen = nics[local_rank % len(nics)]
-                case "first":
-                    chosen = nics[0]
-            ranks_per_nic[chosen] += 1
-            chosen_paths.append(paths[chosen])
-        return chosen_paths
+        pcie = self.links.wires["pcie"]
+        return paths_to_nics(self.graph, pcie, self.gpus, self.paths, is_staged=self.stages_through_host)
+
+    @cached_property
+    def _shared_memory_routes(self) -> SharedMemoryRoutes:
+        assert self.paths.p2p_reach
+        return SharedMemoryRoutes(self.graph, self.links, self.gpus, self.paths.p2p_reach, self._pcie_routes.component)

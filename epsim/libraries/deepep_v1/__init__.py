@@ -58,7 +58,8 @@ LIBRARY = Library(
     other_host_variables=("DISABLE_SM90_FEATURES",),
     python_package="deep_ep",
     has_receive_hook=True,
-    variants={"nvshmem": {}, "pcie-all-via-nic": {"allow_nvlink_for_normal_mode": False}},
+    variants={"nvshmem": {}, "pcie-all-via-nic": {"options": {"allow_nvlink_for_normal_mode": False}}},
+    casts_tokens=lambda job: job.workload.mode == "low_latency",
     buffer_bytes=buffer_bytes,
     protocols={
         "normal": normal_dispatch_combine.build_protocol,

@@ -20,7 +20,7 @@ def apply_defaults(job: V1Job) -> V1Job:
         job, pe_is_alone_on_host=one_pe_per_host, named_per_process=job.features.nic_per_process
     )
     if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node or choice != "nearest_least_used":
-        job = replace(job, topology=topology.using_nics(usable, choice))
+        job = job.using_paths(usable_nics=tuple(usable), nic_choice=choice)
     if low_latency:
         job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
     has_fp8 = job.features.built_with_sm90 and shape.hidden % (512 if low_latency else 128) == 0

@@ -6,7 +6,7 @@ from packaging.version import Version
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
 from epsim.job.topology.hca_list import passes_hca_list
-from epsim.job.topology.rank_placement import NicChoice
+from epsim.job.topology.path_choice import NicChoice
 
 USCALAR_INVALID = 0xFFFFFFFF
 """`NVSHMEMI_IBGDA_USCALAR_INVALID`, the initial value in the host's copy of the IBGDA state."""

@@ -15,7 +15,7 @@ _PER_PHASE_COLUMNS = ("nvl_chunk_tokens", "nvl_ring_tokens")
 
 def row_to_scenario(row: Measurement) -> Scenario:
     """Returns the scenario that the row measured. Raises `InputError` for a row that epsim does not model."""
-    options = _options(row)
+    stack = _stack(row)
     if row.mode == "engram":
         raise InputError("mode = 'engram': a table holds dispatch and combine times, and an Engram fetch has neither")
     domain_size = row.nvlink_domain or row.gpus_per_node
@@ -31,25 +31,31 @@ def row_to_scenario(row: Measurement) -> Scenario:
     }
     workload = row.model_dump(include={"mode", "ep", "tokens", "hidden", "experts", "topk", "routing"})
     workload |= row.model_dump(include={"cached_handle", "skew", "seed"}, exclude_none=True)
+    if row.starts_idle:
+        workload |= {
+            "from_idle_gpu": True,
+            "cached_handle": "cached_handle" in row.model_fields_set and row.cached_handle,
+        }
     if row.phase != "combine" and row.dtype:
         workload["dispatch_dtype"] = row.dtype.partition("+")[0]
     if row.groups:
         workload |= row.model_dump(include={"groups", "topk_groups"}, exclude_none=True)
     elif row.topk_groups and row.topk_groups < (num_nodes := -(-row.ep // (row.gpus_per_node * row.ranks_per_gpu))):
         workload |= {"groups": num_nodes, "topk_groups": row.topk_groups}
-    return Scenario.parse(
-        {"cluster": cluster, "stack": {"library": row.library, "options": options}, "workload": workload}
-    )
+    return Scenario.parse({"cluster": cluster, "stack": stack, "workload": workload})
 
 
-def _options(row: Measurement) -> dict[str, Any]:
-    """Returns the library options that the row's variant and its other columns stand for."""
-    variants = {name: options for library in libraries.find_all() for name, options in library.variants.items()}
+def _stack(row: Measurement) -> dict[str, Any]:
+    """Returns the `[stack]` table that the row's variant and its other columns stand for."""
+    library = libraries.find(row.library)
+    # Released tables give some libraries a variant that only another declares, and that changes nothing.
+    plain = {name: stack for other in libraries.find_all() for name, stack in other.variants.items() if not stack}
+    variants: dict[str, Any] = plain | dict(library.variants)
     is_dated = row.variant[:4].isdecimal()  # Such a variant only says when the library was measured.
     if row.variant and row.variant not in variants and not is_dated:
         raise InputError(f"the variant {row.variant!r} is not modelled")
-    library = libraries.find(row.library)
-    options: dict[str, Any] = dict(variants.get(row.variant, {}))
+    stack = variants.get(row.variant, {})
+    options: dict[str, Any] = dict(stack.get("options", {}))
     option_columns = {"num_sms": "num_sms", **(library.benchmarks.option_columns if library.benchmarks else {})}
     for column, option in option_columns.items():
         value = getattr(row, column)
@@ -60,7 +66,7 @@ def _options(row: Measurement) -> dict[str, Any]:
                 options[option] = value
     if not states_chunks(row) and library.benchmarks and (tuned_options := library.benchmarks.tuned_options):
         options |= tuned_options(row.mode, row.ep, row.tokens, row.num_sms or library.options().num_sms)
-    return options
+    return {**stack, "library": row.library, "options": options}
 
 
 def states_chunks(row: Measurement) -> bool:
@@ -79,9 +85,10 @@ def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     groups: dict[tuple[object, ...], list[int]] = {}
     last_dtype: dict[tuple[object, ...], str] = {}
     per_row_keys = {"id", "phase", "timer", "dtype", "measured_us", "roofline_us", "grade", "source", "licence"}
+    per_row_keys.add("notes")
     # Combine does not depend on what was dispatched, so it can share the simulation of a dispatch of any dtype.
     for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].phase == "combine"):
-        setting = (*row.model_dump(exclude=per_row_keys).values(), states_chunks(row) and row.phase)
+        setting = (*row.model_dump(exclude=per_row_keys).values(), row.starts_idle, states_chunks(row) and row.phase)
         if row.phase != "combine":
             last_dtype[setting] = row.dtype
         groups.setdefault((*setting, last_dtype.get(setting)), []).append(index)

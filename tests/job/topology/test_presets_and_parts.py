@@ -10,7 +10,9 @@ from epsim.inputs.load_topology import list_topology_presets
 
 def test_the_expected_presets_are_shipped():
     assert set(list_topology_presets()) == {
-        *("nvl72", "h100-ib", "h200-ib", "h800-ib", "b200-ib", "a100-ib", "h20-roce", "l20-pcie", "h100-no-nic")
+        *("nvl72", "h100-ib", "h200-ib", "h800-ib", "b200-ib", "a100-ib", "h20-roce", "l20-pcie", "h100-no-nic"),
+        *("gb300-nvl72", "b300-ib", "aws-p5", "aws-p5en", "aws-p6-b200", "aws-p6-b300"),
+        *("mi300x-roce", "mi355x-roce", "rtx6000-pcie", "l40s-pcie"),
     }
 
 
