@@ -15,7 +15,13 @@ from epsim.formats.calibration import Calibration, Errors, shipped_calibration
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.resolve import resolve
 from epsim.job.time_model_constants import Constant
-from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by, predict_rows, summarise_errors
+from epsim.studies.calibrate.prediction_errors import (
+    RowPrediction,
+    by_kernel,
+    errors_by,
+    predict_rows,
+    summarise_errors,
+)
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from epsim.studies.parallel import parallel_map
 
@@ -35,7 +41,7 @@ def errors_table(heading: str, columns: dict[str, dict[str, Errors]]) -> str:
 
 
 def errors_by_library(predictions: list[RowPrediction]) -> dict[str, Errors]:
-    return errors_by(predictions, lambda row: row.kernel)
+    return errors_by(predictions, by_kernel)
 
 
 def h800_table(predictions: list[RowPrediction]) -> str:

@@ -9,7 +9,7 @@ calls each give every rank a generator of verbs. docs/protocols.md has an exampl
 from epsim.engine.calls import Call, Protocol
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.local_sync import Event
-from epsim.engine.devices.message_costs import Proxy
+from epsim.engine.devices.message_costs import Ordering, Proxy
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.pipeline import Heads, Legs, Pipeline, Stage, Tails, Work
 from epsim.engine.devices.queue_pairs import QueuePairs
@@ -70,6 +70,7 @@ __all__ = [
     "Limit",
     "Load",
     "Lock",
+    "Ordering",
     "Payload",
     "Pipeline",
     "Poll",

@@ -18,6 +18,7 @@ from epsim.cli.options import (
     scenario_from_arguments,
 )
 
+_PUBLISHED_TABLES = shipped_paths.MEASUREMENTS, shipped_paths.MORE_MEASUREMENTS
 TableFile = Annotated[Path | None, Argument(help="A CSV file of measured times. The default is the published times.")]
 
 
@@ -37,7 +38,9 @@ def validate(
 
     check_outputs(report, csv, inputs=(table, calibration))
     chosen = resolve_calibration(calibration)
-    predictions = predict_rows(read_measurements(table or shipped_paths.MEASUREMENTS), chosen)
+    predictions = predict_rows(
+        [row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_measurements(path)], chosen
+    )
     if all(prediction.is_refused for prediction in predictions):
         first = predictions[0]
         raise InputError(f"{table}: no row can be predicted. Row {first.row.id}: {first.reason}")
@@ -75,7 +78,6 @@ def calibrate(
     times.
     """
     from epsim.backends.run import parse_backend
-    from epsim.formats.calibration import Calibration
     from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_fit
     from epsim.studies.calibrate import fitting
@@ -89,10 +91,13 @@ def calibrate(
     output = output or Path("calibration.json")
     stated = scenario_from_arguments(None, assignments, topology=topology)
     check_outputs(output, inputs=(table, calibration, stated.model_dump()))
-    start = resolve_calibration(calibration) if table or calibration else Calibration(constants={})
-    tables = [table] if table else [shipped_paths.MEASUREMENTS, shipped_paths.SHARED_GPU_MEASUREMENTS]
-    rows = [row for path in tables for row in read_calibration_rows(path, stated)]
-    fit = fitting.calibrate(rows, start, " and ".join(path.name for path in tables))
+    paths = [table] if table else [*_PUBLISHED_TABLES, shipped_paths.SHARED_GPU_MEASUREMENTS]
+    tables = {path.name: read_calibration_rows(path, stated) for path in paths}
+    if table or calibration:
+        rows = [row for rows in tables.values() for row in rows]
+        fit = fitting.calibrate(rows, resolve_calibration(calibration), ", ".join(tables))
+    else:
+        fit = fitting.rebuild(tables)
     fit.calibration.save(output)
     if as_json:
         print_json(fit.calibration.model_dump() | {"output": str(output)})

@@ -33,6 +33,8 @@ class SimulationRecord:
     """The bytes that each call put on each link of the topology. Calls that may overlap each get their mean."""
     pair_bytes: dict[str, Floats] = field(default_factory=dict)
     """The bytes that each call sent, as source ranks x target ranks. Calls that may overlap each get their mean."""
+    nic_bytes: dict[str, Floats] = field(default_factory=dict)
+    """The part of `pair_bytes` that crossed NICs."""
     timeline: list[TimelineSpan] = field(default_factory=list)
     waits_on: list[tuple[int, int]] = field(default_factory=list)
     """The edges of a stuck run's wait-for graph, each a waiting rank and a rank that it waits on."""
@@ -68,6 +70,7 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Simulat
     record = SimulationRecord(
         verdict.outcome,
         findings=findings,
+        nic_bytes=world.nic_bytes,
         timeline=world.timeline + _unfinished_waits(world),
         waits_on=verdict.waits_on,
         stuck_on_cause=verdict.stuck_on_cause,
@@ -78,7 +81,7 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Simulat
             record.phases[instance.name] = Phase() if world.scheduler else _time_call(instance, world.ranks, traffic)
             record.traffic_bytes[instance.name] = traffic.link_bytes / len(round_calls)
             record.pair_bytes[instance.name] = traffic.pair_bytes / len(round_calls)
-            world.nic_bytes[instance.name] = traffic.nic_bytes / len(round_calls)
+            record.nic_bytes[instance.name] = traffic.nic_bytes / len(round_calls)
     # Under a schedule, a run may fail before it reaches a fault.
     if record.outcome == "ok" or not world.scheduler:
         world.faults.check_all_fired(world.network.used)

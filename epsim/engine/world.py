@@ -99,7 +99,7 @@ class World:
         self.all_queue_pairs: list[QueuePairs] = []
         self.timeline: list[TimelineSpan] = []
         self.nic_bytes: dict[str, Floats] = {}
-        """By the name of each call that has run, the bytes that crossed NICs, as source ranks x target ranks."""
+        """`SimulationRecord.nic_bytes`, for a caller that holds only the world."""
         self.bad_accesses: dict[str, Finding] = {}
         """By id, the first finding about a step that was wrong in itself, such as an access out of bounds."""
         self.crashes: list[Finding] = []

@@ -25,14 +25,39 @@ class Errors(StrictModel):
 
 
 class Coverage(StrictModel):
-    """What the measurements of one kind of run cover. A prediction far outside it is labelled `extrapolated`."""
+    """What one series of measurements covers. A prediction that is far from all of them is labelled `extrapolated`."""
 
     kind: str
-    """The library, mode and GPU architecture of the runs, and whether their traffic crossed a network."""
+    """The library, mode and GPU architecture of the runs, and the path that their traffic took."""
     networks: tuple[str, ...] = ()
     """The types of network that were measured, such as `infiniband`; empty if the traffic crossed none."""
     spans: dict[str, tuple[PositiveFloat, PositiveFloat]]
     """The lowest and highest value that was measured for each quantity, such as `ep` or `tokens`."""
+    error: NonNegativeFloat | None = None
+    """The mean of |log(predicted / measured)| when the series is left out of the fit."""
+
+
+class RangeModel(StrictModel):
+    """How far each end of a range is from the predicted time, as a natural logarithm.
+
+    Each end has a constant, a coefficient of the distance to the nearest series, and one of the nearby series' error.
+    """
+
+    faster: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
+    """The lower end."""
+    slower: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
+    """The upper end."""
+
+
+class RangeCheck(StrictModel):
+    """How well the ranges of one label held rows that neither the constants nor the ranges were fitted to."""
+
+    rows: NonNegativeInt
+    """The number of rows with that label."""
+    held: NonNegativeFloat
+    """The fraction of them whose measured time was inside the range."""
+    median_range: tuple[PositiveFloat, PositiveFloat]
+    """The median of each end of the range, as a multiple of the predicted time."""
 
 
 class Calibration(StrictModel):
@@ -45,11 +70,17 @@ class Calibration(StrictModel):
     constants: dict[str, PositiveFloat]
     """The fitted value of each constant by name; a constant that is missing keeps its initial estimate."""
     coverage: tuple[Coverage, ...] = ()
-    """What the measurements cover, for each kind of run."""
+    """What the measurements cover, for each series."""
     series_left_out: dict[str, Errors] = {}
     """The errors when each series is predicted by a fit without it, keyed by "all" and by library and mode."""
     teams_left_out: dict[str, Errors] = {}
-    """The errors when each team but the largest is predicted by a fit without it, keyed by "all" and by team."""
+    """The errors when each team is predicted by a fit without it, keyed by "all" and by team."""
+    tables_series_left_out: dict[str, dict[str, Errors]] = {}
+    """The errors with each series left out, by shipped table, and then keyed by "all" and by library."""
+    range_model: RangeModel | None = None
+    """How wide the ranges are. It is fitted with the shipped constants, and a file without one uses theirs."""
+    range_checks: dict[str, dict[str, RangeCheck]] = {}
+    """How well the ranges hold, by what was left out, such as `team`, and then by label."""
     misfit: dict[str, PositiveFloat] = {}
     """The factor within which 90% of a user's own rows were predicted, with the same keys as `series_left_out`.
 

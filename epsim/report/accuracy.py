@@ -1,6 +1,6 @@
 """The output of `epsim validate` and `epsim calibrate`: errors against measured times, and the fitted constants."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,12 @@ from rich.table import Table
 from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.report.console import printable, show, table
-from epsim.studies.calibrate.prediction_errors import RowPrediction, errors_by
+from epsim.studies.calibrate.prediction_errors import RowPrediction, by_hardware, by_kernel, errors_by
 
 if TYPE_CHECKING:
     from epsim.studies.calibrate.fitting import Fit
 
-_GROUPINGS: dict[str, Callable[[Measurement], str]] = {
-    "library and mode": lambda row: row.kernel,
-    "hardware": lambda row: f"{row.gpu}, {row.network or 'NVLink'}",
-}
+_GROUPINGS: dict[str, Callable[[RowPrediction], str]] = {"library and mode": by_kernel, "hardware": by_hardware}
 _ERROR_LEGEND = "Errors are the median / 90th percentile of |predicted / measured - 1|."
 
 
@@ -28,7 +25,8 @@ def validation_json(predictions: Sequence[RowPrediction], calibration: Calibrati
         "format": 1,
         "rows": [
             prediction.row.model_dump(include={"id", "measured_us", "roofline_us", "source"})
-            | {"predicted_us": prediction.predicted_us, "evidence": prediction.evidence, "reason": prediction.reason}
+            | {"predicted_us": prediction.predicted_us, "range_us": prediction.range_us}
+            | {"evidence": prediction.evidence, "reason": prediction.reason}
             for prediction in predictions
         ],
         "errors": _errors_json(predictions),
@@ -50,17 +48,28 @@ def print_validation(predictions: Sequence[RowPrediction], calibration: Calibrat
             show("The shipped constants were fitted to these rows.")
         for grid in error_tables(predictions):
             show("", grid)
-        show("")
-    unmeasured = table("row", "predicted (us)", "evidence", right=("predicted (us)",))
+        show("", *_describe_ranges(predictions), "")
+    unmeasured = table("row", "predicted (us)", "range (us)", "evidence", right=("predicted (us)", "range (us)"))
     for prediction in predictions:
-        if prediction.predicted_us and prediction.row.measured_us is None:
-            unmeasured.add_row(printable(prediction.row.id), f"{prediction.predicted_us:.1f}", prediction.evidence)
+        if prediction.range_us and prediction.row.measured_us is None:
+            times = f"{prediction.predicted_us:.1f}", "{:.1f} to {:.1f}".format(*prediction.range_us)
+            unmeasured.add_row(printable(prediction.row.id), *times, prediction.evidence)
     if unmeasured.row_count:
         show(unmeasured, "")
     _print_skipped(predictions)
     _print_held_out_errors(calibration)
     if is_published:
         _print_sources([prediction.row for prediction in predictions])
+
+
+def _describe_ranges(predictions: Sequence[RowPrediction]) -> list[str]:
+    is_held = defaultdict[str | None, list[bool]](list)
+    for each in predictions:
+        if each.range_us and each.row.measured_us:
+            is_held[each.evidence].append(each.range_us[0] <= each.row.measured_us <= each.range_us[1])
+    return [
+        f"The ranges labelled {label} hold {sum(held)} of {_format_rows(len(held))}." for label, held in is_held.items()
+    ]
 
 
 def print_fit(fit: "Fit", output: Path) -> None:
@@ -72,7 +81,7 @@ def print_fit(fit: "Fit", output: Path) -> None:
     show(constants, "")
     if any(constant.empirical for constant in fit.model.constants.values()):
         show("An empirical constant is a fitted delay for something that epsim does not simulate.")
-    fitted, left_out = (errors_by(rows, lambda row: row.kernel) for rows in (fit.fitted, fit.series_left_out))
+    fitted, left_out = (errors_by(rows, by_kernel) for rows in (fit.fitted, fit.series_left_out))
     show(_ERROR_LEGEND, "", error_table("library and mode", fitted=fitted, **{"series left out": left_out}), "")
     _print_skipped(fit.skipped)
     show(f"Wrote {output}. Pass it to a command with --calibration.")

@@ -58,8 +58,7 @@ def bytes_sent(resolved, traffic_bytes, wire):
 def test_what_passes_the_rules_finishes_and_carries_the_bytes_of_its_formula(program, workload):
     case, resolved = cases.PROGRAMS[program], job(**workload | PROGRAMS[program])
     assume(passes_rules(resolved))
-    world, shape, links = World(resolved), resolved.workload, resolved.topology.links
-    record = run_protocol(resolved, libraries.find(resolved.stack.library), world)
+    record, shape, links = simulate(resolved), resolved.workload, resolved.topology.links
     assert (record.outcome, record.findings) == ("ok", [])
     # Beside its values a token carries scales, indices and weights.
     extra_bytes = shape.hidden // 32 + 160 + case.extra_token_bytes(shape)
@@ -70,7 +69,7 @@ def test_what_passes_the_rules_finishes_and_carries_the_bytes_of_its_formula(pro
     ]
     for phase in ("dispatch", "combine"):
         token_bytes = shape.hidden * (2 if phase == "combine" or shape.dispatch_dtype == "bf16" else 1)
-        by_nic, to_peers = world.nic_bytes[phase], 1 - np.eye(shape.ep)
+        by_nic, to_peers = record.nic_bytes[phase], 1 - np.eye(shape.ep)
         carried = np.array([record.pair_bytes[phase] - by_nic, by_nic]) * to_peers
         tokens = count_tokens(resolved, case.formula, phase)
         assert (carried >= tokens * token_bytes - 1).all()

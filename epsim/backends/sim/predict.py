@@ -8,6 +8,7 @@ from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.evidence import assess_evidence
 from epsim.backends.sim.idle_start import starting_from_idle_gpu
+from epsim.backends.sim.nearest_measurements import describe_run
 from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
 from epsim.engine.scheduling.scheduler import Scheduler
 from epsim.engine.simulation import SimulationRecord, simulate, trace_spans
@@ -69,12 +70,13 @@ def _predict(
         record = SimulationRecord("abort")
     else:
         record, found = _run_and_search(job, world, protocol, search)
-    calibrated, notes, phases = assess_evidence(job, record.phases, own_protocol=protocol is not None)
+    setup = describe_run(job, record)
+    evidence, notes, phases = assess_evidence(job, record, setup, own_protocol=protocol is not None)
     findings = [*record.findings, *broken, *job.warnings]
     result = Result(
         outcome=record.outcome,
         phases=phases,
-        evidence="calibrated" if calibrated else "extrapolated",
+        evidence=evidence,
         evidence_notes=notes,
         buffer_bytes=None if protocol else library.buffer_bytes(job),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "fatal")),

@@ -20,9 +20,7 @@ from epsim.formats.validation import (
     error_context,
     one_of,
 )
-
-_IDLE_HARNESS = "collectivex"
-"""A public benchmark that waits for the GPU before each call that it times."""
+from epsim.inputs.readers.measurement_notes import implied_cells
 
 
 class Measurement(StrictModel):
@@ -46,10 +44,13 @@ class Measurement(StrictModel):
     network: str = ""
     nic_gbit: PositiveFloat | None = None
     nics_per_node: NonNegativeInt | None = None
+    ports_per_nic: PositiveInt | None = None
     ll_uses_nvlink: bool = True
     """Whether low-latency mode was allowed to use NVLink."""
     tokens: PositiveInt
     """The number of tokens per rank."""
+    max_tokens: PositiveInt | None = None
+    """The number of tokens per rank that the buffers were sized for."""
     hidden: PositiveInt
     experts: PositiveInt
     topk: PositiveInt
@@ -63,8 +64,8 @@ class Measurement(StrictModel):
     """The seed of epsim's routing, if that routing was measured."""
     cached_handle: bool = True
     """Whether dispatch reused its layout."""
-    from_idle_gpu: bool | None = None
-    """Whether each call started on an idle GPU, so that its time includes the host's. By default, as `notes` says."""
+    from_idle_gpu: bool = False
+    """Whether each call started on an idle GPU, so that its time includes the host's and the cast to FP8."""
     dtype: str = ""
     num_sms: PositiveInt | None = None
     nvl_chunk_tokens: PositiveInt | None = None
@@ -79,12 +80,7 @@ class Measurement(StrictModel):
     source: str = ""
     licence: str = ""
     notes: str = ""
-
-    @property
-    def starts_idle(self) -> bool:
-        """Whether the time is of a whole call from an idle GPU: the host, the cast, the layout and the epilogue."""
-        is_noted = self.timer == "api" and ("idle gpu" in self.notes.lower() or _IDLE_HARNESS in self.source.lower())
-        return is_noted if self.from_idle_gpu is None else self.from_idle_gpu
+    """Free text, from which `measurement_notes.py` fills some empty columns."""
 
     @property
     def series(self) -> tuple[str, str, int]:
@@ -109,7 +105,9 @@ _INT_COLUMNS = (
     "ep",
     "nvlink_domain",
     "nics_per_node",
+    "ports_per_nic",
     "tokens",
+    "max_tokens",
     "hidden",
     "experts",
     "topk",
@@ -141,7 +139,7 @@ def read_measurements(path: Path) -> list[Measurement]:
                 stated = {key: _normalize_cell(key, cells[key], has_decimal_comma) for key in columns if cells.get(key)}
                 if not stated.keys() & {"library", "mode", "phase"}:
                     raise InputError("this row names no library, mode or phase; remove any row of units or totals")
-                rows.append(Measurement.parse({"id": f"line {line_number}"} | stated))
+                rows.append(Measurement.parse({"id": f"line {line_number}"} | implied_cells(stated) | stated))
         if not rows:
             raise InputError("the table has a header, but no rows")
         return rows

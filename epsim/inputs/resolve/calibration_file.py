@@ -25,7 +25,16 @@ def resolve_calibration(path: Path | str | None) -> Calibration:
         base_name, _, family = name.rpartition(".")
         if (base_name if family in GPU_FAMILIES or base_name.startswith("nic.") else name) not in DECLARED:
             raise InputError(f"{path}: constants: unknown key {name!r}. {did_you_mean(name, DECLARED | shipped_names)}")
-    return _with_warp_model(calibration)
+    return _with_later_libraries(_with_warp_model(calibration))
+
+
+def _with_later_libraries(calibration: Calibration) -> Calibration:
+    """Adds the shipped constants and series that a file lacks because it started from an older shipped calibration."""
+    shipped = shipped_calibration()
+    if not "".join(calibration.fitted_on[:1]).startswith(shipped_paths.MEASUREMENTS.name) or calibration.range_model:
+        return calibration
+    coverage = (*calibration.coverage, *shipped.coverage)
+    return calibration.model_copy(update={"constants": shipped.constants | calibration.constants, "coverage": coverage})
 
 
 def _with_warp_model(calibration: Calibration) -> Calibration:

@@ -133,6 +133,8 @@ class NetworkProperties(StrictModel):
 
     rdma: bool = True
     """Whether a NIC reads and writes memory by itself. If not, the network carries only TCP."""
+    lossless: bool = False
+    """Whether the links have credits, so that the network needs no congestion control to avoid losing packets."""
     ordered_delivery: bool = True
     """Whether the requests of one QP take effect in order."""
     atomics: bool = True

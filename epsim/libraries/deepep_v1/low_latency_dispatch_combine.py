@@ -41,7 +41,7 @@ PUTS_PER_DOORBELL = 4
 
 _PREFIX = "deepep-v1.low_latency."
 START_US = per_phase(
-    _PREFIX + "{}.start_us", "Fixed delay at the start of the kernel", "us", (2, 5), (0.5, 20), empirical=True
+    _PREFIX + "{}.start_us", "Fixed delay at the start of the kernel", "us", (1, 2), (0.05, 20), empirical=True
 )
 EXPERT_US = per_phase(
     _PREFIX + "{}.expert_us",
@@ -60,12 +60,25 @@ RDMA_US = per_phase(
     (0.5, 30),
     empirical=True,
 )
+NODE_RANK_US = Constant(
+    _PREFIX + "node_rank_us",
+    "Delay at the start of the kernel, per rank of the node",
+    "us",
+    0.1,
+    (0.01, 1.5),
+    by_family=True,
+    family_initials={"blackwell": 0.5},
+    empirical=True,
+)
 TOKEN_US = Constant(_PREFIX + "dispatch.token_us", "Fixed time that one block spends per token", "us", 1.5, (0.3, 5))
 CAST_RATE = Constant(
     _PREFIX + "dispatch.cast_gbytes_s", "Rate at which one block reads and casts tokens", "GB/s", 15, (2, 100)
 )
 PACK_RATE = Constant(
     _PREFIX + "dispatch.pack_gbytes_s", "Rate at which one block packs received tokens", "GB/s", 20, (5, 100)
+)
+SUM_RATE = Constant(
+    _PREFIX + "combine.sum_gbytes_s", "Rate at which one block writes the sum of a token", "GB/s", 5, (1, 50)
 )
 BLOCK_RATE = Constant(
     _PREFIX + "combine.block_gbytes_s", "Maximum combine send rate of one block", "GB/s", 30, (10, 100), by_family=True
@@ -187,6 +200,8 @@ class LowLatencyPrograms:
         shape = self._shape
         yield Wait(buffer_set.signals, deadline=self._deadline("combine"))
         source = buffer_set.layout.receive["combine"].slots_of(self._copies.sent_by[rank])
+        # One block sums each token, so even a single token takes that long.
+        yield Compute(copy_us(2 * shape.hidden, self._job.constant(SUM_RATE)))
         yield Copy(shape.tokens * shape.topk * self._result_bytes, shape.tokens * 2 * shape.hidden, source=source)
 
     def _clean_and_signal(self, rank: int, buffer_set: _BufferSet) -> Program:
@@ -228,6 +243,7 @@ class LowLatencyPrograms:
         delay_us = (
             rank_count_delay_us(job)
             + job.constant(START_US[phase])
+            + job.workload.ep / job.topology.num_nodes * job.constant(NODE_RANK_US)
             + job.workload.experts * job.constant(EXPERT_US[phase])
         )
         return delay_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)

@@ -59,12 +59,12 @@ RDMA_START_US = Constant(
 SM_RATE = per_phase(
     _PREFIX + "{}.sm_gbytes_s", "Rate at which one SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
 )
-SCAN_US = Constant(
-    _PREFIX + "dispatch.scan_us",
+SCAN_US = per_phase(
+    _PREFIX + "{}.scan_us",
     "Time that an SM spends checking one token for one rank of the domain",
     "us",
-    0.1,
-    (0.01, 0.3),
+    (0.1, 0.02),
+    (0.002, 0.3),
 )
 
 
@@ -142,13 +142,12 @@ class HybridEpPrograms:
         nvlink_legs = routes.scale_up_legs if spans_domains else routes.scale_out_legs
         token_bytes, sm_gbytes_s = self._payload_bytes[phase], job.constant(SM_RATE[phase])
         limit = Limit("SMs", job.options.num_sms * sm_gbytes_s)
+        num_scans = self._domain_size * job.routing.node_counts(self._domain_size).sum()
+        scan_us = num_scans / nvlink_legs.tokens.sum() * job.constant(SCAN_US[phase])
         if phase == "dispatch":
             # A token carries a probability for every expert of the domain.
             token_bytes += 4 * job.workload.local_experts * self._domain_size
-            scans_per_copy = (
-                self._domain_size * job.routing.node_counts(self._domain_size).sum() / nvlink_legs.tokens.sum()
-            )
-            busy_us = max(copy_us(token_bytes, sm_gbytes_s), scans_per_copy * job.constant(SCAN_US))
+            busy_us = max(copy_us(token_bytes, sm_gbytes_s), scan_us)
             stores = Work(limit, busy_us * sm_gbytes_s * 1e3)
             payload = routes.dispatch_payload(self._rows[phase])
             stages = [Stage(nvlink_legs, token_bytes, chunk=1, sender=stores)]
@@ -156,7 +155,9 @@ class HybridEpPrograms:
                 stages.insert(0, Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True))
         else:
             payload = routes.combine_payload(TokenArea(Buffer(phase)))
-            stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=Work(limit, token_bytes))]
+            # The warps that look for a token's copies also load them, so the two times add up.
+            loads = Work(limit, token_bytes + scan_us * sm_gbytes_s * 1e3)
+            stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=loads)]
             if spans_domains:
                 stages.append(Stage(routes.scale_out_legs.reversed(), token_bytes, chunk=chunk, via_nic=True))
         return Pipeline(phase, stages, channels=job.options.num_sms, cargo=payload)

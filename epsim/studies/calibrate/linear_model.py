@@ -7,14 +7,14 @@ simulation over a wide range, and the fit can try thousands of values after abou
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from epsim import libraries
-from epsim._util.arrays import Floats
+from epsim._util.arrays import Bools, Floats
 from epsim.backends.sim.predict import run_protocol
 from epsim.engine.world import World
 from epsim.formats.calibration import Calibration
@@ -25,6 +25,8 @@ from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_sc
 from epsim.studies.parallel import parallel_map
 
 _PERTURBATION_FACTOR = 1.1
+_MAX_DRIFT = 0.08
+"""Slopes are measured again once the constants have changed this share of a row's time."""
 
 
 @dataclass(frozen=True)
@@ -42,33 +44,72 @@ class LinearModel:
 
     def predict_us(self, values: Floats) -> Floats:
         """Returns the approximate time of each row at other values of the constants."""
-        costs = (values / self.values) ** np.array([constant.power for constant in self.constants.values()])
         # The lower limit keeps the times positive, since the fit takes their logarithms.
-        return np.maximum(self.times_us + self.slopes_us @ (costs - 1), self.times_us / 10)
+        return np.maximum(self.times_us + self.slopes_us @ (self._costs(values) - 1), self.times_us / 10)
+
+    def log_slopes_us(self, values: Floats) -> Floats:
+        """Returns the derivative of each row's time by the logarithm of each constant, at those values."""
+        return self.slopes_us * (self._powers * self._costs(values))
+
+    def select(self, rows: Bools) -> "LinearModel":
+        return replace(self, times_us=self.times_us[rows], slopes_us=self.slopes_us[rows])
+
+    def _costs(self, values: Floats) -> Floats:
+        return (values / self.values) ** self._powers
+
+    @cached_property
+    def _powers(self) -> Floats:
+        return np.array([float(constant.power) for constant in self.constants.values()])
 
 
 class _RunSlopes(NamedTuple):
     """The part of a `LinearModel` for the rows that share one simulation."""
 
     constants: dict[str, Constant]
+    values: dict[str, float]
     times_us: Floats
     slopes_us: dict[str, Floats]
 
+    def costs(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Returns each constant's cost at `values`, as a multiple of its cost when the slopes were measured."""
+        return {
+            key: (values.get(key, constant.initial) / self.values[key]) ** constant.power
+            for key, constant in self.constants.items()
+        }
 
-def linearise(rows: Sequence[Measurement], values: Mapping[str, float], description: str) -> LinearModel:
-    """Returns the linear model of the rows around the constants' `values`. `description` labels the progress bar."""
-    groups = group_by_simulation(rows)
-    tasks = [[rows[index] for index in group] for group in groups]
-    run_slopes = list(parallel_map(partial(_measure_slopes, dict(values)), tasks, description))
-    constants = dict(sorted({key: constant for run in run_slopes for key, constant in run.constants.items()}.items()))
-    column = {key: index for index, key in enumerate(constants)}
-    times_us, slopes_us = np.zeros(len(rows)), np.zeros((len(rows), len(constants)))
-    for group, run in zip(groups, run_slopes, strict=True):
-        times_us[group] = run.times_us
-        for key, slope_us in run.slopes_us.items():
-            slopes_us[group, column[key]] = slope_us
-    current = np.array([values.get(key, constant.initial) for key, constant in constants.items()])
-    return LinearModel(constants, current, times_us, slopes_us)
+    def holds_at(self, values: Mapping[str, float]) -> bool:
+        """Returns whether the values are so near that the bottlenecks are unlikely to have moved."""
+        costs = self.costs(values)
+        drift_us = sum(abs(costs[key] - 1) * slope_us for key, slope_us in self.slopes_us.items())
+        rates = [cost for key, cost in costs.items() if self.constants[key].power < 0]
+        return bool(np.all(drift_us < _MAX_DRIFT * self.times_us)) and max(rates, default=1) < 1 + 2 * _MAX_DRIFT
+
+
+class SlopeCache:
+    """The slopes of a table's rows. A row is simulated again only when the constants have moved far from its last."""
+
+    def __init__(self, rows: Sequence[Measurement]) -> None:
+        self._rows, self._groups = rows, group_by_simulation(rows)
+        self._runs: dict[int, _RunSlopes] = {}
+
+    def linearise(self, values: Mapping[str, float], description: str) -> LinearModel:
+        """Returns the linear model of the rows around `values`. `description` labels the progress bar."""
+        stale = [n for n in range(len(self._groups)) if not (n in self._runs and self._runs[n].holds_at(values))]
+        tasks = [[self._rows[index] for index in self._groups[n]] for n in stale]
+        self._runs |= zip(stale, parallel_map(partial(_measure_slopes, dict(values)), tasks, description), strict=True)
+        constants = dict(
+            sorted({key: each for run in self._runs.values() for key, each in run.constants.items()}.items())
+        )
+        column = {key: index for index, key in enumerate(constants)}
+        times_us, slopes_us = np.zeros(len(self._rows)), np.zeros((len(self._rows), len(constants)))
+        for number, run in self._runs.items():
+            group, costs = self._groups[number], run.costs(values)
+            times_us[group] = run.times_us
+            for key, slope_us in run.slopes_us.items():
+                times_us[group] += slope_us * (costs[key] - 1)
+                slopes_us[group, column[key]] = slope_us * costs[key]
+        current = np.array([values.get(key, constant.initial) for key, constant in constants.items()])
+        return LinearModel(constants, current, times_us, slopes_us)
 
 
 def _measure_slopes(values: dict[str, float], rows: list[Measurement]) -> _RunSlopes:
@@ -93,7 +134,7 @@ def _measure_slopes(values: dict[str, float], rows: list[Measurement]) -> _RunSl
         for key, phase in phase_by_key.items():
             is_affected = [phase in (None, row.phase) for row in rows]
             slopes_us[key] = np.where(is_affected, np.maximum(increase_us, 0), 0.0)
-    return _RunSlopes(used, base_us, slopes_us)
+    return _RunSlopes(used, {key: values.get(key, each.initial) for key, each in used.items()}, base_us, slopes_us)
 
 
 def _plan_perturbations(keys: list[str], rows: list[Measurement]) -> list[dict[str, str | None]]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from epsim._util.errors import InputError
-from epsim.backends.sim.predict import predict
+from epsim._util.errors import InputError, UnavailableError
+from epsim.backends.sim.nearest_measurements import RunSetup, describe_run
+from epsim.backends.sim.predict import predict_in_detail
+from epsim.backends.sim.unmeasured_effects import UnmeasuredEffect, find_unmeasured_effects
 from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
 from epsim.inputs.resolve import resolve
-from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_reading_us
+from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario, timer_range_us, timer_reading_us
 from epsim.studies.parallel import parallel_map
 
 
@@ -25,6 +27,9 @@ class RowPrediction:
     """The reason why there is no predicted time."""
     is_refused: bool = False
     """Whether the row is invalid input, as opposed to a valid run that is predicted to fail."""
+    range_us: tuple[float, float] | None = None
+    setup: RunSetup | None = None
+    effects: tuple[UnmeasuredEffect, ...] = ()
 
     @property
     def error(self) -> float | None:
@@ -34,7 +39,7 @@ class RowPrediction:
     @property
     def roofline(self) -> "RowPrediction":
         """The roofline model's prediction. It has a time only where epsim has one, so that the errors compare."""
-        return RowPrediction(self.row, self.row.roofline_us if self.predicted_us else None)
+        return RowPrediction(self.row, self.row.roofline_us if self.predicted_us else None, setup=self.setup)
 
 
 def predict_rows(rows: Sequence[Measurement], calibration: Calibration) -> list[RowPrediction]:
@@ -55,12 +60,34 @@ def predict_with_calibrations(rows: Sequence[tuple[Measurement, Calibration]]) -
 def _predict_run(task: tuple[list[Measurement], Calibration]) -> list[RowPrediction]:
     rows, calibration = task
     try:
-        result = predict(replace(resolve(row_to_scenario(rows[0])), calibration=calibration))
-    except InputError as error:
+        job = replace(resolve(row_to_scenario(rows[0])), calibration=calibration)
+        result, record = predict_in_detail(job)
+    except (InputError, UnavailableError) as error:
         return [RowPrediction(row, None, reason=str(error), is_refused=True) for row in rows]
     if result.outcome != "ok":
         return [RowPrediction(row, None, reason=f"{result.outcome}: {result.findings[0].message}") for row in rows]
-    return [RowPrediction(row, timer_reading_us(row, result.phases), result.evidence) for row in rows]
+    setup = describe_run(job, record)
+    effects = tuple(find_unmeasured_effects(job, record, setup))
+    return [
+        RowPrediction(
+            row,
+            timer_reading_us(row, result.phases),
+            result.evidence,
+            range_us=timer_range_us(row, result.phases),
+            setup=setup,
+            effects=effects,
+        )
+        for row in rows
+    ]
+
+
+def by_kernel(prediction: RowPrediction) -> str:
+    return prediction.row.kernel
+
+
+def by_hardware(prediction: RowPrediction) -> str:
+    """Returns the GPU, and the kind of link that the row's traffic crossed."""
+    return f"{prediction.row.gpu}, {prediction.setup.link_name}" if prediction.setup else prediction.row.gpu
 
 
 def summarise_errors(predictions: Iterable[RowPrediction]) -> Errors | None:
@@ -73,17 +100,17 @@ def summarise_errors(predictions: Iterable[RowPrediction]) -> Errors | None:
 
 
 def group_predictions(
-    predictions: Sequence[RowPrediction], key: Callable[[Measurement], str]
+    predictions: Sequence[RowPrediction], key: Callable[[RowPrediction], str]
 ) -> dict[str, list[RowPrediction]]:
-    """Groups the predictions by `key(row)`. The first group, "all", holds all of them."""
+    """Groups the predictions by `key`. The first group, "all", holds all of them."""
     groups = {"all": list(predictions)}
-    for prediction in sorted(predictions, key=lambda prediction: key(prediction.row)):
-        groups.setdefault(key(prediction.row), []).append(prediction)
+    for prediction in sorted(predictions, key=key):
+        groups.setdefault(key(prediction), []).append(prediction)
     return groups
 
 
-def errors_by(predictions: Sequence[RowPrediction], key: Callable[[Measurement], str]) -> dict[str, Errors]:
-    """Returns the errors of all rows under "all", and then the errors for each value of `key(row)`."""
+def errors_by(predictions: Sequence[RowPrediction], key: Callable[[RowPrediction], str]) -> dict[str, Errors]:
+    """Returns the errors of all rows under "all", and then the errors for each value of `key`."""
     return {
         name: errors
         for name, group in group_predictions(predictions, key).items()

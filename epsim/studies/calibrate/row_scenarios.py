@@ -27,15 +27,13 @@ def row_to_scenario(row: Measurement) -> Scenario:
         "nodes_per_nvlink_domain": -(-domain_size // row.gpus_per_node),
         "network": row.network or None,
         "nic_gbit": row.nic_gbit,
+        "ports_per_nic": row.ports_per_nic,
         "nics_per_node": row.gpus_per_node if row.nics_per_node is None else row.nics_per_node,
     }
     workload = row.model_dump(include={"mode", "ep", "tokens", "hidden", "experts", "topk", "routing"})
-    workload |= row.model_dump(include={"cached_handle", "skew", "seed"}, exclude_none=True)
-    if row.starts_idle:
-        workload |= {
-            "from_idle_gpu": True,
-            "cached_handle": "cached_handle" in row.model_fields_set and row.cached_handle,
-        }
+    workload |= row.model_dump(
+        include={"cached_handle", "from_idle_gpu", "max_tokens", "skew", "seed"}, exclude_none=True
+    )
     if row.phase != "combine" and row.dtype:
         workload["dispatch_dtype"] = row.dtype.partition("+")[0]
     if row.groups:
@@ -80,15 +78,35 @@ def timer_reading_us(row: Measurement, phases: dict[str, Phase]) -> float:
     return sum((phase.kernel_us if row.timer == "kernel" else phase.time_us) or 0.0 for phase in timed_phases)
 
 
+def timer_range_us(row: Measurement, phases: dict[str, Phase]) -> tuple[float, float]:
+    """Returns the range of that reading. A kernel's range is in proportion to its call's."""
+    low_us = high_us = 0.0
+    for name, phase in phases.items():
+        if row.phase in (name, "round_trip") and phase.range_us and phase.time_us:
+            share = (phase.kernel_us or 0.0) / phase.time_us if row.timer == "kernel" else 1.0
+            low_us, high_us = low_us + share * phase.range_us[0], high_us + share * phase.range_us[1]
+    return low_us, high_us
+
+
 def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     """Groups the indices of the rows that one simulation predicts. A group's first row gives its scenario."""
     groups: dict[tuple[object, ...], list[int]] = {}
     last_dtype: dict[tuple[object, ...], str] = {}
-    per_row_keys = {"id", "phase", "timer", "dtype", "measured_us", "roofline_us", "grade", "source", "licence"}
-    per_row_keys.add("notes")
+    per_row_keys = {
+        "id",
+        "phase",
+        "timer",
+        "dtype",
+        "measured_us",
+        "roofline_us",
+        "grade",
+        "source",
+        "licence",
+        "notes",
+    }
     # Combine does not depend on what was dispatched, so it can share the simulation of a dispatch of any dtype.
     for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].phase == "combine"):
-        setting = (*row.model_dump(exclude=per_row_keys).values(), row.starts_idle, states_chunks(row) and row.phase)
+        setting = (*row.model_dump(exclude=per_row_keys).values(), states_chunks(row) and row.phase)
         if row.phase != "combine":
             last_dtype[setting] = row.dtype
         groups.setdefault((*setting, last_dtype.get(setting)), []).append(index)

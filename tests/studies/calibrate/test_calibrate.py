@@ -14,7 +14,7 @@ from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.inputs.resolve import calibration_file, resolve
 from epsim.libraries.rule import check_all
 from epsim.studies.calibrate.fitting import calibrate
-from epsim.studies.calibrate.prediction_errors import errors_by, predict_rows
+from epsim.studies.calibrate.prediction_errors import by_kernel, errors_by, predict_rows
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from tests.helpers import run
 from tests.inputs.readers.samples import MEASUREMENTS
@@ -99,7 +99,7 @@ def test_every_published_row_passes_its_librarys_rules(published):
 def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
     # The table's sweeps have even lengths, so every second or fourth run would be a biased sample.
     sample = [published[index] for group in group_by_simulation(published)[::5] for index in group]
-    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)
+    errors = errors_by(predict_rows(sample, shipped_calibration()), by_kernel)
     assert errors["all"].rows == len(sample)
     assert errors.keys() == {"all", *(row.kernel for row in published)}
     assert errors["all"].median <= 0.06
@@ -113,7 +113,7 @@ def test_shapes_on_a_shared_gpu_that_no_fit_saw_are_as_accurate_as_the_docs_say(
     )
     assert not {row.id for row in fitted} & {row.id for row in held_out}
     sample = [row for row in held_out if row.mode == "normal"][::3]
-    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda row: row.kernel)["all"]
+    errors = errors_by(predict_rows(sample, shipped_calibration()), by_kernel)["all"]
     assert errors.rows == len(sample)
     assert errors.median <= 0.08
     assert errors.p90 <= 0.2
