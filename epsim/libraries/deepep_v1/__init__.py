@@ -51,6 +51,7 @@ LIBRARY = Library(
         "NVSHMEM_HCA_PREFIX",
         "NVSHMEM_IBGDA_NIC_HANDLER",
         "NVSHMEM_QP_DEPTH",
+        "NVSHMEM_REMOTE_TRANSPORT",
         "TOPK_IDX_BITS",
         "TORCH_CUDA_ARCH_LIST",
     ),
@@ -58,7 +59,15 @@ LIBRARY = Library(
     other_host_variables=("DISABLE_SM90_FEATURES",),
     python_package="deep_ep",
     has_receive_hook=True,
-    variants={"nvshmem": {}, "pcie-all-via-nic": {"options": {"allow_nvlink_for_normal_mode": False}}},
+    variants={
+        "nvshmem": {},
+        "pcie-all-via-nic": {"options": {"allow_nvlink_for_normal_mode": False}},
+        # `test_internode.py` uses 24 SMs, and its sweep avoids the small default chunks, which overload the proxy.
+        "nvshmem-libfabric": {
+            "features": {"efa_patch": True},
+            "options": {"num_sms": 24, "num_max_rdma_chunked_send_tokens": 16},
+        },
+    },
     casts_tokens=lambda job: job.workload.mode == "low_latency",
     buffer_bytes=buffer_bytes,
     protocols={

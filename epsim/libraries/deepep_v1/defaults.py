@@ -6,21 +6,20 @@ from dataclasses import replace
 from packaging.version import Version
 
 from epsim._util.units_and_rounding import round_up
+from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import size_hints_bytes
 from epsim.libraries.deepep_v1.options_and_features import V1Job
+from epsim.libraries.rule import JobT
 from epsim.libraries.shared import nvshmem
+
+EFA_PATCH_NVSHMEM = Version("3.7.0")
+"""The oldest NVSHMEM that the patch for EFA works with."""
 
 
 def apply_defaults(job: V1Job) -> V1Job:
     """Returns the job with the build, NICs, data type and options that suit its hardware and workload."""
-    job = _with_aligned_max_tokens(_with_default_build(job))
+    job = _with_usable_nics(with_aligned_max_tokens(_with_default_build(_with_efa_patch_base(job))))
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
-    one_pe_per_host = not low_latency and job.options.allow_nvlink_for_normal_mode
-    choice = nvshmem.nic_choice(
-        job, pe_is_alone_on_host=one_pe_per_host, named_per_process=job.features.nic_per_process
-    )
-    if len(usable := nvshmem.usable_nics(job)) < topology.nics_per_node or choice != "nearest_least_used":
-        job = job.using_paths(usable_nics=tuple(usable), nic_choice=choice)
     if low_latency:
         job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
     has_fp8 = job.features.built_with_sm90 and shape.hidden % (512 if low_latency else 128) == 0
@@ -39,7 +38,35 @@ def apply_defaults(job: V1Job) -> V1Job:
     )
 
 
-def _with_aligned_max_tokens(job: V1Job) -> V1Job:
+def _with_usable_nics(job: V1Job) -> V1Job:
+    """Leaves the job with the NICs that NVSHMEM's transport can use, and says how each rank chooses among them."""
+    if job.features.efa_patch:
+        is_usable = transport.uses_libfabric(job) and job.topology.hosts.gpudirect_rdma
+        return job.using_paths(stripes_over_nics=True) if is_usable else job.using_paths(usable_nics=())
+    one_pe_per_host = job.workload.mode != "low_latency" and job.options.allow_nvlink_for_normal_mode
+    choice = nvshmem.nic_choice(
+        job, pe_is_alone_on_host=one_pe_per_host, named_per_process=job.features.nic_per_process
+    )
+    usable = [] if transport.lacks_ibgda_nics(job) else nvshmem.usable_nics(job)
+    if len(usable) < job.topology.nics_per_node or choice != "nearest_least_used":
+        return job.using_paths(usable_nics=tuple(usable), nic_choice=choice)
+    return job
+
+
+def _with_efa_patch_base(job: V1Job) -> V1Job:
+    """Fills in what the patch for EFA is built on: commit 567632d, which follows 1.2.1, and NVSHMEM with libfabric."""
+    if not job.features.efa_patch:
+        return job
+    stated, stack = job.stated.stack, job.stack
+    version = stack.version if stated.version else Version("1.2.1")
+    job = replace(
+        job, stack=replace(stack, version=version, nvshmem=stack.nvshmem if stated.nvshmem else EFA_PATCH_NVSHMEM)
+    )
+    job = job.fill_features(low_latency_timeout=True, has_use_fabric=True, has_hidden_3072=True)
+    return job.fill_env(NVSHMEM_REMOTE_TRANSPORT="libfabric")
+
+
+def with_aligned_max_tokens(job: JobT) -> JobT:
     """Rounds the default `max_tokens` up, since the low-latency kernels need `ep` x `max_tokens` to divide by 4."""
     shape = job.workload
     if shape.mode != "low_latency" or job.stated.workload.max_tokens:

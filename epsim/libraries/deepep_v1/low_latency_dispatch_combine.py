@@ -115,10 +115,10 @@ class _BufferSet:
 class LowLatencyPrograms:
     """The programs that each rank runs for low-latency dispatch, combine and their receive hooks."""
 
-    def __init__(self, job: V1Job, world: World) -> None:
+    def __init__(self, job: V1Job, world: World, nics: transport.NicTransport) -> None:
         self._job, self._shape, self._copies = job, job.workload, job.routing.per_selection
         shape, experts = job.workload, np.arange(job.workload.experts)
-        self._qps = transport.queue_pairs(job, world, num_used=shape.local_experts, mapped=transport.p2p_group_ids(job))
+        self._qps = nics.queue_pairs(world, num_used=shape.local_experts, mapped=transport.p2p_group_ids(job))
         self._pending_receives = defaultdict[tuple[str, int], deque[Program]](deque)
         self._scenario_calls_hooks = any(name.endswith("_hook") for name in world.call_names or ())
 
@@ -261,4 +261,4 @@ class LowLatencyPrograms:
 
 
 def build_protocol(job: V1Job, world: World) -> Protocol:
-    return Protocol(LowLatencyPrograms(job, world).calls(), fixes_by_finding(job))
+    return Protocol(LowLatencyPrograms(job, world, transport.nic_transport(job)).calls(), fixes_by_finding(job))

@@ -96,7 +96,7 @@ class NormalPrograms:
     One node runs the intranode kernels. On the PCIe path, every rank counts as a node and nothing is forwarded.
     """
 
-    def __init__(self, job: V1Job, world: World) -> None:
+    def __init__(self, job: V1Job, world: World, nics: transport.NicTransport) -> None:
         self._job, num_ranks = job, job.workload.ep
         self._ranks_per_node = min(num_ranks, RANKS_PER_NODE) if job.options.allow_nvlink_for_normal_mode else 1
         self._num_nodes, self._num_channels = num_ranks // self._ranks_per_node, num_channels(job)
@@ -104,8 +104,7 @@ class NormalPrograms:
         self._tails = Tails("the ring tails")
         self._heads: Heads | None = None
         if self._num_nodes > 1:
-            self._qps = transport.queue_pairs(
-                job,
+            self._qps = nics.queue_pairs(
                 world,
                 num_used=2 * self._num_channels,
                 mapped=np.arange(num_ranks),
@@ -118,7 +117,7 @@ class NormalPrograms:
             )
             self._heads = Heads(self._qps, heads, self._ranks_per_node)
         self._pipelines = {
-            phase: normal_pipelines.build_pipeline(job, phase, self._ranks_per_node, self._tails, self._heads)
+            phase: normal_pipelines.build_pipeline(job, phase, self._ranks_per_node, self._tails, self._heads, nics)
             for phase in PHASES
         }
 
@@ -227,4 +226,4 @@ class NormalPrograms:
 
 
 def build_protocol(job: V1Job, world: World) -> Protocol:
-    return Protocol(NormalPrograms(job, world).calls(), fixes_by_finding(job))
+    return Protocol(NormalPrograms(job, world, transport.nic_transport(job)).calls(), fixes_by_finding(job))

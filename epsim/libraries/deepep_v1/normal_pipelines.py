@@ -6,11 +6,12 @@ receives. Across nodes, one forwards, while the other both stages tokens for RDM
 
 from dataclasses import replace
 
-from epsim.job.time_model_constants import per_phase
+from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import normal_intranode_work as intranode
 from epsim.libraries.deepep_v1.buffer_sizes import message_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
+from epsim.libraries.deepep_v1.transport import NicTransport
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
 from epsim.libraries.shared.token_areas import TokenArea
 from epsim.protocol import Buffer, Heads, Limit, Pipeline, Stage, Tails, Work
@@ -22,16 +23,26 @@ RDMA_SM_RATE = per_phase(
     (35, 25),
     (15, 80),
 )
+SM_RATE_MULTIPLE = Constant(
+    "deepep-v1.internode.sm_rate_multiple",
+    "Multiple of a Hopper SM's rate that an SM of another family reaches",
+    "share",
+    1,
+    (0.2, 3),
+    by_family=True,
+    family_initials={"cdna": 0.6},
+)
 
 
-def build_pipeline(job: V1Job, phase: str, ranks_per_node: int, tails: Tails, heads: Heads | None) -> Pipeline:
+def build_pipeline(
+    job: V1Job, phase: str, ranks_per_node: int, tails: Tails, heads: Heads | None, nics: NicTransport
+) -> Pipeline:
     """Returns the pipeline of one phase. It has two stages if tokens are forwarded, and one otherwise."""
     if 1 < ranks_per_node < job.workload.ep:
         routes, stages = forwarded_routes(job.routing, ranks_per_node), _internode_stages(job, phase, ranks_per_node)
     else:
         routes, stages = direct_routes(job.routing), [_direct_stage(job, phase, via_nic=ranks_per_node == 1)]
-    in_order = job.features.atomic_signals or job.topology.hosts.network_routing != "adaptive"
-    stages = [replace(stage, heads=heads, in_order=in_order) if stage.via_nic else stage for stage in stages]
+    stages = [nics.nic_stage(replace(stage, heads=heads), phase) if stage.via_nic else stage for stage in stages]
     output = TokenArea(Buffer(phase))  # The slots that peers write to are those of the rings.
     cargo = routes.dispatch_payload(output) if phase == "dispatch" else routes.combine_payload(output)
     return Pipeline(phase, stages, channels=num_channels(job), cargo=cargo, tails=tails)
@@ -73,6 +84,8 @@ def _internode_stages(job: V1Job, phase: str, ranks_per_node: int) -> list[Stage
     routes = forwarded_routes(job.routing, ranks_per_node)
     config, token_bytes = chunk_config(job, phase), message_bytes(job, phase)
     gbytes_s = num_channels(job) * job.constant(RDMA_SM_RATE[phase])
+    if job.topology.gpu.family != "hopper":
+        gbytes_s *= job.constant(SM_RATE_MULTIPLE)
     endpoint = Work(Limit("SMs sending and receiving", gbytes_s), token_bytes)
     forwarder = Work(Limit("SMs forwarding", gbytes_s), token_bytes)
     if phase == "dispatch":

@@ -115,6 +115,8 @@ class Features(StrictModel):
     """PR 466: each process in normal mode names its own NIC, so that NVSHMEM does not have to break ties."""
     fills_new_tensors: bool = False
     """The caller has torch's deterministic mode on, with `fill_uninitialized_memory`."""
+    efa_patch: bool = False
+    """AWS's `setup_deepep_efa.sh` on 567632d: NVSHMEM's CPU proxy and libfabric take the place of IBGDA."""
 
 
 V1Job = Job[Options, Features]
