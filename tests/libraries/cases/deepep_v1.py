@@ -39,6 +39,9 @@ PROGRAMS = {
     "v1-pcie-path": ProgramCase(
         {"mode": "normal", "options": {"allow_nvlink_for_normal_mode": False}}, all_by_nic(per_rank)
     ),
+    "v1-efa-patch": ProgramCase(
+        {"mode": "low_latency", "network": "efa", "features": {"efa_patch": True}}, per_selection
+    ),
 }
 
 SMALL_JOBS = {
@@ -131,6 +134,12 @@ BOUNDARIES = {
         boundary("peer-needs-rdma", "allow_nvlink_for_normal_mode", True, False, mode="normal", ep=8, nics_per_node=0),
         boundary("qp-depth-out-of-range", "NVSHMEM_QP_DEPTH", 32768, 32769),
         boundary("qp-depth-out-of-range", "NVSHMEM_QP_DEPTH", 65, 64),
+        boundary("efa-patch-wrong-base", "nvshmem", "3.7.0", "3.6.5", efa_patch=True),
+        boundary("efa-patch-wrong-base", "version", "1.2.1", "2.1.0", efa_patch=True),
+        boundary("nic-lacks-ibgda", "ep", 8, 16, topology="aws-p5en"),
+        boundary("nic-lacks-ibgda", "topology", "h100-ib", "mi355x-roce", mode="normal"),
+        boundary("nic-lacks-ibgda", "NVSHMEM_REMOTE_TRANSPORT", None, "ibrc", topology="aws-p5", efa_patch=True),
+        boundary("libfabric-retries-exhausted", "ep", 64, 128, topology="aws-p5en", efa_patch=True),
     ],
     ("Any kernel launch", ("mode", "normal")): [
         boundary("built-for-wrong-arch", "TORCH_CUDA_ARCH_LIST", "9.0;10.0", "9.0", gpu="b300"),
