@@ -22,6 +22,7 @@ _GPU_BY_SM_VERSION = {80: "a100", 86: "l20", 89: "l20", 90: "h100", 100: "b200",
 _CLOSEST_CATALOGUE_GPU = {"a800": "a800"}  # This serves the variants that have no part of their own.
 _GRACE_CPU_AFFINITY = "0-71"  # A Grace CPU has 72 cores.
 _USUAL_NIC_GBIT_BY_GPU = {"a100": 200.0, "a800": 200.0, "l20": 200.0, "l40s": 200.0, "b300": 800.0, "gb300": 800.0}
+_NETWORK_BY_LINK_LAYER = {"Ethernet": "roce", "EFA": "efa"}
 _DEFAULT_NIC_GBIT = 400.0
 
 
@@ -170,7 +171,7 @@ def _nic_keys(ports: list[NicPort], gpu: str, assumed: list[str]) -> TopologyKey
     keys: TopologyKeys = {
         "nics_per_node": len(ports),
         "nic_gbit": gbit or _USUAL_NIC_GBIT_BY_GPU.get(gpu, _DEFAULT_NIC_GBIT),
-        "network": "roce" if link_layer == "Ethernet" or (not link_layer and has_roce_names) else "infiniband",
+        "network": _NETWORK_BY_LINK_LAYER.get(link_layer or ("Ethernet" if has_roce_names else ""), "infiniband"),
     }
     if not gbit:
         assumed.append(f"nic_gbit: {keys['nic_gbit']:g}, since no listing gives the rate")

@@ -1,5 +1,6 @@
 """Writes the libraries' reference page, `docs/libraries.md`, from their options, features and rules."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec, module_from_spec
 from itertools import groupby
@@ -11,7 +12,7 @@ from epsim.formats.validation import StrictModel
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import Rule
-from epsim.report.support_matrix import EP_SIZES, MODEL, build_support_matrix, summarise_support
+from epsim.report.support_matrix import EP_SIZES, MODEL, RUNS, build_support_matrix, summarise_support
 
 _INTRODUCTION = f"""\
 # Libraries
@@ -29,7 +30,7 @@ epsim looks up and does not simulate: `peer-atomic-lost`, and `credit-starved` w
 ## What runs where
 
 This table is for `{MODEL}` with default settings, at `ep` {EP_SIZES[0]} (one node) and {EP_SIZES[1]}.
-Where a job does not run, the cell names the first fatal finding. "runs at {EP_SIZES[0]}, then" means that the job runs
+Where a job does not run, the answer is the first fatal finding. "runs at {EP_SIZES[0]}, then" means that the job runs
 at EP{EP_SIZES[0]}, and fails with that finding at EP{EP_SIZES[1]}.
 """
 
@@ -45,12 +46,18 @@ def library_reference() -> str:
 
 
 def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
-    rows = [
-        (f"`{library.name}` {mode}", *map(summarise_support, by_topology.values()))
-        for library in all_libraries
-        for mode, by_topology in build_support_matrix(library).items()
-    ]
-    return _markdown_table(("Library and mode", *(f"`{name}`" for name in list_topology_presets())), rows)
+    rows = []
+    for library in all_libraries:
+        modes_by_answers = defaultdict[tuple[str, ...], list[str]](list)
+        for mode, by_topology in build_support_matrix(library).items():
+            modes_by_answers[tuple(map(summarise_support, by_topology.values()))].append(mode)
+        for answers, modes in modes_by_answers.items():
+            for answer in sorted(set(answers), key=lambda answer: (not answer.startswith(RUNS), answer)):
+                presets = [
+                    f"`{name}`" for name, its in zip(list_topology_presets(), answers, strict=True) if its == answer
+                ]
+                rows.append((f"`{library.name}` {', '.join(modes)}", answer, ", ".join(presets)))
+    return _markdown_table(("Library and modes", "Answer", "Presets"), rows)
 
 
 def _library_section(library: AnyLibrary) -> Iterator[str]:

@@ -8,7 +8,7 @@ from epsim.formats.scenario import Scenario
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.inputs.resolve import resolve
 from epsim.libraries.library import AnyLibrary
-from epsim.libraries.rule import check_all
+from epsim.libraries.vendor import check_vendor_and_rules
 
 MODEL = "deepseek-v3"
 EP_SIZES = (8, 16)
@@ -29,7 +29,7 @@ def build_support_matrix(library: AnyLibrary) -> dict[str, dict[str, dict[int, s
 
 
 def summarise_support(answers: Mapping[int, str]) -> str:
-    """Returns one table cell for a preset's answers at both EP sizes."""
+    """Returns a preset's answers at both EP sizes as one phrase."""
     one_node, two_nodes = (answers[ep] for ep in EP_SIZES)
     if one_node == RUNS and two_nodes != RUNS:
         return f"{RUNS} at {EP_SIZES[0]}, then {two_nodes}"
@@ -42,9 +42,9 @@ def _runs_or_finding_id(library: AnyLibrary, mode: str, topology: str, ep: int) 
         {"cluster": {"topology": topology}, "stack": {"library": library.name}, "workload": workload}
     )
     job = resolve(scenario)
-    findings = check_all(library.rules, job)
+    findings = check_vendor_and_rules(job)
     # Simulating every cell would take seconds. With these defaults, a job that passes the rules fails only where
     # NVLink is missing. A test compares every cell with a full simulation.
-    if not job.topology.has_full_nvlink:
+    if not (job.topology.has_full_nvlink or first_fatal(findings)):
         findings += predict(resolve(scenario.override({"workload.tokens": 1}))).findings
     return cause.id if (cause := first_fatal(findings)) else RUNS

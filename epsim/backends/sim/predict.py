@@ -17,7 +17,7 @@ from epsim.formats.result import Finding, Result
 from epsim.inputs.resolve import filled_in
 from epsim.job.job import AnyJob
 from epsim.libraries.library import AnyLibrary, ProtocolFactory
-from epsim.libraries.rule import check_all
+from epsim.libraries.vendor import check_vendor_and_rules
 
 # A simulation takes about this much memory per selected expert, and per pair of ranks.
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
@@ -130,20 +130,7 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
             )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
-    if job.topology.gpu.vendor not in library.vendors:
-        return [_report_wrong_vendor(job, library)]
-    return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
-
-
-def _report_wrong_vendor(job: AnyJob, library: AnyLibrary) -> Finding:
-    gpu = job.topology.gpu
-    others = [other.name for other in libraries.find_all() if gpu.vendor in other.vendors]
-    needed = " or ".join(vendor.upper() for vendor in library.vendors)
-    return Finding(
-        id="wrong-vendor",
-        message=f"{library.name} needs {needed} hardware, and the {gpu.name} is made by {gpu.vendor.upper()}",
-        fix=f"Use one of: {', '.join(others)}.",
-    )
+    return check_vendor_and_rules(job, unchecked)
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:

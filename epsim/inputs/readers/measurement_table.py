@@ -20,7 +20,7 @@ from epsim.formats.validation import (
     error_context,
     one_of,
 )
-from epsim.inputs.readers.measurement_notes import implied_cells
+from epsim.inputs.readers.measurement_notes import complete_row
 
 
 class Measurement(StrictModel):
@@ -77,6 +77,8 @@ class Measurement(StrictModel):
     """A simple bandwidth estimate, which is the baseline for the simulator's errors."""
     grade: str = ""
     """How far the row can be trusted. Rows of grade C are not fitted."""
+    assumed: str = ""
+    """The columns that the source did not state."""
     source: str = ""
     licence: str = ""
     notes: str = ""
@@ -97,7 +99,7 @@ _REQUIRED_COLUMNS = [name for name, field in Measurement.model_fields.items() if
 _LOWER_CASE_COLUMNS = ("library", "variant", "mode", "network", "routing", "dtype", "grade")
 _RARE_COLUMNS = ("skew", "groups", "seed")
 """Other tables' columns, such as "speed" and "group", are more likely than misspellings of these."""
-_LABEL_COLUMNS = ("id", "team", "variant", "grade", "source", "licence", "notes")
+_LABEL_COLUMNS = ("id", "team", "variant", "grade", "assumed", "source", "licence", "notes")
 _FLOAT_COLUMNS = ("skew", "nic_gbit", "measured_us", "roofline_us")
 _INT_COLUMNS = (
     "gpus_per_node",
@@ -139,7 +141,7 @@ def read_measurements(path: Path) -> list[Measurement]:
                 stated = {key: _normalize_cell(key, cells[key], has_decimal_comma) for key in columns if cells.get(key)}
                 if not stated.keys() & {"library", "mode", "phase"}:
                     raise InputError("this row names no library, mode or phase; remove any row of units or totals")
-                rows.append(Measurement.parse({"id": f"line {line_number}"} | implied_cells(stated) | stated))
+                rows.append(Measurement.parse({"id": f"line {line_number}"} | complete_row(stated)))
         if not rows:
             raise InputError("the table has a header, but no rows")
         return rows

@@ -88,8 +88,6 @@ def read_nccl_xml(text: str) -> ClusterInventory:
         gpudirect_rdma=any(net.get("gdr") != "0" for net in rdma_nets) if rdma_nets else None,
     )
     notes = []
-    if any(nic.pci.get("vendor") == _AMAZON_VENDOR for nic in nics):
-        notes.append("the NICs are EFA, which epsim simulates as RoCE; IBGDA and GDAKI do not run on EFA")
     if len({gpu.pci.get("device") for gpu in gpus}) > 1:
         notes.append("the host has several GPU models, and epsim uses the first for all GPUs")
     return ClusterInventory(formats=("NCCL topology XML",), host=host, notes=tuple(notes))
@@ -183,6 +181,8 @@ def _distance(gpu: _PciEndpoint, nic: _PciEndpoint) -> NicDistance:
 def _read_ports(pci: Element) -> tuple[NicPort, ...]:
     """Returns one port per `net` element, or one unnamed port if there is none, as in a hint file."""
     link_layer = "InfiniBand" if pci.get("class", "").startswith(_INFINIBAND_CLASS) else "Ethernet"
+    if pci.get("vendor") == _AMAZON_VENDOR:
+        link_layer = "EFA"
     ports = tuple(
         NicPort(
             device=net.get("name", ""),

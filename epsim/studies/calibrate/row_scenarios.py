@@ -93,6 +93,7 @@ def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     groups: dict[tuple[object, ...], list[int]] = {}
     last_dtype: dict[tuple[object, ...], str] = {}
     per_row_keys = {
+        "assumed",
         "id",
         "phase",
         "timer",

@@ -11,6 +11,7 @@ from epsim.inputs.load_topology import read_cluster_description
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.job.topology.cluster_layout import ClusterLayout
+from epsim.job.topology.custom_wiring import CustomWiring
 from epsim.studies.plan.request import PlanRequest
 
 _MODES = ("low_latency", "normal")
@@ -49,13 +50,20 @@ class Deployment:
 
 
 def list_deployments(request: PlanRequest) -> list[Deployment]:
+    """Returns the deployments. Another vendor's library is tried only if the request names it."""
     libraries_and_modes = list(dict.fromkeys(_libraries_and_modes(request)))
+    vendors = {topology: _read_cluster(request, topology).gpu.vendor for topology in request.topologies}
     return [
         Deployment(topology=topology, ep=ep, library=library, mode=mode)
         for topology in request.topologies
         for ep in _ep_sizes(request, topology)
         for library, mode in libraries_and_modes
+        if request.libraries or vendors[topology] in libraries.find(library).vendors
     ]
+
+
+def _read_cluster(request: PlanRequest, topology: str) -> ClusterLayout | CustomWiring:
+    return read_cluster_description(request.base.override({"cluster.topology": topology}).cluster)
 
 
 def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None]]:
@@ -74,7 +82,7 @@ def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None
 
 def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     """Returns the requested EP sizes. The defaults are the powers of two, one NVLink domain, and the whole budget."""
-    cluster = read_cluster_description(request.base.override({"cluster.topology": topology}).cluster)
+    cluster = _read_cluster(request, topology)
     max_ep, domain_size = min(request.gpus, MAX_RANKS), cluster.num_gpus
     if isinstance(cluster, ClusterLayout):
         domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
