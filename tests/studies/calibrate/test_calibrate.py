@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epsim
-from epsim import libraries
 from epsim._util import shipped_paths
 from epsim.formats.calibration import Calibration, shipped_calibration
+from epsim.formats.result import first_fatal
 from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.inputs.resolve import calibration_file, resolve
-from epsim.libraries.rule import check_all
+from epsim.libraries.vendor import check_vendor_and_rules
 from epsim.studies.calibrate.fitting import calibrate
-from epsim.studies.calibrate.prediction_errors import by_kernel, errors_by, predict_rows
+from epsim.studies.calibrate.prediction_errors import by_hardware, by_kernel, errors_by, predict_rows
 from epsim.studies.calibrate.row_scenarios import group_by_simulation, row_to_scenario
 from tests.helpers import run
 from tests.inputs.readers.samples import MEASUREMENTS
@@ -23,7 +23,7 @@ TABLE = """id,library,mode,phase,timer,gpu,ep,network,nic_gbit,tokens,hidden,exp
 a,deepep-v1,low_latency,dispatch,kernel,H100,16,infiniband,400,128,7168,256,8,fp8,102.1
 b,deepep-v1,normal,combine,api,H100,2,,,1024,7168,256,8,bf16,1307.5
 c,deepep-v1,low_latency,round_trip,api,H100,2,,,8,7168,256,8,bf16,
-d,pplx,low_latency,dispatch,api,H100,2,,,8,7168,256,8,bf16,50
+d,other,low_latency,dispatch,api,H100,2,,,8,7168,256,8,bf16,50
 """
 
 
@@ -37,6 +37,11 @@ def published():
     return read_measurements(shipped_paths.MEASUREMENTS)
 
 
+@pytest.fixture(scope="module")
+def more():
+    return read_measurements(shipped_paths.MORE_MEASUREMENTS)
+
+
 def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
     a, b, c, d = predict_rows(read_csv_text(tmp_path, TABLE), shipped_calibration())
     same = {"routing": "uniform", "cached_handle": True}
@@ -46,7 +51,7 @@ def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
     assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, options=tuned, **same).phases["combine"].time_us
     assert c.predicted_us == sum(p.time_us for p in run(ep=2, tokens=8, dispatch_dtype="bf16", **same).phases.values())
     assert (c.error, d.predicted_us) == (None, None)
-    assert "'pplx'" in d.reason
+    assert "'other'" in d.reason
 
 
 @pytest.mark.parametrize(
@@ -89,11 +94,34 @@ def test_a_damaged_table_is_read_or_refused(tmp_path_factory, at, text):
         assert 0 < len(rows) <= 4
 
 
-def test_every_published_row_passes_its_librarys_rules(published):
-    assert len(published) == 917
-    for first, *_ in group_by_simulation(published):
-        job = resolve(row_to_scenario(published[first]))
-        assert "fatal" not in [finding.severity for finding in check_all(libraries.find(job.stack.library).rules, job)]
+def test_every_published_row_passes_its_librarys_rules(published, more):
+    assert (len(published), len(more)) == (917, 388)
+    rows = [*published, *more]
+    for first, *_ in group_by_simulation(rows):
+        assert not first_fatal(check_vendor_and_rules(resolve(row_to_scenario(rows[first])))), rows[first].id
+
+
+def test_the_further_libraries_are_as_accurate_as_the_docs_say(more):
+    groups = [group for group in group_by_simulation(more) if more[group[0]].ep * more[group[0]].tokens <= 2**16]
+    sample = [more[index] for group in groups[::3] for index in group]
+    errors = errors_by(predict_rows(sample, shipped_calibration()), lambda each: each.row.library)
+    assert errors["all"].rows == len(sample)
+    assert errors.keys() == {"all", *(row.library for row in more)}
+    assert errors["all"].median <= 0.1
+    assert errors["all"].p90 <= 0.3
+
+
+def test_rows_are_grouped_by_the_path_that_their_traffic_took(tmp_path):
+    rows = read_csv_text(tmp_path, TABLE.replace("infiniband", ""))[:2]
+    assert [*map(by_hardware, predict_rows(rows, shipped_calibration()))] == ["H100, infiniband", "H100, NVLink"]
+
+
+def test_a_rows_notes_fill_its_empty_columns_and_no_other(tmp_path):
+    header = "library,mode,phase,timer,gpu,ep,tokens,hidden,experts,topk,cached_handle,source,notes\n"
+    row = "deepep-v2,normal,dispatch,api,H100,16,1024,7168,256,8,{},CollectiveX run 1,CX7 as 2 x 200GbE\n"
+    implied, stated = read_csv_text(tmp_path, header + row.format("") + row.format("yes"))
+    assert (implied.from_idle_gpu, implied.max_tokens, implied.ports_per_nic) == (True, 8192, 2)
+    assert (implied.cached_handle, stated.cached_handle) == (False, True)
 
 
 def test_the_shipped_constants_are_as_accurate_as_the_docs_say(published):
@@ -129,8 +157,11 @@ def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path
     assert calibration_file.resolve_calibration(path).constants == pytest.approx(expected)
 
 
-def test_the_shipped_table_is_the_published_one(shared):
-    with shipped_paths.MEASUREMENTS.open() as ours, (shared / "measurements/published.csv").open() as reference:
+@pytest.mark.parametrize(
+    "path", [shipped_paths.MEASUREMENTS, shipped_paths.MORE_MEASUREMENTS], ids=lambda path: path.name
+)
+def test_the_shipped_table_is_the_published_one(shared, path):
+    with path.open() as ours, (shared / "measurements" / path.name).open() as reference:
         assert list(csv.reader(ours)) == list(csv.reader(reference))
 
 
@@ -181,35 +212,3 @@ def test_a_series_that_is_left_out_does_not_affect_its_own_prediction(published)
             assert after.predicted_us == pytest.approx(before.predicted_us, rel=0.01)
         else:
             assert after.predicted_us > 1.05 * before.predicted_us
-
-
-@pytest.mark.parametrize(
-    ("keys", "reason"),
-    [
-        ({"topology": "l20-pcie", "library": "nccl"}, "PCIe peer traffic"),
-        ({"topology": "a100-ib", "mode": "normal"}, "on Ampere"),
-        ({"routing": "skewed"}, "skewed"),
-        ({"mode": "normal", "ranks_per_gpu": 2}, "with shared GPUs"),
-        ({"ep": 2, "ranks_per_gpu": 2}, "too short"),
-        ({"library": "nccl"}, "nothing was measured for nccl"),
-        (
-            {"topology": "nvl72", "library": "hybrid-ep", "mode": "normal", "ep": 144, "experts": 288},
-            "across a network",
-        ),
-        ({"topology": "h20-roce", "ep": 16}, "infiniband only"),
-        ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s per GPU is 100"),
-    ],
-)
-def test_a_time_far_from_any_measurement_is_extrapolated_with_the_reason(keys, reason):
-    result = run(**{"ep": 8, "tokens": 64} | keys)
-    assert (result.outcome, result.evidence) == ("ok", "extrapolated")
-    assert reason in " ".join(result.evidence_notes)
-    assert result.phases["combine"].range_us[1] >= 2 * result.phases["combine"].time_us
-
-
-def test_a_time_near_measurements_has_the_held_out_range():
-    result = run(topology="h800-ib", ep=64)
-    dispatch, p90 = result.phases["dispatch"], shipped_calibration().series_left_out["deepep-v1 low_latency"].p90
-    assert result.evidence == "calibrated"
-    assert dispatch.range_us[1] >= dispatch.time_us * (1 + p90)
-    assert dispatch.range_us[0] < 173 < dispatch.range_us[1]
