@@ -66,7 +66,7 @@ def test_normal_mode_on_efa_has_no_race():
     [
         ("CQE ERROR wr_id=7 status=12(transport retry counter exceeded) opcode=0 byte_len=0", "uccl-write-failed"),
         ("[ERROR] Remote write OOB: addr=0x7f00 len=115072 (base=0x7e00, size=1000000000)", "rdma-buffer-too-small"),
-        ("[RDMA ERROR] my_rank=64 exceeds 6-bit limit (max 63)", "rank-overflows-field"),
+        ("[RDMA ERROR] my_rank=64 exceeds 6-bit limit (max 63)", "rank-overflows-immediate"),
     ],
 )
 def test_its_log_lines_are_recognised(tmp_path, line, cause):

@@ -81,8 +81,8 @@ BOUNDARIES = {
         boundary("too-few-experts", "experts", 2, 1, ep=1, topk=1),
         boundary("expert-overflows-command", "experts", 1024, 1040, ep=16),
         boundary("expert-overflows-immediate", "experts", 512, 528, ep=16, has_10_bit_expert_index=False, **EFA),
-        boundary("rank-overflows-field", "ep", 64, 72, **EFA),
-        boundary("rank-overflows-field", "ep", 256, 264),
+        boundary("rank-overflows-immediate", "ep", 64, 72, **EFA),
+        boundary("rank-overflows-command", "ep", 256, 264),
     ],
     ("Normal mode: intranode", ("mode", "normal")): [
         boundary("too-many-local-experts", "experts", 1024, 1032),

@@ -117,15 +117,28 @@ def check_expert_fits_immediate(job: UcclJob) -> str | None:
 
 
 @rules.add(
-    "rank-overflows-field",
-    # Only the build for EFA checks the rank.
-    lambda job, text: f"[RDMA ERROR] my_rank=64 {text}" if counts_at_receiver(job) else "",
+    "rank-overflows-immediate",
+    verbatim,
     "exceeds 6-bit limit (max 63)",
-    fix="Use at most 64 ranks on EFA, and 256 on other networks.",
-    source="uccl da914a2, ep/include/rdma.hpp and ep/include/ring_buffer.cuh",
+    fix="Use at most 64 ranks, or normal mode.",
+    source="uccl da914a2, ep/include/rdma.hpp",
     inferred=True,
 )
-def check_rank_fits_its_field(job: UcclJob) -> str | None:
-    """`ep` is at most 64 on EFA, where a write's immediate names its sender, and at most 256 elsewhere."""
-    field, bits = ("a write's immediate", 6) if counts_at_receiver(job) else ("a command", 8)
-    return f"{field} has {bits} bits for one of {job.workload.ep} ranks" if job.workload.ep > 2**bits else None
+def check_rank_fits_immediate(job: UcclJob) -> str | None:
+    """On EFA, `ep` is at most 64."""
+    ep = job.workload.ep
+    return f"a write's immediate has 6 bits for one of {ep} senders" if ep > 64 and counts_at_receiver(job) else None
+
+
+@rules.add(
+    "rank-overflows-command",
+    verbatim,
+    "",
+    fix="Use at most 256 ranks.",
+    source="uccl da914a2, ep/include/ring_buffer.cuh",
+    inferred=True,
+)
+def check_rank_fits_command(job: UcclJob) -> str | None:
+    """`ep` is at most 256."""
+    ep = job.workload.ep
+    return f"a command has 8 bits for one of {ep} ranks, so writes go to the wrong ones" if ep > 256 else None
