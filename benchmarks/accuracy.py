@@ -17,7 +17,6 @@ from epsim.inputs.resolve import resolve
 from epsim.job.time_model_constants import Constant
 from epsim.studies.calibrate.prediction_errors import (
     RowPrediction,
-    by_kernel,
     errors_by,
     predict_rows,
     summarise_errors,
@@ -40,8 +39,26 @@ def errors_table(heading: str, columns: dict[str, dict[str, Errors]]) -> str:
     return markdown_table([heading, "Rows", *columns], rows)
 
 
-def errors_by_library(predictions: list[RowPrediction]) -> dict[str, Errors]:
-    return errors_by(predictions, by_kernel)
+def series_table(rows: list[Measurement], left_out: dict[str, Errors], fitted: list[RowPrediction]) -> str:
+    def by_library(predictions: list[RowPrediction]) -> dict[str, Errors]:
+        return errors_by(predictions, lambda each: each.row.library)
+
+    columns = {
+        "Series left out": left_out,
+        "Fitted": by_library(fitted),
+        "No fit": by_library(predict_rows(rows, Calibration(constants={}))),
+        "Roofline": by_library([prediction.roofline for prediction in fitted]),
+    }
+    return errors_table("Library", columns)
+
+
+def ranges_table(calibration: Calibration) -> str:
+    rows = [
+        [left_out, f"`{label}`", str(check.rows), f"{check.held:.1%}", "{:.2f} to {:.2f}".format(*check.median_range)]
+        for left_out, checks in calibration.range_checks.items()
+        for label, check in checks.items()
+    ]
+    return markdown_table(["Left out", "Label", "Rows", "Inside the range", "Median range (x the prediction)"], rows)
 
 
 def h800_table(predictions: list[RowPrediction]) -> str:
@@ -102,11 +119,11 @@ def write_plot(predictions: list[RowPrediction]) -> None:
     axes = figure.subplots(
         subplot_kw={"xscale": "log", "yscale": "log", "xlabel": "published time (us)", "ylabel": "predicted time (us)"}
     )
-    for kernel in sorted({prediction.row.kernel for prediction in predictions}):
-        group = [prediction for prediction in predictions if prediction.row.kernel == kernel]
+    for library in sorted({prediction.row.library for prediction in predictions}):
+        group = [prediction for prediction in predictions if prediction.row.library == library]
         measured_us, predicted_us = [each.row.measured_us for each in group], [each.predicted_us for each in group]
-        axes.scatter(measured_us, predicted_us, s=9, alpha=0.6, label=kernel)
-    limits_us = 8, 60_000
+        axes.scatter(measured_us, predicted_us, s=9, alpha=0.6, label=library)
+    limits_us = 8, 150_000
     lower_us, upper_us = ([factor * limit_us for limit_us in limits_us] for factor in (0.8, 1.2))
     axes.fill_between(limits_us, lower_us, upper_us, color="0.9", zorder=0, label="within 20%")
     axes.legend(title=f"{len(predictions)} fitted rows")
@@ -114,25 +131,21 @@ def write_plot(predictions: list[RowPrediction]) -> None:
 
 
 def main() -> None:
-    calibration, rows = shipped_calibration(), read_measurements(shipped_paths.MEASUREMENTS)
-    predictions = predict_rows(rows, calibration)
+    calibration, paths = shipped_calibration(), (shipped_paths.MEASUREMENTS, shipped_paths.MORE_MEASUREMENTS)
+    tables, rows, predictions = {}, [], []
+    for path in paths:
+        table = read_measurements(path)
+        fitted = predict_rows(table, calibration)
+        tables[path.stem] = series_table(table, calibration.tables_series_left_out[path.name], fitted)
+        rows, predictions = rows + table, predictions + fitted
     shared_rows, held_out_rows = map(
         read_measurements, (shipped_paths.SHARED_GPU_MEASUREMENTS, shipped_paths.SHARED_GPU_HELD_OUT)
     )
-    fitted = errors_by_library(predictions)
     teams = {"all", *(row.team for row in rows)}
-    error_columns = {
-        "Series left out": {name: calibration.series_left_out[name] for name in fitted},
-        "Fitted": fitted,
-        "No fit": errors_by_library(predict_rows(rows, Calibration(constants={}))),
-        "Roofline": errors_by_library([prediction.roofline for prediction in predictions]),
-    }
-    tables = {
-        "series": errors_table("Library and mode", error_columns),
-        "teams": errors_table(
-            "Team left out",
-            {"Error": {team: errors for team, errors in calibration.teams_left_out.items() if team in teams}},
-        ),
+    team_errors = {team: errors for team, errors in calibration.teams_left_out.items() if team in teams}
+    tables |= {
+        "teams": errors_table("Team left out", {"Error": team_errors}),
+        "ranges": ranges_table(calibration),
         "h800": h800_table(predictions),
         "constants": constants_table(rows + shared_rows, calibration),
         "shared": shared_gpu_table(predict_rows(shared_rows, calibration), predict_rows(held_out_rows, calibration)),

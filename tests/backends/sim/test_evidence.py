@@ -76,7 +76,10 @@ def test_a_time_beside_measurements_that_the_model_misses_is_not_calibrated():
         ({"topology": "nvl72", "mode": "normal", "ep": 16, "nic_gbit": 25}, "across a network"),
         ({"topology": "h20-roce", "ep": 16}, "infiniband only"),
         ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s per GPU is 100"),
-        ({"network": "roce", "ep": 128, "tokens": 8}, "congestion control is not modelled, and could dominate"),
+        (
+            {"network": "roce", "ep": 128, "tokens": 32, "routing": "uniform"},
+            "congestion control is not modelled, and could dominate",
+        ),
         ({"oversubscription": 2, "ep": 16}, "congestion control"),
     ],
 )
