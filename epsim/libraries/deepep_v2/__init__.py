@@ -1,9 +1,9 @@
 """DeepEP V2: the `ElasticBuffer` class, which communicates over NCCL's windows and GIN.
 
-The model follows 2.1.0 (dd758ca). Of 2.5.0 (SGLang's wheel sgl-deep-ep-v25 0.1.0rc0), it has only the Engram fetch.
+The model follows 2.1.0 (dd758ca) and 2.5.0 (SGLang's wheel sgl-deep-ep-v25 0.1.0rc0), which calls it `EPBuffer`.
 """
 
-from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch
+from epsim.libraries.deepep_v2 import dispatch_combine, engram_fetch, scale_out
 from epsim.libraries.deepep_v2.benchmark_scripts import BENCHMARK_FORMAT
 from epsim.libraries.deepep_v2.buffer_sizes import buffer_bytes
 from epsim.libraries.deepep_v2.defaults import apply_defaults
@@ -12,6 +12,9 @@ from epsim.libraries.deepep_v2.log_patterns import LOG_PATTERNS
 from epsim.libraries.deepep_v2.options_and_features import Features, Options
 from epsim.libraries.deepep_v2.rules import RULES
 from epsim.libraries.library import Library
+from epsim.libraries.shared import nccl_gin
+
+_UNORDERED = {"features": {"unordered_kernels": True}}
 
 LIBRARY = Library(
     name="deepep-v2",
@@ -31,25 +34,30 @@ LIBRARY = Library(
         "domain-too-large",
     ),
     env_variables=(
+        *nccl_gin.ENV_VARIABLES,
         "EP_DISABLE_GIN",
         "NCCL_CUMEM_ENABLE",
         "NCCL_GDAKI_FORCE_MCST",
-        "NCCL_GIN_ENABLE",
         "NCCL_GIN_GDAKI_NIC_HANDLER",
-        "NCCL_GIN_TYPE",
         "NCCL_IB_DATA_DIRECT",
-        "NCCL_IB_DISABLE",
         "NCCL_MNNVL_ENABLE",
+        "NCCL_SYM_GIN_KERNELS_ENABLE",
         "NCCL_WIN_ENABLE",
     ),
     env_prefixes=("EP_",),
     python_package="deep_ep",
+    variants={
+        "amazon-fork": _UNORDERED,
+        "amazon-fork-gin-proxy": {**_UNORDERED, "env": {"NCCL_GIN_TYPE": "2"}},
+        "v2.5-port": {**_UNORDERED, "version": "2.5.0"},
+    },
     buffer_bytes=buffer_bytes,
     protocols={
         "normal": dispatch_combine.build_protocol,
         "low_latency": dispatch_combine.build_protocol,
         "engram": engram_fetch.build_protocol,
     },
+    why_extrapolated=scale_out.why_extrapolated,
     log_patterns=LOG_PATTERNS,
     benchmarks=BENCHMARK_FORMAT,
     gpu=GPU_BACKEND_SETTINGS,

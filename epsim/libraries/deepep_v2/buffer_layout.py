@@ -42,10 +42,6 @@ def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> Layout:
         )
         return TokenArea(buffer, slots)
 
-    def num_rows(num_peers: int) -> int:
-        """Combine has a row of slots for each peer, or for each top-k position if those are fewer."""
-        return min(num_peers, shape.topk) if reduces else shape.topk
-
     # A dispatched token gets the next slot of its last sender, which is a forwarder in the hybrid kernels.
     sent, senders = copies["dispatch"], copies["dispatch"].source % num_scale_up_ranks
     dispatch_slots = senders * num_domains * max_tokens + sequence_numbers(senders * shape.ep + sent.target)
@@ -57,8 +53,9 @@ def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> Layout:
         rows = returned.target // ranks_per_peer
     elif reduces:
         rows = first_selections(job.routing, ranks_per_peer)[selections["combine"]]
-    first_slot = num_rows(num_scale_up_ranks) * num_domains * max_tokens if num_domains > 1 else 0
-    num_combine_slots = num_rows(num_peers) * max_tokens
+    forwarder_rows = kernel_config.combine_rows(job, num_scale_up_ranks, shape.topk)
+    first_slot = forwarder_rows * num_domains * max_tokens if num_domains > 1 else 0
+    num_combine_slots = kernel_config.combine_rows(job, num_peers, shape.topk) * max_tokens
     receive = {
         "dispatch": area("dispatch", "receive area", 0, shape.ep * max_tokens, dispatch_slots),
         "combine": area(

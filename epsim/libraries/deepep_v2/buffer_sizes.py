@@ -1,5 +1,7 @@
 """DeepEP V2's buffer sizes (`csrc/elastic/buffer.hpp`). They fit the worst case, so there are no ring buffers."""
 
+from functools import partial
+
 from epsim._util.units_and_rounding import MIB, ceil_div, round_up
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
@@ -22,19 +24,15 @@ def layout_bytes(job: V2Job, *, scale_bytes: int, topk: int) -> int:
         kernel_config.num_scale_out_ranks(job),
     )
     num_ranks, tokens, reduces = shape.ep, shape.max_tokens, job.options.allow_multiple_reduction
-    copies_sent = 1 if reduces else topk
-
-    def copies_from(num_peers: int) -> int:
-        return min(num_peers, topk) if reduces else topk
-
+    copies_sent, rows_for = 1 if reduces else topk, partial(kernel_config.combine_rows, job, topk=topk)
     if num_scale_out_ranks == 1:
         num_staging_areas = 1 if kernel_config.domain_size(job) < num_ranks else 0
         dispatch_slots = tokens * (num_ranks + num_staging_areas)
-        combine_slots = tokens * (copies_from(num_ranks) + num_staging_areas * num_ranks * copies_sent)
+        combine_slots = tokens * (rows_for(num_ranks) + num_staging_areas * num_ranks * copies_sent)
     else:
         scale_out_slots = num_scale_out_ranks * (tokens + _MAX_CHANNELS)
         dispatch_slots = tokens * (num_ranks + 1) + scale_out_slots
-        slots_per_token = copies_from(num_scale_up_ranks) * num_scale_out_ranks + copies_from(num_scale_out_ranks)
+        slots_per_token = rows_for(num_scale_up_ranks) * num_scale_out_ranks + rows_for(num_scale_out_ranks)
         combine_slots = tokens * slots_per_token + copies_sent * scale_out_slots
     return max(
         dispatch_slots * kernel_config.dispatch_slot_bytes(shape.hidden_bytes, scale_bytes, topk),

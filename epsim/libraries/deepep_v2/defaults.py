@@ -4,60 +4,66 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from epsim.formats.result import Finding
-from epsim.libraries.deepep_v2 import engram_batches, kernel_config, sm_and_qp_counts
+from epsim.libraries.deepep_v2 import engram_batches, scale_out, sm_and_qp_counts
 from epsim.libraries.deepep_v2.buffer_sizes import size_hint_bytes
 from epsim.libraries.deepep_v2.options_and_features import V2Job
-from epsim.libraries.shared import connectivity
+from epsim.libraries.shared import connectivity, nccl_gin
 
 NCCL_FOR_2_5 = Version("2.32.3")
 """The oldest NCCL that DeepEP 2.5 accepts."""
-_DISPATCH_COMBINE_VERSION = Version("2.1.0")
 
 
 def apply_defaults(job: V2Job) -> V2Job:
     """Returns the job with the data type, buffer size, and SM and QP counts that DeepEP itself would suggest."""
-    is_engram, num_allocated_qps = job.workload.mode == "engram", 129 if job.options.allow_hybrid_mode else 17
-    job = _with_engram_features(job) if is_engram else _with_modelled_version(job)
-    job = job.fill_dtype("bf16" if is_engram else "fp8")
+    is_engram = job.workload.mode == "engram"
+    job = _with_gin_settings(_with_version_features(job)).fill_dtype("bf16" if is_engram else "fp8")
     if is_engram and job.features.ring_last_batch:
         num_allocated_qps, _ = engram_batches.theoretical_config(job)
+    else:
+        num_allocated_qps = sm_and_qp_counts.default_num_allocated_qps(job)
     job = job.fill_options(
         num_allocated_qps=max(num_allocated_qps, job.options.num_qps), num_bytes=size_hint_bytes(job)
     )
     if is_engram:
         return job
-    if not connectivity.has_gpudirect_nics(job) and kernel_config.domain_size(job) == job.workload.ep:
-        job = job.fill_env(EP_DISABLE_GIN="1")
-    job = _fill_if_zero(job, "num_sms", sm_and_qp_counts.theoretical_num_sms(job))
+    num_sms = sm_and_qp_counts.theoretical_num_sms(job, rdma_gbytes_s=sm_and_qp_counts.port_gbytes_s(job))
+    job = _fill_if_zero(job, "num_sms", num_sms)
     job = _fill_if_zero(job, "num_qps", sm_and_qp_counts.theoretical_num_qps(job))
     return job.fill_options(do_cpu_sync=not job.workload.cached_handle, do_expand=job.options.do_zero_padding)
 
 
-def _with_engram_features(job: V2Job) -> V2Job:
-    """Fills in the kernel that the version has, and an NCCL that it accepts."""
+def _with_version_features(job: V2Job) -> V2Job:
+    """Fills in the features that the version has, and an NCCL that it accepts."""
     if job.stack.version < Version("2.5"):
         return job
-    if not (job.stated.stack.nccl or job.stated.stack.torch):
-        job = replace(job, stack=replace(job.stack, nccl=NCCL_FOR_2_5))
-    return job.fill_features(ring_last_batch=True)
-
-
-def _with_modelled_version(job: V2Job) -> V2Job:
-    """Takes a later version as the one whose dispatch and combine are modelled, with a warning."""
-    if job.stack.version == _DISPATCH_COMBINE_VERSION:
-        return job
-    warning = Finding(
-        id="unknown-version",
-        severity="warning",
-        message=f"{job.stack.library} {Version(str(job.stated.stack.version))} is newer than the nearest version that "
-        f"epsim knows, and is taken to act as {_DISPATCH_COMBINE_VERSION}",
-        fix="Check its release notes, and set stack.features for any fix that it has.",
+    return _fill_nccl(job, NCCL_FOR_2_5).fill_features(
+        ring_last_batch=True,
+        fences_direct_barrier=True,
+        estimates_sms_for_combine=True,
+        max_local_experts=512,
+        requires_gdaki=not job.features.unordered_kernels,
     )
-    others = [
-        other for other in job.warnings if not (other.id == warning.id and other.message.startswith(job.stack.library))
-    ]
-    return replace(job, stack=replace(job.stack, version=_DISPATCH_COMBINE_VERSION), warnings=(warning, *others))
+
+
+def _with_gin_settings(job: V2Job) -> V2Job:
+    """Turns GIN off where it is neither needed nor usual, and sets it up on EFA as AWS advises."""
+    network = job.topology.network
+    has_gdaki = connectivity.has_gpudirect_nics(job) and network.mlx5_queues and network.gpu_can_post
+    if not (has_gdaki or scale_out.uses_gin(job)):
+        job = job.fill_env(EP_DISABLE_GIN="1")
+    if not nccl_gin.needs_plugin(job):
+        return job
+    job = _fill_nccl(job, nccl_gin.NCCL_FOR_EFA).using_paths(stripes_over_nics=True)
+    if job.features.unordered_kernels and "efa-gda" in nccl_gin.available_backends(job):
+        job = job.fill_env(NCCL_GIN_TYPE=str(nccl_gin.GIN_TYPES["efa-gda"]))
+    return job.fill_env(NCCL_SYM_GIN_KERNELS_ENABLE="0") if nccl_gin.backend(job) == "efa-gda" else job
+
+
+def _fill_nccl(job: V2Job, oldest: Version) -> V2Job:
+    """Raises NCCL's version to `oldest`, unless the scenario chooses one."""
+    if job.stated.stack.nccl or job.stated.stack.torch:
+        return job
+    return replace(job, stack=replace(job.stack, nccl=max(job.stack.nccl, oldest)))
 
 
 def _fill_if_zero(job: V2Job, option: str, estimate: int) -> V2Job:

@@ -10,7 +10,7 @@ import numpy as np
 from epsim._util.arrays import Bools, Ints, sequence_numbers
 from epsim._util.units_and_rounding import ceil_div
 from epsim.job.workload.token_routing import select_entry_owners
-from epsim.libraries.deepep_v2 import engram_batches, kernel_config
+from epsim.libraries.deepep_v2 import engram_batches, kernel_config, scale_out
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
 from epsim.libraries.shared.token_areas import TokenArea, packed_tensor
@@ -65,7 +65,9 @@ class EngramFetchPrograms:
         self._job, self._peers = job, peers_by_request(job)
         self._num_requests = self._peers.shape[1]
         self._num_contexts = num_contexts(job)
-        self._qps = world.queue_pairs(per_peer=num_active_contexts(job), depth=qp_depth(job))
+        self._qps = world.queue_pairs(
+            per_peer=num_active_contexts(job), depth=qp_depth(job), **scale_out.transport(job)
+        )
         name, readers = "fetched entries", np.arange(job.workload.ep).repeat(self._num_requests)
         self._readers, self._fetched = (
             readers,

@@ -65,3 +65,12 @@ def channels_per_sm(job: V2Job) -> int:
     """Returns the hybrid kernels' channels per SM. A channel is one scale-out warp and one forward warp."""
     max_channels = 8 if job.options.prefer_overlap_with_compute else 4
     return min(min(dispatch_warps(job), combine_warps(job)) // 2, max_channels)
+
+
+def num_channels(job: V2Job) -> int:
+    return job.options.num_sms * channels_per_sm(job)
+
+
+def combine_rows(job: V2Job, num_peers: int, topk: int) -> int:
+    """Returns combine's rows of slots. It has one for each peer, or for each top-k position if those are fewer."""
+    return min(num_peers, topk) if job.options.allow_multiple_reduction else topk

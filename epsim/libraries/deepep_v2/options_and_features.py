@@ -12,8 +12,8 @@ class Options(StrictModel):
     num_qps: NonNegativeInt = 0
     """The GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula, or for Engram all allocated."""
     num_allocated_qps: PositiveInt = 129
-    """The GIN contexts to create. Default: 129, or 17 without hybrid mode, or `num_qps` if that is more. With
-    `ring_last_batch`, Engram's default is DeepEP's estimate."""
+    """The GIN contexts to create. Default: 129, or 65 on ConnectX-8, 11 with `unordered_kernels` and 17 without
+    hybrid mode, or `num_qps` if that is more. With `ring_last_batch`, Engram's default is DeepEP's estimate."""
     num_bytes: NonNegativeInt = 0
     """The size of the GPU buffer. Default: the size hint."""
     allow_hybrid_mode: bool = True
@@ -40,6 +40,18 @@ class Features(StrictModel):
     ring_last_batch: bool = False
     """PR 763: Engram's kernel is rewritten, and each warp rings the doorbell with its last batch of gets. It replaces
     the two fixes above. Default: true from 2.5.0."""
+    fences_direct_barrier: bool = False
+    """PR 763: across NVLink domains, the direct kernels fence their NVLink stores before they signal the barrier by
+    RDMA. Default: true from 2.5.0."""
+    estimates_sms_for_combine: bool = False
+    """PR 763: the SM estimate covers combine too, and assumes slower SMs. Default: true from 2.5.0."""
+    max_local_experts: PositiveInt = 256
+    """PR 763: the workspace has room for this many experts per rank. Default: 256, or 512 from 2.5.0."""
+    requires_gdaki: bool = False
+    """PR 763: GDAKI is the only GIN backend that is accepted. Default: true from 2.5.0 without `unordered_kernels`."""
+    unordered_kernels: bool = False
+    """amazon-contributing/DeepEP, and its port to 2.5 in whn09/DeepEP: the hybrid kernels count what has arrived, so
+    they need no ordered delivery. They use EFA-GDA where it exists, unless `NCCL_GIN_TYPE` is set."""
     strict_ordering: bool = True
     """099d5f2: the window is registered without PCIe relaxed ordering, so a signal cannot pass its data."""
     honours_disable_gin: bool = True

@@ -158,6 +158,21 @@ def check_rails_have_rdma(job: HybridJob) -> str | None:
     return None if connectivity.has_gpudirect_nics(job) else "the NICs cannot reach GPU memory"
 
 
+@across_domains.add(
+    "needs-connectx",
+    verbatim,
+    "",
+    fix="Keep all ranks in one NVLink domain, use ConnectX NICs, or choose a library that has a CPU proxy.",
+    source="DeepEP 94a9f8f, csrc/hybrid_ep/buffer/internode_doca.cu",
+    inferred=True,
+)
+def check_nics_have_mlx5_queues(job: HybridJob) -> str | None:
+    """The NICs take ConnectX's work queues, which the RDMA warps write through DOCA GPUNetIO."""
+    if job.topology.network.mlx5_queues:
+        return None
+    return f"the RDMA warps write ConnectX's work queues, which these {job.topology.network_name} NICs do not take"
+
+
 calls.add_shared(workload_rules.check_tokens_are_at_most_max_tokens, inferred=True)
 calls.add_shared(gpu_rules.check_num_sms_fits_gpu, inferred=True)
 

@@ -17,10 +17,12 @@ def put_copies(
     *,
     combine: bool,
     staging: TokenArea | None = None,
+    message_per_token: bool = False,
 ) -> Program:
     """Posts one message per peer, which holds the copies of tokens that `rank` sends to that peer.
 
-    In dispatch, a copy goes from its source to its target. With `combine`, it goes the other way.
+    In dispatch, a copy goes from its source to its target. With `combine`, it goes the other way. With
+    `message_per_token`, a NIC and a proxy pay for each copy as a message of its own.
     """
     ids = copies.held_by[rank] if combine else copies.sent_by[rank]
     counts = copies.counts[:, rank] if combine else copies.counts[rank]
@@ -28,4 +30,5 @@ def put_copies(
     if staging:
         yield from staging.fill(ids)
         source = staging.slots_of(ids)
-    yield Put(qps, np.arange(copies.num_ranks), counts * token_bytes, source=source, cargo=payload, limit=limit)
+    peers, messages = np.arange(copies.num_ranks), counts if message_per_token else 1
+    yield Put(qps, peers, counts * token_bytes, source=source, cargo=payload, limit=limit, messages=messages)

@@ -4,17 +4,17 @@ from packaging.version import Version
 
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.buffer_sizes import ALIGNMENT_BYTES, buffer_bytes
+from epsim.libraries.deepep_v2.defaults import NCCL_FOR_2_5
 from epsim.libraries.deepep_v2.options_and_features import V2Job
+from epsim.libraries.deepep_v2.rules import gin_backend
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules
+from epsim.libraries.shared import gpu_rules, nvlink_rules
 from epsim.libraries.shared.deepep_errors import cuda_driver_error, host_assert, python_assert
 
 rules = Rules[V2Job]("Import and buffer", source="DeepEP dd758ca, csrc/elastic/buffer.hpp and backend/nccl.cu")
 
 _README = "DeepEP dd758ca, README.md"
-_NO_GIN = '... != NCCL_GIN_TYPE_NONE and "NCCL GIN is unavailable. ..."'
-_GIN_TYPES = ("", "-1", "3")
-"""The values of `NCCL_GIN_TYPE` that allow any backend, or select GDAKI."""
+_WHEEL_2_5 = "sgl-deep-ep-v25 0.1.0rc0"
 
 rules.add_shared(gpu_rules.check_gpu_has_sm90, source=_README)
 
@@ -30,6 +30,38 @@ def check_nccl_is_recent_enough(job: V2Job) -> str | None:
     """NCCL is 2.30.4 or later."""
     oldest = min(job.stack.nccl, _compiled_nccl_version(job))
     return f"V2 does not build against NCCL {oldest}" if oldest < Version("2.30.4") else None
+
+
+@rules.add(
+    "nccl-too-old",
+    verbatim,
+    "DeepEP 2.5 needs NCCL 2.32.3 or newer, but",
+    fix="Install NCCL 2.32.3 or later.",
+    source=f"{_WHEEL_2_5}, prerequisites.py",
+    versions=">=2.5",
+)
+def check_nccl_suits_2_5(job: V2Job) -> str | None:
+    """For dispatch and combine, NCCL is 2.32.3 or later."""
+    is_too_old = job.workload.mode != "engram" and job.stack.nccl < NCCL_FOR_2_5
+    return f"DeepEP 2.5 cannot be imported with NCCL {job.stack.nccl}" if is_too_old else None
+
+
+@rules.add(
+    "nvcc-too-old",
+    verbatim,
+    "DeepEP 2.5 needs nvcc 13.1 or newer within CUDA 13",
+    fix="Install CUDA 13.1 or later on every host, or point EP_JIT_NVCC_COMPILER at it.",
+    source=f"{_WHEEL_2_5}, prerequisites.py",
+    versions=">=2.5",
+)
+def check_nvcc_suits_2_5(job: V2Job) -> str | None:
+    """nvcc is 13.1 or later."""
+    return _old_nvcc_problem(job, Version("13.1"))
+
+
+def _old_nvcc_problem(job: V2Job, oldest: Version) -> str | None:
+    nvcc = job.features.nvcc_version
+    return f"the kernels are compiled at run time, by nvcc {nvcc}" if nvcc and Version(nvcc) < oldest else None
 
 
 @rules.add("torch-too-old", verbatim, "", fix="Install torch 2.10 or later.", source=_README, severity="warning")
@@ -60,79 +92,7 @@ def check_buffer_is_multiple_of_2_mib(job: V2Job) -> str | None:
     )
 
 
-def _uses_gin(job: V2Job) -> bool:
-    """Returns whether the job sends anything by RDMA."""
-    return job.workload.mode == "engram" or kernel_config.domain_size(job) < job.workload.ep
-
-
-def _requires_gin(job: V2Job) -> bool:
-    """Returns whether DeepEP asserts that GIN is available, which it does even if nothing is sent by RDMA."""
-    skipped = job.stack.env_flag("EP_DISABLE_GIN") and job.features.honours_disable_gin
-    return not skipped and (job.workload.ep > 1 or _uses_gin(job))
-
-
-@rules.add(
-    "gin-unavailable",
-    host_assert,
-    _NO_GIN,
-    fix="Give every rank an RDMA NIC on one network. In one NVLink domain, set EP_DISABLE_GIN=1 instead, with DeepEP"
-    " 5616959 or later (features.honours_disable_gin).",
-    source="DeepEP dd758ca, backend/nccl.cu; issue 629",
-)
-def check_gin_is_available(job: V2Job) -> str | None:
-    """GIN is available, even on one node, unless `EP_DISABLE_GIN=1`."""
-    if not _requires_gin(job):
-        return None
-    # In hybrid mode, a rank uses RDMA only with the ranks on its own rail.
-    num_rails = kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
-    if not all(job.topology.nics) or connectivity.first_disconnected_rail_pair(job, num_rails):
-        return "GIN needs RDMA NICs on one network (in hybrid mode, one for each rail), even for ranks of one node"
-    return None if connectivity.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
-
-
-@rules.add(
-    "nccl-turns-gin-off",
-    host_assert,
-    _NO_GIN,
-    fix="Unset NCCL_GIN_ENABLE and NCCL_IB_DISABLE. In one NVLink domain, you can set EP_DISABLE_GIN=1 instead.",
-    source="NCCL 2.30.7's parameters",
-    inferred=True,
-)
-def check_nccl_leaves_gin_enabled(job: V2Job) -> str | None:
-    """Where GIN must be available, neither `NCCL_GIN_ENABLE=0` nor `NCCL_IB_DISABLE=1` is set."""
-    if not _requires_gin(job):
-        return None
-    if not job.stack.env_flag("NCCL_GIN_ENABLE", default=True):
-        return "NCCL_GIN_ENABLE=0 turns GIN off"
-    return "NCCL_IB_DISABLE=1 takes GIN away with InfiniBand" if job.stack.env_flag("NCCL_IB_DISABLE") else None
-
-
-@rules.add(
-    "gin-disabled",
-    verbatim,
-    "",
-    fix="Unset EP_DISABLE_GIN, or keep to dispatch and combine in one NVLink domain.",
-    inferred=True,
-)
-def check_gin_is_enabled_for_rdma(job: V2Job) -> str | None:
-    """`EP_DISABLE_GIN` is set only where nothing goes by RDMA."""
-    conflicts = job.stack.env_flag("EP_DISABLE_GIN") and _uses_gin(job)
-    return "this job sends by RDMA, and EP_DISABLE_GIN=1 leaves it no QPs" if conflicts else None
-
-
-@rules.add(
-    "gin-backend-not-gdaki",
-    verbatim,
-    "",
-    fix="Leave NCCL_GIN_TYPE unset, or set it to 3.",
-    source="DeepEP dd758ca, common/comm.cuh",
-    severity="warning",
-    inferred=True,
-)
-def check_gin_backend_is_gdaki(job: V2Job) -> str | None:
-    """`NCCL_GIN_TYPE` allows the GDAKI backend."""
-    other_backend = _uses_gin(job) and job.stack.env.get("NCCL_GIN_TYPE", "") not in _GIN_TYPES
-    return "DeepEP's barrier reads GDAKI's structures, and only that backend is modelled" if other_backend else None
+rules.extend(gin_backend.rules)
 
 
 @rules.add(
@@ -187,13 +147,27 @@ def check_ep_is_at_most_1024(job: V2Job) -> str | None:
 
 
 @rules.add(
+    "too-many-qps",
+    host_assert,
+    "num_allocated_qps > 0 and num_allocated_qps <= kNumMaxQPs",
+    fix="Allocate at most 1024 QPs.",
+    source=f"{_WHEEL_2_5}, csrc/kernels/comm/context.cpp",
+    versions=">=2.5",
+)
+def check_qps_are_at_most_1024(job: V2Job) -> str | None:
+    """`num_allocated_qps` is at most 1024."""
+    count = job.options.num_allocated_qps
+    return f"num_allocated_qps is {count}" if count > 1024 else None
+
+
+@rules.add(
     "nvcc-too-old",
     host_assert,
     '... "NVCC version should be >= 12.3"',
     fix="Install CUDA 12.3 or later on every host, or point EP_JIT_NVCC_COMPILER at it.",
     source=_README,
+    versions="<2.5",
 )
 def check_nvcc_is_recent_enough(job: V2Job) -> str | None:
     """nvcc is 12.3 or later."""
-    nvcc = job.features.nvcc_version
-    return f"the kernels are compiled at run time, by nvcc {nvcc}" if nvcc and Version(nvcc) < Version("12.3") else None
+    return _old_nvcc_problem(job, Version("12.3"))

@@ -4,10 +4,11 @@ from epsim.libraries.deepep_v2 import kernel_config, sm_and_qp_counts
 from epsim.libraries.deepep_v2.buffer_sizes import needed_bytes
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import gpu_rules, workload_rules
+from epsim.libraries.shared import gpu_rules, nccl_gin, workload_rules
 from epsim.libraries.shared.deepep_errors import device_assert, host_assert, python_assert, static_assert
 
 _SOURCE = "DeepEP dd758ca, csrc/elastic/buffer.hpp, elastic.py and impls/"
+_SOURCE_2_5 = "sgl-deep-ep-v25 0.1.0rc0, csrc/buffers/ep.hpp and layout/ep/workspace.cuh"
 
 
 def _is_dispatch_combine(job: V2Job) -> bool:
@@ -111,14 +112,25 @@ def check_experts_are_at_most_2048(job: V2Job) -> str | None:
 
 
 @dispatch_combine.add(
-    "too-many-local-experts", host_assert, "num_experts_per_rank <= kNumMaxExpertsPerRank", fix="Raise ep."
+    "too-many-local-experts",
+    host_assert,
+    "num_experts_per_rank <= kNumMaxExpertsPerRank",
+    fix="Raise ep.",
+    versions="<2.5",
 )
-def check_local_experts_are_at_most_256(job: V2Job) -> str | None:
-    """A rank has at most 256 experts."""
-    count = job.workload.local_experts
-    return f"the workspace has room for 256 experts on a rank, and not {count}" if count > 256 else None
+def check_local_experts_fit_workspace(job: V2Job) -> str | None:
+    """A rank has at most 256 experts, or 512 from 2.5."""
+    count, limit = job.workload.local_experts, job.features.max_local_experts
+    return f"the workspace has room for {limit} experts on a rank, and not {count}" if count > limit else None
 
 
+dispatch_combine.add_shared(
+    check_local_experts_fit_workspace,
+    host_assert,
+    "num_experts_per_rank <= EPSignals::kNumMaxExpertsPerRank",
+    source=_SOURCE_2_5,
+    versions=">=2.5",
+)
 dispatch_combine.add_shared(workload_rules.check_topk_is_at_most_32, static_assert, "Insufficient lanes")
 
 
@@ -144,10 +156,42 @@ def check_block_has_thread_per_rank(job: V2Job) -> str | None:
 
 
 @hybrid_kernels.add("link-speed-unknown", verbatim, "ZeroDivisionError", fix="Set num_sms yourself.", inferred=True)
-def check_nvlink_speed_is_known(job: V2Job) -> str | None:
-    """With `num_sms = 0`, DeepEP can read the NVLink speed."""
-    unknown = job.stated.stack.options.get("num_sms") == 0 and not sm_and_qp_counts.nvlink_gbytes_s(job)
-    return "the SM estimate divides by the NVLink speed, and there is no NVLink" if unknown else None
+def check_link_speeds_are_known(job: V2Job) -> str | None:
+    """With `num_sms = 0`, DeepEP can read the speeds of NVLink and of the NIC."""
+    if job.stated.stack.options.get("num_sms") != 0:
+        return None
+    if not sm_and_qp_counts.nvlink_gbytes_s(job):
+        return "the SM estimate divides by the NVLink speed, and there is no NVLink"
+    if nccl_gin.needs_plugin(job) and not job.features.unordered_kernels:
+        return "the SM estimate divides by the rate that ibstat shows, and ibstat fails on EFA"
+    return None
+
+
+@hybrid_kernels.add(
+    "bond-misleads-sm-estimate",
+    verbatim,
+    "",
+    fix="Set num_sms yourself, or pass the whole bond's rate to get_theoretical_num_sms as rdma_gbs.",
+    source="DeepEP issue 614; dd758ca, deep_ep/utils/envs.py",
+    severity="warning",
+)
+def check_sm_estimate_sees_whole_nic(job: V2Job) -> str | None:
+    """If a NIC is a bond of several ports, `num_sms` is set."""
+    hosts, port_gbytes_s = job.topology.hosts, sm_and_qp_counts.port_gbytes_s(job)
+    bonds = [name for name in hosts.nic_names if "bond" in name]
+    if job.stated.stack.options.get("num_sms") or not (bonds or hosts.ports_per_nic > 1):
+        return None
+    num_ports = max(hosts.ports_per_nic, 2)
+    needed = sm_and_qp_counts.theoretical_num_sms(job, rdma_gbytes_s=num_ports * port_gbytes_s)
+    if needed == job.options.num_sms:
+        return None
+    effect = (
+        f"ibstat shows one port of a bond, so DeepEP takes {job.options.num_sms} SMs for {8 * port_gbytes_s:g} Gb/s,"
+        f" and not {needed} for {num_ports} ports"
+    )
+    if hosts.ports_per_nic > 1:
+        return effect
+    return f"{bonds[0]} is named like a bond. If it is one, set cluster.nic_gbit and cluster.ports_per_nic: {effect}"
 
 
 @hybrid_kernels.add("too-many-hybrid-sms", host_assert, "num_sms <= kNumMaxSMs", fix="Use at most 160 SMs.")
@@ -181,8 +225,21 @@ def check_domain_has_at_most_64_ranks(job: V2Job) -> str | None:
 
 
 @hybrid_kernels.add(
-    "too-few-sms", device_assert, '... "At least 2 SMs for a hybrid barrier"', fix="Use at least 2 SMs."
+    "too-few-sms",
+    device_assert,
+    '... "At least 2 SMs for a hybrid barrier"',
+    fix="Use at least 2 SMs.",
+    versions="<2.5",
 )
 def check_num_sms_is_at_least_2(job: V2Job) -> str | None:
     """`num_sms` is at least 2."""
     return "the barrier's two levels each take an SM" if job.options.num_sms < 2 else None
+
+
+hybrid_kernels.add_shared(
+    check_num_sms_is_at_least_2,
+    host_assert,
+    '... "Hybrid dispatch requires at least 2 SMs"',
+    source=_SOURCE_2_5,
+    versions=">=2.5",
+)
