@@ -77,13 +77,8 @@ def test_the_defaults_are_version_2_1_and_for_2_5_an_nccl_that_it_accepts():
     assert str(job(**ENGRAM, ep=2, torch="2.14").stack.nccl) == "2.30.7"
 
 
-@pytest.mark.parametrize(
-    ("mode", "version", "taken_as"),
-    [("normal", "2.5.0", "2.1.0"), ("normal", "2.6.0", "2.1.0"), ("engram", "2.6.0", "2.5.0")],
-)
-def test_a_version_that_is_not_modelled_for_the_mode_has_one_warning(mode, version, taken_as):
-    resolved = job(library="deepep-v2", mode=mode, version=version, ep=8)
-    assert str(resolved.stack.version) == taken_as
-    assert [warning.message for warning in resolved.warnings] == [
-        f"deepep-v2 {version} is newer than the nearest version that epsim knows, and is taken to act as {taken_as}"
-    ]
+@pytest.mark.parametrize("mode", ["normal", "engram"])
+def test_a_newer_version_acts_as_2_5_with_one_warning(mode):
+    resolved = job(library="deepep-v2", mode=mode, version="2.6.0", ep=8)
+    assert str(resolved.stack.version) == "2.5.0"
+    assert [warning.id for warning in resolved.warnings] == ["unknown-version"]

@@ -174,8 +174,9 @@ class ElasticBufferPrograms:
         """Returns the launch of the kernel that copies or sums the received tokens out of the buffer."""
         token_bytes, area, copies = self._token_bytes[phase], self._layout.receive[phase], self._copies[phase]
         source = area.received_by(rank, copies, combine=phase == "combine")
-        cost_bytes = token_bytes / self._job.constant(EPILOGUE_SHARE)
-        copy = Copy(tokens_read * cost_bytes, rows_written * cost_bytes, source=source)
+        # An epilogue is slower than a plain copy, and the difference counts as more bytes written.
+        read_bytes, total_bytes = tokens_read * token_bytes, (tokens_read + rows_written) * token_bytes
+        copy = Copy(read_bytes, total_bytes / self._job.constant(EPILOGUE_SHARE) - read_bytes, source=source)
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:

@@ -29,7 +29,7 @@ PROXY_COMMAND_US = Constant(
     "nccl-gin.proxy.command_us", "Time that a GIN proxy thread spends on one request", "us", 0.5, (0.1, 3)
 )
 PROXY_LATENCY_US = Constant(
-    "nccl-gin.proxy.latency_us", "Time that passing through GIN's proxies adds to a message", "us", 20, (3, 100)
+    "nccl-gin.proxy.latency_us", "Time that passing through GIN's proxies adds to a message", "us", 15, (3, 100)
 )
 
 _PROXY_QUEUE_SIZE = 256

@@ -54,6 +54,7 @@ BOUNDARIES = {
         boundary("too-many-tokens-across-domains", "max_tokens", 21824, 21825),
         boundary("peer-needs-rdma", "nics_per_node", 1, 0),
         boundary("peer-needs-rdma", "gpudirect_rdma", True, False),
+        boundary("needs-connectx", "mlx5_queues", True, False),
     ],
     ("Dispatch and combine",): [TOKENS_FIT, SMS_FIT],
 }
