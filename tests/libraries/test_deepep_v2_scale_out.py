@@ -80,6 +80,8 @@ def test_without_the_fence_only_exploring_finds_the_race_and_names_the_fix():
     keys = V2 | TINY_MODEL | TWO_NODES | {"options": {"allow_hybrid_mode": False}}
     assert run(**keys).outcome == "ok"
     assert "fences_direct_barrier" in epsim.explore(scenario(**keys), schedules=2).findings[0].fix
+    without_nvlink = keys | {"gpus_per_node": 1, "nics_per_node": 1}
+    assert epsim.explore(scenario(**without_nvlink), schedules=2).outcome == "ok"
 
 
 @pytest.mark.parametrize("keys", [{"topology": "aws-p5en"}, {"network": "tcp"}, {"mlx5_queues": False}])

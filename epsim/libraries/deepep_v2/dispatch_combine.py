@@ -97,7 +97,7 @@ class ElasticBufferPrograms:
         }
         self._start_us = rank_count_delay_us(job) + job.constant(START_US) + scale_out.backend_latency_us(job)
         # The stores are complete before the barrier in time, so a missing fence shows only as a race.
-        self._lacks_fence = world.checks_races and scale_out.uses_gin(job) and not job.features.fences_direct_barrier
+        self._lacks_fence = world.checks_races and _lacks_fence(job)
         # Combine returns one copy of an expanded token per expert, unless a rank may sum its copies first.
         unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._is_hybrid
         self._copies = {
@@ -167,7 +167,7 @@ class ElasticBufferPrograms:
         if not self._lacks_fence:
             yield Flush(self._qps)
             return
-        for peer in np.flatnonzero(self._domain_ids != self._domain_ids[rank]).tolist():
+        for peer in [rank, *np.flatnonzero(self._domain_ids != self._domain_ids[rank]).tolist()]:
             yield Poll(self._qps, peer, count=num_requests)
 
     def _epilogue(self, phase: str, rank: int, tokens_read: int, rows_written: int) -> Launch:
@@ -175,8 +175,9 @@ class ElasticBufferPrograms:
         token_bytes, area, copies = self._token_bytes[phase], self._layout.receive[phase], self._copies[phase]
         source = area.received_by(rank, copies, combine=phase == "combine")
         # An epilogue is slower than a plain copy, and the difference counts as more bytes written.
-        read_bytes, total_bytes = tokens_read * token_bytes, (tokens_read + rows_written) * token_bytes
-        copy = Copy(read_bytes, total_bytes / self._job.constant(EPILOGUE_SHARE) - read_bytes, source=source)
+        total_bytes = (tokens_read + rows_written) * token_bytes / self._job.constant(EPILOGUE_SHARE)
+        read_bytes = min(tokens_read * token_bytes, total_bytes)
+        copy = Copy(read_bytes, total_bytes - read_bytes, source=source)
         return Launch(f"{phase}_epilogue", [iter([copy])], num_sms=self._job.topology.num_sms)
 
     def _barrier(self, tag: int, ranks: range) -> Barrier:
@@ -205,12 +206,17 @@ class ElasticBufferPrograms:
         return Pipeline(phase, stages, channels=kernel_config.num_channels(job), cargo=payload)
 
 
+def _lacks_fence(job: V2Job) -> bool:
+    """Returns whether the direct kernels signal a barrier by RDMA without fencing their NVLink stores."""
+    return scale_out.uses_gin(job) and not (job.options.allow_hybrid_mode or job.features.fences_direct_barrier)
+
+
 def _deadline(line: str) -> Deadline:
     return Deadline(TIMEOUT_S, lambda *_: f"{line}, ...")
 
 
 def build_protocol(job: V2Job, world: World) -> Protocol:
     fixes = {"tail-before-tokens": _STRICT_ORDERING_FIX if job.topology.network.ordered_delivery else _UNORDERED_FIX}
-    if kernel_config.num_scale_out_ranks(job) == 1 and not job.features.fences_direct_barrier:
+    if _lacks_fence(job):
         fixes |= dict.fromkeys(("data-race", "overwrite-before-read"), _FENCE_FIX)
     return Protocol(ElasticBufferPrograms(job, world).calls(), fixes)

@@ -13,7 +13,7 @@ from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
 from epsim.job.time_model_constants import Constant
 from epsim.libraries.shared import connectivity
-from epsim.protocol import Get, Program, Proxy, QueuePairs
+from epsim.protocol import Get, Ordering, Program, Proxy, QueuePairs
 
 Backend = Literal["gdaki", "proxy", "efa-gda"]
 """The GPU posts to the NIC itself with `gdaki` and `efa-gda`. With `proxy` it hands each request to a CPU thread."""
@@ -44,7 +44,7 @@ class Transport(TypedDict):
     """The arguments that tell `world.queue_pairs` or a `Stage` how requests reach the NIC."""
 
     proxy: Proxy | None
-    ordering: Literal["network", "receiver"]
+    ordering: Ordering
 
 
 def needs_plugin(job: AnyJob) -> bool:
