@@ -24,6 +24,7 @@ from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us, s
 from epsim.protocol import (
     Call,
     Compute,
+    Consume,
     Copy,
     Deadline,
     Launch,
@@ -52,7 +53,7 @@ GIN_US = per_phase(
 )
 
 _FIXES = {
-    "flag-race": "Alternate dispatch and combine, or use NCCL EP 33c183a or later (features.alternates_signals).",
+    "reset-race": "Alternate dispatch and combine, or use NCCL EP 33c183a or later (features.alternates_signals).",
 }
 
 
@@ -140,10 +141,11 @@ class NcclEpLowLatencyPrograms:
             yield Reset(self._signals, gin_words)
         source = self._sets[number][phase].receive.received_by(rank, copies, combine=phase == "combine")
         if phase == "dispatch":
-            # The output has a row for each copy that combine returns.
+            # A token is read and written once for each row of the output, which has the copies that combine returns.
             output_bytes = int(self._copies["combine"].counts[:, rank].sum()) * size_bytes
             limit = Limit("SMs packing", self._num_blocks * self._job.constant(v1.PACK_RATE))
-            yield Copy(output_bytes, output_bytes, source=source, limit=limit)
+            yield Copy(output_bytes, output_bytes, limit=limit)
+            yield Consume(source)
         else:
             yield Copy(int(copies.num_sent[rank]) * size_bytes, shape.tokens * size_bytes, source=source)
 

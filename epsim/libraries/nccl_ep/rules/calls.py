@@ -1,5 +1,7 @@
 """The checks that NCCL EP makes when it creates a handle, and in dispatch and combine."""
 
+from itertools import pairwise
+
 from epsim._util.units_and_rounding import round_up
 from epsim.libraries.nccl_ep import kernel_config
 from epsim.libraries.nccl_ep.buffer_sizes import low_latency_buffer_bytes, probability_bytes
@@ -191,6 +193,22 @@ def check_domains_are_at_most_33(job: NcclEpJob) -> str | None:
     """There are at most 33 NVLink domains."""
     count = kernel_config.num_domains(job)
     return f"a warp has one lane per other domain, and there are {count} domains" if count > _MAX_DOMAINS else None
+
+
+@normal.add(
+    "repeated-call-not-guarded",
+    verbatim,
+    "",
+    fix="Alternate dispatch and combine, or use NCCL EP e3a8588 or later (features.guards_buffers).",
+    source="nccl-extensions 0271aed and e3a8588",
+    severity="warning",
+)
+def check_repeated_calls_are_guarded(job: NcclEpJob) -> str | None:
+    """Dispatch and combine alternate, unless the build guards its buffers."""
+    repeated = [call for call, following in pairwise(job.stated.workload.calls or ()) if call == following]
+    if job.features.guards_buffers or not repeated:
+        return None
+    return f"a second {repeated[0]} in a row can overwrite buffers that a peer is still reading"
 
 
 def _shared_memory_problem(job: NcclEpJob, phase: str, size_bytes: int) -> str | None:

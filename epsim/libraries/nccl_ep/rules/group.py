@@ -137,6 +137,22 @@ def check_gin_joins_all_ranks(job: NcclEpJob) -> str | None:
 
 
 @rules.add(
+    "signals-can-overtake-data",
+    verbatim,
+    "",
+    fix=f"Set NCCL_GIN_TYPE={nccl_gin.GIN_TYPES['proxy']}, whose proxy keeps each signal behind its data.",
+    source="NCCL 5067397, contrib/nccl_ep/device/hybrid_ep.cuh",
+    severity="warning",
+    inferred=True,
+)
+def check_gin_keeps_signals_in_order(job: NcclEpJob) -> str | None:
+    """GIN's backend is not EFA-GDA."""
+    if kernel_config.num_domains(job) == 1 or nccl_gin.backend(job) != "efa-gda":
+        return None
+    return "NCCL EP takes a signal to mean that the earlier puts have landed, and EFA-GDA delivers them in any order"
+
+
+@rules.add(
     "too-few-qps", verbatim, "for dedicated N2N warp contexts", fix="Raise num_qp_per_rank, or leave it to its default."
 )
 def check_each_sm_has_two_contexts(job: NcclEpJob) -> str | None:
