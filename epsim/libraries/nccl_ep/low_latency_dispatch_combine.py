@@ -114,14 +114,13 @@ class NcclEpLowLatencyPrograms:
 
     def _send(self, phase: str, rank: int, number: int) -> Program:
         copies, areas = self._copies[phase], self._sets[number][phase]
-        ids, peers = (copies.sent_by, copies.target) if phase == "dispatch" else (copies.held_by, copies.source)
-        sent = ids[rank]
+        sent = (copies.sent_by if phase == "dispatch" else copies.held_by)[rank]
         yield Compute(self._start_us(phase))
         if areas.send:
             yield from areas.send.fill(sent)
         yield Put(
             self._qps,
-            peers[sent],
+            (copies.target if phase == "dispatch" else copies.source)[sent],
             self._message_bytes[phase],
             qp=self._contexts[phase][sent],
             source=areas.send.slots_of(sent) if areas.send else None,
@@ -181,7 +180,7 @@ class NcclEpLowLatencyPrograms:
             rank_count_delay_us(job)
             + job.constant(v1.START_US[phase])
             + job.workload.experts * job.constant(v1.EXPERT_US[phase])
-            + (job.constant(GIN_US[phase]) if self._domain_ids[-1] else 0.0)
+            + (job.constant(GIN_US[phase]) if self._domain_ids.any() else 0.0)
             + (self._token_us() if phase == "dispatch" else 0.0)
         )
 
