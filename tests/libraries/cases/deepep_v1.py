@@ -137,7 +137,7 @@ BOUNDARIES = {
         boundary("efa-patch-wrong-base", "nvshmem", "3.7.0", "3.6.5", efa_patch=True),
         boundary("efa-patch-wrong-base", "version", "1.2.1", "2.1.0", efa_patch=True),
         boundary("nic-lacks-ibgda", "ep", 8, 16, topology="aws-p5en"),
-        boundary("nic-lacks-ibgda", "topology", "h100-ib", "mi355x-roce", mode="normal"),
+        boundary("nic-lacks-ibgda", "topology", "h100-ib", "mi355x-roce", mode="normal", gpu="h100"),
         boundary("nic-lacks-ibgda", "NVSHMEM_REMOTE_TRANSPORT", None, "ibrc", topology="aws-p5", efa_patch=True),
         boundary("libfabric-retries-exhausted", "ep", 64, 128, topology="aws-p5en", efa_patch=True),
     ],
