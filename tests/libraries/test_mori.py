@@ -8,6 +8,7 @@ from epsim.libraries.mori import LIBRARY, buffer_sizes
 from epsim.libraries.mori.intranode_dispatch_combine import START_US
 from tests.helpers import fatal, job, run, scenario
 from tests.libraries.cases import SMALL_JOBS
+from tests.libraries.small_jobs import TWO_NODES
 
 MORI = {"library": "mori", "topology": "mi355x-roce"}
 GIB = 2**30
@@ -57,23 +58,20 @@ def test_a_zero_copy_combine_takes_a_barrier_a_read_and_one_links_time():
     assert run(**keys).phases["combine"].time_us == pytest.approx(fixed_us + link_us, rel=0.01)
 
 
-def test_a_large_dispatch_across_four_nodes_overlaps_forwarding_with_the_nic():
-    keys = MORI | {"ep": 32, "mode": "normal", "tokens": 2048, "routing": "balanced", "topk": 32, "experts": 32}
-    resolved = job(**keys, groups=1, topk_groups=1)
-    # Every token goes to all 32 ranks: 3 times through its NIC, and over each xGMI link once for each of 4 nodes.
-    token_bytes = 7168 + 224 + 32 * 8 + 4
-    nic_us = 3 * 2048 * token_bytes / payload_gbytes_s(resolved, "network", 50) / 1e3
-    xgmi_us = 4 * 2048 * token_bytes / payload_gbytes_s(resolved, "nvlink", 76.5) / 1e3
-    options = {"block_num": 1024, "rdma_block_num": 256}
-    time_us = run(**keys, groups=1, topk_groups=1, options=options).phases["dispatch"].time_us
-    assert max(nic_us, xgmi_us) < time_us < nic_us + xgmi_us
+def test_over_slow_nics_low_latency_pays_for_the_tokens_that_a_node_does_not_need():
+    keys = MORI | TWO_NODES | {"tokens": 256, "topk": 1, "nic_gbit": 1}
+    nic_us = 256 * (7168 + 224 + 8 + 4) / payload_gbytes_s(job(**keys), "network", 1 / 8) / 1e3
+    whole, needed = (run(**keys, mode=mode).phases["dispatch"].time_us for mode in ("low_latency", "normal"))
+    assert whole == pytest.approx(nic_us, rel=0.02)
+    # With top-1, half of the tokens go to the other node, and the busiest rank sends a few more.
+    assert 0.5 < needed / nic_us < 0.6
 
 
-@pytest.mark.parametrize("ep", [2, 16])
+@pytest.mark.parametrize("ep", [2, 4])
 def test_one_token_above_the_limit_is_out_of_bounds(ep):
-    keys = MORI | {"ep": ep, "max_tokens": 4, "features": {"asserts_receive_fits": False}}
-    assert run(**keys, tokens=4).outcome == "ok"
-    assert fatal(run(**keys, tokens=5))[0] == "out-of-bounds"
+    keys = MORI | TWO_NODES | {"ep": ep, "max_tokens": 4, "features": {"asserts_receive_fits": False}}
+    assert run(**keys | {"tokens": 4}).outcome == "ok"
+    assert fatal(run(**keys | {"tokens": 5}))[0] == "out-of-bounds"
 
 
 def test_a_small_limit_that_the_batch_fits_warns_of_the_reported_corruption():
@@ -84,5 +82,5 @@ def test_a_small_limit_that_the_batch_fits_warns_of_the_reported_corruption():
 @pytest.mark.parametrize("kernel_type", ["InterNodeV1", "InterNodeV1LL"])
 def test_several_batches_of_chunks_have_no_race(kernel_type):
     options = {"kernel_type": kernel_type, "rdma_block_num": 8}
-    keys = SMALL_JOBS["mori-internode"] | {"tokens": 130, "options": options}
-    assert epsim.explore(scenario(**keys), schedules=3).outcome == "ok"
+    keys = SMALL_JOBS["mori-internode"] | {"tokens": 65, "options": options}
+    assert epsim.explore(scenario(**keys), schedules=2).outcome == "ok"

@@ -3,7 +3,7 @@
 import re
 
 from epsim._util.errors import InputError
-from epsim._util.units_and_rounding import GIB
+from epsim._util.units_and_rounding import GIB, ceil_div
 from epsim.libraries.mori import kernel_config
 from epsim.libraries.mori.options_and_features import MoriJob
 
@@ -33,7 +33,7 @@ def staging_slot_bytes(job: MoriJob) -> int:
 def receive_slots(job: MoriJob) -> int:
     """Returns the number of tokens that a rank can receive in one dispatch."""
     shape, cap = job.workload, job.options.max_total_recv_tokens
-    return shape.ep * (min(-(-cap // shape.ep), shape.max_tokens) if cap else shape.max_tokens)
+    return shape.ep * (min(ceil_div(cap, shape.ep), shape.max_tokens) if cap else shape.max_tokens)
 
 
 def may_overflow(job: MoriJob) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from epsim._util.units_and_rounding import GIB
+from epsim._util.units_and_rounding import GIB, ceil_div, round_up
 from epsim.libraries.mori import buffer_sizes, kernel_config
 from epsim.libraries.mori.options_and_features import KernelType, MoriJob
 
@@ -17,10 +17,10 @@ def apply_defaults(job: MoriJob) -> MoriJob:
     job = job.fill_options(**launch_defaults(job), num_qp_per_pe=job.topology.hosts.ports_per_nic)
     job = job.fill_features(asserts_receive_fits=job.options.kernel_type != "IntraNode")
     if job.stated.workload.max_tokens is None:
-        max_tokens = max(kernel_config.num_chunks(job) * kernel_config.CHUNK_TOKENS, kernel_config.SAFE_MAX_TOKENS)
+        max_tokens = max(round_up(job.workload.tokens, kernel_config.CHUNK_TOKENS), kernel_config.SAFE_MAX_TOKENS)
         job = replace(job, workload=replace(job.workload, max_tokens=max_tokens))
     if (needed_bytes := buffer_sizes.symmetric_bytes(job)) > buffer_sizes.DEFAULT_HEAP_BYTES:
-        job = job.fill_env(**{buffer_sizes.HEAP_SIZE: f"{-(-needed_bytes // GIB)}G"})
+        job = job.fill_env(**{buffer_sizes.HEAP_SIZE: f"{ceil_div(needed_bytes, GIB)}G"})
     return job
 
 

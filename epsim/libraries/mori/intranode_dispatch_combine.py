@@ -28,7 +28,7 @@ from epsim.protocol import (
 )
 
 START_US = Constant(
-    "mori.intranode.start_us", "Fixed delay at the start of the kernel", "us", 1, (0.1, 10), empirical=True
+    "mori.intranode.start_us", "Fixed delay at the start of the kernel", "us", 2, (0.1, 10), empirical=True
 )
 SCAN_US = Constant(
     "mori.intranode.dispatch.scan_us", "Time that a warp spends counting one selection", "us", 2, (0.2, 10)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from epsim._util.units_and_rounding import ceil_div
 from epsim.libraries.mori.options_and_features import MoriJob
 
 WARP_SIZE = 64
@@ -17,7 +18,7 @@ def ranks_per_node(job: MoriJob) -> int:
 
 
 def num_nodes(job: MoriJob) -> int:
-    return -(-job.workload.ep // ranks_per_node(job))
+    return ceil_div(job.workload.ep, ranks_per_node(job))
 
 
 def is_internode(job: MoriJob) -> bool:
@@ -30,7 +31,7 @@ def is_low_latency(job: MoriJob) -> bool:
 
 
 def num_chunks(job: MoriJob) -> int:
-    return -(-job.workload.tokens // CHUNK_TOKENS)
+    return ceil_div(job.workload.tokens, CHUNK_TOKENS)
 
 
 def main_kernel_cus(job: MoriJob) -> int:

@@ -15,7 +15,7 @@ from epsim.protocol import Copy, Limit, Region
 
 CU_RATE = Constant("mori.cu_gbytes_s", "Rate at which one CU reads and writes MORI's buffers", "GB/s", 20, (5, 80))
 STEP_US = per_phase(
-    "mori.internode.{}.step_us", "Time that a warp waits for one access to a peer's memory", "us", (2, 1), (0.2, 6)
+    "mori.internode.{}.step_us", "Time that a warp waits for one access to a peer's memory", "us", (3, 1), (0.2, 10)
 )
 
 _BLOCKS_PER_CHUNK = 8

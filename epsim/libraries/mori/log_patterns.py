@@ -69,6 +69,17 @@ _MESSAGES = (
             fix="Pass combine the same indices that were passed to dispatch.",
         ),
     ),
+    KnownMessage(
+        texts=("Memory access fault by GPU node",),
+        role="secondary",
+        explanation=Explanation(
+            id="amd-memory-access-fault",
+            message="a kernel on an AMD GPU accessed unmapped memory. The line does not say which kernel",
+            check="Run with AMD_SERIALIZE_KERNEL=3 and no graphs to find the kernel.",
+            fix="If it is MORI's, check that no batch exceeds max_num_inp_token_per_rank, and that every expert index"
+            " is below the number of experts.",
+        ),
+    ),
 )
 
 LOG_PATTERNS = LogPatterns(messages=(*_MESSAGES, torch.WATCHDOG_TIMEOUT), package_names=("mori/", "mori::", "libmori"))

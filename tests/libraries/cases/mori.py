@@ -34,7 +34,10 @@ SMALL_JOBS = {
 EQUIVALENT = {
     ("mori-push",): {},
     ("mori-zero-copy",): {},
-    ("mori-internode",): {},
+    ("mori-internode",): {
+        "combine: doorbell of put #1": RUNG_LATER,
+        "dispatch: flush #1": "a peer signals the rail's barrier in combine only after these writes have landed",
+    },
 }
 
 _AMD = ("topology", "mi355x-roce")
