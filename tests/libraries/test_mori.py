@@ -74,6 +74,15 @@ def test_one_token_above_the_limit_is_out_of_bounds(ep):
     assert fatal(run(**keys | {"tokens": 5}))[0] == "out-of-bounds"
 
 
+def test_a_cap_on_received_tokens_is_too_small_for_a_push_but_not_for_zero_copy():
+    # Rank 1 pushes to the rows from 256 on, and the cap leaves room for about 16.
+    pushed, read = (
+        run(**MORI, ep=2, tokens=4, options={"max_total_recv_tokens": 16, "use_external_inp_buf": is_external})
+        for is_external in (True, False)
+    )
+    assert (fatal(pushed), fatal(read)) == (["out-of-bounds"], [])
+
+
 def test_a_small_limit_that_the_batch_fits_warns_of_the_reported_corruption():
     result = run(**MORI, ep=8, tokens=32, max_tokens=32)
     assert (result.outcome, [finding.id for finding in result.findings]) == ("ok", ["small-max-tokens"])

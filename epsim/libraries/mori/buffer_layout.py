@@ -12,7 +12,7 @@ from epsim.protocol import Buffer, Region, World
 
 
 def received_rows(job: MoriJob, world: World, name: str) -> TokenArea:
-    """Returns a buffer with one row per received token. Senders take its rows in turn from a counter on the receiver."""
+    """Returns a buffer with one row per received token. Senders take its rows from a counter on the receiver."""
     if not _needs_slots(job, world):
         return TokenArea(Buffer(name))
     buffer = Buffer(name, num_slots=buffer_sizes.receive_slots(job))
@@ -39,4 +39,4 @@ def own_rows(job: MoriJob, name: str) -> Region:
 
 
 def _needs_slots(job: MoriJob, world: World) -> bool:
-    return world.checks_races or buffer_sizes.may_overflow(job)
+    return world.checks_races or buffer_sizes.may_overflow(job) or job.options.max_total_recv_tokens > 0

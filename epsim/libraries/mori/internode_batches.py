@@ -37,7 +37,7 @@ class ChunkBatches:
         self.chunks = np.diff(first_chunks)
         """The number of chunks in each batch."""
         self.writes = np.minimum(self.tokens, self.chunks[:, None, None] + self.tokens * (sizes - self.tokens) // sizes)
-        """The expected number of dispatch's writes. Each is a run of consecutive tokens of a chunk that a node needs."""
+        """The expected number of dispatch's writes, each of which is a run of consecutive tokens in one chunk."""
 
         # Copies are numbered by source rank and then by token, so those of one rank and batch are consecutive.
         num_sent = np.array([make_deduplicated_copies(batch, shape.local_experts).num_sent for batch in batches])

@@ -162,7 +162,7 @@ class InterNodeV1Programs:
         yield Fence(self._node_qps)
 
     def _warp_us_per_batch(self, phase: str) -> tuple[float, float]:
-        """Returns the time of one round of the RDMA blocks, and of a batch's other rounds, which overlap with the NIC."""
+        """Returns the time of one round of the RDMA blocks, and of a batch's other rounds, which the NIC overlaps."""
         rounds = self._rounds[phase]
         batch_us = rounds.number * rounds.each_us / self._batches.number
         return min(rounds.each_us, batch_us), max(batch_us - rounds.each_us, 0.0)

@@ -2,7 +2,8 @@
 
 Dispatch reserves rows on each peer with an atomic add, stores each token once per rank, and then exchanges counts.
 Combine has one barrier. It either pushes the results before the barrier, or with zero copy reads them after it.
-`IntraNodeLL` differs only in dispatch, which reserves a token's rows while it stores the previous token.
+`IntraNodeLL` differs only in dispatch, which reserves a token's rows while it stores the previous token, and has no
+fence before the counts.
 """
 
 import numpy as np
@@ -68,7 +69,7 @@ class MoriIntraNodePrograms:
         yield Fence(self._qps)
         token_bytes = buffer_sizes.dispatch_token_bytes(job)
         yield from put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, self._limit, combine=False)
-        yield from self._signal_and_wait(rank, self._counts)
+        yield from self._signal_and_wait(rank, self._counts, has_fence=not kernel_config.is_low_latency(job))
         yield Consume(self._dispatched.received_by(rank, self._copies, combine=False))
 
     def _push_and_sum(self, rank: int) -> Program:
@@ -97,7 +98,9 @@ class MoriIntraNodePrograms:
         yield Fence(self._qps)
         yield Copy(0, 0, source=self._summed, target=self._combined)
 
-    def _signal_and_wait(self, rank: int, flags: Flags) -> Program:
-        yield Fence(self._qps)
-        yield Signal(self._qps, self._ranks, flags, rank, release=False)
+    def _signal_and_wait(self, rank: int, flags: Flags, *, has_fence: bool = True) -> Program:
+        """Without a fence, the kernel relies on a link to deliver its stores in order."""
+        if has_fence:
+            yield Fence(self._qps)
+        yield Signal(self._qps, self._ranks, flags, rank, release=not has_fence)
         yield Wait(flags, consume=True)
