@@ -122,6 +122,12 @@ class Job(Generic[OptionsT, FeaturesT]):
     def fill_env(self, **defaults: str) -> Self:
         return replace(self, stack=replace(self.stack, env=defaults | dict(self.stack.env)))
 
+    def fill_nccl(self, oldest: Version) -> Self:
+        """Raises NCCL's version to `oldest`, unless the scenario chooses one."""
+        if self.stated.stack.nccl or self.stated.stack.torch:
+            return self
+        return replace(self, stack=replace(self.stack, nccl=max(self.stack.nccl, oldest)))
+
     def fill_dtype(self, default: str) -> Self:
         dtype = self.stated.workload.dispatch_dtype or default
         return replace(self, workload=replace(self.workload, dispatch_dtype=dtype))

@@ -36,7 +36,7 @@ def _with_version_features(job: V2Job) -> V2Job:
     """Fills in the features that the version has, and an NCCL that it accepts."""
     if job.stack.version < Version("2.5"):
         return job
-    return _fill_nccl(job, NCCL_FOR_2_5).fill_features(
+    return job.fill_nccl(NCCL_FOR_2_5).fill_features(
         ring_last_batch=True,
         fences_direct_barrier=True,
         estimates_sms_for_combine=True,
@@ -53,17 +53,10 @@ def _with_gin_settings(job: V2Job) -> V2Job:
         job = job.fill_env(EP_DISABLE_GIN="1")
     if not nccl_gin.needs_plugin(job):
         return job
-    job = _fill_nccl(job, nccl_gin.NCCL_FOR_EFA).using_paths(stripes_over_nics=True)
+    job = nccl_gin.with_efa_plugin(job)
     if job.features.unordered_kernels and "efa-gda" in nccl_gin.available_backends(job):
         job = job.fill_env(NCCL_GIN_TYPE=str(nccl_gin.GIN_TYPES["efa-gda"]))
     return job.fill_env(NCCL_SYM_GIN_KERNELS_ENABLE="0") if nccl_gin.backend(job) == "efa-gda" else job
-
-
-def _fill_nccl(job: V2Job, oldest: Version) -> V2Job:
-    """Raises NCCL's version to `oldest`, unless the scenario chooses one."""
-    if job.stated.stack.nccl or job.stated.stack.torch:
-        return job
-    return replace(job, stack=replace(job.stack, nccl=max(job.stack.nccl, oldest)))
 
 
 def _fill_if_zero(job: V2Job, option: str, estimate: int) -> V2Job:

@@ -18,20 +18,13 @@ def apply_defaults(job: NcclEpJob) -> NcclEpJob:
     job = job.fill_features(**dict.fromkeys(Features.model_fields, job.stack.version >= Version("0.2")))
     job = _with_aligned_max_tokens(job.fill_dtype("bf16"))
     if nccl_gin.needs_plugin(job):
-        job = _with_efa_plugin(job)
+        job = nccl_gin.with_efa_plugin(job)
     shape, num_sms = job.workload, job.topology.num_sms
     job = job.fill_options(num_sms=min(_NORMAL_SMS, num_sms) if shape.mode == "normal" else num_sms)
     return job.fill_options(
         max_recv_tokens_per_rank=shape.ep * shape.max_tokens,
         num_qp_per_rank=kernel_config.CONTEXTS_PER_SM * job.options.num_sms,
     )
-
-
-def _with_efa_plugin(job: NcclEpJob) -> NcclEpJob:
-    """Uses all of a GPU's NICs, as aws-ofi-nccl does, and an NCCL that has GIN on EFA unless the scenario names one."""
-    if not (job.stated.stack.nccl or job.stated.stack.torch):
-        job = replace(job, stack=replace(job.stack, nccl=max(job.stack.nccl, nccl_gin.NCCL_FOR_EFA)))
-    return job.using_paths(stripes_over_nics=True)
 
 
 def _with_aligned_max_tokens(job: NcclEpJob) -> NcclEpJob:

@@ -12,6 +12,7 @@ from packaging.version import Version
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
 from epsim.job.time_model_constants import Constant
+from epsim.libraries.rule import JobT
 from epsim.libraries.shared import connectivity
 from epsim.protocol import Get, Ordering, Program, Proxy, QueuePairs
 
@@ -89,6 +90,11 @@ def transport(job: AnyJob, *, num_contexts: int = 1) -> Transport:
         latency_us=job.constant(PROXY_LATENCY_US),
     )
     return Transport(proxy=proxy, ordering="receiver" if receiver_counts else "network")
+
+
+def with_efa_plugin(job: JobT) -> JobT:
+    """Uses all of a GPU's NICs, as aws-ofi-nccl does, and an NCCL that has GIN on EFA unless the scenario names one."""
+    return job.fill_nccl(NCCL_FOR_EFA).using_paths(stripes_over_nics=True)
 
 
 def honours_aggregation(job: AnyJob) -> bool:
