@@ -35,7 +35,7 @@ class PhaseAreas:
         """Returns one write to each of `peers`, with its copies among `ids`. Staged ones are in the send buffer."""
         carriers, size_bytes = self._share_out(peers, self.receiver[ids], qps.num_ranks)
         source, cargo = self.send.slots_of(ids) if is_staged else None, self.receive.payload(ids, carriers)
-        return Put(qps, peers, size_bytes, source=source, cargo=cargo, messages=messages, limit=limit)
+        return Put(qps, peers, size_bytes, source=source, cargo=cargo, ring=False, messages=messages, limit=limit)
 
     def get(self, qps: QueuePairs, ids: Ints, output: TokenArea, limit: Limit) -> Get:
         """Returns the reads of these copies from their senders' send buffers."""

@@ -65,7 +65,7 @@ class PplxPrograms:
         ]
 
     def dispatch(self, rank: int) -> Program:
-        # The worker strictly alternates between the phases, so a call out of turn waits for ever.
+        # The worker strictly alternates between the phases, so a call out of turn waits forever.
         number = self._world.call_number(rank, "dispatch")
         flags, previous = self._flags("dispatch", number), self._flags("combine", number - 1) if number else None
         yield Background(self._worker.dispatch(rank, flags, previous), stream="CPU worker")
@@ -150,4 +150,5 @@ class PplxPrograms:
 
 
 def build_protocol(job: PplxJob, world: World) -> Protocol:
-    return Protocol(PplxPrograms(job, world).calls())
+    fix = "Follow each dispatch by its combine, on every rank. Micro-batches that overlap need a P2PAllToAll each."
+    return Protocol(PplxPrograms(job, world).calls(), fixes={"event-never-recorded": fix})

@@ -1,10 +1,10 @@
 """The CPU worker of pplx-garden, which posts every RDMA write (`p2p-all-to-all/src/a2a_worker.rs`).
 
 Each write carries an immediate, which the receiver sees only once that write has landed. The receiver counts them, so
-the protocol needs neither ordered delivery nor atomics.
+the protocol needs neither ordered delivery nor atomics. No request asks for a doorbell, because a `Proxy` always rings.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from epsim.protocol import (
     Compute,
     Consume,
     Event,
+    Flags,
     Flush,
     Limit,
     Program,
     Proxy,
     Put,
+    QueuePairs,
     Record,
     Signal,
     Wait,
@@ -36,8 +38,8 @@ COMMAND_US = {
     for api, initial in (("verbs", 0.2), ("libfabric", 0.5))
 }
 LATENCY_US = {
-    api: Constant(f"pplx.{api}.latency_us", "Time that the CPU threads add to a write", "us", initial, (0.5, 100))
-    for api, initial in (("verbs", 3), ("libfabric", 30))
+    api: Constant(f"pplx.{api}.latency_us", "Fixed time added to a write of tokens", "us", initial, (0.5, 100))
+    for api, initial in (("verbs", 3), ("libfabric", 40))
 }
 ROUTE_TOKEN_US = Constant(
     "pplx.dispatch.route_token_us", "Time that the CPU takes to place one received token", "us", 0.005, (0.001, 0.03)
@@ -69,6 +71,11 @@ def make_worker_flags(call: str) -> WorkerFlags:
     return WorkerFlags(*(Event(f"{step} in {call}") for step in steps))
 
 
+def _immediates(qps: QueuePairs, peers: Ints, counter: Flags, rank: int, num_writes: int) -> Signal:
+    """Returns the immediates of the rank's last `num_writes` writes to each peer. They are no messages of their own."""
+    return Signal(qps, peers, counter, rank, add=num_writes, messages=0, ring=False)
+
+
 class WorkerPrograms:
     """What each rank's worker does during a dispatch and during a combine."""
 
@@ -82,8 +89,10 @@ class WorkerPrograms:
             command_us=job.constant(COMMAND_US[api]),
             latency_us=job.constant(LATENCY_US[api]),
         )
-        # Nothing is mapped, because the counts go through the NICs even inside a node.
         self._qps = world.queue_pairs(proxy=self._proxy, ordering="receiver")
+        # The counts go from host memory to host memory, and through the NICs even inside a node. A call inside one
+        # node takes as long on EFA as on ConnectX, so they do not have the latency of a write of tokens.
+        self._count_qps = world.queue_pairs(proxy=replace(self._proxy, latency_us=0.0), ordering="receiver")
         self._counts = Buffer("the counts", num_slots=job.workload.ep)
         # The library has one counter of each kind. A word per writer lets a hang name the rank that is missing.
         self._count_immediates, self._dispatch_immediates, self._combine_immediates = (
@@ -98,13 +107,13 @@ class WorkerPrograms:
         if previous:
             yield WaitEvent(previous.buffers_free)
         yield WaitEvent(flags.counted)
-        yield Put(qps, others, 4 * job.workload.experts, target=self._counts[rank])
-        yield Signal(qps, others, self._count_immediates, rank, messages=0)
+        yield Put(self._count_qps, others, 4 * job.workload.experts, target=self._counts[rank], ring=False)
+        yield _immediates(self._count_qps, others, self._count_immediates, rank, 1)
 
         yield WaitEvent(flags.packed)
         is_private, limit = layout.is_private[ids], self._first_round_limits[rank]
         yield layout.dispatch.put(qps, peers, ids[is_private], is_staged=True, limit=limit)
-        yield Signal(qps, peers, self._dispatch_immediates, rank, messages=0)
+        yield _immediates(qps, peers, self._dispatch_immediates, rank, 1)
 
         yield Wait(self._count_immediates, others, consume=True)
         yield Consume(self._counts)
@@ -114,7 +123,7 @@ class WorkerPrograms:
         # The second round divides each write's bytes among the NICs, and each part has its own immediate.
         overflowing = peers[self._copies.counts[rank, peers] > layout.private_slots]
         yield layout.dispatch.put(qps, overflowing, ids[~is_private], is_staged=True, messages=self._num_nics)
-        yield Signal(qps, overflowing, self._dispatch_immediates, rank, add=self._num_nics, messages=0)
+        yield _immediates(qps, overflowing, self._dispatch_immediates, rank, self._num_nics)
         num_due = 1 + self._num_nics * (self._copies.counts[peers, rank] > layout.private_slots)
         yield Wait(self._dispatch_immediates, peers, at_least=num_due, consume=True)
         yield from self._finish("dispatch", flags)
@@ -123,7 +132,7 @@ class WorkerPrograms:
         layout, peers, ids = self._layout, self._remote_peers(rank), self._copies.held_by[rank]
         yield WaitEvent(flags.packed)
         yield layout.combine.put(self._qps, peers, ids[layout.is_remote[ids]], is_staged=True, messages=self._num_nics)
-        yield Signal(self._qps, peers, self._combine_immediates, rank, add=self._num_nics, messages=0)
+        yield _immediates(self._qps, peers, self._combine_immediates, rank, self._num_nics)
         yield Wait(self._combine_immediates, peers, at_least=self._num_nics, consume=True)
         yield from self._finish("combine", flags)
 
@@ -131,7 +140,7 @@ class WorkerPrograms:
         """Lets the receive kernel read, and then waits until no rank uses its buffers any more."""
         yield Record(flags.arrived)
         yield WaitEvent(flags.unpacked)
-        cost_us = (len(self._ranks) - 1) * self._proxy.command_us + self._proxy.latency_us
+        cost_us = (len(self._ranks) - 1) * self._proxy.command_us
         yield Barrier(f"the workers' barrier after {phase}", range(len(self._ranks)), cost_us=cost_us)
         yield Flush(self._qps)
         yield Record(flags.buffers_free)

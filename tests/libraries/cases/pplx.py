@@ -24,11 +24,10 @@ SMALL_JOBS = {
     | {"topology": "aws-p5en", "nics_per_node": 4, "options": {"max_private_tokens": 3}},
 }
 
-_RUNG_BY_CPU = "the CPU rings the doorbell for every write that it posts"
 _IMPLIED_BY_BARRIER = "a peer enters the barrier only after this rank's writes to it have landed"
 
 EQUIVALENT = {
-    ("pplx-efa",): {},
+    ("pplx-efa",): {"dispatch: flush #2": _IMPLIED_BY_BARRIER, "combine: flush #1": _IMPLIED_BY_BARRIER},
 }
 
 _WITHOUT_DMA_BUF = {"kernel_has_dma_buf": False}
