@@ -8,6 +8,7 @@ from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.evidence import assess_evidence
 from epsim.backends.sim.idle_start import starting_from_idle_gpu
+from epsim.backends.sim.nearest_measurements import describe_run
 from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
 from epsim.engine.scheduling.scheduler import Scheduler
 from epsim.engine.simulation import SimulationRecord, simulate, trace_spans
@@ -16,7 +17,7 @@ from epsim.formats.result import Finding, Result
 from epsim.inputs.resolve import filled_in
 from epsim.job.job import AnyJob
 from epsim.libraries.library import AnyLibrary, ProtocolFactory
-from epsim.libraries.rule import check_all
+from epsim.libraries.vendor import check_vendor_and_rules
 
 # A simulation takes about this much memory per selected expert, and per pair of ranks.
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
@@ -69,12 +70,13 @@ def _predict(
         record = SimulationRecord("abort")
     else:
         record, found = _run_and_search(job, world, protocol, search)
-    calibrated, notes, phases = assess_evidence(job, record.phases, own_protocol=protocol is not None)
+    setup = describe_run(job, record)
+    evidence, notes, phases = assess_evidence(job, record, setup, own_protocol=protocol is not None)
     findings = [*record.findings, *broken, *job.warnings]
     result = Result(
         outcome=record.outcome,
         phases=phases,
-        evidence="calibrated" if calibrated else "extrapolated",
+        evidence=evidence,
         evidence_notes=notes,
         buffer_bytes=None if protocol else library.buffer_bytes(job),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "fatal")),
@@ -128,20 +130,7 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
             )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
-    if job.topology.gpu.vendor not in library.vendors:
-        return [_report_wrong_vendor(job, library)]
-    return check_all((rule for rule in library.rules if rule.id not in unchecked), job)
-
-
-def _report_wrong_vendor(job: AnyJob, library: AnyLibrary) -> Finding:
-    gpu = job.topology.gpu
-    others = [other.name for other in libraries.find_all() if gpu.vendor in other.vendors]
-    needed = " or ".join(vendor.upper() for vendor in library.vendors)
-    return Finding(
-        id="wrong-vendor",
-        message=f"{library.name} needs {needed} hardware, and the {gpu.name} is made by {gpu.vendor.upper()}",
-        fix=f"Use one of: {', '.join(others)}.",
-    )
+    return check_vendor_and_rules(job, unchecked)
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:
