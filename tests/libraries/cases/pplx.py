@@ -11,7 +11,7 @@ PROGRAMS = {
         extra_call_bytes=lambda shape: 4 * shape.experts * shape.ep,
     ),
     "pplx-efa": ProgramCase(
-        {"mode": "low_latency", "topology": "aws-p5en"},
+        {"mode": "low_latency", "topology": "aws-p5en", "ep": 6, "experts": 48, "gpus_per_node": 2, "nics_per_node": 4},
         per_selection,
         extra_call_bytes=lambda shape: 4 * shape.experts * shape.ep,
     ),
