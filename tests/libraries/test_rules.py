@@ -61,10 +61,10 @@ def test_every_variable_that_is_read_is_declared():
     assert read <= {name for library in libraries.names() for name in libraries.find(library).env_variables}
 
 
-def test_nccl_without_rdma_says_that_the_limit_is_epsims():
-    finding = run(library="nccl", topology="h100-no-nic", ep=16).findings[0]
-    assert "would fall back to TCP" in finding.message
-    assert "epsim does not model" in finding.message
+def test_nccl_without_rdma_runs_over_tcp_and_says_what_it_assumes():
+    result = run(library="nccl", topology="h100-no-nic", ep=16, unchecked=["tcp-not-modelled"])
+    assert (result.outcome, [finding.id for finding in result.findings]) == ("ok", ["tcp-fallback"])
+    assert "one Ethernet port per node, of 25 Gb/s" in result.findings[0].message
 
 
 def test_findings_come_in_the_order_in_which_the_library_checks():

@@ -1,26 +1,39 @@
 """The baseline with no EP library: it exchanges counts, permutes the tokens, calls NCCL's all-to-all and unpermutes."""
 
+from collections.abc import Iterator
+
 from epsim.libraries.library import Library
-from epsim.libraries.log_patterns import LogPatterns
 from epsim.libraries.nccl import dispatch_combine
 from epsim.libraries.nccl.buffer_sizes import buffer_bytes
+from epsim.libraries.nccl.defaults import apply_defaults
 from epsim.libraries.nccl.installed import INSTALLED
-from epsim.libraries.nccl.options_and_features import Features, Options
+from epsim.libraries.nccl.options_and_features import Features, NcclJob, Options
 from epsim.libraries.nccl.rules import rules
-from epsim.libraries.shared.torch_log_patterns import WATCHDOG_TIMEOUT
+from epsim.libraries.shared import nccl_transport, nccl_transport_rules
+from epsim.libraries.shared.nccl_transport_log_patterns import LOG_PATTERNS
+
+
+def _why_extrapolated(job: NcclJob) -> Iterator[str]:
+    yield from nccl_transport_rules.why_extrapolated(job)
+    if job.options.permute or not job.workload.cached_handle:
+        yield "only NCCL's all-to-all itself was measured, and not the count exchange or the permutations around it"
+
 
 LIBRARY = Library(
     name="nccl",
     title="A plain NCCL all-to-all",
-    versions=("2.27.3", "2.30.7"),
+    versions=nccl_transport.VERSIONS,
+    vendors=("nvidia", "amd"),
     options=Options,
     features=Features,
-    apply_defaults=lambda job: job.fill_dtype("bf16"),
+    apply_defaults=apply_defaults,
     rules=rules,
-    env_variables=("NCCL_IB_DISABLE", "NCCL_MNNVL_ENABLE"),
+    env_variables=(*nccl_transport.ENV_VARIABLES, "NCCL_PXN_DISABLE"),
     gpu_rings_doorbell=False,
+    variants={"alltoall_perf": {"options": {"permute": False}, "features": nccl_transport.BENCHMARK_FEATURES}},
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
-    log_patterns=LogPatterns(messages=(WATCHDOG_TIMEOUT,)),
+    why_extrapolated=_why_extrapolated,
+    log_patterns=LOG_PATTERNS,
     installed=INSTALLED,
 )

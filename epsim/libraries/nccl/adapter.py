@@ -27,14 +27,18 @@ class _Permutations:
     experts: torch.Tensor
 
 
-class AllToAll(Adapter):
+class NcclAdapter(Adapter):
+    """An adapter that calls the collectives of `torch.distributed`. Ranks without a GPU use the default gloo group."""
+
+    collectives: str
+    """The collectives that it calls, in words."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._group = (
             _nccl_group(setup.rank, shares_gpu=setup.ranks_per_gpu > 1) if setup.device.type == "cuda" else None
         )
-        self._last: _Permutations | None = None
-        self.note = f"the all-to-all of torch {torch.__version__}"
+        self.note = f"the {self.collectives} of torch {torch.__version__}"
         if self._group:
             self.note += f" over NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
         if setup.ranks_per_gpu > 1:
@@ -42,6 +46,11 @@ class AllToAll(Adapter):
                 ". NCCL takes one rank per GPU and host, so each rank passed for a host of its own. They exchanged"
                 " data over the network transport, and the times say nothing about NVLink or PCIe"
             )
+
+
+class AllToAll(NcclAdapter):
+    collectives = "all-to-all"
+    _last: _Permutations | None = None
 
     def dispatch(self, tokens: Tokens) -> Dispatched:
         if not (self.setup.cached_handle and self._last and self._last.tokens is tokens):

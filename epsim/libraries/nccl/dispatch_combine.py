@@ -1,38 +1,20 @@
 """Dispatch and combine by a plain NCCL all-to-all, as a framework does them without an expert-parallel library.
 
 Ranks exchange token counts, which the host must read to size the call. Tokens are permuted into one row per selected
-expert, sent, and sorted by expert. Combine undoes each step. The constants here are estimates, since no published time
-depends on them.
+expert, sent, and sorted by expert. Combine undoes each step. Only the all-to-all itself has measured times.
 """
 
 import numpy as np
 
+from epsim._util.arrays import Ints
 from epsim.job.time_model_constants import Constant
+from epsim.libraries.nccl.all_to_all import AllToAllKernel
 from epsim.libraries.nccl.options_and_features import NcclJob
-from epsim.libraries.shared import connectivity
-from epsim.libraries.shared.direct_put import put_copies
-from epsim.libraries.shared.kernel_timing import rank_count_delay_us
+from epsim.libraries.nccl.pxn import last_senders
+from epsim.libraries.shared import nccl_transport
 from epsim.libraries.shared.token_areas import TokenArea, packed_tensor
-from epsim.protocol import (
-    Barrier,
-    Buffer,
-    Call,
-    Compute,
-    Copy,
-    Flags,
-    Launch,
-    Program,
-    Protocol,
-    Put,
-    Read,
-    Signal,
-    Wait,
-    World,
-)
+from epsim.protocol import Buffer, Call, Compute, Consume, Copy, Launch, Program, Protocol, World
 
-NUM_SMS = 32
-
-START_US = Constant("nccl.start_us", "Fixed delay at the start of each all-to-all", "us", 2, (1, 20), empirical=True)
 CPU_SYNC_US = Constant(
     "nccl.cpu_sync_us", "Delay on the host after the count exchange", "us", 30, (5, 100), empirical=True
 )
@@ -42,15 +24,23 @@ class NcclAllToAllPrograms:
     """The programs that each rank runs for dispatch and combine by all-to-all."""
 
     def __init__(self, job: NcclJob, world: World) -> None:
-        self._job, self._copies, self._ranks = job, job.routing.per_selection, np.arange(job.workload.ep)
-        self._qps = world.queue_pairs(mapped=connectivity.nccl_visible_groups(job, job.topology.peer_domain))
-        self._done = {
-            name: world.flags(f"the end of {name}", self._ranks) for name in ("counts", "dispatch", "combine")
+        shape, copies = job.workload, job.routing.per_selection
+        self._job, self._copies, self._senders = job, copies, last_senders(job)
+        self._token_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
+        size_bytes = {
+            "counts": np.full_like(copies.counts, 8 * shape.local_experts),
+            "dispatch": copies.counts * self._token_bytes["dispatch"],
+            "combine": copies.counts.T * self._token_bytes["combine"],
         }
-        self._dispatched, self._combined = (
-            packed_tensor(phase, receivers) if world.checks_races else TokenArea(Buffer(phase))
-            for phase, receivers in (("dispatch", self._copies.target), ("combine", self._copies.source))
-        )
+        qps = nccl_transport.connect(job, world)
+        self._kernels = {
+            name: AllToAllKernel(job, world, qps, name, sizes, self._senders) for name, sizes in size_bytes.items()
+        }
+        self._receivers = {"dispatch": copies.target, "combine": copies.source}
+        self._received = {
+            phase: packed_tensor(phase, receivers) if world.checks_races else TokenArea(Buffer(phase))
+            for phase, receivers in self._receivers.items()
+        }
 
     def calls(self) -> list[Call]:
         return [
@@ -59,48 +49,40 @@ class NcclAllToAllPrograms:
         ]
 
     def dispatch(self, rank: int) -> Program:
-        job, shape = self._job, self._job.workload
-        token_bytes = shape.hidden_bytes + shape.scale_bytes
+        shape, num_held = self._job.workload, len(self._copies.held_by[rank])
         if not shape.cached_handle:
-            yield self._all_to_all(rank, iter([Put(self._qps, self._ranks, 8 * shape.local_experts)]), "counts")
-            yield Compute(job.constant(CPU_SYNC_US))
-        yield self._reorder_kernel("permute", shape.tokens, shape.tokens * shape.topk, token_bytes)
-        put = put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, None, combine=False)
-        yield self._all_to_all(rank, put, "dispatch")
-        num_received = len(self._copies.held_by[rank])
-        yield self._reorder_kernel("sort by expert", num_received, num_received, token_bytes, self._dispatched.buffer)
+            yield self._kernels["counts"].launch(rank)
+            yield Compute(self._job.constant(CPU_SYNC_US))
+        yield from self._reorder("permute", "dispatch", shape.tokens, shape.tokens * shape.topk)
+        yield self._send_tokens(rank, "dispatch", self._copies.sent_by)
+        yield from self._reorder("sort by expert", "dispatch", num_held, num_held, self._received["dispatch"].buffer)
 
     def combine(self, rank: int) -> Program:
         shape, num_held = self._job.workload, len(self._copies.held_by[rank])
-        token_bytes = 2 * shape.hidden
-        yield self._reorder_kernel("sort by rank", num_held, num_held, token_bytes)
-        put = put_copies(self._qps, self._copies, rank, token_bytes, self._combined, None, combine=True)
-        yield self._all_to_all(rank, put, "combine")
-        yield self._reorder_kernel(
-            "unpermute", shape.tokens * shape.topk, shape.tokens, token_bytes, self._combined.buffer
-        )
+        yield from self._reorder("sort by rank", "combine", num_held, num_held)
+        yield self._send_tokens(rank, "combine", self._copies.held_by)
+        received = self._received["combine"].buffer
+        yield from self._reorder("unpermute", "combine", shape.tokens * shape.topk, shape.tokens, received)
 
-    def _all_to_all(self, rank: int, put: Program, name: str) -> Launch:
-        num_sms = min(NUM_SMS, self._job.topology.num_sms)
-        return Launch(
-            "all_to_all", [self._exchange(rank, put, self._done[name])], num_sms=num_sms, main=name != "counts"
-        )
+    def _send_tokens(self, rank: int, phase: str, ids_by_source: list[Ints]) -> Launch:
+        """Returns the all-to-all, in which the rank delivers its own tokens and those that it relays."""
+        kernel, receivers = self._kernels[phase], self._receivers[phase]
+        is_sender = self._senders == rank
+        parts = ((ids_by_source[source], is_sender[source]) for source in np.flatnonzero(is_sender.any(axis=1)))
+        ids = np.concatenate([ids if sends.all() else ids[sends[receivers[ids]]] for ids, sends in parts])
+        message_by_receiver = is_sender.any(axis=0).cumsum() - 1
+        return kernel.launch(rank, self._received[phase].payload(ids, message_by_receiver[receivers[ids]]))
 
-    def _exchange(self, rank: int, put: Program, done: Flags) -> Program:
-        yield Compute(rank_count_delay_us(self._job) + self._job.constant(START_US))
-        # A send waits until its receive is posted.
-        yield Barrier("all_to_all", range(len(self._ranks)))
-        yield from put
-        yield Signal(self._qps, self._ranks, done, rank)
-        yield Wait(done)
-        yield Read(done, consume=True)
-
-    def _reorder_kernel(
-        self, name: str, rows_read: int, rows_written: int, token_bytes: int, source: Buffer | None = None
-    ) -> Launch:
-        """Returns the launch of a kernel that permutes or sums rows in this GPU's memory."""
-        copy = Copy(rows_read * token_bytes, rows_written * token_bytes, source=source)
-        return Launch(name, [iter([copy])], num_sms=self._job.topology.num_sms)
+    def _reorder(
+        self, name: str, phase: str, rows_read: int, rows_written: int, source: Buffer | None = None
+    ) -> Program:
+        """Runs a kernel that permutes or sums rows in this GPU's memory."""
+        if self._job.options.permute:
+            token_bytes = self._token_bytes[phase]
+            copy = Copy(rows_read * token_bytes, rows_written * token_bytes, source=source)
+            yield Launch(name, [iter([copy])], num_sms=self._job.topology.num_sms)
+        elif source:
+            yield Consume(source)
 
 
 def build_protocol(job: NcclJob, world: World) -> Protocol:

@@ -2,35 +2,32 @@
 
 from epsim.libraries.nccl.buffer_sizes import buffer_bytes
 from epsim.libraries.nccl.options_and_features import NcclJob
+from epsim.libraries.nccl.pxn import last_hops
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
+from epsim.libraries.shared import gpu_rules, nccl_transport_rules, workload_rules
 
-rules = Rules[NcclJob]("Communicator and calls", source="the caller, which gives every rank the same number of experts")
+_calls = Rules[NcclJob]("Calls", source="the caller, which gives every rank the same number of experts")
 
-rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
+_calls.add_shared(nccl_transport_rules.make_reachability_rule(last_hops))
+_calls.add_shared(workload_rules.check_ep_divides_experts)
+_calls.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
 
 
-@rules.add(
-    "tcp-not-modelled",
+@_calls.add(
+    "wide-all-to-all-hang",
     verbatim,
     "",
-    fix="Give every rank an RDMA NIC on one network, or keep to GPUs with peer access.",
-    source="a limit of epsim, not of NCCL",
+    fix="Use NCCL 2.26.5 or later, or at most 80 ranks.",
+    source="NCCL 3000e3c7, which works around it, and 72d24320, which fixes it",
+    severity="warning",
 )
-def check_every_peer_is_reachable(job: NcclJob) -> str | None:
-    """Every peer is mapped by P2P or reachable by RDMA."""
-    mapped = connectivity.nccl_visible_groups(job, job.topology.peer_domain)
-    if job.stack.env_flag("NCCL_IB_DISABLE") and (pair := connectivity.first_split_pair(mapped, job.workload.ep)):
-        peer: int | None = pair[1]
-    else:
-        peer = connectivity.first_unreachable_rank(job, mapped)
-    if peer is None:
+def check_mnnvl_ep_is_at_most_80(job: NcclJob) -> str | None:
+    """Before NCCL 2.26.5, `ep` is at most 80 on Blackwell with multi-node NVLink."""
+    topology, ep = job.topology, job.workload.ep
+    uses_mnnvl = topology.nvlink_spans_nodes and job.stack.env_flag("NCCL_MNNVL_ENABLE", default=True)
+    if job.features.has_work_fifo_fix or ep <= 80 or not uses_mnnvl or topology.gpu.sm_version < 100:
         return None
-    return (
-        f"neither P2P nor RDMA joins ranks 0 and {peer}. NCCL would still run, in a way that epsim does not model: it"
-        " would fall back to TCP or shared memory, which is far slower, or reach another rail over NVLink (PXN)"
-    )
+    return f"NCCL before 2.26.5 can hang in an all-to-all of over 80 ranks with multi-node NVLink, and this has {ep}"
 
 
-rules.add_shared(workload_rules.check_ep_divides_experts)
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
+rules = [*nccl_transport_rules.rules, *_calls]

@@ -1,4 +1,4 @@
-"""Runs the installed DeepEP, torch's all-to-all and the manual's adapter on a GPU. Each skips if it is not there.
+"""Runs the installed DeepEP, torch's collectives and the manual's adapter on a GPU. Each skips if it is not there.
 
 DeepEP's waits time out after 100 s, or after 10 s if it was built with ENABLE_FAST_DEBUG.
 """
@@ -96,6 +96,14 @@ def test_the_all_to_all_gives_the_reference_output():
     keys = {"topology": None, "library": "nccl", "mode": "normal", "ep": 2, "tokens": 128}
     results = run_installed(*(scenario(**keys, **types) for types in BOTH_TYPES))
     assert [result.outcome for result in results] == ["ok"] * 2
+    assert all(phase.time_us for result in results for phase in result.phases.values())
+
+
+def test_all_gather_and_reduce_scatter_give_the_reference_output():
+    keys = {"topology": None, "library": "nccl-agrs", "mode": "normal", "ep": 2, "tokens": 128}
+    variants = [*BOTH_TYPES, {"options": {"dp_padding_mode": "sum_len"}}]
+    results = run_installed(*(scenario(**keys, **variant) for variant in variants))
+    assert [result.outcome for result in results] == ["ok"] * 3
     assert all(phase.time_us for result in results for phase in result.phases.values())
 
 

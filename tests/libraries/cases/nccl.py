@@ -1,15 +1,35 @@
 """What the tests that hold for every library need to know about nccl."""
 
-from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, NEEDS_IMEX, boundary
-from tests.libraries.small_jobs import PAIRED_CALLS, RUNG_LATER, TWO_NODES
+from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, NEEDS_IMEX, boundary, cluster
+from tests.libraries.small_jobs import PAIRED_CALLS
 from tests.libraries.token_counts import ProgramCase, per_selection
 
+
+def through_pxn(job, phase):
+    """A token for another node first goes over NVLink to the GPU on its receiver's rail."""
+    for source, target, by_nic in per_selection(job, phase):
+        relay = source // 8 * 8 + target % 8 if by_nic else source
+        yield source, relay, False
+        yield relay, target, by_nic
+
+
+def _case(formula=per_selection, hops=1, **keys):
+    # A message of up to 16 KiB is doubled by the LL protocol's flags, and a rank sends or relays `ep` of them per hop.
+    return ProgramCase({"mode": "normal", **keys}, formula, extra_call_bytes=lambda shape: hops * shape.ep * 2**14)
+
+
 PROGRAMS = {
-    "nccl": ProgramCase({"mode": "normal"}, per_selection),
+    "nccl": _case(env={"NCCL_PXN_DISABLE": "1"}),
+    "nccl-pxn": _case(through_pxn, hops=2),
+    "nccl-efa": _case(through_pxn, hops=2, topology="aws-p5en"),
+    "nccl-shared-memory": _case(topology="l40s-pcie"),
+    "nccl-tcp": _case(topology="h100-no-nic"),
+    "nccl-amd": _case(topology="mi300x-roce"),
 }
 
+# A proxy rings every doorbell, so two nodes add no mutant. `test_nccl.py` explores them.
 SMALL_JOBS = {
-    "nccl": PAIRED_CALLS | TWO_NODES,
+    "nccl": PAIRED_CALLS | {"ep": 4, "tokens": 8},
     "nccl-cached": {"calls": ["dispatch"] * 2, "ep": 4, "tokens": 8, "cached_handle": True},
 }
 
@@ -17,21 +37,56 @@ EQUIVALENT = {
     ("nccl",): {
         "dispatch: barrier all_to_all #1": "the last call's second barrier followed every read of the counts",
         "dispatch: barrier all_to_all #2": "the count exchange before it follows every read of the last call",
-        "dispatch: doorbell of put #1": RUNG_LATER,
-        "dispatch: doorbell of put #2": RUNG_LATER,
-        "combine: doorbell of put #1": RUNG_LATER,
     },
     ("nccl-cached",): {},
 }
 
+UNCONNECTED_RAILS = cluster(nodes=2, without=["spine"])
+TRANSPORT_BOUNDARIES = [
+    NEEDS_IMEX,
+    boundary("mnnvl-without-imex", "NCCL_MNNVL_ENABLE", 0, 2, topology="nvl72", imex_channel=False),
+    boundary("mnnvl-without-imex", "NCCL_P2P_DISABLE", 1, 0, topology="nvl72", imex_channel=False),
+    boundary("tcp-fallback", "ep", 8, 16, nics_per_node=0),
+    boundary("tcp-fallback", "NCCL_NET", "IB", "Socket", ep=16),
+    boundary("tcp-fallback", "topology", "aws-p5en", "h100-ib", ep=16, NCCL_IB_DISABLE=1),
+    boundary("tcp-not-modelled", "ep", 8, 16, NCCL_IB_DISABLE=1),
+    boundary("shared-memory-fallback", "ep", 4, 8, topology="l20-pcie", nics_per_node=0),
+    boundary("shared-memory-fallback", "NCCL_P2P_LEVEL", "PHB", "PXB", topology="l40s-pcie", ep=4),
+    boundary("shared-memory-fallback", "NCCL_P2P_DISABLE", 0, 1),
+    boundary("shared-memory-fallback", "sees_pcie_switches", True, False, topology="l20-pcie", ep=4),
+    boundary(
+        "shared-memory-fallback",
+        "p2p_between_two_gpus",
+        True,
+        False,
+        topology="l20-pcie",
+        gpus_per_node=2,
+        ep=2,
+        nics_per_node=0,
+    ),
+    boundary("network-within-node", "NCCL_SHM_DISABLE", 0, 1, topology="l40s-pcie"),
+    boundary("network-within-node", "NCCL_NET_DISABLE_INTRA", 1, 0, topology="l20-pcie"),
+    boundary("network-within-node", "nic_gbit", 100, 200, topology="l20-pcie"),
+    boundary("staged-through-host", "ep", 8, 16, gpudirect_rdma=False),
+    boundary(
+        "hang-without-gpudirect",
+        "nccl",
+        "2.29.2",
+        "2.28.9",
+        topology="gb300-nvl72",
+        gpudirect_rdma=False,
+        NCCL_MNNVL_ENABLE=0,
+    ),
+]
+
 BOUNDARIES = {
-    ("Communicator and calls",): [
-        NEEDS_IMEX,
-        boundary("mnnvl-without-imex", "NCCL_MNNVL_ENABLE", 0, 2, topology="nvl72", imex_channel=False),
-        boundary("tcp-not-modelled", "ep", 8, 16, nics_per_node=0),
-        boundary("tcp-not-modelled", "ep", 8, 16, NCCL_IB_DISABLE=1),
+    ("Transports",): TRANSPORT_BOUNDARIES,
+    ("Calls",): [
+        boundary("no-route-to-peer", "NCCL_PXN_DISABLE", 0, 1, topology=UNCONNECTED_RAILS, ep=16),
         EXPERTS_DIVIDE,
         # A token takes 25 rows of 14336 bytes: its own, and 8 each as sent, received and sorted.
         boundary("out-of-gpu-memory", "tokens", 239674, 239675),
-    ]
+        boundary("wide-all-to-all-hang", "ep", 80, 81, topology="nvl72", nccl="2.26.2"),
+        boundary("wide-all-to-all-hang", "nccl", "2.26.5", "2.26.3", topology="nvl72", ep=128),
+    ],
 }

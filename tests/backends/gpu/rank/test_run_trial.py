@@ -154,6 +154,16 @@ def test_the_all_to_all_matches_the_reference_on_any_gpu(monkeypatch):
     assert results[3].phases["dispatch"].time_us > 15000
 
 
+def test_all_gather_and_reduce_scatter_match_the_reference():
+    variants = [
+        {},
+        {"dispatch_dtype": "fp8", "padding_tokens": 16, "topk": 1},
+        {"dispatch_dtype": "fp8", "options": {"dp_padding_mode": "sum_len"}},
+    ]
+    results = run_and_compare_all([small(library="nccl-agrs", mode="normal", **keys) for keys in variants], "installed")
+    assert [(result.outcome, result.agrees) for result in results] == [("ok", True)] * 3
+
+
 @pytest.mark.parametrize(("tokens", "words"), [(9, "Rank 1 died of signal 6"), (4, "Rank 1, dispatch"), (16, None)])
 def test_under_torchrun_a_later_ranks_failure_is_shown_once(faulty, tmp_path, tokens, words):
     (tmp_path / "scenario.json").write_text(json.dumps({"format": 1} | small(tokens).model_dump(exclude_unset=True)))
