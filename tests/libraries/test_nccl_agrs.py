@@ -57,9 +57,9 @@ def test_no_time_depends_on_the_routing():
     assert combine_us(ep=8, tokens=64, routing="skewed") == combine_us(ep=8, tokens=64, routing="balanced")
 
 
-@pytest.mark.parametrize(("block_bytes", "name"), [(2**12, "LL"), (2**21, "LL128"), (2**26, "Simple")])
+@pytest.mark.parametrize(("block_bytes", "name"), [(2**10, "LL"), (2**17, "LL128"), (2**26, "Simple")])
 def test_a_larger_call_uses_a_protocol_with_fewer_flags(block_bytes, name):
-    resolved = job(**AGRS, ep=8)
+    resolved = job(**AGRS, ep=16)
     assert RingPlanner(resolved, find_hops(resolved)).plan("all_gather", block_bytes).protocol.name == name
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from epsim._util.arrays import Ints
 from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.shared import nccl_transport_channels as channels
-from epsim.protocol import Barrier, Compute, Launch, Payload, Program, Put, QueuePairs, Signal, Wait, World
+from epsim.protocol import Barrier, Buffer, Compute, Launch, Payload, Program, Put, QueuePairs, Signal, Wait, World
 
 _MAX_LL_BYTES = 2**14
 """A send of up to NCCL_P2P_LL_THRESHOLD bytes uses the LL protocol, and a larger one uses Simple."""
@@ -35,14 +35,10 @@ class AllToAllKernel:
         self._messages = total_by_hop(senders, ranks, -(-wire_bytes // channels.NETWORK_CHUNK_BYTES))
         self._is_last_hop = total_by_hop(senders, ranks, np.ones_like(wire_bytes)) > 0
 
-    def peers(self, rank: int) -> Ints:
-        """Returns the ranks to which this rank makes the last hop, in ascending order."""
-        return np.flatnonzero(self._is_last_hop[rank])
-
-    def launch(self, rank: int, payload: Payload | None = None) -> Launch:
-        """`payload` has the tokens of the rank's last hops, with one message for each of `peers`."""
+    def launch(self, rank: int, data: Payload | Buffer) -> Launch:
+        """`data` is the tokens of the rank's last hops, with a message per peer, or the buffer that takes counts."""
         num_sms = self._channels.num_sms
-        return Launch("all_to_all", [self._exchange(rank, payload)], num_sms=num_sms, main=payload is not None)
+        return Launch("all_to_all", [self._exchange(rank, data)], num_sms=num_sms, main=isinstance(data, Payload))
 
     def _busy_us(self, rank: int) -> float:
         """A channel divides its warps between sending and receiving, so one that waits for PCIe delays no copy."""
@@ -50,8 +46,12 @@ class AllToAllKernel:
         threads_us = self._channels.send_us(sent_bytes) + self._channels.copy_us(copied_bytes)
         return max(threads_us, self._channels.pcie_us(sent_bytes))
 
-    def _exchange(self, rank: int, payload: Payload | None) -> Program:
-        qps, peers, relays = self._qps, self.peers(rank), np.flatnonzero(self._relayed_bytes[rank])
+    def _exchange(self, rank: int, data: Payload | Buffer) -> Program:
+        qps, peers, relays = (
+            self._qps,
+            np.flatnonzero(self._is_last_hop[rank]),
+            np.flatnonzero(self._relayed_bytes[rank]),
+        )
         size_bytes, relayed_bytes = self._last_hop_bytes[rank, peers], self._relayed_bytes[rank, relays]
         limit = channels.channel_limit(size_bytes.sum() + relayed_bytes.sum(), self._busy_us(rank))
         yield Compute(self._job.constant(channels.START_US))
@@ -60,7 +60,8 @@ class AllToAllKernel:
         if len(relays):
             # A relay's NIC sends each chunk as it arrives, so the two hops overlap.
             yield Put(qps, relays, relayed_bytes, limit=limit)
-        yield Put(qps, peers, size_bytes, cargo=payload, limit=limit, messages=self._messages[rank, peers])
+        cargo, target = (data, None) if isinstance(data, Payload) else (None, data)
+        yield Put(qps, peers, size_bytes, cargo=cargo, target=target, limit=limit, messages=self._messages[rank, peers])
         yield Signal(qps, peers, self._done, rank, messages=0)
         yield Wait(self._done, np.flatnonzero(self._is_last_hop[:, rank]), consume=True)
         if self._uses_simple[rank]:

@@ -36,6 +36,7 @@ class NcclAllToAllPrograms:
         self._kernels = {
             name: AllToAllKernel(job, world, qps, name, sizes, self._senders) for name, sizes in size_bytes.items()
         }
+        self._counts = Buffer("counts")
         self._receivers = {"dispatch": copies.target, "combine": copies.source}
         self._received = {
             phase: packed_tensor(phase, receivers) if world.checks_races else TokenArea(Buffer(phase))
@@ -51,7 +52,8 @@ class NcclAllToAllPrograms:
     def dispatch(self, rank: int) -> Program:
         shape, num_held = self._job.workload, len(self._copies.held_by[rank])
         if not shape.cached_handle:
-            yield self._kernels["counts"].launch(rank)
+            yield self._kernels["counts"].launch(rank, self._counts)
+            yield Consume(self._counts)
             yield Compute(self._job.constant(CPU_SYNC_US))
         yield from self._reorder("permute", "dispatch", shape.tokens, shape.tokens * shape.topk)
         yield self._send_tokens(rank, "dispatch", self._copies.sent_by)
