@@ -32,7 +32,8 @@ class AllToAllKernel:
         sources = ranks[:, np.newaxis]
         self._relayed_bytes = total_by_hop(sources, senders, np.where(senders != sources, wire_bytes, 0))
         self._last_hop_bytes = total_by_hop(senders, ranks, wire_bytes)
-        self._messages = total_by_hop(senders, ranks, -(-wire_bytes // channels.NETWORK_CHUNK_BYTES))
+        # A relay's proxy posts the small messages that several ranks send to one receiver together.
+        self._messages = -(-self._last_hop_bytes // channels.NETWORK_CHUNK_BYTES)
         self._is_last_hop = total_by_hop(senders, ranks, np.ones_like(wire_bytes)) > 0
 
     def launch(self, rank: int, data: Payload | Buffer) -> Launch:

@@ -6,8 +6,8 @@ expert, sent, and sorted by expert. Combine undoes each step. Only the all-to-al
 
 import numpy as np
 
-from epsim._util.arrays import Ints
 from epsim.job.time_model_constants import Constant
+from epsim.job.workload.token_copies import TokenCopies
 from epsim.libraries.nccl.all_to_all import AllToAllKernel
 from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.nccl.pxn import last_senders
@@ -38,6 +38,13 @@ class NcclAllToAllPrograms:
         }
         self._counts = Buffer("counts")
         self._receivers = {"dispatch": copies.target, "combine": copies.source}
+        self._delivered_by = {
+            phase: TokenCopies(copies.num_sent, self._senders[ends]).held_by
+            for phase, ends in (
+                ("dispatch", (copies.source, copies.target)),
+                ("combine", (copies.target, copies.source)),
+            )
+        }
         self._received = {
             phase: packed_tensor(phase, receivers) if world.checks_races else TokenArea(Buffer(phase))
             for phase, receivers in self._receivers.items()
@@ -56,24 +63,22 @@ class NcclAllToAllPrograms:
             yield Consume(self._counts)
             yield Compute(self._job.constant(CPU_SYNC_US))
         yield from self._reorder("permute", "dispatch", shape.tokens, shape.tokens * shape.topk)
-        yield self._send_tokens(rank, "dispatch", self._copies.sent_by)
+        yield self._send_tokens(rank, "dispatch")
         yield from self._reorder("sort by expert", "dispatch", num_held, num_held, self._received["dispatch"].buffer)
 
     def combine(self, rank: int) -> Program:
         shape, num_held = self._job.workload, len(self._copies.held_by[rank])
         yield from self._reorder("sort by rank", "combine", num_held, num_held)
-        yield self._send_tokens(rank, "combine", self._copies.held_by)
+        yield self._send_tokens(rank, "combine")
         received = self._received["combine"].buffer
         yield from self._reorder("unpermute", "combine", shape.tokens * shape.topk, shape.tokens, received)
 
-    def _send_tokens(self, rank: int, phase: str, ids_by_source: list[Ints]) -> Launch:
+    def _send_tokens(self, rank: int, phase: str) -> Launch:
         """Returns the all-to-all, in which the rank delivers its own tokens and those that it relays."""
-        kernel, receivers = self._kernels[phase], self._receivers[phase]
-        is_sender = self._senders == rank
-        parts = ((ids_by_source[source], is_sender[source]) for source in np.flatnonzero(is_sender.any(axis=1)))
-        ids = np.concatenate([ids if sends.all() else ids[sends[receivers[ids]]] for ids, sends in parts])
-        message_by_receiver = is_sender.any(axis=0).cumsum() - 1
-        return kernel.launch(rank, self._received[phase].payload(ids, message_by_receiver[receivers[ids]]))
+        ids = self._delivered_by[phase][rank]
+        message_by_receiver = (self._senders == rank).any(axis=0).cumsum() - 1
+        payload = self._received[phase].payload(ids, message_by_receiver[self._receivers[phase][ids]])
+        return self._kernels[phase].launch(rank, payload)
 
     def _reorder(
         self, name: str, phase: str, rows_read: int, rows_written: int, source: Buffer | None = None

@@ -80,8 +80,8 @@ def check_local_peers_use_p2p(job: AnyJob) -> str | None:
     "network-within-node",
     verbatim,
     "",
-    fix="Look for 'via NET' in the output of NCCL_DEBUG=INFO. To use shared memory, set NCCL_NET_DISABLE_INTRA=1 and"
-    " leave NCCL_SHM_DISABLE unset.",
+    fix="Look for 'via NET' in the output of NCCL_DEBUG=INFO. If it shows 'via SHM', which can be several times"
+    " slower, predict that with NCCL_NET_DISABLE_INTRA=1 and without NCCL_SHM_DISABLE.",
     severity="info",
 )
 def check_node_needs_no_network(job: AnyJob) -> str | None:
@@ -155,12 +155,10 @@ def why_extrapolated(job: AnyJob) -> Iterator[str]:
     """Yields the reasons why no measurement covers the transports that the job uses."""
     if job.topology.gpu.vendor == "amd":
         yield "RCCL was not measured, and is taken to behave as NCCL does"
-    if job.topology.paths.over_tcp:
-        yield "the rate and latency of TCP are estimates from a few old reports"
-    elif nccl_transport.crosses_network(job):
+    if nccl_transport.crosses_network(job) and not job.topology.paths.over_tcp:
         yield "the times of NCCL's proxy thread are estimates"
-    if nccl_transport.shared_memory_pairs(job).any() and not job.topology.hosts.shared_memory_gbytes_s:
-        yield "the rate through shared host memory is that of another host"
+    if check_node_needs_no_network.find_problem(job):
+        yield "NCCL's use of NICs within a node was not measured"
 
 
 def _uses_rdma_without_gpudirect(job: AnyJob) -> bool:
