@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from epsim.libraries.library import Library
 from epsim.libraries.nccl import dispatch_combine
 from epsim.libraries.nccl.buffer_sizes import buffer_bytes
-from epsim.libraries.nccl.defaults import apply_defaults
 from epsim.libraries.nccl.installed import INSTALLED
-from epsim.libraries.nccl.options_and_features import Features, NcclJob, Options
+from epsim.libraries.nccl.options_and_features import NcclJob, Options
 from epsim.libraries.nccl.rules import rules
 from epsim.libraries.shared import nccl_transport, nccl_transport_rules
 from epsim.libraries.shared.nccl_transport_log_patterns import LOG_PATTERNS
@@ -25,8 +24,8 @@ LIBRARY = Library(
     versions=nccl_transport.VERSIONS,
     vendors=("nvidia", "amd"),
     options=Options,
-    features=Features,
-    apply_defaults=apply_defaults,
+    features=nccl_transport.TransportFeatures,
+    apply_defaults=lambda job: nccl_transport.choose_transports(job).fill_dtype("bf16"),
     rules=rules,
     env_variables=(*nccl_transport.ENV_VARIABLES, "NCCL_PXN_DISABLE"),
     gpu_rings_doorbell=False,

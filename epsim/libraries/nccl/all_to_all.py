@@ -20,7 +20,7 @@ class AllToAllKernel:
         self._done = world.flags(f"the end of {name}", ranks)
         is_own = np.eye(len(ranks), dtype=bool)
         uses_ll = (size_bytes <= _MAX_LL_BYTES) & ~is_own
-        self._uses_simple = (~uses_ll & ~is_own).any(axis=0)
+        self._uses_simple = np.asarray((~uses_ll & ~is_own).any(axis=0))
         wire_bytes = np.where(uses_ll, size_bytes * int(channels.LL.wire_bytes_per_byte), size_bytes)
         self._own_bytes = size_bytes.diagonal()
         self._sent_bytes, self._received_bytes = (wire_bytes.sum(axis=axis) - self._own_bytes for axis in (1, 0))
@@ -44,7 +44,7 @@ class AllToAllKernel:
     def _busy_us(self, rank: int) -> float:
         """A channel divides its warps between sending and receiving, so one that waits for PCIe delays no copy."""
         sent_bytes, copied_bytes = self._sent_bytes[rank], self._received_bytes[rank] + self._own_bytes[rank]
-        threads_us = self._channels.send_us(sent_bytes) + self._channels.copy_us(copied_bytes)
+        threads_us = self._channels.send_us(sent_bytes) + self._channels.local_copy_us(copied_bytes)
         return max(threads_us, self._channels.pcie_us(sent_bytes))
 
     def _exchange(self, rank: int, data: Payload | Buffer) -> Program:

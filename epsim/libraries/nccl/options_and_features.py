@@ -1,4 +1,4 @@
-"""The options and features of a plain NCCL all-to-all."""
+"""The options of a plain NCCL all-to-all. Its features are those of NCCL's transports."""
 
 from epsim.formats.validation import StrictModel
 from epsim.job.job import Job
@@ -10,9 +10,4 @@ class Options(StrictModel):
     """Whether kernels reorder the tokens before and after each all-to-all. nccl-tests times the call without them."""
 
 
-class Features(TransportFeatures):
-    has_work_fifo_fix: bool | None = None
-    """Whether a hang of all-to-alls on over 80 ranks with multi-node NVLink is fixed. Default: from 2.26.5 on."""
-
-
-NcclJob = Job[Options, Features]
+NcclJob = Job[Options, TransportFeatures]

@@ -6,7 +6,7 @@ from epsim.libraries.library import Library
 from epsim.libraries.nccl_agrs import dispatch_combine
 from epsim.libraries.nccl_agrs.buffer_sizes import buffer_bytes
 from epsim.libraries.nccl_agrs.installed import INSTALLED
-from epsim.libraries.nccl_agrs.options_and_features import AgRsJob, Features, Options
+from epsim.libraries.nccl_agrs.options_and_features import AgRsJob, Options
 from epsim.libraries.nccl_agrs.rules import rules
 from epsim.libraries.shared import nccl_transport, nccl_transport_rules
 from epsim.libraries.shared.nccl_transport_log_patterns import LOG_PATTERNS
@@ -33,7 +33,7 @@ LIBRARY = Library(
     versions=nccl_transport.VERSIONS,
     vendors=("nvidia", "amd"),
     options=Options,
-    features=Features,
+    features=nccl_transport.TransportFeatures,
     apply_defaults=_apply_defaults,
     rules=rules,
     env_variables=(*nccl_transport.ENV_VARIABLES, "NCCL_PROTO"),

@@ -73,7 +73,7 @@ class RingPlanner:
         step_bytes = block_bytes * protocol.wire_bytes_per_byte
         # The last block that a rank receives is only copied, and not sent on.
         sent_bytes = num_steps * step_bytes
-        busy_us = max(channels.send_us(sent_bytes), channels.pcie_us(sent_bytes)) + channels.copy_us(block_bytes)
+        busy_us = max(channels.send_us(sent_bytes), channels.pcie_us(sent_bytes)) + channels.local_copy_us(block_bytes)
         if protocol is LL and num_network_steps:
             busy_us = max(busy_us, copy_us(num_steps * block_bytes, _LL_NETWORK_GBYTES_S))
         transfer_us = max(busy_us, sent_bytes * self._us_per_byte)

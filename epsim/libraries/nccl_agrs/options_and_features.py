@@ -1,4 +1,4 @@
-"""The options and features of dispatch by all-gather and combine by reduce-scatter."""
+"""The options of dispatch by all-gather and combine by reduce-scatter. The features are those of NCCL's transports."""
 
 from typing import Literal
 
@@ -18,8 +18,4 @@ class Options(StrictModel):
     """Whether each token's experts and weights are gathered with it, as in vLLM. SGLang routes after the gather."""
 
 
-class Features(TransportFeatures):
-    pass
-
-
-AgRsJob = Job[Options, Features]
+AgRsJob = Job[Options, TransportFeatures]

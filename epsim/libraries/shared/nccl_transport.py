@@ -48,14 +48,16 @@ _PLANNED_PCIE_SHARE = 0.76
 
 
 class TransportFeatures(StrictModel):
-    """What NCCL finds on the host, and the fixes that concern all of its collectives."""
+    """What NCCL finds on the host, and the upstream fixes that it has."""
 
     sees_pcie_switches: bool = True
     """Whether NCCL sees the host's PCIe switches. A virtual machine may hide them, which rules out P2P over PCIe."""
     p2p_between_two_gpus: bool = True
     """Whether two GPUs that are alone in a host use P2P through the CPU, as NCCL allows only on an AMD x86 CPU."""
-    has_no_gdr_hang_fix: bool | None = None
+    has_host_staging_fix: bool | None = None
     """Whether a hang on GB200 and GB300 with ConnectX-8 and no GPUDirect RDMA is fixed. Default: from 2.29.2 on."""
+    has_work_fifo_fix: bool | None = None
+    """Whether a hang of all-to-alls on over 80 ranks with multi-node NVLink is fixed. Default: from 2.26.5 on."""
 
 
 _JobT = TypeVar("_JobT", bound=Job[Any, Any])
@@ -64,14 +66,12 @@ BENCHMARK_FEATURES = {"sees_pcie_switches": False}
 """A table does not record a host's PCIe tree, so its nccl-tests rows assume GPUs that are attached to the CPUs."""
 
 
-def nccl_version(job: AnyJob) -> Version:
-    """Returns the older of `stack.version` and `stack.nccl`, since either may name the NCCL in use."""
-    return min(job.stack.version, job.stack.nccl)
-
-
 def choose_transports(job: _JobT) -> _JobT:
     """Returns the job with the paths that NCCL would use, and with the defaults of `TransportFeatures`."""
-    job = job.fill_features(has_no_gdr_hang_fix=nccl_version(job) >= Version("2.29.2"))
+    version = min(job.stack.version, job.stack.nccl)  # Either may name the NCCL in use.
+    job = job.fill_features(
+        has_host_staging_fix=version >= Version("2.29.2"), has_work_fifo_fix=version >= Version("2.26.5")
+    )
     job = job.using_paths(p2p_reach=_p2p_reach(job), stripes_over_nics=True)
     return job.using_paths(over_tcp=True) if why_no_rdma(job) and crosses_network(job) else job
 

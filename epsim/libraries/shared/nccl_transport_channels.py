@@ -66,7 +66,7 @@ class Channels:
         """Returns the time for which the channels' threads are busy sending these bytes."""
         return copy_us(size_bytes, self.num_sms * self._job.constant(SEND_GBYTES_S))
 
-    def copy_us(self, size_bytes: float) -> float:
+    def local_copy_us(self, size_bytes: float) -> float:
         """Returns the time for which they are busy copying these bytes within the GPU, such as out of a FIFO."""
         return copy_us(size_bytes, self.num_sms * self._job.constant(COPY_GBYTES_S))
 
@@ -78,7 +78,7 @@ class Channels:
 
     def last_chunk_us(self, received_bytes: float) -> float:
         """Returns the time to copy the last chunk out of each FIFO, which Simple does once all of it has arrived."""
-        return self.copy_us(min(received_bytes, self.num_sms * self._chunk_bytes))
+        return self.local_copy_us(min(received_bytes, self.num_sms * self._chunk_bytes))
 
 
 def channel_limit(size_bytes: float, busy_us: float) -> Limit | None:

@@ -124,7 +124,7 @@ def check_grace_with_cx8_has_gpudirect(job: AnyJob) -> str | None:
     """Before NCCL 2.29.2, a GB200 or GB300 with ConnectX-8 has GPUDirect RDMA on."""
     topology = job.topology
     is_affected = topology.hosts.data_direct and any(name in topology.gpu.name for name in ("GB200", "GB300"))
-    if job.features.has_no_gdr_hang_fix or not (is_affected and _uses_rdma_without_gpudirect(job)):
+    if job.features.has_host_staging_fix or not (is_affected and _uses_rdma_without_gpudirect(job)):
         return None
     return f"NCCL before 2.29.2 can hang on a {topology.gpu.name} with ConnectX-8 when GPUDirect RDMA is off"
 
