@@ -32,9 +32,17 @@ def find_all() -> list[AnyLibrary]:
     return [find(name) for name in names()]
 
 
-def default_name(mode: str | None) -> str:
-    """Returns the library of a scenario that names none."""
-    return "deepep-v2" if mode == "engram" else "deepep-v1"
+def default_name(mode: str | None, vendor: str = "nvidia") -> str:
+    """Returns the library of a scenario that names none, on a GPU of `vendor`.
+
+    If the usual library does not run there, one that was made for that vendor alone is preferred. If none runs, the
+    usual one is returned, and its run says why it cannot.
+    """
+    usual = "deepep-v2" if mode == "engram" else "deepep-v1"
+    if vendor in find(usual).vendors:
+        return usual
+    able = [each for each in find_all() if vendor in each.vendors and (mode is None or mode in each.protocols)]
+    return min(able, key=lambda library: len(library.vendors)).name if able else usual
 
 
 def read_not_modelled(name: str | None = None) -> str:

@@ -11,9 +11,9 @@ from epsim.engine.verbs import Launch, Verb
 from epsim.engine.world import World
 from epsim.formats.result import Finding, FrozenModel, Result, first_fatal
 from epsim.job.job import AnyJob
-from epsim.job.topology.link_table import LinkTable
+from epsim.job.topology.rank_placement import Topology
 
-_LINK_KIND_LABELS = {"nvlink": "NVLink", "pcie": "PCIe", "hbm": "HBM", "host": "host memory"}
+_LINK_KIND_LABELS = {"pcie": "PCIe", "hbm": "HBM", "host": "host memory"}
 
 
 class Estimate(NamedTuple):
@@ -37,7 +37,7 @@ class RunSummary(FrozenModel):
     format: Literal[1] = 1
     result: Result
     bottleneck_kind: str | None = None
-    """The kind of resource that limits the slowest call: NIC, spine, NVLink, PCIe, HBM or SMs."""
+    """The kind of resource that limits the slowest call: NIC, spine, NVLink or xGMI, PCIe, HBM or SMs."""
     num_sms: int | None = None
     """The largest number of SMs that a main kernel occupies."""
     gpu_busy_us: float | None = None
@@ -77,18 +77,21 @@ def simulate_and_summarise(job: AnyJob) -> RunSummary:
     slowest = max(result.phases.values(), key=lambda phase: phase.time_us or 0.0)
     return RunSummary(
         result=result,
-        bottleneck_kind=slowest.bottleneck and _classify_bottleneck(slowest.bottleneck, job.topology.links),
+        bottleneck_kind=slowest.bottleneck and _classify_bottleneck(slowest.bottleneck, job.topology),
         num_sms=max((kernel.num_sms for kernel in kernels.values() if kernel.main), default=0),
         gpu_busy_us=_gpu_busy_us(job, record, kernels),
         max_over_mean_load=job.routing.max_over_mean_load if job.workload.experts else None,
     )
 
 
-def _classify_bottleneck(name: str, links: LinkTable) -> str:
+def _classify_bottleneck(name: str, topology: Topology) -> str:
     """Returns the kind of the named link or rate limit, such as "NIC" or "SMs"."""
+    links = topology.links
     if name not in links.names:
         return "SMs" if "SM" in name else re.sub(r"^(rank \d+|\S+/\S+) ", "", name)
     link_kind = links.kinds[links.names.index(name)]
+    if link_kind == "nvlink":
+        return topology.gpu.scale_up_name
     return _LINK_KIND_LABELS.get(link_kind) or ("spine" if " -> " in name else "NIC")
 
 

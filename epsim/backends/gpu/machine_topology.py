@@ -10,7 +10,7 @@ from epsim.formats.scenario import Cluster
 from epsim.inputs.readers.cluster_inventory import ClusterInventory, HostInventory, NicPort
 from epsim.inputs.topology_from_listings import TopologyKeys, build_topology_table
 from epsim.job.topology import part_catalogue
-from epsim.job.topology.hca_list import passes_hca_list
+from epsim.job.topology.hca_list import nvshmem_accepts
 
 
 class UnknownGpuError(UnavailableError):
@@ -83,9 +83,7 @@ def _chosen_ports(ports: Sequence[NicPort], env: Mapping[str, str]) -> Sequence[
 
     If they leave none, it returns all, and the library's model then reports that the variables hide every NIC.
     """
-    prefix = env.get("NVSHMEM_HCA_PREFIX", "")
-    chosen = [port for port in ports if prefix in port.device and passes_hca_list(port.device, env)]
-    return chosen or ports
+    return [port for port in ports if nvshmem_accepts(port.device, env)] or ports
 
 
 def _host_table(host: HostInventory, part: str, *, has_nvlink: bool) -> TopologyKeys:

@@ -1,6 +1,6 @@
 """Builds the job for a scenario. If the mode or EP size is omitted, it prefers one that the library accepts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from epsim import libraries
@@ -12,10 +12,13 @@ from epsim.inputs.resolve.cluster import candidate_ep_sizes, place_ranks, resolv
 from epsim.inputs.resolve.experts import resolve_experts
 from epsim.inputs.resolve.ignored_settings import warn_of_ignored_settings
 from epsim.inputs.resolve.software_versions import resolve_software
+from epsim.inputs.resolve.unused_hardware import warn_of_unused_hardware
 from epsim.inputs.resolve.workload import candidate_modes, resolve_model, resolve_shape
 from epsim.job.job import AnyJob, Job
+from epsim.job.topology.cluster_layout import ClusterLayout
+from epsim.job.topology.custom_wiring import CustomWiring
 from epsim.libraries.library import AnyLibrary
-from epsim.libraries.rule import check_all
+from epsim.libraries.rule import Rule, check_all
 
 
 def resolve(scenario: Scenario) -> AnyJob:
@@ -26,7 +29,8 @@ def resolve(scenario: Scenario) -> AnyJob:
     if scenario.case:
         raise InputError(f"this scenario has cases ({', '.join(scenario.cases())}); run each of `scenario.cases()`")
     stack, workload = scenario.stack, scenario.workload
-    library = libraries.find(stack.library or libraries.default_name(workload.mode))
+    cluster = resolve_cluster(scenario.cluster)
+    library = libraries.find(stack.library or libraries.default_name(workload.mode, cluster.gpu.vendor))
     # Only the rules that limit the EP size or the mode may change a default.
     # Avoiding the other rules too would hide what is wrong with the cluster or the stack.
     rule_ids = {
@@ -34,7 +38,12 @@ def resolve(scenario: Scenario) -> AnyJob:
         *(() if workload.mode else library.mode_limit_rule_ids),
     }
     rules = [rule for rule in library.rules if rule.id in rule_ids and rule.id not in stack.unchecked]
-    candidates = _candidate_jobs(scenario, library)
+    job = _choose_job(_candidate_jobs(scenario, cluster, library), rules)
+    return replace(job, warnings=(*job.warnings, *warn_of_unused_hardware(job, library)))
+
+
+def _choose_job(candidates: Iterator[AnyJob], rules: Sequence[Rule[AnyJob]]) -> AnyJob:
+    """Returns the first candidate that passes the rules, or the very first if none does."""
     preferred = next(candidates)
     if violations := check_all(rules, preferred):
         for job in candidates:
@@ -43,13 +52,12 @@ def resolve(scenario: Scenario) -> AnyJob:
     return preferred
 
 
-def _candidate_jobs(scenario: Scenario, library: AnyLibrary) -> Iterator[AnyJob]:
+def _candidate_jobs(scenario: Scenario, cluster: ClusterLayout | CustomWiring, library: AnyLibrary) -> Iterator[AnyJob]:
     """Yields a job for each mode and EP size that the scenario allows, in order of preference."""
     stack, workload, ranks_per_gpu = scenario.stack, scenario.workload, scenario.cluster.ranks_per_gpu or 1
     modes = candidate_modes(workload, library)
     model = resolve_model(workload, modes[0])
     experts = resolve_experts(workload, model)
-    cluster = resolve_cluster(scenario.cluster)
     software, software_warnings = resolve_software(stack, library, cluster.gpu)
     max_ranks = cluster.num_gpus * ranks_per_gpu
     ep_sizes = [experts.ep] if experts.ep else candidate_ep_sizes(max_ranks, experts.num_physical)

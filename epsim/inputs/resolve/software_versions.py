@@ -11,7 +11,7 @@ from epsim.job.topology.part_catalogue import Gpu
 from epsim.libraries.library import AnyLibrary
 
 DEFAULT_NCCL, DEFAULT_NVSHMEM = "2.30.7", "3.4.5"
-NEWEST_KNOWN_VERSIONS = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.15.0"}
+NEWEST_KNOWN_VERSIONS = {"nccl": "2.32.7", "nvshmem": "3.9.1", "torch": "2.16.0"}
 """The newest release of each dependency that epsim's model is based on, by `[stack]` key."""
 
 
@@ -26,6 +26,7 @@ TORCH_PINS = {
     "2.13": ("2.29.7", "3.4.5"),
     "2.14": ("2.30.7", "3.4.5"),
     "2.15": ("2.30.7", "3.7.2"),
+    "2.16": ("2.32.3", "3.8.0"),
 }
 
 
@@ -33,14 +34,14 @@ def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softw
     """Returns the versions to simulate, with warnings for unknown versions and ignored environment variables."""
     nccl, nvshmem = _find_torch_pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
     default = library.default_version(gpu) if library.default_version else library.versions[-1]
-    version = Version(stack.version or default)
-    not_newer = [known for known in map(Version, library.versions) if known <= version]
+    version = _without_build_tag(stack.version or default)
+    not_newer = sorted(known for known in map(Version, library.versions) if known <= version)
     if not not_newer:
         raise InputError(f"stack.version = {stack.version!r}: {library.name} is modelled from {library.versions[0]} on")
     warnings = [
         _warn_of_unknown_version(name, stated, newest)
         for name, newest in NEWEST_KNOWN_VERSIONS.items()
-        if (stated := getattr(stack, name)) and Version(stated) > Version(newest)
+        if (stated := getattr(stack, name)) and _without_build_tag(stated) > Version(newest)
     ]
     if not_newer[-1] != version:
         warnings.append(_warn_of_unknown_version(library.name, str(version), str(not_newer[-1])))
@@ -52,6 +53,11 @@ def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[Softw
         env=stack.env,
     )
     return software, (*warnings, *warn_of_ignored_variables(stack.env, library))
+
+
+def _without_build_tag(version: str) -> Version:
+    """Drops a tag such as `+cu130`, which would make a known release look newer than itself."""
+    return Version(Version(version).public)
 
 
 def _find_torch_pins(torch: str) -> tuple[str, str]:
@@ -66,9 +72,9 @@ def _find_torch_pins(torch: str) -> tuple[str, str]:
 
 
 def _warn_of_unknown_version(name: str, stated: str, nearest: str) -> Finding:
-    return Finding(
-        id="unknown-version",
-        severity="warning",
-        message=f"{name} {stated} is newer than the nearest version that epsim knows, and is taken to act as {nearest}",
-        fix="Check its release notes, and set stack.features for any fix that it has.",
-    )
+    message = f"{name} {stated} is newer than the nearest version that epsim knows, and is taken to act as {nearest}"
+    fix = "Check its release notes, and set stack.features for any fix that it has."
+    if name == "torch":
+        message += ", which pins NCCL {} and NVSHMEM {}".format(*_find_torch_pins(nearest))
+        fix = "Set stack.nccl and stack.nvshmem to the versions that it installs."
+    return Finding(id="unknown-version", severity="warning", message=message, fix=fix)

@@ -1,6 +1,5 @@
 """Builds the graph of a cluster of identical nodes on a rail-optimised leaf and spine network, as the presets are."""
 
-import math
 from itertools import combinations
 from typing import Annotated
 
@@ -151,13 +150,17 @@ def nvlink_domain_name(layout: ClusterLayout, node: int) -> str:
 
 
 def add_scale_out_network(graph: nx.DiGraph, layout: ClusterLayout, num_nodes: int) -> None:
-    """Adds the leaves and spines. NIC i of `nodes_per_leaf` nodes shares a leaf, and each leaf reaches every spine."""
+    """Adds the leaves and spines. NIC i of `nodes_per_leaf` nodes shares a leaf, and each leaf reaches every spine.
+
+    A leaf has one uplink per NIC, and oversubscription slows them all alike. If it removed spines instead, static and
+    ECMP routing would reshuffle the flows, and a lucky shuffle would make the smaller network the faster one.
+    """
     latencies = part_catalogue.load_link_parameters().networks[layout.network]
     nic_gbytes_s = layout.nic_gbit / 8
     nics_per_leaf = min(num_nodes, layout.nodes_per_leaf)
-    spines = [f"spine{index}" for index in range(math.ceil(nics_per_leaf / layout.oversubscription))]
+    spines = [f"spine{index}" for index in range(nics_per_leaf)]
     graph.add_nodes_from(spines, kind="spine")
-    uplink_gbytes_s = nic_gbytes_s * nics_per_leaf / layout.oversubscription / len(spines)
+    uplink_gbytes_s = nic_gbytes_s / layout.oversubscription
     for node in range(num_nodes):
         for rail in range(layout.nics_per_node):
             leaf = f"leaf{node // nics_per_leaf * layout.nics_per_node + rail}"

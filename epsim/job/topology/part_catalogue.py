@@ -29,13 +29,23 @@ _AMD_NAME = re.compile(r"\b(amd|instinct|radeon|mi\d{3}[a-z]?)\b", re.IGNORECASE
 
 # A driver's name with one of these words is a model with other bandwidths than the part's.
 _VARIANTS_WITHOUT_A_PART = {
-    "a100": ("pcie", "40gb"),
     "a800": ("pcie", "40gb"),
-    "gh200": ("144g", "hbm3e"),
     "h800": ("pcie", "nvl"),
 }
-# These share a measured architecture, but no measurement is of them, so their bandwidths must not pass as calibrated.
-_UNMEASURED_GPUS = {"gh200", "h100-nvl", "h100-pcie"}
+# These are other names that people give to parts, without spaces and hyphens.
+_GPU_ALIASES = {
+    "gh200hbm3e": "gh200-144g",
+    "h20141g": "h20-3e",
+    "h20141gb": "h20-3e",
+    "rtx6000": "rtx-pro-6000",
+    "rtxpro6000": "rtx-pro-6000",
+}
+_MAKER_OR_MODULE_WORD = re.compile(r"nvidia|amd|instinct|sxm\d?|oam")
+# No measurement is of these, so their bandwidths must not pass as calibrated.
+_UNMEASURED_GPUS = {
+    *("a100-40gb", "a100-pcie", "a100-pcie-40gb", "gh200", "gh200-144g", "h100-nvl", "h100-pcie", "h20-3e"),
+    *("mi308x", "mi325x", "mi350x"),
+}
 
 
 class Sourced(StrictModel):
@@ -81,7 +91,7 @@ class Gpu(StrictModel):
     nvlink_gbytes_s: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
     """The total NVLink or xGMI bandwidth in GB/s per direction; the default of 0 means that there is none."""
     mesh_links: Annotated[NonNegativeInt, _accept_sourced] = 0
-    """The number of links that share that bandwidth if each leads straight to one peer; by default it has a switch."""
+    """The number of links that share that bandwidth if each leads straight to one peer; by default 0, or 7 for AMD."""
     nvlink_listed_gbytes_s: Annotated[NonNegativeFloat, _accept_sourced] = 0.0
     """The sum of the rates that `nvidia-smi nvlink -s` lists, in GB/s; the default of 0 means `nvlink_gbytes_s`."""
     pcie_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
@@ -94,7 +104,7 @@ class Gpu(StrictModel):
             return given
         if _AMD_NAME.search(str(given.get("name"))) or str(given.get("capability")).startswith("gfx"):
             given = {"vendor": "amd"} | given
-        return {"family": "cdna"} | given if given.get("vendor") == "amd" else given
+        return {"family": "cdna", "mesh_links": 7} | given if given.get("vendor") == "amd" else given
 
     @property
     def sm_version(self) -> int:
@@ -187,10 +197,24 @@ def find_shipped_or_user_file(name: str, folder: Path, key: str, *, beside: Path
 
 
 def load_gpu(given: object, *, beside: Path = Path()) -> Gpu:
-    """Returns the GPU given by a shipped part's name, a file's path or a table of keys. Raises `InputError`."""
+    """Returns the GPU given by a part's or a product's name, a file's path or a table of keys. Raises `InputError`."""
     if not isinstance(given, str):
         return Gpu.parse(given, "gpu")
-    return Gpu.read(find_shipped_or_user_file(given, PARTS / "gpus", "gpu", beside=beside))
+    try:
+        return Gpu.read(find_shipped_or_user_file(given, PARTS / "gpus", "gpu", beside=beside))
+    except InputError:
+        if path_exists(beside / given) or not (gpu := _gpu_of_product_name(given)):
+            raise
+        return gpu
+
+
+def _gpu_of_product_name(name: str) -> Gpu | None:
+    """Returns the part only if it accounts for every word, so that a slip or an unknown variant is refused."""
+    if not (part := match_shipped_gpu(name)):
+        return None
+    gpu = load_gpu(part)
+    other_words = set(_model_words(name)) - set(_model_words(f"{part} {gpu.name}"))
+    return gpu if not other_words or "".join(_model_words(name)) in _GPU_ALIASES else None
 
 
 def match_shipped_gpu(driver_name: str) -> str | None:
@@ -198,13 +222,17 @@ def match_shipped_gpu(driver_name: str) -> str | None:
 
     The part that shares the most words with the name wins, so "NVIDIA H100 PCIe" is `h100-pcie` and not `h100`.
     """
-    words = set(driver_name.lower().replace("-", " ").split())
+    words = _model_words(driver_name)
     matches = [
         part
         for part in list_shipped_names(PARTS / "gpus")
-        if words.issuperset(part.split("-")) and words.isdisjoint(_VARIANTS_WITHOUT_A_PART.get(part, ()))
+        if set(part.split("-")).issubset(words) and set(words).isdisjoint(_VARIANTS_WITHOUT_A_PART.get(part, ()))
     ]
-    return max(matches, key=lambda part: part.count("-"), default=None)
+    return _GPU_ALIASES.get("".join(words)) or max(matches, key=lambda part: part.count("-"), default=None)
+
+
+def _model_words(name: str) -> list[str]:
+    return [word for word in re.findall(r"[^\s_-]+", name.lower()) if not _MAKER_OR_MODULE_WORD.fullmatch(word)]
 
 
 def has_shipped_bandwidths(given: Gpu) -> bool:

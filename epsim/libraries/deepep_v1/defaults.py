@@ -55,6 +55,7 @@ def _with_default_build(job: V1Job) -> V1Job:
     if job.stated.stack.version is None and not (job.features.built_with_sm90 and job.features.built_with_nvshmem):
         # 1.2.1 is the last release that can be built without the SM90 features or without NVSHMEM.
         job = replace(job, stack=replace(job.stack, version=Version("1.2.1")))
+    job = job.fill_features(max_topk=16) if job.features.sglang_wheel else job
     is_2_1_or_later = job.stack.version.major >= 2
     return job.fill_features(
         low_latency_timeout=is_2_1_or_later, has_use_fabric=is_2_1_or_later, has_hidden_3072=is_2_1_or_later

@@ -22,6 +22,10 @@ def locate() -> tuple[Path, Path]:
     """Returns the folder of the `deep_ep` package, and its compiled module. Raises `UnavailableError` without them."""
     package = find_spec("deep_ep")
     if not (package and package.origin):
+        if find_spec("deep_ep_v25"):
+            raise UnavailableError(
+                f"Only sgl-deep-ep-v25 is installed, and DeepEP 2.5 has no V1 Buffer. {HOW_TO_INSTALL}"
+            )
         raise UnavailableError(f"DeepEP is not installed. {HOW_TO_INSTALL}")
     folder = Path(package.origin).parent
     if inside := sorted(folder.glob("_C*.so")):

@@ -60,6 +60,9 @@ def _extension_settings(binary: mmap.mmap) -> dict[str, object]:
     if kernels := {(int(hidden), int(topk)) for hidden, topk in _LOW_LATENCY_COMBINE.findall(binary)}:
         settings["stack.features.has_hidden_3072"] = any(hidden == 3072 for hidden, _ in kernels)
         settings["stack.features.max_topk"] = max(topk for _, topk in kernels)
+        # SGLang's wheel calls itself 2.1.0 too, so only its kernels tell it apart.
+        has_hidden_3584 = any(hidden == 3584 for hidden, _ in kernels)
+        settings["stack.features.sglang_wheel"] = has_hidden_3584 and binary.find(b"use_nvfp4") >= 0
     # The first parameter of this kernel is `const topk_idx_t*`, which is mangled as PKi if it has 32 bits.
     if re.search(rb"6layout19get_dispatch_layoutI(?:Li\d+E)+EEvPKi", binary):
         settings["stack.env.TOPK_IDX_BITS"] = "32"

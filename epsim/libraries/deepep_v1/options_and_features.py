@@ -105,6 +105,8 @@ class Features(StrictModel):
     """1b92be8: the number of experts per low-latency block follows the GPU's SM count, instead of always being 3."""
     max_topk: PositiveInt = 11
     """The value of `kNumMaxTopK` in the low-latency kernels, which was 9 before 9af0e0d."""
+    sglang_wheel: bool = False
+    """sgl-deep-ep 0.1.2 or later: low-latency mode has hidden size 3584 and NVFP4, and `max_topk` defaults to 16."""
     atomic_signals: bool = True
     """458cdcb and 2d0cf41: counts, flags and tails are atomics, which adaptive routing cannot deliver early."""
     drains_before_reset: bool = True

@@ -15,6 +15,8 @@ def why_extrapolated(job: V1Job) -> Iterator[str]:
     path, shares_gpu = kernel_path(job), job.topology.ranks_share_gpu
     if shares_gpu and path in ("internode", "pcie"):
         yield "with ranks sharing a GPU, only the kernels for one node were measured"
+    if job.workload.dispatch_dtype == "nvfp4":
+        yield "no measurement has this library's cast to NVFP4"
     if path != "intranode":
         return
     if job.calibration.fitted_on[-1:] == (CONVERTED,):

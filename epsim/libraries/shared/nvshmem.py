@@ -5,7 +5,7 @@ from packaging.version import Version
 
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
-from epsim.job.topology.hca_list import passes_hca_list
+from epsim.job.topology.hca_list import select_nics
 from epsim.job.topology.path_choice import NicChoice
 
 USCALAR_INVALID = 0xFFFFFFFF
@@ -15,19 +15,13 @@ QP_DEPTHS = range(128, 32768 + 1)
 
 
 def usable_nics(job: AnyJob) -> list[int]:
-    """Returns the indices of a node's NICs that pass `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX`.
-
-    NIC i is called `mlx5_i`, unless the topology names it.
-    """
-    if not job.topology.hosts.gpudirect_rdma:
+    """Returns the indices of a node's NICs that pass `NVSHMEM_HCA_LIST` and `NVSHMEM_HCA_PREFIX`."""
+    topology = job.topology
+    if not topology.hosts.gpudirect_rdma:
         return []
-    prefix = job.stack.env.get("NVSHMEM_HCA_PREFIX", "")
-    nic_names = dict(enumerate(job.topology.hosts.nic_names))
-    return [
-        index
-        for index in range(job.topology.nics_per_node)
-        if (name := nic_names.get(index, f"mlx5_{index}")).startswith(prefix) and passes_hca_list(name, job.stack.env)
-    ]
+    if not topology.network.mlx5_queues:  # The filters belong to the transports for ConnectX.
+        return list(range(topology.nics_per_node))
+    return select_nics(topology.hosts.nic_names, topology.nics_per_node, job.stack.env).indices
 
 
 def nic_choice(job: AnyJob, *, pe_is_alone_on_host: bool, named_per_process: bool) -> NicChoice:

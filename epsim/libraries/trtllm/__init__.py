@@ -3,7 +3,7 @@
 from epsim.libraries.library import Library
 from epsim.libraries.trtllm import dispatch_combine
 from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
-from epsim.libraries.trtllm.options_and_features import Features, Options
+from epsim.libraries.trtllm.options_and_features import Features, Options, apply_defaults
 from epsim.libraries.trtllm.rules import rules
 
 LIBRARY = Library(
@@ -12,9 +12,9 @@ LIBRARY = Library(
     versions=("1.3.0rc10",),
     options=Options,
     features=Features,
-    apply_defaults=lambda job: job.fill_dtype("fp8" if job.topology.gpu.sm_version >= 89 else "bf16"),
+    apply_defaults=apply_defaults,
     rules=rules,
-    ep_limit_rule_ids=("needs-one-nvlink-domain",),
+    ep_limit_rule_ids=("needs-one-nvlink-domain", "too-many-ranks"),
     variants={"nvlink-one-sided": {}},
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},

@@ -1,6 +1,6 @@
 """The rules of TensorRT-LLM's one-sided all-to-all.
 
-They are inferred from its design. Its source was not read, so no error line is known.
+They are inferred from its design and from FlashInfer's copy of its kernels. The tag 1.3.0rc10 itself was not read.
 """
 
 from epsim.libraries.rule import Rules, verbatim
@@ -34,3 +34,33 @@ rules.add_shared(workload_rules.check_ep_divides_experts, inferred=True)
 # The experts read and write in the workspace, so they need no tensor of their own.
 rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda _: 0), inferred=True)
 rules.add_shared(workload_rules.check_tokens_are_at_most_max_tokens, inferred=True)
+
+
+@rules.add(
+    "too-many-ranks",
+    verbatim,
+    "params.ep_size > 0 && params.ep_size <= kMaxRanks",
+    fix="Lower ep, or use a build with a higher kMaxRanks (features.max_ranks).",
+    source="TensorRT-LLM f264796 and FlashInfer 19055a6, moeAlltoAllKernels.h",
+    inferred=True,
+)
+def check_ep_is_at_most_max_ranks(job: TrtllmJob) -> str | None:
+    """`ep` is at most `max_ranks`, which is 64 by default."""
+    ep, limit = job.workload.ep, job.features.max_ranks
+    return f"the kernels are compiled for at most {limit} ranks, and ep is {ep}" if ep > limit else None
+
+
+@rules.add(
+    "unsupported-topk",
+    verbatim,
+    "Unsupported top_k",
+    fix="Use a build that has a kernel for this top-k (features.compiled_topk), or another library.",
+    source="TensorRT-LLM 01f0021 and FlashInfer 19055a6, moeAlltoAllKernels.cu",
+    inferred=True,
+)
+def check_topk_has_kernel(job: TrtllmJob) -> str | None:
+    """`topk` is one of `compiled_topk`, which by default are 1, 2, 4, 6, 8, 10, 16 and 22."""
+    topk, compiled = job.workload.topk, job.features.compiled_topk
+    if topk in compiled:
+        return None
+    return f"the kernels are compiled for top-k {', '.join(map(str, compiled))}, and not {topk}"

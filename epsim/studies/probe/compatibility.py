@@ -1,16 +1,19 @@
 """Describes this host as a scenario, and checks which libraries and modes will work on it."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
 
 from epsim import libraries
-from epsim._util.errors import InputError
+from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.run import run
 from epsim.formats.result import Finding, first_fatal
 from epsim.formats.scenario import Scenario
 from epsim.job.topology import part_catalogue
+from epsim.libraries.library import AnyLibrary
 from epsim.studies.probe.host_facts import HostFacts
 
 _MODEL, _TOKENS_PER_RANK, _EXPERTS_PER_RANK = "deepseek-v3", 128, 16
@@ -34,12 +37,8 @@ class Compatibility:
 
 def scenario_tables(facts: HostFacts, topology: dict[str, Any] | None) -> dict[str, Any]:
     """Returns a scenario's `cluster` and `stack` tables for this host. `topology` is None if no GPU is visible."""
-    env = dict(facts.env)
-    if any(not name.startswith("mlx5") for name in (topology or {}).get("nic_names", ())):
-        # NVSHMEM ignores NICs with other names by default, and the scenario has to show that.
-        env.setdefault("NVSHMEM_HCA_PREFIX", "mlx5")
     stack = {name: version for name in ("nccl", "nvshmem") if (version := _base_version(facts.versions[name]))}
-    tables: dict[str, Any] = {"format": 1, "cluster": {}, "stack": stack | {"env": env}}
+    tables: dict[str, Any] = {"format": 1, "cluster": {}, "stack": stack | {"env": dict(facts.env)}}
     if topology:
         observed = {"num_sms": facts.num_sms, "orders_rdma_writes": facts.orders_rdma_writes}
         part = part_catalogue.load_gpu(topology["gpu"])
@@ -60,7 +59,8 @@ def check_compatibility(facts: HostFacts, tables: dict[str, Any], library: str, 
     """Simulates a whole run on `nodes` such hosts, so that a hang is found as well as a broken rule."""
     ep = nodes * tables["cluster"]["topology"]["gpus_per_node"]
     workload = {"model": _MODEL, "mode": mode, "ep": ep, "tokens": _TOKENS_PER_RANK, "experts": _EXPERTS_PER_RANK * ep}
-    scenario = Scenario.parse(tables | {"workload": workload}).override({"stack.library": library})
+    settings = {"stack.library": library, **_installed_settings(facts, libraries.find(library))}
+    scenario = Scenario.parse(tables | {"workload": workload}).override(settings)
     works: Literal["yes", "no", "unknown"]
     try:
         finding = first_fatal(run(scenario).findings)
@@ -73,6 +73,14 @@ def check_compatibility(facts: HostFacts, tables: dict[str, Any], library: str, 
         if finding := min(problems, key=lambda found: found.severity != "fatal", default=None):
             works = "no" if finding.severity == "fatal" else "unknown"
     return Compatibility(library=library, mode=mode, nodes=nodes, ep=ep, works=works, finding=finding)
+
+
+def _installed_settings(facts: HostFacts, library: AnyLibrary) -> Mapping[str, object]:
+    """Returns the version and features that the installed files of a library show, by dotted key."""
+    if library.installed and facts.versions.get(library.python_package or ""):
+        with suppress(UnavailableError):
+            return library.installed.find()
+    return {}
 
 
 def host_findings(facts: HostFacts) -> list[Finding]:
@@ -117,9 +125,7 @@ def _network_findings(facts: HostFacts, *, needs_gpu_doorbell: bool) -> list[Fin
         findings.append(Finding(id="doorbell-unknown", severity="warning", message=message, fix=_DRIVER_FIX))
     elif not (facts.peer_mapping_override and facts.stream_mem_ops):
         message = "the driver does not let a GPU ring a NIC's doorbell"
-        if facts.gdrcopy:
-            message += ". The CPU can ring it through GDRCopy, which is slower and is reported to hang DeepEP"
-        else:
-            message += ", and GDRCopy, which would let the CPU ring it, was not found"
+        means = "GDRCopy" if facts.gdrcopy else "host memory, since GDRCopy was not found"
+        message += f". The CPU can ring it through {means}. That is slower, and is reported to hang DeepEP"
         findings.append(Finding(id="no-gpu-doorbell", severity="warning", message=message, fix=_DRIVER_FIX))
     return findings

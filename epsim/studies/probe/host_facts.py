@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from epsim import libraries
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import driver_queries
@@ -86,7 +88,7 @@ def read_host_facts(root: Path) -> HostFacts:
         verbs_access=any(os.access(path, os.R_OK | os.W_OK) for path in verbs_devices or ()) if ports else None,
         memlock_unlimited=resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY,
         imex_channel=has_imex_channel(root),
-        versions={name: _installed_version(packages) for name, packages in _packages().items()},
+        versions=_read_versions(),
         env={
             name: value
             for name, value in sorted(os.environ.items())
@@ -95,9 +97,20 @@ def read_host_facts(root: Path) -> HostFacts:
     )
 
 
-def _packages() -> dict[str, tuple[str, ...]]:
-    """Returns the software whose version is reported, each with the names under which it may be installed."""
-    return _PACKAGES | {name: (name,) for library in libraries.find_all() if (name := library.python_package)}
+def _read_versions() -> dict[str, str | None]:
+    """Returns the versions of the dependencies and of each library's package.
+
+    A library may be installed under a longer name, as sgl-deep-ep provides `deep_ep`. That name is then listed too.
+    """
+    versions = {name: _installed_version(packages) for name, packages in _PACKAGES.items()}
+    installed = sorted({canonicalize_name(found.name or "") for found in metadata.distributions()})
+    for package in dict.fromkeys(filter(None, (library.python_package for library in libraries.find_all()))):
+        if package not in versions:
+            own_name = canonicalize_name(package)
+            other_names = [name for name in installed if name != own_name and f"-{own_name}-" in f"-{name}-"]
+            versions[package] = _installed_version((package, *other_names))
+            versions |= {name: _installed_version((name,)) for name in other_names}
+    return versions
 
 
 def _is_library_variable(name: str) -> bool:

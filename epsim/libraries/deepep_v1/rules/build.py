@@ -11,6 +11,20 @@ rules = Rules[V1Job]("Build", source="DeepEP v1.2.1 and dd758ca, setup.py")
 
 
 @rules.add(
+    "v1-removed",
+    verbatim,
+    "",
+    fix="Install DeepEP 2.1.0 or sgl-deep-ep for the V1 Buffer, or set stack.library to deepep-v2.",
+    source="the README of the wheel sgl-deep-ep-v25 0.1.0rc0",
+    severity="warning",
+)
+def check_version_still_has_v1(job: V1Job) -> str | None:
+    """The version is older than 2.5, which has no V1 `Buffer`."""
+    is_removed = Version(job.stated.stack.version or "0").release >= (2, 5)
+    return f"DeepEP 2.5 removed the V1 Buffer, so this result is for {job.stack.version}" if is_removed else None
+
+
+@rules.add(
     "no-ampere-build",
     python_assert,
     "Not implemented",

@@ -7,7 +7,6 @@ from epsim.libraries.deepep_v1.kernel_config import kernel_path, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.deepep_v1.rules.build import target_architectures
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import workload_rules
 from epsim.libraries.shared.deepep_errors import cuda_error, host_assert
 
 rules = Rules[V1Job]("Any kernel launch", source="DeepEP dd758ca, csrc/kernels/legacy/")
@@ -59,7 +58,20 @@ def check_kernels_fit_shared_memory(job: V1Job) -> str | None:
     )
 
 
-rules.add_shared(workload_rules.check_dtype_is_bf16_or_fp8)
+@rules.add(
+    "unsupported-dtype",
+    verbatim,
+    "",
+    fix="Dispatch FP8 or BF16. For NVFP4, use low-latency mode of SGLang's wheel (features.sglang_wheel), or trtllm.",
+    source="DeepEP dd758ca and the wheel sgl-deep-ep 0.1.2.post1, buffers/legacy.py",
+)
+def check_nvfp4_has_a_kernel(job: V1Job) -> str | None:
+    """`dispatch_dtype` is BF16 or FP8. In low-latency mode, SGLang's wheel also has NVFP4."""
+    if job.workload.dispatch_dtype != "nvfp4":
+        return None
+    if not job.features.sglang_wheel:
+        return f"{job.stack.library} has no NVFP4 dispatch"
+    return None if kernel_path(job) == "low_latency" else "SGLang's wheel dispatches NVFP4 only in low-latency mode"
 
 
 @rules.add(

@@ -166,10 +166,11 @@ def _experts_per_sm_problem(job: V1Job, limit: int) -> str | None:
     "topk-too-large",
     host_assert,
     "num_topk <= kNumMaxTopK",
-    fix="Rebuild with a higher kNumMaxTopK (features.max_topk), or use normal mode.",
+    fix="Use SGLang's wheel (features.sglang_wheel) up to top-16, rebuild with a higher kNumMaxTopK"
+    " (features.max_topk), or use normal mode.",
 )
 def check_topk_is_at_most_max_topk(job: V1Job) -> str | None:
-    """`topk` is at most `max_topk`, which is 11 by default."""
+    """`topk` is at most `max_topk`, which is 11 by default and 16 in SGLang's wheel."""
     topk, limit = job.workload.topk, job.features.max_topk
     return f"top-{topk} is above the kernels' limit of {limit}" if topk > limit else None
 
@@ -181,20 +182,22 @@ def check_topk_is_at_most_max_topk(job: V1Job) -> str | None:
     fix="Set round_scale.",
 )
 def check_ue8m0_has_round_scale_without_fp8(job: V1Job) -> str | None:
-    """If `use_ue8m0` is set without FP8, so is `round_scale`."""
-    return None if job.workload.dispatch_dtype == "fp8" else _unrounded_ue8m0_problem(job)
+    """If `use_ue8m0` is set with BF16, so is `round_scale`."""
+    return _unrounded_ue8m0_problem(job) if job.workload.dispatch_dtype == "bf16" else None
 
 
 @rules.add(
     "unsupported-hidden",
     host_assert,
     'false and "Unsupported hidden"',
-    fix="Pad the hidden size to the next supported one (2880 to 3072, on 2.1.0), or use normal mode.",
+    fix="Pad the hidden size to the next supported one (2880 to 3072, on 2.1.0), or use normal mode. For 3584, use"
+    " SGLang's wheel (features.sglang_wheel).",
     source="DeepEP dd758ca, launch.cuh",
 )
 def check_hidden_has_kernel(job: V1Job) -> str | None:
-    """`hidden` is 2048, 2560, 4096, 5120, 6144, 7168 or 8192. 2.1.0 adds 3072."""
-    sizes = sorted((*_HIDDEN_SIZES, 3072) if job.features.has_hidden_3072 else _HIDDEN_SIZES)
+    """`hidden` is 2048, 2560, 4096, 5120, 6144, 7168 or 8192. 2.1.0 adds 3072, and SGLang's wheel 3584."""
+    added = {3072: job.features.has_hidden_3072, 3584: job.features.sglang_wheel}
+    sizes = sorted((*_HIDDEN_SIZES, *(size for size, is_compiled in added.items() if is_compiled)))
     if job.workload.hidden in sizes:
         return None
     return f"the kernels are compiled for hidden sizes {join_numbers(sizes, 'and')}, and not {job.workload.hidden}"
