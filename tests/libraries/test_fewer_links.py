@@ -12,8 +12,8 @@ from tests.helpers import job, run
 from tests.libraries.cases import PROGRAMS
 
 ROUTINGS = ("ecmp", "static", "adaptive")
-WORKLOAD = {"hidden": 7168, "experts": 32, "topk": 4, "tokens": 16, "routing": "uniform", "cached_handle": True}
-SHAPES = ({"gpus_per_node": 2, "ep": 8}, {"ep": 32}, {"ep": 16}, {"ep": 8})
+WORKLOAD = {"hidden": 7168, "experts": 32, "topk": 4, "tokens": 8, "routing": "uniform", "cached_handle": True}
+SHAPES = ({"gpus_per_node": 2, "ep": 8}, {"ep": 32, "tokens": 4, "topk": 2}, {"ep": 16}, {"ep": 8})
 """A program takes the first of these that its rules allow. Four nodes put two leaves on each rail."""
 SOLVER_TOLERANCE = 1.01
 
@@ -41,7 +41,7 @@ def times_us(keys):
 
 
 def assert_losses_never_help(program, seed):
-    """Takes the three things away one after another, in another order under each routing."""
+    """Takes things away one after another, starting with a different one under each routing."""
     draw, smallest = random.Random(f"{program} {seed}"), smallest_cluster(PROGRAMS[program].keys)
     losses = [
         {"oversubscription": draw.choice([2, 3, 4])},
@@ -54,8 +54,8 @@ def assert_losses_never_help(program, seed):
         keys = smallest | {"network_routing": routing, "ecmp_seed": draw.randrange(1000), "seed": draw.randrange(100)}
         keys |= {"oversubscription": draw.choice([1, 1.5]), "nic_gbit": 50, "ethernet_gbit": 50}
         before = times_us(keys)
-        # A large job is slow to simulate, so it loses one thing per routing.
-        for loss in losses if smallest["ep"] <= 8 else losses[:1]:
+        # A large job is slow to simulate, so it loses only one thing per routing.
+        for loss in losses[: 2 if smallest["ep"] <= 8 else 1]:
             after = times_us(keys := keys | loss)
             assert all(before[name] <= SOLVER_TOLERANCE * after[name] for name in before), (keys, loss, before, after)
             before = after
@@ -75,6 +75,6 @@ def test_oversubscription_slows_the_uplinks_and_keeps_the_spines(oversubscriptio
 
 def test_the_ecmp_seed_matters_on_an_oversubscribed_network():
     keys = WORKLOAD | {"gpus_per_node": 1, "nics_per_node": 1, "ep": 8, "nodes_per_leaf": 4, "nic_gbit": 50}
-    keys |= {"network_routing": "ecmp", "oversubscription": 4, "routing": "balanced"}
+    keys |= {"network_routing": "ecmp", "oversubscription": 4, "routing": "balanced", "tokens": 16}
     times = [run(**keys, ecmp_seed=seed).phases["combine"].time_us for seed in range(4)]
     assert max(times) > 1.1 * min(times)

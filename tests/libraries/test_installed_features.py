@@ -3,8 +3,10 @@
 import pytest
 
 import epsim
+from epsim.libraries.deepep_v1 import installed
+from epsim.libraries.deepep_v1.buffer_sizes import low_latency_message_bytes
 from epsim.libraries.deepep_v1.installed_features import installed_settings
-from tests.helpers import fatal, scenario
+from tests.helpers import fatal, job, scenario
 
 SM90 = "cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, smem_size) == cudaSuccess"
 NVSHMEM = "nvshmemi_ibgda_device_state_d"
@@ -70,3 +72,24 @@ def test_32_bit_expert_indices_are_read_from_a_kernels_parameters(tmp_path, mang
 def test_a_package_without_v1_or_with_an_empty_extension_is_refused(tmp_path, sources, strings, message):
     with pytest.raises(epsim.UnavailableError, match=message):
         settings_of(tmp_path, sources, strings)
+
+
+@pytest.mark.parametrize("is_sglangs", [True, False])
+def test_sglangs_wheel_is_told_from_2_1_0_by_its_kernels(tmp_path, is_sglangs):
+    sources = {"__init__.py": "__version__ = '2.1.0'\n", "buffers/legacy.py": "enable_shrink: bool = False"}
+    kernels = ["use_nvfp4", *combine_kernels([3072, 3584], 16)] if is_sglangs else combine_kernels([3072], 11)
+    asked = scenario(ep=8, mode="low_latency", tokens=4, hidden=3584, topk=16, dispatch_dtype="nvfp4")
+    result = epsim.run(asked.override(settings_of(tmp_path, sources, [SM90, NVSHMEM, *kernels])))
+    assert fatal(result) == ([] if is_sglangs else ["unsupported-dtype", "topk-too-large", "unsupported-hidden"])
+
+
+def test_an_nvfp4_message_has_a_header_half_a_byte_per_value_and_a_scale_per_16():
+    wheel = job(ep=8, tokens=4, dispatch_dtype="nvfp4", features={"sglang_wheel": True})
+    assert low_latency_message_bytes(wheel, "dispatch") == 16 + 3584 + 448
+    assert "no measurement has this library's cast to NVFP4" in epsim.run(wheel.stated).evidence_notes
+
+
+def test_the_wheel_of_deepep_2_5_is_named_as_having_no_v1(monkeypatch):
+    monkeypatch.setattr(installed, "find_spec", lambda name: name == "deep_ep_v25")
+    with pytest.raises(epsim.UnavailableError, match="Only sgl-deep-ep-v25 is installed"):
+        installed.locate()

@@ -1,7 +1,8 @@
 """Builds the job for a scenario. If the mode or EP size is omitted, it prefers one that the library accepts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from epsim import libraries
 from epsim._util.errors import InputError
@@ -29,8 +30,11 @@ def resolve(scenario: Scenario) -> AnyJob:
     if scenario.case:
         raise InputError(f"this scenario has cases ({', '.join(scenario.cases())}); run each of `scenario.cases()`")
     stack, workload = scenario.stack, scenario.workload
-    cluster = resolve_cluster(scenario.cluster)
-    library = libraries.find(stack.library or libraries.default_name(workload.mode, cluster.gpu.vendor))
+    # The topology may come from a pipe, so it is read only once.
+    read_cluster = cache(partial(resolve_cluster, scenario.cluster))
+    needs_vendor = not stack.library and scenario.cluster.topology is not None
+    vendor = read_cluster().gpu.vendor if needs_vendor else "nvidia"
+    library = libraries.find(stack.library or libraries.default_name(workload.mode, vendor))
     # Only the rules that limit the EP size or the mode may change a default.
     # Avoiding the other rules too would hide what is wrong with the cluster or the stack.
     rule_ids = {
@@ -38,7 +42,7 @@ def resolve(scenario: Scenario) -> AnyJob:
         *(() if workload.mode else library.mode_limit_rule_ids),
     }
     rules = [rule for rule in library.rules if rule.id in rule_ids and rule.id not in stack.unchecked]
-    job = _choose_job(_candidate_jobs(scenario, cluster, library), rules)
+    job = _choose_job(_candidate_jobs(scenario, read_cluster, library), rules)
     return replace(job, warnings=(*job.warnings, *warn_of_unused_hardware(job, library)))
 
 
@@ -52,12 +56,15 @@ def _choose_job(candidates: Iterator[AnyJob], rules: Sequence[Rule[AnyJob]]) -> 
     return preferred
 
 
-def _candidate_jobs(scenario: Scenario, cluster: ClusterLayout | CustomWiring, library: AnyLibrary) -> Iterator[AnyJob]:
+def _candidate_jobs(
+    scenario: Scenario, read_cluster: Callable[[], ClusterLayout | CustomWiring], library: AnyLibrary
+) -> Iterator[AnyJob]:
     """Yields a job for each mode and EP size that the scenario allows, in order of preference."""
     stack, workload, ranks_per_gpu = scenario.stack, scenario.workload, scenario.cluster.ranks_per_gpu or 1
     modes = candidate_modes(workload, library)
     model = resolve_model(workload, modes[0])
     experts = resolve_experts(workload, model)
+    cluster = read_cluster()
     software, software_warnings = resolve_software(stack, library, cluster.gpu)
     max_ranks = cluster.num_gpus * ranks_per_gpu
     ep_sizes = [experts.ep] if experts.ep else candidate_ep_sizes(max_ranks, experts.num_physical)

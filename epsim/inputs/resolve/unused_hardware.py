@@ -41,7 +41,8 @@ def _warning(id: str, message: str, fix: str) -> Finding:
 
 def _warn_of_idle_nodes(job: AnyJob) -> Iterator[Finding]:
     num_stated, num_used = job.stated.cluster.nodes or 0, job.topology.num_nodes
-    if num_used < num_stated:
+    is_explained = any(finding.id == "default-avoided" for finding in job.warnings)
+    if num_used < num_stated and not is_explained:
         yield _warning(
             "idle-nodes",
             f"EP{job.workload.ep} uses {num_used} of the {num_stated} nodes. The others are taken to be idle, so the"
@@ -81,7 +82,9 @@ def _nics_of_first_node(job: AnyJob) -> list[str | None]:
 def _warn_of_idle_nics(job: AnyJob, num_nics: int) -> Iterator[Finding]:
     topology, nics = job.topology, _nics_of_first_node(job)
     num_used = sum(topology.graph.nodes[nic].get("count", 1) for nic in set(nics))
-    if num_used >= num_nics:
+    # A user who takes GPUs out of a preset does not expect their NICs to be used.
+    dropped_gpus = job.stated.cluster.gpus_per_node and not job.stated.cluster.nics_per_node
+    if num_used >= num_nics or (dropped_gpus and num_used >= len(nics)):
         return
     if topology.paths.usable_nics is not None and len(topology.paths.usable_nics) == num_used:
         cause, fix = "the environment variables hide the others", "List every NIC that serves the GPUs."
@@ -142,7 +145,6 @@ def _keys_without_effect(job: AnyJob) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("ethernet_gbit",), "that port carries TCP only for a node that has no other NIC"
     if topology.has_full_nvlink or not topology.links.shared_memory:
         yield ("shared_memory_gbytes_s",), "no traffic passes through shared memory"
-    if (job.stated.cluster.nodes_per_nvlink_domain or 1) > 1 and (
-        topology.gpu.mesh_links or not topology.gpu.nvlink_gbytes_s
-    ):
+    has_switched_links = topology.gpu.nvlink_gbytes_s and not topology.gpu.mesh_links
+    if not has_switched_links and job.stated.cluster.nodes_per_nvlink_domain != 1:
         yield ("nodes_per_nvlink_domain",), f"the {topology.gpu.name} has no switched links to other GPUs"

@@ -57,12 +57,13 @@ def _extension_settings(binary: mmap.mmap) -> dict[str, object]:
         "stack.features.built_with_sm90": has_sm90,
         "stack.features.built_with_nvshmem": binary.find(b"nvshmemi_ibgda_device_state_d") >= 0,
     }
-    if kernels := {(int(hidden), int(topk)) for hidden, topk in _LOW_LATENCY_COMBINE.findall(binary)}:
-        settings["stack.features.has_hidden_3072"] = any(hidden == 3072 for hidden, _ in kernels)
+    kernels = {(int(hidden), int(topk)) for hidden, topk in _LOW_LATENCY_COMBINE.findall(binary)}
+    if hidden_sizes := {hidden for hidden, _ in kernels}:
+        settings["stack.features.has_hidden_3072"] = 3072 in hidden_sizes
         settings["stack.features.max_topk"] = max(topk for _, topk in kernels)
+    if 3072 in hidden_sizes:
         # SGLang's wheel calls itself 2.1.0 too, so only its kernels tell it apart.
-        has_hidden_3584 = any(hidden == 3584 for hidden, _ in kernels)
-        settings["stack.features.sglang_wheel"] = has_hidden_3584 and binary.find(b"use_nvfp4") >= 0
+        settings["stack.features.sglang_wheel"] = 3584 in hidden_sizes and binary.find(b"use_nvfp4") >= 0
     # The first parameter of this kernel is `const topk_idx_t*`, which is mangled as PKi if it has 32 bits.
     if re.search(rb"6layout19get_dispatch_layoutI(?:Li\d+E)+EEvPKi", binary):
         settings["stack.env.TOPK_IDX_BITS"] = "32"

@@ -236,10 +236,10 @@ def test_the_gpu_has_the_sms_and_memory_that_the_driver_reports(h100):
 
 
 def test_a_gpu_without_a_part_has_an_error_of_its_own(h100):
-    with pytest.raises(UnknownGpuError, match="no description of the NVIDIA L4;"):
-        machine_cluster(replace(h100, gpu_name="NVIDIA L4"), 2, num_software_nics=0)
+    with pytest.raises(UnknownGpuError, match="no description of the NVIDIA L40;"):
+        machine_cluster(replace(h100, gpu_name="NVIDIA L40"), 2, num_software_nics=0)
 
 
 def test_ranks_must_share_the_gpus_evenly_whatever_the_gpu(h100):
     with pytest.raises(UnavailableError, match="3 ranks cannot share this machine's 2 GPUs evenly"):
-        machine_cluster(replace(h100, gpu_name="NVIDIA L4", num_gpus=2), 3, num_software_nics=0)
+        machine_cluster(replace(h100, gpu_name="NVIDIA L40", num_gpus=2), 3, num_software_nics=0)

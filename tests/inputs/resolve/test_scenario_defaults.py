@@ -1,7 +1,10 @@
 """Tests the defaults that a scenario gets for the keys that it leaves out, and the warnings about its settings."""
 
+from dataclasses import replace
+
 import pytest
 
+from epsim import libraries
 from tests.helpers import fatal, job, run
 
 
@@ -30,6 +33,7 @@ def test_versions_compare_numerically_and_an_unknown_one_gets_a_warning():
         ({"topology": "nvl72", "nodes": 32, "library": "deepep-v2"}, {"ep": 64}),  # 128 ranks would split into 72 + 56.
         ({"topology": "nvl72", "nodes": 20, "mode": "engram"}, {"ep": 64}),
         ({"nodes": 4, "library": "trtllm"}, {"ep": 8}),
+        ({"topology": "nvl72", "library": "trtllm", "experts": 288}, {"ep": 48}),  # It has at most 64 ranks.
         ({"topology": "a100-ib"}, {"mode": "normal", "dispatch_dtype": "bf16"}),
         ({"topology": "a100-ib", "nodes": 4}, {"mode": "normal", "ep": 8}),
         ({"model": "gpt-oss-120b"}, {"mode": "normal", "dispatch_dtype": "bf16"}),  # 2880 is not a multiple of 128.
@@ -78,3 +82,29 @@ def test_an_ignored_environment_variable_gets_a_warning(name, fix):
     assert (finding.id, finding.severity) == ("env-ignored", "warning")
     assert f"ignores {name}, which" in finding.message
     assert fix in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("torch", "warns"), [("2.16.0", False), ("2.16.0+cu130", False), ("2.17.0", True), ("3", True)]
+)
+def test_a_torch_newer_than_any_known_has_the_newest_known_pins(torch, warns):
+    resolved = job(torch=torch)
+    assert (str(resolved.stack.nccl), str(resolved.stack.nvshmem)) == ("2.32.3", "3.8.0")
+    assert ["pins NCCL 2.32.3 and NVSHMEM 3.8.0" in finding.message for finding in resolved.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize("name", libraries.names())
+def test_a_library_newer_than_any_known_gets_a_warning(name):
+    assert "unknown-version" in [finding.id for finding in job(library=name, version="999").warnings]
+
+
+def test_on_an_amd_gpu_the_default_library_is_one_that_runs_there(monkeypatch):
+    both, only_amd = (
+        replace(libraries.find(name), vendors=vendors)
+        for name, vendors in (("hybrid-ep", ("nvidia", "amd")), ("trtllm", ("amd",)))
+    )
+    for available, expected in (([both, only_amd], "trtllm"), ([both], "hybrid-ep"), ([], "deepep-v1")):
+        monkeypatch.setattr(libraries, "find_all", available.copy)
+        assert job(topology="mi355x-roce").stack.library == expected
+        assert job(topology="h100-ib").stack.library == "deepep-v1"
+    assert fatal(run(topology="mi355x-roce")) == ["wrong-vendor"]

@@ -65,6 +65,7 @@ EQUIVALENT = {
 
 BOUNDARIES = {
     ("Build", ("mode", "normal")): [
+        boundary("v1-removed", "version", "2.4.9", "2.5.0"),
         boundary("no-ampere-build", "version", "1.2.1", "2.1.0", **AMPERE),
         boundary("nvshmem-required", "version", "1.2.1", "2.1.0", built_with_nvshmem=False),
         boundary("ampere-build-with-nvshmem", "built_with_nvshmem", False, True, DISABLE_SM90_FEATURES=1),
@@ -138,6 +139,8 @@ BOUNDARIES = {
         boundary("shared-memory-too-small", "num_sms", 56, 58, ep=16),
         boundary("shared-memory-too-small", "topology", cluster(shared_memory_kib=192), cluster(shared_memory_kib=191)),
         NO_NVFP4,
+        boundary("unsupported-dtype", "sglang_wheel", True, False, dispatch_dtype="nvfp4", mode="low_latency"),
+        boundary("unsupported-dtype", "mode", "low_latency", "normal", dispatch_dtype="nvfp4", sglang_wheel=True),
         boundary("fp8-in-ampere-build", "dispatch_dtype", None, "fp8", **AMPERE),
     ],
     ("Low-latency mode", ("mode", "low_latency")): [
@@ -157,6 +160,8 @@ BOUNDARIES = {
         boundary("ue8m0-without-rounding", "round_scale", None, False, use_ue8m0=True, dispatch_dtype="bf16"),
         boundary("no-warp-for-expert", "experts", 32 * 132, 32 * 132 + 8, **SMALL),
         boundary("topk-too-large", "topk", 11, 12),
+        boundary("topk-too-large", "topk", 16, 17, sglang_wheel=True),
+        boundary("unsupported-hidden", "sglang_wheel", True, False, hidden=3584),
         boundary("unsupported-hidden", "version", "2.1.0", "1.2.1", hidden=3072),
         boundary("cooperative-grid-exceeds-sms", "experts", 234, 236, ep=2, gpu="h20", fits_grid_to_sms=False),
         boundary("too-many-experts-per-sm", "experts", 1848, 1856, **SMALL),

@@ -24,5 +24,11 @@ BOUNDARIES = {
         # The workspace takes 8 ranks x (7168 + 224 + 64 + 14336) bytes per token, and the output 128 x 14336.
         boundary("out-of-gpu-memory", "max_tokens", 492712, 492713),
         TOKENS_FIT,
+        boundary("too-many-ranks", "ep", 64, 65, topology="nvl72"),
+        boundary("too-many-ranks", "version", "1.4.0", "1.3.0rc10", topology="nvl72", ep=72),
+        boundary("too-many-ranks", "max_ranks", 128, 64, topology="nvl72", ep=72, version="1.4.0"),
+        boundary("unsupported-topk", "topk", 10, 9),
+        boundary("unsupported-topk", "topk", 22, 23),
+        boundary("unsupported-topk", "version", "1.4.0", None, topk=12),
     ]
 }

@@ -2,11 +2,15 @@
 
 import json
 import os
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
 
 import pytest
 from typer.testing import CliRunner
 
 import epsim
+from epsim import libraries
 from epsim._util.errors import UnavailableError
 from epsim.backends.gpu import driver_queries
 from epsim.cli import app
@@ -127,3 +131,21 @@ def test_facts_that_cannot_be_read_are_reported_as_unknown(host, tmp_path):
     assert {report["host"][key] for key in ("gpus", "nics", "imex_channel", "peer_mapping_override")} == {"unknown"}
     assert (report["libraries"], report["findings"][0]["id"]) == ([], "no-gpu")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("wheel", "version"), [("sgl_deep_ep", "0.1.2.post1"), ("sgl_deep_ep_v25", "0.1.0rc0")])
+def test_sglangs_wheels_are_found_under_their_own_names(tmp_path, monkeypatch, wheel, version):
+    name = wheel.replace("_", "-")
+    (info := tmp_path / f"{wheel}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.4\nName: {name}\nVersion: {version}\n")
+    monkeypatch.setattr(host_facts.metadata, "distributions", partial(metadata.distributions, path=[str(tmp_path)]))
+    versions = host_facts.read_host_facts(tmp_path).versions
+    assert (versions["deep_ep"], versions[name]) == (version, version)
+
+
+def test_the_installed_build_is_the_one_that_is_checked(host, monkeypatch):
+    library = libraries.find("deepep-v1")
+    without_nvshmem = {"stack.version": "1.2.1", "stack.features.built_with_nvshmem": False}
+    built = replace(library, installed=replace(library.installed, find=lambda: without_nvshmem))
+    monkeypatch.setattr("epsim.libraries.deepep_v1.LIBRARY", built)
+    assert probe_and_check(host(deep_ep="1.2.1"), "deepep-v1", "low_latency", 1) == ("no", "needs-nvshmem")
