@@ -13,8 +13,14 @@ from tests.libraries.cases import PROGRAMS
 
 ROUTINGS = ("ecmp", "static", "adaptive")
 WORKLOAD = {"hidden": 7168, "experts": 32, "topk": 4, "tokens": 8, "routing": "uniform", "cached_handle": True}
-SHAPES = ({"gpus_per_node": 2, "ep": 8}, {"ep": 32, "tokens": 4, "topk": 2}, {"ep": 16}, {"ep": 8})
-"""A program takes the first of these that its rules allow. Four nodes put two leaves on each rail."""
+SHAPES = (
+    {"gpus_per_node": 2, "ep": 8},
+    {"ep": 24, "experts": 48, "tokens": 4, "topk": 2},
+    {"ep": 32, "tokens": 4},
+    {"ep": 16},
+    {"ep": 8},
+)
+"""A program takes the first of these that its rules allow. Three or four nodes put two leaves on each rail."""
 SOLVER_TOLERANCE = 1.01
 
 
@@ -43,16 +49,14 @@ def times_us(keys):
 def assert_losses_never_help(program, seed):
     """Takes things away one after another, starting with a different one under each routing."""
     draw, smallest = random.Random(f"{program} {seed}"), smallest_cluster(PROGRAMS[program].keys)
-    losses = [
-        {"oversubscription": draw.choice([2, 3, 4])},
-        dict.fromkeys(("nic_gbit", "ethernet_gbit"), draw.choice([25, 40])),
-        {"nics_per_node": -(-smallest["nics_per_node"] // 2)},
-    ]
-    draw.shuffle(losses)
-    for routing in ROUTINGS:
-        losses = [*losses[1:], losses[0]]
+    fewer_nics = {"nics_per_node": -(-smallest["nics_per_node"] // 2)}
+    slower_nics = dict.fromkeys(("nic_gbit", "ethernet_gbit"), draw.choice([25, 40]))
+    # The step in oversubscription is small, since a large one would hide a lucky change of routes.
+    all_losses = [{"oversubscription": draw.uniform(2, 2.2)}, *draw.sample([fewer_nics, slower_nics], 2)]
+    for first, routing in enumerate(ROUTINGS):
+        losses = all_losses[first:] + all_losses[:first]
         keys = smallest | {"network_routing": routing, "ecmp_seed": draw.randrange(1000), "seed": draw.randrange(100)}
-        keys |= {"oversubscription": draw.choice([1, 1.5]), "nic_gbit": 50, "ethernet_gbit": 50}
+        keys |= {"oversubscription": draw.uniform(1.5, 1.9), "nic_gbit": 50, "ethernet_gbit": 50}
         before = times_us(keys)
         # A large job is slow to simulate, so it loses only one thing per routing.
         for loss in losses[: 2 if smallest["ep"] <= 8 else 1]:
