@@ -40,6 +40,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """The ids of the rules that limit the EP size. If a scenario states no `ep`, epsim picks one that passes them."""
     mode_limit_rule_ids: Collection[str] = ()
     """The ids of the rules that limit the mode. If a scenario states no `mode`, epsim picks one that passes them."""
+    unmodelled_rule_ids: Collection[str] = ()
+    """The ids of the rules that are limits of epsim. The library runs such a job, so its answer is unknown."""
     mode_only_options: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For each mode, the options that have an effect only in that mode."""
     env_variables: Collection[str] = ()

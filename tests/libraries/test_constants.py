@@ -20,4 +20,4 @@ def test_a_constant_is_empirical_exactly_if_it_is_a_delay_and_no_sm_time(program
     for name, constant in resolved.constants_used.items():
         if name.split(".")[0] in libraries.names():
             is_delay = constant.unit == "us" and not any(sm_time in name for sm_time in SM_TIMES + DEVICE_TIMES)
-            assert constant.empirical == is_delay, name
+            assert constant.empirical == (is_delay or name.endswith("write_share")), name

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import epsim
 from epsim import libraries
 from epsim.backends.sim.predict import run_protocol
 from epsim.engine.world import World
@@ -94,3 +95,8 @@ def test_on_efa_a_plain_signal_in_place_of_the_immediates_overtakes_its_tokens()
     resolved = job(**SMALL_JOBS["pplx-efa"])
     assert run_protocol(resolved, PPLX, World(resolved, schedule=0)).outcome == "ok"
     assert run_protocol(resolved, PPLX, WorldWithoutImmediates(resolved, schedule=0)).outcome == "corrupt"
+
+
+def test_uneven_experts_are_unknown_and_not_an_abort():
+    with pytest.raises(epsim.UnavailableError, match="epsim does not model"):
+        run(library="pplx", ep=24, tokens=8)

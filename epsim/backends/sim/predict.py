@@ -130,7 +130,11 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
             )
     if unchecked and job.workload.experts % job.workload.ep:
         raise InputError("stack.unchecked: nothing can be simulated unless workload.ep divides the experts")
-    return check_vendor_and_rules(job, unchecked)
+    findings = check_vendor_and_rules(job, unchecked)
+    fatal = [finding for finding in findings if finding.severity == "fatal"]
+    if fatal and all(finding.id in library.unmodelled_rule_ids for finding in fatal):
+        raise UnavailableError(f"{fatal[0].message}. {fatal[0].fix}")
+    return findings
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:

@@ -20,6 +20,7 @@ LIBRARY = Library(
     ep_limit_rule_ids=("too-many-ranks",),
     gpu_rings_doorbell=False,
     variants={"pplx-garden": {"options": {"max_private_tokens": BENCHMARK_PRIVATE_TOKENS}}},
+    unmodelled_rule_ids=("experts-not-divisible",),
     buffer_bytes=buffer_bytes,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=why_extrapolated,

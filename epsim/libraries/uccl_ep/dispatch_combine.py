@@ -44,6 +44,7 @@ EFA_V2_WRITE_SHARE, EFA_WRITE_SHARE = (
         "share",
         initial,
         (0.03, 1),
+        empirical=True,
     )
     for name, nics, initial in (("efa_v2", "100 Gb/s EFA NICs", 0.1), ("efa", "faster EFA NICs", 0.5))
 )
