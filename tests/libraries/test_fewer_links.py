@@ -11,7 +11,6 @@ from epsim.libraries.rule import check_all
 from tests.helpers import job, run
 from tests.libraries.cases import PROGRAMS
 
-ROUTINGS = ("ecmp", "static", "adaptive")
 WORKLOAD = {"hidden": 7168, "experts": 32, "topk": 4, "tokens": 8, "routing": "uniform", "cached_handle": True}
 SHAPES = (
     {"gpus_per_node": 2, "ep": 8},
@@ -47,19 +46,28 @@ def times_us(keys):
 
 
 def assert_losses_never_help(program, seed):
-    """Takes things away one after another, starting with a different one under each routing."""
+    """Takes things away one after another under each routing.
+
+    NICs go only while the spines have their full rate. Fewer NICs also mean fewer rails, and so less traffic between
+    rails, which really can relieve an oversubscribed spine.
+    """
     draw, smallest = random.Random(f"{program} {seed}"), smallest_cluster(PROGRAMS[program].keys)
     fewer_nics = {"nics_per_node": -(-smallest["nics_per_node"] // 2)}
     slower_nics = dict.fromkeys(("nic_gbit", "ethernet_gbit"), draw.choice([25, 40]))
-    # The step in oversubscription is small, since a large one would hide a lucky change of routes.
-    all_losses = [{"oversubscription": draw.uniform(2, 2.2)}, *draw.sample([fewer_nics, slower_nics], 2)]
-    for first, routing in enumerate(ROUTINGS):
-        losses = all_losses[first:] + all_losses[:first]
+    # These are close together, since a large step would hide a lucky change of routes.
+    oversubscribed, more_so = ({"oversubscription": draw.uniform(*span)} for span in ((1.5, 1.9), (2, 2.2)))
+    losses_by_routing = {
+        "ecmp": [fewer_nics, oversubscribed, more_so],
+        "static": [slower_nics, draw.choice([fewer_nics, more_so])],
+        "adaptive": [fewer_nics, draw.choice([slower_nics, more_so])],
+    }
+    if smallest["ep"] > 8:  # A large job is slow to simulate, so it loses only one thing per routing.
+        losses_by_routing = {"ecmp": [more_so], "static": [slower_nics], "adaptive": [fewer_nics]}
+    for routing, losses in losses_by_routing.items():
         keys = smallest | {"network_routing": routing, "ecmp_seed": draw.randrange(1000), "seed": draw.randrange(100)}
-        keys |= {"oversubscription": draw.uniform(1.5, 1.9), "nic_gbit": 50, "ethernet_gbit": 50}
+        keys |= {"nic_gbit": 50, "ethernet_gbit": 50} | (oversubscribed if losses[0] is more_so else {})
         before = times_us(keys)
-        # A large job is slow to simulate, so it loses only one thing per routing.
-        for loss in losses[: 2 if smallest["ep"] <= 8 else 1]:
+        for loss in losses:
             after = times_us(keys := keys | loss)
             assert all(before[name] <= SOLVER_TOLERANCE * after[name] for name in before), (keys, loss, before, after)
             before = after

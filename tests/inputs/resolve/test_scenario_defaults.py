@@ -95,7 +95,7 @@ def test_a_torch_newer_than_any_known_has_the_newest_known_pins(torch, warns):
 
 @pytest.mark.parametrize("name", libraries.names())
 def test_a_library_newer_than_any_known_gets_a_warning(name):
-    assert "unknown-version" in [finding.id for finding in job(library=name, version="999").warnings]
+    assert "unknown-version" in [finding.id for finding in job(library=name, version="9999").warnings]
 
 
 def test_on_an_amd_gpu_the_default_library_is_one_that_runs_there(monkeypatch):
