@@ -1,15 +1,13 @@
-"""The options and features of a plain NCCL all-to-all. epsim models none."""
+"""The options of a plain NCCL all-to-all. Its features are those of NCCL's transports."""
 
 from epsim.formats.validation import StrictModel
 from epsim.job.job import Job
+from epsim.libraries.shared.nccl_transport import TransportFeatures
 
 
 class Options(StrictModel):
-    pass
+    permute: bool = True
+    """Whether kernels reorder the tokens before and after each all-to-all. nccl-tests times the call without them."""
 
 
-class Features(StrictModel):
-    pass
-
-
-NcclJob = Job[Options, Features]
+NcclJob = Job[Options, TransportFeatures]
