@@ -49,12 +49,13 @@ def test_what_goes_unused_gets_one_warning(keys, finding, text):
         {"nic_gbit": 200, "nics_per_node": 4, "nodes": 2, "network_routing": "ecmp", "ecmp_seed": 1},
         {"gpus_per_node": 4},
         {"ep": 12},
+        {"topology": "aws-p5", "library": "trtllm"},  # It refuses the job, which is all that matters.
         {"ep": 8, "nic_gbit": 100, "options": {"allow_nvlink_for_low_latency_mode": False}},
         {"topology": "nvl72", "mode": "normal", "nic_gbit": 100},
     ],
     ids=str,
 )
-def test_settings_that_take_effect_get_none(keys):
+def test_a_job_that_loses_nothing_gets_none(keys):
     assert job(**{"ep": 16} | keys).warnings == ()
 
 
@@ -65,7 +66,7 @@ def test_a_plain_preset_gets_none_if_the_library_stripes(preset):
 
 def test_the_paths_that_the_library_chooses_decide():
     plain = job(ep=16)
-    assert "24 of the 32 NICs" in warnings_on(job(topology="aws-p5", ep=16), stripes_over_nics=False)["idle-nics"]
+    assert warnings_on(job(ep=16, nics_per_node=16, nic_gbit=200), stripes_over_nics=True) == {}
     assert "7 of the 8 NICs per node are idle, since several" in warnings_on(plain, nic_choice="first")["idle-nics"]
     assert "sends over TCP" in warnings_on(plain, over_tcp=True)["rdma-unused"]
     # Staged data goes up and down between a switch and its socket, for each of two NICs and each direction.
