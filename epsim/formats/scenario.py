@@ -116,7 +116,7 @@ class Stack(StrictModel):
     """The software: the communication library, its dependencies and its settings."""
 
     library: str | None = None
-    """The library's name, by default `deepep-v1`, or `deepep-v2` in `engram` mode."""
+    """The library's name, by default `deepep-v1`, or `deepep-v2` in `engram` mode, or `mori` on AMD."""
     version: VersionString | None = None
     """The library's version, by default the newest that epsim knows and that supports the GPU."""
     nvshmem: VersionString | None = None

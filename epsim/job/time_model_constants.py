@@ -27,7 +27,7 @@ class Constant:
     """Whether the constant has one value per family of GPUs, or of NICs."""
     family_initials: Mapping[str, float] = field(default_factory=dict)
     empirical: bool = False
-    """Whether the constant is a regression term: a fitted delay or rate for something that the engine does not simulate."""
+    """Whether the constant is a regression term: a fitted delay or rate for what the engine does not simulate."""
     follows: GpuCost | None = None
     """The cost with which the constant scales from one GPU to another."""
 

@@ -75,6 +75,11 @@ class Library(Generic[OptionsT, FeaturesT]):
     installed: InstalledLibrary | None = None
     """How the GPU backend runs the library itself. It is None if there is no adapter."""
 
+    @property
+    def modes_share_kernels(self) -> bool:
+        """Whether normal and low-latency mode run the same programs."""
+        return self.protocols.get("normal") is self.protocols.get("low_latency")
+
     def has_option(self, name: str, mode: str) -> bool:
         """Returns whether the option exists, and has an effect in that mode."""
         other_modes = (names for other, names in self.mode_only_options.items() if other != mode)

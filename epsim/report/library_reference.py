@@ -46,16 +46,14 @@ def library_reference() -> str:
 
 
 def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
-    rows = []
+    rows, presets = [], list_topology_presets()
     for library in all_libraries:
         modes_by_answers = defaultdict[tuple[str, ...], list[str]](list)
-        for mode, by_topology in build_support_matrix(library).items():
+        for mode, by_topology in build_support_matrix(library, presets).items():
             modes_by_answers[tuple(map(summarise_support, by_topology.values()))].append(mode)
         for answers, modes in modes_by_answers.items():
             for answer in sorted(set(answers), key=lambda answer: (not answer.startswith(RUNS), answer)):
-                presets = [
-                    f"`{name}`" for name, its in zip(list_topology_presets(), answers, strict=True) if its == answer
-                ]
+                presets = [f"`{name}`" for name, its in zip(presets, answers, strict=True) if its == answer]
                 rows.append((f"`{library.name}` {', '.join(modes)}", answer, ", ".join(presets)))
     return _markdown_table(("Library and modes", "Answer", "Presets"), rows)
 

@@ -1,11 +1,10 @@
 """Works out which library runs on which topology preset, when a scenario sets only the model and the EP size."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import first_fatal
 from epsim.formats.scenario import Scenario
-from epsim.inputs.load_topology import list_topology_presets
 from epsim.inputs.resolve import resolve
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.vendor import check_vendor_and_rules
@@ -16,9 +15,8 @@ EP_SIZES = (8, 16)
 RUNS = "runs"
 
 
-def build_support_matrix(library: AnyLibrary) -> dict[str, dict[str, dict[int, str]]]:
+def build_support_matrix(library: AnyLibrary, topologies: Collection[str]) -> dict[str, dict[str, dict[int, str]]]:
     """Returns `RUNS` or the id of the first fatal finding, keyed by mode, then by preset, then by EP size."""
-    topologies = list_topology_presets()
     return {
         mode: {
             topology: {ep: _runs_or_finding_id(library, mode, topology, ep) for ep in EP_SIZES}
@@ -44,7 +42,7 @@ def _runs_or_finding_id(library: AnyLibrary, mode: str, topology: str, ep: int) 
     job = resolve(scenario)
     findings = check_vendor_and_rules(job)
     # Simulating every cell would take seconds. With these defaults, a job that passes the rules fails only where
-    # NVLink is missing. A test compares every cell with a full simulation.
+    # NVLink is missing. A test compares each kind of hardware with a full simulation.
     if not (job.topology.has_full_nvlink or first_fatal(findings)):
         findings += predict(resolve(scenario.override({"workload.tokens": 1}))).findings
     return cause.id if (cause := first_fatal(findings)) else RUNS

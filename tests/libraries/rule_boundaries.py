@@ -44,6 +44,7 @@ TOKENS_FIT = boundary("tokens-exceed-max", "tokens", 128, 129, max_tokens=128)
 NO_NVFP4 = boundary("unsupported-dtype", "dispatch_dtype", "fp8", "nvfp4")
 NEEDS_IMEX = boundary("mnnvl-without-imex", "imex_channel", True, False, topology="nvl72")
 NEEDS_SM90 = boundary("needs-sm90", "gpu", "h20", "l20")
+KNOWN_GPU = boundary("untested-gpu", "gpu", "b200", "rtx-pro-6000")
 SMS_FIT = boundary("too-many-sms", "num_sms", 132, 134)
 V1_DISPATCH_LAUNCH = [SMS_FIT, boundary("topk-too-large", "topk", 32, 33)]
 AFTER_1_2_1 = {"version": "1.2.1", "has_hidden_3072": True, "has_use_fabric": True}

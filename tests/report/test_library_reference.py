@@ -44,4 +44,4 @@ def test_a_default_is_shown_as_its_value_or_in_the_docstrings_words(page):
 
 def test_what_is_not_modelled_is_listed_under_its_own_library(page):
     assert "The fused permute" in section(page, "hybrid-ep")
-    assert "Not modelled for nccl" not in page
+    assert "The fused permute" not in section(page, "nccl")

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from epsim import libraries
 from epsim.engine.simulation import SimulationRecord
 from epsim.formats.calibration import Coverage
 from epsim.job.job import AnyJob
@@ -15,6 +16,8 @@ ACROSS_A_NETWORK, OVER_PCIE, WITHIN_A_DOMAIN = "across a network", "over PCIe", 
 NEAR_FACTOR = 2.0
 """A quantity counts as measured if it is within this factor of a measured series."""
 
+_ANY_MODE = "any_mode"
+"""The mode of a library whose two modes run the same kernels."""
 _ARCHITECTURES = {80: "Ampere", 86: "Ampere", 89: "Ada", 90: "Hopper", 100: "Blackwell", 103: "Blackwell"}
 # Distances are chosen and not fitted. What a unit of distance does to the error is fitted.
 _DISTANCE_PER_DOUBLING = {
@@ -78,12 +81,13 @@ def describe_run(job: AnyJob, record: SimulationRecord) -> RunSetup:
     link_name = topology.network_name if crosses_network else gpu.scale_up_name if topology.has_full_nvlink else "PCIe"
     if topology.ranks_share_gpu:
         path = "with all ranks on one GPU" if len(set(topology.gpus)) == 1 else f"with shared GPUs {path}"
+    mode = _ANY_MODE if shape.mode != "engram" and libraries.find(job.stack.library).modes_share_kernels else shape.mode
     quantities = {
         "ep": shape.ep,
         "tokens": shape.tokens,
         "hidden": shape.hidden,
         "topk": shape.topk,
-        "num_sms": getattr(job.options, "num_sms", 0) if shape.mode == "normal" else 0,
+        "num_sms": getattr(job.options, "num_sms", 0) if mode in ("normal", _ANY_MODE) else 0,
         "HBM GB/s": gpu.hbm_gbytes_s,
         "NVLink GB/s": gpu.nvlink_gbytes_s,
         "NVLink domain size": crosses_network and topology.nvlink_domain_size,
@@ -92,7 +96,7 @@ def describe_run(job: AnyJob, record: SimulationRecord) -> RunSetup:
     architecture = _ARCHITECTURES.get(gpu.sm_version, f"sm_{gpu.sm_version}") if gpu.sm_version else gpu.capability
     network = topology.network_name if crosses_network else None
     stated = {name: float(value) for name, value in quantities.items() if value}
-    return RunSetup(job.stack.library, shape.mode, architecture, path, network, link_name, stated)
+    return RunSetup(job.stack.library, mode, architecture, path, network, link_name, stated)
 
 
 def cover_series(setups: Sequence[RunSetup], errors: Iterable[float]) -> Coverage:
@@ -117,7 +121,7 @@ def find_nearness(setup: RunSetup, coverage: Sequence[Coverage]) -> Nearness:
         (entry for entry in zip(distances, coverage, strict=True) if entry[1].kind == setup.kind), key=lambda e: e[0]
     )
     gaps = min((_gaps(setup, series) for _, series in same_kind), key=len, default=None)
-    gaps = (f"nothing was measured for {setup.kind}",) if gaps is None else gaps
+    gaps = (f"nothing was measured for {setup.kind.replace(f' {_ANY_MODE}', '')}",) if gaps is None else gaps
     return Nearness(min(distances, default=_FAR_DISTANCE), nearby_error, gaps)
 
 

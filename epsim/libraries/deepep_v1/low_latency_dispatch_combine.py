@@ -17,9 +17,10 @@ from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.deepep_v1 import transport
 from epsim.libraries.deepep_v1.buffer_sizes import low_latency_message_bytes
 from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
-from epsim.libraries.deepep_v1.low_latency_layout import SetLayout, placed_sets, unplaced_sets
+from epsim.libraries.deepep_v1.low_latency_layout import placed_sets
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us, sm_limit
+from epsim.libraries.shared.token_areas import AreasByPhase, unplaced_areas
 from epsim.protocol import (
     Call,
     Compute,
@@ -109,7 +110,7 @@ class _BufferSet:
     """One of the two sets of signals and token slots. Calls alternate between them, whether dispatch or combine."""
 
     signals: Flags
-    layout: SetLayout
+    layout: AreasByPhase
 
 
 class LowLatencyPrograms:
@@ -129,9 +130,9 @@ class LowLatencyPrograms:
         self._rank_by_expert, self._qp_by_expert = np.divmod(experts, shape.local_experts)
         self._message_bytes = low_latency_message_bytes(job, "dispatch")
         # The index of a signal word is local expert x EP size + source rank.
+        layouts = placed_sets(job, slots) if world.checks_races else [unplaced_areas(f"buffer {n}") for n in (0, 1)]
         self._sets = [
-            _BufferSet(world.flags(f"signals {n}", experts % shape.ep), layout)
-            for n, layout in enumerate(placed_sets(job, slots) if world.checks_races else unplaced_sets())
+            _BufferSet(world.flags(f"signals {n}", experts % shape.ep), layout) for n, layout in enumerate(layouts)
         ]
         self._next_set = [cycle(self._sets) for _ in range(shape.ep)]
         self._num_blocks = num_blocks(job)
@@ -214,7 +215,7 @@ class LowLatencyPrograms:
         words, atomic = self._qp_by_expert * self._shape.ep + rank, self._job.features.atomic_signals
         yield Signal(self._qps, self._rank_by_expert, buffer_set.signals, words, qp=self._qp_by_expert, atomic=atomic)
 
-    def _put_copies(self, phase: str, ids: Ints, size_bytes: int, layout: SetLayout, limit: Limit) -> Program:
+    def _put_copies(self, phase: str, ids: Ints, size_bytes: int, layout: AreasByPhase, limit: Limit) -> Program:
         if staging := layout.send.get(phase):
             yield from staging.fill(ids)
         yield Put(

@@ -3,29 +3,14 @@
 The RDMA buffer holds two signal areas, two send areas and two receive areas. Dispatch and combine share each area.
 """
 
-from dataclasses import dataclass
-
 from epsim._util.arrays import Ints
 from epsim.libraries.deepep_v1.buffer_sizes import low_latency_area_bytes, low_latency_message_bytes
 from epsim.libraries.deepep_v1.options_and_features import V1Job
-from epsim.libraries.shared.token_areas import TokenArea
+from epsim.libraries.shared.token_areas import AreasByPhase, TokenArea
 from epsim.protocol import Buffer
 
 
-@dataclass(frozen=True)
-class SetLayout:
-    """The areas of one of the two sets, by phase."""
-
-    receive: dict[str, TokenArea]
-    send: dict[str, TokenArea]
-    """A timed run has none."""
-
-
-def unplaced_sets() -> list[SetLayout]:
-    return [SetLayout(dict.fromkeys(("dispatch", "combine"), TokenArea(Buffer(f"buffer {n}"))), {}) for n in (0, 1)]
-
-
-def placed_sets(job: V1Job, slot_by_copy: Ints) -> list[SetLayout]:
+def placed_sets(job: V1Job, slot_by_copy: Ints) -> list[AreasByPhase]:
     """`slot_by_copy` counts, for each copy, the earlier ones from the same rank to the same expert."""
     shape, copies, experts = job.workload, job.routing.per_selection, job.routing.topk_idx.ravel()
     signal_bytes, send_bytes, receive_bytes = low_latency_area_bytes(shape.max_tokens, shape.hidden, shape.experts)
@@ -40,7 +25,7 @@ def placed_sets(job: V1Job, slot_by_copy: Ints) -> list[SetLayout]:
         )
         return TokenArea(buffer, slots)
 
-    def one_set(n: int) -> SetLayout:
+    def one_set(n: int) -> AreasByPhase:
         send_at, receive_at = 2 * signal_bytes + n * send_bytes, 2 * (signal_bytes + send_bytes) + n * receive_bytes
         receive = {
             "dispatch": area("dispatch", f"receive area {n}", receive_at, num_slots, on_expert_rank),
@@ -50,6 +35,6 @@ def placed_sets(job: V1Job, slot_by_copy: Ints) -> list[SetLayout]:
             "dispatch": area("dispatch", f"send area {n}", send_at, shape.max_tokens, tokens),
             "combine": area("combine", f"send area {n}", send_at, num_slots, on_expert_rank),
         }
-        return SetLayout(receive, send)
+        return AreasByPhase(receive, send)
 
     return [one_set(0), one_set(1)]

@@ -1,30 +1,20 @@
 """Where DeepEP V2's kernels put each token (`BufferLayout` in `impls/`). Dispatch and combine share one buffer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from epsim._util.arrays import Ints, sequence_numbers
 from epsim.job.workload.token_copies import TokenCopies
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
-from epsim.libraries.shared.token_areas import TokenArea, first_selections, selections_of
+from epsim.libraries.shared.token_areas import AreasByPhase, TokenArea, first_selections, selections_of
 from epsim.protocol import Buffer
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The areas of each phase."""
-
-    receive: dict[str, TokenArea]
-    send: dict[str, TokenArea]
-    """Where the direct kernels stage tokens for RDMA. Within an NVLink domain, and in a timed run, there are none."""
+def unplaced_layout() -> AreasByPhase:
+    return AreasByPhase({phase: TokenArea(Buffer(phase)) for phase in ("dispatch", "combine")}, {})
 
 
-def unplaced_layout() -> Layout:
-    return Layout({phase: TokenArea(Buffer(phase)) for phase in ("dispatch", "combine")}, {})
-
-
-def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> Layout:
+def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> AreasByPhase:
     shape, heap = job.workload, Buffer("the elastic buffer", size_bytes=job.options.num_bytes)
     max_tokens, reduces = shape.max_tokens, job.options.allow_multiple_reduction
     num_scale_up_ranks, num_domains = kernel_config.num_scale_up_ranks(job), kernel_config.num_scale_out_ranks(job)
@@ -63,7 +53,7 @@ def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> Layout:
         ),
     }
     if num_domains > 1 or kernel_config.domain_size(job) == shape.ep:
-        return Layout(receive, {})
+        return AreasByPhase(receive, {})
     staged, per_token = returned.source * max_tokens + tokens["combine"], 1
     if job.options.do_expand and not reduces:
         staged, per_token = staged * shape.topk + rows, shape.topk
@@ -71,4 +61,4 @@ def placed_layout(job: V2Job, copies: Mapping[str, TokenCopies]) -> Layout:
         "dispatch": area("dispatch", "send area", shape.ep * max_tokens, max_tokens, tokens["dispatch"]),
         "combine": area("combine", "send area", num_combine_slots, shape.ep * max_tokens * per_token, staged),
     }
-    return Layout(receive, send)
+    return AreasByPhase(receive, send)

@@ -18,6 +18,7 @@ across_domains = Rules[HybridJob]("Across NVLink domains", source=_SOURCE, appli
 calls = Rules[HybridJob]("Dispatch and combine", source=_SOURCE)
 
 constructor.add_shared(gpu_rules.check_gpu_has_sm90, inferred=True)
+constructor.add_shared(gpu_rules.check_gpu_is_for_data_centres)
 
 
 @constructor.add(

@@ -17,10 +17,11 @@ from epsim.job.time_model_constants import per_phase
 from epsim.libraries.deepep_v1 import low_latency_dispatch_combine as v1
 from epsim.libraries.nccl_ep import kernel_config
 from epsim.libraries.nccl_ep.buffer_sizes import header_bytes
-from epsim.libraries.nccl_ep.low_latency_layout import placed_set, unplaced_set
+from epsim.libraries.nccl_ep.low_latency_layout import placed_set
 from epsim.libraries.nccl_ep.options_and_features import NcclEpJob
 from epsim.libraries.shared import nccl_gin
 from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us, sm_limit
+from epsim.libraries.shared.token_areas import unplaced_areas
 from epsim.protocol import (
     Call,
     Compute,
@@ -82,7 +83,9 @@ class NcclEpLowLatencyPrograms:
         self._peers, self._channels = np.divmod(np.arange(shape.experts), shape.local_experts)
         self._signals = world.flags("signals", np.tile(self._peers, 4))
         self._sets = [
-            placed_set(job, number, self._copies["combine"]) if world.checks_races else unplaced_set(number)
+            placed_set(job, number, self._copies["combine"])
+            if world.checks_races
+            else unplaced_areas(f"buffer {number}")
             for number in (0, 1)
         ]
         self._next_set = [cycle((0, 1)) for _ in range(shape.ep)]
@@ -113,18 +116,18 @@ class NcclEpLowLatencyPrograms:
             yield Launch(phase, [pending.popleft()], num_sms=self._num_blocks, main=True)
 
     def _send(self, phase: str, rank: int, number: int) -> Program:
-        copies, areas = self._copies[phase], self._sets[number][phase]
+        copies, areas = self._copies[phase], self._sets[number]
         sent = (copies.sent_by if phase == "dispatch" else copies.held_by)[rank]
         yield Compute(self._start_us(phase))
-        if areas.send:
-            yield from areas.send.fill(sent)
+        if staging := areas.send.get(phase):
+            yield from staging.fill(sent)
         yield Put(
             self._qps,
             (copies.target if phase == "dispatch" else copies.source)[sent],
             self._message_bytes[phase],
             qp=self._contexts[phase][sent],
-            source=areas.send.slots_of(sent) if areas.send else None,
-            cargo=areas.receive.payload(sent),
+            source=staging.slots_of(sent) if staging else None,
+            cargo=areas.receive[phase].payload(sent),
             limit=self._send_limit(phase),
         )
         # A peer needs this rank's signals to finish, so it cannot write to the other set before that is zeroed.
@@ -138,7 +141,7 @@ class NcclEpLowLatencyPrograms:
         yield Wait(self._signals, words, deadline=self._deadline(phase))
         if len(gin_words := words[self._uses_gin(rank)]):
             yield Reset(self._signals, gin_words)
-        source = self._sets[number][phase].receive.received_by(rank, copies, combine=phase == "combine")
+        source = self._sets[number].receive[phase].received_by(rank, copies, combine=phase == "combine")
         if phase == "dispatch":
             # A token is read and written once for each row of the output, which has the copies that combine returns.
             output_bytes = int(self._copies["combine"].counts[:, rank].sum()) * size_bytes

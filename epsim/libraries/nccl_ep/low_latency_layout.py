@@ -3,29 +3,15 @@
 There are two sets. Dispatch and combine each divide a whole set into a send area and a receive area.
 """
 
-from typing import NamedTuple
-
 from epsim._util.arrays import sequence_numbers
 from epsim.job.workload.token_copies import TokenCopies
 from epsim.libraries.nccl_ep.buffer_sizes import low_latency_slots
 from epsim.libraries.nccl_ep.options_and_features import NcclEpJob
-from epsim.libraries.shared.token_areas import TokenArea, selections_of, slots_per_source
+from epsim.libraries.shared.token_areas import AreasByPhase, TokenArea, selections_of, slots_per_source
 from epsim.protocol import Buffer
 
 
-class PhaseAreas(NamedTuple):
-    """One phase's areas in one set."""
-
-    receive: TokenArea
-    send: TokenArea | None = None
-    """A timed run has none."""
-
-
-def unplaced_set(number: int) -> dict[str, PhaseAreas]:
-    return dict.fromkeys(("dispatch", "combine"), PhaseAreas(TokenArea(Buffer(f"buffer {number}"))))
-
-
-def placed_set(job: NcclEpJob, number: int, returned: TokenCopies) -> dict[str, PhaseAreas]:
+def placed_set(job: NcclEpJob, number: int, returned: TokenCopies) -> AreasByPhase:
     """Returns the areas of a set by phase. `returned` holds the copies that combine sends back."""
     shape, routing, memory = job.workload, job.routing, Buffer(f"buffer {number}")
     tokens = selections_of(routing.per_rank, routing) // shape.topk % shape.tokens
@@ -34,7 +20,7 @@ def placed_set(job: NcclEpJob, number: int, returned: TokenCopies) -> dict[str, 
         "dispatch": (tokens, slots_per_source(routing.per_rank, shape.max_tokens)),
         "combine": (sequence_numbers(returned.target), selections),
     }
-    areas = {}
+    areas = AreasByPhase({}, {})
     for phase, (send_slots, receive_slots) in slots.items():
         num_sent, num_received, slot_bytes = low_latency_slots(job, phase)
         send = Buffer(f"{phase} send area {number}", num_slots=num_sent, slot_bytes=slot_bytes, within=memory)
@@ -45,5 +31,5 @@ def placed_set(job: NcclEpJob, number: int, returned: TokenCopies) -> dict[str, 
             within=memory,
             offset_bytes=num_sent * slot_bytes,
         )
-        areas[phase] = PhaseAreas(TokenArea(receive, receive_slots), TokenArea(send, send_slots))
+        areas.receive[phase], areas.send[phase] = TokenArea(receive, receive_slots), TokenArea(send, send_slots)
     return areas

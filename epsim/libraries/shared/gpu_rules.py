@@ -30,6 +30,20 @@ def check_gpu_has_sm90(job: AnyJob) -> str | None:
     return f"the kernels use TMA and other sm_90 instructions, and the {gpu.name} is sm_{gpu.sm_version}"
 
 
+@_shared.add(
+    "untested-gpu",
+    verbatim,
+    "",
+    fix="Try the job on one node before you rely on it. nccl and nccl-agrs run on this GPU.",
+    source="a limit of what is known, not a check of the library",
+    severity="warning",
+)
+def check_gpu_is_for_data_centres(job: AnyJob) -> str | None:
+    """The GPU is not of the sm_120 family, which has less shared memory and no NVLink."""
+    gpu = job.topology.gpu
+    return f"it is not known whether {job.stack.library} runs on the {gpu.name}" if gpu.sm_version >= 120 else None
+
+
 def mean_received_tokens(job: AnyJob) -> int:
     """Returns the tokens that a rank receives under an even load, counting each once per rank and not per expert."""
     shape = job.workload

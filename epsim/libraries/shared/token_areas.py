@@ -38,6 +38,20 @@ class TokenArea:
         yield Copy(0, 0, target=self.slots_of(ids))
 
 
+@dataclass(frozen=True)
+class AreasByPhase:
+    """The areas into which dispatch and combine each divide one buffer."""
+
+    receive: dict[str, TokenArea]
+    send: dict[str, TokenArea]
+    """Where tokens are staged for a NIC. A timed run has none."""
+
+
+def unplaced_areas(name: str) -> AreasByPhase:
+    """Returns the areas of a timed run, in which both phases receive into one buffer without slots."""
+    return AreasByPhase(dict.fromkeys(("dispatch", "combine"), TokenArea(Buffer(name))), {})
+
+
 def slots_per_source(copies: TokenCopies, max_tokens: int) -> Ints:
     """Returns each copy's slot on its target, where every source rank fills its own `max_tokens` slots in order."""
     return copies.source * max_tokens + sequence_numbers(copies.source * copies.num_ranks + copies.target)

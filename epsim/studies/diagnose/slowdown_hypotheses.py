@@ -43,7 +43,7 @@ def slowdown_hypotheses(
         )
     if topology.nvlink_domain_size < topology.num_ranks and any(topology.nics):
         yield from (_shared_nic(job), _lower_link_rate(job), _ecmp_collisions(job))
-    elif topology.has_full_nvlink and topology.num_ranks > 1:
+    elif topology.has_full_nvlink and topology.num_ranks > 1 and not topology.gpu.mesh_links:
         yield _slow_nvlink(job)
     if delay_us > 0:
         yield Hypothesis(

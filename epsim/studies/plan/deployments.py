@@ -76,8 +76,7 @@ def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None
                 raise InputError(f"not every library has stack.{table}.{key}. Add --library {','.join(with_key)}")
     for library in selected:
         modes = [mode for mode in _MODES if mode in library.protocols and request.base.workload.mode in (None, mode)]
-        modes_differ = len({library.protocols.get(mode) for mode in _MODES}) > 1
-        yield from ((library.name, mode if modes_differ else None) for mode in modes)
+        yield from ((library.name, None if library.modes_share_kernels else mode) for mode in modes)
 
 
 def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:

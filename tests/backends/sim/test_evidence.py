@@ -61,7 +61,7 @@ def test_a_time_beside_measurements_that_the_model_misses_is_not_calibrated():
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"topology": "l20-pcie", "library": "nccl"}, "hosts differ widely"),
+        ({"topology": "l40s-pcie", "library": "nccl"}, "hosts differ widely"),
         ({"topology": "h100-no-nic", "library": "nccl", "ep": 16}, "rate of TCP"),
         ({"topology": "a100-ib", "mode": "normal"}, "on Ampere"),
         ({"routing": "skewed"}, "skewed"),
@@ -78,7 +78,7 @@ def test_a_time_beside_measurements_that_the_model_misses_is_not_calibrated():
         ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s per GPU is 100"),
         (
             {"network": "roce", "ep": 128, "tokens": 32, "routing": "uniform"},
-            "congestion control is not modelled, and could dominate",
+            "could dominate",
         ),
         ({"oversubscription": 2, "ep": 16}, "congestion control"),
     ],

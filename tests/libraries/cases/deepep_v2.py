@@ -3,6 +3,7 @@
 from tests.libraries.rule_boundaries import (
     EXPERTS_DIVIDE,
     GIB,
+    KNOWN_GPU,
     NEEDS_IMEX,
     NEEDS_SM90,
     NO_NVFP4,
@@ -49,6 +50,7 @@ EQUIVALENT = {
 BOUNDARIES = {
     ("Import and buffer",): [
         NEEDS_SM90,
+        KNOWN_GPU,
         boundary("nccl-too-old", "nccl", "2.30.4", "2.30.3"),
         boundary("nccl-too-old", "nccl", "2.32.3", "2.32.2", **V2_5),
         boundary("nvcc-too-old", "nvcc_version", "13.1", "13.0", **V2_5),

@@ -2,6 +2,7 @@
 
 from tests.libraries.rule_boundaries import (
     EXPERTS_DIVIDE,
+    KNOWN_GPU,
     NEEDS_SM90,
     NO_NVFP4,
     P2P_PAIRS,
@@ -33,6 +34,7 @@ EQUIVALENT = {
 BOUNDARIES = {
     ("Buffer",): [
         NEEDS_SM90,
+        KNOWN_GPU,
         boundary("fabric-not-permitted", "imex_channel", True, False, fabric_fallback=False),
         boundary("fabric-not-permitted", "fabric_fallback", None, False),
         boundary("fabric-fell-back", "imex_channel", True, False, topology="nvl72"),

@@ -2,6 +2,7 @@
 
 from tests.libraries.rule_boundaries import (
     EXPERTS_DIVIDE,
+    KNOWN_GPU,
     NEEDS_IMEX,
     NEEDS_SM90,
     NO_NVFP4,
@@ -59,9 +60,9 @@ EQUIVALENT = {
 BOUNDARIES = {
     ("Group",): [
         NEEDS_SM90,
+        KNOWN_GPU,
         boundary("nccl-too-old", "nccl", "2.29.2", "2.28.9"),
         boundary("untested-configuration", "ep", 64, 128),
-        boundary("untested-configuration", "topology", "b200-ib", "rtx6000-pcie"),
         NEEDS_IMEX,
         boundary("max-tokens-above-8192", "max_tokens", 8192, 8193, mode="normal", **FIRST_RELEASE),
         boundary("max-tokens-above-8192", "version", "0.2.0", "0.1.0", mode="normal", max_tokens=8193),

@@ -19,6 +19,7 @@ _MAX_WARP_GROUPS = 14
 RULES = rules = Rules[NcclEpJob]("Group", source=SOURCE)
 
 rules.add_shared(gpu_rules.check_gpu_has_sm90, source=_README, inferred=True)
+rules.add_shared(gpu_rules.check_gpu_is_for_data_centres)
 
 
 @rules.add("nccl-too-old", verbatim, "", fix="Install NCCL 2.29 or later.", source=_README)
@@ -36,10 +37,7 @@ def check_nccl_is_recent_enough(job: NcclEpJob) -> str | None:
     severity="warning",
 )
 def check_configuration_is_supported(job: NcclEpJob) -> str | None:
-    """There are at most 64 ranks, on data-centre GPUs."""
-    gpu = job.topology.gpu
-    if gpu.sm_version >= 120:
-        return f"NCCL EP's kernels are sized for 227 KiB of shared memory, and may not run on the {gpu.name}"
+    """There are at most 64 ranks."""
     return (
         f"NCCL EP's release notes support 64 GPUs, and this job has {job.workload.ep}" if job.workload.ep > 64 else None
     )
