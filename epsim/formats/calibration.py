@@ -38,15 +38,14 @@ class Coverage(StrictModel):
 
 
 class RangeModel(StrictModel):
-    """How far each end of a range is from the predicted time, as a natural logarithm.
+    """How far a range reaches to each side of the predicted time, as a natural logarithm."""
 
-    Each end has a constant, a coefficient of the distance to the nearest series, and one of the nearby series' error.
-    """
-
-    faster: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
-    """The lower end."""
-    slower: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat]
-    """The upper end."""
+    base: NonNegativeFloat
+    """The reach inside a series that is predicted exactly."""
+    per_distance: NonNegativeFloat
+    """What each unit of distance from the nearest series adds."""
+    per_nearby_error: NonNegativeFloat
+    """The multiple of the nearby series' own error that is added."""
 
 
 class RangeCheck(StrictModel):

@@ -16,7 +16,6 @@ _POOR_FIT_FACTOR = 1.33
 """Nine in ten measurements of the same thing by two teams agree within this factor. A fit should do no worse."""
 _HOST_WAIT_US = 30.0
 """Hosts and callers differ by about this much in a call in which the CPU waits for the token counts."""
-_NO_RANGE_MODEL = RangeModel(faster=(math.log(2), 0, 0), slower=(math.log(2), 0, 0))
 _OWN_PROTOCOL = UnmeasuredEffect(
     "for a protocol of your own, only the link efficiencies and the launch time are calibrated", 2.0, 2.0
 )
@@ -45,21 +44,20 @@ class Trust:
 
 def judge_trust(nearness: Nearness, effects: list[UnmeasuredEffect], model: RangeModel) -> Trust:
     """Combines the errors seen that far from measurements with the effects that none has, as independent errors."""
-    faster, slower = (
-        base + per_distance * nearness.distance + per_error * nearness.nearby_error
-        for base, per_distance, per_error in (model.faster, model.slower)
-    )
+    reach = model.base + model.per_distance * nearness.distance + model.per_nearby_error * nearness.nearby_error
     reasons = [*nearness.gaps, *(effect.reason for effect in effects)]
-    if not reasons and math.exp(max(faster, slower)) > _WIDEST_CALIBRATED_FACTOR:
+    if not reasons and math.exp(reach) > _WIDEST_CALIBRATED_FACTOR:
         reasons.append(f"the nearest measurements were themselves missed by {math.expm1(nearness.nearby_error):.0%}")
-    faster = math.hypot(faster, *(math.log(effect.faster) for effect in effects))
-    slower = math.hypot(slower, *(math.log(effect.slower) for effect in effects))
+    faster = math.hypot(reach, *(math.log(effect.faster) for effect in effects))
+    slower = math.hypot(reach, *(math.log(effect.slower) for effect in effects))
     return Trust(tuple(reasons), math.exp(faster), math.exp(slower))
 
 
 def range_model(calibration: Calibration) -> RangeModel:
     """Returns the calibration's model of ranges. A file that was written without one uses the shipped model."""
-    return calibration.range_model or shipped_calibration().range_model or _NO_RANGE_MODEL
+    model = calibration.range_model or shipped_calibration().range_model
+    assert model
+    return model
 
 
 def host_doubt_us(job: AnyJob, call: str) -> float:

@@ -4,6 +4,7 @@ There is no handshake, credit, forwarding or deduplication: a token goes straigh
 count or flag follows on the same QP for every expert, so every rank waits for every rank.
 """
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +60,14 @@ RDMA_US = per_phase(
     "us",
     (5, 8),
     (0.5, 30),
+    empirical=True,
+)
+NODES_US = Constant(
+    _PREFIX + "nodes_us",
+    "Delay of a kernel that uses RDMA, per doubling of the node count",
+    "us",
+    2,
+    (0.1, 8),
     empirical=True,
 )
 NODE_RANK_US = Constant(
@@ -247,7 +256,9 @@ class LowLatencyPrograms:
             + job.workload.ep / job.topology.num_nodes * job.constant(NODE_RANK_US)
             + job.workload.experts * job.constant(EXPERT_US[phase])
         )
-        return delay_us + (job.constant(RDMA_US[phase]) if transport.needs_rdma(job) else 0.0)
+        if transport.needs_rdma(job):
+            delay_us += job.constant(RDMA_US[phase]) + job.constant(NODES_US) * math.log2(job.topology.num_nodes)
+        return delay_us
 
     def _deadline(self, call: str) -> Deadline | None:
         """Returns the deadline of a receive, or None in builds that wait forever."""

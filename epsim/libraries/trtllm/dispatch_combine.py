@@ -40,6 +40,9 @@ COPY_US = per_phase(
     (0.02, 3),
     empirical=True,
 )
+BARRIER_RANK_US = Constant(
+    "trtllm.combine.rank_us", "Delay in the barrier before combine, per rank", "us", 0.2, (0.01, 1), empirical=True
+)
 TOKEN_US = Constant("trtllm.dispatch.token_us", "Time that one SM spends per token", "us", 1.5, (0.3, 5))
 
 
@@ -86,7 +89,8 @@ class OneSidedPrograms:
         # The experts have left their results where the peers can read them.
         yield Copy(0, 0, target=self._results.received_by(rank, copies, combine=False))
         yield self._empirical_start_delay("combine")
-        yield Barrier("the barrier before combine", self._ranks)
+        cost_us = len(self._ranks) * self._job.constant(BARRIER_RANK_US)
+        yield Barrier("the barrier before combine", self._ranks, cost_us=cost_us)
         payload = Payload(self._combined, ids, copies.target[ids])
         yield Get(self._qps, np.array(self._ranks), size_bytes, cargo=payload, source=self._results.slots_of(ids))
         yield Flush(self._qps)

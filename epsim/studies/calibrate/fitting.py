@@ -27,14 +27,14 @@ _TRUST_REGION_FACTORS = (2.0, 1.5, 1.25, 1.1)
 """The factor by which a constant may change in each round, before the slopes are measured again."""
 _LOSS_SCALE = 0.06
 """The loss is quadratic below this error and linear above. Two teams that measure the same thing differ by this."""
-_PRIOR_WEIGHT = 0.1
+_PRIOR_WEIGHT = 0.15
 """Moving a constant from its starting value by a factor of e costs as much as this error in one row."""
 _FOLD_KEYS: dict[str, FoldKey] = {
-    "series": lambda each: each.row.series,
     "team": lambda each: each.row.team,
     "GPU": lambda each: each.row.gpu,
     "network": lambda each: each.setup and each.setup.network,
 }
+"""The groups that are left out to fit the ranges. A user is like a new team, so one series is too little."""
 
 
 @dataclass(frozen=True)
@@ -81,17 +81,17 @@ def rebuild(tables: Mapping[str, Sequence[Measurement]]) -> Fit:
     start, rows = Calibration(constants={}), [row for table in tables.values() for row in table]
     fit = _fit_table(rows, start, shipped_calibration().constants, ", ".join(tables))
     series = cover(fit.fitted, fit.series_left_out)
+    predictions = {name: _cross_validate(fit, start, key) for name, key in _FOLD_KEYS.items()}
+    # Only one team has measured ranks that share a GPU, so those rows say nothing about how teams differ.
     held_out = {
-        name: locate(fit.series_left_out if name == "series" else _cross_validate(fit, start, key), key, series)
+        name: locate([each for each in predictions[name] if each.row.ranks_per_gpu == 1], key, series)
         for name, key in _FOLD_KEYS.items()
     }
     by_row = {each.row: each for each in fit.series_left_out}
     calibration = fit.calibration.model_copy(
         update={
             "constants": {key: fit.calibration.constants[key] for key in fit.model.constants},
-            "teams_left_out": _held_out_errors(
-                [row.prediction for row in held_out["team"]], lambda each: each.row.team
-            ),
+            "teams_left_out": _held_out_errors(predictions["team"], lambda each: each.row.team),
             "tables_series_left_out": {
                 name: errors_by([by_row[row] for row in table if row in by_row], lambda each: each.row.library)
                 for name, table in tables.items()
@@ -119,7 +119,7 @@ def _fit_table(table: Sequence[Measurement], start: Calibration, first_values: M
     calibration = Calibration(fitted_on=(f"{name}, {len(rows)} rows",), constants=dict(sorted(values.items())))
     skipped = [prediction for prediction in initial if not prediction.predicted_us]
     fit = Fit(calibration, model, predict_rows(rows, calibration), [], skipped)
-    by_series = _cross_validate(fit, start, _FOLD_KEYS["series"])
+    by_series = _cross_validate(fit, start, lambda each: each.row.series)
     summary = {
         "coverage": tuple(coverage for _, coverage in cover(fit.fitted, by_series)),
         "series_left_out": _held_out_errors(by_series, by_kernel),

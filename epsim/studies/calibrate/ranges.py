@@ -1,4 +1,4 @@
-"""Fits how wide a range must be, to the errors of rows whose whole series, team, GPU or network was left out."""
+"""Fits how wide a range must be, to the errors of rows whose whole team, GPU or network was left out."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,7 +9,6 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
-from epsim._util.arrays import Floats
 from epsim.backends.sim.evidence import judge_trust
 from epsim.backends.sim.nearest_measurements import Nearness, cover_series, find_nearness
 from epsim.formats.calibration import Coverage, RangeCheck, RangeModel
@@ -19,7 +18,7 @@ FoldKey = Callable[[RowPrediction], Hashable]
 """Returns the group with which a row is left out, or None for a row that is never left out."""
 
 _TAIL = 0.05
-"""The share of the rows that may lie beyond each end of a range."""
+"""The share of the fitted rows that may lie outside their range. More of a new team's do, as they share a bias."""
 
 
 @dataclass(frozen=True)
@@ -66,20 +65,18 @@ def locate(
 
 
 def fit_range_model(rows: Sequence[HeldOutRow]) -> RangeModel:
-    """Fits each end of the range as a quantile of the log error. A team of n rows has the total weight sqrt(n)."""
+    """Fits the linear function, with no coefficient below 0, that only `_TAIL` of the |log errors| exceed.
+
+    This is quantile regression, as a linear program. A team of n rows has the total weight sqrt(n).
+    """
     features = np.array([(1, row.nearness.distance, row.nearness.nearby_error) for row in rows])
-    errors, team_sizes = np.array([row.log_error for row in rows]), Counter(row.prediction.row.team for row in rows)
+    team_sizes, identity = Counter(row.prediction.row.team for row in rows), sparse.identity(len(rows))
     weights = np.array([team_sizes[row.prediction.row.team] ** -0.5 for row in rows])
-    return RangeModel(faster=_fit_quantile(features, -errors, weights), slower=_fit_quantile(features, errors, weights))
-
-
-def _fit_quantile(features: Floats, values: Floats, weights: Floats) -> tuple[float, float, float]:
-    """Returns the coefficients, none below 0, of the linear function that only `_TAIL` of the values exceed."""
-    identity = sparse.identity(len(values))
     costs = np.concatenate([np.zeros(features.shape[1]), (1 - _TAIL) * weights, _TAIL * weights])
-    solution = linprog(costs, A_eq=sparse.hstack([features, identity, -identity]), b_eq=values)
-    base, per_distance, per_error = solution.x[: features.shape[1]].round(4).tolist()
-    return base, per_distance, per_error
+    errors = [abs(row.log_error) for row in rows]
+    solution = linprog(costs, A_eq=sparse.hstack([features, identity, -identity]), b_eq=errors)
+    base, per_distance, per_nearby_error = solution.x[: features.shape[1]].round(4).tolist()
+    return RangeModel(base=base, per_distance=per_distance, per_nearby_error=per_nearby_error)
 
 
 def check_ranges(held_out: Mapping[str, Sequence[HeldOutRow]], kind: str) -> dict[str, RangeCheck]:

@@ -46,14 +46,14 @@ def test_one_series_must_be_near_in_every_quantity():
 
 
 def test_an_unmeasured_effect_adds_to_the_range_as_an_independent_error():
-    model = RangeModel(faster=(0.1, 0.1, 0), slower=(0.1, 0, 2))
+    model = RangeModel(base=0.1, per_distance=0.05, per_nearby_error=1)
     trust = judge_trust(Nearness(2, 0.1, ()), [UnmeasuredEffect("why", 1, math.exp(0.4))], model)
     assert (math.log(trust.faster), math.log(trust.slower)) == pytest.approx((0.3, 0.5))
     assert trust.evidence == "extrapolated"
 
 
 def test_a_time_beside_measurements_that_the_model_misses_is_not_calibrated():
-    model = RangeModel(faster=(0.1, 0, 2), slower=(0.1, 0, 2))
+    model = RangeModel(base=0.1, per_distance=0, per_nearby_error=2)
     labels = [judge_trust(Nearness(0, error, ()), [], model).evidence for error in (0.05, 0.3)]
     assert labels == ["calibrated", "extrapolated"]
 

@@ -16,7 +16,7 @@ ROW = Measurement(
 
 
 def held_out(team, distance, spread):
-    """Returns 101 rows whose log errors lie evenly within `spread`, so that 90% are within 0.9 of it."""
+    """Returns 101 rows whose log errors lie evenly within `spread`, so that 95% are within 0.95 of it."""
     rows = (
         ROW.model_copy(update={"team": team, "measured_us": math.exp(error)})
         for error in np.linspace(-spread, spread, 101)
@@ -26,10 +26,10 @@ def held_out(team, distance, spread):
 
 def test_the_fit_finds_how_the_error_grows_with_distance():
     model = fit_range_model(held_out("a", 0, 0.1) + held_out("a", 2, 0.5))
-    assert model.faster[:2] == model.slower[:2] == pytest.approx((0.09, 0.18), abs=0.005)
+    assert (model.base, model.per_distance) == pytest.approx((0.095, 0.19), abs=0.005)
 
 
 def test_a_teams_own_errors_do_not_widen_the_ranges_that_it_is_checked_with():
-    (check,) = check_ranges({"team": held_out("a", 0, 0.1) + held_out("b", 0, 0.4)}, "team").values()
-    # All of a's rows are within b's 0.36. Of b's, the 23 that are within a's 0.09 are held.
-    assert check.held == pytest.approx((101 + 23) / 202, abs=0.001)
+    (check,) = check_ranges({"team": held_out("a", 0, 0.1) + held_out("b", 0, 0.39)}, "team").values()
+    # All of a's rows are within b's 0.37. Of b's, the 25 that are within a's 0.096 are held.
+    assert check.held == pytest.approx((101 + 25) / 202, abs=0.001)
