@@ -9,6 +9,8 @@ DECLARED: set[str] = set()
 """The names of all constants in the modules that have been imported."""
 FOLLOWERS: dict[str, "Constant"] = {}
 """Those of them that follow a micro-benchmark, by name."""
+LATER_TERMS: dict[str, "Constant"] = {}
+"""Those of them whose `is_later_term` is set, by name."""
 
 GpuCost = Literal["hbm_copy", "sm_copy", "load", "signal", "shared_launch"]
 """A cost that `epsim calibrate --backend gpu` measures."""
@@ -30,9 +32,13 @@ class Constant:
     """Whether the constant is a regression term: a fitted delay or rate for what the engine does not simulate."""
     follows: GpuCost | None = None
     """The cost with which the constant scales from one GPU to another."""
+    is_later_term: bool = False
+    """Whether a calibration without a `range_model` has this cost inside its other constants, and must not add it."""
 
     def __post_init__(self) -> None:
         DECLARED.add(self.name)
+        if self.is_later_term:
+            LATER_TERMS[self.name] = self
         if self.follows:
             FOLLOWERS[self.name] = self
 
@@ -48,7 +54,7 @@ class Constant:
         if family not in self._by_family:  # Every rank's program asks again.
             initial = self.family_initials.get(family, self.initial)
             self._by_family[family] = replace(
-                self, name=f"{self.name}.{family}", initial=initial, by_family=False, follows=None
+                self, name=f"{self.name}.{family}", initial=initial, by_family=False, follows=None, is_later_term=False
             )
         return self._by_family[family]
 

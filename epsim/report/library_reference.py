@@ -53,8 +53,8 @@ def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
             modes_by_answers[tuple(map(summarise_support, by_topology.values()))].append(mode)
         for answers, modes in modes_by_answers.items():
             for answer in sorted(set(answers), key=lambda answer: (not answer.startswith(RUNS), answer)):
-                presets = [f"`{name}`" for name, its in zip(presets, answers, strict=True) if its == answer]
-                rows.append((f"`{library.name}` {', '.join(modes)}", answer, ", ".join(presets)))
+                names = [f"`{name}`" for name, its in zip(presets, answers, strict=True) if its == answer]
+                rows.append((f"`{library.name}` {', '.join(modes)}", answer, ", ".join(names)))
     return _markdown_table(("Library and modes", "Answer", "Presets"), rows)
 
 

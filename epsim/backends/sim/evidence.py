@@ -14,7 +14,7 @@ _WIDEST_CALIBRATED_FACTOR = 1.6
 """A time whose range reaches farther than this factor to one side is not called calibrated."""
 _POOR_FIT_FACTOR = 1.33
 """Nine in ten measurements of the same thing by two teams agree within this factor. A fit should do no worse."""
-_HOST_WAIT_US = 30.0
+_HOST_WAIT_US = 45.0
 """Hosts and callers differ by about this much in a call in which the CPU waits for the token counts."""
 _OWN_PROTOCOL = UnmeasuredEffect(
     "for a protocol of your own, only the link efficiencies and the launch time are calibrated", 2.0, 2.0

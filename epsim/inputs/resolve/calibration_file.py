@@ -6,9 +6,11 @@ from epsim import libraries
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, did_you_mean
 from epsim.formats.calibration import CONVERTED, Calibration, shipped_calibration
-from epsim.job.time_model_constants import DECLARED
+from epsim.job.time_model_constants import DECLARED, LATER_TERMS
 from epsim.job.topology.part_catalogue import GPU_FAMILIES
 
+_FREE = 1e-9
+"""A time that costs nothing. Its inverse is such a rate."""
 _WARP_MODEL_SUFFIX = ".intranode.chunk_us"
 
 
@@ -25,13 +27,22 @@ def resolve_calibration(path: Path | str | None) -> Calibration:
         base_name, _, family = name.rpartition(".")
         if (base_name if family in GPU_FAMILIES or base_name.startswith("nic.") else name) not in DECLARED:
             raise InputError(f"{path}: constants: unknown key {name!r}. {did_you_mean(name, DECLARED | shipped_names)}")
-    return _with_later_libraries(_with_warp_model(calibration))
+    if calibration.range_model or not calibration.constants:
+        return calibration
+    return _with_later_libraries(_with_warp_model(_without_later_terms(calibration)))
+
+
+def _without_later_terms(calibration: Calibration) -> Calibration:
+    """Turns off the terms that an older file's other constants include, so that its times stay as they were fitted."""
+    libraries.find_all()
+    free = {term.on(family).name: _FREE**term.power for term in LATER_TERMS.values() for family in GPU_FAMILIES}
+    return calibration.model_copy(update={"constants": free | calibration.constants})
 
 
 def _with_later_libraries(calibration: Calibration) -> Calibration:
     """Adds the shipped constants and series that a file lacks because it started from an older shipped calibration."""
     shipped = shipped_calibration()
-    if not "".join(calibration.fitted_on[:1]).startswith(shipped_paths.MEASUREMENTS.name) or calibration.range_model:
+    if not "".join(calibration.fitted_on[:1]).startswith(shipped_paths.MEASUREMENTS.name):
         return calibration
     coverage = (*calibration.coverage, *shipped.coverage)
     return calibration.model_copy(update={"constants": shipped.constants | calibration.constants, "coverage": coverage})

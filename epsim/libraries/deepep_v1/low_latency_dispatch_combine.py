@@ -69,6 +69,7 @@ NODES_US = Constant(
     2,
     (0.1, 8),
     empirical=True,
+    is_later_term=True,
 )
 NODE_RANK_US = Constant(
     _PREFIX + "node_rank_us",
@@ -79,6 +80,7 @@ NODE_RANK_US = Constant(
     by_family=True,
     family_initials={"blackwell": 0.5},
     empirical=True,
+    is_later_term=True,
 )
 TOKEN_US = Constant(_PREFIX + "dispatch.token_us", "Fixed time that one block spends per token", "us", 1.5, (0.3, 5))
 CAST_RATE = Constant(
@@ -88,7 +90,12 @@ PACK_RATE = Constant(
     _PREFIX + "dispatch.pack_gbytes_s", "Rate at which one block packs received tokens", "GB/s", 20, (5, 100)
 )
 SUM_RATE = Constant(
-    _PREFIX + "combine.sum_gbytes_s", "Rate at which one block writes the sum of a token", "GB/s", 5, (1, 50)
+    _PREFIX + "combine.sum_gbytes_s",
+    "Rate at which one block writes the sum of a token",
+    "GB/s",
+    5,
+    (1, 50),
+    is_later_term=True,
 )
 BLOCK_RATE = Constant(
     _PREFIX + "combine.block_gbytes_s", "Maximum combine send rate of one block", "GB/s", 30, (10, 100), by_family=True

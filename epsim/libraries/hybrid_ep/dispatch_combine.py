@@ -59,13 +59,11 @@ RDMA_START_US = Constant(
 SM_RATE = per_phase(
     _PREFIX + "{}.sm_gbytes_s", "Rate at which one SM moves tokens by TMA", "GB/s", (45, 45), (20, 100), by_family=True
 )
-SCAN_US = per_phase(
-    _PREFIX + "{}.scan_us",
-    "Time that an SM spends checking one token for one rank of the domain",
-    "us",
-    (0.1, 0.02),
-    (0.002, 0.3),
-)
+_SCAN = "Time that an SM spends checking one token for one rank of the domain"
+SCAN_US = {
+    "dispatch": Constant(_PREFIX + "dispatch.scan_us", _SCAN, "us", 0.1, (0.002, 0.3)),
+    "combine": Constant(_PREFIX + "combine.scan_us", _SCAN, "us", 0.02, (0.002, 0.3), is_later_term=True),
+}
 
 
 class HybridEpPrograms:

@@ -41,7 +41,13 @@ COPY_US = per_phase(
     empirical=True,
 )
 BARRIER_RANK_US = Constant(
-    "trtllm.combine.rank_us", "Delay in the barrier before combine, per rank", "us", 0.2, (0.01, 1), empirical=True
+    "trtllm.combine.rank_us",
+    "Delay in the barrier before combine, per rank",
+    "us",
+    0.2,
+    (0.01, 1),
+    empirical=True,
+    is_later_term=True,
 )
 TOKEN_US = Constant("trtllm.dispatch.token_us", "Time that one SM spends per token", "us", 1.5, (0.3, 5))
 

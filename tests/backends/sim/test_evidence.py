@@ -73,7 +73,7 @@ def test_a_time_beside_measurements_that_the_model_misses_is_not_calibrated():
             "across a network",
         ),
         # This mode sends through the NICs although one NVLink domain holds every rank.
-        ({"topology": "nvl72", "mode": "normal", "ep": 16, "nic_gbit": 25}, "across a network"),
+        ({"topology": "nvl72", "mode": "normal", "ep": 16, "nic_gbit": 25}, "on efa only"),
         ({"topology": "h20-roce", "ep": 16}, "infiniband only"),
         ({"nic_gbit": 100, "ep": 16}, "NIC Gb/s per GPU is 100"),
         (

@@ -34,7 +34,7 @@ def test_striping_keeps_a_rail_under_one_leaf_and_leaves_out_unusable_nics():
     [("nvlink", [1, 2, 4]), ("switch", [2, 4]), ("socket", [4]), ("node", []), (None, [])],
 )
 def test_gpus_beyond_the_reach_of_p2p_use_shared_memory(reach, in_host_memory):
-    topology = placed(topology="l40s-pcie", ep=8).using(p2p_reach=reach)
+    topology = placed(topology="h100-ib", gpu="l40s", ep=8).using(p2p_reach=reach)
     assert [peer for peer in (1, 2, 4) if "node0 shared memory" in route(topology, 0, peer)] == in_host_memory
 
 

@@ -12,6 +12,7 @@ from epsim.formats.calibration import Calibration, shipped_calibration
 from epsim.formats.result import first_fatal
 from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.inputs.resolve import calibration_file, resolve
+from epsim.job.time_model_constants import LATER_TERMS
 from epsim.libraries.vendor import check_vendor_and_rules
 from epsim.studies.calibrate.fitting import calibrate
 from epsim.studies.calibrate.prediction_errors import by_hardware, by_kernel, errors_by, predict_rows
@@ -48,7 +49,9 @@ def test_a_row_is_predicted_as_epsim_run_would(tmp_path):
     assert a.predicted_us == run(ep=16, **same).phases["dispatch"].kernel_us
     # The row gives no chunk size, so it counts as tuned. Up to 16 tokens, only 12 gives a peer's 12 warps equal work.
     tuned = {"num_max_nvl_chunked_send_tokens": 12}
-    assert b.predicted_us == run(ep=2, mode="normal", tokens=1024, options=tuned, **same).phases["combine"].time_us
+    assert b.predicted_us == pytest.approx(
+        run(ep=2, mode="normal", tokens=1024, options=tuned, **same).phases["combine"].time_us, rel=1e-12
+    )
     assert c.predicted_us == sum(p.time_us for p in run(ep=2, tokens=8, dispatch_dtype="bf16", **same).phases.values())
     assert (c.error, d.predicted_us) == (None, None)
     assert "'other'" in d.reason
@@ -154,7 +157,18 @@ def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path
     Calibration(constants=stored).save(path := tmp_path / "ours.json")
     delays_across_nodes = {name: value for name, value in stored.items() if ".normal." in name}
     expected = shipped | delays_across_nodes | {key: shipped[key] / 2, "network.efficiency": 0.9}
-    assert calibration_file.resolve_calibration(path).constants == pytest.approx(expected)
+    opened = calibration_file.resolve_calibration(path).constants
+    assert {name: opened[name] for name in expected if not name.startswith(tuple(LATER_TERMS))} == pytest.approx(
+        {name: value for name, value in expected.items() if not name.startswith(tuple(LATER_TERMS))}
+    )
+
+
+def test_an_older_file_does_not_pay_twice_for_terms_that_were_added_later(tmp_path):
+    older = {name: value for name, value in shipped_calibration().constants.items() if "combine.rank_us" not in name}
+    Calibration(constants=older).save(path := tmp_path / "ours.json")
+    keys = {"topology": "nvl72", "library": "trtllm", "ep": 8, "tokens": 8}
+    saved_us = run(**keys).phases["combine"].time_us - run(**keys, calibration=str(path)).phases["combine"].time_us
+    assert saved_us == pytest.approx(8 * shipped_calibration().constants["trtllm.combine.rank_us"], abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +204,7 @@ def test_the_command_labels_empirical_constants(epsim, tmp_path):
     assert "empirical" not in lines["gpu.launch_us"]
 
 
-@pytest.mark.parametrize(("scatter", "evidence"), [(1.25, "calibrated"), (3, "extrapolated")])
+@pytest.mark.parametrize(("scatter", "evidence"), [(1.32, "calibrated"), (3, "extrapolated")])
 def test_a_poor_fit_widens_the_range(tmp_path, scatter, evidence):
     row = read_csv_text(tmp_path, TABLE)[0].model_copy(update={"ep": 2, "tokens": 64})
     time_us = predict_rows([row], shipped_calibration())[0].predicted_us

@@ -1,6 +1,7 @@
 """Tests `epsim plan`: its step times and costs, its choice of the best candidate, and what it prints."""
 
 import json
+import math
 import re
 
 import pytest
@@ -26,10 +27,11 @@ def ideal_plan(epsim, tmp_path):
     """
     config = {"hidden_size": 7000, "num_experts": 10, "num_experts_per_tok": 10, "num_hidden_layers": 61}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    costs = ["gpu.launch_us", "gpu.straggle_us.hopper", "trtllm.dispatch.token_us"]
+    costs = ["gpu.launch_us", "gpu.straggle_us.hopper", "trtllm.dispatch.token_us", "trtllm.combine.rank_us"]
     costs += [f"trtllm.{phase}.{cost}" for phase in ("dispatch", "combine") for cost in ("start_us", "copy_us")]
     constants = dict.fromkeys(costs, 1e-9) | {"nvlink.efficiency.hopper": 1, "hbm.efficiency": 1}
-    (tmp_path / "ideal.json").write_text(json.dumps({"constants": constants}))
+    doubling = {"base": math.log(2), "per_distance": 0, "per_nearby_error": 0}
+    (tmp_path / "ideal.json").write_text(json.dumps({"constants": constants, "range_model": doubling}))
 
     def plan(*arguments, rates_gbytes_s=(50,)):
         topologies = []
@@ -70,7 +72,7 @@ def test_tpot_throughput_and_cost_match_hand_arithmetic(ideal_plan):
     assert candidate["exposed_us"] == pytest.approx(378)
     assert candidate["tokens_s_gpu"] == pytest.approx(100 / 0.061)
     assert candidate["cost_per_million_tokens"] == pytest.approx(0.61)
-    # An extrapolated communication time may be off by a factor of 2. The compute time is taken to be exact.
+    # This calibration's ranges reach a factor of 2. The compute time is taken to be exact.
     assert candidate["tpot_range_ms"] == pytest.approx([0.061 * (622 + 189), 0.061 * (622 + 756)])
 
 
