@@ -64,6 +64,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Returns the GPU memory that the library takes per rank. It must also work for a job that breaks a rule."""
     protocols: Mapping[str, Callable[[Job[OptionsT, FeaturesT], World], Protocol]]
     """For each mode that the library supports, the function that builds the protocol to simulate."""
+    modes_share_kernels: bool = False
+    """Whether normal and low-latency mode run the same kernels, so that a measurement of one counts for both."""
     why_extrapolated: Callable[[Job[OptionsT, FeaturesT]], Iterable[str]] = lambda job: ()
     """Gives the reasons, besides the general ones, why no measurement covers a job's times."""
     log_patterns: LogPatterns = field(default_factory=LogPatterns)
@@ -74,11 +76,6 @@ class Library(Generic[OptionsT, FeaturesT]):
     """How the GPU backend runs epsim's kernels in place of this library's. It is None if it cannot."""
     installed: InstalledLibrary | None = None
     """How the GPU backend runs the library itself. It is None if there is no adapter."""
-
-    @property
-    def modes_share_kernels(self) -> bool:
-        """Whether normal and low-latency mode run the same programs."""
-        return self.protocols.get("normal") is self.protocols.get("low_latency")
 
     def has_option(self, name: str, mode: str) -> bool:
         """Returns whether the option exists, and has an effect in that mode."""

@@ -1,6 +1,5 @@
 """Writes the libraries' reference page, `docs/libraries.md`, from their options, features and rules."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec, module_from_spec
 from itertools import groupby
@@ -12,7 +11,7 @@ from epsim.formats.validation import StrictModel
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.rule import Rule
-from epsim.report.support_matrix import EP_SIZES, MODEL, RUNS, build_support_matrix, summarise_support
+from epsim.report.support_matrix import EP_SIZES, MODEL, build_support_matrix, group_support
 
 _INTRODUCTION = f"""\
 # Libraries
@@ -46,15 +45,11 @@ def library_reference() -> str:
 
 
 def _support_table(all_libraries: Iterable[AnyLibrary]) -> str:
-    rows, presets = [], list_topology_presets()
-    for library in all_libraries:
-        modes_by_answers = defaultdict[tuple[str, ...], list[str]](list)
-        for mode, by_topology in build_support_matrix(library, presets).items():
-            modes_by_answers[tuple(map(summarise_support, by_topology.values()))].append(mode)
-        for answers, modes in modes_by_answers.items():
-            for answer in sorted(set(answers), key=lambda answer: (not answer.startswith(RUNS), answer)):
-                names = [f"`{name}`" for name, its in zip(presets, answers, strict=True) if its == answer]
-                rows.append((f"`{library.name}` {', '.join(modes)}", answer, ", ".join(names)))
+    rows = [
+        (f"`{library.name}` {modes}", answer, ", ".join(f"`{name}`" for name in presets))
+        for library in all_libraries
+        for modes, answer, presets in group_support(build_support_matrix(library, list_topology_presets()))
+    ]
     return _markdown_table(("Library and modes", "Answer", "Presets"), rows)
 
 

@@ -9,7 +9,7 @@ from epsim.formats.scenario_lookup_and_paths import shipped_scenarios
 from epsim.inputs.load_topology import list_topology_presets
 from epsim.job.workload.model_presets import MODEL_PRESETS
 from epsim.report.console import show, table
-from epsim.report.support_matrix import EP_SIZES, MODEL, RUNS, build_support_matrix, summarise_support
+from epsim.report.support_matrix import EP_SIZES, MODEL, build_support_matrix, group_support
 
 _RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source", "inferred")
 
@@ -26,7 +26,7 @@ def catalogue_json() -> dict[str, Any]:
                 "modes": list(library.protocols),
                 "options": list(library.options.model_fields),
                 "features": list(library.features.model_fields),
-                "support": build_support_matrix(library),
+                "support": build_support_matrix(library, list_topology_presets()),
                 "rules": [{key: getattr(rule, key) for key in _RULE_KEYS} for rule in library.rules],
             }
             for library in libraries.find_all()
@@ -62,14 +62,8 @@ def _print_support_matrix(entries: dict[str, Any]) -> None:
     ep_sizes = " and ".join(f"EP{ep}" for ep in EP_SIZES)
     grid = table("library", "mode", f"{MODEL} at {ep_sizes}", "topologies")
     for name, entry in entries.items():
-        modes_by_outcomes: dict[tuple[tuple[str, str], ...], list[str]] = {}
-        for mode, by_topology in entry["support"].items():
-            outcomes = tuple((topology, summarise_support(outcome)) for topology, outcome in by_topology.items())
-            modes_by_outcomes.setdefault(outcomes, []).append(mode)
-        for outcomes, modes in modes_by_outcomes.items():
-            labels = [name, ", ".join(modes)]
-            for outcome in sorted({outcome for _, outcome in outcomes}, key=lambda outcome: (outcome != RUNS, outcome)):
-                topologies = [topology for topology, other in outcomes if other == outcome]
-                grid.add_row(*labels, outcome, ", ".join(topologies))
-                labels = ["", ""]
+        previous_modes = None
+        for modes, answer, topologies in group_support(entry["support"]):
+            grid.add_row(*(("", "") if modes == previous_modes else (name, modes)), answer, ", ".join(topologies))
+            previous_modes = modes
     show(grid, "", "`epsim list --markdown` prints each library's options, and each rule with its source.")

@@ -1,6 +1,7 @@
 """Works out which library runs on which topology preset, when a scenario sets only the model and the EP size."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 from epsim.backends.sim.predict import predict
 from epsim.formats.result import first_fatal
@@ -26,7 +27,17 @@ def build_support_matrix(library: AnyLibrary, topologies: Collection[str]) -> di
     }
 
 
-def summarise_support(answers: Mapping[int, str]) -> str:
+def group_support(matrix: Mapping[str, Mapping[str, Mapping[int, str]]]) -> Iterator[tuple[str, str, list[str]]]:
+    """Yields modes, an answer and the presets that give it. Modes with the same answers everywhere are joined."""
+    modes_by_answers = defaultdict[tuple[tuple[str, str], ...], list[str]](list)
+    for mode, by_topology in matrix.items():
+        modes_by_answers[tuple((name, _summarise(answers)) for name, answers in by_topology.items())].append(mode)
+    for answers, modes in modes_by_answers.items():
+        for answer in sorted({answer for _, answer in answers}, key=lambda each: (not each.startswith(RUNS), each)):
+            yield ", ".join(modes), answer, [name for name, its_answer in answers if its_answer == answer]
+
+
+def _summarise(answers: Mapping[int, str]) -> str:
     """Returns a preset's answers at both EP sizes as one phrase."""
     one_node, two_nodes = (answers[ep] for ep in EP_SIZES)
     if one_node == RUNS and two_nodes != RUNS:

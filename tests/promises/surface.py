@@ -94,7 +94,8 @@ def _library_and_preset_names():
         yield from (f"library {name} options.{key}" for key in library.options.model_fields)
         yield from (f"library {name} features.{key}" for key in library.features.model_fields)
         yield from (f"library {name} rule {rule.id}" for rule in library.rules)
-    yield from (f"preset {kind} {name}" for kind in ("topologies", "models") for name in catalogue_json()[kind])
+    catalogue = catalogue_json()
+    yield from (f"preset {kind} {name}" for kind in ("topologies", "models") for name in catalogue[kind])
 
 
 def _json_output_keys():

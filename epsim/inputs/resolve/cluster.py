@@ -40,7 +40,7 @@ def warn_of_assumed_hardware(topology: Topology) -> tuple[Finding, ...]:
     return (Finding(id="assumed-hardware", severity="warning", message=message, fix=fix),)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=48)
 def place_ranks(description: ClusterLayout | CustomWiring, ep: int, ranks_per_gpu: int) -> Topology:
     """Builds the cluster's graph and places `ep` ranks on its GPUs."""
     return Topology(build_cluster_graph(description, ceil_div(ep, ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)

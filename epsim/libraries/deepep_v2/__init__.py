@@ -52,6 +52,7 @@ LIBRARY = Library(
         "v2.5-port": {**_UNORDERED, "version": "2.5.0"},
     },
     buffer_bytes=buffer_bytes,
+    modes_share_kernels=True,
     protocols={
         "normal": dispatch_combine.build_protocol,
         "low_latency": dispatch_combine.build_protocol,

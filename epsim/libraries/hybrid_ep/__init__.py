@@ -34,6 +34,7 @@ LIBRARY = Library(
     other_host_variables=("USE_MNNVL",),
     python_package="deep_ep",
     buffer_bytes=buffer_bytes,
+    modes_share_kernels=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     log_patterns=LOG_PATTERNS,
     gpu=GPU_BACKEND_SETTINGS,

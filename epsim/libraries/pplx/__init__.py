@@ -22,6 +22,7 @@ LIBRARY = Library(
     variants={"pplx-garden": {"options": {"max_private_tokens": BENCHMARK_PRIVATE_TOKENS}}},
     unmodelled_rule_ids=("experts-not-divisible",),
     buffer_bytes=buffer_bytes,
+    modes_share_kernels=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=why_extrapolated,
     log_patterns=LOG_PATTERNS,

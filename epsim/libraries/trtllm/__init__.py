@@ -17,5 +17,6 @@ LIBRARY = Library(
     ep_limit_rule_ids=("needs-one-nvlink-domain", "too-many-ranks"),
     variants={"nvlink-one-sided": {}},
     buffer_bytes=buffer_bytes,
+    modes_share_kernels=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
 )

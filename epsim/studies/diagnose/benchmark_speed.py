@@ -22,8 +22,8 @@ _OUTLIER_RATIO = 1.5
 """One time that is this multiple of the top of its range makes a run slow, whatever the other times are."""
 _LONG_NOTIFY_US = 300
 """A dispatch with its notify that is this far above its range makes a run slow. A healthy notify is 30 to 150 us."""
-_SUSPICIOUS_RATIO = 1.3
-"""An extrapolated range is so wide that a run inside it is not called healthy above this multiple of the prediction."""
+_SUSPICIOUS_RATIO = {"calibrated": 1.2, "extrapolated": 1.3}
+"""By label, the multiple of the prediction above which a run inside its range is still not called healthy."""
 _NO_WAIT_RATIO = 0.6
 """A rank whose dispatch takes less than this share of the median time waited for no other rank."""
 _POOR_FIT_ERROR, _NOISE_ERROR = 0.3, 0.1
@@ -65,7 +65,7 @@ def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
     ratios = [timing.time_us / predicted.expected_us for timing, predicted in predictions.items()]
     is_gpu_assumed = "cluster.topology" in inferred.assumed and not stated.cluster.gpu
     is_slow = _is_slow(predictions)
-    may_be_slow = first_result.evidence == "extrapolated" and geometric_mean(ratios) > _SUSPICIOUS_RATIO
+    may_be_slow = geometric_mean(ratios) > _SUSPICIOUS_RATIO[first_result.evidence]
     verdict: Verdict = "healthy"
     remark = ""
     if is_slow:

@@ -91,10 +91,10 @@ def test_a_benchmark_log_can_be_used_to_calibrate(tmp_path):
     assert abs(after - 90) < abs(before - 90) / 2
 
 
-def test_a_run_at_half_speed_inside_a_wide_range_is_not_called_healthy(tmp_path):
+def test_a_slower_run_inside_a_wide_range_is_not_called_healthy(tmp_path):
     phases = run(topology="h20-roce", ep=16, routing="uniform").phases
     log = tmp_path / "bench.log"
-    log.write_text(low_latency_log(*(1.8 * phase.kernel_us for phase in phases.values()), ep=16))
+    log.write_text(low_latency_log(*(1.33 * phase.kernel_us for phase in phases.values()), ep=16))
     diagnosis = diagnose([log], epsim.Scenario(cluster={"topology": "h20-roce"}))
     assert diagnosis.verdict == "unknown"
     assert {cause.id for cause in diagnosis.causes[:2]} == {"shared-nic", "lower-link-rate"}
