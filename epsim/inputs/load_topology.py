@@ -1,6 +1,7 @@
 """Reads a cluster's topology from a preset, a file or a networkx graph, and builds its graph of devices and links."""
 
 import math
+from functools import cache, lru_cache
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,22 @@ def read_cluster_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
     Returns a `CustomWiring` if the topology lists its devices one by one, and otherwise a `ClusterLayout`.
     Raises `InputError`.
     """
+    is_preset = isinstance(cluster.topology, str) and cluster.topology in _preset_names()
+    return (_read_preset if is_preset and not cluster.gpu else _read_description)(cluster)
+
+
+@cache
+def _preset_names() -> frozenset[str]:
+    return frozenset(part_catalogue.list_shipped_names(shipped_paths.TOPOLOGIES))
+
+
+@lru_cache(maxsize=64)
+def _read_preset(cluster: Cluster) -> ClusterLayout | CustomWiring:
+    """Reads a description that names no file of the user's, and so cannot change."""
+    return _read_description(cluster)
+
+
+def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
     if isinstance(cluster.topology, nx.Graph):
         source, folder, table = "the graph", Path(), graph_to_table(cluster.topology)
     elif isinstance(cluster.topology, dict):

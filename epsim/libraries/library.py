@@ -41,7 +41,10 @@ class Library(Generic[OptionsT, FeaturesT]):
     mode_limit_rule_ids: Collection[str] = ()
     """The ids of the rules that limit the mode. If a scenario states no `mode`, epsim picks one that passes them."""
     unmodelled_rule_ids: Collection[str] = ()
-    """The ids of the rules that are limits of epsim. The library runs such a job, so its answer is unknown."""
+    """The ids of the rules that are limits of what epsim knows.
+
+    A fatal one makes the answer unknown. A plan ranks a job with such a warning after those that are known to run.
+    """
     mode_only_options: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For each mode, the options that have an effect only in that mode."""
     env_variables: Collection[str] = ()

@@ -213,6 +213,6 @@ def note_blocks(sweep: Sweep) -> Iterator[Block]:
         yield "Recorded counts do not say which experts a token selects together, so they are selected independently."
     if any(variant.median.result.evidence == "extrapolated" for variant in variants):
         yield (
-            "No measurement is close to an extrapolated row, so its likely range is a guess. "
+            "An extrapolated row has something that no measurement has, so its likely range is wider. "
             "--json gives the reason for each row."
         )

@@ -52,7 +52,9 @@ def test_every_rule_function_is_named_for_what_it_checks(library):
 
 @pytest.mark.parametrize("library", [*map(libraries.find, libraries.names())], ids=libraries.names())
 def test_the_rules_that_limit_the_default_ep_and_mode_exist(library):
-    assert {*library.ep_limit_rule_ids, *library.mode_limit_rule_ids} <= {rule.id for rule in library.rules}
+    assert {*library.ep_limit_rule_ids, *library.mode_limit_rule_ids, *library.unmodelled_rule_ids} <= {
+        rule.id for rule in library.rules
+    }
 
 
 def test_every_variable_that_is_read_is_declared():

@@ -81,7 +81,7 @@ def test_a_plans_page_says_what_is_not_simulated(epsim, tmp_path, times, caveat)
 
 def test_a_topology_that_misses_the_target_has_its_curve(epsim, tmp_path):
     request = "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 2 --library nccl --tokens 64,96,128"
-    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 2, "--report", tmp_path / "plan.html")[1]
+    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 3.2, "--report", tmp_path / "plan.html")[1]
     assert "No candidate on l20-pcie meets" in out
     assert "l20-pcie with nccl at EP2" in Page(tmp_path / "plan.html").texts
 

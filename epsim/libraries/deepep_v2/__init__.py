@@ -51,6 +51,7 @@ LIBRARY = Library(
         "amazon-fork-gin-proxy": {**_UNORDERED, "env": {"NCCL_GIN_TYPE": "2"}},
         "v2.5-port": {**_UNORDERED, "version": "2.5.0"},
     },
+    unmodelled_rule_ids=("untested-gpu",),
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
     protocols={

@@ -33,6 +33,7 @@ LIBRARY = Library(
     env_prefixes=("HYBRID_EP_", "NUM_OF_HYBRID_EP_"),
     other_host_variables=("USE_MNNVL",),
     python_package="deep_ep",
+    unmodelled_rule_ids=("untested-gpu",),
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},

@@ -45,6 +45,7 @@ LIBRARY = Library(
         "rank-major": {"options": {"layout": "rank_major"}},
     },
     casts_tokens=lambda job: job.workload.mode == "low_latency",
+    unmodelled_rule_ids=("untested-gpu",),
     buffer_bytes=buffer_bytes,
     protocols={
         "normal": normal_dispatch_combine.build_protocol,

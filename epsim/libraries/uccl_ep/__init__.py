@@ -47,6 +47,7 @@ LIBRARY = Library(
     gpu_rings_doorbell=False,
     has_receive_hook=True,
     casts_tokens=lambda job: job.workload.mode == "low_latency",
+    unmodelled_rule_ids=("nvlink-check-skipped",),
     buffer_bytes=buffer_bytes,
     protocols=dict.fromkeys(("normal", "low_latency"), dispatch_combine.build_protocol),
     why_extrapolated=why_extrapolated,

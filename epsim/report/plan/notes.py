@@ -86,7 +86,7 @@ def _explain_evidence(plan: Plan, shown: Sequence[Candidate]) -> Iterator[str]:
         yield "The likely range of a calibrated row comes from the simulator's errors on held-out measurements."
     if any(each.is_extrapolated for each in shown):
         yield (
-            "No measurement is close to an extrapolated row, so its likely range is a guess. "
+            "An extrapolated row has something that no measurement has, so its likely range is wider. "
             "--json gives the reason for each row."
         )
     for best in best_per_topology(plan.eligible):

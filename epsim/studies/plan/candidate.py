@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from epsim import libraries
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
 from epsim.studies.plan.deployments import Deployment
@@ -98,6 +99,12 @@ class Candidate:
         """The cost in the currency of the prices, or None if there are no prices or the candidate does not run."""
         price = self.request.prices.get(self.deployment.topology)
         return self.step_ms.scale(price / _MS_PER_HOUR / self.tokens * 1e6) if price and self.fastest_step else None
+
+    @property
+    def may_not_run(self) -> bool:
+        """Whether epsim cannot tell if the library runs on this hardware."""
+        doubts = libraries.find(self.deployment.library).unmodelled_rule_ids
+        return any(warning.id in doubts for warning in self.run.warnings)
 
     @property
     def meets_target(self) -> bool:

@@ -9,8 +9,16 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def sort_best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Sorts by score, first the candidates that meet the target and then those that miss it. Failures come last."""
-    return sorted(candidates, key=lambda each: (2, 0.0) if each.failure else (not each.meets_target, each.score.value))
+    """Sorts by score, first the candidates that meet the target and then those that miss it.
+
+    In each group, those that may not run follow the others. Failures come last.
+    """
+    return sorted(
+        candidates,
+        key=lambda each: (
+            (2, False, 0.0) if each.failure else (not each.meets_target, each.may_not_run, each.score.value)
+        ),
+    )
 
 
 def are_tied(one: Candidate, other: Candidate) -> bool:

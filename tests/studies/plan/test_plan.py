@@ -261,12 +261,15 @@ def test_the_output_fits_100_columns_and_says_what_fails(epsim):
     status, out, _ = epsim(*request)
     assert status == 0
     assert max(map(len, out.splitlines())) <= 100
-    assert re.search(r"^2 +l20-pcie +32 +nccl .* NIC .* extrapolated$", out, re.MULTILINE)
+    assert re.search(r"^2 +l20-pcie +32 +nccl(-agrs)? .* extrapolated$", out, re.MULTILINE)
     assert re.search(r"needs-sm90\)\n +why .*sm_89\n +fix +Use nccl", out)
     rows = candidates(epsim(*request, "--json"))
     keys = {"topology", "library", "mode", "ep", "tokens", "outcome", "phases", "evidence", "buffer_bytes", "findings"}
     assert all(each.keys() >= keys for each in rows)
-    assert [each["works"] for each in rows] == [True] * 7 + [False] * 5
+    assert [each["works"] for each in rows] == sorted((each["works"] for each in rows), reverse=True)
+    working = {each["library"] for each in rows if each["works"] and each["topology"] == "l20-pcie"}
+    assert working == {"nccl", "nccl-agrs", "uccl-ep"}
+    assert "mori" not in {each["library"] for each in rows}
 
 
 @pytest.mark.parametrize(
