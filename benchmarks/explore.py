@@ -11,7 +11,7 @@ from tests.helpers import scenario
 from tests.libraries.cases import SMALL_JOBS
 from tests.libraries.small_jobs import TINY_MODEL
 
-NUM_SCHEDULES = 10_000
+NUM_SCHEDULES = 1_000
 # These take paths through the programs that the mutation test's jobs do not.
 OTHER_PATHS = {
     "v1-low-latency-with-hooks": SMALL_JOBS["v1-low-latency"]

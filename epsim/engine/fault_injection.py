@@ -41,7 +41,10 @@ class FaultInjector:
         mask = np.array([name == link or name in ends for link, ends in zip(links.names, links.ends, strict=True)])
         if not mask.any():
             devices = {device for ends in links.ends for device in ends}
-            hint = did_you_mean(name, devices) if len(devices) < 12 else "A NIC is named like 'node0/nic3'."
+            nic = next(filter(None, self._topology.nics[3:]), "node0/nic3")
+            hint = did_you_mean(name, devices) if len(devices) < 12 else f"A NIC is named like {nic!r}."
+            if self._topology.graph.nodes.get(nic, {}).get("count", 1) > 1:
+                hint += " This library stripes over a GPU's NICs, so they count as one."
             raise InputError(f"fault.link = {name!r} is neither a link nor a device. {hint}")
         return mask
 

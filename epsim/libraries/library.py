@@ -69,6 +69,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """For each mode that the library supports, the function that builds the protocol to simulate."""
     modes_share_kernels: bool = False
     """Whether normal and low-latency mode run the same kernels, so that a measurement of one counts for both."""
+    ignores_routing: bool = False
+    """Whether its times are the same for any top-k and any routing."""
     why_extrapolated: Callable[[Job[OptionsT, FeaturesT]], Iterable[str]] = lambda job: ()
     """Gives the reasons, besides the general ones, why no measurement covers a job's times."""
     log_patterns: LogPatterns = field(default_factory=LogPatterns)

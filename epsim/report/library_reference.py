@@ -1,6 +1,7 @@
 """Writes the libraries' reference page, `docs/libraries.md`, from their options, features and rules."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec, module_from_spec
 from itertools import groupby
 from typing import Any
@@ -69,8 +70,13 @@ def _library_section(library: AnyLibrary) -> Iterator[str]:
 
 def _field_rows(model: type[StrictModel]) -> Iterator[Sequence[str]]:
     """Yields each field's name, default and meaning. A default that depends on the job ends the field's description."""
-    for name, field in _with_descriptions(model).model_fields.items():
-        description = " ".join((field.description or "").split())
+    # A base class in another module is described by that module.
+    described = [
+        _with_descriptions(each).model_fields for each in model.__mro__ if each.__module__.startswith("epsim.libraries")
+    ]
+    for name, field in model.model_fields.items():
+        descriptions = (fields[name].description for fields in described if name in fields)
+        description = " ".join(next(filter(None, descriptions), "").split())
         meaning, _, default_in_words = description.partition("Default: ")
         fixed_default = str(field.default).lower() if isinstance(field.default, int) else ""
         yield f"`{name}`", default_in_words.removesuffix(".") or fixed_default, meaning.strip()
@@ -86,7 +92,9 @@ def _with_descriptions(model: type[StrictModel]) -> type[StrictModel]:
     assert spec is not None
     assert spec.loader is not None
     module = module_from_spec(spec)
-    with patch.dict(StrictModel.model_config, use_attribute_docstrings=True):
+    with ExitStack() as patches:
+        for base in (each for each in model.__mro__[1:] if issubclass(each, StrictModel)):
+            patches.enter_context(patch.dict(base.model_config, use_attribute_docstrings=True))
         spec.loader.exec_module(module)
     return getattr(module, model.__name__)
 

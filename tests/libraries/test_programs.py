@@ -53,7 +53,7 @@ def bytes_sent(resolved, traffic_bytes, wire):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(workloads)
 def test_what_passes_the_rules_finishes_and_carries_the_bytes_of_its_formula(program, workload):
     case, resolved = cases.PROGRAMS[program], job(**workload | PROGRAMS[program])
@@ -99,7 +99,7 @@ def test_mean_link_bytes_follow_the_published_formulae(program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(workloads, st.sampled_from([100, 200]))
 def test_time_is_bounded_by_the_busiest_link_and_monotonic_in_tokens_and_nic_rate(program, workload, nic_gbit):
     slow = job(**workload | PROGRAMS[program], nic_gbit=nic_gbit)

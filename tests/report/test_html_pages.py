@@ -61,7 +61,7 @@ def test_a_plans_page_and_csv_keep_names_as_text(plan, tmp_path):
 
 
 def test_a_plans_page_records_its_inputs(epsim, tmp_path):
-    request = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 2 --library nccl --tokens 1,2,4 --price 1.25"
+    request = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 8 --library nccl-agrs --tokens 1,2,4 --price 1.25"
     request += f" --attention-us 210@32,420@128 --expert-us 7@1 --report {tmp_path}/plan.html"
     epsim(*request.split())
     assert {"NVIDIA L20", "210 at 32, 420 at 128", "1.25", f"epsim {request}"} <= set(
@@ -74,16 +74,18 @@ def test_a_plans_page_records_its_inputs(epsim, tmp_path):
     [("", "this plan ranks by communication alone"), ("--attention-us 9 --expert-us 9", "overlap is not simulated")],
 )
 def test_a_plans_page_says_what_is_not_simulated(epsim, tmp_path, times, caveat):
-    request = f"plan --model qwen3-30b-a3b --topology nvl72 --ep 2 --library nccl --tokens 2 {times}"
+    request = f"plan --model qwen3-30b-a3b --topology nvl72 --ep 8 --library nccl-agrs --tokens 2 {times}"
     epsim(*request.split(), "--report", tmp_path / "plan.html")
     assert any(caveat in text for text in Page(tmp_path / "plan.html").texts)
 
 
 def test_a_topology_that_misses_the_target_has_its_curve(epsim, tmp_path):
-    request = "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 2 --library nccl --tokens 64,96,128"
-    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 3.2, "--report", tmp_path / "plan.html")[1]
+    request = (
+        "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 8 --library nccl-agrs --tokens 64,96,128"
+    )
+    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 2, "--report", tmp_path / "plan.html")[1]
     assert "No candidate on l20-pcie meets" in out
-    assert "l20-pcie with nccl at EP2" in Page(tmp_path / "plan.html").texts
+    assert "l20-pcie with nccl-agrs at EP8" in Page(tmp_path / "plan.html").texts
 
 
 @pytest.fixture

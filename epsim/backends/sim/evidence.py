@@ -82,6 +82,8 @@ def assess_evidence(
         note = f"9 in 10 of the calibration's own measurements came within {misfit - 1:.0%}"
     if misfit > _POOR_FIT_FACTOR:
         reasons.insert(0, f"the calibration fits badly: it misses its own measurements by a factor of {misfit:.2f}")
+    if record.outcome == "corrupt":
+        reasons.append("a run that corrupts tokens may finish before its data has arrived")
     phases = dict(record.phases)
     for name, phase in record.phases.items():
         if phase.time_us:

@@ -74,6 +74,7 @@ class Nearness:
 def describe_run(job: AnyJob, record: SimulationRecord) -> RunSetup:
     """Returns the run's set-up. Its path is the one that the traffic took, whatever else the cluster has."""
     topology, shape, gpu = job.topology, job.workload, job.topology.gpu
+    library = libraries.find(job.stack.library)
     link_bytes = sum(record.traffic_bytes.values(), np.zeros(len(topology.links.kinds)))
     used_kinds = {topology.links.kinds[link] for link in np.flatnonzero(link_bytes)}
     crosses_network = "network" in used_kinds if used_kinds else len(set(topology.peer_domain.tolist())) > 1
@@ -81,12 +82,12 @@ def describe_run(job: AnyJob, record: SimulationRecord) -> RunSetup:
     link_name = topology.network_name if crosses_network else gpu.scale_up_name if topology.has_full_nvlink else "PCIe"
     if topology.ranks_share_gpu:
         path = "with all ranks on one GPU" if len(set(topology.gpus)) == 1 else f"with shared GPUs {path}"
-    mode = _ANY_MODE if shape.mode != "engram" and libraries.find(job.stack.library).modes_share_kernels else shape.mode
+    mode = _ANY_MODE if shape.mode != "engram" and library.modes_share_kernels else shape.mode
     quantities = {
         "ep": shape.ep,
         "tokens": shape.tokens,
         "hidden": shape.hidden,
-        "topk": shape.topk,
+        "topk": 0 if library.ignores_routing else shape.topk,
         "num_sms": getattr(job.options, "num_sms", 0) if mode in ("normal", _ANY_MODE) else 0,
         "HBM GB/s": gpu.hbm_gbytes_s,
         "NVLink GB/s": gpu.nvlink_gbytes_s,

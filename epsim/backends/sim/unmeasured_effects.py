@@ -38,12 +38,13 @@ def find_unmeasured_effects(job: AnyJob, record: SimulationRecord, setup: RunSet
 
 
 def _workload_effects(job: AnyJob) -> Iterator[UnmeasuredEffect]:
-    if job.workload.is_uneven:
+    follows_routing = not libraries.find(job.stack.library).ignores_routing
+    if follows_routing and job.workload.is_uneven:
         # The busiest rank's bytes are simulated. Up to half of what they add, as a logarithm, is taken to be in doubt.
         factor = job.routing.max_over_mean_load**0.5
         reason = "no published measurement has skewed routing, padding or a placement of experts"
         yield UnmeasuredEffect(reason, min(factor, 1.25), min(factor, 2.0))
-    if job.workload.load and not job.workload.load.routes:
+    if follows_routing and job.workload.load and not job.workload.load.routes:
         reason = "counts do not say which experts a token selects together, so it selects them independently"
         yield UnmeasuredEffect(reason, 1.2, 1.05)
     if job.stated.fault or job.stated.workload.calls:
@@ -91,6 +92,14 @@ def _network_effects(job: AnyJob, record: SimulationRecord) -> Iterator[Unmeasur
         )
     elif topology.stages_through_host:
         yield UnmeasuredEffect("staging through host memory without GPUDirect RDMA was not measured", 1.2, 2.0)
+    if min(topology.nic_rates_gbit, default=0) < 0.9 * max(topology.nic_rates_gbit, default=0):
+        yield UnmeasuredEffect("no measurement has NICs of different rates", 1.2, 1.3)
+    usual = part_catalogue.load_link_parameters().networks[topology.network_name]
+    differs = (topology.network.ordered_delivery, topology.network.atomics) != (usual.ordered_delivery, usual.atomics)
+    if differs or topology.hosts.nic_million_messages_s:
+        yield UnmeasuredEffect(
+            "no measurement has a network with the stated ordering, atomics or message rate", 1.2, 1.3
+        )
     if topology.hosts.network_routing == "ecmp":
         yield UnmeasuredEffect("no measurement has ECMP, and this is one seed of its hash", 1.4, 1.6)
     if causes := _causes_of_congestion(job, record):

@@ -155,6 +155,12 @@ class NetworkProperties(StrictModel):
     """Whether the NICs take ConnectX's work queues, which IBGDA and GDAKI write."""
     million_messages_s: dict[int, Annotated[PositiveFloat, _accept_sourced]] = {}
     """One NIC's message rate in millions per second, by its rate in Gb/s. It is empty if that is never the limit."""
+
+    @property
+    def supports_ibgda(self) -> bool:
+        """Whether a GPU can write ConnectX's work queues and signal by atomics, as IBGDA and GDAKI need."""
+        return self.mlx5_queues and self.gpu_can_post and self.atomics
+
     nic_latency_us: Annotated[NonNegativeFloat, _accept_sourced]
     """The latency between a NIC and its leaf switch, in microseconds."""
     spine_latency_us: Annotated[NonNegativeFloat, _accept_sourced]

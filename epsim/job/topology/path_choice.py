@@ -1,6 +1,6 @@
 """The choices that a library makes about how its traffic uses a cluster, and the graph that results from them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -121,13 +121,18 @@ def _share_out_nics(graph: nx.DiGraph, gpus: list[str], nics: list[str]) -> list
 
 
 def _merge_devices(graph: nx.DiGraph, merged_names: dict[str, str]) -> nx.DiGraph:
-    """Returns the graph in which devices of one merged name are one device, with the sum of their bandwidths."""
+    """Returns the graph in which devices of one merged name are one device.
+
+    A stripe gives each link an equal share, so parallel links run at the rate of the slowest.
+    """
     merged, counts = nx.DiGraph(**graph.graph), Counter(merged_names.values())
     for name, data in graph.nodes(data=True):
         merged.add_node(new_name := merged_names.get(name, name), **data, count=counts.get(new_name, 1))
+    parallel_links = defaultdict[tuple[str, str], list[dict[str, float]]](list)
     for source, target, link in graph.edges(data=True):
-        ends = merged_names.get(source, source), merged_names.get(target, target)
-        parallel_gbytes_s = merged.get_edge_data(*ends, {"gbytes_s": 0.0})["gbytes_s"]
-        if ends[0] != ends[1]:
-            merged.add_edge(*ends, gbytes_s=parallel_gbytes_s + link["gbytes_s"], latency_us=link["latency_us"])
+        parallel_links[merged_names.get(source, source), merged_names.get(target, target)].append(link)
+    for (source, target), links in parallel_links.items():
+        if source != target:
+            gbytes_s = len(links) * min(link["gbytes_s"] for link in links)
+            merged.add_edge(source, target, gbytes_s=gbytes_s, latency_us=links[0]["latency_us"])
     return merged

@@ -73,13 +73,18 @@ class Topology:
         return usual.model_copy(update=stated) if usual.rdma else usual
 
     @cached_property
+    def nic_rates_gbit(self) -> list[float]:
+        """The rate of each NIC that is in use, in Gb/s and in rising order. A stripe counts as one of its NICs."""
+        network, rates = self.links.wires["network"], []
+        for nic in {nic for nic in self.nics if nic in network}:
+            gbytes_s = sum(self.links.gbytes_s[edge["link"]] for edge in network[nic].values())
+            rates.append(float(8 * gbytes_s / self.graph.nodes[nic].get("count", 1)))
+        return sorted(rates)
+
+    @property
     def nic_gbit(self) -> float:
-        """The rate of one NIC that is in use, in Gb/s, or 0 if there is none."""
-        network = self.links.wires["network"]
-        if not (nic := next((nic for nic in self.nics if nic and nic in network), None)):
-            return 0.0
-        links = [link for _, _, link in network.out_edges(nic, data="link")]
-        return float(8 * self.links.gbytes_s[links].sum() / self.graph.nodes[nic].get("count", 1))
+        """The median of those rates, or 0 if no NIC is in use."""
+        return self.nic_rates_gbit[len(self.nic_rates_gbit) // 2] if self.nic_rates_gbit else 0.0
 
     @property
     def stages_through_host(self) -> bool:

@@ -46,7 +46,7 @@ def signals_can_overtake(job: V1Job) -> bool:
 def lacks_ibgda_nics(job: V1Job) -> bool:
     """Returns whether the cluster has RDMA NICs of a kind on which IBGDA cannot start."""
     network = job.topology.network
-    return bool(job.topology.nics_per_node) and network.rdma and not (network.mlx5_queues and network.gpu_can_post)
+    return bool(job.topology.nics_per_node) and network.rdma and not network.supports_ibgda
 
 
 def uses_libfabric(job: V1Job) -> bool:

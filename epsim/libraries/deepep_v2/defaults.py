@@ -21,9 +21,9 @@ def apply_defaults(job: V2Job) -> V2Job:
         num_allocated_qps, _ = engram_batches.theoretical_config(job)
     else:
         num_allocated_qps = sm_and_qp_counts.default_num_allocated_qps(job)
-    job = job.fill_options(
-        num_allocated_qps=max(num_allocated_qps, job.options.num_qps), num_bytes=size_hint_bytes(job)
-    )
+    if is_engram:  # Its callers size the buffer for the QPs that they use.
+        num_allocated_qps = max(num_allocated_qps, job.options.num_qps)
+    job = job.fill_options(num_allocated_qps=num_allocated_qps, num_bytes=size_hint_bytes(job))
     if is_engram:
         return job
     num_sms = sm_and_qp_counts.theoretical_num_sms(job, rdma_gbytes_s=sm_and_qp_counts.port_gbytes_s(job))
@@ -48,7 +48,7 @@ def _with_version_features(job: V2Job) -> V2Job:
 def _with_gin_settings(job: V2Job) -> V2Job:
     """Turns GIN off where it is neither needed nor usual, and sets it up on EFA as AWS advises."""
     network = job.topology.network
-    has_gdaki = connectivity.has_gpudirect_nics(job) and network.mlx5_queues and network.gpu_can_post
+    has_gdaki = connectivity.has_gpudirect_nics(job) and network.supports_ibgda
     if not (has_gdaki or scale_out.uses_gin(job)):
         job = job.fill_env(EP_DISABLE_GIN="1")
     if not nccl_gin.needs_plugin(job):

@@ -13,7 +13,7 @@ class Options(StrictModel):
     """The GIN contexts to use, each with a QP to every peer. Default: DeepEP's formula, or for Engram all allocated."""
     num_allocated_qps: PositiveInt = 129
     """The GIN contexts to create. Default: 129, or 65 on ConnectX-8, 11 with `unordered_kernels` and 17 without
-    hybrid mode, or `num_qps` if that is more. With `ring_last_batch`, Engram's default is DeepEP's estimate."""
+    hybrid mode. Engram's is at least `num_qps`, and with `ring_last_batch` it is DeepEP's estimate."""
     num_bytes: NonNegativeInt = 0
     """The size of the GPU buffer. Default: the size hint."""
     allow_hybrid_mode: bool = True

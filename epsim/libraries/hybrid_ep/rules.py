@@ -169,7 +169,7 @@ def check_rails_have_rdma(job: HybridJob) -> str | None:
 )
 def check_nics_have_mlx5_queues(job: HybridJob) -> str | None:
     """The NICs take ConnectX's work queues, which the RDMA warps write through DOCA GPUNetIO."""
-    if job.topology.network.mlx5_queues:
+    if job.topology.network.supports_ibgda:
         return None
     return f"the RDMA warps write ConnectX's work queues, which these {job.topology.network_name} NICs do not take"
 

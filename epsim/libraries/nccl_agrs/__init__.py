@@ -41,6 +41,7 @@ LIBRARY = Library(
     variants={"all_gather_perf": _NCCL_TESTS, "reduce_scatter_perf": _NCCL_TESTS},
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
+    ignores_routing=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=_why_extrapolated,
     log_patterns=LOG_PATTERNS,

@@ -28,7 +28,7 @@ def find_hops(job: AgRsJob) -> RingHops:
     num_rings = min(map(len, first_users)) if len(groups) > 1 else 1
     shares = np.zeros((len(labels), len(labels)))
     for number in range(num_rings):
-        ring = _lay_ring(groups, [int(users[number]) for users in first_users])
+        ring = _lay_ring(groups, [users[:num_rings] for users in first_users], number)
         shares[ring, np.roll(ring, -1)] += 1 / num_rings
     np.fill_diagonal(shares, 0)
     if topology.gpu.mesh_links and topology.has_full_nvlink:
@@ -40,20 +40,27 @@ def find_hops(job: AgRsJob) -> RingHops:
     return RingHops(senders, receivers, shares[senders, receivers])
 
 
-def _lay_ring(groups: list[Ints], starts: list[int]) -> Ints:
-    """Returns the ranks in the order of one ring, which enters each group near its index in `starts`.
+def _lay_ring(groups: list[Ints], first_users: list[Ints], number: int) -> Ints:
+    """Returns the ranks in the order of one ring. `first_users` has, for each group, the index of one rank per NIC.
 
-    The ring leaves a group at the index at which it enters the next, so that it stays on one rail between them.
+    The ring leaves a group at the index at which it enters the next, so that it stays on one rail between them. No two
+    rings enter by the same NIC, and no two leave by the same.
     """
     if len(groups) == 1:
         return groups[0]
-    offsets = [number % 2 for number in range(len(groups))]
+    offsets = [index % 2 for index in range(len(groups))]
     if len(groups) % 2:
         offsets[-1] = 2
     parts = []
-    for group, start, entry, leave in zip(groups, starts, offsets, [*offsets[1:], offsets[0]], strict=True):
-        direction = -1 if leave > entry else 1
-        order = (start + entry + direction * np.arange(len(group))) % len(group)
-        is_last = (order == (start + leave) % len(group)) & (order != order[0])
+    for group, users, entry, leave in zip(groups, first_users, offsets, [*offsets[1:], offsets[0]], strict=True):
+        # With too few NICs, the ring enters and leaves at neighbouring ranks, which share one.
+        first, last = (
+            users[(number + offset) % len(users)]
+            if len(users) > max(offsets)
+            else (users[number] + offset) % len(group)
+            for offset in (entry, leave)
+        )
+        order = (first + (-1 if leave > entry else 1) * np.arange(len(group))) % len(group)
+        is_last = (order == last) & (order != first)
         parts += [group[order[~is_last]], group[order[is_last]]]
     return np.concatenate(parts)

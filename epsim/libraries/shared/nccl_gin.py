@@ -62,9 +62,9 @@ def available_backends(job: AnyJob) -> list[Backend]:
         if stack.nccl < NCCL_FOR_EFA:
             return []
         return ["proxy", "efa-gda"] if network.gpu_can_post else ["proxy"]
-    if stack.env_flag("NCCL_IB_DISABLE"):
+    if stack.env_flag("NCCL_IB_DISABLE") or not network.atomics:  # NCCL's own proxy signals by atomics too.
         return []
-    return ["gdaki", "proxy"] if network.mlx5_queues and network.gpu_can_post else ["proxy"]
+    return ["gdaki", "proxy"] if network.supports_ibgda else ["proxy"]
 
 
 def backend(job: AnyJob) -> Backend | None:

@@ -18,8 +18,8 @@ rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
     "tcp-fallback",
     verbatim,
     "",
-    fix="Use RDMA NICs, or keep the EP group within one node. If the Ethernet rate differs, set cluster.ethernet_gbit."
-    " On a fast port, raise NCCL_SOCKET_NTHREADS.",
+    fix="Use RDMA NICs, or keep the EP group within one node. If the rate differs, set cluster.nic_gbit,"
+    " or cluster.ethernet_gbit for nodes without a NIC. On a fast port, raise NCCL_SOCKET_NTHREADS.",
     severity="warning",
 )
 def check_network_has_rdma(job: AnyJob) -> str | None:

@@ -100,7 +100,7 @@ class UcclTransport(NicTransport):
         describes the measurements on 2 to 8 nodes, and the immediate allows no more than 64 ranks.
         """
         topology = self.job.topology
-        share = self.job.constant(EFA_V2_WRITE_SHARE if topology.nic_gbit < 200 else EFA_WRITE_SHARE)
+        share = self.job.constant(EFA_V2_WRITE_SHARE if topology.nic_gbit < 150 else EFA_WRITE_SHARE)
         return share * topology.gbit_per_gpu / 8 / math.sqrt(topology.num_nodes / 2)
 
 

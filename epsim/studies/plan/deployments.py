@@ -86,8 +86,8 @@ def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     if isinstance(cluster, ClusterLayout):
         domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
         max_ep = max_ep // cluster.gpus_per_node * cluster.gpus_per_node or max_ep
-    # A cluster cannot grow if it is wired by hand, has a fixed number of nodes, or has no NICs.
-    if not isinstance(cluster, ClusterLayout) or cluster.nodes or not cluster.nics_per_node:
+    # A cluster cannot grow if it is wired by hand, or has a fixed number of nodes.
+    if not isinstance(cluster, ClusterLayout) or cluster.nodes:
         max_ep = min(max_ep, cluster.num_gpus)
         if request.ep_sizes and min(request.ep_sizes) > cluster.num_gpus:
             raise InputError(f"--ep {min(request.ep_sizes)}: {topology} has only {cluster.num_gpus} GPUs")

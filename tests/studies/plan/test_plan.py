@@ -238,7 +238,7 @@ def test_default_ep_sizes_follow_the_budget_and_the_hardware(epsim):
     where = "--topology", "nvl72", "--topology", "h100-no-nic", "--library", "trtllm", "--tokens", 1
     rows = candidates(epsim(*PLAN_V3, *where, "--gpus", 82, "--json"))
     assert sorted(each["ep"] for each in rows if each["topology"] == "nvl72") == [8, 16, 32, 64, 72, 80]
-    assert [each["ep"] for each in rows if each["topology"] == "h100-no-nic"] == [8]
+    assert sorted(each["ep"] for each in rows if each["topology"] == "h100-no-nic") == [8, 16, 32, 64, 80]
 
 
 def test_experts_that_do_not_fit_rule_a_candidate_out(epsim):
@@ -254,6 +254,11 @@ def test_memory_reports_the_largest_max_tokens_that_the_library_accepts(epsim):
     sizes = "--set", "workload.hidden=5120", "--set", "workload.experts=448"
     where = "--topology", "b200-ib", "--library", "deepep-v1", "--mode", "low_latency", "--ep", 16
     assert re.search(r" 1,840 +31\.94 +buffer-too-large", epsim(*PLAN_V3, *sizes, *where, "--memory")[1])
+
+
+def test_nodes_without_nics_can_be_planned_with_tcp(epsim):
+    rows = candidates(epsim(*PLAN_V3, "--topology", "h100-no-nic", "--ep", 16, "--tokens", 8, "--json"))
+    assert {each["library"] for each in rows if each["works"]} == {"nccl", "nccl-agrs"}
 
 
 def test_the_output_fits_100_columns_and_says_what_fails(epsim):
@@ -282,7 +287,7 @@ def test_the_output_fits_100_columns_and_says_what_fails(epsim):
         ("--gpus 8 --tokens 1e3", "expected whole numbers"),
         ("--gpus 8 --topology nvl27", "Did you mean 'nvl72'"),
         ("--gpus 8 --library deepep", "Did you mean"),
-        ("--ep 16 --topology h100-no-nic", "has only 8 GPUs"),
+        ("--ep 16 --topology h100-no-nic --set cluster.nodes=1", "has only 8 GPUs"),
         ("--gpus 8 --attention-us 100", "give both --attention-us and --expert-us"),
         ("--gpus 8 --tokens 8,16 --attention-us 100 --expert-us 100", "at which batch"),
         ("--gpus 8 --price nvl72=3", "must name exactly one --topology"),

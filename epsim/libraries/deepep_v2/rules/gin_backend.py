@@ -36,6 +36,8 @@ def check_gin_is_available(job: V2Job) -> str | None:
     num_rails = kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
     if not all(job.topology.nics) or connectivity.first_disconnected_rail_pair(job, num_rails):
         return "GIN needs RDMA NICs on one network (in hybrid mode, one for each rail), even for ranks of one node"
+    if not (job.topology.network.atomics or nccl_gin.needs_plugin(job)):
+        return "NCCL's own GIN backends signal by RDMA atomics, which these NICs lack"
     return None if connectivity.has_gpudirect_nics(job) else "GIN needs GPUDirect RDMA: DMA-BUF or a peer-memory module"
 
 
