@@ -13,7 +13,7 @@ demo: .venv/core
 	@$(BIN)/epsim run demo/doorbell_hang
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -31,9 +31,13 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *rows])
 
 
+def format_errors(errors: Errors | None) -> str:
+    return f"{errors.median:.1%} / {errors.p90:.1%}" if errors else "-"
+
+
 def errors_table(heading: str, columns: dict[str, dict[str, Errors]]) -> str:
     rows = [
-        [name, str(first.rows), *(f"{column[name].median:.1%} / {column[name].p90:.1%}" for column in columns.values())]
+        [name, str(first.rows), *(format_errors(column.get(name)) for column in columns.values())]
         for name, first in next(iter(columns.values())).items()
     ]
     return markdown_table([heading, "Rows", *columns], rows)
@@ -82,7 +86,7 @@ def shared_gpu_table(fitted: list[RowPrediction], held_out: list[RowPrediction])
 
     def errors(predictions: list[RowPrediction], mode: str, phases: tuple[str, ...]) -> list[str]:
         found = summarise_errors(each for each in predictions if each.row.mode == mode and each.row.phase in phases)
-        return [str(found.rows), f"{found.median:.1%} / {found.p90:.1%}"] if found else ["0", "-"]
+        return [str(found.rows), format_errors(found)] if found else ["0", "-"]
 
     both = ("dispatch", "combine")
     groups = [("normal", both), ("normal", both[:1]), ("normal", both[1:]), ("low_latency", both)]

@@ -59,7 +59,9 @@ class RunSummary(FrozenModel):
 
     @property
     def warnings(self) -> list[Finding]:
-        return [finding for finding in self.result.findings if finding.severity == "warning"]
+        """The warnings that a study shows. It varies the cluster, so not every key can matter to every run."""
+        warnings = (finding for finding in self.result.findings if finding.severity == "warning")
+        return [finding for finding in warnings if finding.id != "cluster-key-ignored"]
 
 
 def simulate_and_summarise(job: AnyJob) -> RunSummary:

@@ -36,7 +36,7 @@ def baseline_blocks(plan: Plan) -> Iterator[Block]:
     yield heading(f"Speedup of the fastest library over a plain all-to-all ({BASELINE}), by tokens per GPU")
     columns = {header: [row[header] for row in rows] for header in rows[0]}
     yield table_from_columns(columns, left=("topology", "crossover"))
-    yield f"The fixed costs of {BASELINE} were not fitted to any measurement, so a crossover is only a rough estimate."
+    yield f"Only the bare collectives of {BASELINE} were measured, and not across NICs, so a crossover is rough."
     if len({each.job.workload.dispatch_dtype for each in working}) > 1:
         yield (
             f"Part of the speedup comes from the data type, because {BASELINE} dispatches BF16 and the others dispatch "

@@ -14,13 +14,8 @@ from epsim.studies.plan.selection import group_by
 
 def finding_blocks(plan: Plan, shown: Sequence[Candidate]) -> Iterator[Block]:
     """Yields the warnings of the candidates that the tables show, and then the failures of all candidates."""
-    yield from _section("Warnings", plan, shown, _plan_warnings)
+    yield from _section("Warnings", plan, shown, lambda each: each.run.warnings)
     yield from _section("What does not work", plan, plan.candidates, lambda each: filter(None, [each.failure]))
-
-
-def _plan_warnings(candidate: Candidate) -> list[Finding]:
-    # A plan tries EP sizes inside one node too, so a key of the network cannot matter to every candidate.
-    return [finding for finding in candidate.run.warnings if finding.id != "cluster-key-ignored"]
 
 
 def _section(
