@@ -18,6 +18,7 @@ OTHER_PATHS = {
     | {"options": {"return_recv_hook": True}, "calls": ["dispatch", "dispatch_hook", "combine", "combine_hook"] * 2},
     "v2-direct-expanded": SMALL_JOBS["v2-direct"]
     | {"options": {"allow_hybrid_mode": False, "do_expand": True, "allow_multiple_reduction": False}},
+    "uccl-normal": SMALL_JOBS["v1-internode"] | {"library": "uccl-ep", "topology": "aws-p5en"},
     "v2.5-engram": {"library": "deepep-v2", "version": "2.5.0", "mode": "engram", "ep": 2, "tokens": 100},
 }
 

@@ -7,6 +7,8 @@ from epsim._util import shipped_paths
 from epsim._util.write_output import write_text
 from epsim.formats.validation import FormatVersion, NonNegativeFloat, NonNegativeInt, PositiveFloat, StrictModel
 
+ANY_MODE = "any_mode"
+"""The mode in `Coverage.kind` for a library whose two modes run the same kernels."""
 SCALED_TO_GPU = "the micro-benchmarks of this GPU"
 """The entry of `fitted_on` that says that the constants were scaled to a GPU. It is never stored."""
 CONVERTED = "a conversion for the model of warps"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
+from epsim.formats.calibration import ANY_MODE
 from epsim.job.job import AnyJob, FeaturesT, Job, OptionsT
 from epsim.job.topology.part_catalogue import Gpu
 from epsim.libraries.benchmark_format import BenchmarkFormat
@@ -81,6 +82,10 @@ class Library(Generic[OptionsT, FeaturesT]):
     """How the GPU backend runs epsim's kernels in place of this library's. It is None if it cannot."""
     installed: InstalledLibrary | None = None
     """How the GPU backend runs the library itself. It is None if there is no adapter."""
+
+    def measured_mode(self, mode: str) -> str:
+        """Returns the mode under which a calibration records such a run."""
+        return ANY_MODE if self.modes_share_kernels and mode != "engram" else mode
 
     def has_option(self, name: str, mode: str) -> bool:
         """Returns whether the option exists, and has an effect in that mode."""

@@ -53,14 +53,14 @@ def judge_trust(nearness: Nearness, effects: list[UnmeasuredEffect], model: Rang
     return Trust(tuple(reasons), math.exp(faster), math.exp(slower))
 
 
-def range_model(calibration: Calibration) -> RangeModel:
+def _range_model(calibration: Calibration) -> RangeModel:
     """Returns the calibration's model of ranges. A file that was written without one uses the shipped model."""
     model = calibration.range_model or shipped_calibration().range_model
     assert model
     return model
 
 
-def host_doubt_us(job: AnyJob, call: str) -> float:
+def _host_doubt_us(job: AnyJob, call: str) -> float:
     """Returns how much of a call's time depends on the host, whose speed no scenario states."""
     waits_for_counts = call.startswith("dispatch") and job.workload.mode == "normal" and not job.workload.cached_handle
     return _HOST_WAIT_US if waits_for_counts else 0.0
@@ -75,7 +75,7 @@ def assess_evidence(
         nearness, effects = Nearness(0.0, 0.0, ()), [_OWN_PROTOCOL]
     else:
         effects = find_unmeasured_effects(job, record, setup)
-    trust = judge_trust(nearness, effects, range_model(job.calibration))
+    trust = judge_trust(nearness, effects, _range_model(job.calibration))
     reasons, note = list(trust.reasons), _describe_range(trust.evidence, has_estimates=bool(effects))
     if (misfit := _own_misfit(job)) > min(trust.faster, trust.slower):
         trust = Trust(trust.reasons, max(trust.faster, misfit), max(trust.slower, misfit))
@@ -87,7 +87,7 @@ def assess_evidence(
     phases = dict(record.phases)
     for name, phase in record.phases.items():
         if phase.time_us:
-            host_us = 0.0 if own_protocol else host_doubt_us(job, name)
+            host_us = 0.0 if own_protocol else _host_doubt_us(job, name)
             phases[name] = phase.model_copy(update={"range_us": trust.range_us(phase.time_us, host_us)})
             if not reasons and host_us > (_POOR_FIT_FACTOR - 1) * phase.time_us:
                 reasons.append(f"much of so short a {name} is the host's time, which differs from one host to the next")

@@ -9,15 +9,13 @@ import numpy as np
 
 from epsim import libraries
 from epsim.engine.simulation import SimulationRecord
-from epsim.formats.calibration import Coverage
+from epsim.formats.calibration import ANY_MODE, Coverage
 from epsim.job.job import AnyJob
 
 ACROSS_A_NETWORK, OVER_PCIE, WITHIN_A_DOMAIN = "across a network", "over PCIe", "within a node or NVLink domain"
 NEAR_FACTOR = 2.0
 """A quantity counts as measured if it is within this factor of a measured series."""
 
-_ANY_MODE = "any_mode"
-"""The mode of a library whose two modes run the same kernels."""
 _ARCHITECTURES = {80: "Ampere", 86: "Ampere", 89: "Ada", 90: "Hopper", 100: "Blackwell", 103: "Blackwell"}
 # Distances are chosen and not fitted. What a unit of distance does to the error is fitted.
 _DISTANCE_PER_DOUBLING = {
@@ -82,13 +80,13 @@ def describe_run(job: AnyJob, record: SimulationRecord) -> RunSetup:
     link_name = topology.network_name if crosses_network else gpu.scale_up_name if topology.has_full_nvlink else "PCIe"
     if topology.ranks_share_gpu:
         path = "with all ranks on one GPU" if len(set(topology.gpus)) == 1 else f"with shared GPUs {path}"
-    mode = _ANY_MODE if shape.mode != "engram" and library.modes_share_kernels else shape.mode
+    mode = library.measured_mode(shape.mode)
     quantities = {
         "ep": shape.ep,
         "tokens": shape.tokens,
         "hidden": shape.hidden,
         "topk": 0 if library.ignores_routing else shape.topk,
-        "num_sms": getattr(job.options, "num_sms", 0) if mode in ("normal", _ANY_MODE) else 0,
+        "num_sms": getattr(job.options, "num_sms", 0) if mode in ("normal", ANY_MODE) else 0,
         "HBM GB/s": gpu.hbm_gbytes_s,
         "NVLink GB/s": gpu.nvlink_gbytes_s,
         "NVLink domain size": crosses_network and topology.nvlink_domain_size,
@@ -122,7 +120,7 @@ def find_nearness(setup: RunSetup, coverage: Sequence[Coverage]) -> Nearness:
         (entry for entry in zip(distances, coverage, strict=True) if entry[1].kind == setup.kind), key=lambda e: e[0]
     )
     gaps = min((_gaps(setup, series) for _, series in same_kind), key=len, default=None)
-    gaps = (f"nothing was measured for {setup.kind.replace(f' {_ANY_MODE}', '')}",) if gaps is None else gaps
+    gaps = (f"nothing was measured for {setup.kind.replace(f' {ANY_MODE}', '')}",) if gaps is None else gaps
     return Nearness(min(distances, default=_FAR_DISTANCE), nearby_error, gaps)
 
 

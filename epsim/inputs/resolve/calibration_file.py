@@ -5,7 +5,7 @@ from pathlib import Path
 from epsim import libraries
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, did_you_mean
-from epsim.formats.calibration import CONVERTED, Calibration, shipped_calibration
+from epsim.formats.calibration import CONVERTED, Calibration, Coverage, shipped_calibration
 from epsim.job.time_model_constants import DECLARED, LATER_TERMS
 from epsim.job.topology.part_catalogue import GPU_FAMILIES
 
@@ -44,8 +44,16 @@ def _with_later_libraries(calibration: Calibration) -> Calibration:
     shipped = shipped_calibration()
     if not "".join(calibration.fitted_on[:1]).startswith(shipped_paths.MEASUREMENTS.name):
         return calibration
-    coverage = (*calibration.coverage, *shipped.coverage)
+    coverage = (*map(_with_measured_mode, calibration.coverage), *shipped.coverage)
     return calibration.model_copy(update={"constants": shipped.constants | calibration.constants, "coverage": coverage})
+
+
+def _with_measured_mode(series: Coverage) -> Coverage:
+    """An older file names a mode even for a library whose modes run the same kernels."""
+    words = series.kind.split(" ")
+    if len(words) > 1 and words[0] in libraries.names():
+        words[1] = libraries.find(words[0]).measured_mode(words[1])
+    return series.model_copy(update={"kind": " ".join(words)})
 
 
 def _with_warp_model(calibration: Calibration) -> Calibration:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim._util import shipped_paths
-from epsim.formats.calibration import Calibration, shipped_calibration
+from epsim.formats.calibration import Calibration, Coverage, shipped_calibration
 from epsim.formats.result import first_fatal
 from epsim.inputs.readers.measurement_table import read_measurements
 from epsim.inputs.resolve import calibration_file, resolve
@@ -161,6 +161,14 @@ def test_a_file_that_was_fitted_without_the_warp_model_keeps_its_ratios(tmp_path
     assert {name: opened[name] for name in expected if not name.startswith(tuple(LATER_TERMS))} == pytest.approx(
         {name: value for name, value in expected.items() if not name.startswith(tuple(LATER_TERMS))}
     )
+
+
+def test_an_older_files_own_series_still_make_a_time_calibrated(tmp_path):
+    own = Coverage(kind="trtllm low_latency on Hopper within a node or NVLink domain", spans={"ep": (8, 8)})
+    older = Calibration(fitted_on=("published.csv, 917 rows", "ours"), constants={"gpu.launch_us": 2}, coverage=(own,))
+    older.save(path := tmp_path / "ours.json")
+    labels = [run(library="trtllm", ep=8, calibration=each).evidence for each in (None, str(path))]
+    assert labels == ["extrapolated", "calibrated"]
 
 
 def test_an_older_file_does_not_pay_twice_for_terms_that_were_added_later(tmp_path):
