@@ -20,7 +20,7 @@ from epsim.formats.validation import (
     error_context,
     one_of,
 )
-from epsim.inputs.readers.measurement_notes import complete_row
+from epsim.inputs.readers.measurement_notes import values_from_notes
 
 
 class Measurement(StrictModel):
@@ -141,7 +141,8 @@ def read_measurements(path: Path) -> list[Measurement]:
                 stated = {key: _normalize_cell(key, cells[key], has_decimal_comma) for key in columns if cells.get(key)}
                 if not stated.keys() & {"library", "mode", "phase"}:
                     raise InputError("this row names no library, mode or phase; remove any row of units or totals")
-                rows.append(Measurement.parse({"id": f"line {line_number}"} | complete_row(stated)))
+                row = Measurement.parse({"id": f"line {line_number}"} | stated)
+                rows.append(row.model_copy(update=values_from_notes(vars(row), stated)))
         if not rows:
             raise InputError("the table has a header, but no rows")
         return rows

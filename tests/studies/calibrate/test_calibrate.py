@@ -121,7 +121,7 @@ def test_rows_are_grouped_by_the_path_that_their_traffic_took(tmp_path):
 
 def test_a_rows_notes_fill_its_empty_columns_and_no_other(tmp_path):
     header = "library,mode,phase,timer,gpu,ep,tokens,hidden,experts,topk,cached_handle,source,notes\n"
-    row = "deepep-v2,normal,dispatch,api,H100,16,1024,7168,256,8,{},CollectiveX run 1,CX7 as 2 x 200GbE\n"
+    row = "deepep-v2,normal,dispatch,API,H100,16,1024.0,7168,256,8,{},CollectiveX run 1,CX7 as 2 x 200GbE\n"
     implied, stated = read_csv_text(tmp_path, header + row.format("") + row.format("yes"))
     assert (implied.from_idle_gpu, implied.max_tokens, implied.ports_per_nic) == (True, 8192, 2)
     assert (implied.cached_handle, stated.cached_handle) == (False, True)
