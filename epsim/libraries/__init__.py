@@ -12,6 +12,8 @@ from epsim.libraries.library import AnyLibrary
 
 BASELINE = "nccl"
 """The library that a plan compares the others with, since it is what a user has without an EP library."""
+TENSOR_PARALLEL = "nccl-agrs"
+"""The library whose all-gather and reduce-scatter also join the GPUs that split a layer's attention."""
 
 
 def names() -> list[str]:

@@ -60,6 +60,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Whether its kernels post to the NIC themselves, which the host's driver must allow."""
     has_receive_hook: bool = False
     """Whether a low-latency call can free its SMs while the NICs work."""
+    sorts_by_expert: Collection[str] = ()
+    """The modes in which dispatch leaves the tokens sorted by expert, so that the experts need no permutation."""
     variants: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """The values of the `variant` column in a table of measurements, each with the `[stack]` that it stands for."""
     casts_tokens: Callable[[Job[OptionsT, FeaturesT]], bool] = lambda job: False

@@ -1,6 +1,5 @@
 """The output of `epsim list`: the shipped topologies, models, libraries and scenarios, and what runs where."""
 
-from dataclasses import asdict
 from typing import Any
 
 from epsim import libraries
@@ -18,7 +17,7 @@ def catalogue_json() -> dict[str, Any]:
     """Returns the object that `epsim list --json` prints."""
     return {
         "topologies": list_topology_presets(),
-        "models": {name: asdict(model) for name, model in MODEL_PRESETS.items()},
+        "models": {name: model.routing_sizes for name, model in MODEL_PRESETS.items()},
         "libraries": {
             library.name: {
                 "title": library.title,

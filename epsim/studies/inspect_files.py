@@ -106,11 +106,14 @@ def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
 
 def _model_facts(config: ModelConfig) -> dict[str, Any]:
     model = config.model
-    facts: dict[str, Any] = {"kind": "model"} | asdict(model) | {"hidden": config.hidden_size}
+    facts: dict[str, Any] = {"kind": "model"} | model.routing_sizes | {"hidden": config.hidden_size}
     if model.hidden != config.hidden_size:
         facts["moe_latent_size"] = model.hidden
         facts["notes"] = [f"tokens are dispatched at moe_latent_size, so a run uses hidden = {model.hidden}"]
-    return facts | {"cannot_say": ["the dispatch data type, because quantization_config describes only the checkpoint"]}
+    cannot_say = ["the dispatch data type, because quantization_config describes only the checkpoint"]
+    if not model.architecture:
+        cannot_say.append(f"the compute time, because {model.why_no_architecture}")
+    return facts | {"cannot_say": cannot_say}
 
 
 def _load_facts(load: ExpertLoad) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """Simulates one job, and adds to its result the figures that plans and sweeps need."""
 
 import re
-from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from epsim import libraries
 from epsim.backends.sim.predict import predict_in_detail
-from epsim.engine.simulation import SimulationRecord
 from epsim.engine.verbs import Launch, Verb
-from epsim.engine.world import World
+from epsim.engine.world import TimelineSpan, World
 from epsim.formats.result import Finding, FrozenModel, Result, first_fatal
 from epsim.job.job import AnyJob
 from epsim.job.topology.rank_placement import Topology
@@ -27,8 +25,19 @@ class Estimate(NamedTuple):
         """Returns the estimate multiplied by a positive factor."""
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
-    def overlaps(self, other: "Estimate") -> bool:
-        return self.low <= other.high and other.low <= self.high
+
+class CallProfile(FrozenModel):
+    """The parts of one call's time. Without a receive hook, the whole call is one part that holds its SMs."""
+
+    num_sms: int
+    send_us: float
+    flight_us: float = 0.0
+    """The time between the sending and the receiving kernel, in which the NICs work and the call holds no SM."""
+    receive_us: float = 0.0
+
+    @property
+    def time_us(self) -> float:
+        return self.send_us + self.flight_us + self.receive_us
 
 
 class RunSummary(FrozenModel):
@@ -40,8 +49,8 @@ class RunSummary(FrozenModel):
     """The kind of resource that limits the slowest call: NIC, spine, NVLink or xGMI, PCIe, HBM or SMs."""
     num_sms: int | None = None
     """The largest number of SMs that a main kernel occupies."""
-    gpu_busy_us: float | None = None
-    """The GPU time that the calls take away from compute: each kernel's time, multiplied by its share of the SMs."""
+    calls: dict[str, CallProfile] = {}
+    """How each call uses the slowest rank's SMs."""
     max_over_mean_load: float | None = None
     """The load of the busiest rank, divided by the mean load of all ranks."""
 
@@ -81,7 +90,10 @@ def simulate_and_summarise(job: AnyJob) -> RunSummary:
         result=result,
         bottleneck_kind=slowest.bottleneck and _classify_bottleneck(slowest.bottleneck, job.topology),
         num_sms=max((kernel.num_sms for kernel in kernels.values() if kernel.main), default=0),
-        gpu_busy_us=_gpu_busy_us(job, record, kernels),
+        calls={
+            name: _profile_call(job, name, phase.time_us or 0.0, record.timeline, kernels)
+            for name, phase in result.phases.items()
+        },
         max_over_mean_load=job.routing.max_over_mean_load if job.workload.experts else None,
     )
 
@@ -97,21 +109,24 @@ def _classify_bottleneck(name: str, topology: Topology) -> str:
     return _LINK_KIND_LABELS.get(link_kind) or ("spine" if " -> " in name else "NIC")
 
 
-def _gpu_busy_us(job: AnyJob, record: SimulationRecord, kernels: dict[str, Launch]) -> float:
-    """Returns `RunSummary.gpu_busy_us` for the busiest rank.
-
-    A receive hook frees the SMs while the NICs work. An engine that overlaps would use the hook, so where the library
-    has one, the time that a kernel spends waiting is not counted.
-    """
-    has_hook = job.workload.mode == "low_latency" and libraries.find(job.stack.library).has_receive_hook
-    # Within one NVLink domain the SMs move the bytes themselves, so the hook frees nothing.
-    has_hook &= job.topology.nvlink_domain_size < job.workload.ep
-    max_sms = max((kernel.num_sms for kernel in kernels.values()), default=0)
-    sm_us_by_rank: dict[int, float] = defaultdict(float)
-    for span in record.timeline:
-        time_us = (span.end_us or span.start_us) - span.start_us
-        if not span.waiting and span.name in kernels:
-            sm_us_by_rank[span.rank] += time_us * kernels[span.name].num_sms
-        elif span.waiting and has_hook:
-            sm_us_by_rank[span.rank] -= time_us * max_sms
-    return max([0.0, *sm_us_by_rank.values()]) / job.topology.num_sms
+def _profile_call(
+    job: AnyJob, name: str, time_us: float, timeline: list[TimelineSpan], kernels: dict[str, Launch]
+) -> CallProfile:
+    spans = [span for span in timeline if span.call == name and span.end_us is not None]
+    launches = [span for span in spans if not span.waiting]
+    num_sms = max((kernels[span.name].num_sms for span in launches if kernels[span.name].main), default=1)
+    library = libraries.find(job.stack.library)
+    has_hook = library.has_receive_hook and (job.workload.mode == "low_latency" or library.modes_share_kernels)
+    # Within one NVLink domain the SMs move the bytes themselves, so a hook frees nothing.
+    if not (has_hook and job.topology.nvlink_domain_size < job.workload.ep):
+        return CallProfile(num_sms=num_sms, send_us=time_us)
+    # The hook moves the longest wait of the slowest rank's last kernel out of that kernel.
+    last = max(launches, key=lambda span: span.end_us or 0.0)
+    waits_us = [
+        ((span.end_us or 0.0) - span.start_us, (last.end_us or 0.0) - (span.end_us or 0.0))
+        for span in spans
+        if span.waiting and span.rank == last.rank and span.start_us >= last.start_us
+    ]
+    flight_us, receive_us = max((wait for wait in waits_us if wait[1] >= 0), default=(0.0, 0.0))
+    send_us = max(time_us - flight_us - receive_us, 0.0)
+    return CallProfile(num_sms=num_sms, send_us=send_us, flight_us=flight_us, receive_us=receive_us)

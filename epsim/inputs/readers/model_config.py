@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from epsim._util.errors import InputError
 from epsim._util.pasted_output import read_pasted_output
 from epsim._util.user_paths import expand_user
 from epsim.formats.scenario import MAX_EXPERTS
 from epsim.formats.validation import error_context
+from epsim.inputs.readers.config_values import Config, get_count
 from epsim.inputs.readers.embedded_json import read_json_values
+from epsim.inputs.readers.model_architecture import read_architecture
 from epsim.job.workload.model_presets import MoeModel
-
-_Config = dict[str, Any]
 
 # Model families use different keys for the same size. The first key that is set wins.
 _EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -22,7 +21,6 @@ _TOPK_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
 _HIDDEN_KEYS = ("hidden_size", "d_model")
 _LAYERS_KEYS = ("num_hidden_layers", "n_layers")
 _INTERMEDIATE_SIZE_KEYS = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
-_MAX_COUNT = 2**20
 
 
 @dataclass(frozen=True)
@@ -56,44 +54,53 @@ def read_model_config(path: Path) -> ModelConfig:
             key_in_text = re.search(rf'"{key}"\s*:', text)
             line_number = text.count("\n", 0, key_in_text.start() if key_in_text else 0) + 1
             raise InputError(f"line {line_number}: {key} = {config[key]}: {problem}")
-        return ModelConfig(model, _get_count(config, _HIDDEN_KEYS))
+        return ModelConfig(_with_architecture(config, model), get_count(config, _HIDDEN_KEYS))
 
 
-def _flatten_config(config: _Config) -> _Config:
-    """Moves nested keys to the top level. Multimodal models nest their language model, and DBRX nests its experts."""
-    for key in ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config"):
+def _with_architecture(config: Config, model: MoeModel) -> MoeModel:
+    """A config whose compute cannot be priced is still valid, since dispatch and combine do not depend on that."""
+    try:
+        return replace(model, architecture=read_architecture(config, model))
+    except InputError as error:
+        return replace(model, why_no_architecture=str(error))
+
+
+def _flatten_config(config: Config) -> Config:
+    """Moves nested keys to the top level. Multimodal models nest their language model, and DBRX its layers."""
+    for key in ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config", "attn_config"):
         if isinstance(config.get(key), dict):
             config = config | config[key]
     return config
 
 
-def _build_model(config: _Config) -> MoeModel:
-    hidden = _get_count(config, ("moe_latent_size",), default=_get_count(config, _HIDDEN_KEYS))
-    if _get_count(config, _EXPERTS_KEYS, default=0) < 2:
+def _build_model(config: Config) -> MoeModel:
+    hidden = get_count(config, ("moe_latent_size",), default=get_count(config, _HIDDEN_KEYS))
+    if get_count(config, _EXPERTS_KEYS, default=0) < 2:
         keys = ", ".join(_EXPERTS_KEYS)
-        if _get_count(config, _TOPK_KEYS, default=0) > 1:
+        if get_count(config, _TOPK_KEYS, default=0) > 1:
             raise InputError(f"the config states a top-k, but no number of experts under any of {keys}")
         raise InputError(f"this is a dense model, not a mixture of experts: none of {keys} is above 1")
-    groups = _get_count(config, ("n_group",), default=1)
+    groups = get_count(config, ("n_group",), default=1)
     return MoeModel(
         hidden=hidden,
-        experts=_get_count(config, _EXPERTS_KEYS),
-        topk=_get_count(config, _TOPK_KEYS),
+        experts=get_count(config, _EXPERTS_KEYS),
+        topk=get_count(config, _TOPK_KEYS),
         moe_layers=_count_moe_layers(config),
         groups=groups,
-        topk_groups=_get_count(config, ("topk_group",), default=groups) if groups > 1 else 1,
-        num_layers=_get_count(config, _LAYERS_KEYS, default=0),
-        moe_intermediate_size=_get_count(config, _INTERMEDIATE_SIZE_KEYS, default=0),
+        topk_groups=get_count(config, ("topk_group",), default=groups) if groups > 1 else 1,
+        num_layers=get_count(config, _LAYERS_KEYS, default=0),
+        moe_intermediate_size=get_count(config, _INTERMEDIATE_SIZE_KEYS, default=0),
         shared_experts=_count_shared_experts(config),
+        has_gated_experts=config.get("mlp_hidden_act") != "relu2",
     )
 
 
-def _find_contradictions(config: _Config, model: MoeModel) -> Iterator[tuple[str, str]]:
+def _find_contradictions(config: Config, model: MoeModel) -> Iterator[tuple[str, str]]:
     """Yields (key, problem) for each value that conflicts with another value or with a limit."""
     experts_keys, topk_keys = ([key for key in keys if config.get(key)] for keys in (_EXPERTS_KEYS, _TOPK_KEYS))
     for first, *synonyms in (experts_keys, topk_keys):
         for key in synonyms:
-            if _get_count(config, (key,)) != _get_count(config, (first,)):
+            if get_count(config, (key,)) != get_count(config, (first,)):
                 yield key, f"{first} is {config[first]}; keep only one of the two"
     if model.experts > MAX_EXPERTS:
         yield experts_keys[0], f"the limit is {MAX_EXPERTS}"
@@ -107,35 +114,22 @@ def _find_contradictions(config: _Config, model: MoeModel) -> Iterator[tuple[str
         yield next(key for key in _LAYERS_KEYS if config.get(key)), "the other keys make every layer dense"
 
 
-def _get_count(config: _Config, keys: tuple[str, ...], default: int | None = None) -> int:
-    """Returns the positive integer under the first of `keys` that is set. Zero and null count as not set."""
-    for key in keys:
-        if value := config.get(key):
-            digits = str(value).strip().removesuffix(".0")
-            if not (digits.isdecimal() and len(digits) < 9 and 0 < int(digits) <= _MAX_COUNT):
-                raise InputError(f"{key} = {value!r:.80}: expected a whole number from 1 to {_MAX_COUNT}")
-            return int(digits)
-    if default is None:
-        raise InputError(f"not a complete model config: it has none of {', '.join(keys)}")
-    return default
-
-
-def _count_shared_experts(config: _Config) -> int:
+def _count_shared_experts(config: Config) -> int:
     # Llama 4 always has one shared expert, and Qwen's config states only its intermediate size.
     has_one = str(config.get("model_type")).startswith("llama4") or config.get("shared_expert_intermediate_size")
-    return _get_count(config, ("n_shared_experts", "num_shared_experts"), default=1 if has_one else 0)
+    return get_count(config, ("n_shared_experts", "num_shared_experts"), default=1 if has_one else 0)
 
 
-def _count_moe_layers(config: _Config) -> int:
+def _count_moe_layers(config: Config) -> int:
     # Nemotron's pattern has one letter per layer, and E marks an MoE layer.
     if isinstance(pattern := config.get("hybrid_override_pattern"), str):
         return pattern.count("E")
     if isinstance(is_moe_layer := config.get("moe_layer_freq"), list):
         return sum(map(bool, is_moe_layer))
-    first_moe_layer = _get_count(config, ("first_k_dense_replace", "num_dense_layers"), default=0)
-    period = _get_count(config, ("moe_layer_freq", "expert_layer_period"), default=1)
-    offset = _get_count(config, ("expert_layer_offset",), default=0)
-    step = _get_count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
+    first_moe_layer = get_count(config, ("first_k_dense_replace", "num_dense_layers"), default=0)
+    period = get_count(config, ("moe_layer_freq", "expert_layer_period"), default=1)
+    offset = get_count(config, ("expert_layer_offset",), default=0)
+    step = get_count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
     dense_layers = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
-    layers = range(first_moe_layer, _get_count(config, _LAYERS_KEYS, default=0))
+    layers = range(first_moe_layer, get_count(config, _LAYERS_KEYS, default=0))
     return sum(layer % period == offset and (layer + 1) % step == 0 and layer not in dense_layers for layer in layers)

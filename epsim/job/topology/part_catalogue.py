@@ -96,6 +96,12 @@ class Gpu(StrictModel):
     """The sum of the rates that `nvidia-smi nvlink -s` lists, in GB/s; the default of 0 means `nvlink_gbytes_s`."""
     pcie_gbytes_s: Annotated[PositiveFloat, _accept_sourced]
     """The PCIe bandwidth in GB/s per direction."""
+    bf16_tflops: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
+    """The dense BF16 peak in TFLOP/s, without sparsity; by default that of the shipped GPU with the same name."""
+    fp8_tflops: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
+    """The dense FP8 peak in TFLOP/s; the default of 0 means that the GPU computes FP8 weights in BF16."""
+    fp4_tflops: Annotated[NonNegativeFloat, limit_magnitude, _accept_sourced] = 0.0
+    """The dense FP4 peak in TFLOP/s; the default of 0 means that the GPU computes 4-bit weights in BF16."""
 
     @model_validator(mode="before")
     @classmethod

@@ -59,6 +59,7 @@ LIBRARY = Library(
     other_host_variables=("DISABLE_SM90_FEATURES",),
     python_package="deep_ep",
     has_receive_hook=True,
+    sorts_by_expert=("low_latency",),
     variants={
         "nvshmem": {},
         "pcie-all-via-nic": {"options": {"allow_nvlink_for_normal_mode": False}},

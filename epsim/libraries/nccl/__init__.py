@@ -32,6 +32,7 @@ LIBRARY = Library(
     variants={"alltoall_perf": {"options": {"permute": False}, "features": nccl_transport.BENCHMARK_FEATURES}},
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
+    sorts_by_expert=("low_latency", "normal"),
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=_why_extrapolated,
     log_patterns=LOG_PATTERNS,

@@ -39,6 +39,7 @@ LIBRARY = Library(
     ),
     env_prefixes=("NCCL_EP_",),
     has_receive_hook=True,
+    sorts_by_expert=("low_latency",),
     variants={
         "gin-proxy": {"env": _PROXY},
         "gin-proxy-2-threads": {"env": _PROXY | {"NCCL_GIN_PROXY_NTHREADS": "2"}},

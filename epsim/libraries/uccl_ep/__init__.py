@@ -46,6 +46,7 @@ LIBRARY = Library(
     python_package="uccl",
     gpu_rings_doorbell=False,
     has_receive_hook=True,
+    sorts_by_expert=("low_latency",),
     casts_tokens=lambda job: job.workload.mode == "low_latency",
     unmodelled_rule_ids=("nvlink-check-skipped",),
     buffer_bytes=buffer_bytes,
