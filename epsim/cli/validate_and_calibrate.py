@@ -1,7 +1,7 @@
 """The `epsim validate` and `epsim calibrate` commands, which compare the time model with measurements and fit it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -17,6 +17,10 @@ from epsim.cli.options import (
     print_json,
     scenario_from_arguments,
 )
+from epsim.cli.study_options import resumable_simulation_pool
+
+if TYPE_CHECKING:
+    from epsim.studies.validate_compute.predictions import ComputePrediction
 
 _PUBLISHED_TABLES = shipped_paths.MEASUREMENTS, shipped_paths.MORE_MEASUREMENTS
 TableFile = Annotated[Path | None, Argument(help="A CSV file of measured times. The default is the published times.")]
@@ -29,8 +33,13 @@ def validate(
     csv: CsvFile = None,
     as_json: Json = False,
 ) -> None:
-    """Predict every row of a table of measured times, and report the errors of epsim and of a roofline model."""
-    from epsim.inputs.readers.measurement_table import read_measurements
+    """Predict every row of a table of measured times, and report the errors.
+
+    The table's columns tell whether it holds dispatch and combine, compute kernels or whole serving steps.
+    """
+    from epsim.formats.validation import error_context
+    from epsim.inputs.readers.compute_tables import read_any_measurements
+    from epsim.inputs.readers.measurement_table import Measurement
     from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_validation, validation_json
     from epsim.report.exports import write_csv
@@ -38,9 +47,13 @@ def validate(
 
     check_outputs(report, csv, inputs=(table, calibration))
     chosen = resolve_calibration(calibration)
-    predictions = predict_rows(
-        [row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_measurements(path)], chosen
-    )
+    rows = [row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_any_measurements(path)]
+    if not isinstance(rows[0], Measurement):
+        with error_context(table):
+            predicted = _predict_compute(rows, calibration)
+        _report_compute(predicted, report=report, csv=csv, as_json=as_json)
+        return
+    predictions = predict_rows(rows, chosen)
     if all(prediction.is_refused for prediction in predictions):
         first = predictions[0]
         raise InputError(f"{table}: no row can be predicted. Row {first.row.id}: {first.reason}")
@@ -55,6 +68,43 @@ def validate(
     else:
         print_validation(predictions, chosen, is_published=not (table or calibration))
     raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
+
+
+def _predict_compute(rows: list[Any], calibration: Path | None) -> "list[ComputePrediction]":
+    from epsim.inputs.readers.compute_tables import KernelMeasurement
+    from epsim.job.compute.fitted_constants import shipped_compute_calibration
+    from epsim.studies.validate_compute.predictions import predict_kernel, predict_step
+    from epsim.studies.validate_compute.step_rows import simulate_rows
+
+    if not isinstance(rows[0], KernelMeasurement):
+        with resumable_simulation_pool(None) as pool:
+            predictions = list(map(predict_step, rows, simulate_rows(rows, pool, calibration)))
+    elif calibration:
+        raise InputError("--calibration holds the constants of dispatch and combine, which no kernel row uses")
+    else:
+        predictions = [predict_kernel(row, shipped_compute_calibration()) for row in rows]
+    if all(each.reason for each in predictions):
+        raise InputError(f"no row can be predicted. Row {rows[0].id}: {predictions[0].reason}")
+    return predictions
+
+
+def _report_compute(
+    predictions: "list[ComputePrediction]", *, report: Path | None, csv: Path | None, as_json: bool
+) -> None:
+    from epsim.report.compute_accuracy import compute_validation_blocks, compute_validation_json
+    from epsim.report.console import show_blocks
+    from epsim.report.exports import write_csv
+
+    if csv:
+        write_csv(csv, compute_validation_json(predictions)["rows"])
+    if report:
+        from epsim.report.html.command_pages import write_compute_validation_page
+
+        write_compute_validation_page(report, predictions)
+    if as_json:
+        print_json(compute_validation_json(predictions))
+    else:
+        show_blocks(list(compute_validation_blocks(predictions)))
 
 
 def calibrate(

@@ -1,7 +1,7 @@
 """The output of `epsim validate` and `epsim calibrate`: errors against measured times, and the fitted constants."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from epsim.studies.calibrate.fitting import Fit
 
 _GROUPINGS: dict[str, Callable[[RowPrediction], str]] = {"library and mode": by_kernel, "hardware": by_hardware}
-_ERROR_LEGEND = "Errors are the median / 90th percentile of |predicted / measured - 1|."
+ERROR_LEGEND = "Errors are the median / 90th percentile of |predicted / measured - 1|."
 
 
 def validation_json(predictions: Sequence[RowPrediction], calibration: Calibration) -> dict[str, Any]:
@@ -43,12 +43,13 @@ def _errors_json(predictions: Sequence[RowPrediction]) -> dict[str, Any]:
 def print_validation(predictions: Sequence[RowPrediction], calibration: Calibration, *, is_published: bool) -> None:
     """Prints the output of `epsim validate`. `is_published` says that the table and the constants are shipped."""
     if any(prediction.error is not None for prediction in predictions):
-        show(_ERROR_LEGEND)
+        show(ERROR_LEGEND)
         if is_published:
             show("The shipped constants were fitted to these rows.")
         for grid in error_tables(predictions):
             show("", grid)
-        show("", *_describe_ranges(predictions), "")
+        ranges = ((each.evidence, each.range_us, each.row.measured_us) for each in predictions)
+        show("", *describe_held_ranges(ranges), "")
     unmeasured = table("row", "predicted (us)", "range (us)", "evidence", right=("predicted (us)", "range (us)"))
     for prediction in predictions:
         if prediction.range_us and prediction.row.measured_us is None:
@@ -62,11 +63,12 @@ def print_validation(predictions: Sequence[RowPrediction], calibration: Calibrat
         _print_sources([prediction.row for prediction in predictions])
 
 
-def _describe_ranges(predictions: Sequence[RowPrediction]) -> list[str]:
+def describe_held_ranges(rows: Iterable[tuple[str | None, tuple[float, float] | None, float | None]]) -> list[str]:
+    """Says how many measured times lie in their ranges. Each row is a label, a range and a measured time."""
     is_held = defaultdict[str | None, list[bool]](list)
-    for each in predictions:
-        if each.range_us and each.row.measured_us:
-            is_held[each.evidence].append(each.range_us[0] <= each.row.measured_us <= each.range_us[1])
+    for label, likely_range, measured in rows:
+        if likely_range and measured:
+            is_held[label].append(likely_range[0] <= measured <= likely_range[1])
     return [
         f"The ranges labelled {label} hold {sum(held)} of {_format_rows(len(held))}." for label, held in is_held.items()
     ]
@@ -82,7 +84,7 @@ def print_fit(fit: "Fit", output: Path) -> None:
     if any(constant.empirical for constant in fit.model.constants.values()):
         show("An empirical constant is a fitted delay for something that epsim does not simulate.")
     fitted, left_out = (errors_by(rows, by_kernel) for rows in (fit.fitted, fit.series_left_out))
-    show(_ERROR_LEGEND, "", error_table("library and mode", fitted=fitted, **{"series left out": left_out}), "")
+    show(ERROR_LEGEND, "", error_table("library and mode", fitted=fitted, **{"series left out": left_out}), "")
     _print_skipped(fit.skipped)
     show(f"Wrote {output}. Pass it to a command with --calibration.")
 
@@ -100,10 +102,13 @@ def _print_held_out_errors(calibration: Calibration) -> None:
 
 
 def _print_skipped(predictions: Sequence[RowPrediction]) -> None:
-    reasons = Counter(prediction.reason for prediction in predictions if prediction.reason)
-    if reasons:
-        lines = [f"  {_format_rows(count)}: {printable(reason)}" for reason, count in reasons.most_common()]
-        show("These rows were not predicted:", *lines, "")
+    if lines := skipped_lines(Counter(prediction.reason for prediction in predictions if prediction.reason)):
+        show(*lines, "")
+
+
+def skipped_lines(reasons: Counter[str]) -> list[str]:
+    lines = [f"  {_format_rows(count)}: {printable(reason)}" for reason, count in reasons.most_common()]
+    return ["These rows were not predicted:", *lines] if lines else []
 
 
 def _print_sources(rows: Sequence[Measurement]) -> None:

@@ -75,6 +75,8 @@ class StepMeasurement(StrictModel):
     redundant_experts: Annotated[NonNegativeInt, Field(le=MAX_EXPERTS)] = 0
     even_routing: bool = False
     """Whether the router was forced to load the experts evenly. Notes that say "routing forced even" set it."""
+    host_overlap: bool = True
+    """Whether the host prepared each step during the one before. Notes that say "overlap scheduler off" clear it."""
     step_ms: PositiveFloat | None = None
     tokens_s_gpu: PositiveFloat | None = None
     grade: str = ""
@@ -89,7 +91,8 @@ class StepMeasurement(StrictModel):
 
 
 def _read_notes(row: StepMeasurement, stated: Collection[str]) -> StepMeasurement:
-    return row.fill_in(even_routing="routing forced even" in row.notes.lower())
+    notes = row.notes.lower()
+    return row.fill_in(even_routing="routing forced even" in notes, host_overlap="overlap scheduler off" not in notes)
 
 
 KERNEL_TABLE = TableFormat(

@@ -148,8 +148,10 @@ def _latent_kernels(
         projections += linear(tokens, attention.kv_rank, heads * (attention.nope_dim + attention.value_dim), weights)
         head_dim = attention.nope_dim + attention.rope_dim
     else:
-        projections.append(gemm(tokens, attention.nope_dim, attention.kv_rank, BF16, groups=heads))
-        core.append(gemm(tokens, attention.kv_rank, attention.value_dim, BF16, groups=heads))
+        # Each of the two products per head comes with a kernel that transposes or narrows its smaller side.
+        absorb, expand = (elementwise(tokens * heads * dim * 3) for dim in (attention.nope_dim, attention.value_dim))
+        projections += [absorb, gemm(tokens, attention.nope_dim, attention.kv_rank, BF16, groups=heads)]
+        core += [gemm(tokens, attention.kv_rank, attention.value_dim, BF16, groups=heads), expand]
         head_dim = attention.rope_dim
     projections.append(elementwise(tokens * heads * head_dim * 4))  # RoPE's part is joined to the rest of each head.
     if attention.index_topk:

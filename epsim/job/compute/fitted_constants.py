@@ -3,9 +3,16 @@
 from functools import cache
 
 from epsim._util import shipped_paths
-from epsim.formats.calibration import Errors, RangeCheck
+from epsim.formats.calibration import Errors
 from epsim.formats.validation import FormatVersion, NonNegativeFloat, PositiveFloat, StrictModel
 from epsim.job.compute.roofline import POOLED, KernelConstants
+
+
+SUSTAINED_SLOWDOWN = 1.17
+"""How much longer arithmetic takes under a steady load, at the power limit, than in a kernel's short benchmark.
+
+It is not fitted. `benchmarks/sustained_speed.py` measures it on an H100, whose memory does not slow down.
+"""
 
 
 class StepConstants(StrictModel):
@@ -15,10 +22,10 @@ class StepConstants(StrictModel):
     """The time per step for which the GPU waits for the host to prepare and launch it."""
     request_us: NonNegativeFloat = 5.0
     """What each request of a GPU's batch adds to that time."""
-    sustained_slowdown: PositiveFloat = 1.15
-    """How much longer arithmetic takes under a steady load, at the power limit, than in a kernel's short benchmark."""
-    expert_load_spread: NonNegativeFloat = 0.2
-    """The standard deviation of the experts' popularity after rebalancing, as a fraction of the mean."""
+    decode_load_spread: NonNegativeFloat = 0.3
+    """The standard deviation of the experts' popularity in one step after rebalancing, as a fraction of the mean."""
+    prefill_load_spread: NonNegativeFloat = 0.5
+    """The same in prefill, where it is larger, because the tokens of one prompt prefer the same experts."""
 
 
 class ComputeCalibration(StrictModel):
@@ -28,11 +35,12 @@ class ComputeCalibration(StrictModel):
     step: StepConstants = StepConstants()
     step_range_factor: PositiveFloat = 1.25
     """The factor by which compute may be faster or slower than predicted, on hardware that was measured."""
+    step_gpus: tuple[str, ...] = ()
+    """The names of the GPUs on which whole steps were measured."""
     kernel_errors: dict[str, Errors] = {}
     """The errors with each model's shapes left out of the fit, keyed by "all" and by model."""
     step_errors: dict[str, Errors] = {}
     """The errors with each team left out of the fit, keyed by phase and by team."""
-    step_range_check: RangeCheck | None = None
 
     def kernel_constants(self, family: str) -> KernelConstants:
         return KernelConstants(**self.kernels.get(family, self.kernels.get(POOLED, {})))

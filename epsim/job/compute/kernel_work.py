@@ -31,8 +31,8 @@ class KernelWork:
     """The weights of under 16 bits that it loads, once per block of rows. A product in BF16 must widen each."""
     unhidden_bytes: float = 0.0
     """The bytes that it moves before and after its main loop, so that no arithmetic hides them."""
-    on_second_stream: bool = False
-    """Whether it runs beside other kernels, which hides its fixed time but not its work."""
+    hides_floor: bool = False
+    """Whether it is fused into another kernel or runs beside one, which hides its fixed time but not its work."""
     count: float = 1.0
     """How often it runs per layer, which is a fraction if only some layers have it."""
 

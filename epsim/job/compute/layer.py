@@ -49,7 +49,7 @@ def layer_kernels(model: MoeModel, shape: StepShape, share: ExpertShare) -> dict
     cast = kernel_work.quantise(rows * hidden, weights) if share.casts_tokens else []
     # SGLang, vLLM and TensorRT-LLM all launch the shared expert on a second stream.
     shared = feed_forward(rows, hidden, architecture.shared_intermediate_size, weights)
-    shared = [replace(each, on_second_stream=True) for each in shared]
+    shared = [replace(each, hides_floor=True) for each in shared]
     # Only the last token of a prompt is sampled.
     head_rows = max(shape.requests, 1) if shape.phase == "prefill" else rows
     return stages | {

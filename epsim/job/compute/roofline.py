@@ -73,7 +73,7 @@ class GpuPeaks:
         """`sm_share` is the fraction of the SMs that the kernel gets, which slows only its arithmetic."""
         precision, num_sms, bytes_per_us = self.precision(kernel), self.num_sms * sm_share, self.hbm_gbytes_s * 1e3
         return KernelTerms(
-            floors=0.0 if kernel.on_second_stream else 1.0,
+            floors=0.0 if kernel.hides_floor else 1.0,
             tensor_us=(kernel.flops + kernel.padding_flops) / (self.tflops[precision] * 1e6 * sm_share),
             memory_us=(kernel.stored_bytes + kernel.activation_bytes) / bytes_per_us,
             unhidden_us=kernel.unhidden_bytes / bytes_per_us,

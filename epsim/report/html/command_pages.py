@@ -12,6 +12,7 @@ from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.libraries.library import ProtocolFactory
 from epsim.report.accuracy import error_table, error_tables
+from epsim.report.compute_accuracy import compute_validation_blocks
 from epsim.report.console import Block, heading, printable
 from epsim.report.html.page import write_page
 from epsim.report.html.run_charts import run_charts
@@ -26,6 +27,9 @@ from epsim.studies.calibrate.prediction_errors import RowPrediction, summarise_e
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.sweep import Sweep
+from epsim.studies.validate_compute.predictions import ComputePrediction, errors_by_group
+
+_NOTHING_COMPARED = "No row has both a measured and a predicted time."
 
 
 def write_plan_page(
@@ -84,7 +88,7 @@ def write_validation_page(
     held-out errors, because the errors on fitted rows are too low.
     """
     errors = summarise_errors(predictions)
-    headline = "No row has both a measured and a predicted time."
+    headline = _NOTHING_COMPARED
     blocks: list[Block | Chart] = []
     if errors:
         headline = f"The {_describe_errors(errors)}."
@@ -94,12 +98,23 @@ def write_validation_page(
                 f"show rows that the fit also used, so they understate the error. {headline}"
             )
             headline = f"With each series left out of the fit in turn, the {_describe_errors(held_out)}."
-        blocks += [accuracy_chart(predictions), heading("Errors: median / 90th percentile"), *error_tables(predictions)]
+        chart = accuracy_chart(((each.row.kernel, each.row.measured_us, each.predicted_us) for each in predictions), "us")
+        blocks += [chart, heading("Errors: median / 90th percentile"), *error_tables(predictions)]
     groups = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
     if tables := [error_table(name, epsim=group) for name, group in groups.items() if group]:
         blocks += [heading("Held-out errors of the calibration, from fits that left out the predicted rows"), *tables]
     if num_skipped := sum(bool(prediction.reason) for prediction in predictions):
         blocks.append(f"{num_skipped} rows were not predicted; --csv gives the reason for each.")
+    write_page(path, "Predicted against measured times", headline, blocks)
+
+
+def write_compute_validation_page(path: Path, predictions: Sequence[ComputePrediction]) -> None:
+    headline = _NOTHING_COMPARED
+    blocks: list[Block | Chart] = [*compute_validation_blocks(predictions)]
+    if errors := errors_by_group(predictions).get("all"):
+        headline = f"The {_describe_errors(errors)}."
+        times = ((each.group, each.measured, each.predicted) for each in predictions)
+        blocks.insert(0, accuracy_chart(times, predictions[0].unit))
     write_page(path, "Predicted against measured times", headline, blocks)
 
 

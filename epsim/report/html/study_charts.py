@@ -1,6 +1,6 @@
 """The charts of times for a plan, a sweep and a validation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
@@ -97,21 +97,21 @@ def sweep_chart(group: Sequence[Variant], bottleneck_kinds: Sequence[str | None]
         return Chart.from_figure(figure, caption)
 
 
-def accuracy_chart(predictions: Sequence[RowPrediction]) -> Chart:
-    """Draws the predicted against the measured times. At least one row must have both."""
-    times_by_kernel: dict[str, list[tuple[float, float]]] = {}
-    for each in predictions:
-        if each.predicted_us and each.row.measured_us:
-            times_by_kernel.setdefault(printable(each.row.kernel), []).append((each.row.measured_us, each.predicted_us))
-    measured_us = [pair[0] for pairs in times_by_kernel.values() for pair in pairs]
-    ends_us = min(measured_us) / 1.5, max(measured_us) * 1.5
+def accuracy_chart(rows: Iterable[tuple[str, float | None, float | None]], unit: str) -> Chart:
+    """Draws rows of a group's name, a measured time and a predicted time. At least one row must have both times."""
+    times_by_group: dict[str, list[tuple[float, float]]] = {}
+    for group, measured, predicted in rows:
+        if measured and predicted:
+            times_by_group.setdefault(printable(group), []).append((measured, predicted))
+    all_measured = [pair[0] for pairs in times_by_group.values() for pair in pairs]
+    ends = min(all_measured) / 1.5, max(all_measured) * 1.5
     with styled_figure(5.2) as figure:
         axes = figure.subplots()
-        lows, highs = [0.8 * end for end in ends_us], [1.2 * end for end in ends_us]
-        axes.fill_between(ends_us, lows, highs, color=LIGHT_GREY, label="within 20%")
-        for kernel, pairs in sorted(times_by_kernel.items()):
-            axes.plot(*zip(*pairs, strict=True), "o", markersize=3.5, alpha=0.7, label=kernel)
-        _set_log_axes(axes, "measured time (us)")
-        axes.set_ylabel("predicted time (us)")
+        lows, highs = [0.8 * end for end in ends], [1.2 * end for end in ends]
+        axes.fill_between(ends, lows, highs, color=LIGHT_GREY, label="within 20%")
+        for group, pairs in sorted(times_by_group.items()):
+            axes.plot(*zip(*pairs, strict=True), "o", markersize=3.5, alpha=0.7, label=group)
+        _set_log_axes(axes, f"measured time ({unit})")
+        axes.set_ylabel(f"predicted time ({unit})")
         axes.legend(loc="upper left")
         return Chart.from_figure(figure, "Each dot is one row of the table of measurements.")

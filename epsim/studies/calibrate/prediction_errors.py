@@ -92,7 +92,11 @@ def by_hardware(prediction: RowPrediction) -> str:
 
 def summarise_errors(predictions: Iterable[RowPrediction]) -> Errors | None:
     """Returns the median and 90th percentile of |relative error|, or None if no row has both times."""
-    errors = [abs(error) for prediction in predictions if (error := prediction.error) is not None]
+    return summarise_relative_errors(prediction.error for prediction in predictions)
+
+
+def summarise_relative_errors(signed_errors: Iterable[float | None]) -> Errors | None:
+    errors = [abs(error) for error in signed_errors if error is not None]
     if not errors:
         return None
     median, p90 = np.quantile(errors, [0.5, 0.9]).round(4).tolist()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from epsim.engine.simulation import SimulationRecord, simulate
+from epsim.engine.world import TimelineSpan
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
@@ -127,6 +128,8 @@ def _replay_call(world: World, name: str, half: str, profile: CallProfile) -> Se
         label = f"{name} {half}" + (" send" if profile.flight_us else "")
         yield Launch(label, [iter([Compute(profile.send_us)])], num_sms=profile.num_sms)
         arrival_us = world.env.now + profile.flight_us
+        if profile.flight_us:
+            world.timeline.append(TimelineSpan(0, name, f"{name} {half} in flight", world.env.now, arrival_us, False))
 
     def receive(_: int) -> Program:
         wait_us = max(arrival_us - world.env.now, 0.0)

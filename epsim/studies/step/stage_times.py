@@ -6,7 +6,7 @@ from functools import cached_property
 
 from epsim import libraries
 from epsim.formats.result import Finding
-from epsim.job.compute.fitted_constants import ComputeCalibration
+from epsim.job.compute.fitted_constants import SUSTAINED_SLOWDOWN, ComputeCalibration
 from epsim.job.compute.kernel_work import KernelWork, experts_with_rows
 from epsim.job.compute.layer import (
     ATTENTION_STAGES,
@@ -62,7 +62,9 @@ class StageTimes:
     @cached_property
     def expert_share(self) -> ExpertShare:
         workload, library = self.job.workload, libraries.find(self.job.stack.library)
-        spread = 0.0 if self.setup.has_even_routing else self.calibration.step.expert_load_spread
+        fitted = self.calibration.step
+        spread = fitted.decode_load_spread if self.setup.shape.phase == "decode" else fitted.prefill_load_spread
+        spread = 0.0 if self.setup.has_even_routing else spread
         mean_rows = self.setup.shape.rows * workload.topk
         load = self._stated_load or expected_max_over_mean_load(mean_rows, workload.ep, workload.local_experts, spread)
         # A library that ignores the routing delivers every token. Any other delivers a token once per rank.
@@ -99,7 +101,7 @@ class StageTimes:
         if not (self.peaks and self.setup.model.architecture):
             return {stage: share / sm_share for stage, share in _USUAL_SHARES.items()}
         constants = self.calibration.kernel_constants(self.peaks.family)
-        speed = sm_share / self.calibration.step.sustained_slowdown
+        speed = sm_share / SUSTAINED_SLOWDOWN
         return {stage: kernels_us(each, self.peaks, constants, speed) for stage, each in self.kernels.items()}
 
     @cached_property
@@ -114,8 +116,19 @@ class StageTimes:
 
     def _bound_us(self, stages: tuple[Stage, ...]) -> float:
         """Returns the least time that these stages can take on an evenly loaded GPU, as far as that is known."""
-        even = layer_kernels(self.setup.model, self.setup.shape, replace(self.expert_share, max_over_mean_load=1.0))
-        return self.peaks.bound_us(each for stage in stages for each in even.get(stage, ())) if self.peaks else 0.0
+        kernels = (each for stage in stages for each in self._evenly_loaded_kernels.get(stage, ()))
+        return self.peaks.bound_us(kernels) if self.peaks else 0.0
+
+    @cached_property
+    def _evenly_loaded_kernels(self) -> dict[Stage, list[KernelWork]]:
+        return layer_kernels(self.setup.model, self.setup.shape, replace(self.expert_share, max_over_mean_load=1.0))
+
+    @property
+    def step_bound_ms(self) -> float:
+        """The least time that the compute of all layers can take."""
+        model = self.setup.model
+        layers = {ATTENTION_STAGES: model.num_layers, EXPERT_STAGES: model.moe_layers, ("dense",): model.dense_layers}
+        return 0.0 if self.why_unknown else sum(count * self._bound_us(stages) for stages, count in layers.items()) / 1e3
 
     def warnings(self) -> Iterator[Finding]:
         """Yields a warning for each of the user's times that no GPU of this kind can reach."""

@@ -22,6 +22,11 @@ _OUTLIER_ERROR = 0.15
 """Errors above this count less and less. Some frameworks' kernels are several times slower than the others'."""
 
 
+def damp_outliers(errors: Floats) -> Floats:
+    """Returns residuals whose squares sum to Cauchy's loss. SciPy's own option would also damp the priors."""
+    return np.sign(errors) * _OUTLIER_ERROR * np.sqrt(np.log1p((errors / _OUTLIER_ERROR) ** 2))
+
+
 class KernelFit:
     """A table's kernels, grouped so that one call of the roofline predicts a whole group."""
 
@@ -44,9 +49,7 @@ class KernelFit:
 
         def residuals(log_factors: Floats) -> Floats:
             errors = np.log(self.predict_us(self._constants(log_factors)) / self._measured_us)[is_used]
-            # The squares of these sum to Cauchy's loss, which the priors must not get.
-            damped = np.sign(errors) * _OUTLIER_ERROR * np.sqrt(np.log1p((errors / _OUTLIER_ERROR) ** 2))
-            return np.concatenate([damped, weights * log_factors])
+            return np.concatenate([damp_outliers(errors), weights * log_factors])
 
         return self._constants(least_squares(residuals, np.zeros(len(weights)), ftol=1e-5).x)
 

@@ -52,16 +52,19 @@ def _expert_kernels(row: KernelMeasurement, weights: NumberFormat) -> list[Kerne
     """The rows are routed evenly, and the rank is given the tokens of the whole group."""
     hidden, intermediate, experts, topk = (_size(row, name) for name in ("hidden", "inter", "experts", "topk"))
     rows = row.batch * topk / row.ep
-    kernels = kernel_work.routed_experts(rows, min(experts / row.ep, max(rows, 1)), hidden, intermediate, weights)
-    if row.op != "moe_masked":
-        kernels += kernel_work.permutation(row.batch, rows, hidden, weights)
-    if row.op == "moe":
-        routing = kernel_work.top_k(row.batch, experts)
-        # These kernels activate and sum a row for every selection of the group, even one of another rank's experts.
-        if "triton" in row.kernel or ("flashinfer_tr" in row.kernel and row.dtype == "fp8_block"):
-            routing = elementwise(routing.activation_bytes + row.batch * topk * (2 * hidden + 6 * intermediate))
-        kernels += [routing, *kernel_work.quantise(row.batch * hidden, weights)]
-    return kernels
+    active_experts = min(experts / row.ep, max(rows, 1))
+    up, activation, down = kernel_work.routed_experts(rows, active_experts, hidden, intermediate, weights)
+    sort, unsort = kernel_work.permutation(row.batch, rows, hidden, weights)
+    if row.op == "moe_masked":
+        return [up, activation, down]
+    if row.op == "moe_contiguous":
+        return [sort, up, activation, down, unsort]
+    routing = kernel_work.top_k(row.batch, experts)
+    # These kernels activate and sum a row for every selection of the group, even one of another rank's experts.
+    if "triton" in row.kernel or ("flashinfer_tr" in row.kernel and row.dtype == "fp8_block"):
+        routing = elementwise(routing.activation_bytes + row.batch * topk * (2 * hidden + 6 * intermediate))
+    fused = [replace(each, hides_floor=True) for each in (sort, activation)]
+    return [routing, *kernel_work.quantise(row.batch * hidden, weights), *fused, up, down, unsort]
 
 
 def _attention_kernels(row: KernelMeasurement, weights: NumberFormat) -> list[KernelWork]:
