@@ -8,7 +8,8 @@ BUILD = $(BIN)/epsim build --cuda $(CUDA) --arch $$arch
 .PHONY: demo test lint docs installs generated kernels kernels-cu12 kernels-engram
 
 demo: .venv/core
-	@$(BIN)/epsim plan --model deepseek-v3 --topology nvl72 --topology h100-ib --topology l20-pcie --gpus 64
+	@$(BIN)/epsim plan --model deepseek-v3 --topology nvl72 --topology h200-ib --topology l20-pcie --gpus 64 \
+	    --target-ms 50 --price nvl72=6 --price h200-ib=2.6 --price l20-pcie=0.7
 	@echo
 	@$(BIN)/epsim run demo/doorbell_hang
 

@@ -57,7 +57,9 @@ def leave_teams_out(measured: Measured, calibration: ComputeCalibration) -> Meas
 
 
 def with_gpus_of(measured: Measured, calibration: ComputeCalibration) -> ComputeCalibration:
-    return calibration.model_copy(update={"step_gpus": tuple(sorted({step.job.topology.gpu.name for _, step in measured}))})
+    return calibration.model_copy(
+        update={"step_gpus": tuple(sorted({step.job.topology.gpu.name for _, step in measured}))}
+    )
 
 
 def fit_steps(measured: Measured, calibration: ComputeCalibration) -> tuple[ComputeCalibration, list[str]]:
@@ -72,7 +74,9 @@ def fit_steps(measured: Measured, calibration: ComputeCalibration) -> tuple[Comp
     factor = {"step_range_factor": round(math.exp(reach / share), 2)}
     fitted = fit_step_constants(measured, with_gpus_of(measured, calibration))
     step = StepConstants(**rounded(fitted.step.model_dump()))
-    held_out = [(row, with_calibration(each, each.whole.calibration.model_copy(update=factor))) for row, each in held_out]
+    held_out = [
+        (row, with_calibration(each, each.whole.calibration.model_copy(update=factor))) for row, each in held_out
+    ]
     return fitted.model_copy(update={"step": step, "step_errors": errors} | factor), check_ranges(held_out)
 
 
@@ -90,8 +94,10 @@ def check_ranges(held_out: Measured) -> list[str]:
             if not ratio.low <= 1 <= ratio.high:
                 told_apart.append((ratio.value > 1) == (measured_ratio > 1))
     return [
-        f"The ranges hold {sum(held)} of the {len(held)} steps, and the median range is {low:.2f} to {high:.2f} times the prediction.",
-        f"Of the {len(pairs_held)} pairs of steps with the same phase and context, the range of the ratio holds {np.mean(pairs_held):.0%}.",
+        f"The ranges hold {sum(held)} of the {len(held)} steps."
+        f" The median range is {low:.2f} to {high:.2f} times the prediction.",
+        f"Of the {len(pairs_held)} pairs of steps with the same phase and context,"
+        f" the range of the ratio holds {np.mean(pairs_held):.0%}.",
         f"It tells {len(told_apart)} pairs apart, and has the order right for {sum(told_apart)} of them.",
     ]
 
@@ -108,7 +114,9 @@ def main() -> None:
         measured = list(zip(rows, simulate_rows(rows, pool), strict=True))
     calibration, sentences = fit_steps(measured, calibration)
     tables = markdown("Kernels, with the model left out", calibration.kernel_errors)
-    tables += "\n\n" + markdown("Steps, with the team left out", calibration.step_errors) + "\n\n" + "\n".join(sentences)
+    tables += (
+        "\n\n" + markdown("Steps, with the team left out", calibration.step_errors) + "\n\n" + "\n".join(sentences)
+    )
     print(tables, calibration.step, sep="\n\n")
     if "--write" in sys.argv:
         shipped_paths.COMPUTE_CALIBRATION.write_text(calibration.model_dump_json(indent=1) + "\n")

@@ -1,13 +1,12 @@
 """The `epsim plan` command."""
 
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, get_args
 
 import typer
-from typer import Option
 
-from epsim._util.errors import InputError
+from epsim._util.errors import InputError, did_you_mean
+from epsim.cli import plan_options as flags
 from epsim.cli.options import (
     Assignments,
     CalibrationFile,
@@ -21,73 +20,48 @@ from epsim.cli.options import (
 from epsim.cli.study_options import Scheduler, parse_counts, parse_list, resumable_simulation_pool
 
 if TYPE_CHECKING:
-    from epsim.studies.plan.planner import Plan
-    from epsim.studies.simulation_pool import SimulationPool
+    from epsim.job.compute.number_formats import NumberFormat
+    from epsim.job.compute.step_shape import StepPhase
+    from epsim.studies.plan.demand import Demand
 
-_DEFAULT_TOKENS = 128
-_MAX_BATCH_FACTOR = 4
-_TIMES = "[TOPOLOGY=]US[@TOKENS],..."
-
-_Model = Annotated[str, Option(help="A model preset, or a Hugging Face config.json.")]
-_Topologies = Annotated[list[str], Option(help="A topology preset or file. Repeat the flag to compare several.")]
-_Gpus = Annotated[int | None, Option(help="The GPU budget. The default is the largest --ep.")]
-_Tokens = Annotated[
-    list[str] | None,
-    Option(metavar="N,...", help="The batches to try, in tokens per GPU. The default is 128; use 4096 for prefill."),
-]
-_EpSizes = Annotated[
-    list[str] | None, Option(metavar="N,...", help="The EP sizes to try. By default they follow from --gpus.")
-]
-_Libraries = Annotated[list[str] | None, Option(metavar="NAME,...", help="The libraries to try. The default is all.")]
-_Mode = Annotated[str | None, Option(help="Try only this mode: normal or low_latency.")]
-_AttentionTimes = Annotated[
-    list[str] | None,
-    Option(
-        metavar=_TIMES,
-        help="The time of one layer's attention on one GPU, such as h100-ib=210@32,420@128. "
-        "Without compute times, the plan ranks by communication alone.",
-    ),
-]
-_ExpertTimes = Annotated[list[str] | None, Option(metavar=_TIMES, help="The time of one layer's experts on one GPU.")]
-_Overlap = Annotated[
-    bool, Option(help="Whether your engine has two-batch overlap. It is estimated by a formula, and is not simulated.")
-]
-_Target = Annotated[
-    float | None, Option(help="The longest acceptable step. In decode, this is the time per output token (TPOT).")
-]
-_MaxBatch = Annotated[
-    int | None,
-    Option(help="The largest batch per GPU that your KV cache allows. The default is 4 times the largest --tokens."),
-]
-_Prices = Annotated[
-    list[str] | None, Option(metavar="[TOPOLOGY=]PRICE", help="The price per GPU-hour, in any one currency.")
-]
-_WeightBits = Annotated[int, Option(help="The number of bits per expert weight.")]
-_Reserve = Annotated[
-    float | None, Option(help="The memory per GPU to reserve for attention and the KV cache. The default is 25%.")
-]
-_Memory = Annotated[bool, Option("--memory", help="Also show memory use, and the largest max_tokens that works.")]
-_AllLibraries = Annotated[bool, Option("--all", help="Show every library, and not only the best for each EP size.")]
+_MAX_WEIGHT_BITS = 32
+_MAX_CURRENCY_CHARS = 8
 
 
 def plan(
-    model: _Model,
-    topology: _Topologies,
-    gpus: _Gpus = None,
-    tokens: _Tokens = None,
-    ep: _EpSizes = None,
-    library: _Libraries = None,
-    mode: _Mode = None,
-    attention_us: _AttentionTimes = None,
-    expert_us: _ExpertTimes = None,
-    overlap: _Overlap = True,
-    target_ms: _Target = None,
-    max_batch: _MaxBatch = None,
-    price: _Prices = None,
-    weight_bits: _WeightBits = 8,
-    reserve_gib: _Reserve = None,
-    memory: _Memory = False,
-    all_libraries: _AllLibraries = False,
+    model: flags.Model,
+    topology: flags.Topologies,
+    gpus: flags.Gpus = None,
+    price: flags.Prices = None,
+    currency: flags.Currency = "$",
+    target_ms: flags.Target = None,
+    tokens: flags.Batches = None,
+    max_batch: flags.MaxBatch = None,
+    ep: flags.EpSizes = None,
+    library: flags.Libraries = None,
+    mode: flags.Mode = None,
+    phase: flags.PhaseName = None,
+    context: flags.Context = None,
+    weights: flags.Weights = None,
+    weight_bits: flags.WeightBits = None,
+    kv_dtype: flags.KvDtype = None,
+    attention_tp: flags.AttentionTp = None,
+    mtp_draft_tokens: flags.DraftTokens = 0,
+    mtp_accepted: flags.Accepted = None,
+    overlap: flags.Overlap = True,
+    framework: flags.Framework = "sglang",
+    attention_us: flags.AttentionTimes = None,
+    expert_us: flags.ExpertTimes = None,
+    communication_only: flags.CommunicationOnly = False,
+    reserve_gib: flags.Reserve = None,
+    requests_per_s: flags.RequestRate = None,
+    input_tokens: flags.InputTokens = None,
+    output_tokens: flags.OutputTokens = None,
+    ttft_ms: flags.FirstTokenTarget = None,
+    verbose: flags.Verbose = False,
+    all_libraries: flags.AllLibraries = False,
+    memory: flags.Memory = False,
+    trace: flags.TraceFile = None,
     assignments: Assignments = None,
     calibration: CalibrationFile = None,
     scheduler: Scheduler = None,
@@ -95,62 +69,124 @@ def plan(
     csv: CsvFile = None,
     as_json: Json = False,
 ) -> None:
-    """Compare hardware, libraries and EP sizes for a model: what works, how fast it is, and what it costs."""
-    from epsim.formats.scenario import MAX_TOKENS
+    """Recommend hardware, a library, an EP size and a batch for a model, from its config.json and your prices."""
+    from epsim.job.compute.number_formats import KV_FORMATS, find_format
+    from epsim.report.plan.answer import make_answer
+    from epsim.studies.plan import request as inputs
+    from epsim.studies.plan.demand import DEFAULT_MAX_EP, plan_demand
     from epsim.studies.plan.planner import make_plan
-    from epsim.studies.plan.request import PlanRequest, parse_compute_profile, parse_per_topology, parse_positive
 
-    topologies, ep_sizes = list(dict.fromkeys(topology)), parse_counts("--ep", ep)
-    batches = parse_counts("--tokens", tokens) or [_DEFAULT_TOKENS]
-    if gpus is None and not ep_sizes:
+    topologies, ep_sizes, batches = (
+        list(dict.fromkeys(topology)),
+        parse_counts("--ep", ep),
+        parse_counts("--tokens", tokens),
+    )
+    conflicts: dict[str, object] = {
+        "--context": context is not None,
+        "--phase": phase,
+        "--communication-only": communication_only,
+    }
+    conflicts |= {"--attention-us": attention_us, "--expert-us": expert_us}
+    demand = _parse_demand(requests_per_s, input_tokens, output_tokens, ttft_ms, target_ms, gpus, conflicts)
+    if gpus is None and not (ep_sizes or demand):
         raise InputError("give --gpus, the number of GPUs that you can buy, or give the EP sizes to try with --ep")
-    parse_profile = partial(parse_compute_profile, batches=batches)
-    request = PlanRequest(
+    if not 0 < len(currency) <= _MAX_CURRENCY_CHARS or not currency.isprintable():
+        raise InputError(f"--currency {currency!r:.80}: expected a symbol or a code, such as $ or EUR")
+    stated_phase = "decode" if demand else _parse_phase(phase)
+    per_topology = partial(inputs.parse_per_topology, topologies=topologies)
+    parse_profile = partial(inputs.parse_compute_profile, batches=batches or [inputs.default_batch(stated_phase, None)])
+    is_complete, is_detailed = (
+        as_json or csv or all_libraries or memory,
+        verbose or report or demand or len(topologies) == 1,
+    )
+    request = inputs.PlanRequest(
         base=scenario_from_arguments(None, assignments, model=model, mode=mode, calibration=calibration),
         topologies=topologies,
-        gpus=max(ep_sizes) if gpus is None else gpus,
-        batches=batches,
+        gpus=max(ep_sizes, default=DEFAULT_MAX_EP) if gpus is None else gpus,
+        stated_batches=batches,
+        stated_phase=stated_phase,
+        context=demand.mean_context if demand else inputs.DEFAULT_CONTEXT if context is None else context,
         ep_sizes=ep_sizes,
         libraries=parse_list(library),
-        attention_profiles=parse_per_topology("--attention-us", attention_us or [], topologies, parse_profile),
-        expert_profiles=parse_per_topology("--expert-us", expert_us or [], topologies, parse_profile),
-        prices=parse_per_topology("--price", price or [], topologies, parse_positive),
+        attention_profiles=per_topology("--attention-us", attention_us, parse_value=parse_profile),
+        expert_profiles=per_topology("--expert-us", expert_us, parse_value=parse_profile),
+        prices=per_topology("--price", price, parse_value=inputs.parse_positive),
+        currency=currency,
         target_ms=target_ms,
-        max_batch=min(_MAX_BATCH_FACTOR * max(batches), MAX_TOKENS) if max_batch is None else max_batch,
+        stated_max_batch=max_batch,
         overlap=overlap,
-        weight_bits=weight_bits,
+        framework=framework.strip().lower(),
+        weights=_parse_weights(weights, weight_bits, topologies),
+        kv_formats=per_topology(
+            "--kv-dtype", kv_dtype, parse_value=partial(find_format, formats=KV_FORMATS), has_default=True
+        ),
+        attention_tp=per_topology("--attention-tp", attention_tp, parse_value=inputs.parse_whole, has_default=True),
+        draft_tokens=mtp_draft_tokens,
+        accepted_tokens=mtp_accepted,
+        communication_only=communication_only,
+        scope="every library" if is_complete else "every EP size" if is_detailed else "every topology",
         reserve_gib=reserve_gib,
     )
-    check_outputs(report, csv, inputs=(request.base.model_dump(), topologies))
+    check_outputs(report, csv, trace, inputs=(request.base.model_dump(), topologies))
     with resumable_simulation_pool(scheduler) as pool:
-        result = make_plan(request, pool, with_buffer_limits=memory)
-        _write_files(result, pool, csv=csv, report=report, all_libraries=all_libraries)
-    _print_plan(result, as_json=as_json, all_libraries=all_libraries)
-    raise typer.Exit(0 if result.eligible else 1)
-
-
-def _write_files(
-    result: "Plan", pool: "SimulationPool", *, csv: Path | None, report: Path | None, all_libraries: bool
-) -> None:
-    """Writes the requested files. The page needs `pool`, because its chart shows more batches than the plan has."""
-    if csv:
-        from epsim.report.exports import write_csv
-
-        document = result.as_json()
-        write_csv(csv, ({"table": name} | row for name in ("candidates", "at_largest_batch") for row in document[name]))
-    if report:
-        from epsim.report.html.command_pages import write_plan_page
-        from epsim.studies.plan.planner import simulate_batch_curves
-
-        write_plan_page(report, result, simulate_batch_curves(result, pool), all_libraries=all_libraries)
-
-
-def _print_plan(result: "Plan", *, as_json: bool, all_libraries: bool) -> None:
-    from epsim.report.console import show_blocks
-    from epsim.report.plan.recommendation import plan_headline
-    from epsim.report.plan.sections import plan_blocks
-
+        study = partial(plan_demand, demand=demand) if demand else make_plan
+        answer = make_answer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
+        answer.write_files(pool, csv=csv, report=report, trace=trace)
     if as_json:
-        print_json(result.as_json())
+        print_json(answer.study.as_json())
     else:
-        show_blocks([plan_headline(result), *plan_blocks(result, all_libraries=all_libraries)])
+        answer.show(verbose=verbose)
+    raise typer.Exit(0 if answer.is_positive else 1)
+
+
+def _parse_phase(phase: str | None) -> "StepPhase | None":
+    from epsim.job.compute.step_shape import StepPhase
+
+    by_name = {name: name for name in get_args(StepPhase)}
+    if phase is not None and phase.strip().lower() not in by_name:
+        raise InputError(f"--phase {phase!r} is not known. {did_you_mean(phase, by_name)}")
+    return by_name.get((phase or "").strip().lower())
+
+
+def _parse_weights(weights: list[str] | None, bits: int | None, topologies: list[str]) -> "dict[str, NumberFormat]":
+    from epsim.job.compute.number_formats import WEIGHT_FORMATS, find_format, format_of_bits
+    from epsim.studies.plan.request import parse_per_topology
+
+    if bits is None:
+        parse = partial(find_format, formats=WEIGHT_FORMATS)
+        return parse_per_topology("--weights", weights, topologies, parse, has_default=True)
+    if weights:
+        raise InputError("give either --weights or --weight-bits")
+    if not 1 <= bits <= _MAX_WEIGHT_BITS:
+        raise InputError(f"--weight-bits {bits}: expected 1 to {_MAX_WEIGHT_BITS}")
+    return dict.fromkeys(topologies, format_of_bits(bits))
+
+
+def _parse_demand(
+    requests_per_s: float | None,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    ttft_ms: float | None,
+    target_ms: float | None,
+    gpus: int | None,
+    conflicts: dict[str, object],
+) -> "Demand | None":
+    """Returns the demand, or None if none of its flags is given. `conflicts` holds the flags that it excludes."""
+    from epsim.studies.plan.demand import Demand
+
+    given = {"--requests-per-s": requests_per_s, "--input-tokens": input_tokens, "--output-tokens": output_tokens}
+    given |= {"--ttft-ms": ttft_ms}
+    if all(value is None for value in given.values()):
+        return None
+    if requests_per_s is None or input_tokens is None or output_tokens is None or ttft_ms is None or target_ms is None:
+        missing = [flag for flag, value in (given | {"--target-ms": target_ms}).items() if value is None]
+        raise InputError(f"a demand also needs {', '.join(missing)}")
+    if conflict := next((flag for flag, value in conflicts.items() if value), None):
+        raise InputError(f"a demand estimates both phases from its own lengths, so remove {conflict}")
+    return Demand(
+        requests_per_s=requests_per_s,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        ttft_ms=ttft_ms,
+        max_gpus=gpus,
+    )

@@ -66,6 +66,8 @@ class Cluster(StrictModel):
     """A preset's name, a topology file, a table of such a file's keys, or a networkx graph."""
     nodes: Annotated[PositiveInt, Field(le=MAX_RANKS)] | None = None
     """The number of nodes, by default the topology's or else enough for `workload.ep`."""
+    ep_groups: Annotated[PositiveInt, Field(le=2**20)] | None = None
+    """The number of such EP groups that run at once on the `nodes` and share the spines, by default 1."""
     gpu: NameOrPath | None = None
     """The type of GPU, as the name of a shipped part such as `h100`, or as a GPU file."""
     gpus_per_node: Annotated[CountPerNode, Field(gt=0)] | None = None

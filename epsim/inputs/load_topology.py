@@ -65,7 +65,7 @@ def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
     else:
         raise InputError(f"cluster.topology = {cluster.topology!r:.80}: expected a preset, a file or a networkx graph")
 
-    overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu"})
+    overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu", "ep_groups"})
     with error_context(source):
         table = _merge_with_base(table, folder)
         check_keys(table, _TOPOLOGY_KEYS)
@@ -121,14 +121,14 @@ def build_cluster_graph(description: ClusterLayout | CustomWiring, num_gpus: int
     if num_nodes * max(description.gpus_per_node, description.nics_per_node) > MAX_GPUS:
         raise InputError(f"cluster.nodes = {num_nodes}: the limit is {MAX_GPUS} GPUs and {MAX_GPUS} NICs")
     if not description.nodes:
-        per_domain = _choose_nodes_per_domain(num_nodes, description.nodes_per_nvlink_domain)
+        per_domain = choose_nodes_per_domain(num_nodes, description.nodes_per_nvlink_domain)
         description = description.model_copy(update={"nodes_per_nvlink_domain": per_domain})
     if isinstance(description, HostClusterLayout):
         return build_host_cluster_graph(description, num_nodes)
     return build_layout_graph(description, num_nodes)
 
 
-def _choose_nodes_per_domain(num_nodes: int, max_per_domain: int) -> int:
+def choose_nodes_per_domain(num_nodes: int, max_per_domain: int) -> int:
     """Returns how many nodes to use in each NVLink domain.
 
     Libraries need domains of equal size, so this uses up to twice the fewest domains to get an even split.

@@ -60,6 +60,8 @@ class Library(Generic[OptionsT, FeaturesT]):
     """Whether its kernels post to the NIC themselves, which the host's driver must allow."""
     has_receive_hook: bool = False
     """Whether a low-latency call can free its SMs while the NICs work."""
+    has_single_batch_overlap: bool = False
+    """Whether SGLang can run its low-latency combine on a few SMs, beside the compute of the same batch."""
     sorts_by_expert: Collection[str] = ()
     """The modes in which dispatch leaves the tokens sorted by expert, so that the experts need no permutation."""
     variants: Mapping[str, Mapping[str, object]] = field(default_factory=dict)

@@ -63,11 +63,14 @@ def timeline_end_us(record: SimulationRecord) -> float:
     return max(1.25 * last_us, 1.0) if any(span.end_us is None for span in record.timeline) else last_us
 
 
-def write_trace(path: Path, record: SimulationRecord, nodes: Sequence[int], title: str) -> None:
+def write_trace(
+    path: Path, record: SimulationRecord, nodes: Sequence[int], title: str, names: Sequence[str] = ()
+) -> None:
     """Writes the timeline in the Trace Event format, with a process for each node and a thread for each rank.
 
-    `nodes` holds the node of each rank.
+    `nodes` holds the node of each rank, and `names` may replace the ranks' names.
     """
+    names = names or [f"rank {rank}" for rank in range(len(nodes))]
     end_us = timeline_end_us(record)
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": node + 1, "args": {"name": f"node {node}"}}
@@ -97,7 +100,7 @@ def write_trace(path: Path, record: SimulationRecord, nodes: Sequence[int], titl
         {
             "ph": "M",
             "name": "thread_name",
-            "args": {"name": f"rank {rank}, role {track + 1}" if track else f"rank {rank}"},
+            "args": {"name": f"{names[rank]}, role {track + 1}" if track else names[rank]},
         }
         | _thread_ids(rank, track, nodes)
         for rank, rank_tracks in sorted(tracks.items())

@@ -39,6 +39,11 @@ class CallProfile(FrozenModel):
     def time_us(self) -> float:
         return self.send_us + self.flight_us + self.receive_us
 
+    def scale(self, factor: float) -> "CallProfile":
+        return self.model_copy(
+            update={key: factor * getattr(self, key) for key in ("send_us", "flight_us", "receive_us")}
+        )
+
 
 class RunSummary(FrozenModel):
     """The result of one simulation, with derived figures. They are None if the run fails or has no times."""

@@ -20,7 +20,7 @@ _LAYERS_BY_KEY_PREFIX = {
 
 
 def read_architecture(config: Config, model: MoeModel) -> Architecture:
-    """Raises `InputError`, with the reason, if the model has layers that epsim cannot price or the config lacks a size."""
+    """Raises `InputError`, with the reason, if epsim cannot price the model's layers or the config lacks a size."""
     for prefixes, layers in _LAYERS_BY_KEY_PREFIX.items():
         if key := next((key for key in config if key.startswith(prefixes) and config[key]), None):
             raise InputError(f"it has {layers} ({key}), which the compute model lacks")

@@ -70,7 +70,7 @@ def _candidate_jobs(
     ep_sizes = [experts.ep] if experts.ep else candidate_ep_sizes(max_ranks, experts.num_physical)
     for mode in modes:
         for ep in ep_sizes:
-            topology = place_ranks(cluster, ep, ranks_per_gpu)
+            topology = place_ranks(cluster, ep, ranks_per_gpu, scenario.cluster.ep_groups or 1)
             job: AnyJob = Job(
                 topology=topology,
                 workload=resolve_shape(workload, model, experts, mode, topology),

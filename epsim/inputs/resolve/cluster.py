@@ -41,6 +41,26 @@ def warn_of_assumed_hardware(topology: Topology) -> tuple[Finding, ...]:
 
 
 @lru_cache(maxsize=48)
-def place_ranks(description: ClusterLayout | CustomWiring, ep: int, ranks_per_gpu: int) -> Topology:
+def place_ranks(description: ClusterLayout | CustomWiring, ep: int, ranks_per_gpu: int, ep_groups: int = 1) -> Topology:
     """Builds the cluster's graph and places `ep` ranks on its GPUs."""
-    return Topology(build_cluster_graph(description, ceil_div(ep, ranks_per_gpu)), ep, ranks_per_gpu=ranks_per_gpu)
+    num_gpus = ceil_div(ep, ranks_per_gpu)
+    if ep_groups > 1:
+        description = _share_of_one_group(description, num_gpus, ep_groups)
+    return Topology(build_cluster_graph(description, num_gpus), ep, ranks_per_gpu=ranks_per_gpu)
+
+
+def _share_of_one_group(description: ClusterLayout | CustomWiring, num_gpus: int, ep_groups: int) -> ClusterLayout:
+    """Returns the first group's nodes, with the part of their leaves' uplinks that the other groups leave them.
+
+    All groups send the same traffic at once, so each busy node gets an equal part. A layout without a number of nodes
+    already has the uplinks of a leaf whose nodes are all busy.
+    """
+    if not isinstance(description, ClusterLayout):
+        raise InputError("cluster.ep_groups needs a topology of identical nodes, and this one lists its devices")
+    own_nodes = ceil_div(num_gpus, description.gpus_per_node)
+    if not description.nodes or own_nodes > description.nodes:
+        return description
+    nodes_per_leaf = min(description.nodes, description.nodes_per_leaf)
+    busy_share = min(own_nodes * ep_groups / nodes_per_leaf, 1)
+    oversubscription = max(description.oversubscription * busy_share, 1)
+    return description.model_copy(update={"nodes": own_nodes, "oversubscription": oversubscription})

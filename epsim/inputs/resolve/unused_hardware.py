@@ -41,14 +41,17 @@ def _warning(id: str, message: str, fix: str) -> Finding:
 
 
 def _warn_of_idle_nodes(job: AnyJob) -> Iterator[Finding]:
-    num_stated, num_used = job.stated.cluster.nodes or 0, job.topology.num_nodes
+    """With `cluster.ep_groups`, the graph of a layout holds only the nodes of one group."""
+    topology = job.topology
+    num_stated = len({node for _, node in topology.cluster.nodes(data="node") if node is not None})
+    num_used = topology.num_nodes
     is_explained = any(finding.id == "default-avoided" for finding in job.warnings)
-    if num_used < num_stated and not is_explained:
+    if num_used < num_stated and (job.stated.cluster.nodes or topology.oversubscription > 1) and not is_explained:
         yield _warning(
             "idle-nodes",
             f"EP{job.workload.ep} uses {num_used} of the {num_stated} nodes. The others are taken to be idle, so the"
             " traffic of other EP groups is not counted",
-            f"Raise workload.ep, or set cluster.nodes to {num_used}.",
+            f"Set cluster.ep_groups to {max(num_stated // num_used, 2)} to count it, or cluster.nodes to {num_used}.",
         )
 
 

@@ -7,7 +7,6 @@ from epsim.formats.calibration import Errors
 from epsim.formats.validation import FormatVersion, NonNegativeFloat, PositiveFloat, StrictModel
 from epsim.job.compute.roofline import POOLED, KernelConstants
 
-
 SUSTAINED_SLOWDOWN = 1.17
 """How much longer arithmetic takes under a steady load, at the power limit, than in a kernel's short benchmark.
 

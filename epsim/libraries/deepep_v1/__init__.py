@@ -59,6 +59,7 @@ LIBRARY = Library(
     other_host_variables=("DISABLE_SM90_FEATURES",),
     python_package="deep_ep",
     has_receive_hook=True,
+    has_single_batch_overlap=True,
     sorts_by_expert=("low_latency",),
     variants={
         "nvshmem": {},

@@ -1,4 +1,4 @@
-"""Assembles the HTML page that `--report` writes for each of `plan`, `sweep`, `run` and `validate`."""
+"""Assembles the HTML page that `--report` writes for each of `sweep`, `run` and `validate`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,36 +16,15 @@ from epsim.report.compute_accuracy import compute_validation_blocks
 from epsim.report.console import Block, heading, printable
 from epsim.report.html.page import write_page
 from epsim.report.html.run_charts import run_charts
-from epsim.report.html.study_charts import accuracy_chart, step_time_chart, sweep_chart
+from epsim.report.html.study_charts import accuracy_chart, sweep_chart
 from epsim.report.html.svg_chart import Chart
-from epsim.report.plan.formatting import deployment_label
-from epsim.report.plan.recommendation import plan_headline
-from epsim.report.plan.sections import input_blocks, plan_blocks
 from epsim.report.run_result import OUTCOME_MEANINGS, cases_table, format_us, result_tables
 from epsim.report.sweep import finding_blocks, group_blocks, note_blocks, sweep_headline
 from epsim.studies.calibrate.prediction_errors import RowPrediction, summarise_errors
-from epsim.studies.plan.candidate import Candidate
-from epsim.studies.plan.planner import Plan
 from epsim.studies.sweep import Sweep
 from epsim.studies.validate_compute.predictions import ComputePrediction, errors_by_group
 
 _NOTHING_COMPARED = "No row has both a measured and a predicted time."
-
-
-def write_plan_page(
-    path: Path, plan: Plan, batch_curves: Sequence[Sequence[Candidate]], *, all_libraries: bool
-) -> None:
-    """Writes the plan's tables, a chart of step times, its inputs, and the details of the best candidate's run."""
-    blocks: list[Block | Chart] = [*plan_blocks(plan, all_libraries=all_libraries), *input_blocks(plan)]
-    if batch_curves:
-        first_heading = next(index for index, block in enumerate(blocks) if not isinstance(block, str))
-        blocks.insert(first_heading, step_time_chart(plan, batch_curves))
-    if plan.eligible:
-        best = plan.eligible[0]
-        blocks += [heading(f"Details of {deployment_label(best)}"), *result_tables(best.run.result, verbose=True)]
-        blocks += _simulate_and_chart(best.job)
-    title = f"{Path(plan.request.base.workload.model or '').name} on up to {plan.request.gpus:,} GPUs"
-    write_page(path, plan.request.base.title or title, plan_headline(plan), blocks)
 
 
 def write_sweep_page(path: Path, sweep: Sweep) -> None:
@@ -73,7 +52,7 @@ def write_run_page(path: Path, runner: CaseRunner) -> None:
         if runner.cases[case].expect:
             blocks += [f"FAILED: {printable(expectation)}" for expectation in runner.unmet(case)]
         if not result.machine:  # Only a result from the GPU names a machine.
-            blocks += _simulate_and_chart(resolve(runner.cases[case]), runner.protocol)
+            blocks += simulate_and_chart(resolve(runner.cases[case]), runner.protocol)
     first = runner.chosen[0]
     headline = _describe_cases(results) if has_several_cases else _describe_outcome(results[first])
     write_page(path, runner.title or _default_title(runner.cases[first]), headline, blocks)
@@ -98,7 +77,9 @@ def write_validation_page(
                 f"show rows that the fit also used, so they understate the error. {headline}"
             )
             headline = f"With each series left out of the fit in turn, the {_describe_errors(held_out)}."
-        chart = accuracy_chart(((each.row.kernel, each.row.measured_us, each.predicted_us) for each in predictions), "us")
+        chart = accuracy_chart(
+            ((each.row.kernel, each.row.measured_us, each.predicted_us) for each in predictions), "us"
+        )
         blocks += [chart, heading("Errors: median / 90th percentile"), *error_tables(predictions)]
     groups = {"a series left out": calibration.series_left_out, "a team left out": calibration.teams_left_out}
     if tables := [error_table(name, epsim=group) for name, group in groups.items() if group]:
@@ -151,6 +132,6 @@ def _describe_cases(results: dict[str, Result]) -> str:
     return f"{counts} These fail: {', '.join(failures)}." if failures else counts
 
 
-def _simulate_and_chart(job: AnyJob, protocol: ProtocolFactory | None = None) -> list[Block | Chart]:
+def simulate_and_chart(job: AnyJob, protocol: ProtocolFactory | None = None) -> list[Block | Chart]:
     """Simulates the job again, because a `Result` holds no timeline and no traffic per link."""
     return list(run_charts(job.topology, predict_in_detail(job, protocol=protocol)[1]))

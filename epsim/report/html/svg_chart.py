@@ -2,13 +2,15 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import matplotlib
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 DARK_GREY, MID_GREY, LIGHT_GREY = "#1f2933", "#616e7c", "#e4e7eb"
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b8794")
@@ -51,3 +53,16 @@ def styled_figure(height_inches: float) -> Iterator[Figure]:
         # A glyph that Matplotlib lacks does not matter, because the browser draws the text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield Figure(figsize=(10, height_inches), layout="constrained")
+
+
+def set_log_axes(axes: Axes, x_label: str, x_ticks: Sequence[int] = ()) -> None:
+    axes.set(xscale="log", yscale="log", xlabel=x_label)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        axis.set_minor_formatter(NullFormatter())
+    if x_ticks:
+        axes.set_xticks(sorted(set(x_ticks)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.grid()
+    axes.set_axisbelow(True)

@@ -72,14 +72,16 @@ def overlap_blocks(plan: Plan) -> Iterator[Block]:
     sentences = []
     for best in best_per_topology(plan.eligible):
         gains_ms = {
-            each.tokens: each.serial_step.step_ms.value - each.overlapped_step.step_ms.value
-            for each in plan.candidates
-            if each.deployment == best.deployment and each.serial_step and each.overlapped_step
+            each.tokens: each.step.plain.step_ms - split.step_ms
+            for each in plan.searched
+            if each.deployment == best.deployment and not each.failure
+            for split in each.step.overlapped
+            if split.schedule.splits_batch
         }
         if len(gains_ms) > 1:
             sentences.append(f"On {deployment_label(best)}, overlap {_describe_gains(gains_ms)}.")
     if sentences:
-        yield heading("Two-batch overlap, by a best-case formula")
+        yield heading("Two-batch overlap")
         yield from sentences
 
 
@@ -88,5 +90,5 @@ def _describe_gains(gains_ms: dict[int, float]) -> str:
         f"{'above' if gains_above else 'below'} about {tokens:,}" for tokens, gains_above in find_crossovers(gains_ms)
     ]
     if crossovers:
-        return f"is faster {' and '.join(crossovers)} tokens per GPU"
+        return f"is faster at a batch {' and '.join(crossovers)}"
     return "is faster at every batch tried" if max(gains_ms.values()) > 0 else "is not faster at any batch tried"

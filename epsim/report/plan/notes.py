@@ -1,94 +1,100 @@
-"""The notes that end a plan. They explain its columns and state what it assumes."""
+"""The notes that end a plan. They state what it assumes and explain its columns."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 from epsim.report.console import Block, heading, printable
-from epsim.report.plan.formatting import deployment_label, join_with_and
+from epsim.report.plan.formatting import count_of, deployment_label, join_with_and, model_label
 from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.gpu_memory import UNKNOWN_RESERVE_FRACTION, WORKSPACE_FRACTION
+from epsim.studies.plan.placement import NODES_PER_RACK
 from epsim.studies.plan.planner import Plan
-from epsim.studies.plan.request import DEFAULT_RESERVE_FRACTION, PlanRequest
-from epsim.studies.plan.selection import best_per_topology
+from epsim.studies.plan.request import PlanRequest
+from epsim.studies.plan.selection import best_per_topology, group_by
 
 
-def note_blocks(plan: Plan, shown: Sequence[Candidate], *, all_libraries: bool) -> Iterator[Block]:
-    """Yields the section "How to read this". `shown` holds the candidates that appear in the tables."""
+def describe_assumptions(plan: Plan, subject: str = "") -> str:
+    """Returns the settings that decide the answer, whether the user chose them or not."""
+    request, one_each = plan.request, [group[0] for group in group_by(plan.searched, _topology).values()]
+    if all(each.step.is_floor for each in one_each):
+        if request.communication_only:
+            return f"The memory check counts the experts, the buffers and {_describe_reserve(request)}."
+        return "Give your own --attention-us and --expert-us to get whole steps."
+
+    def values(describe: Callable[[Candidate], str]) -> str:
+        by_value = group_by(one_each, describe)
+        usual = max(by_value, key=lambda value: len(by_value[value]))
+        others = [
+            f"{value} on {join_with_and(printable(request.short_name(_topology(each))) for each in group)}"
+            for value, group in by_value.items()
+            if value != usual
+        ]
+        return f"{usual} ({'; '.join(others)})" if others else usual
+
+    unit = "context" if request.phase == "decode" else "prompt" if request.phase == "prefill" else "sequence"
+    settings = [f"{values(lambda each: each.shape.weights.name)} weights"]
+    if request.model.architecture:
+        settings = [
+            f"{request.context:,} tokens of {unit}",
+            *settings,
+            f"{values(lambda each: each.shape.kv.name)} KV cache",
+        ]
+    if request.attention_tp:
+        settings.append(f"attention TP {values(lambda each: str(each.shape.attention_tp))}")
+    if request.draft_tokens and request.phase == "decode":
+        settings.append(f"{count_of(request.draft_tokens, 'draft token')} ({request.accepted_tokens:g} accepted)")
+    own_times = " It uses your compute times." if request.attention_profiles or request.expert_profiles else ""
+    subject = subject or f"This is {request.phase} alone,"
+    return f"{subject} of {model_label(request)} with {join_with_and(settings)}.{own_times}"
+
+
+def _topology(candidate: Candidate) -> str:
+    return candidate.deployment.topology
+
+
+def note_blocks(plan: Plan) -> Iterator[Block]:
+    """Yields the section "How to read this"."""
+    request = plan.request
     yield heading("How to read this")
-    yield from _explain_tables(plan, all_libraries=all_libraries)
-    yield from _explain_compute(plan.request)
-    yield from _explain_memory(plan)
-    yield from _explain_evidence(plan, shown)
-
-
-def _explain_tables(plan: Plan, *, all_libraries: bool) -> Iterator[str]:
-    request = plan.request
-    model_name = printable(Path(request.base.workload.model or "").name)
     yield (
-        f"A step is one forward pass of {model_name}, with a dispatch and a combine in each of its "
-        f"{request.model.moe_layers} MoE layers. In decode, the time of a step is the time per output token (TPOT)."
+        f"A step is one forward pass, with a dispatch and a combine in each of {request.model.moe_layers} MoE layers."
+        " TPOT is the time per output token, and LL is low-latency mode."
     )
-    layout = f"Rows are sorted by {'cost' if request.prices else 'GPU time'} per token"
-    layout += ", and those that miss the target come last." if request.target_ms else "."
-    if not all_libraries:
-        layout += " Only the best library is shown for each EP size; --all shows every library."
-    yield f"{layout} LL is low-latency mode."
-    if request.compares_batches:
-        yield '"Exposed" is the communication time per MoE layer that compute does not hide.'
-    if request.prices:
-        yield (
-            "$ stands for the currency of --price. Costs assume that the GPUs in use are always busy, and do not count "
-            "GPUs that are left over."
-        )
-    if any(each.tokens >= request.max_batch for each in plan.at_largest_batch):
-        yield "A + marks a batch that reached --max-batch, where the search stops."
-
-
-def _explain_compute(request: PlanRequest) -> Iterator[str]:
-    if not request.has_compute_times:
-        yield (
-            "A ranking by communication alone favours a small EP size, which leaves each GPU more expert weights to "
-            "read and less memory for the KV cache. Give --attention-us and --expert-us to include compute."
-        )
-        return
-    yield (
-        "Your compute times are taken to be exact and the same at every EP size, which favours a small EP size. "
-        "A dense layer is counted with the same compute time as an MoE layer."
-    )
-    if request.overlap:
-        yield (
-            "Two-batch overlap is not simulated. Its time comes from a formula for the best case. The likely range, "
-            "exposed time, throughput and cost are those of the faster choice, with or without overlap."
-        )
-    if any(
-        len(each.times_us) == 1 for each in (*request.attention_profiles.values(), *request.expert_profiles.values())
-    ):
-        yield (
-            "A compute time that is given for only one batch is scaled in proportion to the batch, which favours "
-            "overlap and small batches."
-        )
-
-
-def _explain_memory(plan: Plan) -> Iterator[str]:
-    request = plan.request
-    reserve = f"{DEFAULT_RESERVE_FRACTION:.0%}" if request.reserve_gib is None else f"{request.reserve_gib:g} GiB"
-    reserved = f"a reserve of {reserve} of each GPU for attention and the KV cache"
-    if request.model.moe_intermediate_size:
-        yield f"The memory check counts the buffers, {request.weight_bits}-bit expert weights, and {reserved}."
+    if not all(each.step.is_floor for each in plan.searched):
+        yield from _explain_steps(request)
+    if request.knows_kv_cache and request.phase != "training":
+        yield f"The reserve is for activations, CUDA graphs and the runtime. By default it is {WORKSPACE_FRACTION:.0%}."
     else:
-        yield f"The memory check counts the buffers and {reserved}. It leaves out the experts, whose size is unknown."
+        yield f"The KV cache and the activations are not counted, apart from {_describe_reserve(request)}."
     redundant = {each.deployment.ep: each.job.workload.redundant_experts for each in plan.candidates}
     if counts := [f"{count} at EP{ep}" for ep, count in sorted(redundant.items()) if count]:
         yield f"The number of redundant experts is {join_with_and(counts)}."
+    yield from _explain_evidence(plan.eligible)
 
 
-def _explain_evidence(plan: Plan, shown: Sequence[Candidate]) -> Iterator[str]:
-    if any(each.run.result.evidence == "calibrated" for each in shown):
-        yield "The likely range of a calibrated row comes from the simulator's errors on held-out measurements."
-    if any(each.is_extrapolated for each in shown):
+def _explain_steps(request: PlanRequest) -> Iterator[str]:
+    yield (
+        '"Exposed" is the communication time per MoE layer that compute does not hide. Each step uses the fastest'
+        f" simulated overlap among {join_with_and(request.overlaps)}: sbo has one batch, and the others two."
+    )
+    yield "The range of a ratio leaves out the errors that both candidates share. If it holds 1, either may win."
+    if request.prices:
         yield (
-            "An extrapolated row has something that no measurement has, so its likely range is wider. "
-            "--json gives the reason for each row."
+            "Costs assume that the GPUs in use are always busy. Nodes that are not sold as a rack are counted"
+            f" {NODES_PER_RACK} to a rack."
         )
-    for best in best_per_topology(plan.eligible):
-        if best.is_extrapolated and (reasons := best.run.result.evidence_notes):
-            yield f"{deployment_label(best)} is extrapolated: {printable(reasons[0]).removesuffix('.')}."
+    profiles = [*request.attention_profiles.values(), *request.expert_profiles.values()]
+    if profiles:
+        yield "Your compute times are used at every EP size, unless they are below what the hardware allows there."
+    if any(len(each.times_us) == 1 for each in profiles):
+        yield "A time given for only one batch is scaled in proportion, which favours overlap and small batches."
+
+
+def _describe_reserve(request: PlanRequest) -> str:
+    reserve = f"{UNKNOWN_RESERVE_FRACTION:.0%}" if request.reserve_gib is None else f"{request.reserve_gib:g} GiB"
+    return f"a reserve of {reserve} of each GPU"
+
+
+def _explain_evidence(eligible: Sequence[Candidate]) -> Iterator[str]:
+    for best in best_per_topology(eligible):
+        if reasons := best.evidence.reasons:
+            yield f"{deployment_label(best)} is extrapolated: {printable('; '.join(reasons))}."

@@ -1,159 +1,157 @@
-"""The sentences that open a plan: the best candidate, how certain that choice is, and how the others compare."""
+"""The sentences that open a plan: what to buy, what it costs, how certain that is, and what would change it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from epsim.report.console import format_number, printable
-from epsim.report.plan.formatting import deployment_label, format_cost, join_with_and, library_label, topology_label
+from epsim.report.plan.formatting import (
+    batch_label,
+    count_of,
+    deployment_label,
+    format_hourly_cost,
+    format_likely,
+    format_money,
+    join_with_and,
+    latency_name,
+    library_label,
+    topology_label,
+)
+from epsim.studies.plan import placement
 from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
 from epsim.studies.plan.planner import Plan
-from epsim.studies.plan.selection import are_tied, best_per, best_per_topology, group_by, topology_and_ep
-from epsim.studies.run_summary import Estimate
+from epsim.studies.plan.request import PlanRequest
+from epsim.studies.plan.selection import Scored, are_tied, best_per, best_per_topology, score_ratio, topology_and_ep
+from epsim.studies.step.error_sources import with_range
+from epsim.studies.step.overlap_schedules import NO_OVERLAP
 
 
 def plan_headline(plan: Plan) -> str:
-    """Names the best candidate, and says so if its figures leave out compute or rest on the overlap formula."""
+    """Names the best candidate at its best batch, or says why the plan recommends none."""
     request = plan.request
-    if not plan.eligible:
-        if all(each.failure for each in plan.candidates):
+    if plan.eligible:
+        return f"{_describe_best(plan.eligible[0])}."
+    if not plan.usable:
+        if all(each.failure for each in plan.searched):
             return "No candidate works, for the reasons below."
-        return f"No candidate meets the TPOT target of {request.target_ms:g} ms at any batch."
-    best = plan.eligible[0]
-    sentences = [f"{_describe_best(best)}."]
-    if not request.has_compute_times:
-        sentences.append("No compute times were given, so this plan ranks by communication alone.")
-        if request.compares_batches:
-            sentences.append("Real steps take longer.")
-    elif best.uses_overlap:
-        sentences.append("This assumes two-batch overlap, which is a best-case formula and is not simulated.")
-    return " ".join(sentences)
-
-
-def describe_alternatives(plan: Plan) -> Iterator[str]:
-    """Yields the sentences that follow the headline, which compare the best candidate with the others."""
-    if not plan.eligible:
-        return
-    best = plan.eligible[0]
-    yield from _describe_uncertainty(plan)
-    yield from _describe_replicas(best)
-    yield from _compare_topologies(plan)
-    yield from _compare_at_equal_ep(plan)
-    if plan.eligible is plan.at_largest_batch:
-        yield "No requested batch meets the target, so each candidate is compared at its largest batch that does."
-    elif plan.at_largest_batch and plan.at_largest_batch[0].score.value < best.score.value:
-        yield f"If the batch may change, {_describe_best(plan.at_largest_batch[0])}."
+        return f"No candidate meets the {latency_name(request)} target of {request.target_ms:g} ms at any batch."
+    if request.phase == "training":
+        return "These are the times of one MoE layer in training. They are not a whole step, so nothing is recommended."
+    return (
+        f"These times count communication alone, since {printable(plan.usable[0].step.whole.stages.why_unknown)}."
+        " Real steps take far longer, so nothing is ranked or priced."
+    )
 
 
 def _describe_best(best: Candidate) -> str:
     request = best.request
-    within = f" within a TPOT of {request.target_ms:g} ms" if request.target_ms else ""
+    within = f" within a {latency_name(request)} of {request.target_ms:g} ms" if request.target_ms else ""
     if cost := best.cost_per_million_tokens:
-        claim = f"is the cheapest{within}: {_format_estimate(cost, 'per million tokens', _format_dollars)}"
-    elif request.compares_batches:
-        claim = f"has the highest throughput{within}: {_format_estimate(best.tokens_per_s_per_gpu, 'tokens/s per GPU')}"
+        claim, figure = "the cheapest", format_likely(cost, "per million tokens", partial(format_money, request))
     else:
-        claim = f"has the lowest communication time: {_format_estimate(best.step_ms, 'ms per step')}"
-    return f"{deployment_label(best)} {claim}, at {best.tokens:,} tokens per GPU{_evidence_suffix(best)}"
-
-
-def _describe_uncertainty(plan: Plan) -> Iterator[str]:
-    best, target_ms = plan.eligible[0], plan.request.target_ms
-    if target_ms and best.step_ms.high > target_ms:
-        yield f"It may miss the target, because its likely range reaches {format_number(best.step_ms.high)} ms."
-    # Without --all the tables show only the best library, so they would hide these ties.
-    tied_libraries = [
-        library_label(each)
-        for each in best_per(plan.eligible, lambda each: each.deployment)
-        if topology_and_ep(each) == topology_and_ep(best) and are_tied(each, best)
-    ]
-    if tied_libraries:
-        yield f"On the same GPUs, {library_label(best)} cannot be told apart from {join_with_and(tied_libraries)}."
-
-
-def _describe_replicas(best: Candidate) -> Iterator[str]:
-    gpus = best.request.gpus
-    replicas, idle_gpus = divmod(gpus, best.deployment.ep)
-    if replicas > 1 or idle_gpus:
-        sentence = f"The {gpus:,} GPUs hold {replicas:,} such EP {'groups' if replicas > 1 else 'group'}"
-        if idle_gpus:
-            sentence += f", with {idle_gpus:,} left over"
-        if best.request.has_compute_times:
-            sentence += f", and serve {(gpus - idle_gpus) * best.tokens_per_s_per_gpu.value:,.0f} tokens/s in total"
-        yield f"{sentence}."
-
-
-def _compare_topologies(plan: Plan) -> Iterator[str]:
-    """Yields a sentence for each topology other than the best."""
-    best, *others = eligible = best_per_topology(plan.eligible)
-    for other in others:
-        ratio = _format_ratio(other.score.value / best.score.value)
-        if other.cost_per_million_tokens:
-            sentence = f"{deployment_label(other)} costs {ratio} as much"
-        else:
-            sentence = f"{deployment_label(other)} takes {ratio} as long per token"
-        if other.tokens != best.tokens:
-            sentence += f", at {other.tokens:,} tokens per GPU"
-        sentence += _evidence_suffix(other)
-        if are_tied(other, best):
-            sentence += ". Its likely range overlaps that of the best, so the two cannot be told apart"
-        yield f"{sentence}."
-    covered = {each.deployment.topology for each in eligible}
-    yield from (_explain_ineligible(plan, topology) for topology in plan.request.topologies if topology not in covered)
-
-
-def _explain_ineligible(plan: Plan, topology: str) -> str:
-    """Says why a topology has no eligible candidate."""
-    subject = f"No candidate on {printable(plan.request.short_name(topology))}"
-    if smaller := next((each for each in plan.at_largest_batch if each.deployment.topology == topology), None):
-        cost = smaller.cost_per_million_tokens
-        at_cost = f", for {_format_dollars(cost.value)} per million tokens" if cost else ""
-        return (
-            f"{subject} meets the target at a requested batch. {library_label(smaller)} at EP{smaller.deployment.ep}"
-            f" meets it at {smaller.tokens:,} tokens per GPU{at_cost}{_evidence_suffix(smaller)}."
+        _, low, high = with_range(1.0, best.score_sources)
+        rate = best.tokens_per_s_per_gpu
+        claim, figure = (
+            "the fastest per GPU",
+            f"{rate:,.0f} tokens/s per GPU (likely {rate / high:,.0f} to {rate / low:,.0f})",
         )
-    if all(each.failure for each in plan.candidates if each.deployment.topology == topology):
-        return f"{subject} works, for the reasons below."
-    if plan.request.target_ms:
-        return f"{subject} meets the target at any batch."
-    return f"{subject} works at that batch."
+    return f"{deployment_label(best)} is recommended as {claim}{within}: {figure}, at {batch_label(best)}"
 
 
-def _compare_at_equal_ep(plan: Plan) -> Iterator[str]:
-    """Compares the topologies at the largest EP size that the most of them share.
+def describe_purchase(best: Candidate) -> Iterator[str]:
+    """Yields the sentences on the whole cluster and on the latency."""
+    request, ep, latency_ms = best.request, best.deployment.ep, best.latency_ms
+    gpus = best.replicas * ep
+    racks = placement.count_racks(best.cluster, placement.count_units(best.cluster, (ep, best.replicas)))
+    sentence = f"The budget holds {count_of(best.replicas, 'such group')}, on {gpus:,} of its {request.gpus:,} GPUs"
+    sentence += f" in {count_of(racks, 'rack')}" if racks else ""
+    sentence += f". Those serve {gpus * best.tokens_per_s_per_gpu:,.0f} tokens/s"
+    yield f"{sentence}, and cost {format_hourly_cost(request, gpus * best.price)}." if best.price else f"{sentence}."
+    sentence = f"The {latency_name(request)} is {format_likely(latency_ms, 'ms')}"
+    if (schedule := best.step.fastest.schedule) is not NO_OVERLAP:
+        sentence += (
+            f" with {schedule.title}, and {format_number(best.latency_ms_of(best.step.plain.step_ms))} ms without"
+        )
+    yield f"{sentence}. {_describe_batch_limit(best)}".strip()
 
-    The comparison of each topology's best candidate favours a small EP size, which may use no network at all and whose
-    extra compute time is not counted.
+
+def _describe_batch_limit(best: Candidate) -> str:
+    request = best.request
+    if request.target_ms and best.latency_ms.high > request.target_ms:
+        allowed = " The range of its cost allows for that." if best.price and best.cost_per_step_time > 1 else ""
+        return f"A slower step would need a smaller batch to meet the target.{allowed}"
+    if not request.target_ms:
+        return "Give --target-ms to compare the candidates at their best batches."
+    return "The search stopped at --max-batch." if best.tokens >= request.max_batch else ""
+
+
+def describe_margin(request: PlanRequest, choices: Mapping[str, Scored]) -> Iterator[str]:
+    """Says which topologies cannot be told from the best, and what would change the winner.
+
+    `choices` holds each topology's best, by topology and with the recommended one first.
     """
-    by_ep = group_by(plan.eligible, lambda each: each.deployment.ep)
-    rows = max((best_per_topology(by_ep[ep]) for ep in sorted(by_ep, reverse=True)), key=len)
-    if len(rows) < 2 or rows == best_per_topology(plan.eligible):
+    (best_name, best), *others = choices.items()
+    if not others:
         return
-
-    def metric(each: Candidate) -> tuple[str, str]:
-        if cost := each.cost_per_million_tokens:
-            return "the cost per million tokens", _format_dollars(cost.value)
-        if plan.request.compares_batches:
-            return "the throughput per GPU", f"{format_number(each.tokens_per_s_per_gpu.value)} tokens/s"
-        return "the communication time per step", f"{format_number(each.step_ms.value)} ms"
-
-    values = join_with_and(f"{metric(each)[1]} on {topology_label(each)}{_evidence_suffix(each)}" for each in rows)
-    yield f"At EP{rows[0].deployment.ep}, {metric(rows[0])[0]} is {values}."
-
-
-def _evidence_suffix(candidate: Candidate) -> str:
-    return " (extrapolated)" if candidate.is_extrapolated else ""
-
-
-def _format_ratio(ratio: float) -> str:
-    if ratio < 1.005:
-        return "about"
-    decimals = 2 if ratio < 2 else 1 if ratio < 10 else 0
-    return f"{ratio:.{decimals}f} times"
+    names = {topology: printable(request.short_name(topology)) for topology in choices}
+    if tied := [names[topology] for topology, each in others if are_tied(each, best)]:
+        yield f"{names[best_name]} cannot be told apart from {join_with_and(tied)}, so measure before you sign."
+    rival_name, rival = min(others, key=lambda entry: entry[1].score)
+    ratio = score_ratio(rival, best).value
+    if ratio < 1:
+        doubt = "epsim cannot tell whether it runs" if rival.may_not_run else "it is extrapolated, and within its range"
+        yield f"{names[rival_name]} is predicted to be {1 - ratio:.0%} better, but {doubt}."
+        return
+    change = f"{names[rival_name]} would win if its throughput were {ratio - 1:.0%} higher than predicted"
+    if request.prices:
+        lower, higher = request.prices[rival_name] / ratio, request.prices[best_name] * ratio
+        change += (
+            f", if its price fell to {format_money(request, lower)} per GPU-hour, or if that of {names[best_name]} rose"
+            f" to {format_money(request, higher)}"
+        )
+    yield f"{change}."
 
 
-def _format_dollars(amount: float) -> str:
-    return f"${format_cost(amount)}"
+def describe_alternatives(plan: Plan) -> Iterator[str]:
+    """Yields the sentences that compare the best candidate with the others."""
+    if plan.eligible:
+        best = plan.eligible[0]
+        yield from describe_margin(
+            plan.request, {each.deployment.topology: each for each in best_per_topology(plan.eligible)}
+        )
+        same_topology = (each for each in plan.eligible if each.deployment.topology == best.deployment.topology)
+        tied = [
+            library_label(each) if topology_and_ep(each) == topology_and_ep(best) else f"EP{each.deployment.ep}"
+            for each in best_per(same_topology, lambda each: each.deployment)
+            if are_tied(each, best)
+        ]
+        if tied:
+            yield f"On {topology_label(best)}, it cannot be told apart from {join_with_and(dict.fromkeys(tied))}."
+    yield from explain_missing_topologies(plan)
 
 
-def _format_estimate(estimate: Estimate, unit: str, format_value: Callable[[float], str] = format_number) -> str:
-    value, low, high = map(format_value, estimate)
-    return f"{value} {unit} (likely {low} to {high})"
+def explain_missing_topologies(plan: Plan) -> Iterator[str]:
+    """Yields a sentence for each topology that has nothing to recommend, unless the headline has said why."""
+    shown = {each.deployment.topology for each in plan.eligible or plan.usable}
+    for topology in (each for each in plan.request.topologies if each not in shown):
+        tried = [each for each in plan.searched if each.deployment.topology == topology]
+        yield f"{printable(plan.request.short_name(topology))} {_explain_missing(plan.request, tried)}"
+
+
+def _explain_missing(request: PlanRequest, tried: list[Candidate]) -> str:
+    if working := [each for each in tried if not each.failure]:
+        quickest = min(working, key=lambda each: each.latency_ms_of(each.step.fastest.step_ms))
+        if quickest.meets_target:
+            return f"is not ranked or priced, since {printable(quickest.step.whole.stages.why_unknown)}."
+        return (
+            f"misses the target at every batch: its shortest {latency_name(request)} was"
+            f" {'at least ' if quickest.step.is_floor else ''}{format_likely(quickest.latency_ms, 'ms')}."
+        )
+    failures = [each.failure for each in sorted(tried, key=lambda each: -each.deployment.ep) if each.failure]
+    if not failures:
+        return "has no library with that mode."
+    # A candidate that runs and only lacks memory is the nearest to working.
+    failure = next((each for each in failures if each.id == DOES_NOT_FIT), failures[0])
+    return printable(
+        f"does not work ({failure.id}): {failure.message.splitlines()[0].removesuffix('.')}. {failure.fix}"
+    )

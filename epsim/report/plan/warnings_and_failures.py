@@ -11,10 +11,23 @@ from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.selection import group_by
 
+_MAX_SUMMARISED = 3
+
+
+def summarise_warnings(shown: Sequence[Candidate]) -> Iterator[str]:
+    """Yields one sentence for each kind of warning among the candidates, and only names the kinds past a few."""
+    first: dict[str, tuple[Candidate, Finding]] = {}
+    for each in shown:
+        first |= {finding.id: (each, finding) for finding in each.warnings if finding.id not in first}
+    for each, finding in list(first.values())[:_MAX_SUMMARISED]:
+        yield f"Warning for {topology_label(each)}: {printable(finding.message.splitlines()[0]).removesuffix('.')}."
+    if others := list(first)[_MAX_SUMMARISED:]:
+        yield f"The details have further warnings: {join_with_and(others)}."
+
 
 def finding_blocks(plan: Plan, shown: Sequence[Candidate]) -> Iterator[Block]:
     """Yields the warnings of the candidates that the tables show, and then the failures of all candidates."""
-    yield from _section("Warnings", plan, shown, lambda each: each.run.warnings)
+    yield from _section("Warnings", plan, shown, lambda each: each.warnings)
     yield from _section("What does not work", plan, plan.candidates, lambda each: filter(None, [each.failure]))
 
 

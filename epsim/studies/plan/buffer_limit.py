@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from epsim import libraries
 from epsim.formats.scenario import MAX_TOKENS
-from epsim.libraries.rule import check_all
+from epsim.inputs.resolve import resolve
 from epsim.studies.plan.candidate import Candidate
-from epsim.studies.plan.gpu_memory import DOES_NOT_FIT, buffer_budget_bytes
+from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
+from epsim.studies.step.step_setup import broken_rule
 
 # Libraries require a multiple of a small power of two. A search in steps of one would mistake that for the limit.
 _STEP_TOKENS = 16
@@ -24,18 +25,22 @@ class BufferLimit(NamedTuple):
 
 def find_buffer_limit(candidate: Candidate) -> BufferLimit:
     """Returns the limit for a candidate that works. It checks only rules and sizes, and simulates nothing."""
-    request, library = candidate.request, libraries.find(candidate.deployment.library)
+    library = libraries.find(candidate.deployment.library)
 
     def check_size(max_tokens: int) -> tuple[int, str]:
         """Returns the size of the buffers, and the id of the first finding that rules it out, if any."""
-        job = candidate.deployment.make_job(request, candidate.tokens, max_tokens=max_tokens)
+        job = resolve(candidate.job.stated.override({"workload.max_tokens": max_tokens}))
         buffer_bytes = library.buffer_bytes(job)
-        if fatal := [finding.id for finding in check_all(library.rules, job) if finding.severity == "fatal"]:
-            return buffer_bytes, fatal[0]
-        return buffer_bytes, DOES_NOT_FIT if buffer_bytes > buffer_budget_bytes(request, job) else ""
+        if fatal := broken_rule(job):
+            return buffer_bytes, fatal.id
+        return (
+            buffer_bytes,
+            DOES_NOT_FIT if buffer_bytes > candidate.memory.free_bytes + candidate.memory.buffer_bytes else "",
+        )
 
-    next_multiple = (candidate.tokens // _STEP_TOKENS + 1) * _STEP_TOKENS
-    sizes = [candidate.tokens, *range(next_multiple, MAX_TOKENS + 1, _STEP_TOKENS)]
+    tokens = candidate.job.workload.tokens
+    next_multiple = (tokens // _STEP_TOKENS + 1) * _STEP_TOKENS
+    sizes = [tokens, *range(next_multiple, MAX_TOKENS + 1, _STEP_TOKENS)]
     first_failing = bisect_left(sizes, True, lo=1, key=lambda size: bool(check_size(size)[1]))
     largest = sizes[first_failing - 1]
     finding_id = check_size(sizes[first_failing])[1] if first_failing < len(sizes) else ""

@@ -1,4 +1,4 @@
-"""A candidate is one deployment at one batch. This module derives its step time, throughput and cost."""
+"""A candidate is one deployment at one batch. This module derives its latency, throughput and cost."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,99 +6,81 @@ from typing import Any
 
 from epsim import libraries
 from epsim.formats.result import Finding
+from epsim.job.compute.memory import request_kv_bytes
+from epsim.job.compute.step_shape import StepShape
 from epsim.job.job import AnyJob
-from epsim.studies.plan.deployments import Deployment
-from epsim.studies.plan.gpu_memory import buffer_budget_bytes, expert_weight_bytes, out_of_memory_finding
+from epsim.studies.plan.deployments import Deployment, read_cluster
+from epsim.studies.plan.gpu_memory import RankMemory, count_memory, out_of_memory_finding
+from epsim.studies.plan.placement import ClusterDescription, count_groups
 from epsim.studies.plan.request import PlanRequest
-from epsim.studies.plan.step_time import LayerTime, StepTime, step_with_overlap, step_without_overlap
 from epsim.studies.run_summary import Estimate, RunSummary
+from epsim.studies.step.error_sources import ErrorSources, scale_sources, with_range
+from epsim.studies.step.step_evidence import StepEvidence
+from epsim.studies.step.step_time import Step
 
 _MS_PER_HOUR = 3.6e6
+_KV_TRANSFER_EFFICIENCY = 0.8
+_TIME_KEYS = (
+    "tpot_ms",
+    "tpot_range_ms",
+    "tpot_plain_ms",
+    "tpot_overlapped_ms",
+    "exposed_us",
+    "tokens_s_gpu",
+    "overlap",
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One deployment at one batch, with the simulation of one layer's dispatch and combine."""
+    """One deployment at one batch. Only one without a `failure` has times."""
 
     request: PlanRequest
     deployment: Deployment
-    job: AnyJob
-    run: RunSummary
-    half_batch_run: RunSummary | None = None
-    """The simulation with half the tokens, which the formula for two-batch overlap needs."""
+    step: Step
+    cost_per_step_time: float = 1.0
+    """The percent by which the cost rises if the step is 1% slower. It exceeds 1 if the batch must then shrink."""
+
+    @property
+    def job(self) -> AnyJob:
+        return self.step.job
+
+    @property
+    def run(self) -> RunSummary:
+        return self.step.whole.run
+
+    @property
+    def shape(self) -> StepShape:
+        return self.step.whole.setup.shape
 
     @property
     def tokens(self) -> int:
-        """The batch, in tokens per GPU."""
-        return self.job.workload.tokens
+        """The batch: requests per GPU in decode, and otherwise tokens per GPU."""
+        return self.shape.batch
+
+    @cached_property
+    def cluster(self) -> ClusterDescription:
+        return read_cluster(self.request, self.deployment.topology)
 
     @property
-    def half_batch_tokens(self) -> int:
-        return -(-self.tokens // 2)
+    def replicas(self) -> int:
+        """The number of such EP groups that the budget holds."""
+        return count_groups(self.cluster, self.deployment.ep, self.request.gpus)
 
-    @property
-    def weight_bytes(self) -> int:
-        return expert_weight_bytes(self.request, self.job)
-
-    @property
-    def free_bytes(self) -> int:
-        """The memory per rank that the weights, the buffers and the reserve leave. It can be negative."""
-        return buffer_budget_bytes(self.request, self.job) - (self.run.result.buffer_bytes or 0)
+    @cached_property
+    def memory(self) -> RankMemory:
+        return count_memory(self.request, self.step.whole.setup)
 
     @cached_property
     def failure(self) -> Finding | None:
         """The reason why the candidate does not run or does not fit in memory, or None if it works."""
-        if self.run.fatal_finding or self.free_bytes >= 0:
-            return self.run.fatal_finding
-        return out_of_memory_finding(self.request, self.job, self.run.result.buffer_bytes or 0)
+        if self.step.whole.fatal_finding or self.memory.free_bytes >= 0:
+            return self.step.whole.fatal_finding
+        return out_of_memory_finding(self.step.whole.setup, self.memory)
 
     @property
-    def is_extrapolated(self) -> bool:
-        return self.run.result.evidence == "extrapolated"
-
-    @property
-    def communication_ms(self) -> Estimate | None:
-        """The time of dispatch and combine, summed over all MoE layers."""
-        return self.run.total_us and self.run.total_us.scale(self.request.model.moe_layers / 1e3)
-
-    @cached_property
-    def serial_step(self) -> StepTime | None:
-        """The step without overlap, or None if the candidate does not run."""
-        full_batch = self._layer_time(self.run, self.tokens)
-        return step_without_overlap(self.request.model, full_batch) if full_batch else None
-
-    @cached_property
-    def overlapped_step(self) -> StepTime | None:
-        """The step with two-batch overlap, or None if there is no time for half the batch."""
-        full_batch = self._layer_time(self.run, self.tokens)
-        half_batch = self.half_batch_run and self._layer_time(self.half_batch_run, self.half_batch_tokens)
-        return step_with_overlap(self.request.model, full_batch, half_batch) if full_batch and half_batch else None
-
-    @property
-    def fastest_step(self) -> StepTime | None:
-        steps = filter(None, (self.serial_step, self.overlapped_step))
-        return min(steps, key=lambda step: step.step_ms.value, default=None)
-
-    @property
-    def uses_overlap(self) -> bool:
-        return self.overlapped_step is not None and self.fastest_step is self.overlapped_step
-
-    @property
-    def step_ms(self) -> Estimate:
-        """The time of the faster step. Overlap may be faster at one end of the range and slower at the other."""
-        assert self.serial_step, "only a candidate that runs has a time"
-        return Estimate(*map(min, self.serial_step.step_ms, (self.overlapped_step or self.serial_step).step_ms))
-
-    @property
-    def tokens_per_s_per_gpu(self) -> Estimate:
-        value, high, low = (1e3 * self.tokens / time_ms for time_ms in self.step_ms)
-        return Estimate(value, low, high)
-
-    @property
-    def cost_per_million_tokens(self) -> Estimate | None:
-        """The cost in the currency of the prices, or None if there are no prices or the candidate does not run."""
-        price = self.request.prices.get(self.deployment.topology)
-        return self.step_ms.scale(price / _MS_PER_HOUR / self.tokens * 1e6) if price and self.fastest_step else None
+    def warnings(self) -> list[Finding]:
+        return [*self.step.whole.stages.warnings(), *self.run.warnings]
 
     @property
     def may_not_run(self) -> bool:
@@ -106,49 +88,84 @@ class Candidate:
         doubts = libraries.find(self.deployment.library).unmodelled_rule_ids
         return any(warning.id in doubts for warning in self.run.warnings)
 
+    @cached_property
+    def evidence(self) -> StepEvidence:
+        return StepEvidence(self.step)
+
+    @property
+    def has_measured_hardware(self) -> bool:
+        return not self.evidence.hardware_reasons
+
+    @property
+    def communication_ms(self) -> Estimate | None:
+        """The time of dispatch and combine, summed over all MoE layers."""
+        return self.run.total_us and self.run.total_us.scale(self.request.model.moe_layers / 1e3)
+
+    def latency_ms_of(self, step_ms: float, batch: int | None = None) -> float:
+        """Returns the time that the target limits, for a step of that length, by default at this candidate's batch."""
+        shape = self.shape
+        if not self.request.targets_first_token:
+            return step_ms * shape.batch / shape.tokens_per_step
+        # A prompt that has just missed a step waits for it, takes its own steps, and then sends its KV cache.
+        own_steps = max(shape.context / ((batch or shape.batch) * shape.attention_tp), 1)
+        return (1 + own_steps) * step_ms + self._kv_transfer_ms
+
+    @cached_property
+    def _kv_transfer_ms(self) -> float:
+        """The time to send a prompt's KV cache over one GPU's share of the node's network."""
+        topology = self.job.topology
+        gbit = topology.gbit_per_gpu or topology.hosts.ethernet_gbit * topology.num_nodes / topology.num_ranks
+        return request_kv_bytes(self.request.model, self.shape) * 8 / (gbit * _KV_TRANSFER_EFFICIENCY * 1e6)
+
+    @property
+    def latency_ms(self) -> Estimate:
+        """The time per output token in decode. In prefill it is that of a step, or the time to the first token."""
+        return Estimate(*map(self.latency_ms_of, self.evidence.step_ms))
+
     @property
     def meets_target(self) -> bool:
-        """Whether the candidate works and, if there is a target, its predicted step time is within it."""
+        """Whether the candidate works and, if there is a target, its predicted latency is within it."""
         target_ms = self.request.target_ms
-        return not self.failure and (target_ms is None or self.step_ms.value <= target_ms)
+        return not self.failure and (target_ms is None or self.latency_ms_of(self.step.fastest.step_ms) <= target_ms)
 
     @property
-    def score(self) -> Estimate:
-        """The cost per token or, without prices, the GPU time per token. The lowest score is the best."""
-        return self.cost_per_million_tokens or self.step_ms.scale(1 / self.tokens)
+    def tokens_per_s_per_gpu(self) -> float:
+        return 1e3 * self.shape.tokens_per_step / self.step.fastest.step_ms
 
     @property
-    def overlap_may_be_faster(self) -> bool:
-        """False if the compute of two half batches alone takes longer than the full batch with its communication."""
-        full_us, half_us = (self._compute_us(self.run, tokens) for tokens in (self.tokens, self.half_batch_tokens))
-        return self.run.total_us is not None and 2 * half_us < full_us + self.run.total_us.value
+    def price(self) -> float | None:
+        """The price per GPU-hour. A floor has none."""
+        return None if self.step.is_floor else self.request.prices.get(self.deployment.topology)
 
-    def _layer_time(self, run: RunSummary, tokens: int) -> LayerTime | None:
-        return run.total_us and LayerTime(
-            communication_us=run.total_us, gpu_busy_us=run.gpu_busy_us or 0, compute_us=self._compute_us(run, tokens)
-        )
+    @property
+    def score(self) -> float:
+        """The cost per million tokens or, without prices, the GPU-hours per million tokens. The lowest is the best."""
+        return (self.price or 1.0) * 1e9 / _MS_PER_HOUR / self.tokens_per_s_per_gpu
 
-    def _compute_us(self, run: RunSummary, tokens: int) -> float:
-        request, topology, workload = self.request, self.deployment.topology, self.job.workload
-        if not request.has_compute_times:
-            return 0.0
-        # Every rank waits for the experts of the busiest rank. A measured profile already includes random imbalance.
-        imbalance = (run.max_over_mean_load or 1.0) if workload.load or workload.skew else 1.0
-        attention_us = request.attention_profiles[topology].interpolate_us(tokens)
-        return attention_us + request.expert_profiles[topology].interpolate_us(round(tokens * imbalance))
+    @property
+    def score_sources(self) -> ErrorSources:
+        return scale_sources(self.evidence.sources, self.cost_per_step_time)
+
+    @property
+    def cost_per_million_tokens(self) -> Estimate | None:
+        return with_range(self.score, self.score_sources) if self.price and not self.step.whole.fatal_finding else None
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the candidate's own keys of `epsim plan --json`."""
-        workload, cost, failure = self.job.workload, self.cost_per_million_tokens, self.failure
-        step = self.fastest_step if self.request.has_compute_times else None
-        return {
+        """Returns the candidate's keys of `epsim plan --json`, which include those of its run's result."""
+        workload, cost, failure, memory = self.job.workload, self.cost_per_million_tokens, self.failure, self.memory
+        own = {
             "topology": self.deployment.topology,
             "library": self.deployment.library,
             "mode": workload.mode,
             "ep": workload.ep,
-            "tokens": workload.tokens,
+            "tokens": self.tokens,
+            "phase": self.shape.phase,
+            "context": self.shape.context,
+            "weights": self.shape.weights.name,
+            "kv_dtype": self.shape.kv.name,
+            "attention_tp": self.shape.attention_tp,
             "redundant_experts": workload.redundant_experts,
-            "replicas": self.request.gpus // workload.ep,
+            "replicas": self.replicas,
             "works": not failure,
             "why_not": failure and f"{failure.id}: {failure.message}",
             "fix": failure and failure.fix,
@@ -157,17 +174,42 @@ class Candidate:
             "limit": self.run.bottleneck_kind,
             "num_sms": self.run.num_sms,
             "max_over_mean_load": self.run.max_over_mean_load,
-            "weight_bytes": self.weight_bytes,
-            "free_bytes": self.free_bytes,
-            "fits": self.free_bytes >= 0,
-            "is_floor": not self.request.has_compute_times,
-            "tpot_ms": step and step.step_ms.value,
-            "tpot_range_ms": step and self.step_ms[1:],
-            "tpot_plain_ms": step and self.serial_step and self.serial_step.step_ms.value,
-            "tpot_overlapped_ms": self.overlapped_step and self.overlapped_step.step_ms.value,
-            "exposed_us": step and step.exposed_us,
-            "tokens_s_gpu": step and self.tokens_per_s_per_gpu.value,
+            "weight_bytes": memory.expert_bytes,
+            "other_weight_bytes": memory.other_weight_bytes,
+            "kv_cache_bytes": memory.kv_cache_bytes,
+            "free_bytes": memory.free_bytes,
+            "fits": memory.free_bytes >= 0,
+            "is_floor": self.step.is_floor,
+            "why_floor": self.step.whole.stages.why_unknown or None,
+            **dict.fromkeys(_TIME_KEYS),
             "cost_per_million_tokens": cost and cost.value,
             "cost_range": cost and cost[1:],
             "meets_target": self.meets_target if self.request.target_ms else None,
+        }
+        result = self.run.result.model_dump(mode="json")
+        result["findings"] += [each.model_dump() for each in self.step.whole.stages.warnings()]
+        return own | result | ({} if self.step.whole.fatal_finding else self._times_json())
+
+    def _times_json(self) -> dict[str, Any]:
+        step, fastest = self.step, self.step.fastest
+        times: dict[str, Any] = {}
+        if self.shape.phase == "training":
+            times = {
+                "forward_communication_us": step.whole.communication_us,
+                "backward_communication_us": step.backward_us,
+            }
+        if step.is_floor:
+            return times
+        times |= {"overlap": fastest.schedule.name, "layer_us": fastest.layer_us, "exposed_us": fastest.exposed_us}
+        times |= {"evidence": self.evidence.label, "evidence_notes": self.evidence.reasons}
+        if self.shape.phase == "training":
+            return times
+        overlapped_ms = min((each.step_ms for each in step.overlapped), default=None)
+        steps_per_token = self.tokens / self.shape.tokens_per_step
+        return times | {
+            "tpot_ms": fastest.step_ms * steps_per_token,
+            "tpot_range_ms": self.evidence.step_ms.scale(steps_per_token)[1:],
+            "tpot_plain_ms": step.plain.step_ms * steps_per_token,
+            "tpot_overlapped_ms": overlapped_ms and overlapped_ms * steps_per_token,
+            "tokens_s_gpu": self.tokens_per_s_per_gpu,
         }

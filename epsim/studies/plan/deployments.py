@@ -8,11 +8,12 @@ from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_RANKS
 from epsim.formats.validation import error_context
 from epsim.inputs.load_topology import read_cluster_description
-from epsim.inputs.resolve import resolve
-from epsim.job.job import AnyJob
+from epsim.job.compute.step_shape import StepPhase
 from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.job.topology.custom_wiring import CustomWiring
+from epsim.studies.plan.placement import count_groups
 from epsim.studies.plan.request import PlanRequest
+from epsim.studies.step.step_setup import StepSetup
 
 _MODES = ("low_latency", "normal")
 _MIN_DEFAULT_EP = 8
@@ -28,42 +29,52 @@ class Deployment:
     mode: str | None
     """The mode is None if the library uses the same kernels in both modes."""
 
-    def make_job(self, request: PlanRequest, tokens: int, *, max_tokens: int | None = None) -> AnyJob:
-        """Returns the job for a batch of `tokens` per GPU.
+    def make_setup(self, request: PlanRequest, batch: int, phase: StepPhase) -> StepSetup:
+        """Returns the set-up of a step with that batch per GPU. Raises `InputError` if its job is invalid.
 
         Unless the user placed the experts, it adds the fewest redundant experts that give every rank the same number.
         """
-        workload = request.base.workload
+        workload, cluster = request.base.workload, read_cluster(request, self.topology)
         num_redundant = workload.redundant_experts or 0
         num_redundant += -(request.model.experts + num_redundant) % self.ep
+        has_fixed_size = isinstance(cluster, ClusterLayout) and cluster.nodes and not request.base.cluster.ep_groups
         settings = {
             "cluster.topology": self.topology,
+            "cluster.ep_groups": count_groups(cluster, self.ep, request.gpus) if has_fixed_size else None,
             "stack.library": self.library,
             "workload.mode": self.mode,
             "workload.ep": self.ep,
-            "workload.tokens": tokens,
-            "workload.max_tokens": max_tokens,
             "workload.redundant_experts": None if workload.placement else num_redundant,
         }
+        setup = StepSetup(
+            scenario=request.base.override({key: value for key, value in settings.items() if value}),
+            model=request.model,
+            shape=request.step_shape(self.topology, batch, phase),
+            overlaps=request.overlaps,
+            attention_profile=request.attention_profiles.get(self.topology),
+            expert_profile=request.expert_profiles.get(self.topology),
+            counts_compute=not request.communication_only,
+        )
         with error_context(f"{self.library} at EP{self.ep} on {self.topology}"):
-            return resolve(request.base.override({key: value for key, value in settings.items() if value}))
+            _ = setup.job
+        return setup
 
 
 def list_deployments(request: PlanRequest) -> list[Deployment]:
     """Returns the deployments. Another vendor's library is tried only if the request names it."""
     libraries_and_modes = list(dict.fromkeys(_libraries_and_modes(request)))
-    vendors = {topology: _read_cluster(request, topology).gpu.vendor for topology in request.topologies}
+    vendors = {topology: read_cluster(request, topology).gpu.vendor for topology in request.topologies}
     return [
         Deployment(topology=topology, ep=ep, library=library, mode=mode)
         for topology in request.topologies
-        for ep in _ep_sizes(request, topology)
+        for ep in _ep_sizes_for_attention(request, topology)
         for library, mode in libraries_and_modes
         if request.libraries or vendors[topology] in libraries.find(library).vendors
     ]
 
 
-def _read_cluster(request: PlanRequest, topology: str) -> ClusterLayout | CustomWiring:
-    return read_cluster_description(request.base.override({"cluster.topology": topology}).cluster)
+def read_cluster(request: PlanRequest, topology: str) -> ClusterLayout | CustomWiring:
+    return read_cluster_description(request.base.cluster.model_copy(update={"topology": topology}))
 
 
 def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None]]:
@@ -76,12 +87,23 @@ def _libraries_and_modes(request: PlanRequest) -> Iterator[tuple[str, str | None
                 raise InputError(f"not every library has stack.{table}.{key}. Add --library {','.join(with_key)}")
     for library in selected:
         modes = [mode for mode in _MODES if mode in library.protocols and request.base.workload.mode in (None, mode)]
+        if request.stated_phase in ("prefill", "training") and "normal" in modes:
+            modes = ["normal"]
         yield from ((library.name, None if library.modes_share_kernels else mode) for mode in modes)
+
+
+def _ep_sizes_for_attention(request: PlanRequest, topology: str) -> list[int]:
+    """Returns the EP sizes whose GPUs divide into the groups that split attention. Raises `InputError` if none does."""
+    tp, sizes = request.attention_tp.get(topology, 1), _ep_sizes(request, topology)
+    unsuitable = [ep for ep in sizes if ep % tp]
+    if unsuitable and (request.ep_sizes or unsuitable == sizes):
+        raise InputError(f"--attention-tp {tp} does not divide the EP size {unsuitable[0]} on {topology}")
+    return [ep for ep in sizes if ep not in unsuitable]
 
 
 def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     """Returns the requested EP sizes. The defaults are the powers of two, one NVLink domain, and the whole budget."""
-    cluster = _read_cluster(request, topology)
+    cluster = read_cluster(request, topology)
     max_ep, domain_size = min(request.gpus, MAX_RANKS), cluster.num_gpus
     if isinstance(cluster, ClusterLayout):
         domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node

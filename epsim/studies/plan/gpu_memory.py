@@ -1,53 +1,91 @@
-"""Checks whether a rank's expert weights and communication buffers fit in GPU memory beside the reserve."""
+"""Checks whether a rank's weights, KV cache and communication buffers fit in its GPU's memory."""
 
+from dataclasses import dataclass
+
+from epsim import libraries
 from epsim._util.units_and_rounding import GIB
 from epsim.formats.result import Finding
-from epsim.job.job import AnyJob
-from epsim.studies.plan.request import DEFAULT_RESERVE_FRACTION, PlanRequest
+from epsim.job.compute.memory import expert_weight_bytes, kv_cache_bytes, other_weight_bytes
+from epsim.studies.plan.request import PlanRequest
+from epsim.studies.step.step_setup import StepSetup
 
 DOES_NOT_FIT = "does-not-fit"
-_MATRICES_PER_EXPERT = 3
-"""An expert has a gate, an up and a down projection."""
+WORKSPACE_FRACTION = 0.15
+"""The part of a GPU's memory for activations, CUDA graphs and the runtime."""
+UNKNOWN_RESERVE_FRACTION = 0.25
+"""The part for everything but the experts and the buffers, where the attention and the KV cache are not counted."""
 
 
-def expert_weight_bytes(request: PlanRequest, job: AnyJob) -> int:
-    """Returns the size of one rank's routed experts and its copy of the shared experts, over all MoE layers."""
-    model = request.model
-    num_matrices = (job.workload.local_experts + model.shared_experts) * model.moe_layers * _MATRICES_PER_EXPERT
-    return num_matrices * model.hidden * model.moe_intermediate_size * request.weight_bits // 8
+@dataclass(frozen=True, kw_only=True)
+class RankMemory:
+    total_bytes: int
+    expert_bytes: int
+    buffer_bytes: int
+    other_weight_bytes: int | None
+    kv_cache_bytes: int | None
+    reserve_bytes: int
+    """What is set aside besides the other parts."""
+
+    @property
+    def free_bytes(self) -> int:
+        """The memory that is left, which is negative if the parts do not fit."""
+        return self.total_bytes - sum(self.parts.values())
+
+    @property
+    def parts(self) -> dict[str, int]:
+        parts = {
+            "the experts": self.expert_bytes,
+            "the other weights": self.other_weight_bytes,
+            "the KV cache": self.kv_cache_bytes,
+            "the buffers": self.buffer_bytes,
+            "the reserve": self.reserve_bytes,
+        }
+        return {name: size_bytes for name, size_bytes in parts.items() if size_bytes is not None}
 
 
-def buffer_budget_bytes(request: PlanRequest, job: AnyJob) -> int:
-    """Returns the memory that the experts and the reserve leave for one rank's buffers. It can be negative."""
-    per_rank_gib = (job.topology.gpu.memory_gib - _reserve_gib(request, job)) / job.topology.ranks_per_gpu
-    return int(per_rank_gib * GIB) - expert_weight_bytes(request, job)
-
-
-def out_of_memory_finding(request: PlanRequest, job: AnyJob, buffer_bytes: int) -> Finding:
-    """Returns the finding for a job whose weights, buffers and reserve exceed the GPU's memory."""
-    return Finding(
-        id=DOES_NOT_FIT,
-        message=f"at EP{job.workload.ep} the experts take {expert_weight_bytes(request, job) / GIB:.1f} GiB, the"
-        f" buffers {buffer_bytes / GIB:.1f} and the reserve {_reserve_gib(request, job):.1f},"
-        f" out of {job.topology.gpu.memory_gib:g} GiB",
-        fix=f"{_suggest_fix(request, job)}, or lower --weight-bits or --reserve-gib.",
+def count_memory(request: PlanRequest, setup: StepSetup) -> RankMemory:
+    """Counts a rank's memory without a simulation. A stated reserve includes the other weights and the KV cache."""
+    job, model, shape = setup.job, request.model, setup.shape
+    total_bytes = job.topology.gpu.memory_gib * GIB / job.topology.ranks_per_gpu
+    other_bytes, kv_bytes, reserve_bytes = None, None, UNKNOWN_RESERVE_FRACTION * total_bytes
+    stated_bytes = None if request.reserve_gib is None else request.reserve_gib * GIB / job.topology.ranks_per_gpu
+    if request.knows_kv_cache and shape.phase != "training":
+        other_bytes, kv_bytes = other_weight_bytes(model, shape), kv_cache_bytes(model, shape)
+        reserve_bytes = WORKSPACE_FRACTION * total_bytes
+        if stated_bytes is not None:
+            reserve_bytes = max(stated_bytes - other_bytes - kv_bytes, min(stated_bytes, reserve_bytes))
+    elif stated_bytes is not None:
+        reserve_bytes = stated_bytes
+    return RankMemory(
+        total_bytes=int(total_bytes),
+        # In training, pipeline stages divide the layers, and a plan does not know how.
+        expert_bytes=0 if shape.phase == "training" else expert_weight_bytes(model, shape, job.workload.local_experts),
+        buffer_bytes=libraries.find(job.stack.library).buffer_bytes(job),
+        other_weight_bytes=other_bytes,
+        kv_cache_bytes=kv_bytes,
+        reserve_bytes=int(reserve_bytes),
     )
 
 
-def _suggest_fix(request: PlanRequest, job: AnyJob) -> str:
-    budget_bytes = buffer_budget_bytes(request, job)
-    if budget_bytes > 0:
-        return "Use a smaller batch or a larger EP size"
+def out_of_memory_finding(setup: StepSetup, memory: RankMemory) -> Finding:
+    sizes = ", ".join(f"{name} {size_bytes / GIB:.1f}" for name, size_bytes in memory.parts.items())
+    return Finding(
+        id=DOES_NOT_FIT,
+        message=f"at EP{setup.job.workload.ep} a rank needs {(memory.total_bytes - memory.free_bytes) / GIB:.1f} of its"
+        f" {memory.total_bytes / GIB:.4g} GiB: {sizes}",
+        fix=f"{_suggest_fix(setup, memory)}, or narrower --weights.",
+    )
+
+
+def _suggest_fix(setup: StepSetup, memory: RankMemory) -> str:
+    spare_bytes = memory.free_bytes + memory.buffer_bytes + (memory.kv_cache_bytes or 0)
+    if spare_bytes > 0:
+        shorter = ", a shorter --context, --kv-dtype fp8" if memory.kv_cache_bytes else ""
+        return f"Use a smaller batch{shorter} or a larger EP size"
     # Only the weights are counted here, because the buffers change with the EP size.
-    model, local_experts = request.model, job.workload.local_experts
-    bytes_per_expert = expert_weight_bytes(request, job) // (local_experts + model.shared_experts)
-    max_local_experts = local_experts + budget_bytes // bytes_per_expert if bytes_per_expert else 0
+    model, local_experts = setup.model, setup.job.workload.local_experts
+    bytes_per_expert = memory.expert_bytes - expert_weight_bytes(model, setup.shape, local_experts - 1)
+    max_local_experts = local_experts + spare_bytes // bytes_per_expert if bytes_per_expert > 0 else 0
     if max_local_experts < 1:
-        return "The experts do not fit at any EP size. Use a GPU with more memory"
+        return "The weights do not fit at any EP size. Use a GPU with more memory"
     return f"The experts need {-(-model.experts // max_local_experts)} GPUs or more. Use a larger EP size"
-
-
-def _reserve_gib(request: PlanRequest, job: AnyJob) -> float:
-    if request.reserve_gib is None:
-        return DEFAULT_RESERVE_FRACTION * job.topology.gpu.memory_gib
-    return request.reserve_gib

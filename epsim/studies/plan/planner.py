@@ -1,19 +1,24 @@
 """Makes a plan: simulates every deployment at every batch, and sorts the candidates from best to worst."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from epsim.studies.plan.batch_search import choose_next_batch
+from epsim.job.compute.step_shape import StepPhase
+from epsim.studies.plan.batch_search import best_batch, choose_next_batch
 from epsim.studies.plan.buffer_limit import BufferLimit, find_buffer_limit
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.deployments import Deployment, list_deployments
-from epsim.studies.plan.gpu_memory import buffer_budget_bytes
 from epsim.studies.plan.request import PlanRequest
-from epsim.studies.plan.selection import are_tied, best_per_topology, group_by, sort_best_first
+from epsim.studies.plan.selection import are_tied, best_per_topology, group_by, rank, score_ratio, sort_best_first
+from epsim.studies.plan.shortlist import choose_shortlist
 from epsim.studies.simulation_pool import SimulationPool
+from epsim.studies.step.step_setup import broken_rule
+from epsim.studies.step.step_time import simulate_steps
 
-_CURVE_BATCH_FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
+_CURVE_BATCH_FACTORS = (1 / 8, 1 / 4, 1 / 2, 0.7, 1, 1.4, 2)
 _MAX_CURVE_TOKENS = 2**14
 
 
@@ -25,31 +30,39 @@ class Plan:
     candidates: list[Candidate]
     """Every deployment at every requested batch. Within each batch, the best candidate comes first."""
     at_largest_batch: list[Candidate]
-    """Each deployment at the largest batch that meets the target, best first. It is empty without a target."""
+    """Each deployment at its largest batch that fits and meets the target, best first, if that was searched for."""
+    searched: list[Candidate]
+    """Every candidate of the recommended phase that was simulated."""
     buffer_limits: dict[Deployment, BufferLimit]
     """The limit for each deployment that works. It is empty without `--memory`."""
 
-    @property
-    def eligible(self) -> list[Candidate]:
-        """The candidates from which the recommendation is chosen, best first.
+    @cached_property
+    def usable(self) -> list[Candidate]:
+        """The candidates that work and meet the target, at their best batches if those were searched for."""
+        if self.request.searches_batches:
+            return self.at_largest_batch
+        return [each for each in self.candidates if each.meets_target and each.shape.phase == self.request.phase]
 
-        They work and meet the target. If none does so at a requested batch, this is `at_largest_batch`. If the request
-        gives no way to compare batches, only the first batch at which something works is considered.
-        """
-        within_target = [each for each in self.candidates if each.meets_target]
-        if not self.request.compares_batches:
-            return [each for each in within_target if each.tokens == within_target[0].tokens]
-        return sort_best_first(within_target) or self.at_largest_batch
+    @cached_property
+    def eligible(self) -> list[Candidate]:
+        """Those of them that can be recommended, best first. A floor cannot, and nor can a layer of training."""
+        return rank(each for each in self.usable if not each.step.is_floor and each.shape.phase != "training")
 
     def as_json(self) -> dict[str, Any]:
         return {
             "format": 1,
+            "recommendation": [_compare_json(each, self.eligible[0]) for each in best_per_topology(self.eligible)],
             "candidates": self._json_rows(self.candidates, ties_across_batches=False),
             "at_largest_batch": self._json_rows(self.at_largest_batch, ties_across_batches=True),
         }
 
     def _json_rows(self, candidates: list[Candidate], *, ties_across_batches: bool) -> list[dict[str, Any]]:
-        largest_batches = {each.deployment: each.tokens for each in self.at_largest_batch}
+        largest_batches = {each.deployment: each.tokens for each in self.at_largest_batch if self.request.target_ms}
+        working = {index: each for index, each in enumerate(candidates) if not each.failure}
+
+        def is_comparable(one: Candidate, other: Candidate) -> bool:
+            return one.step.is_floor == other.step.is_floor and (ties_across_batches or one.tokens == other.tokens)
+
         return [
             each.as_json()
             | {
@@ -57,79 +70,105 @@ class Plan:
                 "largest_max_tokens": (limit := self.buffer_limits.get(each.deployment)) and limit.max_tokens,
                 "indistinguishable_from": [
                     index
-                    for index, other in enumerate(candidates)
-                    if (ties_across_batches or other.tokens == each.tokens) and are_tied(each, other)
+                    for index, other in working.items()
+                    if not each.failure and is_comparable(each, other) and are_tied(each, other)
                 ],
             }
-            | each.run.result.model_dump(mode="json")
             for each in candidates
         ]
 
 
+def _compare_json(candidate: Candidate, best: Candidate) -> dict[str, Any]:
+    ratio, row = score_ratio(candidate, best), candidate.as_json()
+    keys = ("topology", "library", "mode", "ep", "tokens", "replicas", "tpot_ms", "tokens_s_gpu", "evidence")
+    return {key: row[key] for key in (*keys, "cost_per_million_tokens")} | {
+        "cost_per_hour": candidate.price and candidate.price * candidate.replicas * candidate.deployment.ep,
+        "ratio_to_best": ratio.value,
+        "ratio_range": ratio[1:],
+        "break_even_price": candidate.price and candidate.price / ratio.value,
+    }
+
+
 def make_plan(request: PlanRequest, pool: SimulationPool, *, with_buffer_limits: bool = False) -> Plan:
     """Simulates the request's candidates. With a target, it also searches for each deployment's largest batch."""
-    deployments = list_deployments(request)
-    candidates = _simulate(request, [(each, tokens) for tokens in request.batches for each in deployments], pool)
+    deployments, screens = list_deployments(request), request.searches_batches and request.scope != "every library"
+    if screens:
+        deployments = _without_needless_modes(request, deployments)
+    work = [(each, batch, request.phase_of(batch)) for batch in request.batches for each in deployments]
+    candidates = _simulate(request, work, pool, with_seconds=not screens)
+    to_search = [each for each in candidates if each.shape.phase == request.phase]
+    if screens:
+        shortlist = choose_shortlist(to_search[: len(deployments)], keeps_every_ep=request.scope == "every EP size")
+        to_search = _simulate(
+            request, [each for each in work if each[0] in shortlist and each[2] == request.phase], pool
+        )
+    tried = group_by(to_search, lambda each: each.deployment)
+    largest = _search_largest_batches(request, tried, pool) if request.searches_batches else []
+    working = group_by((each for each in (*candidates, *largest) if not each.failure), lambda each: each.deployment)
     by_batch = group_by(candidates, lambda each: each.tokens)
-    working = group_by((each for each in candidates if not each.failure), lambda each: each.deployment)
     return Plan(
         request,
         candidates=[each for batch in by_batch.values() for each in sort_best_first(batch)],
-        at_largest_batch=sort_best_first(_search_largest_batches(candidates, pool)) if request.target_ms else [],
+        at_largest_batch=sort_best_first(largest),
+        searched=[each for group in tried.values() for each in group],
         buffer_limits={key: find_buffer_limit(group[0]) for key, group in working.items() if with_buffer_limits},
     )
 
 
-def simulate_batch_curves(plan: Plan, pool: SimulationPool) -> list[list[Candidate]]:
-    """Simulates each topology's best deployment over a range of batches, for the chart. Returns a list per topology."""
-    batches = plan.request.batches
-    if len(batches) < 3:
-        scaled = (batches[0] * factor for factor in _CURVE_BATCH_FACTORS)
-        batches = [*batches, *(max(round(tokens), 1) for tokens in scaled if tokens <= _MAX_CURVE_TOKENS)]
+def _without_needless_modes(request: PlanRequest, deployments: list[Deployment]) -> list[Deployment]:
+    """Leaves out a library's normal mode in decode, wherever its low-latency mode is allowed."""
+    if request.phase != "decode":
+        return deployments
+    low_latency = (each for each in deployments if each.mode == "low_latency")
+    allowed = (
+        each for each in low_latency if not broken_rule(each.make_setup(request, request.batches[0], "decode").job)
+    )
+    needless = {replace(each, mode="normal") for each in allowed}
+    return [each for each in deployments if each not in needless]
+
+
+def simulate_batch_curves(plan: Plan, chosen: Sequence[Candidate], pool: SimulationPool) -> list[list[Candidate]]:
+    """Simulates the first chosen deployment of each topology over a range of batches. Returns a list per topology."""
+    if plan.request.phase == "training":
+        return []
     # A topology that misses the target is drawn too, to show by how much it misses.
-    best = best_per_topology([*plan.eligible, *plan.at_largest_batch, *plan.candidates])
-    work = [(each.deployment, tokens) for each in best for tokens in sorted(set(batches))]
-    return list(group_by(_simulate(plan.request, work, pool), lambda each: each.deployment).values())
+    nearest = sorted(
+        (each for each in plan.searched if not (each.failure or each.step.is_floor)),
+        key=lambda each: each.step.fastest.step_ms,
+    )
+    work = [
+        (each.deployment, batch, each.shape.phase)
+        for each in best_per_topology([*chosen, *nearest])
+        for batch in sorted({math.ceil(each.tokens * factor) for factor in _CURVE_BATCH_FACTORS})
+        if batch <= max(each.tokens, _MAX_CURVE_TOKENS)
+    ]
+    working = (each for each in _simulate(plan.request, work, pool) if not each.failure)
+    return list(group_by(working, lambda each: each.deployment).values())
 
 
 def _simulate(
     request: PlanRequest,
-    work: Sequence[tuple[Deployment, int]],
+    work: Sequence[tuple[Deployment, int, StepPhase]],
     pool: SimulationPool,
     *,
-    skip_slower_overlap: bool = False,
+    with_seconds: bool = True,
 ) -> list[Candidate]:
-    """Returns a candidate for each pair of a deployment and a batch in `work`.
-
-    With `skip_slower_overlap`, half batches are simulated only where two-batch overlap may be faster.
-    """
-    jobs = [deployment.make_job(request, tokens) for deployment, tokens in work]
-    candidates = [
-        Candidate(request, deployment, job, run)
-        for (deployment, _), job, run in zip(work, jobs, pool.run(jobs), strict=True)
-    ]
-    if not (request.has_compute_times and request.overlap):
-        return candidates
-    to_split = [
-        each
-        for each in candidates
-        if each.tokens > 1 and (each.overlap_may_be_faster if skip_slower_overlap else each.serial_step)
-    ]
-    half_batch_jobs = [each.deployment.make_job(request, each.half_batch_tokens) for each in to_split]
-    half_batch_runs = dict(zip(to_split, pool.run(half_batch_jobs, "Simulating half batches"), strict=True))
-    return [replace(each, half_batch_run=half_batch_runs.get(each)) for each in candidates]
+    """Returns a candidate for each deployment, batch and phase in `work`."""
+    setups = [deployment.make_setup(request, batch, phase) for deployment, batch, phase in work]
+    steps = simulate_steps(setups, pool, with_seconds=with_seconds)
+    return [Candidate(request, deployment, step) for (deployment, _, _), step in zip(work, steps, strict=True)]
 
 
-def _search_largest_batches(candidates: Sequence[Candidate], pool: SimulationPool) -> list[Candidate]:
-    """Returns each deployment at its largest batch that meets the target, if it has one.
+def _search_largest_batches(
+    request: PlanRequest, tried: dict[Deployment, list[Candidate]], pool: SimulationPool
+) -> list[Candidate]:
+    """Returns each deployment at its largest batch that meets the target, and adds what it simulates to `tried`.
 
     The searches of all deployments advance in the same rounds, so that each round keeps all cores busy.
     """
-    request = candidates[0].request
-    weights_fit = (each for each in candidates if buffer_budget_bytes(request, each.job) > 0)
-    tried = group_by(weights_fit, lambda each: each.deployment)
-    while work := [(key, tokens) for key, group in tried.items() if (tokens := choose_next_batch(group))]:
-        for candidate in _simulate(request, work, pool, skip_slower_overlap=True):
+    searching = list(tried)
+    while work := [(key, batch, request.phase) for key in searching if (batch := choose_next_batch(tried[key]))]:
+        searching = [deployment for deployment, _, _ in work]
+        for candidate in _simulate(request, work, pool):
             tried[candidate.deployment].append(candidate)
-    within_target = ([each for each in group if each.meets_target] for group in tried.values())
-    return [max(group, key=lambda each: each.tokens) for group in within_target if group]
+    return [best for group in tried.values() if (best := best_batch(group))]

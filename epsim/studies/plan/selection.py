@@ -1,29 +1,65 @@
 """Sorts, groups and compares a plan's candidates."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from epsim.studies.plan.candidate import Candidate
+from epsim.studies.run_summary import Estimate
+from epsim.studies.step.error_sources import ErrorSources, ratio_with_range
+
+
+class Scored(Protocol):
+    """Something that a buyer can choose: a candidate, or a cluster that is sized for a demand."""
+
+    @property
+    def score(self) -> float: ...
+    @property
+    def score_sources(self) -> ErrorSources: ...
+    @property
+    def has_measured_hardware(self) -> bool: ...
+    @property
+    def may_not_run(self) -> bool: ...
+
 
 Key = TypeVar("Key", bound=Hashable)
+ScoredT = TypeVar("ScoredT", bound=Scored)
 
 
-def sort_best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Sorts by score, first the candidates that meet the target and then those that miss it.
+def score_ratio(one: Scored, other: Scored) -> Estimate:
+    """Returns the first score divided by the second. Its range leaves out the errors that the two share."""
+    return ratio_with_range(one.score / other.score, one.score_sources, other.score_sources)
 
-    In each group, those that may not run follow the others. Failures come last.
+
+def are_tied(one: Scored, other: Scored) -> bool:
+    """Returns whether either of two different choices could be the better one."""
+    ratio = score_ratio(one, other)
+    return one is not other and ratio.low <= 1 + 1e-9 and ratio.high >= 1 - 1e-9
+
+
+def rank(choices: Iterable[ScoredT]) -> list[ScoredT]:
+    """Sorts by score, with those that may not run last. An extrapolated one does not lead a tie with a measured one."""
+    ranked = sorted(choices, key=lambda each: (each.may_not_run, each.score))
+    if ranked and not ranked[0].has_measured_hardware:
+        measured = next((each for each in ranked if each.has_measured_hardware and not each.may_not_run), None)
+        if measured and are_tied(measured, ranked[0]):
+            return [measured, *(each for each in ranked if each is not measured)]
+    return ranked
+
+
+def sort_best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Returns those that meet the target, those that miss it, the floors and the failures, in that order.
+
+    Floors are not ranked. They keep the order of the topologies and EP sizes, with the fastest library first in each.
     """
-    return sorted(
-        candidates,
-        key=lambda each: (
-            (2, False, 0.0) if each.failure else (not each.meets_target, each.may_not_run, each.score.value)
-        ),
-    )
-
-
-def are_tied(one: Candidate, other: Candidate) -> bool:
-    """Returns whether two different candidates both work and the likely ranges of their scores overlap."""
-    return one is not other and not (one.failure or other.failure) and one.score.overlaps(other.score)
+    working = [each for each in candidates if not each.failure]
+    whole = [each for each in working if not each.step.is_floor]
+    floors = group_by((each for each in working if each.step.is_floor), topology_and_ep).values()
+    return [
+        *rank(each for each in whole if each.meets_target),
+        *rank(each for each in whole if not each.meets_target),
+        *(each for group in floors for each in sorted(group, key=lambda each: (each.may_not_run, each.score))),
+        *(each for each in candidates if each.failure),
+    ]
 
 
 def group_by(candidates: Iterable[Candidate], key: Callable[[Candidate], Key]) -> dict[Key, list[Candidate]]:

@@ -6,7 +6,7 @@ A schedule repeats for every MoE layer. The two micro-batches are A and B.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from epsim.job.compute.step_shape import StepPhase
+from epsim.job.compute.step_shape import StepShape
 
 
 class Action(NamedTuple):
@@ -28,6 +28,8 @@ class OverlapSchedule:
     splits_batch: bool = False
     combine_sms: int = 0
     """The number of SMs that combine gets on a second stream, or 0 if the library chooses."""
+    beside_combine: tuple[str, ...] = ()
+    """The stages that give up those SMs."""
 
 
 def _compute(micro_batch: str, *stages: str) -> tuple[Action, ...]:
@@ -100,12 +102,14 @@ def _vllm() -> OverlapSchedule:
     return OverlapSchedule("dbo", "dual-batch overlap", sum(stages, ()), splits_batch=True)
 
 
-def _single_batch(*, is_blackwell: bool) -> OverlapSchedule:
-    """Combine sends the blocks that the down product has finished (SGLang, `single_batch_overlap.py`).
+def _single_batch(*, is_blackwell: bool, signals_blocks: bool) -> OverlapSchedule:
+    """The shared expert runs beside one of the calls (SGLang, `single_batch_overlap.py`).
 
-    The product is taken to have four waves of blocks, so sending starts after the first.
+    If the down product `signals_blocks`, combine sends those that are finished. The product is taken to have four waves
+    of blocks, so sending starts after the first.
     """
-    first_wave, other_waves = (Action("compute", "A", "experts down", fraction) for fraction in (0.25, 0.75))
+    before = 0.25 if signals_blocks else 1.0
+    first_wave, other_waves = (Action("compute", "A", "experts down", fraction) for fraction in (before, 1 - before))
     actions = (
         *_attention("A"),
         *_send("A", "dispatch"),
@@ -118,7 +122,10 @@ def _single_batch(*, is_blackwell: bool) -> OverlapSchedule:
         *(_shared("A") if is_blackwell else ()),
         *_receive("A", "combine"),
     )
-    return OverlapSchedule("sbo", "single-batch overlap", actions, combine_sms=32 if is_blackwell else 3)
+    beside = (*(["experts down"] if signals_blocks else []), *(["shared expert"] if is_blackwell else []))
+    return OverlapSchedule(
+        "sbo", "single-batch overlap", actions, combine_sms=32 if is_blackwell else 3, beside_combine=beside
+    )
 
 
 def _forward_and_backward() -> OverlapSchedule:
@@ -147,10 +154,14 @@ TRAINING_OVERLAP = _forward_and_backward()
 OVERLAPS_BY_FRAMEWORK = {"sglang": ("sbo", "tbo"), "vllm": ("dbo",)}
 
 
-def find_schedule(name: str, phase: StepPhase, gpu_family: str) -> OverlapSchedule:
-    """Returns the schedule that `name` stands for in this phase and on this GPU."""
+def find_schedule(name: str, shape: StepShape, gpu_family: str) -> OverlapSchedule:
+    """Returns the schedule that `name` stands for in this step and on this GPU."""
     if name == "tbo":
-        return _sglang_decode() if phase == "decode" else _sglang_prefill()
+        return _sglang_decode() if shape.phase == "decode" else _sglang_prefill()
     if name == "sbo":
-        return _single_batch(is_blackwell=gpu_family == "blackwell")
+        # On Blackwell only the NVFP4 kernel signals its blocks.
+        is_blackwell = gpu_family == "blackwell"
+        return _single_batch(
+            is_blackwell=is_blackwell, signals_blocks=not is_blackwell or shape.weights.precision == "fp4"
+        )
     return {"none": NO_OVERLAP, "dbo": _vllm(), "1f1b": TRAINING_OVERLAP}[name]

@@ -37,6 +37,9 @@ class StageTimes:
     def peaks(self) -> GpuPeaks | None:
         return find_peaks(self.job.topology.gpu)
 
+    def at_batch(self, batch: int) -> "StageTimes":
+        return replace(self, setup=self.setup.with_batch(batch))
+
     @property
     def has_own_times(self) -> bool:
         """Whether the user's times cover the whole layer, so that nothing is estimated."""
@@ -128,17 +131,21 @@ class StageTimes:
         """The least time that the compute of all layers can take."""
         model = self.setup.model
         layers = {ATTENTION_STAGES: model.num_layers, EXPERT_STAGES: model.moe_layers, ("dense",): model.dense_layers}
-        return 0.0 if self.why_unknown else sum(count * self._bound_us(stages) for stages, count in layers.items()) / 1e3
+        return (
+            0.0 if self.why_unknown else sum(count * self._bound_us(stages) for stages, count in layers.items()) / 1e3
+        )
 
     def warnings(self) -> Iterator[Finding]:
         """Yields a warning for each of the user's times that no GPU of this kind can reach."""
         for stages, own_us in () if self.why_unknown else self._own_times_us.items():
             if own_us < (bound_us := self._bound_us(stages)):
-                part, flag = ("attention", "--attention-us") if stages == ATTENTION_STAGES else ("experts", "--expert-us")
+                part, flag = (
+                    ("attention", "--attention-us") if stages == ATTENTION_STAGES else ("experts", "--expert-us")
+                )
                 yield Finding(
                     id=f"{part}-time-below-bound",
                     severity="warning",
-                    message=f"{flag} gives {own_us:.0f} us at EP{self.job.workload.ep}, but the memory bandwidth and the"
-                    f" peak FLOPs of the {self.job.topology.gpu.name} allow no less than {bound_us:.0f} us, which is used",
+                    message=f"{flag} gives {own_us:.0f} us at EP{self.job.workload.ep}, but the bandwidth and the"
+                    f" peak FLOPs of the {self.job.topology.gpu.name} need at least {bound_us:.0f} us, which is used",
                     fix=f"Measure at this EP size and context, or leave out {flag} to have the time estimated.",
                 )

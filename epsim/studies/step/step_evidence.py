@@ -35,7 +35,7 @@ class StepEvidence:
         """The reasons for extrapolation that depend on the cluster or the library, and so differ within a plan."""
         result = self.step.whole.run.result
         communication = result.evidence_notes[:-1] if result.evidence == "extrapolated" else ()
-        return (*(effect.reason for effect in self._gpu_effects()), *communication)
+        return (*(effect.reason for effect in self._deployment_effects()), *communication)
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -85,17 +85,19 @@ class StepEvidence:
         for key, variance_share in variance_shares.items():
             reach = share * math.sqrt(variance_share) * math.log(stages.calibration.step_range_factor)
             yield key, Reach(reach, reach)
-        for effect in (*self._gpu_effects(), *self._workload_effects()):
+        for effect in (*self._deployment_effects(), *self._workload_effects()):
             yield effect.reason, Reach(share * math.log(effect.faster), share * math.log(effect.slower))
 
     @property
     def _is_estimated(self) -> bool:
         return not (self.step.is_floor or self.step.whole.stages.has_own_times)
 
-    def _gpu_effects(self) -> Iterator[UnmeasuredEffect]:
+    def _deployment_effects(self) -> Iterator[UnmeasuredEffect]:
         stages, name = self.step.whole.stages, self.step.job.topology.gpu.name
         if not (self._is_estimated and stages.peaks):
             return
+        if stages.setup.decodes_without_graphs:
+            yield UnmeasuredEffect("normal mode waits for the CPU, so its decode step cannot be a CUDA graph", 1.0, 2.0)
         if stages.peaks.family == POOLED:
             yield UnmeasuredEffect(f"no compute kernel was measured on a GPU like the {name}", 1.25, 1.8)
         elif name not in stages.calibration.step_gpus:

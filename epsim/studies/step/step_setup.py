@@ -34,6 +34,14 @@ class StepSetup:
     def with_batch(self, batch: int) -> Self:
         return replace(self, shape=replace(self.shape, batch=batch))
 
+    @property
+    def decodes_without_graphs(self) -> bool:
+        """Whether it decodes in the mode that its library has for prefill."""
+        is_normal = (
+            self.job.workload.mode == "normal" and not libraries.find(self.job.stack.library).modes_share_kernels
+        )
+        return self.shape.phase == "decode" and is_normal
+
     @cached_property
     def job(self) -> AnyJob:
         """The job of one layer's dispatch and combine. Tokens are sent in the experts' input format, if possible."""

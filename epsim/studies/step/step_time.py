@@ -1,6 +1,6 @@
 """Puts a step together from its layers, and simulates the communication that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from epsim.studies.step.step_setup import StepSetup
 
 _LAYER_STAGES = (*ATTENTION_STAGES, *EXPERT_STAGES)
 _PASSES_PER_BACKWARD = 2
+_SM_COPY_GBYTES_S = 30.0
+"""One SM sends about this much. The fitted rates of a block of DeepEP's combine lie on either side of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +39,25 @@ class SimulatedBatch:
 
     @property
     def fatal_finding(self) -> Finding | None:
-        return self.run.fatal_finding or (self.tensor_parallel_run and self.tensor_parallel_run.fatal_finding)
+        return self.run.fatal_finding or (self.tensor_parallel_run or self.run).fatal_finding
 
     @property
     def communication_us(self) -> float:
         return sum(call.time_us for call in self.run.calls.values())
+
+    @property
+    def hideable_us(self) -> float:
+        """The part of the calls' time in which compute can have SMs."""
+        num_sms = self.setup.job.topology.gpu.num_sms
+        return sum(call.time_us if _runs_beside(call, num_sms) else call.flight_us for call in self.run.calls.values())
+
+    def profiles(self, schedule: OverlapSchedule, factor: float) -> dict[str, CallProfile]:
+        """Returns the calls as the schedule runs them, and `factor` times as long."""
+        calls, workload = dict(self.run.calls), self.setup.job.workload
+        if num_sms := schedule.combine_sms:
+            copy_us = workload.tokens * workload.topk * 2 * workload.hidden / (num_sms * _SM_COPY_GBYTES_S * 1e3)
+            calls["combine"] = CallProfile(num_sms=num_sms, send_us=max(calls["combine"].time_us, copy_us))
+        return {name: call.scale(factor) for name, call in calls.items()}
 
     def stage_us(self, sm_share: float = 1.0) -> dict[str, float]:
         """Returns the time of each stage, with attention TP's two collectives in the two stages of attention."""
@@ -102,10 +118,24 @@ class Step:
         """The overlap schedules that the set-up allows and that the library can run."""
         setup, library = self.whole.setup, libraries.find(self.job.stack.library)
         names = [] if self.is_floor else [name for name in setup.overlaps if name != NO_OVERLAP.name]
-        if NO_OVERLAP.name in setup.overlaps and not (library.has_receive_hook and setup.job.workload.mode != "normal"):
-            names = [name for name in names if name != "sbo"]  # Only low-latency kernels send finished blocks.
-        schedules = (find_schedule(name, setup.shape.phase, self.job.topology.gpu.family) for name in names)
+        can_send_blocks = library.has_single_batch_overlap and setup.job.workload.mode == "low_latency"
+        if NO_OVERLAP.name in setup.overlaps and not can_send_blocks:
+            names = [name for name in names if name != "sbo"]
+        schedules = (find_schedule(name, setup.shape, self.job.topology.gpu.family) for name in names)
         return [each for each in schedules if setup.shape.batch > 1 or not each.splits_batch]
+
+    @property
+    def needs_second(self) -> bool:
+        """Whether to simulate the second micro-batch. An estimated batch is not split if that cannot be faster."""
+        whole = self.whole
+        if whole.fatal_finding or whole.setup.shape.phase == "training":
+            return not whole.fatal_finding
+        if not any(map(_has_two_micro_batches, self.schedules)):
+            return False
+        if NO_OVERLAP.name not in whole.setup.overlaps or whole.stages.has_own_times:
+            return True
+        half_us = layer_compute_us(whole.stages.at_batch(whole.setup.shape.halved().batch).on_all_sms)
+        return 2 * half_us - layer_compute_us(whole.stages.on_all_sms) < whole.hideable_us
 
     @cached_property
     def plain(self) -> StepTime:
@@ -116,7 +146,7 @@ class Step:
     def overlapped(self) -> list[StepTime]:
         """The step under each overlap schedule whose micro-batches were simulated."""
         has_second = self.second and not self.second.fatal_finding
-        return [self.time(each) for each in self.schedules if has_second or not _needs_second(each)]
+        return [self.time(each) for each in self.schedules if has_second or not _has_two_micro_batches(each)]
 
     @cached_property
     def fastest(self) -> StepTime:
@@ -148,55 +178,42 @@ class Step:
     ) -> tuple[float, float, SimulationRecord]:
         """Returns a layer's time on the engine, the time of its compute alone on all SMs, and the engine's record."""
         batches = {"A": self.whole}
-        if self.second and _needs_second(schedule):
+        if self.second and _has_two_micro_batches(schedule):
             batches = {"A": self.second if schedule.splits_batch else self.whole, "B": self.second}
-        profiles = {
-            half: {name: _adapt(each, name, schedule, communication_factor) for name, each in batch.run.calls.items()}
-            for half, batch in batches.items()
-        }
+        profiles = {half: batch.profiles(schedule, communication_factor) for half, batch in batches.items()}
         gpu = self.job.topology.gpu
         compute_sms = gpu.num_sms if schedule is NO_OVERLAP else _sms_for_compute(profiles["A"], gpu.num_sms)
         stage_us = {half: batch.stage_us(compute_sms / gpu.num_sms) for half, batch in batches.items()}
-        if schedule.combine_sms:  # Only the stages beside combine give up SMs.
-            stage_us["A"] |= {name: us for name, us in self.whole.stage_us().items() if name != "experts down"}
+        if schedule.combine_sms:
+            stage_us["A"] = self.whole.stage_us() | {
+                name: stage_us["A"].get(name, 0.0) for name in schedule.beside_combine
+            }
         layer_us, record = replay_layers(gpu, schedule, stage_us, profiles, compute_sms)
         full_us = {half: batch.stage_us() for half, batch in batches.items()}
         computed = (each for each in schedule.actions if each.verb == "compute")
         return layer_us, sum(full_us[each.micro_batch].get(each.name, 0.0) * each.fraction for each in computed), record
 
 
-def _needs_second(schedule: OverlapSchedule) -> bool:
+def _has_two_micro_batches(schedule: OverlapSchedule) -> bool:
     return any(action.micro_batch == "B" for action in schedule.actions)
 
 
-def _adapt(profile: CallProfile, name: str, schedule: OverlapSchedule, factor: float) -> CallProfile:
-    if schedule.combine_sms and name == "combine":
-        return CallProfile(num_sms=schedule.combine_sms, send_us=profile.time_us * factor)
-    times_us = {key: factor * getattr(profile, key) for key in ("send_us", "flight_us", "receive_us")}
-    return CallProfile(num_sms=profile.num_sms, **times_us)
-
-
 def _sms_for_compute(calls: dict[str, CallProfile], num_sms: int) -> int:
-    """Compute leaves its SMs to a call that can run beside it. It takes turns with one that needs over half."""
-    beside = [call.num_sms for call in calls.values() if not call.flight_us and 2 * call.num_sms <= num_sms]
-    return num_sms - max(beside, default=0)
+    return num_sms - max((call.num_sms for call in calls.values() if _runs_beside(call, num_sms)), default=0)
 
 
-def simulate_steps(
-    setups: Sequence[StepSetup], pool: SimulationPool, is_wanted: Callable[[Step], bool] = lambda step: True
-) -> list[Step]:
-    """Simulates each set-up's batch, and then the second micro-batch of those that need one and pass `is_wanted`."""
+def _runs_beside(call: CallProfile, num_sms: int) -> bool:
+    """Compute leaves a call its SMs, unless the call has a hook or needs over half. Then the two take turns."""
+    return not call.flight_us and 2 * call.num_sms <= num_sms
+
+
+def simulate_steps(setups: Sequence[StepSetup], pool: SimulationPool, *, with_seconds: bool = True) -> list[Step]:
+    """Simulates each set-up's batch and then, unless told not to, the second micro-batch of those that need one."""
     steps = [Step(batch) for batch in _simulate_batches(setups, pool, "Simulating")]
-    to_split = [
-        step
-        for step in steps
-        if not step.whole.fatal_finding
-        and (step.whole.setup.shape.phase == "training" or any(map(_needs_second, step.schedules)))
-        and is_wanted(step)
-    ]
+    to_split = [step for step in steps if with_seconds and step.needs_second]
     seconds = _simulate_batches([step.whole.setup.second for step in to_split], pool, "Simulating micro-batches")
     second_by_step = dict(zip(to_split, seconds, strict=True))
-    return [Step(step.whole, second_by_step.get(step)) for step in steps]
+    return [Step(step.whole, second_by_step[step]) if step in second_by_step else step for step in steps]
 
 
 def _simulate_batches(setups: Sequence[StepSetup], pool: SimulationPool, description: str) -> list[SimulatedBatch]:

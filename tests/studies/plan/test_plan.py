@@ -6,11 +6,11 @@ import re
 
 import pytest
 import tomli_w
+from epsim.studies.plan.step_time import ComputeProfile, LayerTime, StepTime, step_with_overlap, step_without_overlap
 
 from epsim.job.workload.model_presets import MoeModel
 from epsim.report.plan.crossovers import find_crossovers
 from epsim.studies.plan.candidate import Candidate
-from epsim.studies.plan.step_time import ComputeProfile, LayerTime, StepTime, step_with_overlap, step_without_overlap
 from epsim.studies.run_summary import Estimate
 
 PLAN_V3 = ["plan", "--model", "deepseek-v3"]

@@ -1,0 +1,219 @@
+"""Sizes a pool of prefill groups and a pool of decode groups for a demand, on each topology."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from epsim._util.errors import InputError
+from epsim.formats.validation import error_context
+from epsim.job.compute.step_shape import MAX_CONTEXT
+from epsim.studies.plan import placement
+from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.planner import Plan, make_plan
+from epsim.studies.plan.request import PlanRequest, parse_positive
+from epsim.studies.plan.selection import best_per, group_by, rank, score_ratio, topology_and_ep
+from epsim.studies.run_summary import Estimate
+from epsim.studies.simulation_pool import SimulationPool
+from epsim.studies.step.error_sources import ErrorSources, add_sources, scale_sources, with_range
+
+DEFAULT_MAX_EP = 72
+MAX_PREFILL_EP = 32
+"""A prefill keeps its experts busy at any EP size, so a wider group only adds traffic."""
+PREFILL_TOKENS = range(1024, 4097)
+"""The batches of a prefill, in tokens per GPU. A longer prompt is split, and a larger batch gains little."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """The load to serve. Raises `InputError`, which names the flag, if a value is invalid."""
+
+    requests_per_s: float
+    input_tokens: int
+    output_tokens: int
+    ttft_ms: float
+    """The longest acceptable time to the first token."""
+    max_gpus: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in ("--requests-per-s", self.requests_per_s), ("--ttft-ms", self.ttft_ms):
+            with error_context(flag):
+                parse_positive(str(value))
+        for flag, tokens in ("--input-tokens", self.input_tokens), ("--output-tokens", self.output_tokens):
+            if not 1 <= tokens <= MAX_CONTEXT // 2:
+                raise InputError(f"{flag} {tokens}: expected 1 to {MAX_CONTEXT // 2}")
+
+    @property
+    def mean_context(self) -> int:
+        """The mean number of cached tokens of a request that is being decoded."""
+        return self.input_tokens + self.output_tokens // 2
+
+
+@dataclass(frozen=True)
+class Pool:
+    """As many EP groups of one candidate as serve `tokens_per_s`."""
+
+    candidate: Candidate
+    tokens_per_s: float
+
+    @property
+    def busy_gpus(self) -> float:
+        return self.tokens_per_s / self.candidate.tokens_per_s_per_gpu
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(self.busy_gpus / self.candidate.deployment.ep)
+
+    @property
+    def gpus(self) -> int:
+        return self.groups * self.candidate.deployment.ep
+
+    def as_json(self, latency_key: str) -> dict[str, Any]:
+        row, latency_ms = self.candidate.as_json(), self.candidate.latency_ms
+        keys = ("library", "mode", "ep", "tokens", "overlap", "tokens_s_gpu", "evidence")
+        latency = {f"{latency_key}_ms": latency_ms.value, f"{latency_key}_range_ms": latency_ms[1:]}
+        return {"groups": self.groups, "gpus": self.gpus} | {key: row[key] for key in keys} | latency
+
+
+@dataclass(frozen=True, eq=False)
+class SizedCluster:
+    """The two pools on one topology, and the whole racks or nodes that must be bought for them."""
+
+    prefill: Pool
+    decode: Pool
+
+    @property
+    def topology(self) -> str:
+        return self.decode.candidate.deployment.topology
+
+    @cached_property
+    def units(self) -> int:
+        pools = ((pool.candidate.deployment.ep, pool.groups) for pool in (self.prefill, self.decode))
+        return placement.count_units(self.decode.candidate.cluster, *pools)
+
+    @property
+    def gpus(self) -> int:
+        return self.units * placement.gpus_per_unit(self.decode.candidate.cluster)
+
+    @property
+    def racks(self) -> int | None:
+        return placement.count_racks(self.decode.candidate.cluster, self.units)
+
+    @property
+    def busy_gpus(self) -> Estimate:
+        """The GPUs that the demand would keep busy if groups could be of any size."""
+        return with_range(self.prefill.busy_gpus + self.decode.busy_gpus, self.score_sources)
+
+    @property
+    def price(self) -> float | None:
+        return self.decode.candidate.price
+
+    @property
+    def score(self) -> float:
+        """The cost per hour or, without prices, the number of GPUs."""
+        return self.gpus * (self.price or 1.0)
+
+    @property
+    def cost_per_million_tokens(self) -> float | None:
+        """The cost of both pools, per million output tokens."""
+        return self.price and self.score / 3600 / self.decode.tokens_per_s * 1e6
+
+    @cached_property
+    def score_sources(self) -> ErrorSources:
+        pools = self.prefill, self.decode
+        total = sum(pool.busy_gpus for pool in pools)
+        return add_sources(*(scale_sources(pool.candidate.score_sources, pool.busy_gpus / total) for pool in pools))
+
+    @property
+    def has_measured_hardware(self) -> bool:
+        return self.prefill.candidate.has_measured_hardware and self.decode.candidate.has_measured_hardware
+
+    @property
+    def may_not_run(self) -> bool:
+        return self.prefill.candidate.may_not_run or self.decode.candidate.may_not_run
+
+    @property
+    def evidence(self) -> str:
+        """The weaker of the two pools' labels."""
+        return max(self.prefill.candidate.evidence.label, self.decode.candidate.evidence.label)
+
+
+@dataclass(frozen=True)
+class DemandPlan:
+    demand: Demand
+    prefill: Plan
+    decode: Plan
+    clusters: list[SizedCluster]
+    """The smallest cluster of each topology that meets both targets, best first."""
+
+    @cached_property
+    def eligible(self) -> list[SizedCluster]:
+        """Those within the budget, best first."""
+        return rank(each for each in self.clusters if each.gpus <= (self.demand.max_gpus or math.inf))
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the decode plan's keys, with the clusters in place of its recommendation."""
+        return self.decode.as_json() | {"recommendation": [self._cluster_json(each) for each in self.eligible]}
+
+    def _cluster_json(self, cluster: SizedCluster) -> dict[str, Any]:
+        ratio = score_ratio(cluster, self.eligible[0])
+        return {
+            "topology": cluster.topology,
+            "gpus": cluster.gpus,
+            "busy_gpus": cluster.busy_gpus.value,
+            "busy_gpus_range": cluster.busy_gpus[1:],
+            "racks": cluster.racks,
+            "cost_per_hour": cluster.price and cluster.score,
+            "cost_per_million_tokens": cluster.cost_per_million_tokens,
+            "evidence": cluster.evidence,
+            "ratio_to_best": ratio.value,
+            "ratio_range": ratio[1:],
+            "break_even_price": cluster.price and cluster.price / ratio.value,
+            "prefill": cluster.prefill.as_json("ttft"),
+            "decode": cluster.decode.as_json("tpot"),
+        }
+
+
+def plan_demand(request: PlanRequest, demand: Demand, pool: SimulationPool, *, with_buffer_limits: bool) -> DemandPlan:
+    """`request` describes the decode pool. Raises `InputError` if the model's compute cannot be estimated."""
+    if not request.model.architecture:
+        raise InputError(
+            f"a demand needs the model's compute, which cannot be estimated: {request.model.why_no_architecture}"
+        )
+    decode = make_plan(request, pool, with_buffer_limits=with_buffer_limits)
+    prefill = make_plan(_prefill_request(request, demand), pool)
+    prefills, decodes = (
+        group_by(best_per(plan.eligible, topology_and_ep), lambda each: each.deployment.topology)
+        for plan in (prefill, decode)
+    )
+    input_rate, output_rate = (demand.requests_per_s * tokens for tokens in (demand.input_tokens, demand.output_tokens))
+    clusters = [
+        min(
+            (
+                SizedCluster(Pool(first, input_rate), Pool(second, output_rate))
+                for first, second in product(prefills[topology], decodes[topology])
+            ),
+            key=lambda each: (each.may_not_run, each.gpus, not each.has_measured_hardware, each.busy_gpus.value),
+        )
+        for topology in request.topologies
+        if topology in prefills and topology in decodes
+    ]
+    return DemandPlan(demand, prefill, decode, rank(clusters))
+
+
+def _prefill_request(decode: PlanRequest, demand: Demand) -> PlanRequest:
+    return replace(
+        decode,
+        base=decode.base.override({"workload.mode": None}),
+        gpus=max(min(decode.gpus, MAX_PREFILL_EP), *decode.attention_tp.values(), 1),
+        ep_sizes=(),
+        stated_phase="prefill",
+        stated_batches=[PREFILL_TOKENS[0]],
+        min_batch=PREFILL_TOKENS[0],
+        stated_max_batch=PREFILL_TOKENS[-1],
+        context=demand.input_tokens,
+        target_ms=demand.ttft_ms,
+        targets_first_token=True,
+        scope="every EP size",
+    )

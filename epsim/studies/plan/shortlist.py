@@ -1,0 +1,63 @@
+"""Picks the deployments that can be the best, from one simulation of each, so that only those are searched."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from epsim.job.compute.memory import kv_cache_bytes
+from epsim.studies.plan.batch_search import last_that
+from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.deployments import Deployment
+from epsim.studies.plan.selection import group_by, topology_and_ep
+from epsim.studies.step.step_time import layer_compute_us, sum_step_ms
+
+_MARGIN = 1.1
+"""An estimate from one simulation may be off by this factor."""
+
+
+def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> set[Deployment]:
+    """Returns, for each EP size, the libraries that promise most with one batch, and with two that overlap perfectly.
+
+    An EP size is dropped if even a perfect overlap leaves it behind another of its topology. A deployment that failed
+    stays, since the search may find a batch that its library accepts.
+    """
+    shortlist = {each.deployment for each in screened if each.step.whole.fatal_finding}
+    running = [each for each in screened if not each.step.whole.fatal_finding]
+    plain, perfect = ({each: _estimate_score(each, hides=hides) for each in running} for hides in (False, True))
+    for candidates in group_by(running, lambda each: each.deployment.topology).values():
+        # The recommendation may go to a candidate that is sure to run, or that was measured, ahead of a cheaper one.
+        kinds = group_by(candidates, lambda each: (each.may_not_run, each.run.result.evidence))
+        safe = [each for each in candidates if not each.may_not_run] or candidates
+        misses, best_score = min(plain[each] for each in safe)
+        shortlist |= {min(kind, key=plain.__getitem__).deployment for kind in kinds.values()}
+        for group in group_by(safe, topology_and_ep).values():
+            leaders = {min(group, key=scores.__getitem__) for scores in (plain, perfect)}
+            shortlist |= {
+                each.deployment for each in leaders if keeps_every_ep or perfect[each] <= (misses, _MARGIN * best_score)
+            }
+    return shortlist
+
+
+def _estimate_score(candidate: Candidate, *, hides: bool) -> tuple[bool, float]:
+    """Returns whether every batch seems to miss the target or not to fit, and the time per token at the best one."""
+    request, memory, step_ms = candidate.request, candidate.memory, partial(_estimate_step_ms, candidate, hides=hides)
+
+    def works(batch: int) -> bool:
+        shape = candidate.step.whole.setup.with_batch(batch).shape
+        growth_bytes = kv_cache_bytes(request.model, shape) - memory.kv_cache_bytes if memory.kv_cache_bytes else 0
+        meets_target = not request.target_ms or candidate.latency_ms_of(step_ms(batch), batch) <= request.target_ms
+        return growth_bytes <= memory.free_bytes and meets_target
+
+    batch = last_that(works, range(request.min_batch, request.max_batch + 1))
+    return batch is None, step_ms(batch or request.min_batch) / (batch or request.min_batch)
+
+
+def _estimate_step_ms(candidate: Candidate, batch: int, *, hides: bool) -> float:
+    """Communication is taken to be proportional to the batch. With `hides`, two micro-batches overlap perfectly."""
+    whole, scale = candidate.step.whole, batch / candidate.tokens
+    stages, calls_us = whole.stages.at_batch(batch), whole.communication_us * scale
+    layer_us = layer_compute_us(stages.on_all_sms) + calls_us
+    layer_us -= (candidate.step.plain.layer_us - candidate.step.fastest.layer_us) * min(scale, 1)
+    if hides and candidate.step.schedules:
+        halves_us = 2 * layer_compute_us(stages.at_batch(stages.setup.shape.halved().batch).on_all_sms)
+        layer_us = min(layer_us, max(halves_us + calls_us - whole.hideable_us * scale, calls_us))
+    return sum_step_ms(stages, stages.on_all_sms, layer_us, calls_us)
