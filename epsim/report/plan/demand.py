@@ -54,7 +54,7 @@ def demand_blocks(plan: DemandPlan) -> Iterator[Block]:
             yield f"In {phase}, {printable(phase_plan.usable[0].step.whole.stages.why_unknown)}."
     yield (
         f"Requests of {plan.demand.input_tokens:,} input and {plan.demand.output_tokens:,} output tokens arrive evenly,"
-        f" with no peaks and no cached prefixes. {describe_assumptions(plan.decode, 'Decode is')}"
+        f" with no peaks and no cached prefixes. {describe_assumptions(plan.decode, 'Decode assumes')}"
     )
 
 

@@ -55,6 +55,11 @@ def format_cost(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 99.95 else f"{amount:#.3g}"
 
 
+def format_rounded(value: float) -> str:
+    """Formats a large predicted number to three significant digits, such as "427,000"."""
+    return f"{float(f'{value:.3g}'):,.0f}"
+
+
 def format_money(request: PlanRequest, amount: float) -> str:
     """Puts a symbol before the amount, and a code such as EUR after it."""
     currency = printable(request.currency)

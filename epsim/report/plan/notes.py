@@ -11,6 +11,8 @@ from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.request import PlanRequest
 from epsim.studies.plan.selection import best_per_topology, group_by
 
+_LENGTHS = {"decode": "{:,} tokens of context", "prefill": "{:,}-token prompts", "training": "{:,}-token sequences"}
+
 
 def describe_assumptions(plan: Plan, subject: str = "") -> str:
     """Returns the settings that decide the answer, whether the user chose them or not."""
@@ -30,21 +32,18 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
         ]
         return f"{usual} ({'; '.join(others)})" if others else usual
 
-    unit = "context" if request.phase == "decode" else "prompt" if request.phase == "prefill" else "sequence"
     settings = [f"{values(lambda each: each.shape.weights.name)} weights"]
     if request.model.architecture:
-        settings = [
-            f"{request.context:,} tokens of {unit}",
-            *settings,
-            f"{values(lambda each: each.shape.kv.name)} KV cache",
-        ]
+        settings.insert(0, _LENGTHS[request.phase].format(request.context))
+    if request.model.architecture and request.phase != "training":
+        settings.append(f"{values(lambda each: each.shape.kv.name)} KV cache")
     if request.attention_tp:
         settings.append(f"attention TP {values(lambda each: str(each.shape.attention_tp))}")
     if request.draft_tokens and request.phase == "decode":
         settings.append(f"{count_of(request.draft_tokens, 'draft token')} ({request.accepted_tokens:g} accepted)")
     own_times = " It uses your compute times." if request.attention_profiles or request.expert_profiles else ""
-    subject = subject or f"This is {request.phase} alone,"
-    return f"{subject} of {model_label(request)} with {join_with_and(settings)}.{own_times}"
+    subject = subject or f"This covers only {request.phase}. It assumes"
+    return f"{subject} {model_label(request)} with {join_with_and(settings)}.{own_times}"
 
 
 def _topology(candidate: Candidate) -> str:

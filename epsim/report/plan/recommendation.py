@@ -11,6 +11,7 @@ from epsim.report.plan.formatting import (
     format_hourly_cost,
     format_likely,
     format_money,
+    format_rounded,
     join_with_and,
     latency_name,
     library_label,
@@ -21,7 +22,8 @@ from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.request import PlanRequest
-from epsim.studies.plan.selection import Scored, are_tied, best_per, best_per_topology, score_ratio, topology_and_ep
+from epsim.studies.plan.selection import Scored, are_tied, best_per, best_per_topology, topology_and_ep
+from epsim.studies.run_summary import Estimate
 from epsim.studies.step.error_sources import with_range
 from epsim.studies.step.overlap_schedules import NO_OVERLAP
 
@@ -30,7 +32,7 @@ def plan_headline(plan: Plan) -> str:
     """Names the best candidate at its best batch, or says why the plan recommends none."""
     request = plan.request
     if plan.eligible:
-        return f"{_describe_best(plan.eligible[0])}."
+        return f"{_describe_best(plan.eligible)}."
     if not plan.usable:
         if all(each.failure for each in plan.searched):
             return "No candidate works, for the reasons below."
@@ -43,18 +45,17 @@ def plan_headline(plan: Plan) -> str:
     )
 
 
-def _describe_best(best: Candidate) -> str:
-    request = best.request
-    within = f" within a {latency_name(request)} of {request.target_ms:g} ms" if request.target_ms else ""
+def _describe_best(ranked: list[Candidate]) -> str:
+    best, request = ranked[0], ranked[0].request
     if cost := best.cost_per_million_tokens:
         claim, figure = "the cheapest", format_likely(cost, "per million tokens", partial(format_money, request))
     else:
-        _, low, high = with_range(1.0, best.score_sources)
-        rate = best.tokens_per_s_per_gpu
-        claim, figure = (
-            "the fastest per GPU",
-            f"{rate:,.0f} tokens/s per GPU (likely {rate / high:,.0f} to {rate / low:,.0f})",
-        )
+        rate, (_, low, high) = best.tokens_per_s_per_gpu, with_range(1.0, best.score_sources)
+        claim = "the fastest per GPU"
+        figure = format_likely(Estimate(rate, rate / high, rate / low), "tokens/s per GPU", format_rounded)
+    if any(each.score < best.score for each in ranked):
+        claim += " that measurements support" if best.has_measured_hardware else " that is known to run"
+    within = f" within a {latency_name(request)} of {request.target_ms:g} ms" if request.target_ms else ""
     return f"{deployment_label(best)} is recommended as {claim}{within}: {figure}, at {batch_label(best)}"
 
 
@@ -65,7 +66,7 @@ def describe_purchase(best: Candidate) -> Iterator[str]:
     racks = placement.count_racks(best.cluster, placement.count_units(best.cluster, (ep, best.replicas)))
     sentence = f"The budget holds {count_of(best.replicas, 'such group')}, on {gpus:,} of its {request.gpus:,} GPUs"
     sentence += f" in {count_of(racks, 'rack')}" if racks else ""
-    sentence += f". Those serve {gpus * best.tokens_per_s_per_gpu:,.0f} tokens/s"
+    sentence += f". Those serve {format_rounded(gpus * best.tokens_per_s_per_gpu)} tokens/s"
     yield f"{sentence}, and cost {format_hourly_cost(request, gpus * best.price)}." if best.price else f"{sentence}."
     sentence = f"The {latency_name(request)} is {format_likely(latency_ms, 'ms')}"
     if (schedule := best.step.fastest.schedule) is not NO_OVERLAP:
@@ -78,8 +79,8 @@ def describe_purchase(best: Candidate) -> Iterator[str]:
 def _describe_batch_limit(best: Candidate) -> str:
     request = best.request
     if request.target_ms and best.latency_ms.high > request.target_ms:
-        allowed = " The range of its cost allows for that." if best.price and best.cost_per_step_time > 1 else ""
-        return f"A slower step would need a smaller batch to meet the target.{allowed}"
+        allowed = " The cost's range counts that." if best.price and best.cost_per_step_time > 1 else ""
+        return f"A slower step would need a smaller batch.{allowed}"
     if not request.target_ms:
         return "Give --target-ms to compare the candidates at their best batches."
     return "The search stopped at --max-batch." if best.tokens >= request.max_batch else ""
@@ -96,12 +97,14 @@ def describe_margin(request: PlanRequest, choices: Mapping[str, Scored]) -> Iter
     names = {topology: printable(request.short_name(topology)) for topology in choices}
     if tied := [names[topology] for topology, each in others if are_tied(each, best)]:
         yield f"{names[best_name]} cannot be told apart from {join_with_and(tied)}, so measure before you sign."
-    rival_name, rival = min(others, key=lambda entry: entry[1].score)
-    ratio = score_ratio(rival, best).value
-    if ratio < 1:
-        doubt = "epsim cannot tell whether it runs" if rival.may_not_run else "it is extrapolated, and within its range"
-        yield f"{names[rival_name]} is predicted to be {1 - ratio:.0%} better, but {doubt}."
+    for topology, each in others:
+        if each.score < best.score:
+            doubt = "epsim cannot tell whether it runs" if each.may_not_run else "it is extrapolated"
+            yield f"{names[topology]} is predicted to be {1 - each.score / best.score:.0%} better, but {doubt}."
+    if not (behind := {topology: each.score for topology, each in others if each.score >= best.score}):
         return
+    rival_name = min(behind, key=behind.__getitem__)
+    ratio = behind[rival_name] / best.score
     change = f"{names[rival_name]} would win if its throughput were {ratio - 1:.0%} higher than predicted"
     if request.prices:
         lower, higher = request.prices[rival_name] / ratio, request.prices[best_name] * ratio

@@ -49,14 +49,15 @@ def step_table(rows: Sequence[Candidate]) -> Table:
     return _candidate_table(
         rows,
         {
-            "batch\nper GPU": lambda each: f"{each.tokens:,}",
+            "batch": lambda each: f"{each.tokens:,}",
             "overlap": lambda each: each.step.fastest.schedule.name,
             "time\n(ms)": lambda each: format_number(each.latency_ms.value),
             "likely\nrange": lambda each: format_range(each.latency_ms),
-            "with no\noverlap": lambda each: format_number(each.latency_ms_of(each.step.plain.step_ms)),
+            "no\noverlap": lambda each: format_number(each.latency_ms_of(each.step.plain.step_ms)),
             "exposed\n(us)": lambda each: format_number(each.step.fastest.exposed_us),
             "target": _compare_with_target,
-        },
+        }
+        | _EVIDENCE,
     )
 
 
