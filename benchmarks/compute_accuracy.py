@@ -20,7 +20,7 @@ from epsim.job.compute.fitted_constants import ComputeCalibration, StepConstants
 from epsim.studies.simulation_pool import simulation_pool
 from epsim.studies.step.error_sources import ratio_with_range
 from epsim.studies.step.step_evidence import StepEvidence
-from epsim.studies.step.step_time import Step
+from epsim.studies.step.step_time import SimulatedStep
 from epsim.studies.validate_compute.fit_kernels import KernelFit
 from epsim.studies.validate_compute.fit_steps import fit_step_constants, with_calibration
 from epsim.studies.validate_compute.predictions import errors_by_group, predict_kernel, predict_step
@@ -28,7 +28,7 @@ from epsim.studies.validate_compute.step_rows import simulate_rows
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 RANGE_QUANTILE = 0.9
-Measured = Sequence[tuple[StepMeasurement, Step]]
+Measured = Sequence[tuple[StepMeasurement, SimulatedStep]]
 
 
 def rounded(values: dict[str, float]) -> dict[str, float]:

@@ -3,13 +3,13 @@
 import re
 from typing import Literal, NamedTuple
 
-from epsim import libraries
 from epsim.backends.sim.predict import predict_in_detail
 from epsim.engine.verbs import Launch, Verb
-from epsim.engine.world import TimelineSpan, World
+from epsim.engine.world import World
 from epsim.formats.result import Finding, FrozenModel, Result, first_fatal
 from epsim.job.job import AnyJob
 from epsim.job.topology.rank_placement import Topology
+from epsim.studies.step.call_profile import CallProfile, profile_call
 
 _LINK_KIND_LABELS = {"pcie": "PCIe", "hbm": "HBM", "host": "host memory"}
 
@@ -24,25 +24,6 @@ class Estimate(NamedTuple):
     def scale(self, factor: float) -> "Estimate":
         """Returns the estimate multiplied by a positive factor."""
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
-
-
-class CallProfile(FrozenModel):
-    """The parts of one call's time. Without a receive hook, the whole call is one part that holds its SMs."""
-
-    num_sms: int
-    send_us: float
-    flight_us: float = 0.0
-    """The time between the sending and the receiving kernel, in which the NICs work and the call holds no SM."""
-    receive_us: float = 0.0
-
-    @property
-    def time_us(self) -> float:
-        return self.send_us + self.flight_us + self.receive_us
-
-    def scale(self, factor: float) -> "CallProfile":
-        return self.model_copy(
-            update={key: factor * getattr(self, key) for key in ("send_us", "flight_us", "receive_us")}
-        )
 
 
 class RunSummary(FrozenModel):
@@ -96,7 +77,7 @@ def simulate_and_summarise(job: AnyJob) -> RunSummary:
         bottleneck_kind=slowest.bottleneck and _classify_bottleneck(slowest.bottleneck, job.topology),
         num_sms=max((kernel.num_sms for kernel in kernels.values() if kernel.main), default=0),
         calls={
-            name: _profile_call(job, name, phase.time_us or 0.0, record.timeline, kernels)
+            name: profile_call(job, name, phase.time_us or 0.0, record.timeline, kernels)
             for name, phase in result.phases.items()
         },
         max_over_mean_load=job.routing.max_over_mean_load if job.workload.experts else None,
@@ -112,26 +93,3 @@ def _classify_bottleneck(name: str, topology: Topology) -> str:
     if link_kind == "nvlink":
         return topology.gpu.scale_up_name
     return _LINK_KIND_LABELS.get(link_kind) or ("spine" if " -> " in name else "NIC")
-
-
-def _profile_call(
-    job: AnyJob, name: str, time_us: float, timeline: list[TimelineSpan], kernels: dict[str, Launch]
-) -> CallProfile:
-    spans = [span for span in timeline if span.call == name and span.end_us is not None]
-    launches = [span for span in spans if not span.waiting]
-    num_sms = max((kernels[span.name].num_sms for span in launches if kernels[span.name].main), default=1)
-    library = libraries.find(job.stack.library)
-    has_hook = library.has_receive_hook and (job.workload.mode == "low_latency" or library.modes_share_kernels)
-    # Within one NVLink domain the SMs move the bytes themselves, so a hook frees nothing.
-    if not (has_hook and job.topology.nvlink_domain_size < job.workload.ep):
-        return CallProfile(num_sms=num_sms, send_us=time_us)
-    # The hook moves the longest wait of the slowest rank's last kernel out of that kernel.
-    last = max(launches, key=lambda span: span.end_us or 0.0)
-    waits_us = [
-        ((span.end_us or 0.0) - span.start_us, (last.end_us or 0.0) - (span.end_us or 0.0))
-        for span in spans
-        if span.waiting and span.rank == last.rank and span.start_us >= last.start_us
-    ]
-    flight_us, receive_us = max((wait for wait in waits_us if wait[1] >= 0), default=(0.0, 0.0))
-    send_us = max(time_us - flight_us - receive_us, 0.0)
-    return CallProfile(num_sms=num_sms, send_us=send_us, flight_us=flight_us, receive_us=receive_us)

@@ -40,6 +40,7 @@ def plan(epsim, tmp_path):
     """Writes plan.html and plan.csv for a topology whose name must be escaped, and returns the candidates."""
     shutil.copy(shipped_paths.TOPOLOGIES / "nvl72.toml", tmp_path / f"{MARKUP}.toml")
     where = "--topology", f"{MARKUP}.toml", "--topology", "h100-ib", "--ep", "8,16", "--library", "trtllm,nccl"
+    where += "--tokens", 16, "--price", 3
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         status, out, _ = epsim(
@@ -53,7 +54,7 @@ def test_a_plans_page_and_csv_keep_names_as_text(plan, tmp_path):
     page = Page(tmp_path / "plan.html")
     assert (page.tags.count("svg"), {"img", "script"} & set(page.tags)) == (3, set())
     assert all(reference.startswith(("#", "data:")) for reference in page.references)
-    assert {MARKUP, f"{MARKUP} with trtllm at EP8"} <= set(page.texts)
+    assert {MARKUP, f"{MARKUP} with trtllm at EP16"} <= set(page.texts)
     with (tmp_path / "plan.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert (len(rows), rows[0]["format"], rows[0]["topology"]) == (len(plan), "1", f"'{MARKUP}.toml")
@@ -71,9 +72,9 @@ def test_a_plans_page_records_its_inputs(epsim, tmp_path):
 
 @pytest.mark.parametrize(
     ("times", "caveat"),
-    [("", "this plan ranks by communication alone"), ("--attention-us 9 --expert-us 9", "overlap is not simulated")],
+    [("--communication-only", "nothing is ranked or priced"), ("--attention-us 9", "It uses your compute times")],
 )
-def test_a_plans_page_says_what_is_not_simulated(epsim, tmp_path, times, caveat):
+def test_a_plans_page_says_where_its_compute_times_come_from(epsim, tmp_path, times, caveat):
     request = f"plan --model qwen3-30b-a3b --topology nvl72 --ep 8 --library nccl-agrs --tokens 2 {times}"
     epsim(*request.split(), "--report", tmp_path / "plan.html")
     assert any(caveat in text for text in Page(tmp_path / "plan.html").texts)
@@ -83,8 +84,8 @@ def test_a_topology_that_misses_the_target_has_its_curve(epsim, tmp_path):
     request = (
         "plan --model qwen3-30b-a3b --topology l20-pcie --topology nvl72 --ep 8 --library nccl-agrs --tokens 64,96,128"
     )
-    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 2, "--report", tmp_path / "plan.html")[1]
-    assert "No candidate on l20-pcie meets" in out
+    out = epsim(*request.split(), "--max-batch", 128, "--target-ms", 8, "--report", tmp_path / "plan.html")[1]
+    assert "l20-pcie misses the target" in out
     assert "l20-pcie with nccl-agrs at EP8" in Page(tmp_path / "plan.html").texts
 
 
@@ -105,7 +106,7 @@ def test_a_browser_shows_a_plan_with_no_error_and_no_request(request, tmp_path):
     page.on("request", lambda request: events.append(request.url))
     page.goto(address := (tmp_path / "plan.html").as_uri())
     assert events == [address]
-    assert page.inner_text(".headline").startswith(f"{MARKUP} with trtllm at EP8 has the lowest communication time")
+    assert page.inner_text(".headline").startswith(f"{MARKUP} with trtllm at EP16 is recommended as the cheapest")
     assert [chart.bounding_box()["width"] > 900 for chart in page.locator("figure svg").all()] == [True] * 3
     assert page.evaluate("document.documentElement.scrollWidth") == 1100
 

@@ -44,7 +44,7 @@ def cost_chart(plan: Plan, curves: Sequence[Sequence[Candidate]], best: Candidat
     with styled_figure(4.0) as figure:
         axes = figure.subplots()
         for curve in curves:
-            _plot_curve(axes, curve, COLOURS[request.topologies.index(curve[0].deployment.topology) % len(COLOURS)])
+            _plot_curve(axes, curve, COLOURS[request.topologies.index(curve[0].topology) % len(COLOURS)])
         if request.target_ms:
             axes.axvline(request.target_ms, color=DARK_GREY, linestyle="--", linewidth=1, label="target")
         if best:

@@ -18,7 +18,7 @@ def library_label(candidate: Candidate) -> str:
 
 
 def topology_label(candidate: Candidate) -> str:
-    return printable(candidate.request.short_name(candidate.deployment.topology))
+    return printable(candidate.request.short_name(candidate.topology))
 
 
 def deployment_label(candidate: Candidate) -> str:

@@ -47,7 +47,7 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
 
 
 def _topology(candidate: Candidate) -> str:
-    return candidate.deployment.topology
+    return candidate.topology
 
 
 def note_blocks(plan: Plan) -> Iterator[Block]:

@@ -119,10 +119,8 @@ def describe_alternatives(plan: Plan) -> Iterator[str]:
     """Yields the sentences that compare the best candidate with the others."""
     if plan.eligible:
         best = plan.eligible[0]
-        yield from describe_margin(
-            plan.request, {each.deployment.topology: each for each in best_per_topology(plan.eligible)}
-        )
-        same_topology = (each for each in plan.eligible if each.deployment.topology == best.deployment.topology)
+        yield from describe_margin(plan.request, {each.topology: each for each in best_per_topology(plan.eligible)})
+        same_topology = (each for each in plan.eligible if each.topology == best.topology)
         tied = [
             library_label(each) if topology_and_ep(each) == topology_and_ep(best) else f"EP{each.deployment.ep}"
             for each in best_per(same_topology, lambda each: each.deployment)
@@ -135,9 +133,9 @@ def describe_alternatives(plan: Plan) -> Iterator[str]:
 
 def explain_missing_topologies(plan: Plan) -> Iterator[str]:
     """Yields a sentence for each topology that has nothing to recommend, unless the headline has said why."""
-    shown = {each.deployment.topology for each in plan.eligible or plan.usable}
+    shown = {each.topology for each in plan.eligible or plan.usable}
     for topology in (each for each in plan.request.topologies if each not in shown):
-        tried = [each for each in plan.searched if each.deployment.topology == topology]
+        tried = [each for each in plan.searched if each.topology == topology]
         yield f"{printable(plan.request.short_name(topology))} {_explain_missing(plan.request, tried)}"
 
 

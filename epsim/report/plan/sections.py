@@ -31,7 +31,7 @@ def answer_blocks(plan: Plan, *, all_libraries: bool = False) -> list[Block]:
 def _answer_rows(plan: Plan, *, all_libraries: bool) -> list[Candidate]:
     """Returns the best candidate of each group, for the finest grouping that was searched and fits the screen."""
     request, candidates = plan.request, plan.eligible or _unranked(plan)
-    groupings: list[Callable[[Candidate], Hashable]] = [lambda each: each.deployment.topology]
+    groupings: list[Callable[[Candidate], Hashable]] = [lambda each: each.topology]
     if request.scope != "every topology" or not request.searches_batches:
         groupings.insert(0, topology_and_ep)
     if not (request.searches_batches and plan.eligible):
@@ -51,7 +51,7 @@ def _unranked(plan: Plan) -> list[Candidate]:
         return []
     working = [each for each in plan.candidates if not each.failure] or plan.usable
     order = plan.request.topologies.index
-    return sorted(working, key=lambda each: (order(each.deployment.topology), each.deployment.ep, each.tokens))
+    return sorted(working, key=lambda each: (order(each.topology), each.deployment.ep, each.tokens))
 
 
 def detail_blocks(plan: Plan, *, all_libraries: bool = False) -> list[Block]:
@@ -94,7 +94,7 @@ def buffer_limit_blocks(plan: Plan) -> Iterator[Block]:
 def input_blocks(plan: Plan) -> list[Block]:
     """Returns a table of the hardware, compute times and prices, for a reader who did not type the command."""
     request = plan.request
-    stages = {each.deployment.topology: each.step.whole.stages for each in plan.candidates}
+    stages = {each.topology: each.step.whole.stages for each in plan.candidates}
     names = [name for name in request.topologies if name in stages]
     topologies = [stages[name].job.topology for name in names]
 

@@ -37,7 +37,7 @@ def _section(
     """Lists each finding once per topology, with the message of the candidate that has the smallest EP size."""
     topologies = plan.request.topologies
     occurrences: dict[tuple[str, str], list[tuple[Candidate, Finding]]] = defaultdict(list)
-    for each in sorted(candidates, key=lambda each: (topologies.index(each.deployment.topology), each.deployment.ep)):
+    for each in sorted(candidates, key=lambda each: (topologies.index(each.topology), each.deployment.ep)):
         for finding in get_findings(each):
             occurrences[topology_label(each), finding.id].append((each, finding))
     grid = table(columns=3)

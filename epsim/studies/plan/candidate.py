@@ -16,7 +16,7 @@ from epsim.studies.plan.request import PlanRequest
 from epsim.studies.run_summary import Estimate, RunSummary
 from epsim.studies.step.error_sources import ErrorSources, scale_sources, with_range
 from epsim.studies.step.step_evidence import StepEvidence
-from epsim.studies.step.step_time import Step
+from epsim.studies.step.step_time import SimulatedStep
 
 _MS_PER_HOUR = 3.6e6
 _KV_TRANSFER_EFFICIENCY = 0.8
@@ -37,9 +37,13 @@ class Candidate:
 
     request: PlanRequest
     deployment: Deployment
-    step: Step
+    step: SimulatedStep
     cost_per_step_time: float = 1.0
     """The percent by which the cost rises if the step is 1% slower. It exceeds 1 if the batch must then shrink."""
+
+    @property
+    def topology(self) -> str:
+        return self.deployment.topology
 
     @property
     def job(self) -> AnyJob:

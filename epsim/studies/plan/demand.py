@@ -85,7 +85,7 @@ class SizedCluster:
 
     @property
     def topology(self) -> str:
-        return self.decode.candidate.deployment.topology
+        return self.decode.candidate.topology
 
     @cached_property
     def units(self) -> int:
@@ -184,8 +184,7 @@ def plan_demand(request: PlanRequest, demand: Demand, pool: SimulationPool, *, w
     decode = make_plan(request, pool, with_buffer_limits=with_buffer_limits)
     prefill = make_plan(_prefill_request(request, demand), pool)
     prefills, decodes = (
-        group_by(best_per(plan.eligible, topology_and_ep), lambda each: each.deployment.topology)
-        for plan in (prefill, decode)
+        group_by(best_per(plan.eligible, topology_and_ep), lambda each: each.topology) for plan in (prefill, decode)
     )
     input_rate, output_rate = (demand.requests_per_s * tokens for tokens in (demand.input_tokens, demand.output_tokens))
     clusters = [

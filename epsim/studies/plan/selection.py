@@ -12,6 +12,8 @@ class Scored(Protocol):
     """Something that a buyer can choose: a candidate, or a cluster that is sized for a demand."""
 
     @property
+    def topology(self) -> str: ...
+    @property
     def score(self) -> float: ...
     @property
     def score_sources(self) -> ErrorSources: ...
@@ -37,11 +39,14 @@ def are_tied(one: Scored, other: Scored) -> bool:
 
 
 def rank(choices: Iterable[ScoredT]) -> list[ScoredT]:
-    """Sorts by score, with those that may not run last. An extrapolated one does not lead a tie with a measured one."""
+    """Sorts by score, with those that may not run last.
+
+    An extrapolated choice does not lead a tie with the best measured one, if that means buying other hardware.
+    """
     ranked = sorted(choices, key=lambda each: (each.may_not_run, each.score))
     if ranked and not ranked[0].has_measured_hardware:
         measured = next((each for each in ranked if each.has_measured_hardware and not each.may_not_run), None)
-        if measured and are_tied(measured, ranked[0]):
+        if measured and measured.topology != ranked[0].topology and are_tied(measured, ranked[0]):
             return [measured, *(each for each in ranked if each is not measured)]
     return ranked
 
@@ -76,9 +81,9 @@ def best_per(candidates: Iterable[Candidate], key: Callable[[Candidate], Hashabl
 
 
 def best_per_topology(candidates: Iterable[Candidate]) -> list[Candidate]:
-    return best_per(candidates, lambda each: each.deployment.topology)
+    return best_per(candidates, lambda each: each.topology)
 
 
 def topology_and_ep(candidate: Candidate) -> tuple[str, int]:
     """Returns a key that is equal for candidates that run on the same GPUs."""
-    return candidate.deployment.topology, candidate.deployment.ep
+    return candidate.topology, candidate.deployment.ep

@@ -23,7 +23,7 @@ def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> 
     shortlist = {each.deployment for each in screened if each.step.whole.fatal_finding}
     running = [each for each in screened if not each.step.whole.fatal_finding]
     plain, perfect = ({each: _estimate_score(each, hides=hides) for each in running} for hides in (False, True))
-    for candidates in group_by(running, lambda each: each.deployment.topology).values():
+    for candidates in group_by(running, lambda each: each.topology).values():
         # The recommendation may go to a candidate that is sure to run, or that was measured, ahead of a cheaper one.
         kinds = group_by(candidates, lambda each: (each.may_not_run, each.run.result.evidence))
         safe = [each for each in candidates if not each.may_not_run] or candidates

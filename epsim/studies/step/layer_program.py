@@ -15,7 +15,7 @@ from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.job.topology.part_catalogue import Gpu
 from epsim.protocol import Background, Call, Compute, Event, Launch, Program, Protocol, Record, WaitEvent, World
-from epsim.studies.run_summary import CallProfile
+from epsim.studies.step.call_profile import CallProfile
 from epsim.studies.step.overlap_schedules import Action, OverlapSchedule
 
 _LAYERS = 3
@@ -129,7 +129,8 @@ def _replay_call(world: World, name: str, half: str, profile: CallProfile) -> Se
     def send(_: int) -> Program:
         nonlocal arrival_us
         label = f"{name} {half}" + (" send" if profile.flight_us else "")
-        yield Launch(label, [iter([Compute(profile.send_us)])], num_sms=profile.num_sms)
+        for num_sms, time_us in profile.parts:
+            yield Launch(label, [iter([Compute(time_us)])], num_sms=num_sms) if num_sms else Compute(time_us)
         arrival_us = world.env.now + profile.flight_us
         if profile.flight_us:
             world.timeline.append(TimelineSpan(0, name, f"{name} {half} in flight", world.env.now, arrival_us, False))

@@ -12,7 +12,7 @@ from epsim.job.compute.roofline import POOLED
 from epsim.job.workload.architecture import LatentAttention
 from epsim.studies.run_summary import Estimate
 from epsim.studies.step.error_sources import ErrorSources, Reach, with_range
-from epsim.studies.step.step_time import Step
+from epsim.studies.step.step_time import SimulatedStep
 
 _COMPUTE_VARIANCE_SHARES = (0.2, 0.2, 0.45, 0.15)
 """The parts of compute's error that two steps share: always, on one GPU family, on one GPU, and at one EP size.
@@ -28,7 +28,7 @@ _LIBRARY_VARIANCE_SHARE = 0.7
 class StepEvidence:
     """How far to trust the fastest time of a step that does not fail."""
 
-    step: Step
+    step: SimulatedStep
 
     @cached_property
     def hardware_reasons(self) -> tuple[str, ...]:

@@ -11,8 +11,9 @@ from epsim.formats.result import Finding
 from epsim.job.compute.fitted_constants import ComputeCalibration, shipped_compute_calibration
 from epsim.job.compute.layer import ATTENTION_STAGES, EXPERT_STAGES
 from epsim.job.job import AnyJob
-from epsim.studies.run_summary import CallProfile, RunSummary
+from epsim.studies.run_summary import RunSummary
 from epsim.studies.simulation_pool import SimulationPool
+from epsim.studies.step.call_profile import CallProfile
 from epsim.studies.step.layer_program import replay_layers
 from epsim.studies.step.overlap_schedules import NO_OVERLAP, OverlapSchedule, find_schedule
 from epsim.studies.step.stage_times import StageTimes
@@ -56,7 +57,7 @@ class SimulatedBatch:
         calls, workload = dict(self.run.calls), self.setup.job.workload
         if num_sms := schedule.combine_sms:
             copy_us = workload.tokens * workload.topk * 2 * workload.hidden / (num_sms * _SM_COPY_GBYTES_S * 1e3)
-            calls["combine"] = CallProfile(num_sms=num_sms, send_us=max(calls["combine"].time_us, copy_us))
+            calls["combine"] = CallProfile.of_one_kernel(num_sms, max(calls["combine"].time_us, copy_us))
         return {name: call.scale(factor) for name, call in calls.items()}
 
     def stage_us(self, sm_share: float = 1.0) -> dict[str, float]:
@@ -98,7 +99,7 @@ def sum_step_ms(stages: StageTimes, stage_us: dict[str, float], layer_us: float,
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class SimulatedStep:
     """A step's batch and, if a schedule needs it, its second micro-batch. Only one that does not fail has times."""
 
     whole: SimulatedBatch
@@ -207,13 +208,15 @@ def _runs_beside(call: CallProfile, num_sms: int) -> bool:
     return not call.flight_us and 2 * call.num_sms <= num_sms
 
 
-def simulate_steps(setups: Sequence[StepSetup], pool: SimulationPool, *, with_seconds: bool = True) -> list[Step]:
+def simulate_steps(
+    setups: Sequence[StepSetup], pool: SimulationPool, *, with_seconds: bool = True
+) -> list[SimulatedStep]:
     """Simulates each set-up's batch and then, unless told not to, the second micro-batch of those that need one."""
-    steps = [Step(batch) for batch in _simulate_batches(setups, pool, "Simulating")]
+    steps = [SimulatedStep(batch) for batch in _simulate_batches(setups, pool, "Simulating")]
     to_split = [step for step in steps if with_seconds and step.needs_second]
     seconds = _simulate_batches([step.whole.setup.second for step in to_split], pool, "Simulating micro-batches")
     second_by_step = dict(zip(to_split, seconds, strict=True))
-    return [Step(step.whole, second_by_step[step]) if step in second_by_step else step for step in steps]
+    return [SimulatedStep(step.whole, second_by_step[step]) if step in second_by_step else step for step in steps]
 
 
 def _simulate_batches(setups: Sequence[StepSetup], pool: SimulationPool, description: str) -> list[SimulatedBatch]:

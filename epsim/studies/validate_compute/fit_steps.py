@@ -10,21 +10,21 @@ from scipy.optimize import least_squares
 from epsim._util.arrays import Floats
 from epsim.inputs.readers.compute_tables import StepMeasurement
 from epsim.job.compute.fitted_constants import ComputeCalibration, StepConstants
-from epsim.studies.step.step_time import Step
+from epsim.studies.step.step_time import SimulatedStep
 from epsim.studies.validate_compute.fit_kernels import damp_outliers
 
 _PRIOR_WEIGHT = 0.2
 
 
-def with_calibration(step: Step, calibration: ComputeCalibration) -> Step:
+def with_calibration(step: SimulatedStep, calibration: ComputeCalibration) -> SimulatedStep:
     """Returns the step with other constants for its compute, and the same simulations of its communication."""
-    return Step(
+    return SimulatedStep(
         replace(step.whole, calibration=calibration), step.second and replace(step.second, calibration=calibration)
     )
 
 
 def fit_step_constants(
-    measured: Sequence[tuple[StepMeasurement, Step]], calibration: ComputeCalibration
+    measured: Sequence[tuple[StepMeasurement, SimulatedStep]], calibration: ComputeCalibration
 ) -> ComputeCalibration:
     """Returns the calibration with its `step` fitted. Rows whose host did not overlap its work are not used."""
     used = [(row, step) for row, step in measured if row.host_overlap]

@@ -10,7 +10,7 @@ from epsim.inputs.readers.compute_tables import KernelMeasurement, StepMeasureme
 from epsim.job.compute.fitted_constants import ComputeCalibration
 from epsim.studies.calibrate.prediction_errors import summarise_relative_errors
 from epsim.studies.step.step_evidence import StepEvidence
-from epsim.studies.step.step_time import Step
+from epsim.studies.step.step_time import SimulatedStep
 from epsim.studies.validate_compute.kernel_rows import predict_kernel_us
 
 
@@ -50,7 +50,7 @@ def predict_kernel(row: KernelMeasurement, calibration: ComputeCalibration) -> C
     return ComputePrediction(row=row, group=row.op, measured=row.measured_us, predicted=predicted_us, reason=reason)
 
 
-def predict_step(row: StepMeasurement, step: Step | str) -> ComputePrediction:
+def predict_step(row: StepMeasurement, step: SimulatedStep | str) -> ComputePrediction:
     """`step` is the row's simulation, or the reason why it has none."""
     if isinstance(step, str):
         return ComputePrediction(row=row, group=row.phase, measured=row.measured_ms, reason=step)

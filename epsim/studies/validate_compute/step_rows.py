@@ -12,14 +12,14 @@ from epsim.job.compute.number_formats import KV_FORMATS, WEIGHT_FORMATS, find_fo
 from epsim.job.compute.step_shape import StepShape
 from epsim.studies.simulation_pool import SimulationPool
 from epsim.studies.step.step_setup import StepSetup, broken_rule, check_attention_tp
-from epsim.studies.step.step_time import Step, simulate_steps
+from epsim.studies.step.step_time import SimulatedStep, simulate_steps
 
 
 def simulate_rows(
     rows: Sequence[StepMeasurement], pool: SimulationPool, calibration: Path | None = None
-) -> list[Step | str]:
+) -> list[SimulatedStep | str]:
     """Returns each row's step, or the reason why it has none. `calibration` is that of the communication."""
-    outcomes: dict[int, Step | str] = {}
+    outcomes: dict[int, SimulatedStep | str] = {}
     setups = {}
     for index, row in enumerate(rows):
         try:

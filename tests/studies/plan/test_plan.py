@@ -6,12 +6,9 @@ import re
 
 import pytest
 import tomli_w
-from epsim.studies.plan.step_time import ComputeProfile, LayerTime, StepTime, step_with_overlap, step_without_overlap
 
-from epsim.job.workload.model_presets import MoeModel
+from epsim.job.compute.fitted_constants import shipped_compute_calibration
 from epsim.report.plan.crossovers import find_crossovers
-from epsim.studies.plan.candidate import Candidate
-from epsim.studies.run_summary import Estimate
 
 PLAN_V3 = ["plan", "--model", "deepseek-v3"]
 COMPUTE_TIMES = ["--tokens", 100, "--attention-us", 400, "--expert-us", 222]
@@ -72,24 +69,23 @@ def test_tpot_throughput_and_cost_match_hand_arithmetic(ideal_plan):
     assert candidate["exposed_us"] == pytest.approx(378)
     assert candidate["tokens_s_gpu"] == pytest.approx(100 / 0.061)
     assert candidate["cost_per_million_tokens"] == pytest.approx(0.61)
-    # This calibration's ranges reach a factor of 2. The compute time is taken to be exact.
-    assert candidate["tpot_range_ms"] == pytest.approx([0.061 * (622 + 189), 0.061 * (622 + 756)])
+    # This calibration's ranges reach a factor of 2. The error of the 62.2% that is compute is independent of that.
+    compute = 0.622 * math.log(shipped_compute_calibration().step_range_factor)
+    down, up = (math.hypot(compute, math.log((622 + end_us) / 1000)) for end_us in (189, 756))
+    assert candidate["tpot_range_ms"] == pytest.approx([61 / math.exp(down), 61 * math.exp(up)])
 
 
-def test_without_compute_times_a_plan_ranks_by_communication_alone(ideal_plan):
-    (candidate,) = candidates(ideal_plan("--json"))
-    assert (candidate["is_floor"], candidate["tpot_ms"], candidate["tokens_s_gpu"]) == (True, None, None)
-    assert "this plan ranks by communication alone" in unwrapped(ideal_plan())
-    assert "communication alone" not in unwrapped(ideal_plan(*COMPUTE_TIMES))
-
-
-def test_the_output_says_that_overlap_is_not_simulated(epsim):
-    where = "--topology", "h100-ib", "--ep", 16, "--library", "deepep-v1", "--mode", "low_latency"
-    request = *PLAN_V3, *where, "--attention-us", 500, "--expert-us", 500
-    out = unwrapped(epsim(*request))
-    assert "This assumes two-batch overlap, which is a best-case formula and is not simulated." in out
-    assert "Two-batch overlap is not simulated." in out
-    assert "two-batch overlap" not in unwrapped(epsim(*request, "--no-overlap")).lower()
+def test_a_floor_is_neither_ranked_nor_priced(ideal_plan):
+    request = "--communication-only", "--price", 1, "--target-ms", 1000, "--max-batch", 128
+    slow, fast = candidates(ideal_plan(*request, "--json", rates_gbytes_s=(50, 900)))
+    assert slow["communication_ms"] == pytest.approx(18 * fast["communication_ms"])
+    assert [slow[key] for key in ("is_floor", "tpot_ms", "tokens_s_gpu", "cost_per_million_tokens")] == [
+        True,
+        *[None] * 3,
+    ]
+    out = unwrapped(ideal_plan(*request, "-v", rates_gbytes_s=(50, 900)))
+    assert out.startswith("These times count communication alone")
+    assert not re.search(r"\$|cheapest|recommended|meets|tokens/s", out)
 
 
 @pytest.mark.parametrize(("target_ms", "largest"), [(6.2, 10), (14.7, 24), (1000, 64)])
@@ -106,54 +102,45 @@ def test_a_target_that_no_batch_meets_exits_1(ideal_plan):
     assert out.startswith("No candidate meets the TPOT target of 0.2 ms")
 
 
-@pytest.mark.parametrize(("target_ms", "cheapest"), [(70, "50"), (50, "900")])
+@pytest.mark.parametrize(("target_ms", "cheapest"), [(70, "50"), (0.5, "900")])
 def test_the_cheapest_that_meets_the_target_wins(ideal_plan, target_ms, cheapest):
-    """The slow switch takes 61 ms at a price of 1, and the fast one 39 ms at a price of 2."""
-    out = ideal_plan(
-        *COMPUTE_TIMES, "--price", 1, "--price", "900=2", "--target-ms", target_ms, rates_gbytes_s=(50, 900)
-    )[1]
-    assert out.startswith(f"{cheapest} with trtllm at EP10 is the cheapest within a TPOT of {target_ms} ms")
+    """The slow switch takes 0.61 ms per token at a price of 1, and the fast one 0.39 ms at a price of 2."""
+    prices = "--price", 1, "--price", "900=2"
+    out = ideal_plan(*COMPUTE_TIMES, *prices, "--target-ms", target_ms, rates_gbytes_s=(50, 900))[1]
+    assert out.startswith(
+        f"{cheapest} with trtllm at EP10 is recommended as the cheapest within a TPOT of {target_ms} ms"
+    )
 
 
-def test_only_candidates_whose_ranges_overlap_cannot_be_told_apart(ideal_plan):
-    """Each range is a factor of 2 either way, so rates must differ by more than 4."""
-    rows = candidates(ideal_plan("--json", rates_gbytes_s=(50, 150, 900)))
-    assert [each["indistinguishable_from"] for each in rows] == [[], [2], [1]]
-    out = unwrapped(ideal_plan(rates_gbytes_s=(50, 100, 150, 300, 10)))
-    assert "cannot be told apart, because their likely ranges overlap: 1 from 2-3; 2 from 3-4; 3 from 4." in out
+def test_only_candidates_within_the_range_of_their_ratio_cannot_be_told_apart(ideal_plan):
+    """Each range is a factor of 2, and 70% of its variance is shared. That leaves 2 ** sqrt(2 x 0.3), or 1.71."""
+    rows = candidates(ideal_plan("--json", rates_gbytes_s=(50, 85, 147)))
+    assert [each["indistinguishable_from"] for each in rows] == [[1], [0], []]
 
 
 def test_a_tie_with_a_library_that_the_table_hides_is_reported(epsim):
-    out = unwrapped(epsim(*PLAN_V3, "--topology", "h100-ib", "--ep", 16, "--library", "deepep-v2,nccl", "--tokens", 16))
-    assert "On the same GPUs, deepep-v2 cannot be told apart from nccl." in out
+    out = unwrapped(epsim(*PLAN_V3, "--topology", "h200-ib", "--ep", 8, "--library", "trtllm,nccl-ep", "--tokens", 16))
+    assert re.search(r"On h200-ib, it cannot be told apart from (trtllm|nccl-ep LL)\.", out)
 
 
 @pytest.mark.parametrize(("target_ms", "verdict"), [(45, "misses"), (55, "may meet"), (70, "may miss"), (90, "meets")])
 def test_a_target_within_the_range_gets_no_plain_yes_or_no(ideal_plan, target_ms, verdict):
-    """A step takes 61 x (622 + 189 to 756) us: 49.5 to 84.1 ms."""
-    out = ideal_plan(*COMPUTE_TIMES, "--target-ms", target_ms, "--max-batch", 100)[1]
-    assert re.search(rf"49\.5-84\.1 .* {verdict}$", out, re.MULTILINE)
-    assert ("its likely range reaches 84.1 ms" in out) == (verdict == "may miss")
+    """A step takes 61 ms, and its range is about 47 to 87 ms."""
+    out = ideal_plan(*COMPUTE_TIMES, "--target-ms", target_ms, "--max-batch", 100, "-v")[1]
+    assert re.search(rf" 100 +none +61\.0 .* {verdict} +extrapolated$", out, re.MULTILINE)
 
 
-def test_without_compute_times_no_candidate_is_certain_to_meet_the_target(ideal_plan):
-    out = ideal_plan("--tokens", 4, "--target-ms", 1000, "--max-batch", 4)[1]
-    assert (bool(re.search(" may miss$", out, re.MULTILINE)), " meets\n" in out) == (True, False)
-
-
-def test_the_output_gives_the_replicas_and_the_batch_at_which_a_slower_topology_meets_the_target(ideal_plan):
-    """The fast switch takes 61 x (622 + 21) us, or 39.2 ms. The slow one takes 0.61 ms per token. The price is 1."""
-    out = unwrapped(ideal_plan(*COMPUTE_TIMES, "--gpus", 25, "--price", 1, "--target-ms", 40, rates_gbytes_s=(50, 900)))
-    assert "The 25 GPUs hold 2 such EP groups, with 5 left over, and serve 50,990 tokens/s in total." in out
-    assert "trtllm at EP10 meets it at 65 tokens per GPU, for $0.169 per million tokens" in out
-
-
-def test_each_end_of_a_range_uses_overlap_only_if_it_is_faster_there():
-    candidate = Candidate(*[None] * 4)
-    vars(candidate).update(
-        serial_step=StepTime(Estimate(50, 45, 61), 0), overlapped_step=StepTime(Estimate(57, 56, 58), 0)
+def test_the_answer_leads_with_the_best_batch_and_gives_the_total_cost_and_the_break_even_prices(ideal_plan):
+    """The fast switch takes 61 x (622 + 21) us for 100 tokens, and the slow one 61 ms. The search stops at 400."""
+    request = *COMPUTE_TIMES, "--gpus", 25, "--price", 1, "--target-ms", 250
+    out = unwrapped(ideal_plan(*request, rates_gbytes_s=(50, 900)))
+    assert re.match(r"900 with trtllm at EP10 .* \$0\.109 per million tokens \(.*?\), at 400 requests per GPU", out)
+    assert (
+        "2 such groups, on 20 of its 25 GPUs. Those serve 51,000 tokens/s, and cost $20.0 per hour, or $14,600" in out
     )
-    assert candidate.step_ms == (50, 45, 58)
+    assert (
+        "56% higher than predicted, if its price fell to $0.643 per GPU-hour, or if that of 900 rose to $1.56." in out
+    )
 
 
 def test_assumptions_about_an_nvidia_smi_listing_are_reported(epsim, tmp_path):
@@ -166,7 +153,7 @@ def test_assumptions_about_an_nvidia_smi_listing_are_reported(epsim, tmp_path):
 def test_failures_name_only_the_candidates_that_fail(epsim):
     """On H100 nothing fits at EP8. At EP16 everything fits, except the 28 GiB low-latency buffers for 2048 tokens."""
     where = "--topology", "h100-ib", "--ep", "8,16", "--library", "deepep-v1", "--tokens", "8,2048"
-    out = unwrapped(epsim(*PLAN_V3, *where))
+    out = unwrapped(epsim(*PLAN_V3, *where, "--communication-only", "-v"))
     assert "what every library at EP8; deepep-v1 LL at EP16 with 2048 tokens per GPU (does-not-fit)" in out
     # An expert takes 2.38 GiB over 58 layers, so 60 GiB hold the shared one and 24 of the 256.
     assert "The experts need 11 GPUs or more." in out
@@ -174,8 +161,8 @@ def test_failures_name_only_the_candidates_that_fail(epsim):
 
 def test_a_prefill_table_keeps_each_row_on_one_line(epsim):
     where = "--topology", "h20-roce", "--ep", 16, "--tokens", 4096, "--library", "deepep-v1"
-    out = epsim(*PLAN_V3, *where, "--mode", "normal", "--set", "cluster.nic_gbit=25")[1]
-    assert re.search(r"^1 +h20-roce +16 +deepep-v1 normal +\d+ \+ \d+ .* extrapolated$", out, re.MULTILINE)
+    out = epsim(*PLAN_V3, *where, "--mode", "normal", "--set", "cluster.nic_gbit=25", "-v")[1]
+    assert re.search(r"^h20-roce +16 +deepep-v1 normal +4,096 +\d+ \+ \d+ .* extrapolated$", out, re.MULTILINE)
 
 
 @pytest.mark.parametrize("command", ["plan", "run", "sweep --vary workload.seed=0,1"])
@@ -186,35 +173,12 @@ def test_no_output_replaces_an_input(epsim, tmp_path, command):
     assert (status, "this is the input" in err, config.read_text()) == (2, True, text)
 
 
-@pytest.mark.parametrize(
-    ("half", "layer_us", "exposed_us"),
-    [
-        pytest.param({"compute_us": 60, "gpu_busy_us": 0}, 120, 0, id="compute hides all communication"),
-        pytest.param({"compute_us": 60, "gpu_busy_us": 10}, 140, 20, id="time on the SMs is exposed"),
-        pytest.param({"compute_us": 30, "gpu_busy_us": 10}, 100, 40, id="the fabric is busier than the GPU"),
-    ],
-)
-def test_the_formula_for_two_batch_overlap(half, layer_us, exposed_us):
-    model = MoeModel(hidden=1, experts=1, topk=1, moe_layers=10, num_layers=12)
-    full_batch = LayerTime(communication_us=Estimate(90, 80, 100), gpu_busy_us=0, compute_us=100)
-    step = step_with_overlap(model, full_batch, LayerTime(communication_us=Estimate(50, 40, 60), **half))
-    assert (step.step_ms.value, step.exposed_us) == pytest.approx(((10 * layer_us + 200) / 1e3, exposed_us))
-    assert step_without_overlap(model, full_batch).step_ms == pytest.approx((2.1, 2.0, 2.2))
-
-
 def test_a_receive_hook_lets_overlap_hide_rdma_but_not_nvlink(epsim):
-    times = "--attention-us", 500, "--expert-us", 500
+    times = "--attention-us", 500, "--expert-us", 500, "--framework", "vllm"
     where = "--topology", "h100-ib", "--topology", "nvl72", "--library", "deepep-v1", "--mode", "low_latency"
     rows = {each["topology"]: each for each in candidates(epsim(*PLAN_V3, *where, "--ep", 16, *times, "--json"))}
     assert rows["h100-ib"]["tpot_overlapped_ms"] < 0.9 * rows["h100-ib"]["tpot_plain_ms"]
     assert rows["nvl72"]["tpot_overlapped_ms"] > 0.99 * rows["nvl72"]["tpot_plain_ms"]
-
-
-def test_a_compute_profile_is_linear_between_and_beyond_its_batches():
-    profile = ComputeProfile({32: 100, 64: 132, 128: 260})
-    assert [profile.interpolate_us(tokens) for tokens in (16, 48, 256)] == [84, 116, 516]
-    assert [ComputeProfile({100: 50}).interpolate_us(tokens) for tokens in (10, 200)] == [5, 100]
-    assert ComputeProfile({10: 10, 20: 100}).interpolate_us(5) == 5
 
 
 def test_a_crossover_lies_where_the_gain_is_zero():
@@ -223,7 +187,8 @@ def test_a_crossover_lies_where_the_gain_is_zero():
 
 def test_a_plain_all_to_all_is_faster_where_fixed_costs_dominate(epsim):
     """Across nodes hybrid-ep has a high fixed cost, but it sends a token once per node instead of once per expert."""
-    out = epsim(*PLAN_V3, "--topology", "h100-ib", "--ep", 16, "--library", "hybrid-ep,nccl", "--tokens", "16,2048")[1]
+    where = "--topology", "h100-ib", "--ep", 16, "--library", "hybrid-ep,nccl"
+    out = epsim(*PLAN_V3, *where, "--tokens", "16,2048", "--communication-only", "-v")[1]
     assert re.search(r"^h100-ib +16 +0\.\d\d +[1-9]\.\d\d +nccl is faster below \d+$", out, re.MULTILINE)
 
 
@@ -246,7 +211,8 @@ def test_experts_that_do_not_fit_rule_a_candidate_out(epsim):
     (candidate,) = candidates(call := epsim(*request))
     assert candidate["weight_bytes"] == (32 + 1) * 58 * 3 * 7168 * 2048
     assert (call[0], candidate["outcome"], candidate["works"]) == (1, "ok", False)
-    assert epsim(*request, "--weight-bits", 4)[0] == epsim(*request, "--reserve-gib", 1)[0] == 0
+    assert epsim(*request, "--weight-bits", 4)[0] == epsim(*request, "--reserve-gib", 1, "--communication-only")[0] == 0
+    assert epsim(*request, "--weight-bits", 4, "--reserve-gib", 41)[0] == 1
 
 
 def test_memory_reports_the_largest_max_tokens_that_the_library_accepts(epsim):
@@ -262,11 +228,11 @@ def test_nodes_without_nics_can_be_planned_with_tcp(epsim):
 
 
 def test_the_output_fits_100_columns_and_says_what_fails(epsim):
-    request = *PLAN_V3, "--topology", "l20-pcie", "--topology", "nvl72", "--ep", 32, "--tokens", 32
-    status, out, _ = epsim(*request)
+    request = *PLAN_V3, "--topology", "l20-pcie", "--topology", "nvl72", "--ep", 32, "--tokens", 2
+    status, out, _ = epsim(*request, "-v")
     assert status == 0
     assert max(map(len, out.splitlines())) <= 100
-    assert re.search(r"^2 +l20-pcie +32 +nccl(-agrs)? .* extrapolated$", out, re.MULTILINE)
+    assert re.search(r"^l20-pcie +32 +nccl(-agrs)? .* extrapolated$", out, re.MULTILINE)
     assert re.search(r"needs-sm90\)\n +why .*sm_89\n +fix +Use nccl", out)
     rows = candidates(epsim(*request, "--json"))
     keys = {"topology", "library", "mode", "ep", "tokens", "outcome", "phases", "evidence", "buffer_bytes", "findings"}
@@ -283,12 +249,29 @@ def test_the_output_fits_100_columns_and_says_what_fails(epsim):
         ("", "give --gpus"),
         ("--gpus 0", "--gpus 0: expected 1 to"),
         ("--gpus 8 --ep 16", "the number of --gpus"),
-        ("--gpus 8 --target-ms 50 --max-batch 64", "--tokens 128 is above --max-batch 64"),
+        ("--gpus 8 --tokens 128 --max-batch 64", "--tokens 128 is above --max-batch 64"),
         ("--gpus 8 --tokens 1e3", "expected whole numbers"),
         ("--gpus 8 --topology nvl27", "Did you mean 'nvl72'"),
         ("--gpus 8 --library deepep", "Did you mean"),
         ("--ep 16 --topology h100-no-nic --set cluster.nodes=1", "has only 8 GPUs"),
-        ("--gpus 8 --attention-us 100", "give both --attention-us and --expert-us"),
+        ("--gpus 8 --attention-us 100 --communication-only", "remove --attention-us"),
+        ("--gpus 8 --context 0", "--context 0: expected 1 to"),
+        ("--gpus 8 --phase prefil", "Did you mean 'prefill'"),
+        ("--gpus 8 --phase training --price 1", "remove --price"),
+        ("--gpus 8 --weights int4", "not a known format"),
+        ("--gpus 8 --weights fp8 --weight-bits 8", "either --weights or --weight-bits"),
+        ("--gpus 8 --kv-dtype nvfp4", "not a known format"),
+        ("--gpus 8 --attention-tp 3", "does not divide the model's 128 heads"),
+        ("--ep 12 --attention-tp 8", "does not divide the EP size 12"),
+        ("--gpus 8 --mtp-draft-tokens 2", "needs --mtp-accepted"),
+        ("--gpus 8 --mtp-draft-tokens 2 --mtp-accepted 3.5", "expected 1 to one more"),
+        ("--gpus 8 --framework trt", "--framework 'trt'"),
+        ("--requests-per-s 5 --input-tokens 9", "also needs --output-tokens, --ttft-ms, --target-ms"),
+        ("--requests-per-s nan --input-tokens 9 --output-tokens 9 --ttft-ms 9 --target-ms 9", "--requests-per-s"),
+        (
+            "--requests-per-s 5 --input-tokens 9 --output-tokens 9 --ttft-ms 9 --target-ms 9 --context 9",
+            "remove --context",
+        ),
         ("--gpus 8 --tokens 8,16 --attention-us 100 --expert-us 100", "at which batch"),
         ("--gpus 8 --price nvl72=3", "must name exactly one --topology"),
         ("--gpus 8 --topology nvl72 --price nvl72=3", "missing for h100-ib"),
@@ -307,6 +290,6 @@ def test_bad_input_exits_2_before_any_work(epsim, monkeypatch, arguments, messag
 
 
 def test_a_hang_that_was_looked_up_is_marked_as_a_known_failure(epsim):
-    arguments = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 8 --library deepep-v1 --mode normal --tokens 8"
+    arguments = "plan --model qwen3-30b-a3b --topology l20-pcie --ep 8 --library deepep-v1 --mode normal --tokens 8 -v"
     _, out, _ = epsim(*arguments.split())
     assert re.search(r"peer-atomic-lost.* note This is a known failure", " ".join(out.split()))
