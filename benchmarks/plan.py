@@ -36,8 +36,12 @@ def select_excerpt(out: str, quoted: str) -> str:
     """Returns the new text for a quoted excerpt.
 
     Each quoted paragraph becomes the output's paragraph with the same first line or, if there is none, its first.
+    A plan's answer without details is quoted whole.
     """
-    paragraphs = out.strip().split("\n\n")
+    answer, hint, _ = out.partition("\nAdd -v for the details")
+    if hint and not quoted.startswith("Memory per GPU"):
+        return answer
+    paragraphs = answer.strip().split("\n\n")
     by_heading = {paragraph.partition("\n")[0]: paragraph for paragraph in paragraphs}
     return "\n\n".join(by_heading.get(old.partition("\n")[0], paragraphs[0]) for old in quoted.strip().split("\n\n"))
 
@@ -47,7 +51,7 @@ def first_command(section: str) -> str:
 
 
 def save_screenshot(command: str) -> None:
-    """Saves a picture of the top of the command's HTML page, down to the line below its first table."""
+    """Saves a picture of the top of the command's HTML page, down to its first heading."""
     from playwright.sync_api import sync_playwright
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
@@ -56,7 +60,7 @@ def save_screenshot(command: str) -> None:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1120, "height": 800})
         page.goto(report.as_uri())
-        height = page.locator("h2").nth(1).evaluate("heading => heading.offsetTop") - 10
+        height = page.locator("h2").first.evaluate("heading => heading.offsetTop") - 10
         clip = {"x": 0, "y": 0, "width": 1120, "height": height}
         page.screenshot(path=PAGE.with_suffix(".png"), full_page=True, clip=clip)
 

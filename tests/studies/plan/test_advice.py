@@ -142,8 +142,8 @@ def test_a_gpu_without_peaks_is_left_out_of_the_ranking(screen, tmp_path):
 
 
 def test_a_plan_counts_the_traffic_of_the_other_groups_that_its_budget_holds(plan):
-    command = "plan --model kimi-k2 --topology h200-ib --ep 32 --library deepep-v1 --mode low_latency --tokens 64"
-    command += " --set cluster.nodes=16 --set cluster.oversubscription=4 --gpus"
+    command = "plan --model kimi-k2 --topology h200-ib --ep 32 --library deepep-v1 --mode low_latency"
+    command += " --tokens 64 --set cluster.nodes=16 --set cluster.oversubscription=4 --gpus"
     (alone,), (shared,) = (plan(command, gpus)["candidates"] for gpus in (32, 128))
     assert shared["communication_ms"] > 2 * alone["communication_ms"]
     assert "idle-nodes" in {each["id"] for each in alone["findings"]} - {each["id"] for each in shared["findings"]}
