@@ -1,5 +1,6 @@
 """The `epsim validate` and `epsim calibrate` commands, which compare the time model with measurements and fit it."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,7 +48,12 @@ def validate(
 
     check_outputs(report, csv, inputs=(table, calibration))
     chosen = resolve_calibration(calibration)
-    rows = [row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_any_measurements(path)]
+    unused: list[str] = []
+    rows = [
+        row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_any_measurements(path, unused.append)
+    ]
+    if table and unused:
+        print(f"epsim: these columns are not used: {', '.join(map(repr, unused))}.", file=sys.stderr)
     if not isinstance(rows[0], Measurement):
         with error_context(table):
             predicted = _predict_compute(rows, calibration)

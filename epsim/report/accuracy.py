@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,12 +103,19 @@ def _print_held_out_errors(calibration: Calibration) -> None:
 
 
 def _print_skipped(predictions: Sequence[RowPrediction]) -> None:
-    if lines := skipped_lines(Counter(prediction.reason for prediction in predictions if prediction.reason)):
+    if lines := skipped_lines((prediction.row.id, prediction.reason) for prediction in predictions):
         show(*lines, "")
 
 
-def skipped_lines(reasons: Counter[str]) -> list[str]:
-    lines = [f"  {_format_rows(count)}: {printable(reason)}" for reason, count in reasons.most_common()]
+def skipped_lines(ids_and_reasons: Iterable[tuple[str, str]]) -> list[str]:
+    """Returns a line for each reason that is not empty, with the first row that has it."""
+    ids = defaultdict[str, list[str]](list)
+    for row_id, reason in filter(itemgetter(1), ids_and_reasons):
+        ids[reason].append(row_id)
+    most_common = sorted(ids, key=lambda reason: -len(ids[reason]))
+    lines = [
+        printable(f"  {_format_rows(len(ids[reason]))}: {reason} (first: {ids[reason][0]})") for reason in most_common
+    ]
     return ["These rows were not predicted:", *lines] if lines else []
 
 

@@ -1,6 +1,5 @@
 """The output of `epsim validate` for a table of kernel or step times."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,9 +33,9 @@ def compute_validation_blocks(predictions: Sequence[ComputePrediction]) -> Itera
         }
         yield heading("Rows without a measured time")
         yield table_from_columns(columns, left=("row", "evidence"))
-    yield from skipped_lines(Counter(each.reason for each in predictions if each.reason))
+    yield from skipped_lines((each.row.id, each.reason) for each in predictions)
     left_out, held_out = _held_out(predictions)
-    yield heading(f"The errors to quote: those on the shipped table, with each {left_out} left out of the fit")
+    yield heading(f"For comparison, the errors on the shipped table with each {left_out} left out of the fit")
     yield error_table("rows of", epsim=held_out)
 
 

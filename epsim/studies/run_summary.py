@@ -49,6 +49,11 @@ class RunSummary(FrozenModel):
         return Estimate(*map(sum, zip(*calls, strict=True)))
 
     @property
+    def reasons(self) -> tuple[str, ...]:
+        """Why the times are extrapolated. A prediction's last note is on its range instead."""
+        return self.result.evidence_notes[:-1] if self.result.evidence == "extrapolated" else ()
+
+    @property
     def fatal_finding(self) -> Finding | None:
         return first_fatal(self.result.findings)
 

@@ -53,7 +53,7 @@ def _workload_effects(job: AnyJob) -> Iterator[UnmeasuredEffect]:
 
 def _gpu_effects(job: AnyJob) -> Iterator[UnmeasuredEffect]:
     topology = job.topology
-    if any(line.startswith("gpu:") for line in topology.hosts.assumed):
+    if topology.hosts.has_assumed_gpu:
         yield UnmeasuredEffect("the GPU model is assumed", 1.5, 1.5)
     if not part_catalogue.has_shipped_bandwidths(topology.gpu):
         yield UnmeasuredEffect("no measurement is of a GPU with this memory and NVLink", 1.15, 1.3)

@@ -1,6 +1,6 @@
 """The tables of measured kernel times and step times, in the formats of `kernels.csv` and `serving.csv`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -90,7 +90,7 @@ class StepMeasurement(StrictModel):
         return self.step_ms or (self.tokens_s_gpu and 1e3 * self.tokens * self.mtp_accepted / self.tokens_s_gpu)
 
 
-def _read_notes(row: StepMeasurement, stated: Collection[str]) -> StepMeasurement:
+def _read_notes(row: StepMeasurement, _: Collection[str]) -> StepMeasurement:
     notes = row.notes.lower()
     return row.fill_in(even_routing="routing forced even" in notes, host_overlap="overlap scheduler off" not in notes)
 
@@ -112,10 +112,10 @@ STEP_TABLE = TableFormat(
 )
 
 
-def read_any_measurements(path: Path) -> list[Any]:
+def read_any_measurements(path: Path, on_unused: Callable[[str], object] = lambda name: None) -> list[Any]:
     """Returns the rows of a table of dispatch and combine, kernel or step times, whose kind its columns tell."""
     text = read_table_text(path)
     formats: list[TableFormat[Any]] = [COMMUNICATION_TABLE, KERNEL_TABLE, STEP_TABLE]
     nearest = max(formats, key=lambda each: count_required_columns(text, each) / len(each.required_columns))
     with error_context(path):
-        return parse_rows(text, nearest)
+        return parse_rows(text, nearest, on_unused)

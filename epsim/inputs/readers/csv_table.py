@@ -65,9 +65,16 @@ def count_required_columns(text: str, table_format: TableFormat[RowT]) -> int:
     return max((len(table_format.required_columns.intersection(header)) for header in headers), default=0)
 
 
-def parse_rows(text: str, table_format: TableFormat[RowT]) -> list[RowT]:
-    """Returns the table's rows. Columns may come in any order, and unknown ones are ignored. Raises `InputError`."""
+def parse_rows(
+    text: str, table_format: TableFormat[RowT], on_unused: Callable[[str], object] = lambda name: None
+) -> list[RowT]:
+    """Returns the table's rows. Columns may come in any order, and `on_unused` gets the name of each unknown one.
+
+    Raises `InputError`.
+    """
     records, columns = _parse_csv(text, table_format)
+    for name in dict.fromkeys(name for _, cells in records for name in cells if name not in columns and cells[name]):
+        on_unused(name)
     decimal_columns = [name for name in columns if table_format.column_types[name] == "number"]
     has_decimal_comma = any(
         _DECIMAL_COMMA.fullmatch(cells.get(column, "")) for _, cells in records for column in decimal_columns

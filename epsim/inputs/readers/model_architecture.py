@@ -8,8 +8,8 @@ from epsim.job.workload.model_presets import MoeModel
 _HEADS_KEYS = ("num_attention_heads", "n_heads")
 _WINDOWED_LAYER_TYPES = ("sliding_attention", "chunked_attention")
 _LAYERS_BY_KEY_PREFIX = {
-    ("mamba_", "ssm_", "hybrid_override_pattern", "layers_block_type"): "Mamba layers",
     ("linear_", "full_attention_interval", "attn_type_list", "layer_group_size"): "linear attention",
+    ("mamba_", "ssm_", "hybrid_override_pattern", "layers_block_type"): "Mamba layers",
     ("compress_ratios",): "compressed attention",
     ("moe_latent_size",): "experts that work on a latent vector",
     ("hybrid_layer_pattern", "swa_", "attention_other_setting"): "two kinds of attention with different heads",

@@ -50,6 +50,10 @@ class ClusterAttributes(StrictModel):
     assumed: tuple[str, ...] = ()
     """What had to be assumed because the tool output that was read does not show it, as lines of `key: assumption`."""
 
+    @property
+    def has_assumed_gpu(self) -> bool:
+        return any(line.startswith("gpu:") for line in self.assumed)
+
 
 class ClusterLayout(ClusterAttributes):
     """A cluster of identical nodes that is described by counts of devices, as every preset is."""

@@ -49,6 +49,10 @@ class MoeModel:
         """The fields that `epsim list` and `epsim inspect` show."""
         return {name: value for name, value in vars(self).items() if type(value) is int}
 
+    def redundant_experts_for(self, ep: int, at_least: int) -> int:
+        """Returns the fewest redundant experts that give each of `ep` ranks the same number."""
+        return at_least + -(self.experts + at_least) % ep
+
     @property
     def dense_layers(self) -> int:
         return max(self.num_layers - self.moe_layers, 0)

@@ -40,8 +40,10 @@ def demand_blocks(plan: DemandPlan) -> Iterator[Block]:
     if clusters := plan.eligible:
         best = clusters[0]
         yield from (_describe_pool("Prefill", best.prefill), _describe_pool("Decode", best.decode))
-        busy = format_likely(best.busy_gpus, "GPUs", lambda gpus: f"{gpus:,.0f}")
+        busy = format_likely(best.busy_gpus, "GPUs")
         yield f"The demand keeps {busy} busy. Whole groups, and whole nodes or NVLink racks, are bought."
+        if any(pool.busy_gpus == pool.gpus_for_kv_transfer for pool in (best.prefill, best.decode)):
+            yield "The network sets the size of a pool, because it must carry every prompt's KV cache."
         yield from ("", compact_table(_cluster_columns(clusters)), "")
         yield from describe_margin(plan.decode.request, {each.topology: each for each in clusters})
         yield from summarise_warnings([pool.candidate for each in clusters for pool in (each.prefill, each.decode)])
@@ -54,7 +56,7 @@ def demand_blocks(plan: DemandPlan) -> Iterator[Block]:
             yield f"In {phase}, {printable(phase_plan.usable[0].step.whole.stages.why_unknown)}."
     yield (
         f"Requests of {plan.demand.input_tokens:,} input and {plan.demand.output_tokens:,} output tokens arrive evenly,"
-        f" with no peaks and no cached prefixes. {describe_assumptions(plan.decode, 'Decode assumes')}"
+        f" at that rate and with no cached prefixes. {describe_assumptions(plan.decode, 'Decode assumes')}"
     )
 
 

@@ -20,7 +20,7 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
     if all(each.step.is_floor for each in one_each):
         if request.communication_only:
             return f"The memory check counts the experts, the buffers and {_describe_reserve(request)}."
-        return "Give your own --attention-us and --expert-us to get whole steps."
+        return "" if subject else "Give your own --attention-us and --expert-us to get whole steps."
 
     def values(describe: Callable[[Candidate], str]) -> str:
         by_value = group_by(one_each, describe)
@@ -43,6 +43,8 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
         settings.append(f"{count_of(request.draft_tokens, 'draft token')} ({request.accepted_tokens:g} accepted)")
     own_times = " It uses your compute times." if request.attention_profiles or request.expert_profiles else ""
     subject = subject or f"This covers only {request.phase}. It assumes"
+    if not request.model.architecture:
+        own_times += " The KV cache is not counted, so set --max-batch to the batch that yours can hold."
     return f"{subject} {model_label(request)} with {join_with_and(settings)}.{own_times}"
 
 

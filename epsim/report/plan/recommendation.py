@@ -1,5 +1,6 @@
 """The sentences that open a plan: what to buy, what it costs, how certain that is, and what would change it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -18,6 +19,7 @@ from epsim.report.plan.formatting import (
     topology_label,
 )
 from epsim.studies.plan import placement
+from epsim.studies.plan.batch_search import is_allowed
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
 from epsim.studies.plan.planner import Plan
@@ -40,50 +42,62 @@ def plan_headline(plan: Plan) -> str:
     if request.phase == "training":
         return "These are the times of one MoE layer in training. They are not a whole step, so nothing is recommended."
     return (
-        f"These times count communication alone, since {printable(plan.usable[0].step.whole.stages.why_unknown)}."
-        " Real steps take far longer, so nothing is ranked or priced."
+        "These times count communication alone. Real steps take far longer, so nothing is ranked or priced:"
+        f" {printable(plan.usable[0].step.whole.stages.why_unknown)}."
     )
 
 
 def _describe_best(ranked: list[Candidate]) -> str:
     best, request = ranked[0], ranked[0].request
     if cost := best.cost_per_million_tokens:
-        claim, figure = "the cheapest", format_likely(cost, "per million tokens", partial(format_money, request))
+        unit = f"per million {'output' if request.phase == 'decode' else 'input'} tokens"
+        claim, figure = "the cheapest", format_likely(cost, unit, partial(format_money, request))
     else:
         rate, (_, low, high) = best.tokens_per_s_per_gpu, with_range(1.0, best.score_sources)
         claim = "the fastest per GPU"
         figure = format_likely(Estimate(rate, rate / high, rate / low), "tokens/s per GPU", format_rounded)
     if any(each.score < best.score for each in ranked):
-        claim += " that measurements support" if best.has_measured_hardware else " that is known to run"
+        claim = "the best choice that the evidence supports"
     within = f" within a {latency_name(request)} of {request.target_ms:g} ms" if request.target_ms else ""
     return f"{deployment_label(best)} is recommended as {claim}{within}: {figure}, at {batch_label(best)}"
 
 
 def describe_purchase(best: Candidate) -> Iterator[str]:
     """Yields the sentences on the whole cluster and on the latency."""
-    request, ep, latency_ms = best.request, best.deployment.ep, best.latency_ms
-    gpus = best.replicas * ep
-    racks = placement.count_racks(best.cluster, placement.count_units(best.cluster, (ep, best.replicas)))
-    sentence = f"The budget holds {count_of(best.replicas, 'such group')}, on {gpus:,} of its {request.gpus:,} GPUs"
-    sentence += f" in {count_of(racks, 'rack')}" if racks else ""
-    sentence += f". Those serve {format_rounded(gpus * best.tokens_per_s_per_gpu)} tokens/s"
-    yield f"{sentence}, and cost {format_hourly_cost(request, gpus * best.price)}." if best.price else f"{sentence}."
-    sentence = f"The {latency_name(request)} is {format_likely(latency_ms, 'ms')}"
+    yield " ".join(_describe_cluster(best))
+    sentence = f"The {latency_name(best.request)} is {format_likely(best.latency_ms, 'ms')}"
     if (schedule := best.step.fastest.schedule) is not NO_OVERLAP:
-        sentence += (
-            f" with {schedule.title}, and {format_number(best.latency_ms_of(best.step.plain.step_ms))} ms without"
-        )
+        plain_ms = best.latency_ms_of(best.step.plain.step_ms)
+        sentence += f" with {schedule.title}, and {format_number(plain_ms)} ms without"
     yield f"{sentence}. {_describe_batch_limit(best)}".strip()
+
+
+def _describe_cluster(best: Candidate) -> Iterator[str]:
+    request, cluster, gpus = best.request, best.cluster, best.replicas * best.deployment.ep
+    units = placement.count_units(cluster, (best.deployment.ep, best.replicas))
+    racks = placement.count_racks(cluster, units)
+    in_racks = f" in {count_of(racks, 'rack')}" if racks else ""
+    yield f"The budget holds {count_of(best.replicas, 'such group')}, on {count_of(gpus, 'GPU')}{in_racks}."
+    cost = f", and cost {format_hourly_cost(request, gpus * best.price)}" if best.price else ""
+    yield f"Those serve {format_rounded(gpus * best.tokens_per_s_per_gpu)} tokens/s{cost}."
+    if spare := min(units * placement.gpus_per_unit(cluster), request.gpus) - gpus:
+        idle = f" If they stay idle, every cost is {spare / gpus:.0%} higher." if best.price else ""
+        yield f"Their racks or nodes have {count_of(spare, 'more GPU')}, which other work can use.{idle}"
+    if placement.has_fixed_size(cluster) and gpus > cluster.num_gpus:
+        yield f"The topology has only {cluster.num_gpus:,} GPUs, so this takes copies of it."
 
 
 def _describe_batch_limit(best: Candidate) -> str:
     request = best.request
-    if request.target_ms and best.latency_ms.high > request.target_ms:
-        allowed = " The cost's range counts that." if best.price and best.cost_per_step_time > 1 else ""
-        return f"A slower step would need a smaller batch.{allowed}"
     if not request.target_ms:
         return "Give --target-ms to compare the candidates at their best batches."
-    return "The search stopped at --max-batch." if best.tokens >= request.max_batch else ""
+    if best.tokens >= request.max_batch:
+        return "The search stopped at this batch. A larger --max-batch lets it go on."
+    if best.cost_sensitivity > 1:
+        return "A slower step would need a smaller batch, which the other ranges allow for."
+    if not is_allowed(best, math.ceil(best.tokens * 1.05)):
+        return "A larger batch does not fit in memory or in the library's limits."
+    return "It may miss the target." if best.latency_ms.high > request.target_ms else ""
 
 
 def describe_margin(request: PlanRequest, choices: Mapping[str, Scored]) -> Iterator[str]:
@@ -99,20 +113,20 @@ def describe_margin(request: PlanRequest, choices: Mapping[str, Scored]) -> Iter
         yield f"{names[best_name]} cannot be told apart from {join_with_and(tied)}, so measure before you sign."
     for topology, each in others:
         if each.score < best.score:
-            doubt = "epsim cannot tell whether it runs" if each.may_not_run else "it is extrapolated"
+            doubt = "epsim cannot tell whether it runs" if each.may_not_run else printable(each.deployment_reasons[0])
             yield f"{names[topology]} is predicted to be {1 - each.score / best.score:.0%} better, but {doubt}."
-    if not (behind := {topology: each.score for topology, each in others if each.score >= best.score}):
+    if not (behind := {topology: each.score for topology, each in others if each.score > 1.005 * best.score}):
         return
-    rival_name = min(behind, key=behind.__getitem__)
-    ratio = behind[rival_name] / best.score
-    change = f"{names[rival_name]} would win if its throughput were {ratio - 1:.0%} higher than predicted"
+    rival = min(behind, key=behind.__getitem__)
+    ratio, changes = behind[rival] / best.score, []
+    # A demand is paid for in whole racks or nodes, so its cost does not follow the throughput.
+    if isinstance(best, Candidate):
+        changes.append(f"its throughput were {ratio - 1:.0%} higher than predicted")
     if request.prices:
-        lower, higher = request.prices[rival_name] / ratio, request.prices[best_name] * ratio
-        change += (
-            f", if its price fell to {format_money(request, lower)} per GPU-hour, or if that of {names[best_name]} rose"
-            f" to {format_money(request, higher)}"
-        )
-    yield f"{change}."
+        changes.append(f"its price fell to {format_money(request, request.prices[rival] / ratio)} per GPU-hour")
+        changes.append(f"that of {names[best_name]} rose to {format_money(request, request.prices[best_name] * ratio)}")
+    if changes:
+        yield f"{names[rival]} would win if {', or if '.join(changes)}."
 
 
 def describe_alternatives(plan: Plan) -> Iterator[str]:
@@ -128,7 +142,25 @@ def describe_alternatives(plan: Plan) -> Iterator[str]:
         ]
         if tied:
             yield f"On {topology_label(best)}, it cannot be told apart from {join_with_and(dict.fromkeys(tied))}."
+        yield from _describe_missing_requests(plan)
     yield from explain_missing_topologies(plan)
+
+
+def _describe_missing_requests(plan: Plan) -> Iterator[str]:
+    """Names the EP sizes and batches that the user asked for and that no eligible candidate has."""
+    request = plan.request
+    missing = [
+        f"EP{ep}"
+        for ep in request.ep_sizes
+        if all(each.deployment.ep != ep for each in plan.searched if not each.failure)
+    ]
+    working_batches = {each.tokens for each in plan.candidates if not each.failure}
+    missing += [f"a batch of {batch:,}" for batch in request.stated_batches if batch not in working_batches]
+    if missing:
+        yield f"Nothing works at {' or at '.join(missing)}, for the reasons in the details."
+    if others := [batch for batch in working_batches if request.phase_of(batch) != request.phase]:
+        batches = join_with_and(f"{batch:,}" for batch in sorted(others))
+        yield f"Only the details show {request.phase_of(others[0])}, at {batches} per GPU."
 
 
 def explain_missing_topologies(plan: Plan) -> Iterator[str]:

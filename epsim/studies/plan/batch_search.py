@@ -13,12 +13,11 @@ from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import count_memory
 from epsim.studies.step.own_times import ComputeProfile
 from epsim.studies.step.step_setup import broken_rule
-from epsim.studies.step.step_time import layer_compute_us, sum_step_ms
 
 _RELATIVE_TOLERANCE = 1 / 32
 _MAX_GUESSES = 4
 """After this many simulations the search bisects, so that it also ends soon where the guesses are poor."""
-_MAX_COST_PER_STEP_TIME = 3.0
+_MAX_COST_SENSITIVITY = 3.0
 
 
 def choose_next_batch(tried: Sequence[Candidate]) -> int | None:
@@ -77,8 +76,7 @@ def guess_latency_ms(tried: Sequence[Candidate], batch: int) -> float:
     communication = ComputeProfile({each.setup.shape.batch: each.communication_us for each in simulated})
 
     def plain_ms(size: int) -> float:
-        stages, calls_us = nearest.step.whole.stages.at_batch(size), communication.interpolate_us(size)
-        return sum_step_ms(stages, stages.on_all_sms, layer_compute_us(stages.on_all_sms) + calls_us, calls_us)
+        return nearest.step.whole.guess_step_ms(size, communication.interpolate_us(size))
 
     return nearest.latency_ms_of(nearest.step.fastest.step_ms * plain_ms(batch) / plain_ms(nearest.tokens), batch)
 
@@ -89,10 +87,9 @@ def best_batch(tried: Sequence[Candidate]) -> Candidate | None:
         return None
     target_ms, smaller = best.request.target_ms, best.tokens * 3 // 4
     latency_ms = guess_latency_ms(tried, best.tokens)
-    if not (target_ms and smaller and best.shape.phase == "decode") or latency_ms < target_ms * (
-        1 - 3 * _RELATIVE_TOLERANCE
-    ):
+    is_at_target = target_ms and latency_ms >= target_ms * (1 - 3 * _RELATIVE_TOLERANCE)
+    if not (is_at_target and smaller and best.shape.phase == "decode"):
         return best
     # At the target the throughput is proportional to the batch, which must shrink by more than the step slows down.
     slope = math.log(latency_ms / guess_latency_ms(tried, smaller)) / math.log(best.tokens / smaller)
-    return replace(best, cost_per_step_time=max(1 / max(slope, 1 / _MAX_COST_PER_STEP_TIME), 1))
+    return replace(best, cost_sensitivity=max(1 / max(slope, 1 / _MAX_COST_SENSITIVITY), 1))

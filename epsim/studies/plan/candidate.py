@@ -38,7 +38,7 @@ class Candidate:
     request: PlanRequest
     deployment: Deployment
     step: SimulatedStep
-    cost_per_step_time: float = 1.0
+    cost_sensitivity: float = 1.0
     """The percent by which the cost rises if the step is 1% slower. It exceeds 1 if the batch must then shrink."""
 
     @property
@@ -97,8 +97,8 @@ class Candidate:
         return StepEvidence(self.step)
 
     @property
-    def has_measured_hardware(self) -> bool:
-        return not self.evidence.hardware_reasons
+    def deployment_reasons(self) -> tuple[str, ...]:
+        return self.evidence.deployment_reasons
 
     @property
     def communication_ms(self) -> Estimate | None:
@@ -112,11 +112,11 @@ class Candidate:
             return step_ms * shape.batch / shape.tokens_per_step
         # A prompt that has just missed a step waits for it, takes its own steps, and then sends its KV cache.
         own_steps = max(shape.context / ((batch or shape.batch) * shape.attention_tp), 1)
-        return (1 + own_steps) * step_ms + self._kv_transfer_ms
+        return (1 + own_steps) * step_ms + self.kv_transfer_ms
 
     @cached_property
-    def _kv_transfer_ms(self) -> float:
-        """The time to send a prompt's KV cache over one GPU's share of the node's network."""
+    def kv_transfer_ms(self) -> float:
+        """The time to send one request's KV cache, or a GPU's part of it, over that GPU's share of the network."""
         topology = self.job.topology
         gbit = topology.gbit_per_gpu or topology.hosts.ethernet_gbit * topology.num_nodes / topology.num_ranks
         return request_kv_bytes(self.request.model, self.shape) * 8 / (gbit * _KV_TRANSFER_EFFICIENCY * 1e6)
@@ -148,7 +148,7 @@ class Candidate:
 
     @property
     def score_sources(self) -> ErrorSources:
-        return scale_sources(self.evidence.sources, self.cost_per_step_time)
+        return scale_sources(self.evidence.sources, self.cost_sensitivity)
 
     @property
     def cost_per_million_tokens(self) -> Estimate | None:
@@ -205,7 +205,7 @@ class Candidate:
         if step.is_floor:
             return times
         times |= {"overlap": fastest.schedule.name, "layer_us": fastest.layer_us, "exposed_us": fastest.exposed_us}
-        times |= {"evidence": self.evidence.label, "evidence_notes": self.evidence.reasons}
+        times |= {"evidence": self.evidence.label, "evidence_notes": self.evidence.notes}
         if self.shape.phase == "training":
             return times
         overlapped_ms = min((each.step_ms for each in step.overlapped), default=None)

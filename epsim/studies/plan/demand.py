@@ -13,15 +13,15 @@ from epsim.studies.plan import placement
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan, make_plan
 from epsim.studies.plan.request import PlanRequest, parse_positive
-from epsim.studies.plan.selection import best_per, group_by, rank, score_ratio, topology_and_ep
+from epsim.studies.plan.selection import best_per, comparison_json, group_by, rank, topology_and_ep
 from epsim.studies.run_summary import Estimate
 from epsim.studies.simulation_pool import SimulationPool
-from epsim.studies.step.error_sources import ErrorSources, add_sources, scale_sources, with_range
+from epsim.studies.step.error_sources import ErrorSources, Reach, add_sources, scale_sources, with_range
 
 DEFAULT_MAX_EP = 72
-MAX_PREFILL_EP = 32
+_USUAL_MAX_PREFILL_EP = 32
 """A prefill keeps its experts busy at any EP size, so a wider group only adds traffic."""
-PREFILL_TOKENS = range(1024, 4097)
+_FIRST_PREFILL_TOKENS, _MAX_PREFILL_TOKENS = 1024, 4096
 """The batches of a prefill, in tokens per GPU. A longer prompt is split, and a larger batch gains little."""
 
 
@@ -56,10 +56,16 @@ class Pool:
 
     candidate: Candidate
     tokens_per_s: float
+    gpus_for_kv_transfer: float
+    """The GPUs whose share of the network the transfers of the KV cache would keep busy."""
 
     @property
     def busy_gpus(self) -> float:
-        return self.tokens_per_s / self.candidate.tokens_per_s_per_gpu
+        return max(self.tokens_per_s / self.candidate.tokens_per_s_per_gpu, self.gpus_for_kv_transfer)
+
+    def slowed(self, factor: float) -> "Pool":
+        """Returns the pool that is needed if its steps take `factor` times as long."""
+        return replace(self, tokens_per_s=self.tokens_per_s * factor)
 
     @property
     def groups(self) -> int:
@@ -103,7 +109,7 @@ class SizedCluster:
     @property
     def busy_gpus(self) -> Estimate:
         """The GPUs that the demand would keep busy if groups could be of any size."""
-        return with_range(self.prefill.busy_gpus + self.decode.busy_gpus, self.score_sources)
+        return with_range(self.prefill.busy_gpus + self.decode.busy_gpus, self._busy_sources)
 
     @property
     def price(self) -> float | None:
@@ -121,13 +127,23 @@ class SizedCluster:
 
     @cached_property
     def score_sources(self) -> ErrorSources:
+        """The errors of the busy GPUs, scaled to the number of whole nodes or racks that they would add or save."""
+        _, low, high = with_range(1.0, self._busy_sources)
+        down, up = (
+            math.log(SizedCluster(self.prefill.slowed(end), self.decode.slowed(end)).gpus / self.gpus) / math.log(end)
+            for end in (low, high)
+        )
+        return {key: Reach(reach.down * down, reach.up * up) for key, reach in self._busy_sources.items()}
+
+    @cached_property
+    def _busy_sources(self) -> ErrorSources:
         pools = self.prefill, self.decode
         total = sum(pool.busy_gpus for pool in pools)
         return add_sources(*(scale_sources(pool.candidate.score_sources, pool.busy_gpus / total) for pool in pools))
 
     @property
-    def has_measured_hardware(self) -> bool:
-        return self.prefill.candidate.has_measured_hardware and self.decode.candidate.has_measured_hardware
+    def deployment_reasons(self) -> tuple[str, ...]:
+        return (*self.decode.candidate.deployment_reasons, *self.prefill.candidate.deployment_reasons)
 
     @property
     def may_not_run(self) -> bool:
@@ -135,8 +151,8 @@ class SizedCluster:
 
     @property
     def evidence(self) -> str:
-        """The weaker of the two pools' labels."""
-        return max(self.prefill.candidate.evidence.label, self.decode.candidate.evidence.label)
+        has_reasons = self.prefill.candidate.evidence.reasons or self.decode.candidate.evidence.reasons
+        return "extrapolated" if has_reasons else "calibrated"
 
 
 @dataclass(frozen=True)
@@ -157,7 +173,6 @@ class DemandPlan:
         return self.decode.as_json() | {"recommendation": [self._cluster_json(each) for each in self.eligible]}
 
     def _cluster_json(self, cluster: SizedCluster) -> dict[str, Any]:
-        ratio = score_ratio(cluster, self.eligible[0])
         return {
             "topology": cluster.topology,
             "gpus": cluster.gpus,
@@ -167,9 +182,7 @@ class DemandPlan:
             "cost_per_hour": cluster.price and cluster.score,
             "cost_per_million_tokens": cluster.cost_per_million_tokens,
             "evidence": cluster.evidence,
-            "ratio_to_best": ratio.value,
-            "ratio_range": ratio[1:],
-            "break_even_price": cluster.price and cluster.price / ratio.value,
+            **comparison_json(cluster, self.eligible[0]),
             "prefill": cluster.prefill.as_json("ttft"),
             "decode": cluster.decode.as_json("tpot"),
         }
@@ -182,18 +195,14 @@ def plan_demand(request: PlanRequest, demand: Demand, pool: SimulationPool, *, w
             f"a demand needs the model's compute, which cannot be estimated: {request.model.why_no_architecture}"
         )
     decode = make_plan(request, pool, with_buffer_limits=with_buffer_limits)
-    prefill = make_plan(_prefill_request(request, demand), pool)
+    prefill = make_plan(_prefill_request(decode, demand), pool)
     prefills, decodes = (
         group_by(best_per(plan.eligible, topology_and_ep), lambda each: each.topology) for plan in (prefill, decode)
     )
-    input_rate, output_rate = (demand.requests_per_s * tokens for tokens in (demand.input_tokens, demand.output_tokens))
     clusters = [
         min(
-            (
-                SizedCluster(Pool(first, input_rate), Pool(second, output_rate))
-                for first, second in product(prefills[topology], decodes[topology])
-            ),
-            key=lambda each: (each.may_not_run, each.gpus, not each.has_measured_hardware, each.busy_gpus.value),
+            (_size_cluster(*pair, demand) for pair in product(prefills[topology], decodes[topology])),
+            key=lambda each: (each.may_not_run, each.gpus, bool(each.deployment_reasons), each.busy_gpus.value),
         )
         for topology in request.topologies
         if topology in prefills and topology in decodes
@@ -201,16 +210,31 @@ def plan_demand(request: PlanRequest, demand: Demand, pool: SimulationPool, *, w
     return DemandPlan(demand, prefill, decode, rank(clusters))
 
 
-def _prefill_request(decode: PlanRequest, demand: Demand) -> PlanRequest:
+def _size_cluster(prefill: Candidate, decode: Candidate, demand: Demand) -> SizedCluster:
+    rate = demand.requests_per_s
+    transfer_gpus = rate * prefill.shape.attention_tp * prefill.kv_transfer_ms / 1e3
+    return SizedCluster(
+        Pool(prefill, rate * demand.input_tokens, transfer_gpus),
+        Pool(decode, rate * demand.output_tokens, transfer_gpus),
+    )
+
+
+def _prefill_request(decode: Plan, demand: Demand) -> PlanRequest:
+    """Prefill chooses its own EP sizes, modes and batches. Its groups are wider only if the weights need that."""
+    request = decode.request
+    by_topology = group_by((each for each in decode.searched if not each.failure), lambda each: each.topology)
+    narrowest = (min(each.deployment.ep for each in group) for group in by_topology.values())
+    max_ep = max(_USUAL_MAX_PREFILL_EP, *narrowest, *request.attention_tp.values(), 1)
+    first_batch = min(_FIRST_PREFILL_TOKENS, demand.input_tokens)
     return replace(
-        decode,
-        base=decode.base.override({"workload.mode": None}),
-        gpus=max(min(decode.gpus, MAX_PREFILL_EP), *decode.attention_tp.values(), 1),
+        request,
+        base=request.base.override({"workload.mode": None}),
+        gpus=min(max_ep, demand.max_gpus or max_ep),
         ep_sizes=(),
         stated_phase="prefill",
-        stated_batches=[PREFILL_TOKENS[0]],
-        min_batch=PREFILL_TOKENS[0],
-        stated_max_batch=PREFILL_TOKENS[-1],
+        stated_batches=[first_batch],
+        min_batch=first_batch,
+        stated_max_batch=_MAX_PREFILL_TOKENS,
         context=demand.input_tokens,
         target_ms=demand.ttft_ms,
         targets_first_token=True,

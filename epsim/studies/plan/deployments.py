@@ -11,7 +11,7 @@ from epsim.inputs.load_topology import read_cluster_description
 from epsim.job.compute.step_shape import StepPhase
 from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.job.topology.custom_wiring import CustomWiring
-from epsim.studies.plan.placement import count_groups
+from epsim.studies.plan.placement import count_groups, has_fixed_size
 from epsim.studies.plan.request import PlanRequest
 from epsim.studies.step.step_setup import StepSetup
 
@@ -35,12 +35,11 @@ class Deployment:
         Unless the user placed the experts, it adds the fewest redundant experts that give every rank the same number.
         """
         workload, cluster = request.base.workload, read_cluster(request, self.topology)
-        num_redundant = workload.redundant_experts or 0
-        num_redundant += -(request.model.experts + num_redundant) % self.ep
-        has_fixed_size = isinstance(cluster, ClusterLayout) and cluster.nodes and not request.base.cluster.ep_groups
+        num_redundant = request.model.redundant_experts_for(self.ep, workload.redundant_experts or 0)
+        counts_others = isinstance(cluster, ClusterLayout) and cluster.nodes and not request.base.cluster.ep_groups
         settings = {
             "cluster.topology": self.topology,
-            "cluster.ep_groups": count_groups(cluster, self.ep, request.gpus) if has_fixed_size else None,
+            "cluster.ep_groups": count_groups(cluster, self.ep, request.gpus) if counts_others else None,
             "stack.library": self.library,
             "workload.mode": self.mode,
             "workload.ep": self.ep,
@@ -108,8 +107,7 @@ def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     if isinstance(cluster, ClusterLayout):
         domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
         max_ep = max_ep // cluster.gpus_per_node * cluster.gpus_per_node or max_ep
-    # A cluster cannot grow if it is wired by hand, or has a fixed number of nodes.
-    if not isinstance(cluster, ClusterLayout) or cluster.nodes:
+    if has_fixed_size(cluster):
         max_ep = min(max_ep, cluster.num_gpus)
         if request.ep_sizes and min(request.ep_sizes) > cluster.num_gpus:
             raise InputError(f"--ep {min(request.ep_sizes)}: {topology} has only {cluster.num_gpus} GPUs")

@@ -79,6 +79,10 @@ def out_of_memory_finding(setup: StepSetup, memory: RankMemory) -> Finding:
 
 def _suggest_fix(setup: StepSetup, memory: RankMemory) -> str:
     spare_bytes = memory.free_bytes + memory.buffer_bytes + (memory.kv_cache_bytes or 0)
+    if memory.reserve_bytes > UNKNOWN_RESERVE_FRACTION * memory.total_bytes:
+        return "Use a smaller --reserve-gib"
+    if 0 < spare_bytes < (memory.kv_cache_bytes or 0) / max(setup.shape.requests, 1):
+        return "Not even one request fits. Use a shorter --context, --kv-dtype fp8 or a larger EP size"
     if spare_bytes > 0:
         shorter = ", a shorter --context, --kv-dtype fp8" if memory.kv_cache_bytes else ""
         return f"Use a smaller batch{shorter} or a larger EP size"

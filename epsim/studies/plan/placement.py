@@ -27,6 +27,11 @@ def gpus_per_unit(cluster: ClusterDescription) -> int:
     return cluster.num_gpus
 
 
+def has_fixed_size(cluster: ClusterDescription) -> bool:
+    """Returns whether the cluster is wired by hand or states its number of nodes, so that it cannot grow."""
+    return not isinstance(cluster, ClusterLayout) or bool(cluster.nodes)
+
+
 def split_group(cluster: ClusterDescription, ep: int) -> GroupParts:
     if ep <= gpus_per_unit(cluster) or not isinstance(cluster, ClusterLayout):
         return GroupParts(1, ep)

@@ -12,7 +12,7 @@ from epsim.studies.plan.buffer_limit import BufferLimit, find_buffer_limit
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.deployments import Deployment, list_deployments
 from epsim.studies.plan.request import PlanRequest
-from epsim.studies.plan.selection import are_tied, best_per_topology, group_by, rank, score_ratio, sort_best_first
+from epsim.studies.plan.selection import are_tied, best_per_topology, comparison_json, group_by, rank, sort_best_first
 from epsim.studies.plan.shortlist import choose_shortlist
 from epsim.studies.simulation_pool import SimulationPool
 from epsim.studies.step.step_setup import broken_rule
@@ -35,6 +35,8 @@ class Plan:
     """Every candidate of the recommended phase that was simulated."""
     buffer_limits: dict[Deployment, BufferLimit]
     """The limit for each deployment that works. It is empty without `--memory`."""
+    needless: set[Deployment]
+    """The deployments that decode in normal mode although their library's low-latency mode is allowed."""
 
     @cached_property
     def usable(self) -> list[Candidate]:
@@ -46,12 +48,15 @@ class Plan:
     @cached_property
     def eligible(self) -> list[Candidate]:
         """Those of them that can be recommended, best first. A floor cannot, and nor can a layer of training."""
-        return rank(each for each in self.usable if not each.step.is_floor and each.shape.phase != "training")
+        whole = (each for each in self.usable if not each.step.is_floor and each.shape.phase != "training")
+        return rank(each for each in whole if each.deployment not in self.needless)
 
     def as_json(self) -> dict[str, Any]:
         return {
             "format": 1,
-            "recommendation": [_compare_json(each, self.eligible[0]) for each in best_per_topology(self.eligible)],
+            "recommendation": [
+                _recommendation_json(each, self.eligible[0]) for each in best_per_topology(self.eligible)
+            ],
             "candidates": self._json_rows(self.candidates, ties_across_batches=False),
             "at_largest_batch": self._json_rows(self.at_largest_batch, ties_across_batches=True),
         }
@@ -78,26 +83,23 @@ class Plan:
         ]
 
 
-def _compare_json(candidate: Candidate, best: Candidate) -> dict[str, Any]:
-    ratio, row = score_ratio(candidate, best), candidate.as_json()
+def _recommendation_json(candidate: Candidate, best: Candidate) -> dict[str, Any]:
+    row = candidate.as_json()
     keys = ("topology", "library", "mode", "ep", "tokens", "replicas", "tpot_ms", "tokens_s_gpu", "evidence")
-    return {key: row[key] for key in (*keys, "cost_per_million_tokens")} | {
-        "cost_per_hour": candidate.price and candidate.price * candidate.replicas * candidate.deployment.ep,
-        "ratio_to_best": ratio.value,
-        "ratio_range": ratio[1:],
-        "break_even_price": candidate.price and candidate.price / ratio.value,
-    }
+    cost = {"cost_per_hour": candidate.price and candidate.price * candidate.replicas * candidate.deployment.ep}
+    return {key: row[key] for key in (*keys, "cost_per_million_tokens")} | cost | comparison_json(candidate, best)
 
 
 def make_plan(request: PlanRequest, pool: SimulationPool, *, with_buffer_limits: bool = False) -> Plan:
     """Simulates the request's candidates. With a target, it also searches for each deployment's largest batch."""
-    deployments, screens = list_deployments(request), request.searches_batches and request.scope != "every library"
-    if screens:
-        deployments = _without_needless_modes(request, deployments)
+    deployments = list_deployments(request)
+    needless = _find_needless_modes(request, deployments)
+    if uses_shortlist := request.searches_batches and request.scope != "every library":
+        deployments = [each for each in deployments if each not in needless]
     work = [(each, batch, request.phase_of(batch)) for batch in request.batches for each in deployments]
-    candidates = _simulate(request, work, pool, with_seconds=not screens)
+    candidates = _simulate(request, work, pool, with_seconds=not uses_shortlist)
     to_search = [each for each in candidates if each.shape.phase == request.phase]
-    if screens:
+    if uses_shortlist:
         shortlist = choose_shortlist(to_search[: len(deployments)], keeps_every_ep=request.scope == "every EP size")
         to_search = _simulate(
             request, [each for each in work if each[0] in shortlist and each[2] == request.phase], pool
@@ -108,23 +110,23 @@ def make_plan(request: PlanRequest, pool: SimulationPool, *, with_buffer_limits:
     by_batch = group_by(candidates, lambda each: each.tokens)
     return Plan(
         request,
-        candidates=[each for batch in by_batch.values() for each in sort_best_first(batch)],
-        at_largest_batch=sort_best_first(largest),
+        candidates=[each for batch in by_batch.values() for each in sort_best_first(batch, needless)],
+        at_largest_batch=sort_best_first(largest, needless),
         searched=[each for group in tried.values() for each in group],
         buffer_limits={key: find_buffer_limit(group[0]) for key, group in working.items() if with_buffer_limits},
+        needless=needless,
     )
 
 
-def _without_needless_modes(request: PlanRequest, deployments: list[Deployment]) -> list[Deployment]:
-    """Leaves out a library's normal mode in decode, wherever its low-latency mode is allowed."""
-    if request.phase != "decode":
-        return deployments
+def _find_needless_modes(request: PlanRequest, deployments: list[Deployment]) -> set[Deployment]:
+    """Returns `Plan.needless`. Their steps cannot be CUDA graphs, so the real ones are slower than predicted."""
+    if request.phase != "decode" or request.communication_only:
+        return set()
     low_latency = (each for each in deployments if each.mode == "low_latency")
     allowed = (
         each for each in low_latency if not broken_rule(each.make_setup(request, request.batches[0], "decode").job)
     )
-    needless = {replace(each, mode="normal") for each in allowed}
-    return [each for each in deployments if each not in needless]
+    return {replace(each, mode="normal") for each in allowed}
 
 
 def simulate_batch_curves(plan: Plan, chosen: Sequence[Candidate], pool: SimulationPool) -> list[list[Candidate]]:

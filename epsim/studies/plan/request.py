@@ -119,7 +119,7 @@ class PlanRequest:
                 f" {self.model.why_no_architecture}"
             )
         if self.framework not in OVERLAPS_BY_FRAMEWORK:
-            raise InputError(f"--framework {self.framework!r}: {did_you_mean(self.framework, OVERLAPS_BY_FRAMEWORK)}")
+            raise InputError(f"--framework {self.framework!r}: expected sglang or vllm. For another, use --no-overlap")
         for tp in self.attention_tp.values():
             _check_range("--attention-tp", [tp], min(self.gpus, MAX_RANKS), ". It cannot exceed the number of --gpus")
             with error_context("--attention-tp"):

@@ -1,9 +1,10 @@
 """Sorts, groups and compares a plan's candidates."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from epsim.studies.plan.candidate import Candidate
+from epsim.studies.plan.deployments import Deployment
 from epsim.studies.run_summary import Estimate
 from epsim.studies.step.error_sources import ErrorSources, ratio_with_range
 
@@ -18,7 +19,9 @@ class Scored(Protocol):
     @property
     def score_sources(self) -> ErrorSources: ...
     @property
-    def has_measured_hardware(self) -> bool: ...
+    def price(self) -> float | None: ...
+    @property
+    def deployment_reasons(self) -> tuple[str, ...]: ...
     @property
     def may_not_run(self) -> bool: ...
 
@@ -30,6 +33,15 @@ ScoredT = TypeVar("ScoredT", bound=Scored)
 def score_ratio(one: Scored, other: Scored) -> Estimate:
     """Returns the first score divided by the second. Its range leaves out the errors that the two share."""
     return ratio_with_range(one.score / other.score, one.score_sources, other.score_sources)
+
+
+def comparison_json(one: Scored, best: Scored) -> dict[str, Any]:
+    ratio = score_ratio(one, best)
+    return {
+        "ratio_to_best": ratio.value,
+        "ratio_range": ratio[1:],
+        "break_even_price": one.price and one.price / ratio.value,
+    }
 
 
 def are_tied(one: Scored, other: Scored) -> bool:
@@ -44,15 +56,15 @@ def rank(choices: Iterable[ScoredT]) -> list[ScoredT]:
     An extrapolated choice does not lead a tie with the best measured one, if that means buying other hardware.
     """
     ranked = sorted(choices, key=lambda each: (each.may_not_run, each.score))
-    if ranked and not ranked[0].has_measured_hardware:
-        measured = next((each for each in ranked if each.has_measured_hardware and not each.may_not_run), None)
+    if ranked and ranked[0].deployment_reasons:
+        measured = next((each for each in ranked if not (each.deployment_reasons or each.may_not_run)), None)
         if measured and measured.topology != ranked[0].topology and are_tied(measured, ranked[0]):
             return [measured, *(each for each in ranked if each is not measured)]
     return ranked
 
 
-def sort_best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Returns those that meet the target, those that miss it, the floors and the failures, in that order.
+def sort_best_first(candidates: Sequence[Candidate], needless: Collection[Deployment]) -> list[Candidate]:
+    """Returns those that meet the target, the needless ones that do, those that miss it, the floors and the failures.
 
     Floors are not ranked. They keep the order of the topologies and EP sizes, with the fastest library first in each.
     """
@@ -60,7 +72,8 @@ def sort_best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
     whole = [each for each in working if not each.step.is_floor]
     floors = group_by((each for each in working if each.step.is_floor), topology_and_ep).values()
     return [
-        *rank(each for each in whole if each.meets_target),
+        *rank(each for each in whole if each.meets_target and each.deployment not in needless),
+        *rank(each for each in whole if each.meets_target and each.deployment in needless),
         *rank(each for each in whole if not each.meets_target),
         *(each for group in floors for each in sorted(group, key=lambda each: (each.may_not_run, each.score))),
         *(each for each in candidates if each.failure),

@@ -8,10 +8,10 @@ from epsim.studies.plan.batch_search import last_that
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.deployments import Deployment
 from epsim.studies.plan.selection import group_by, topology_and_ep
-from epsim.studies.step.step_time import layer_compute_us, sum_step_ms
 
 _MARGIN = 1.1
 """An estimate from one simulation may be off by this factor."""
+_TIE_FACTOR = 1.02
 
 
 def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> set[Deployment]:
@@ -22,24 +22,27 @@ def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> 
     """
     shortlist = {each.deployment for each in screened if each.step.whole.fatal_finding}
     running = [each for each in screened if not each.step.whole.fatal_finding]
-    plain, perfect = ({each: _estimate_score(each, hides=hides) for each in running} for hides in (False, True))
+    plain, perfect = ({each: _estimate_score(each, splits=splits) for each in running} for splits in (False, True))
     for candidates in group_by(running, lambda each: each.topology).values():
         # The recommendation may go to a candidate that is sure to run, or that was measured, ahead of a cheaper one.
         kinds = group_by(candidates, lambda each: (each.may_not_run, each.run.result.evidence))
         safe = [each for each in candidates if not each.may_not_run] or candidates
-        misses, best_score = min(plain[each] for each in safe)
+        best_misses, best_score = min(plain[each] for each in safe)
         shortlist |= {min(kind, key=plain.__getitem__).deployment for kind in kinds.values()}
         for group in group_by(safe, topology_and_ep).values():
             leaders = {min(group, key=scores.__getitem__) for scores in (plain, perfect)}
+            leaders |= {each for each in group if plain[each] <= (best_misses, _TIE_FACTOR * best_score)}
             shortlist |= {
-                each.deployment for each in leaders if keeps_every_ep or perfect[each] <= (misses, _MARGIN * best_score)
+                each.deployment
+                for each in leaders
+                if keeps_every_ep or perfect[each] <= (best_misses, _MARGIN * best_score)
             }
     return shortlist
 
 
-def _estimate_score(candidate: Candidate, *, hides: bool) -> tuple[bool, float]:
+def _estimate_score(candidate: Candidate, *, splits: bool) -> tuple[bool, float]:
     """Returns whether every batch seems to miss the target or not to fit, and the time per token at the best one."""
-    request, memory, step_ms = candidate.request, candidate.memory, partial(_estimate_step_ms, candidate, hides=hides)
+    request, memory, step_ms = candidate.request, candidate.memory, partial(_estimate_step_ms, candidate, splits=splits)
 
     def works(batch: int) -> bool:
         shape = candidate.step.whole.setup.with_batch(batch).shape
@@ -51,13 +54,10 @@ def _estimate_score(candidate: Candidate, *, hides: bool) -> tuple[bool, float]:
     return batch is None, step_ms(batch or request.min_batch) / (batch or request.min_batch)
 
 
-def _estimate_step_ms(candidate: Candidate, batch: int, *, hides: bool) -> float:
-    """Communication is taken to be proportional to the batch. With `hides`, two micro-batches overlap perfectly."""
-    whole, scale = candidate.step.whole, batch / candidate.tokens
-    stages, calls_us = whole.stages.at_batch(batch), whole.communication_us * scale
-    layer_us = layer_compute_us(stages.on_all_sms) + calls_us
-    layer_us -= (candidate.step.plain.layer_us - candidate.step.fastest.layer_us) * min(scale, 1)
-    if hides and candidate.step.schedules:
-        halves_us = 2 * layer_compute_us(stages.at_batch(stages.setup.shape.halved().batch).on_all_sms)
-        layer_us = min(layer_us, max(halves_us + calls_us - whole.hideable_us * scale, calls_us))
-    return sum_step_ms(stages, stages.on_all_sms, layer_us, calls_us)
+def _estimate_step_ms(candidate: Candidate, batch: int, *, splits: bool) -> float:
+    """Communication is taken to be proportional to the batch. If it `splits`, two micro-batches overlap perfectly."""
+    step, scale = candidate.step, batch / candidate.tokens
+    saved_us = (step.plain.layer_us - step.fastest.layer_us) * min(scale, 1)
+    if splits and step.schedules:
+        saved_us = max(saved_us, step.whole.most_saved_by_splitting_us(batch))
+    return step.whole.guess_step_ms(batch, step.whole.communication_us * scale, saved_us)

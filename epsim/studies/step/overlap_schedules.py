@@ -3,7 +3,7 @@
 A schedule repeats for every MoE layer. The two micro-batches are A and B.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from epsim.job.compute.step_shape import StepShape
@@ -60,10 +60,13 @@ def _dispatch_to_combine(micro_batch: str) -> tuple[Action, ...]:
     return _receive(micro_batch, "dispatch") + _experts(micro_batch) + _send(micro_batch, "combine")
 
 
-NO_OVERLAP = OverlapSchedule(
-    "none",
-    "no overlap",
-    _attention("A") + _send("A", "dispatch") + _dispatch_to_combine("A") + _receive("A", "combine") + _shared("A"),
+def _both_calls(micro_batch: str) -> tuple[Action, ...]:
+    return _send(micro_batch, "dispatch") + _dispatch_to_combine(micro_batch) + _receive(micro_batch, "combine")
+
+
+NO_OVERLAP = OverlapSchedule("none", "no overlap", _attention("A") + _both_calls("A") + _shared("A"))
+TRAINING_WITHOUT_OVERLAP = replace(
+    NO_OVERLAP, actions=NO_OVERLAP.actions + _both_calls("B") + _experts("B") + (_shared("B") + _attention("B")) * 2
 )
 
 

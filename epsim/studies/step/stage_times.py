@@ -145,7 +145,8 @@ class StageTimes:
                 yield Finding(
                     id=f"{part}-time-below-bound",
                     severity="warning",
-                    message=f"{flag} gives {own_us:.0f} us at EP{self.job.workload.ep}, but the bandwidth and the"
+                    message=f"at EP{self.job.workload.ep} and a batch of {self.setup.shape.batch:,}, {flag} comes to"
+                    f" {own_us:.0f} us, but the bandwidth and the"
                     f" peak FLOPs of the {self.job.topology.gpu.name} need at least {bound_us:.0f} us, which is used",
                     fix=f"Measure at this EP size and context, or leave out {flag} to have the time estimated.",
                 )

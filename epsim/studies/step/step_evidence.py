@@ -31,15 +31,19 @@ class StepEvidence:
     step: SimulatedStep
 
     @cached_property
-    def hardware_reasons(self) -> tuple[str, ...]:
+    def deployment_reasons(self) -> tuple[str, ...]:
         """The reasons for extrapolation that depend on the cluster or the library, and so differ within a plan."""
-        result = self.step.whole.run.result
-        communication = result.evidence_notes[:-1] if result.evidence == "extrapolated" else ()
-        return (*(effect.reason for effect in self._deployment_effects()), *communication)
+        own = (effect.reason for effect in self._deployment_effects())
+        return tuple(dict.fromkeys((*own, *self.step.whole.run.reasons)))
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        return (*self.hardware_reasons, *(effect.reason for effect in self._workload_effects()))
+        return (*self.deployment_reasons, *(effect.reason for effect in self._workload_effects()))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The reasons, and the remaining notes on the communication."""
+        return tuple(dict.fromkeys((*self.reasons, *self.step.whole.run.result.evidence_notes)))
 
     @property
     def label(self) -> Evidence:
@@ -94,8 +98,14 @@ class StepEvidence:
 
     def _deployment_effects(self) -> Iterator[UnmeasuredEffect]:
         stages, name = self.step.whole.stages, self.step.job.topology.gpu.name
+        if any(stages.warnings()):
+            yield UnmeasuredEffect("a time that you gave was replaced by the hardware's bound", 1.0, 1.5)
         if not (self._is_estimated and stages.peaks):
             return
+        if self.step.job.topology.hosts.has_assumed_gpu:
+            yield UnmeasuredEffect("the GPU model is assumed", 2.0, 2.0)
+        if stages.setup.shape.weights.precision == "fp4" and "fp4" not in stages.peaks.tflops:
+            yield UnmeasuredEffect(f"the {name} has no FP4, so it must widen the weights", 1.15, 1.5)
         if stages.setup.decodes_without_graphs:
             yield UnmeasuredEffect("normal mode waits for the CPU, so its decode step cannot be a CUDA graph", 1.0, 2.0)
         if stages.peaks.family == POOLED:
@@ -110,6 +120,8 @@ class StepEvidence:
         attention = setup.model.architecture.attention
         if not isinstance(attention, LatentAttention) or attention.index_topk:
             yield UnmeasuredEffect("every measured step has dense latent attention, and this model does not", 1.2, 1.3)
+        if not setup.overlaps_host:
+            yield UnmeasuredEffect("the host's work is not overlapped, which is not modelled", 1.0, 1.4)
         if setup.shape.attention_tp > 1:
             yield UnmeasuredEffect("no measured step has attention TP", 1.15, 1.2)
         if setup.shape.weights not in (FP8, NVFP4):

@@ -28,6 +28,8 @@ class StepSetup:
     attention_profile: ComputeProfile | None = None
     expert_profile: ComputeProfile | None = None
     counts_compute: bool = True
+    overlaps_host: bool = True
+    """Whether the host prepares each step while the GPU runs the one before."""
     has_even_routing: bool = False
     """Whether the experts are equally popular, which those of a real model are not even after rebalancing."""
 

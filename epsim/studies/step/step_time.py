@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from epsim import libraries
+from epsim._util.units_and_rounding import ceil_div
 from epsim.engine.simulation import SimulationRecord
 from epsim.formats.result import Finding
 from epsim.job.compute.fitted_constants import ComputeCalibration, shipped_compute_calibration
@@ -15,7 +16,7 @@ from epsim.studies.run_summary import RunSummary
 from epsim.studies.simulation_pool import SimulationPool
 from epsim.studies.step.call_profile import CallProfile
 from epsim.studies.step.layer_program import replay_layers
-from epsim.studies.step.overlap_schedules import NO_OVERLAP, OverlapSchedule, find_schedule
+from epsim.studies.step.overlap_schedules import NO_OVERLAP, TRAINING_WITHOUT_OVERLAP, OverlapSchedule, find_schedule
 from epsim.studies.step.stage_times import StageTimes
 from epsim.studies.step.step_setup import StepSetup
 
@@ -47,10 +48,28 @@ class SimulatedBatch:
         return sum(call.time_us for call in self.run.calls.values())
 
     @property
-    def hideable_us(self) -> float:
+    def _hideable_us(self) -> float:
         """The part of the calls' time in which compute can have SMs."""
         num_sms = self.setup.job.topology.gpu.num_sms
         return sum(call.time_us if _runs_beside(call, num_sms) else call.flight_us for call in self.run.calls.values())
+
+    def _guess_compute_us(self, batch: int) -> float:
+        """Returns a layer's compute at another batch. Attention TP's collectives are taken to be proportional to it."""
+        return layer_compute_us(self._guess_stage_us(batch))
+
+    def most_saved_by_splitting_us(self, batch: int) -> float:
+        """Returns what two micro-batches would save per layer if they overlapped perfectly. It may be negative."""
+        scale, halves_us = batch / self.setup.shape.batch, 2 * self._guess_compute_us(ceil_div(batch, 2))
+        return self._guess_compute_us(batch) - max(halves_us - self._hideable_us * scale, 0)
+
+    def guess_step_ms(self, batch: int, calls_us: float, saved_us: float = 0.0) -> float:
+        """Returns a step at another batch, if its calls take `calls_us` and overlap saves `saved_us` per layer."""
+        stage_us = self._guess_stage_us(batch)
+        layer_us = layer_compute_us(stage_us) + calls_us - saved_us
+        return sum_step_ms(self.stages.at_batch(batch), stage_us, layer_us, calls_us)
+
+    def _guess_stage_us(self, batch: int) -> dict[str, float]:
+        return self._with_collectives(self.stages.at_batch(batch).on_all_sms, batch / self.setup.shape.batch)
 
     def profiles(self, schedule: OverlapSchedule, factor: float) -> dict[str, CallProfile]:
         """Returns the calls as the schedule runs them, and `factor` times as long."""
@@ -62,10 +81,13 @@ class SimulatedBatch:
 
     def stage_us(self, sm_share: float = 1.0) -> dict[str, float]:
         """Returns the time of each stage, with attention TP's two collectives in the two stages of attention."""
-        times_us = dict(self.stages.on_all_sms if sm_share == 1 else self.stages.in_us(sm_share))
+        return self._with_collectives(self.stages.on_all_sms if sm_share == 1 else self.stages.in_us(sm_share))
+
+    def _with_collectives(self, stage_us: dict[str, float], factor: float = 1.0) -> dict[str, float]:
+        times_us = dict(stage_us)
         if times_us and self.tensor_parallel_run:
             for stage, call in zip(ATTENTION_STAGES, self.tensor_parallel_run.calls.values(), strict=True):
-                times_us[stage] += call.time_us
+                times_us[stage] += factor * call.time_us
         return times_us
 
 
@@ -135,8 +157,7 @@ class SimulatedStep:
             return False
         if NO_OVERLAP.name not in whole.setup.overlaps or whole.stages.has_own_times:
             return True
-        half_us = layer_compute_us(whole.stages.at_batch(whole.setup.shape.halved().batch).on_all_sms)
-        return 2 * half_us - layer_compute_us(whole.stages.on_all_sms) < whole.hideable_us
+        return whole.most_saved_by_splitting_us(whole.setup.shape.batch) > 0
 
     @cached_property
     def plain(self) -> StepTime:
@@ -178,12 +199,14 @@ class SimulatedStep:
         self, schedule: OverlapSchedule, communication_factor: float = 1.0
     ) -> tuple[float, float, SimulationRecord]:
         """Returns a layer's time on the engine, the time of its compute alone on all SMs, and the engine's record."""
-        batches = {"A": self.whole}
+        batches, is_plain = {"A": self.whole}, schedule is NO_OVERLAP
+        if is_plain and self.whole.setup.shape.phase == "training":
+            schedule = TRAINING_WITHOUT_OVERLAP
         if self.second and _has_two_micro_batches(schedule):
             batches = {"A": self.second if schedule.splits_batch else self.whole, "B": self.second}
         profiles = {half: batch.profiles(schedule, communication_factor) for half, batch in batches.items()}
         gpu = self.job.topology.gpu
-        compute_sms = gpu.num_sms if schedule is NO_OVERLAP else _sms_for_compute(profiles["A"], gpu.num_sms)
+        compute_sms = gpu.num_sms if is_plain else _sms_for_compute(profiles["A"], gpu.num_sms)
         stage_us = {half: batch.stage_us(compute_sms / gpu.num_sms) for half, batch in batches.items()}
         if schedule.combine_sms:
             stage_us["A"] = self.whole.stage_us() | {

@@ -56,7 +56,7 @@ def row_setup(row: StepMeasurement, calibration: Path | None = None) -> StepSetu
         draft_tokens=row.mtp_draft_tokens,
         accepted_tokens=row.mtp_accepted,
     )
-    redundant = row.redundant_experts + -(model.experts + row.redundant_experts) % row.ep
+    redundant = model.redundant_experts_for(row.ep, row.redundant_experts)
     modes = ("low_latency", "normal") if row.phase == "decode" else ("normal", "low_latency")
     setups = [
         StepSetup(
@@ -64,6 +64,7 @@ def row_setup(row: StepMeasurement, calibration: Path | None = None) -> StepSetu
             model=model,
             shape=shape,
             overlaps=(row.overlap,),
+            overlaps_host=row.host_overlap,
             has_even_routing=row.even_routing,
         )
         for mode in modes

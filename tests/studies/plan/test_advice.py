@@ -86,7 +86,7 @@ def test_an_own_time_below_the_physical_bound_is_raised_to_it_with_a_warning(pla
         [],
         ["experts-time-below-bound"],
     ]
-    assert "--expert-us gives 150 us at EP8" in screen(command)
+    assert "at EP8 and a batch of 128, --expert-us comes to 150 us" in screen(command)
     assert wide["tpot_range_ms"][1] > 1.15 * wide["tpot_ms"]
 
 
@@ -171,3 +171,41 @@ def test_the_trace_shows_a_call_in_flight_beside_the_other_micro_batchs_compute(
         overlap,
         pytest.approx(row["layer_us"], abs=0.01),
     )
+
+
+def test_decode_in_normal_mode_is_not_recommended_in_any_output_where_low_latency_mode_runs(plan, screen):
+    command = f"{V3} --topology h200-ib --ep 32 --library deepep-v1 --set cluster.oversubscription=8 --target-ms 200"
+    document = plan(command, "--max-batch", 64)
+    first, second = document["at_largest_batch"]
+    assert (first["mode"], second["mode"], second["tpot_ms"] < first["tpot_ms"]) == ("low_latency", "normal", True)
+    assert document["recommendation"][0]["mode"] == "low_latency"
+    assert screen(command, "--max-batch", 64).startswith("h200-ib with deepep-v1 LL")
+
+
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        (
+            "--ep 48 --gpus 144 --price 6 --tokens 8",
+            "48 more GPUs, which other work can use. If they stay idle, every cost is 50%",
+        ),
+        ("--ep 8,72 --tokens 8", "Nothing works at EP72"),
+        (
+            "--ep 8 --tokens 8,2000,2048",
+            "a batch of 2,000, for the reasons in the details. Only the details show prefill",
+        ),
+        ("--ep 8 --gpus 16 --tokens 8 --set cluster.nodes=2", "only 8 GPUs, so this takes copies of it"),
+        ("--ep 8 --target-ms 999 --context 99999", "A larger batch does not fit in memory"),
+        ("--ep 8 --target-ms 999 --max-batch 4", "A larger --max-batch lets it go on"),
+        ("--ep 8 --context 9999999", "Not even one request fits"),
+    ],
+)
+def test_the_first_screen_says_what_limits_the_answer(screen, flags, sentence):
+    assert sentence in screen(f"{V3} --topology nvl72 --library trtllm {flags}")
+
+
+def test_the_trace_of_training_without_overlap_has_both_passes(plan, tmp_path):
+    (row,) = plan(f"{SMALL} --phase training --tokens 64 --no-overlap --trace", tmp_path / "trace.json")["candidates"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    starts_us = [each["ts"] for each in events if each["name"] == "projections A"]
+    assert starts_us[1] - starts_us[0] == pytest.approx(row["layer_us"], abs=0.01)

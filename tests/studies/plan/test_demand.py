@@ -43,3 +43,16 @@ def test_the_pools_serve_the_demand_and_are_paid_for_in_whole_nodes_or_racks(eps
 def test_the_answer_to_a_demand(epsim, flags, status, sentence):
     answer = epsim(*PLAN.split(), "--topology", "h200-ib", "--requests-per-s", 1, "--max-batch", 8, *flags.split())
     assert (answer[0], sentence in " ".join(answer[1].split())) == (status, True)
+
+
+def test_a_pool_is_large_enough_for_its_network_to_carry_the_kv_cache(epsim):
+    """100 prompts of 2,000 x 98,304 bytes are 157 Gb/s, and a node sends 80% of 25 Gb/s."""
+    flags = "--topology h100-no-nic --requests-per-s 100 --ttft-ms 2000 --max-batch 64 --json"
+    (cluster,) = json.loads(epsim(*PLAN.split(), *flags.split())[1])["recommendation"]
+    assert cluster["prefill"]["gpus"] == cluster["decode"]["gpus"] == 8 * math.ceil(157.3 / 20)
+
+
+def test_a_demand_far_below_one_node_has_a_certain_cost(epsim):
+    flags = "--topology h200-ib --topology nvl72 --requests-per-s 1 --ttft-ms 900 --max-batch 8 --price 1 --json"
+    _, rack = json.loads(epsim(*PLAN.split(), *flags.split())[1])["recommendation"]
+    assert rack["ratio_range"] == pytest.approx([72 / 16, 72 / 16])

@@ -134,12 +134,13 @@ def test_the_answer_leads_with_the_best_batch_and_gives_the_total_cost_and_the_b
     """The fast switch takes 61 x (622 + 21) us for 100 tokens, and the slow one 61 ms. The search stops at 400."""
     request = *COMPUTE_TIMES, "--gpus", 25, "--price", 1, "--target-ms", 250
     out = unwrapped(ideal_plan(*request, rates_gbytes_s=(50, 900)))
-    assert re.match(r"900 with trtllm at EP10 .* \$0\.109 per million tokens \(.*?\), at 400 requests per GPU", out)
-    assert (
-        "2 such groups, on 20 of its 25 GPUs. Those serve 51,000 tokens/s, and cost $20.0 per hour, or $14,600" in out
+    assert re.match(
+        r"900 with trtllm at EP10 .* \$0\.109 per million output tokens \(.*?\), at 400 requests per GPU", out
     )
+    assert "2 such groups, on 20 GPUs. Those serve 51,000 tokens/s, and cost $20.0 per hour, or $14,600" in out
     assert (
-        "56% higher than predicted, if its price fell to $0.643 per GPU-hour, or if that of 900 rose to $1.56." in out
+        "56% higher than predicted, or if its price fell to $0.643 per GPU-hour, or if that of 900 rose to $1.56."
+        in out
     )
 
 

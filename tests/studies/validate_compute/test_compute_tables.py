@@ -124,3 +124,8 @@ def test_the_step_fit_finds_the_constant_that_made_its_times(tmp_path, monkeypat
     assert fit_step_constants(list(zip(rows, steps, strict=True)), shipped).step.request_us == pytest.approx(
         15, rel=0.25
     )
+
+
+def test_a_column_that_is_not_used_is_named(validate):
+    status, _, err = validate(KERNELS.replace("measured_us", "measured_us,kv").replace("1400", "1400,fp8"))
+    assert (status, err) == (0, "epsim: these columns are not used: 'kv'.\n")
