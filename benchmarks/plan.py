@@ -79,7 +79,7 @@ def main() -> None:
             sections[-1] = re.sub(TIMING_PATTERN, f"takes {wall_s:.1f} s ({cpu_s:.1f} s of CPU)", sections[-1])
         print(f"{command.splitlines()[0][:100]:<101}{wall_s:6.1f} s,{cpu_s:6.1f} s of CPU  {verdict}", flush=True)
         if quote := re.search(r"```text\n(.*?)\n```", section, re.DOTALL):
-            sections[number] = sections[number].replace(quote[1], select_excerpt(out, quote[1]))
+            sections[number] = sections[number].replace(quote[0], f"```text\n{select_excerpt(out, quote[1])}\n```")
     if "--write" in sys.argv:
         PAGE.write_text("".join(sections))
 

@@ -27,6 +27,12 @@ _COMMANDS = {
     "plan": (
         f"plan {_SMALL_RUN} --library deepep-v1 --mode low_latency --attention-us 9 --expert-us 9 --price h100-ib=1"
     ),
+    "plan-demand": (
+        "plan --model qwen3-30b-a3b --topology h100-ib --library nccl-agrs --ep 8 --max-batch 2 --target-ms 99"
+        " --requests-per-s 1 --input-tokens 9999 --output-tokens 9 --ttft-ms 9999 --gpus 16 --price 1"
+    ),
+    "validate-kernels": "validate {}/kernels.csv",
+    "validate-steps": "validate {}/steps.csv",
     "sweep": f"sweep {_SMALL_RUN} --vary workload.skew=0 --over workload.seed=0",
     "validate": "validate {}/times.csv",
     "inspect-topology": "inspect {}/topo.txt",
@@ -37,6 +43,8 @@ _COMMANDS = {
 }
 _INPUT_FILES = {
     "times.csv": samples.MEASUREMENTS,
+    "kernels.csv": "op,gpu,dtype,batch,n,k\ngemm,h100,fp8,1,64,64\n",
+    "steps.csv": "model,phase,topology,ep,library,tokens,context\nmixtral,decode,h100-ib,2,nccl,1,9\n",
     "topo.txt": samples.hgx(),
     "config.json": samples.MODEL_CONFIG,
     "failed.log": samples.FAILURE_LOG,
@@ -44,7 +52,7 @@ _INPUT_FILES = {
 # These constructors are not listed. Users receive such objects, and a pydantic model's keys are listed with its file.
 _UNLISTED_CONSTRUCTORS = (Exception, BaseModel, epsim.protocol.World, epsim.protocol.Flags, epsim.protocol.QueuePairs)
 # The keys inside these JSON objects depend on the input, so they are not listed.
-_KEYED_BY_DATA = {"filled_in", "settings", "machine", "errors", "series_left_out", "teams_left_out"}
+_KEYED_BY_DATA = {"filled_in", "settings", "machine", "errors", "series_left_out", "teams_left_out", "held_out_errors"}
 
 
 def list_public_names():
@@ -106,6 +114,8 @@ def _json_output_keys():
             arguments = [*(word.format(folder) for word in command.split()), "--json"]
             completed = CliRunner().invoke(app, arguments, env={"EPSIM_CACHE_DIR": folder}, catch_exceptions=False)
             document = json.loads(completed.stdout)
+            if name == "plan-demand":  # Its other keys are those of any plan.
+                document = {"recommendation": document["recommendation"]}
             # Below the top level, the keys of these two depend on the presets and on the host.
             keys = document if name in ("list", "probe") else _dotted_keys(document)
             yield from (f"json {name} {key}" for key in keys)

@@ -47,9 +47,8 @@ def demand_blocks(plan: DemandPlan) -> Iterator[Block]:
         yield from ("", compact_table(_cluster_columns(clusters)), "")
         yield from describe_margin(plan.decode.request, {each.topology: each for each in clusters})
         yield from summarise_warnings([pool.candidate for each in clusters for pool in (each.prefill, each.decode)])
-    for each in plan.clusters:
-        if each not in clusters:
-            yield f"{topology_label(each.decode.candidate)} needs {each.gpus:,} GPUs, which is more than --gpus."
+    for topology, gpus in plan.over_budget.items():
+        yield f"{printable(plan.decode.request.short_name(topology))} needs {gpus:,} GPUs, which is more than --gpus."
     for phase, phase_plan in ("decode", plan.decode), ("prefill", plan.prefill):
         yield from (f"In {phase}, {sentence}" for sentence in explain_missing_topologies(phase_plan))
         if not phase_plan.eligible and phase_plan.usable:

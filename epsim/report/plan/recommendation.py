@@ -94,7 +94,7 @@ def _describe_batch_limit(best: Candidate) -> str:
     if best.tokens >= request.max_batch:
         return "The search stopped at this batch. A larger --max-batch lets it go on."
     if best.cost_sensitivity > 1:
-        return "A slower step would need a smaller batch, which the other ranges allow for."
+        return "A slower step would need a smaller batch, and the other ranges allow for that."
     if not is_allowed(best, math.ceil(best.tokens * 1.05)):
         return "A larger batch does not fit in memory or in the library's limits."
     return "It may miss the target." if best.latency_ms.high > request.target_ms else ""

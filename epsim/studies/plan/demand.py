@@ -161,12 +161,22 @@ class DemandPlan:
     prefill: Plan
     decode: Plan
     clusters: list[SizedCluster]
-    """The smallest cluster of each topology that meets both targets, best first."""
+    """A cluster for each pair of a prefill and a decode deployment that meet their targets on one topology."""
 
     @cached_property
     def eligible(self) -> list[SizedCluster]:
-        """Those within the budget, best first."""
-        return rank(each for each in self.clusters if each.gpus <= (self.demand.max_gpus or math.inf))
+        """Each topology's best cluster within the budget, best first."""
+        best: dict[str, SizedCluster] = {}
+        for each in rank(each for each in self.clusters if each.gpus <= (self.demand.max_gpus or math.inf)):
+            best.setdefault(each.topology, each)
+        return list(best.values())
+
+    @property
+    def over_budget(self) -> dict[str, int]:
+        """The fewest GPUs that each topology needs, for those that need more than the budget."""
+        largest_first = sorted(self.clusters, key=lambda each: -each.gpus)
+        within = {each.topology for each in self.eligible}
+        return {each.topology: each.gpus for each in largest_first if each.topology not in within}
 
     def as_json(self) -> dict[str, Any]:
         """Returns the decode plan's keys, with the clusters in place of its recommendation."""
@@ -197,17 +207,21 @@ def plan_demand(request: PlanRequest, demand: Demand, pool: SimulationPool, *, w
     decode = make_plan(request, pool, with_buffer_limits=with_buffer_limits)
     prefill = make_plan(_prefill_request(decode, demand), pool)
     prefills, decodes = (
-        group_by(best_per(plan.eligible, topology_and_ep), lambda each: each.topology) for plan in (prefill, decode)
+        group_by(best_per(plan.eligible, _kind), lambda each: each.topology) for plan in (prefill, decode)
     )
     clusters = [
-        min(
-            (_size_cluster(*pair, demand) for pair in product(prefills[topology], decodes[topology])),
-            key=lambda each: (each.may_not_run, each.gpus, bool(each.deployment_reasons), each.busy_gpus.value),
-        )
+        _size_cluster(*pair, demand)
         for topology in request.topologies
-        if topology in prefills and topology in decodes
+        for pair in product(prefills.get(topology, ()), decodes.get(topology, ()))
     ]
-    return DemandPlan(demand, prefill, decode, rank(clusters))
+    # Of the clusters with the same cost, a measured one comes first, and then the one with the most room to spare.
+    clusters.sort(key=lambda each: (bool(each.deployment_reasons), each.busy_gpus.value))
+    return DemandPlan(demand, prefill, decode, clusters)
+
+
+def _kind(candidate: Candidate) -> tuple[str, int, bool]:
+    """The best measured library is kept beside the best of all, since the recommendation may prefer it."""
+    return *topology_and_ep(candidate), bool(candidate.deployment_reasons)
 
 
 def _size_cluster(prefill: Candidate, decode: Candidate, demand: Demand) -> SizedCluster:

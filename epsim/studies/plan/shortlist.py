@@ -11,7 +11,8 @@ from epsim.studies.plan.selection import group_by, topology_and_ep
 
 _MARGIN = 1.1
 """An estimate from one simulation may be off by this factor."""
-_TIE_FACTOR = 1.02
+_TIE_FACTOR = 1.05
+"""Two libraries on the same GPUs whose estimates are this close are both searched."""
 
 
 def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> set[Deployment]:
@@ -30,8 +31,9 @@ def choose_shortlist(screened: Sequence[Candidate], *, keeps_every_ep: bool) -> 
         best_misses, best_score = min(plain[each] for each in safe)
         shortlist |= {min(kind, key=plain.__getitem__).deployment for kind in kinds.values()}
         for group in group_by(safe, topology_and_ep).values():
-            leaders = {min(group, key=scores.__getitem__) for scores in (plain, perfect)}
-            leaders |= {each for each in group if plain[each] <= (best_misses, _TIE_FACTOR * best_score)}
+            group_misses, group_score = min(plain[each] for each in group)
+            leaders = {each for each in group if plain[each] <= (group_misses, _TIE_FACTOR * group_score)}
+            leaders.add(min(group, key=perfect.__getitem__))
             shortlist |= {
                 each.deployment
                 for each in leaders
