@@ -71,24 +71,19 @@ def overlap_blocks(plan: Plan) -> Iterator[Block]:
     """Yields, for each topology's best deployment, the batches at which two-batch overlap is faster."""
     sentences = []
     for best in best_per_topology(plan.eligible):
-        gains_ms = {
-            each.tokens: each.step.plain.step_ms - split.step_ms
-            for each in plan.searched
-            if each.deployment == best.deployment and not each.failure
-            for split in each.step.overlapped
-            if split.schedule.splits_batch
-        }
-        if len(gains_ms) > 1:
-            sentences.append(f"On {deployment_label(best)}, overlap {_describe_gains(gains_ms)}.")
+        same = (each for each in plan.searched if each.deployment == best.deployment and not each.failure)
+        gains_us = {each.tokens: saved_us for each in same if (saved_us := each.step.saved_by_splitting_us) is not None}
+        if len(gains_us) > 1:
+            sentences.append(f"On {deployment_label(best)}, overlap {_describe_gains(gains_us)}.")
     if sentences:
         yield heading("Two-batch overlap")
         yield from sentences
 
 
-def _describe_gains(gains_ms: dict[int, float]) -> str:
+def _describe_gains(gains_us: dict[int, float]) -> str:
     crossovers = [
-        f"{'above' if gains_above else 'below'} about {tokens:,}" for tokens, gains_above in find_crossovers(gains_ms)
+        f"{'above' if gains_above else 'below'} about {tokens:,}" for tokens, gains_above in find_crossovers(gains_us)
     ]
     if crossovers:
         return f"is faster at a batch {' and '.join(crossovers)}"
-    return "is faster at every batch tried" if max(gains_ms.values()) > 0 else "is not faster at any batch tried"
+    return "is faster at every batch tried" if max(gains_us.values()) > 0 else "is not faster at any batch tried"

@@ -1,6 +1,7 @@
 """Tests the advice that `epsim plan` gives a buyer who has no profile."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -209,3 +210,9 @@ def test_the_trace_of_training_without_overlap_has_both_passes(plan, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     starts_us = [each["ts"] for each in events if each["name"] == "projections A"]
     assert starts_us[1] - starts_us[0] == pytest.approx(row["layer_us"], abs=0.01)
+
+
+def test_two_batch_overlap_breaks_even_where_sglang_reports_it(screen):
+    """SGLang's post of 2025-05-05 finds that it loses at 32 requests per H100, and breaks even between 64 and 128."""
+    out = screen(f"{V3} --topology h100-ib --ep 72 --library deepep-v1 --mode low_latency --tokens 32,128 -v")
+    assert 64 < int(re.search(r"overlap is faster at a batch above about (\d+)", out)[1]) < 128

@@ -14,8 +14,9 @@ from epsim.studies.run_summary import simulate_and_summarise
 from epsim.studies.step.call_profile import CallProfile
 from epsim.studies.step.layer_program import MicroBatch, replay_layers, run_layers
 from epsim.studies.step.overlap_schedules import NO_OVERLAP, find_schedule
+from epsim.studies.step.simulated_batch import SimulatedBatch
 from epsim.studies.step.step_setup import StepSetup
-from epsim.studies.step.step_time import SimulatedBatch, SimulatedStep
+from epsim.studies.step.step_time import SimulatedStep
 
 DECODE = StepShape(phase="decode", batch=64, context=4096)
 PREFILL = replace(DECODE, phase="prefill", batch=512)

@@ -17,9 +17,10 @@ from epsim.studies.run_summary import RunSummary
 from epsim.studies.step.call_profile import CallProfile
 from epsim.studies.step.error_sources import Reach, ratio_with_range, with_range
 from epsim.studies.step.own_times import ComputeProfile
+from epsim.studies.step.simulated_batch import SimulatedBatch
 from epsim.studies.step.step_evidence import StepEvidence
 from epsim.studies.step.step_setup import StepSetup
-from epsim.studies.step.step_time import SimulatedBatch, SimulatedStep
+from epsim.studies.step.step_time import SimulatedStep
 
 # These are the attention weights per layer, the BF16 KV bytes per token and the FLOPs per query and key of all layers.
 # Only layers with full attention are counted, and sparse attention is left out.
