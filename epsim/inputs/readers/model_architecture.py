@@ -23,7 +23,7 @@ def read_architecture(config: Config, model: MoeModel) -> Architecture:
     """Raises `InputError`, with the reason, if epsim cannot price the model's layers or the config lacks a size."""
     for prefixes, layers in _LAYERS_BY_KEY_PREFIX.items():
         if key := next((key for key in config if key.startswith(prefixes) and config[key]), None):
-            raise InputError(f"it has {layers} ({key}), which the compute model lacks")
+            raise InputError(f"it has {layers} ({key})")
     shared_size = model.shared_experts * model.moe_intermediate_size
     shared_keys = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
@@ -49,7 +49,7 @@ def _read_attention(config: Config, model: MoeModel) -> Attention:
     is_sparse = bool(config.get("index_topk"))
     if not config.get("kv_lora_rank"):
         if is_sparse or config.get("q_lora_rank"):
-            raise InputError("it has sparse or low-rank attention without kv_lora_rank, which the compute model lacks")
+            raise InputError("it has sparse or low-rank attention without kv_lora_rank")
         return GroupedQueryAttention(
             heads=heads,
             kv_heads=get_count(config, ("num_key_value_heads", "kv_n_heads"), default=heads),
@@ -58,7 +58,7 @@ def _read_attention(config: Config, model: MoeModel) -> Attention:
             window_share=window_share,
         )
     if window_share:
-        raise InputError("it has latent attention with a sliding window, which the compute model lacks")
+        raise InputError("it has latent attention with a sliding window")
     return LatentAttention(
         heads=heads,
         query_rank=get_count(config, ("q_lora_rank",), default=0),
@@ -77,7 +77,7 @@ def _read_window(config: Config) -> tuple[int, float]:
     window = get_count(config, ("sliding_window", "attention_chunk_size"), default=0)
     if isinstance(types := config.get("layer_types"), list) and types:
         if unknown := [each for each in types if each not in ("full_attention", *_WINDOWED_LAYER_TYPES)]:
-            raise InputError(f"it has {unknown[0]!r:.80} layers, which the compute model lacks")
+            raise InputError(f"it has {unknown[0]!r:.80} layers")
         share = sum(each in _WINDOWED_LAYER_TYPES for each in types) / len(types)
     elif config.get("use_sliding_window") is False:
         share = 0.0

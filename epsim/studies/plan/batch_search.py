@@ -15,7 +15,7 @@ from epsim.studies.step.own_times import ComputeProfile
 from epsim.studies.step.step_setup import broken_rule
 
 _RELATIVE_TOLERANCE = 1 / 32
-_MAX_GUESSES = 4
+_MAX_GUESSES = 6
 """After this many simulations the search bisects, so that it also ends soon where the guesses are poor."""
 _MAX_COST_SENSITIVITY = 3.0
 
@@ -28,14 +28,17 @@ def choose_next_batch(tried: Sequence[Candidate]) -> int | None:
     request = tried[0].request
     low = max((each.tokens for each in tried if each.meets_target), default=0)
     high = min((each.tokens for each in tried if each.tokens > low), default=request.max_batch + 1)
-    batches = range(max(low + max(int(low * _RELATIVE_TOLERANCE), 1), request.min_batch), high)
+    # A batch just below one that missed the target would most likely miss it too.
+    has_missed = any(each.tokens == high and not each.failure for each in tried)
+    end = high - int(high * _RELATIVE_TOLERANCE / 2) if has_missed else high
+    batches = range(max(low + max(int(low * _RELATIVE_TOLERANCE), 1), request.min_batch), end)
     runs = any(not each.step.whole.fatal_finding for each in tried)
     # A run that breaks no rule and still fails, as a hang does, would fail at a smaller batch too.
     if not batches or not (runs or broken_rule(tried[-1].job)):
         return None
     if request.target_ms and runs:
         # Aim slightly low, because a batch that just meets the target ends the search and one that misses does not.
-        target_ms, aim = request.target_ms, 1 - _RELATIVE_TOLERANCE / 4
+        target_ms, aim = request.target_ms, 1 - _RELATIVE_TOLERANCE / 2
         largest = last_that(lambda batch: guess_latency_ms(tried, batch) <= target_ms, batches)
         if largest is None and low:
             return None

@@ -51,6 +51,8 @@ class SimulatedStep:
         """The overlap schedules that the set-up allows and that the library can run."""
         setup, library = self.whole.setup, libraries.find(self.job.stack.library)
         names = [] if self.is_floor else [name for name in setup.overlaps if name != NO_OVERLAP.name]
+        if NO_OVERLAP.name in setup.overlaps and setup.decodes_without_graphs and not self.whole.stages.has_own_times:
+            return []  # Such a step is short of the host's time, and two micro-batches would double its launches.
         can_send_blocks = library.has_single_batch_overlap and setup.job.workload.mode == "low_latency"
         if NO_OVERLAP.name in setup.overlaps and not can_send_blocks:
             names = [name for name in names if name != "sbo"]
