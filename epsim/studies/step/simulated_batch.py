@@ -44,16 +44,17 @@ class SimulatedBatch:
     def _hideable_us(self) -> float:
         """The part of the calls' time in which compute can have SMs."""
         num_sms = self.setup.job.topology.gpu.num_sms
-        return sum(call.time_us if _runs_beside(call, num_sms) else call.flight_us for call in self.run.calls.values())
-
-    def _guess_compute_us(self, batch: int) -> float:
-        """Returns a layer's compute at another batch. Attention TP's collectives are taken to be proportional to it."""
-        return layer_compute_us(self._guess_stage_us(batch))
+        calls = self.run.calls.values()
+        beside = (part for call in calls if _runs_beside(call, num_sms) for part in call.parts)
+        return sum(call.flight_us for call in calls) + sum(
+            part.time_us for part in beside if 2 * part.num_sms <= num_sms
+        )
 
     def most_saved_by_splitting_us(self, batch: int) -> float:
         """Returns what two micro-batches would save per layer if they overlapped perfectly. It may be negative."""
-        scale, halves_us = batch / self.setup.shape.batch, 2 * self._guess_compute_us(ceil_div(batch, 2))
-        return self._guess_compute_us(batch) - max(halves_us - self._hideable_us * scale, 0)
+        num_sms, hidden_us = self.setup.job.topology.gpu.num_sms, self._hideable_us * batch / self.setup.shape.batch
+        half = self._guess_stage_us(ceil_div(batch, 2), sms_for_compute(self.run.calls, num_sms) / num_sms)
+        return layer_compute_us(self._guess_stage_us(batch)) - max(2 * layer_compute_us(half) - hidden_us, 0)
 
     def guess_step_ms(self, batch: int, calls_us: float, saved_us: float = 0.0) -> float:
         """Returns a step at another batch, if its calls take `calls_us` and overlap saves `saved_us` per layer."""
@@ -61,8 +62,9 @@ class SimulatedBatch:
         layer_us = layer_compute_us(stage_us) + calls_us - saved_us
         return sum_step_ms(self.stages.at_batch(batch), stage_us, layer_us, calls_us)
 
-    def _guess_stage_us(self, batch: int) -> dict[str, float]:
-        return self._with_collectives(self.stages.at_batch(batch).on_all_sms, batch / self.setup.shape.batch)
+    def _guess_stage_us(self, batch: int, sm_share: float = 1.0) -> dict[str, float]:
+        """Attention TP's collectives are taken to be proportional to the batch."""
+        return self._with_collectives(self.stages.at_batch(batch).in_us(sm_share), batch / self.setup.shape.batch)
 
     def profiles(self, schedule: OverlapSchedule, factor: float) -> dict[str, CallProfile]:
         """Returns the calls as the schedule runs them, and `factor` times as long."""
