@@ -71,22 +71,20 @@ def plan(
 ) -> None:
     """Recommend hardware, a library, an EP size and a batch for a model, from its config.json and your prices."""
     from epsim.job.compute.number_formats import KV_FORMATS, find_format
-    from epsim.report.plan.answer import make_answer
+    from epsim.report.plan.answer import PlanAnswer
     from epsim.studies.plan import request as inputs
     from epsim.studies.plan.demand import DEFAULT_MAX_EP, plan_demand
     from epsim.studies.plan.planner import make_plan
 
-    topologies, ep_sizes, batches = (
-        list(dict.fromkeys(topology)),
-        parse_counts("--ep", ep),
-        parse_counts("--tokens", tokens),
-    )
+    topologies, ep_sizes = list(dict.fromkeys(topology)), parse_counts("--ep", ep)
+    batches = parse_counts("--tokens", tokens)
     conflicts: dict[str, object] = {
         "--context": context is not None,
         "--phase": phase,
         "--communication-only": communication_only,
+        "--attention-us": attention_us,
+        "--expert-us": expert_us,
     }
-    conflicts |= {"--attention-us": attention_us, "--expert-us": expert_us}
     demand = _parse_demand(requests_per_s, input_tokens, output_tokens, ttft_ms, target_ms, gpus, conflicts)
     if gpus is None and not (ep_sizes or demand):
         raise InputError("give --gpus, the number of GPUs that you can buy, or give the EP sizes to try with --ep")
@@ -95,10 +93,8 @@ def plan(
     stated_phase = "decode" if demand else _parse_phase(phase)
     per_topology = partial(inputs.parse_per_topology, topologies=topologies)
     parse_profile = partial(inputs.parse_compute_profile, batches=batches or [inputs.default_batch(stated_phase, None)])
-    is_complete, is_detailed = (
-        as_json or csv or all_libraries or memory,
-        verbose or report or demand or len(topologies) == 1,
-    )
+    is_complete = as_json or csv or all_libraries or memory
+    is_detailed = verbose or report or demand or len(topologies) == 1
     request = inputs.PlanRequest(
         base=scenario_from_arguments(None, assignments, model=model, mode=mode, calibration=calibration),
         topologies=topologies,
@@ -130,7 +126,7 @@ def plan(
     check_outputs(report, csv, trace, inputs=(request.base.model_dump(), topologies))
     with resumable_simulation_pool(scheduler) as pool:
         study = partial(plan_demand, demand=demand) if demand else make_plan
-        answer = make_answer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
+        answer = PlanAnswer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
         answer.write_files(pool, csv=csv, report=report, trace=trace)
     if as_json:
         print_json(answer.study.as_json())

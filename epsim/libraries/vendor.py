@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from epsim import libraries
-from epsim.formats.result import Finding
+from epsim.formats.result import Finding, first_fatal
 from epsim.job.job import AnyJob
 from epsim.libraries.rule import check_all
 
@@ -17,3 +17,8 @@ def check_vendor_and_rules(job: AnyJob, unchecked: Collection[str] = ()) -> list
     others = [other.name for other in libraries.find_all() if gpu.vendor in other.vendors]
     message = f"{library.name} needs {needed} hardware, and the {gpu.name} is made by {gpu.vendor.upper()}"
     return [Finding(id="wrong-vendor", message=message, fix=f"Use one of: {', '.join(others)}.")]
+
+
+def broken_rule(job: AnyJob) -> Finding | None:
+    """Returns the first fatal rule that the job breaks, without simulating it."""
+    return first_fatal(check_vendor_and_rules(job, job.stated.stack.unchecked))

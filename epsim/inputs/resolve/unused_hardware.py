@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epsim.formats.result import Finding, first_fatal
+from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
 from epsim.job.topology.hca_list import select_nics
 from epsim.job.topology.path_choice import nics_by_node
 from epsim.libraries.library import AnyLibrary
-from epsim.libraries.vendor import check_vendor_and_rules
+from epsim.libraries.vendor import broken_rule
 
 _PCIE_TOLERANCE = 1.05
 """A PCIe link counts as too slow only if its NICs are this many times faster."""
@@ -90,7 +90,7 @@ def _warn_of_idle_nics(job: AnyJob, num_nics: int) -> Iterator[Finding]:
     dropped_gpus = job.stated.cluster.gpus_per_node and not job.stated.cluster.nics_per_node
     if num_used >= num_nics or (dropped_gpus and num_used >= len(nics)):
         return
-    if first_fatal(check_vendor_and_rules(job, job.stated.stack.unchecked)):
+    if broken_rule(job):
         return  # A library that refuses the job uses no NIC at all.
     if topology.paths.usable_nics is not None and len(topology.paths.usable_nics) == num_used:
         cause, fix = "the environment variables hide the others", "List every NIC that serves the GPUs."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from epsim._util.units_and_rounding import ceil_div
 from epsim.job.compute.kernel_work import KernelWork, elementwise, gemm, linear, quantise, repeated
 from epsim.job.compute.number_formats import BF16, FP8, NumberFormat
 from epsim.job.workload.architecture import Attention, GroupedQueryAttention, LatentAttention
@@ -47,7 +48,7 @@ class AttentionKernels:
 def shard(attention: Attention, tp: int) -> Attention:
     """Returns the part of the heads that one of `tp` GPUs computes. A KV head that cannot be split is copied."""
     if isinstance(attention, GroupedQueryAttention):
-        attention = replace(attention, kv_heads=-(-attention.kv_heads // tp))
+        attention = replace(attention, kv_heads=ceil_div(attention.kv_heads, tp))
     return replace(attention, heads=attention.heads // tp)
 
 

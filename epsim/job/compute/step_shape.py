@@ -50,6 +50,11 @@ class StepShape:
         return self.batch * (self.accepted_tokens if self.phase == "decode" else 1)
 
     @property
+    def steps_per_token(self) -> float:
+        """The steps that a request takes per token, which is below 1 if drafts are accepted."""
+        return self.batch / self.tokens_per_step
+
+    @property
     def attention_batch(self) -> AttentionBatch:
         return AttentionBatch(
             is_prefill=self.phase != "decode",

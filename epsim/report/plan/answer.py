@@ -1,7 +1,6 @@
 """The output of `epsim plan`, for a budget or for a demand: the screen, the page, the CSV file and the trace."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,16 +16,27 @@ from epsim.studies.plan.planner import Plan, simulate_batch_curves
 from epsim.studies.simulation_pool import SimulationPool
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PlanAnswer:
     study: Plan | DemandPlan
-    plan: Plan
-    """The plan that the details and the chart show, which for a demand is that of decode."""
-    chosen: Sequence[Candidate]
-    """The candidates of that plan that the answer ranks, best first."""
-    is_positive: bool
-    """Whether something works and meets the targets."""
     all_libraries: bool
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that the details and the chart show, which for a demand is that of decode."""
+        return self.study.decode if isinstance(self.study, DemandPlan) else self.study
+
+    @property
+    def chosen(self) -> list[Candidate]:
+        """The candidates of that plan that the answer ranks, best first."""
+        if isinstance(self.study, DemandPlan):
+            return [each.decode.candidate for each in self.study.eligible]
+        return self.study.eligible
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether something works and meets the targets."""
+        return bool(self.chosen if isinstance(self.study, DemandPlan) else self.study.usable)
 
     @property
     def headline(self) -> str:
@@ -67,12 +77,3 @@ class PlanAnswer:
                 best=next(iter(self.chosen), None),
                 curves=simulate_batch_curves(self.plan, self.chosen, pool),
             )
-
-
-def make_answer(study: Plan | DemandPlan, *, all_libraries: bool) -> PlanAnswer:
-    if isinstance(study, DemandPlan):
-        plan, chosen = study.decode, [each.decode.candidate for each in study.eligible]
-        return PlanAnswer(study=study, plan=plan, chosen=chosen, is_positive=bool(chosen), all_libraries=all_libraries)
-    return PlanAnswer(
-        study=study, plan=study, chosen=study.eligible, is_positive=bool(study.usable), all_libraries=all_libraries
-    )

@@ -16,7 +16,10 @@ _LENGTHS = {"decode": "{:,} tokens of context", "prefill": "{:,}-token prompts",
 
 def describe_assumptions(plan: Plan, subject: str = "") -> str:
     """Returns the settings that decide the answer, whether the user chose them or not."""
-    request, one_each = plan.request, [group[0] for group in group_by(plan.searched, _topology).values()]
+    request, one_each = (
+        plan.request,
+        [group[0] for group in group_by(plan.searched, lambda each: each.topology).values()],
+    )
     if all(each.step.is_floor for each in one_each):
         if request.communication_only:
             return f"The memory check counts the experts, the buffers and {_describe_reserve(request)}."
@@ -26,7 +29,7 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
         by_value = group_by(one_each, describe)
         usual = max(by_value, key=lambda value: len(by_value[value]))
         others = [
-            f"{value} on {join_with_and(printable(request.short_name(_topology(each))) for each in group)}"
+            f"{value} on {join_with_and(printable(request.short_name(each.topology)) for each in group)}"
             for value, group in by_value.items()
             if value != usual
         ]
@@ -46,10 +49,6 @@ def describe_assumptions(plan: Plan, subject: str = "") -> str:
     if not request.model.architecture:
         own_times += " The KV cache is not counted, so set --max-batch to the batch that yours can hold."
     return f"{subject} {model_label(request)} with {join_with_and(settings)}.{own_times}"
-
-
-def _topology(candidate: Candidate) -> str:
-    return candidate.topology
 
 
 def note_blocks(plan: Plan) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -90,22 +91,26 @@ def by_hardware(prediction: RowPrediction) -> str:
     return f"{prediction.row.gpu}, {prediction.setup.link_name}" if prediction.setup else prediction.row.gpu
 
 
-def summarise_errors(predictions: Iterable[RowPrediction]) -> Errors | None:
+class Compared(Protocol):
+    """A prediction for a row of any table of measurements."""
+
+    @property
+    def error(self) -> float | None: ...
+
+
+ComparedT = TypeVar("ComparedT", bound=Compared)
+
+
+def summarise_errors(predictions: Iterable[Compared]) -> Errors | None:
     """Returns the median and 90th percentile of |relative error|, or None if no row has both times."""
-    return summarise_relative_errors(prediction.error for prediction in predictions)
-
-
-def summarise_relative_errors(signed_errors: Iterable[float | None]) -> Errors | None:
-    errors = [abs(error) for error in signed_errors if error is not None]
+    errors = [abs(error) for prediction in predictions if (error := prediction.error) is not None]
     if not errors:
         return None
     median, p90 = np.quantile(errors, [0.5, 0.9]).round(4).tolist()
     return Errors(rows=len(errors), median=median, p90=p90)
 
 
-def group_predictions(
-    predictions: Sequence[RowPrediction], key: Callable[[RowPrediction], str]
-) -> dict[str, list[RowPrediction]]:
+def group_predictions(predictions: Sequence[ComparedT], key: Callable[[ComparedT], str]) -> dict[str, list[ComparedT]]:
     """Groups the predictions by `key`. The first group, "all", holds all of them."""
     groups = {"all": list(predictions)}
     for prediction in sorted(predictions, key=key):
@@ -113,7 +118,7 @@ def group_predictions(
     return groups
 
 
-def errors_by(predictions: Sequence[RowPrediction], key: Callable[[RowPrediction], str]) -> dict[str, Errors]:
+def errors_by(predictions: Sequence[ComparedT], key: Callable[[ComparedT], str]) -> dict[str, Errors]:
     """Returns the errors of all rows under "all", and then the errors for each value of `key`."""
     return {
         name: errors

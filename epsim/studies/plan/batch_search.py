@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from epsim._util.errors import InputError
+from epsim.libraries.vendor import broken_rule
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import count_memory
 from epsim.studies.step.own_times import ComputeProfile
-from epsim.studies.step.step_setup import broken_rule
 
 _RELATIVE_TOLERANCE = 1 / 32
 _MAX_GUESSES = 6

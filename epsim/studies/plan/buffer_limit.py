@@ -6,9 +6,9 @@ from typing import NamedTuple
 from epsim import libraries
 from epsim.formats.scenario import MAX_TOKENS
 from epsim.inputs.resolve import resolve
+from epsim.libraries.vendor import broken_rule
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
-from epsim.studies.step.step_setup import broken_rule
 
 # Libraries require a multiple of a small power of two. A search in steps of one would mistake that for the limit.
 _STEP_TOKENS = 16

@@ -109,7 +109,7 @@ class Candidate:
         """Returns the time that the target limits, for a step of that length, by default at this candidate's batch."""
         shape = self.shape
         if not self.request.targets_first_token:
-            return step_ms * shape.batch / shape.tokens_per_step
+            return step_ms * shape.steps_per_token
         # A prompt that has just missed a step waits for it, takes its own steps, and then sends its KV cache.
         own_steps = max(shape.context / ((batch or shape.batch) * shape.attention_tp), 1)
         return (1 + own_steps) * step_ms + self.kv_transfer_ms
@@ -146,7 +146,7 @@ class Candidate:
         """The cost per million tokens or, without prices, the GPU-hours per million tokens. The lowest is the best."""
         return (self.price or 1.0) * 1e9 / _MS_PER_HOUR / self.tokens_per_s_per_gpu
 
-    @property
+    @cached_property
     def score_sources(self) -> ErrorSources:
         return scale_sources(self.evidence.sources, self.cost_sensitivity)
 
@@ -209,7 +209,7 @@ class Candidate:
         if self.shape.phase == "training":
             return times
         overlapped_ms = min((each.step_ms for each in step.overlapped), default=None)
-        steps_per_token = self.tokens / self.shape.tokens_per_step
+        steps_per_token = self.shape.steps_per_token
         return times | {
             "tpot_ms": fastest.step_ms * steps_per_token,
             "tpot_range_ms": self.evidence.step_ms.scale(steps_per_token)[1:],

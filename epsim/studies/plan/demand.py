@@ -166,10 +166,8 @@ class DemandPlan:
     @cached_property
     def eligible(self) -> list[SizedCluster]:
         """Each topology's best cluster within the budget, best first."""
-        best: dict[str, SizedCluster] = {}
-        for each in rank(each for each in self.clusters if each.gpus <= (self.demand.max_gpus or math.inf)):
-            best.setdefault(each.topology, each)
-        return list(best.values())
+        ranked = rank(each for each in self.clusters if each.gpus <= (self.demand.max_gpus or math.inf))
+        return [group[0] for group in group_by(ranked, lambda each: each.topology).values()]
 
     @property
     def over_budget(self) -> dict[str, int]:

@@ -10,8 +10,7 @@ from epsim.formats.validation import error_context
 from epsim.inputs.load_topology import read_cluster_description
 from epsim.job.compute.step_shape import StepPhase
 from epsim.job.topology.cluster_layout import ClusterLayout
-from epsim.job.topology.custom_wiring import CustomWiring
-from epsim.studies.plan.placement import count_groups, has_fixed_size
+from epsim.studies.plan.placement import ClusterDescription, count_groups, gpus_per_unit, has_fixed_size
 from epsim.studies.plan.request import PlanRequest
 from epsim.studies.step.step_setup import StepSetup
 
@@ -72,7 +71,7 @@ def list_deployments(request: PlanRequest) -> list[Deployment]:
     ]
 
 
-def read_cluster(request: PlanRequest, topology: str) -> ClusterLayout | CustomWiring:
+def read_cluster(request: PlanRequest, topology: str) -> ClusterDescription:
     return read_cluster_description(request.base.cluster.model_copy(update={"topology": topology}))
 
 
@@ -103,9 +102,8 @@ def _ep_sizes_for_attention(request: PlanRequest, topology: str) -> list[int]:
 def _ep_sizes(request: PlanRequest, topology: str) -> list[int]:
     """Returns the requested EP sizes. The defaults are the powers of two, one NVLink domain, and the whole budget."""
     cluster = read_cluster(request, topology)
-    max_ep, domain_size = min(request.gpus, MAX_RANKS), cluster.num_gpus
+    max_ep, domain_size = min(request.gpus, MAX_RANKS), gpus_per_unit(cluster)
     if isinstance(cluster, ClusterLayout):
-        domain_size = cluster.nodes_per_nvlink_domain * cluster.gpus_per_node
         max_ep = max_ep // cluster.gpus_per_node * cluster.gpus_per_node or max_ep
     if has_fixed_size(cluster):
         max_ep = min(max_ep, cluster.num_gpus)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from epsim import libraries
-from epsim._util.units_and_rounding import GIB
+from epsim._util.units_and_rounding import GIB, ceil_div
 from epsim.formats.result import Finding
 from epsim.job.compute.memory import expert_weight_bytes, kv_cache_bytes, other_weight_bytes
 from epsim.studies.plan.request import PlanRequest
@@ -92,4 +92,4 @@ def _suggest_fix(setup: StepSetup, memory: RankMemory) -> str:
     max_local_experts = local_experts + spare_bytes // bytes_per_expert if bytes_per_expert > 0 else 0
     if max_local_experts < 1:
         return "The weights do not fit at any EP size. Use a GPU with more memory"
-    return f"The experts need {-(-model.experts // max_local_experts)} GPUs or more. Use a larger EP size"
+    return f"The experts need {ceil_div(model.experts, max_local_experts)} GPUs or more. Use a larger EP size"

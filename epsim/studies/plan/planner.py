@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from epsim.job.compute.step_shape import StepPhase
+from epsim.libraries.vendor import broken_rule
 from epsim.studies.plan.batch_search import best_batch, choose_next_batch
 from epsim.studies.plan.buffer_limit import BufferLimit, find_buffer_limit
 from epsim.studies.plan.candidate import Candidate
@@ -15,7 +16,6 @@ from epsim.studies.plan.request import PlanRequest
 from epsim.studies.plan.selection import are_tied, best_per_topology, comparison_json, group_by, rank, sort_best_first
 from epsim.studies.plan.shortlist import choose_shortlist
 from epsim.studies.simulation_pool import SimulationPool
-from epsim.studies.step.step_setup import broken_rule
 from epsim.studies.step.step_time import simulate_steps
 
 _CURVE_BATCH_FACTORS = (1 / 8, 1 / 4, 1 / 2, 0.7, 1, 1.4, 2)

@@ -80,9 +80,9 @@ def sort_best_first(candidates: Sequence[Candidate], needless: Collection[Deploy
     ]
 
 
-def group_by(candidates: Iterable[Candidate], key: Callable[[Candidate], Key]) -> dict[Key, list[Candidate]]:
+def group_by(candidates: Iterable[ScoredT], key: Callable[[ScoredT], Key]) -> dict[Key, list[ScoredT]]:
     """Groups candidates by `key`, and keeps their order."""
-    groups: dict[Key, list[Candidate]] = {}
+    groups: dict[Key, list[ScoredT]] = {}
     for candidate in candidates:
         groups.setdefault(key(candidate), []).append(candidate)
     return groups

@@ -80,10 +80,8 @@ def _plan_layers(
                 steps.append(action)
                 continue
             # A micro-batch that starts in the middle of a layer has nothing to receive or to combine at first.
-            if (half, name if verb == "receive" else "dispatch") not in last_done and action[::2] != (
-                "send",
-                "dispatch",
-            ):
+            follows = (half, name if verb == "receive" else "dispatch")
+            if (verb, name) != ("send", "dispatch") and follows not in last_done:
                 continue
             hook = micro_batches[half].hook_of(name)
             if call := micro_batches[half].calls[name] if verb == "send" else hook:

@@ -6,14 +6,13 @@ from typing import Self
 
 from epsim import libraries
 from epsim._util.errors import InputError
-from epsim.formats.result import Finding, first_fatal
 from epsim.formats.scenario import Scenario, Stack, Workload
 from epsim.inputs.resolve import resolve
 from epsim.job.compute.step_shape import StepShape
 from epsim.job.job import AnyJob
 from epsim.job.workload.architecture import GroupedQueryAttention
 from epsim.job.workload.model_presets import MoeModel
-from epsim.libraries.vendor import check_vendor_and_rules
+from epsim.libraries.vendor import broken_rule
 from epsim.studies.step.own_times import ComputeProfile
 
 
@@ -70,11 +69,6 @@ class StepSetup:
         if self.shape.phase != "training":
             return replace(self, shape=self.shape.halved())
         return replace(self, scenario=self.scenario.override({"workload.cached_handle": True}))
-
-
-def broken_rule(job: AnyJob) -> Finding | None:
-    """Returns the first fatal rule that the job breaks, without simulating it."""
-    return first_fatal(check_vendor_and_rules(job, job.stated.stack.unchecked))
 
 
 def check_attention_tp(model: MoeModel, tp: int) -> None:

@@ -8,7 +8,7 @@ from epsim._util.errors import InputError
 from epsim.formats.calibration import Errors
 from epsim.inputs.readers.compute_tables import KernelMeasurement, StepMeasurement
 from epsim.job.compute.fitted_constants import ComputeCalibration
-from epsim.studies.calibrate.prediction_errors import summarise_relative_errors
+from epsim.studies.calibrate.prediction_errors import errors_by
 from epsim.studies.step.step_evidence import StepEvidence
 from epsim.studies.step.step_time import SimulatedStep
 from epsim.studies.validate_compute.kernel_rows import predict_kernel_us
@@ -66,9 +66,4 @@ def predict_step(row: StepMeasurement, step: SimulatedStep | str) -> ComputePred
 
 
 def errors_by_group(predictions: Sequence[ComputePrediction]) -> dict[str, Errors]:
-    """Returns the errors of all rows under "all", and then those of each group that has a measured row."""
-    groups = {"all": list(predictions)}
-    for prediction in sorted(predictions, key=lambda each: each.group):
-        groups.setdefault(prediction.group, []).append(prediction)
-    summaries = {name: summarise_relative_errors(each.error for each in group) for name, group in groups.items()}
-    return {name: errors for name, errors in summaries.items() if errors}
+    return errors_by(predictions, lambda each: each.group)

@@ -10,8 +10,9 @@ from epsim.inputs.readers.compute_tables import StepMeasurement
 from epsim.inputs.resolve.workload import resolve_model
 from epsim.job.compute.number_formats import KV_FORMATS, WEIGHT_FORMATS, find_format
 from epsim.job.compute.step_shape import StepShape
+from epsim.libraries.vendor import broken_rule
 from epsim.studies.simulation_pool import SimulationPool
-from epsim.studies.step.step_setup import StepSetup, broken_rule, check_attention_tp
+from epsim.studies.step.step_setup import StepSetup, check_attention_tp
 from epsim.studies.step.step_time import SimulatedStep, simulate_steps
 
 
