@@ -1,6 +1,6 @@
 """The communication libraries that epsim models.
 
-Each folder except `shared` is one library, and its `__init__.py` defines `LIBRARY`.
+Each folder except `shared` and `frameworks` is one library, and its `__init__.py` defines `LIBRARY`.
 """
 
 import pkgutil
@@ -60,7 +60,7 @@ def read_not_modelled(name: str | None = None) -> str:
 def _list_libraries(search_path: tuple[str, ...]) -> tuple[str, ...]:
     """Reads the folders once, because a library is looked up per measured row and per environment variable."""
     folders = (module.name for module in pkgutil.iter_modules(search_path) if module.ispkg)
-    return tuple(sorted(folder.replace("_", "-") for folder in folders if folder != "shared"))
+    return tuple(sorted(folder.replace("_", "-") for folder in folders if folder not in ("shared", "frameworks")))
 
 
 def _package_name(name: str) -> str:

@@ -1,0 +1,121 @@
+"""The format of the files in the `known_errors` folders, which tell `epsim diagnose` what error lines mean.
+
+An *error* is a family of lines with one meaning. A *cause* is a reason for which errors occur. An error lists its usual
+causes, and the *facts* of a run raise or rule out each of them. A fact's name is one of these:
+
+- A scenario's dotted key, such as `stack.nvshmem`, `stack.env.NCCL_IB_DISABLE` or `cluster.network`.
+- `run.<name>`, for what no scenario states, such as `run.crosses_nodes`. A `[[fact]]` table defines it.
+- `error.<id>`, which is true if the logs have a line of that error.
+
+The files are read only when a log is, so that they do not slow down other commands.
+"""
+
+import tomllib
+from pathlib import Path
+from typing import Literal
+
+from epsim import libraries
+from epsim.formats.validation import StrictModel, error_context
+
+FactValue = bool | int | str
+Conditions = dict[str, FactValue | list[FactValue]]
+"""Maps a fact's name to its value, to a list of values, or to a range such as ">=3.5.19" or ">8"."""
+
+
+class Software(StrictModel):
+    """A program that prints errors. One file defines it, and the others refer to it by name."""
+
+    name: str
+    """Its name as a sentence would give it, such as "NVSHMEM"."""
+    libraries: tuple[str, ...] = ()
+    """The values of `stack.library` under which it can be running. It is empty if any library can have it."""
+    paths: tuple[str, ...] = ()
+    """Texts by which a path in a traceback or in an error line shows its source, such as "deep_ep/"."""
+    error_lines: tuple[str, ...] = ()
+    """Patterns for what it prints around every error. The group `text` is the message, and `file` its source file."""
+    assertion_lines: tuple[str, ...] = ()
+    """Patterns for its failed assertions. The group `condition` is the expression, and `file` its source file."""
+    keywords: tuple[str, ...] = ()
+    """Every line that matches one of those patterns contains one of these texts."""
+    terms: dict[str, str] = {}
+    """What the names in its assertions mean, such as `num_topk = "the number of experts per token"`."""
+
+
+class KnownError(StrictModel):
+    """A family of lines with one meaning."""
+
+    id: str
+    texts: tuple[str, ...] = ()
+    """A line matches if it contains one of these. No other program may print them."""
+    patterns: tuple[str, ...] = ()
+    """Patterns for messages that other programs might print too, such as "malloc failed". One counts only in a line
+    that is known to be this software's: by `error_lines`, by a path in it, or by the traceback just before it."""
+    role: Literal["cause", "warning", "secondary"] = "cause"
+    """A warning also appears in runs that work. A secondary error follows from another failure, and is reported only
+    if the logs show no other."""
+    meaning: str
+    """What went wrong, as a clause that starts in lower case and names the software."""
+    check: str = ""
+    """How to find out more. An error without `causes` is its own cause, and needs a `check` and a `fix`."""
+    fix: str = ""
+    causes: tuple[str, ...] = ()
+    """The ids of its usual causes, the most common first. They may be defined in any file."""
+    can_cause: str = ""
+    """For a warning, a pattern for the error lines that it can lead to. Beside other errors it stays a warning."""
+    is_vague: bool = False
+    """Whether the line says so little that it ranks after the others, wherever it is in the log."""
+    is_from_waiting_rank: bool = False
+    """Whether the rank that prints the line was waiting for another rank."""
+
+
+class KnownCause(StrictModel):
+    """One reason for which errors occur."""
+
+    id: str
+    """If a rule has the same id, a scenario that breaks the rule confirms this cause."""
+    message: str
+    """The reason, as a clause that starts in lower case."""
+    check: str
+    """How the user can tell this cause from the others."""
+    fix: str
+    source: str = ""
+    explains: str = ""
+    """A pattern for more error and timeout lines that it can explain, besides those of the errors that list it."""
+    requires: Conditions = {}
+    """A fact that contradicts one of these rules the cause out. A fact that agrees makes it likelier."""
+    likelier_with: Conditions = {}
+    """Each of these that holds makes the cause likelier. One that does not hold changes nothing."""
+    less_likely_with: Conditions = {}
+
+
+class FactLine(StrictModel):
+    """A line that is not an error, and that states facts about the run."""
+
+    pattern: str
+    keywords: tuple[str, ...]
+    """Every matching line contains one of these."""
+    sets: dict[str, FactValue | list[FactValue]]
+    r"""The facts by name. A text may refer to the pattern's groups, as in '\1'. A list means "one of these"."""
+
+
+class ErrorFile(StrictModel):
+    """One file of a `known_errors` folder."""
+
+    printed_by: str = ""
+    """The name of the software that prints the file's errors."""
+    source: str = ""
+    """The upstream repository and version from which the file was written."""
+    software: tuple[Software, ...] = ()
+    error: tuple[KnownError, ...] = ()
+    cause: tuple[KnownCause, ...] = ()
+    fact: tuple[FactLine, ...] = ()
+
+
+def read_error_files() -> list[ErrorFile]:
+    """Reads every `known_errors` folder under `epsim/libraries`, in the order of the paths."""
+    files = []
+    for folder in libraries.__path__:
+        for path in sorted(Path(folder).glob("**/known_errors/*.toml")):
+            with error_context(path):
+                files.append(ErrorFile.parse(tomllib.loads(path.read_text(encoding="utf-8"))))
+    return files
