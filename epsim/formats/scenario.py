@@ -76,6 +76,8 @@ class Cluster(StrictModel):
     """The number of nodes that share one NVLink domain."""
     ranks_per_gpu: PositiveInt | None = None
     """The number of ranks that share each GPU's SMs and memory bandwidth, by default 1."""
+    free_memory_gib: NonNegativeFloat | None = None
+    """The GiB per GPU that the weights and the KV cache leave for the library, by default the GPU's whole memory."""
     nics_per_node: CountPerNode | None = None
     """The number of NICs per node, which may be 0."""
     nic_gbit: PositiveFloat | None = None

@@ -1,13 +1,20 @@
 """Builds the graph of a cluster of identical nodes on a rail-optimised leaf and spine network, as the presets are."""
 
 from itertools import combinations
-from typing import Annotated
+from typing import Annotated, Self
 
 import networkx as nx
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from epsim.formats.scenario import MAX_RANKS, CountPerNode, NetworkKind, NetworkRouting
-from epsim.formats.validation import FormatVersion, NonNegativeInt, PositiveFloat, PositiveInt, StrictModel
+from epsim.formats.validation import (
+    FormatVersion,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictModel,
+)
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.part_catalogue import Gpu
 
@@ -17,6 +24,8 @@ class ClusterAttributes(StrictModel):
 
     gpu: Gpu
     """The type of every GPU in the cluster."""
+    free_memory_gib: NonNegativeFloat | None = None
+    """The GiB per GPU that the weights and the KV cache leave for the library, by default the GPU's whole memory."""
     network: NetworkKind = "infiniband"
     """The type of scale-out network, which is `infiniband` (the default), `roce`, `efa` or `tcp`."""
     ordered_delivery: bool | None = None
@@ -49,6 +58,15 @@ class ClusterAttributes(StrictModel):
     """The device names of a node's NICs in order; by default NIC i is `mlx5_i`."""
     assumed: tuple[str, ...] = ()
     """What had to be assumed because the tool output that was read does not show it, as lines of `key: assumption`."""
+
+    @model_validator(mode="after")
+    def _check_free_memory(self) -> Self:
+        # A part's size is the nominal one, and a driver can report slightly more.
+        if (self.free_memory_gib or 0) > 1.05 * self.gpu.memory_gib:
+            raise ValueError(
+                f"free_memory_gib = {self.free_memory_gib:g}: the {self.gpu.name} has only {self.gpu.memory_gib:g} GiB"
+            )
+        return self
 
     @property
     def has_assumed_gpu(self) -> bool:

@@ -118,7 +118,13 @@ def check_chunk_is_aligned(job: HybridJob) -> str | None:
     return None
 
 
-constructor.add_shared(gpu_rules.make_memory_rule(buffer_bytes, gpu_rules.mean_received_tokens))
+def _allocation_error(job: HybridJob, text: str) -> str:
+    if kernel_config.uses_fabric_handles(job):
+        return f"CU error encountered at: file=<file> line=<line>, call='cuMemCreate(...)' Reason={text}."
+    return f"CUDA error encountered at: file=<file>, line=<line>, call='cudaMalloc(...)', Reason=...:{text}"
+
+
+gpu_rules.add_memory_rule(constructor, _allocation_error, buffer_bytes, gpu_rules.mean_received_tokens)
 
 
 @across_domains.add(

@@ -92,11 +92,11 @@ def check_node_size_is_power_of_2(job: MoriJob) -> str | None:
 
 constructor.add_shared(workload_rules.check_ep_divides_experts, inferred=True)
 # The experts' output is a tensor of their own, unless combine is zero-copy.
-constructor.add_shared(
-    gpu_rules.make_memory_rule(
-        buffer_sizes.buffer_bytes,
-        lambda job: gpu_rules.mean_received_tokens(job) if job.options.use_external_inp_buf else 0,
-    )
+gpu_rules.add_memory_rule(
+    constructor,
+    lambda _, text: f"[<file>:<line>] hip failed with {text}",
+    buffer_sizes.buffer_bytes,
+    lambda job: gpu_rules.mean_received_tokens(job) if job.options.use_external_inp_buf else 0,
 )
 
 

@@ -10,7 +10,9 @@ _calls = Rules[NcclJob]("Calls", source="the caller, which gives every rank the 
 
 _calls.add_shared(nccl_transport_rules.make_reachability_rule(last_hops))
 _calls.add_shared(workload_rules.check_ep_divides_experts)
-_calls.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
+gpu_rules.add_memory_rule(
+    _calls, gpu_rules.torch_out_of_memory, buffer_bytes, lambda job: job.workload.tokens * job.workload.topk
+)
 
 
 @_calls.add(

@@ -10,6 +10,6 @@ _calls = Rules[AgRsJob]("Calls", source="the caller, which gives every rank the 
 
 _calls.add_shared(nccl_transport_rules.make_reachability_rule(lambda job: find_hops(job)[:2]))
 _calls.add_shared(workload_rules.check_ep_divides_experts)
-_calls.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: 0))
+gpu_rules.add_memory_rule(_calls, gpu_rules.torch_out_of_memory, buffer_bytes, lambda job: 0)
 
 rules = [*nccl_transport_rules.rules, *_calls]

@@ -113,7 +113,12 @@ def check_verbs_nic_count_is_supported(job: PplxJob) -> str | None:
 
 buffers = Rules[PplxJob]("Buffers", source=_CONSTRUCTOR)
 buffers.add_shared(workload_rules.check_dtype_is_bf16_or_fp8, text="assert scale_dtype == torch.float32")
-buffers.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda job: job.workload.tokens * job.workload.topk))
+gpu_rules.add_memory_rule(
+    buffers,
+    lambda _, text: f'CudartError: code 2 ("{text}"), context: cuda_check call failed',
+    buffer_bytes,
+    lambda job: job.workload.tokens * job.workload.topk,
+)
 
 
 @buffers.add(

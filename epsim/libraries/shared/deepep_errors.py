@@ -25,6 +25,10 @@ def cuda_driver_error(job: AnyJob, description: str) -> str:
     return _runtime_error(job, "CUDA driver", description if description[0].isdigit() else f"... (..., {description})")
 
 
+def nccl_error(job: AnyJob, description: str) -> str:
+    return _runtime_error(job, "NCCL", description)
+
+
 def device_assert(job: AnyJob, condition: str) -> str:
     return f"Assertion failed: <file>:<line>, condition: {condition}"
 

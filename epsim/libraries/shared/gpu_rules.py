@@ -1,10 +1,11 @@
 """Rules about the GPU's architecture, SMs and memory that several libraries share."""
 
 from collections.abc import Callable
+from typing import Any
 
 from epsim._util.units_and_rounding import GIB
 from epsim.job.job import AnyJob
-from epsim.libraries.rule import JobT, Rule, Rules, shared_rules, verbatim
+from epsim.libraries.rule import JobT, Printer, Rules, shared_rules, verbatim
 
 _shared = shared_rules()
 
@@ -50,26 +51,52 @@ def mean_received_tokens(job: AnyJob) -> int:
     return round(shape.ep * shape.tokens * (1 - (1 - 1 / shape.ep) ** shape.topk))
 
 
-def make_memory_rule(buffer_bytes: Callable[[JobT], int], expert_rows: Callable[[JobT], int]) -> Rule[JobT]:
-    """Returns the rule that a library's buffers and tensors fit in GPU memory.
+def available_bytes(job: AnyJob) -> float:
+    """Returns a rank's share of `cluster.free_memory_gib`, or else of the GPU's whole memory."""
+    free_gib = job.topology.hosts.free_memory_gib
+    return (job.topology.gpu.memory_gib if free_gib is None else free_gib) * GIB / job.topology.ranks_per_gpu
 
+
+def torch_out_of_memory(job: AnyJob, text: str) -> str:
+    """The `Printer` for a tensor that PyTorch cannot allocate."""
+    return f"torch.OutOfMemoryError: {'HIP' if job.topology.gpu.vendor == 'amd' else 'CUDA'} {text}"
+
+
+def add_memory_rule(
+    rules: Rules[JobT],
+    printer: Printer,
+    buffer_bytes: Callable[[JobT], int],
+    expert_rows: Callable[[JobT], int],
+    *,
+    inferred: bool = False,
+) -> None:
+    """Adds the rule that a library's buffers and tensors fit in the free GPU memory.
+
+    `printer` gives the line for buffers that do not fit. If they do, it is PyTorch that fails to allocate a tensor.
     `expert_rows` gives the rows of combine's input that lie outside the library's buffers. Only combine's tensors are
     counted, because they are BF16 and so at least as large as those of dispatch.
     """
 
-    @Rules[JobT]("", source="the buffer and tensor sizes, and the GPU's memory").add(
-        "out-of-gpu-memory", verbatim, "out of memory", fix="Lower tokens, max_tokens or ep, or use smaller buffers."
+    def print_first_failure(job: Any, text: str) -> str:
+        return (printer if buffer_bytes(job) > available_bytes(job) else torch_out_of_memory)(job, text)
+
+    @rules.add(
+        "out-of-gpu-memory",
+        print_first_failure,
+        "out of memory",
+        fix="Lower tokens, max_tokens or ep, use smaller buffers, or leave more memory free with a smaller KV cache.",
+        source="the buffer and tensor sizes, and the GPU's memory",
+        inferred=inferred,
     )
     def check_buffers_fit_gpu_memory(job: JobT) -> str | None:
-        """The buffers and a call's input and output fit a rank's share of the GPU's memory. Weights are not counted."""
+        """The buffers and a call's input and output fit a rank's share of `free_memory_gib`, or else of the GPU."""
         shape, topology = job.workload, job.topology
-        rows = 0 if shape.mode == "engram" else shape.tokens + expert_rows(job)
-        buffers_gib, tensors_gib = buffer_bytes(job) / GIB, rows * 2 * shape.hidden / GIB
-        if buffers_gib + tensors_gib <= (share_gib := topology.gpu.memory_gib / topology.ranks_per_gpu):
+        tensor_bytes = 0 if shape.mode == "engram" else (shape.tokens + expert_rows(job)) * 2 * shape.hidden
+        if buffer_bytes(job) + tensor_bytes <= available_bytes(job):
             return None
+        memory = "memory" if topology.hosts.free_memory_gib is None else "free memory"
         return (
-            f"the buffers take {buffers_gib:.1f} GiB and a call's input and output {tensors_gib:.1f} GiB, and a rank"
-            f" has {share_gib:g} GiB of the {topology.gpu.name}"
+            f"the buffers take {buffer_bytes(job) / GIB:.1f} GiB and a call's input and output"
+            f" {tensor_bytes / GIB:.1f} GiB, and a rank has {available_bytes(job) / GIB:g} GiB of {memory} on the"
+            f" {topology.gpu.name}"
         )
-
-    return check_buffers_fit_gpu_memory

@@ -32,7 +32,9 @@ def check_mnnvl_has_imex_channel(job: TrtllmJob) -> str | None:
 
 rules.add_shared(workload_rules.check_ep_divides_experts, inferred=True)
 # The experts read and write in the workspace, so they need no tensor of their own.
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, lambda _: 0), inferred=True)
+gpu_rules.add_memory_rule(
+    rules, lambda *_: "RuntimeError: CUDA error code=2(...)", buffer_bytes, lambda _: 0, inferred=True
+)
 rules.add_shared(workload_rules.check_tokens_are_at_most_max_tokens, inferred=True)
 
 

@@ -254,7 +254,13 @@ def _expert_rows(job: V1Job) -> int:
     return slots * shape.hidden_bytes // (2 * shape.hidden) if job.options.zero_copy else slots
 
 
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, _expert_rows), cuda_error)
+def _allocation_error(job: V1Job, text: str) -> str:
+    """NVSHMEM returns null for an RDMA buffer that does not fit, and DeepEP passes that to `cudaMemset`."""
+    nvl_buffer_fits = job.options.num_nvl_bytes <= gpu_rules.available_bytes(job)
+    return cuda_error(job, "invalid argument" if nvl_buffer_fits else text)
+
+
+gpu_rules.add_memory_rule(rules, _allocation_error, buffer_bytes, _expert_rows)
 
 
 def _nvl_sharing_problem(job: V1Job) -> str | None:

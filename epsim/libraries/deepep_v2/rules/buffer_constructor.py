@@ -9,7 +9,7 @@ from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.deepep_v2.rules import gin_backend
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import gpu_rules, nvlink_rules
-from epsim.libraries.shared.deepep_errors import cuda_driver_error, host_assert, python_assert
+from epsim.libraries.shared.deepep_errors import host_assert, nccl_error, python_assert
 
 rules = Rules[V2Job]("Import and buffer", source="DeepEP dd758ca, csrc/elastic/buffer.hpp and backend/nccl.cu")
 
@@ -138,7 +138,9 @@ def _expert_rows(job: V2Job) -> int:
     return job.workload.tokens * job.workload.topk if job.options.do_expand else gpu_rules.mean_received_tokens(job)
 
 
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, _expert_rows), cuda_driver_error)
+gpu_rules.add_memory_rule(
+    rules, lambda job, text: nccl_error(job, f"1 (Cuda failure 2 '{text}')"), buffer_bytes, _expert_rows
+)
 
 
 @rules.add("too-many-ranks", host_assert, "num_ranks <= kNumMaxRanks", fix="Use at most 1024 ranks.")

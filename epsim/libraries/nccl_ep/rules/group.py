@@ -172,4 +172,4 @@ def _expert_rows(job: NcclEpJob) -> int:
     return shape.max_tokens * (shape.ep if kernel_config.is_rank_major(job) else shape.experts)
 
 
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, _expert_rows))
+gpu_rules.add_memory_rule(rules, lambda _, text: f"NCCL WARN Cuda failure 2 '{text}'", buffer_bytes, _expert_rows)

@@ -23,7 +23,7 @@ def _expert_rows(job: UcclJob) -> int:
     return shape.experts * shape.max_tokens if shape.mode == "low_latency" else gpu_rules.mean_received_tokens(job)
 
 
-rules.add_shared(gpu_rules.make_memory_rule(buffer_bytes, _expert_rows), cuda_error)
+gpu_rules.add_memory_rule(rules, cuda_error, buffer_bytes, _expert_rows)
 
 
 @rules.add(
