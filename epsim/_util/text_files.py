@@ -2,15 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import compress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from epsim._util.errors import InputError
-from epsim._util.user_paths import expand_user, path_exists
-from epsim._util.write_output import write_text
+from epsim._util.input_files import open_input
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -18,13 +13,11 @@ MAX_FILE_BYTES = 64 * 2**20
 def read_text(path: Path) -> str:
     """Returns the text of a UTF-8, UTF-16 or Windows-1252 file, with Unix line endings and ordinary spaces.
 
+    The file may be compressed, and `-` is standard input.
     Raises `InputError` if the file is unreadable, too large, binary or empty.
     """
-    try:
-        with expand_user(path).open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    with open_input(path) as file:
+        raw = file.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     text = _decode(raw)
@@ -58,15 +51,3 @@ def _decode(raw: bytes) -> str | None:
         except UnicodeDecodeError:
             continue
     return None
-
-
-@contextmanager
-def copy_pipes_to_files(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """Yields `paths` with each pipe replaced by a temporary copy, so that every path can be read more than once."""
-    with TemporaryDirectory() as folder:
-        copies = [Path(folder, str(number), path.name) for number, path in enumerate(paths)]
-        is_pipe = [path_exists(path) and path.is_fifo() for path in paths]
-        for path, copy in compress(zip(paths, copies, strict=True), is_pipe):
-            copy.parent.mkdir()
-            write_text(copy, read_text(path))
-        yield [copy if piped else path for path, copy, piped in zip(paths, copies, is_pipe, strict=True)]

@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
+STANDARD_STREAM = Path("-")
+"""The file name that stands for standard input or standard output."""
+
 
 def path_exists(path: Path) -> bool:
     """Returns whether the path exists after `~` is expanded. An invalid name, such as an overlong one, does not."""
     try:
-        return expand_user(path).exists()
+        return path == STANDARD_STREAM or expand_user(path).exists()
     except OSError:
         return False
 

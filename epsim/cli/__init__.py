@@ -1,5 +1,7 @@
 """The `epsim` command. Each subcommand imports what it needs only when it runs, so that `--help` is fast."""
 
+import errno
+import os
 import sys
 from typing import Annotated
 
@@ -47,17 +49,22 @@ def _print_version(is_requested: bool) -> None:
     if is_requested:
         from importlib.metadata import version
 
-        print(f"epsim {version('epsim')}")
+        print(f"epsim {version('epsim')}", flush=True)
         raise typer.Exit
 
 
 @app.callback()
 def _global_options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    from epsim._util.input_files import keep_piped_input
+    from epsim._util.write_output import own_stdout
+
+    context.with_resource(keep_piped_input())
+    context.with_resource(own_stdout())
 
 
 def main() -> None:
@@ -70,3 +77,9 @@ def main() -> None:
     except MemoryError:
         print("epsim: this machine has too little memory. Use fewer ranks or tokens.", file=sys.stderr)
         sys.exit(3)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"epsim: {error.filename or 'the output'} cannot be written: {error.strerror}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Flushing it at exit would fail again.
+        sys.exit(2)

@@ -54,8 +54,9 @@ def explore(
     from epsim.formats.scenario_lookup_and_paths import find_scenario
     from epsim.formats.validation import error_context
     from epsim.inputs.import_protocol import import_protocol
-    from epsim.report.exploration import print_exploration
+    from epsim.report.exploration import print_exploration, print_replay_command
     from epsim.studies.explore.case_explorer import CaseExplorer
+    from epsim.studies.explore.shrinking import write_replay_file
 
     if not (scenario or protocol):
         raise InputError("give a scenario to explore, or a protocol of your own with --protocol module:function")
@@ -77,7 +78,11 @@ def explore(
     if as_json:
         print_json(explorer.as_json())
     else:
-        print_exploration(explorer, protocol, verbose=verbose)
+        print_exploration(explorer, verbose=verbose)
+    for replay in explorer.replays.values():
+        write_replay_file(replay.scenario, replay.path)
+        if not as_json:
+            print_replay_command(replay, protocol)
     if trace:
         _write_trace(trace, explorer)
     raise typer.Exit(1 if any(unmet_expectations) else 0)

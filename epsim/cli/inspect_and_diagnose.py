@@ -16,22 +16,20 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Detect a file's format, and show what epsim read from it and what it has to assume."""
-    from epsim._util.text_files import copy_pipes_to_files
     from epsim._util.toml_and_json import write_table
     from epsim.report.inspection import print_inspection
     from epsim.studies.inspect_files import inspect_files
 
     check_outputs(output, inputs=files)
-    with copy_pipes_to_files(files) as paths:
-        facts = inspect_files(paths, gpu)
+    facts = inspect_files(files, gpu)
     if (output or gpu) and "topology" not in facts:
         raise InputError(f"--output and --gpu apply only to a cluster's listings, but this file is a {facts['kind']}")
-    if output:
-        write_table(output, facts["topology"])
     if as_json:
         print_json({"format": 1} | facts)
     else:
         print_inspection(facts)
+    if output:
+        write_table(output, facts["topology"])
 
 
 def diagnose(

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from epsim._util.errors import InputError
+from epsim._util.user_paths import STANDARD_STREAM, expand_user, path_exists
+from epsim._util.write_output import check_writable, reserve_stdout, write_stdout
 
 if TYPE_CHECKING:
     from epsim.formats.scenario import Scenario
@@ -24,7 +26,16 @@ _SCENARIO_KEY_BY_FLAG = {
     "schedules": "schedules",
 }
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+def _reserve_stdout_for_json(is_requested: bool) -> bool:
+    if is_requested:
+        reserve_stdout(for_json=True)
+    return is_requested
+
+
+Json = Annotated[
+    bool, typer.Option("--json", callback=_reserve_stdout_for_json, help="Print one JSON object and nothing else.")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set any scenario key, such as stack.nccl=2.32.3."),
@@ -38,12 +49,12 @@ ProtocolName = Annotated[
     typer.Option("--protocol", metavar="MODULE:FUNCTION", help="Run a protocol of your own in place of the library."),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML report to this file.")]
-CsvFile = Annotated[Path | None, typer.Option("--csv", help="Write the results to this CSV file.")]
+CsvFile = Annotated[
+    Path | None, typer.Option("--csv", help="Write the results to this CSV file, or - for standard output.")
+]
 
 
 def print_json(document: object) -> None:
-    from epsim._util.write_output import write_stdout
-
     write_stdout(json.dumps(document, indent=2))
 
 
@@ -81,14 +92,14 @@ def check_outputs(*paths: Path | None, inputs: object = ()) -> None:
 
     Call it before the work starts, so that no work is lost. `inputs` may hold file names at any depth of nesting.
     """
-    from epsim._util.user_paths import expand_user, path_exists
-    from epsim._util.write_output import check_writable
-
     outputs = {expand_user(path).resolve(): path for path in paths if path}
     for output in outputs.values():
         check_writable(output)
     if len(outputs) < sum(map(bool, paths)):
         raise InputError("two outputs name the same file. Give each output its own file.")
+    if STANDARD_STREAM in paths:
+        reserve_stdout(for_json=False)
+        del outputs[STANDARD_STREAM.resolve()]
     if not outputs:
         return
     for name in _find_paths(inputs):

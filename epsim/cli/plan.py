@@ -127,11 +127,11 @@ def plan(
     with resumable_simulation_pool(scheduler) as pool:
         study = partial(plan_demand, demand=demand) if demand else make_plan
         answer = PlanAnswer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
+        if as_json:
+            print_json(answer.study.as_json())
+        else:
+            answer.show(verbose=verbose)
         answer.write_files(pool, csv=csv, report=report, trace=trace)
-    if as_json:
-        print_json(answer.study.as_json())
-    else:
-        answer.show(verbose=verbose)
     raise typer.Exit(0 if answer.is_positive else 1)
 
 

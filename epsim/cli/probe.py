@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from epsim.cli.options import Json, print_json
+from epsim.cli.options import Json, check_outputs, print_json
 
 
 def probe(
@@ -18,12 +18,10 @@ def probe(
     """Inspect this host without changing it, and predict which libraries and modes will work on it."""
     from epsim._util.errors import UnavailableError
     from epsim._util.toml_and_json import write_table
-    from epsim._util.write_output import check_writable
     from epsim.report.probe import print_probe, probe_json
     from epsim.studies.probe import probe as probe_host
 
-    if output:
-        check_writable(output)
+    check_outputs(output)
     result = probe_host(root)
     if output and not result.facts.inventory.host:
         raise UnavailableError("No GPU is visible, so there is no cluster to write. Run this where nvidia-smi works.")

@@ -67,11 +67,7 @@ def run(
         unmet = {name: runner.unmet(name) for name in runner.chosen}
     if backend == "gpu":
         _exit_if_later_task(runner)
-    files.write(runner)
-    if as_json:
-        print_json(runner.as_json())
-    else:
-        print_cases(runner, verbose=verbose)
+    files.write(runner, lambda: print_json(runner.as_json()) if as_json else print_cases(runner, verbose=verbose))
     raise typer.Exit(1 if any(unmet.values()) else 0)
 
 

@@ -1,11 +1,12 @@
 """Checks and writes the optional output files of `epsim run`."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epsim._util.errors import InputError
+from epsim._util.errors import InputError, did_you_mean
 from epsim.cli.options import check_outputs
 
 if TYPE_CHECKING:
@@ -33,9 +34,12 @@ class RunOutputFiles:
         if (self.trace or self.matrix) and len(runner.chosen) > 1:
             raise InputError(f"--trace and --matrix need a single run. Choose a --case: {', '.join(runner.chosen)}")
 
-    def write(self, runner: "CaseRunner") -> None:
+    def write(self, runner: "CaseRunner", print_result: Callable[[], None] = lambda: None) -> None:
+        """Calls `print_result` before any file is written, so that a full disk does not lose the result."""
         if self.trace or self.matrix:
-            self._write_trace_and_matrix(runner)
+            self._write_trace_and_matrix(runner, print_result)
+        else:
+            print_result()
         if self.csv:
             from epsim.report.exports import write_csv
 
@@ -46,13 +50,17 @@ class RunOutputFiles:
 
             write_run_page(self.report, runner)
 
-    def _write_trace_and_matrix(self, runner: "CaseRunner") -> None:
+    def _write_trace_and_matrix(self, runner: "CaseRunner", print_result: Callable[[], None]) -> None:
         from epsim.backends.sim.predict import predict_in_detail
         from epsim.inputs.resolve import resolve
         from epsim.report.exports import write_matrix, write_trace
 
         job = resolve(runner.cases[runner.chosen[0]])
         _, record = predict_in_detail(job, protocol=runner.protocol)
+        if record.timeline and self.matrix_of and self.matrix_of not in record.pair_bytes:
+            hint = did_you_mean(self.matrix_of, record.pair_bytes)
+            raise InputError(f"--matrix-of {self.matrix_of!r}: this run has no such call. {hint}")
+        print_result()
         if not record.timeline:
             print("epsim: the run stops before its first kernel, so there is no trace or matrix.", file=sys.stderr)
             return

@@ -70,14 +70,14 @@ def sweep(
     with resumable_simulation_pool(scheduler) as pool:
         with error_context(scenario):
             result = run_sweep(base, grid, pool)
+        if as_json:
+            print_json(result.as_json())
+        else:
+            show_blocks([sweep_headline(result), *sweep_blocks(result)])
         if csv:
             write_csv(csv, result.as_json()["rows"])
         if report:
             from epsim.report.html.command_pages import write_sweep_page
 
             write_sweep_page(report, result)
-    if as_json:
-        print_json(result.as_json())
-    else:
-        show_blocks([sweep_headline(result), *sweep_blocks(result)])
     raise typer.Exit(0 if any(not variant.median.fatal_finding for variant in result.variants) else 1)

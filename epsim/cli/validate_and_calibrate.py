@@ -48,12 +48,8 @@ def validate(
 
     check_outputs(report, csv, inputs=(table, calibration))
     chosen = resolve_calibration(calibration)
-    unused: list[str] = []
-    rows = [
-        row for path in ([table] if table else _PUBLISHED_TABLES) for row in read_any_measurements(path, unused.append)
-    ]
-    if table and unused:
-        print(f"epsim: these columns are not used: {', '.join(map(repr, unused))}.", file=sys.stderr)
+    paths = [table] if table else _PUBLISHED_TABLES
+    rows = [row for path in paths for row in read_any_measurements(path, _warn_of_unused if table else None)]
     if not isinstance(rows[0], Measurement):
         with error_context(table):
             predicted = _predict_compute(rows, calibration)
@@ -63,17 +59,21 @@ def validate(
     if all(prediction.is_refused for prediction in predictions):
         first = predictions[0]
         raise InputError(f"{table}: no row can be predicted. Row {first.row.id}: {first.reason}")
+    if as_json:
+        print_json(validation_json(predictions, chosen))
+    else:
+        print_validation(predictions, chosen, is_published=not (table or calibration))
     if csv:
         write_csv(csv, validation_json(predictions, chosen)["rows"])
     if report:
         from epsim.report.html.command_pages import write_validation_page
 
         write_validation_page(report, predictions, chosen, is_published=not (table or calibration))
-    if as_json:
-        print_json(validation_json(predictions, chosen))
-    else:
-        print_validation(predictions, chosen, is_published=not (table or calibration))
     raise Exit(0 if any(prediction.predicted_us for prediction in predictions) else 1)
+
+
+def _warn_of_unused(columns: list[str]) -> None:
+    print(f"epsim: these columns are not used: {', '.join(map(repr, columns))}.", file=sys.stderr)
 
 
 def _predict_compute(rows: list[Any], calibration: Path | None) -> "list[ComputePrediction]":
@@ -101,16 +101,16 @@ def _report_compute(
     from epsim.report.console import show_blocks
     from epsim.report.exports import write_csv
 
+    if as_json:
+        print_json(compute_validation_json(predictions))
+    else:
+        show_blocks(list(compute_validation_blocks(predictions)))
     if csv:
         write_csv(csv, compute_validation_json(predictions)["rows"])
     if report:
         from epsim.report.html.command_pages import write_compute_validation_page
 
         write_compute_validation_page(report, predictions)
-    if as_json:
-        print_json(compute_validation_json(predictions))
-    else:
-        show_blocks(list(compute_validation_blocks(predictions)))
 
 
 def calibrate(
@@ -136,6 +136,7 @@ def calibrate(
     from epsim.backends.run import parse_backend
     from epsim.inputs.resolve.calibration_file import resolve_calibration
     from epsim.report.accuracy import print_fit
+    from epsim.report.console import printable, show
     from epsim.studies.calibrate import fitting
     from epsim.studies.diagnose import read_calibration_rows
 
@@ -148,17 +149,19 @@ def calibrate(
     stated = scenario_from_arguments(None, assignments, topology=topology)
     check_outputs(output, inputs=(table, calibration, stated.model_dump()))
     paths = [table] if table else [*_PUBLISHED_TABLES, shipped_paths.SHARED_GPU_MEASUREMENTS]
-    tables = {path.name: read_calibration_rows(path, stated) for path in paths}
+    tables = {path.name: read_calibration_rows(path, stated, _warn_of_unused if table else None) for path in paths}
     if table or calibration:
         rows = [row for rows in tables.values() for row in rows]
         fit = fitting.calibrate(rows, resolve_calibration(calibration), ", ".join(tables))
     else:
         fit = fitting.rebuild(tables)
-    fit.calibration.save(output)
     if as_json:
         print_json(fit.calibration.model_dump() | {"output": str(output)})
     else:
-        print_fit(fit, output)
+        print_fit(fit)
+    fit.calibration.save(output)
+    if not as_json:
+        show(printable(f"Wrote {output}. Pass it to a command with --calibration."))
 
 
 def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
@@ -169,9 +172,9 @@ def _calibrate_gpu(output: Path | None, as_json: bool) -> None:
     machine = detect()
     calibration = microbenchmarks.calibrate(machine)
     path = microbenchmarks.save_to_cache(calibration, machine)
-    if output:
-        microbenchmarks.save(calibration, output)
     if as_json:
         print_json(calibration.model_dump() | {"output": str(output or path)})
     else:
         print_gpu_calibration(calibration, path)
+    if output:
+        microbenchmarks.save(calibration, output)

@@ -75,6 +75,7 @@ class World:
             # MPS starts the ranks' kernels one after another.
             self.launch_us += num_others * job.constant(SHARED_LAUNCH_US)
         self.call_names, self.compute_us = job.stated.workload.calls, job.stated.workload.compute_us
+        self.uses_schedules = job.stated.uses_schedules
         self.faults = FaultInjector(job.stated.fault, self.topology, self.launch_us)
 
         links = job.topology.links

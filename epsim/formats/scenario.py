@@ -250,6 +250,12 @@ class Scenario(StrictModel):
     case: tuple[dict[str, Any], ...] = ()
     """The cases to run in place of the scenario itself, each with a unique `name` and the keys that it overrides."""
 
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        table = super().respell(data)
+        has_cases = isinstance(table, dict) and "case" in table
+        return table | {"case": cls.respell(table["case"])} if has_cases else table
+
     @property
     def uses_schedules(self) -> bool:
         return bool(self.schedules or self.exhaustive) or self.schedule is not None or self.choices is not None
@@ -289,7 +295,7 @@ class Scenario(StrictModel):
                     raise InputError(f"unknown key {key!r}. Did you mean '{name}.{key}'?")
             for part in reversed(key.split(".")[1:]):
                 value = {part: value}
-            overrides = _deep_merge(overrides, {key.split(".")[0]: value})
+            overrides = _deep_merge(overrides, self.respell({key.split(".")[0]: value}))
         return self._with_overrides({"case": [_deep_merge(case, overrides) for case in self.case]} | overrides)
 
     def _with_overrides(self, overrides: Mapping[str, Any]) -> "Scenario":
@@ -312,6 +318,7 @@ def load(path: str | PathLike[str]) -> Scenario:
     path = Path(path)
     table = read_table(path)
     with error_context(path):
+        table = Scenario.respell(table)
         scenario_lookup_and_paths.resolve_relative_paths(table, path.parent)
         scenario = Scenario.parse(table)
         scenario.cases()  # Validate the cases here, where an error can name the file.

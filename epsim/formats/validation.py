@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -11,8 +12,11 @@ from pydantic_core import ErrorDetails
 
 from epsim._util.errors import InputError, did_you_mean
 from epsim._util.toml_and_json import read_table
+from epsim.formats.units import in_unit_of_key
 
 _MAX_ERRORS_SHOWN = 5
+USUAL_NAMES = {"ib": "infiniband", "rocev2": "roce", "roce_v2": "roce", "bfloat16": "bf16", "ll": "low_latency"}
+"""epsim's name for each value that people also know by another."""
 
 
 def _reject_bool(value: object) -> object:
@@ -44,12 +48,18 @@ def _check_format_version(value: object) -> object:
     return 1
 
 
+def _snake_case(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_").replace(" ", "_")
+
+
 def one_of(*choices: str) -> BeforeValidator:
     """Returns a validator that accepts one of `choices`, in any letter case and with hyphens, underscores or spaces."""
     choice_by_spelling = {choice.replace("-", "_"): choice for choice in choices}
 
     def check(value: object) -> str:
-        spelling = str(value).strip().lower().replace("-", "_").replace(" ", "_")
+        spelling = _snake_case(value)
+        if spelling not in choice_by_spelling and USUAL_NAMES.get(spelling) in choice_by_spelling:
+            spelling = USUAL_NAMES[spelling]
         if spelling not in choice_by_spelling:
             raise ValueError(f"this value is not known. {did_you_mean(spelling, choices)}")
         return choice_by_spelling[spelling]
@@ -84,6 +94,17 @@ def check_keys(table: Mapping[Any, object], known: Collection[str]) -> None:
             raise InputError(f"unknown key {key!r}. {did_you_mean(str(key).lower(), known)}")
 
 
+def respell_keys(table: Mapping[Any, Any], known: Collection[str]) -> dict[Any, Any]:
+    """Returns the table with `ep` for `EP` and `nic_gbit` for `nic-gbit`. Raises `InputError` if it has both."""
+    respelled: dict[Any, Any] = {}
+    for key, value in table.items():
+        name = key if key in known or _snake_case(key) not in known else _snake_case(key)
+        if name in respelled:
+            raise InputError(f"the key {name!r} is given twice, in different spellings")
+        respelled[name] = value
+    return respelled
+
+
 class StrictModel(BaseModel):
     """The base class of every table of user input. It is immutable, and it rejects unknown keys."""
 
@@ -91,10 +112,22 @@ class StrictModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _reject_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, Mapping):
-            check_keys(data, cls.model_fields)
-        return data
+    def _check_keys_and_convert_units(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        check_keys(data, cls.model_fields)
+        return {key: in_unit_of_key(key, value) for key, value in data.items()}
+
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        """Applies `respell_keys` to a table, or to a list of tables, and to the tables inside."""
+        if isinstance(data, list | tuple):
+            return [cls.respell(item) for item in data]
+        if not isinstance(data, Mapping):
+            return data
+        inner = _inner_tables(cls)
+        table = respell_keys(data, cls.model_fields)
+        return {key: inner[key].respell(value) if key in inner else value for key, value in table.items()}
 
     @classmethod
     def parse(cls, data: object, *under: str) -> Self:
@@ -103,7 +136,7 @@ class StrictModel(BaseModel):
         `under` gives the keys that enclose `data` in the user's file, so that an error can name the full dotted key.
         """
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(cls.respell(data))
         except ValidationError as error:
             problems = error.errors()[:_MAX_ERRORS_SHOWN]
             raise InputError("; ".join(_describe_problem(problem, under) for problem in problems)) from None
@@ -119,6 +152,19 @@ class StrictModel(BaseModel):
         """Returns a copy in which each field that has not been set takes its value from `defaults`, unvalidated."""
         unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
         return self.model_copy(update=unset)
+
+
+@cache
+def _inner_tables(model: type[StrictModel]) -> dict[str, type[StrictModel]]:
+    """Returns the model of each field that holds a table, or a list of tables, of one kind."""
+
+    def find(annotation: object) -> list[type[StrictModel]]:
+        if isinstance(annotation, type) and issubclass(annotation, StrictModel):
+            return [annotation]
+        return [] if get_origin(annotation) is dict else [each for part in get_args(annotation) for each in find(part)]
+
+    found = {name: find(field.annotation) for name, field in model.model_fields.items()}
+    return {name: models[0] for name, models in found.items() if len(models) == 1}
 
 
 def _describe_problem(problem: ErrorDetails, under: tuple[str, ...]) -> str:

@@ -14,7 +14,7 @@ from epsim._util.pasted_output import clean_pasted_output
 from epsim._util.text_files import read_text
 from epsim._util.toml_and_json import parse_table, read_table
 from epsim.formats.scenario import Cluster
-from epsim.formats.validation import check_keys, error_context
+from epsim.formats.validation import check_keys, error_context, respell_keys
 from epsim.inputs.readers.cluster_listings import read_listings
 from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology import part_catalogue
@@ -67,7 +67,7 @@ def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
 
     overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu", "ep_groups"})
     with error_context(source):
-        table = _merge_with_base(table, folder)
+        table = _merge_with_base(respell_keys(table, _TOPOLOGY_KEYS), folder)
         check_keys(table, _TOPOLOGY_KEYS)
         if "gpu" in overrides:
             overrides["gpu"] = part_catalogue.load_gpu(overrides["gpu"])
@@ -107,7 +107,7 @@ def _merge_with_base(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     base_path = part_catalogue.find_shipped_or_user_file(
         str(table.pop("base")), shipped_paths.TOPOLOGIES, "base", beside=folder
     )
-    return read_table(base_path) | table
+    return respell_keys(read_table(base_path), _TOPOLOGY_KEYS) | table
 
 
 def build_cluster_graph(description: ClusterLayout | CustomWiring, num_gpus: int) -> nx.DiGraph:

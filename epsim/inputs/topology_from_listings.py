@@ -29,6 +29,7 @@ _DEFAULT_NIC_GBIT = 400.0
 def build_topology_table(inventory: ClusterInventory, gpu: str | None = None) -> TopologyKeys:
     """Returns the keys of a topology file for `inventory`. `gpu` names the GPU model, which is otherwise guessed."""
     assumed: list[str] = []
+    gpu = gpu and part_catalogue.gpu_part_name(gpu)
     table: TopologyKeys = {"format": 1, "title": f"From {', '.join(inventory.formats)}"}
     if inventory.host:
         table |= _host_keys(inventory.host, inventory.ports, gpu or _guess_gpu(inventory.host, assumed), assumed)

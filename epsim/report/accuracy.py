@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
@@ -75,8 +74,8 @@ def describe_held_ranges(rows: Iterable[tuple[str | None, tuple[float, float] | 
     ]
 
 
-def print_fit(fit: "Fit", output: Path) -> None:
-    """Prints the output of `epsim calibrate`, which wrote the calibration to `output`."""
+def print_fit(fit: "Fit") -> None:
+    """Prints the output of `epsim calibrate`."""
     constants = table("constant", "value", "unit", "kind", "meaning", right=("value",))
     for key, constant in fit.model.constants.items():
         kind = "empirical" if constant.empirical else ""
@@ -87,7 +86,6 @@ def print_fit(fit: "Fit", output: Path) -> None:
     fitted, left_out = (errors_by(rows, by_kernel) for rows in (fit.fitted, fit.series_left_out))
     show(ERROR_LEGEND, "", error_table("library and mode", fitted=fitted, **{"series left out": left_out}), "")
     _print_skipped(fit.skipped)
-    show(f"Wrote {output}. Pass it to a command with --calibration.")
 
 
 def _print_held_out_errors(calibration: Calibration) -> None:

@@ -1,8 +1,12 @@
 """Builds tables and headings, and prints them. Text from users is never interpreted as markup or terminal codes."""
 
 import re
+from copy import copy
+from dataclasses import replace
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +18,10 @@ Block = str | Text | Table
 MIN_PIPED_WIDTH = 100
 """Output that does not go to a terminal has at least this many columns."""
 
+_COLUMN_GAP = 2
+_MAX_WORD_CHARS = 32
+"""A longer word, such as a path, may be split to make a table fit."""
+
 # Surrogates stand for the bytes of a file name that could not be decoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -24,8 +32,46 @@ def show(*renderables: RenderableType) -> None:
     if not console.is_terminal:
         console.width = max(console.width, MIN_PIPED_WIDTH)
     with console.capture() as capture:
-        console.print(Group(*renderables))
+        console.print(Group(*(_fit(each, console.width) for each in renderables)))
     write_stdout("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def _fit(part: RenderableType, width: int) -> RenderableType:
+    if isinstance(part, Padding):
+        inner = _fit(part.renderable, width - part.left - part.right)
+        return Padding(inner, (part.top, part.right, part.bottom, part.left), expand=part.expand)
+    return _fit_table(part, width) if isinstance(part, Table) else part
+
+
+def _fit_table(grid: Table, width: int) -> Table:
+    """Narrows a table's columns without splitting a word, or lists each row's cells one below the other."""
+    cells = [[str(cell) for cell in (column.header, *column.cells)] for column in grid.columns]
+    widths = [max(cell_len(line) for cell in column for line in cell.split("\n")) for column in cells]
+    room = width - _COLUMN_GAP * (len(cells) - 1)
+    if sum(widths) <= room:
+        return grid
+    longest_words = [max((cell_len(word) for cell in column for word in cell.split()), default=1) for column in cells]
+    least = [min(word, _MAX_WORD_CHARS) for word in longest_words]
+    if sum(least) > room:
+        return _fit_table(_one_cell_per_line(grid), width) if grid.show_header else grid
+    widths = [min(each, room) for each in widths]
+    while sum(widths) > room:
+        shrinkable = (index for index in range(len(widths)) if widths[index] > least[index])
+        widths[max(shrinkable, key=lambda index: (widths[index] > longest_words[index], widths[index]))] -= 1
+    fitted = copy(grid)
+    fitted.columns = [replace(column, width=each) for column, each in zip(grid.columns, widths, strict=True)]
+    return fitted
+
+
+def _one_cell_per_line(grid: Table) -> Table:
+    listed = table()
+    for row in zip(*(column.cells for column in grid.columns), strict=True):
+        if listed.rows:
+            listed.add_row()
+        for column, cell in zip(grid.columns, row, strict=True):
+            if str(cell):
+                listed.add_row(column.header, cell)
+    return listed
 
 
 def show_blocks(blocks: list[Block]) -> None:

@@ -13,16 +13,19 @@ from epsim.studies.explore.case_explorer import CaseExplorer, Replay
 _MAX_CHOICES = 8
 
 
-def print_exploration(explorer: CaseExplorer, protocol_name: str | None, *, verbose: bool) -> None:
+def print_exploration(explorer: CaseExplorer, *, verbose: bool) -> None:
     print_cases(explorer, verbose=verbose)
     for replay in explorer.replays.values():
         first_line = printable(replay.result.findings[0].message.splitlines()[0])
         show("", f"The failure was shrunk to {_describe_size(replay)}: {first_line}")
         if replay.scenario.choices is not None:
             show(*_describe_choices(replay.scenario.choices))
-        arguments = [str(replay.path), *(("--protocol", protocol_name) if protocol_name else ())]
-        # The command bypasses rich, which would wrap a long path and so break copying it.
-        write_stdout(f"Replay it with: epsim run {printable(shlex.join(arguments))}")
+
+
+def print_replay_command(replay: Replay, protocol_name: str | None) -> None:
+    arguments = [str(replay.path), *(("--protocol", protocol_name) if protocol_name else ())]
+    # The command bypasses rich, which would wrap a long path and so break copying it.
+    write_stdout(f"Replay it with: epsim run {printable(shlex.join(arguments))}")
 
 
 def _describe_choices(choices: Sequence[Choice]) -> list[str]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from epsim._util.errors import InputError, did_you_mean
 from epsim._util.write_output import write_text
 from epsim.engine.simulation import SimulationRecord
 from epsim.report.console import printable
@@ -132,7 +131,5 @@ def _thread_ids(rank: int, track: int, nodes: Sequence[int]) -> dict[str, int]:
 def write_matrix(path: Path, record: SimulationRecord, call: str | None) -> None:
     """Writes the bytes that rank i sends to rank j in row i and column j. `call` defaults to the run's first call."""
     call = call or next(iter(record.pair_bytes))
-    if call not in record.pair_bytes:
-        raise InputError(f"--matrix-of {call!r}: this run has no such call. {did_you_mean(call, record.pair_bytes)}")
     rows = record.pair_bytes[call].round().astype(int).tolist()
     write_text(path, "".join(" ".join(map(str, row)) + "\n" for row in rows))

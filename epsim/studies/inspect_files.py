@@ -12,12 +12,14 @@ import networkx as nx
 
 from epsim._util.errors import InputError
 from epsim._util.log_files import read_log_blocks
+from epsim._util.pasted_output import clean_pasted_output
 from epsim._util.toml_and_json import read_table
-from epsim.formats.scenario import Cluster, load
+from epsim.formats.scenario import Cluster, Scenario, load
 from epsim.formats.validation import error_context
 from epsim.inputs.load_topology import cluster_graph, read_cluster_description
 from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
+from epsim.inputs.readers.compute_tables import MeasuredTable
 from epsim.inputs.readers.detect_format import read_any_format
 from epsim.inputs.readers.model_config import ModelConfig
 from epsim.inputs.topology_from_listings import build_topology_table
@@ -58,21 +60,26 @@ def inspect_files(paths: Sequence[Path], gpu: str | None = None) -> dict[str, An
             return _placement_facts(placement)
         case BenchmarkLog() as benchmark:
             return _benchmark_facts(benchmark)
-        case list() as rows:
-            return {"kind": "table of measurements", "rows": len(rows), "kernels": sorted({row.kernel for row in rows})}
+        case MeasuredTable(rows, unused):
+            kernels = sorted({row.kernel for row in rows if hasattr(row, "kernel")})
+            notes = [f"these columns are not used: {', '.join(map(repr, unused))}"] if unused else []
+            return {"kind": "table of measurements", "rows": len(rows), "kernels": kernels, "notes": notes}
     return _inspect_epsim_file_or_log(paths[0])
 
 
 def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
     """Inspects a file that no reader recognised, which may be a scenario, a topology file or a failure log."""
-    if _EPSIM_FILE_KEY.search(next(read_log_blocks(path))[1]):
-        if read_table(path).keys() & {"cluster", "stack", "workload", "case"}:
+    if _EPSIM_FILE_KEY.search(clean_pasted_output(next(read_log_blocks(path))[1])):
+        if Scenario.respell(read_table(path)).keys() & {"cluster", "stack", "workload", "case"}:
             scenario = load(path)
             return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
         return {"kind": "topology file"} | _graph_facts(cluster_graph(path))
     diagnosis = diagnose([path])
     if diagnosis.verdict == "unknown" and not diagnosis.summary.startswith("it failed"):
-        raise InputError(f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}.")
+        raise InputError(
+            f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}. "
+            "If the lines of several hosts alternate, keep those of one."
+        )
     causes = (*diagnosis.causes, *diagnosis.warnings)
     lines = list(dict.fromkeys(f"{cause.where}: {cause.signature}" for cause in causes))
     return {"kind": "failure log", "lines": lines, "notes": ["run `epsim diagnose` to rank the likely causes"]}

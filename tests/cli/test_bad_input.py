@@ -1,5 +1,6 @@
 """Tests that every command refuses invalid input, and accepts valid input in any encoding or spelling."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -218,14 +219,15 @@ def test_an_output_never_replaces_an_input(assert_refused, command):
 @pytest.mark.parametrize(
     "command", [f"{COMMANDS[name]} --csv out.json" for name in ("run", "sweep", "validate")] + [COMMANDS["calibrate"]]
 )
-def test_a_write_that_fails_leaves_the_old_file(assert_refused, monkeypatch, command):
+def test_a_write_that_fails_leaves_the_old_file_and_the_result_is_still_printed(epsim, monkeypatch, command):
     def fill_the_disk(path, text, **_):
         path.write_bytes(text[:5].encode())
         raise OSError(28, "No space left on device")
 
     Path("out.json").write_text("old")
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    assert_refused(command, "No space left")
+    status, out, err = epsim(*command.split(), "--json")
+    assert (status, json.loads(out)["format"], "No space left" in err) == (2, 1, True)
     assert {path.name: path.read_text() for path in Path().glob("*out.json*")} == {"out.json": "old"}
 
 

@@ -21,7 +21,7 @@ from epsim.libraries.vendor import check_vendor_and_rules
 
 # A simulation takes about this much memory per selected expert, and per pair of ranks.
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
-_EFFECTS_OF_RACES = ("wrong-tokens", "wrong-counts")
+_EFFECTS_OF_RACES = ("program-raised", "wrong-tokens", "wrong-counts")
 """A timed run sees only these effects. A schedule can name their cause."""
 
 SeedSearch = Callable[[AnyJob, range], int | None]

@@ -56,7 +56,7 @@ def _run_program(role: Role) -> Events:
         except StopIteration:
             return
         except Exception as error:
-            if not role.scheduler or isinstance(error, InputError):
+            if not (role.scheduler or world.uses_schedules) or isinstance(error, InputError):
                 raise
             world.crashes.append(_describe_crash(role, error))
             yield role.env.event()
@@ -235,5 +235,5 @@ def _describe_crash(role: Role, error: Exception) -> Finding:
         id="program-raised",
         message=f"in {role.instance.name}, the program of {role.name} raised {error!r}"
         f" at {PurePath(frame.filename).name}:{frame.lineno}",
-        fix="The program assumes an order of events that nothing enforces.",
+        fix="Unless it fails in every order, the program assumes an order of events that nothing enforces.",
     )

@@ -1,14 +1,20 @@
 """The tables of measured kernel times and step times, in the formats of `kernels.csv` and `serving.csv`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from epsim.formats.scenario import MAX_EXPERTS, MAX_RANKS, MAX_TOKENS
 from epsim.formats.validation import NonNegativeInt, PositiveFloat, PositiveInt, StrictModel, error_context, one_of
-from epsim.inputs.readers.csv_table import TableFormat, count_required_columns, parse_rows, read_table_text
+from epsim.inputs.readers.csv_table import (
+    TableFormat,
+    UnusedColumnsHandler,
+    count_required_columns,
+    parse_rows,
+    read_table_text,
+)
 from epsim.inputs.readers.measurement_table import COMMUNICATION_TABLE
 from epsim.job.compute.step_shape import MAX_CONTEXT, MAX_DRAFT_TOKENS
 
@@ -112,10 +118,22 @@ STEP_TABLE = TableFormat(
 )
 
 
-def read_any_measurements(path: Path, on_unused: Callable[[str], object] = lambda name: None) -> list[Any]:
+def read_any_measurements(path: Path, on_unused: UnusedColumnsHandler = None) -> list[Any]:
     """Returns the rows of a table of dispatch and combine, kernel or step times, whose kind its columns tell."""
     text = read_table_text(path)
     formats: list[TableFormat[Any]] = [COMMUNICATION_TABLE, KERNEL_TABLE, STEP_TABLE]
     nearest = max(formats, key=lambda each: count_required_columns(text, each) / len(each.required_columns))
     with error_context(path):
         return parse_rows(text, nearest, on_unused)
+
+
+class MeasuredTable(NamedTuple):
+    """The rows of a table of any of the three kinds, and the names of the columns that epsim does not use."""
+
+    rows: list[Any]
+    unused_columns: list[str]
+
+
+def read_measured_table(path: Path) -> MeasuredTable:
+    unused: list[str] = []
+    return MeasuredTable(read_any_measurements(path, unused.extend), unused)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import string
 import unicodedata
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from epsim._util.pasted_output import read_pasted_output
 from epsim.formats.validation import StrictModel, error_context
 
 RowT = TypeVar("RowT", bound=StrictModel)
+UnusedColumnsHandler = Callable[[list[str]], object] | None
 
 _MAX_HEADER_ROW = 50
 _DELIMITERS = ",;\t|"
@@ -65,19 +67,20 @@ def count_required_columns(text: str, table_format: TableFormat[RowT]) -> int:
     return max((len(table_format.required_columns.intersection(header)) for header in headers), default=0)
 
 
-def parse_rows(
-    text: str, table_format: TableFormat[RowT], on_unused: Callable[[str], object] = lambda name: None
-) -> list[RowT]:
-    """Returns the table's rows. Columns may come in any order, and `on_unused` gets the name of each unknown one.
+def parse_rows(text: str, table_format: TableFormat[RowT], on_unused: UnusedColumnsHandler = None) -> list[RowT]:
+    """Returns the table's rows. Columns may come in any order, and `on_unused` gets the names of unknown ones.
 
     Raises `InputError`.
     """
     records, columns = _parse_csv(text, table_format)
-    for name in dict.fromkeys(name for _, cells in records for name in cells if name not in columns and cells[name]):
-        on_unused(name)
+    unused = {name: None for _, cells in records for name in cells if name not in columns and cells[name]}
+    if unused and on_unused:
+        on_unused(list(unused))
     decimal_columns = [name for name in columns if table_format.column_types[name] == "number"]
     has_decimal_comma = any(
-        _DECIMAL_COMMA.fullmatch(cells.get(column, "")) for _, cells in records for column in decimal_columns
+        _DECIMAL_COMMA.fullmatch(_split_unit(cells.get(column, ""))[0])
+        for _, cells in records
+        for column in decimal_columns
     )
     rows = []
     for line_number, cells in records:
@@ -120,7 +123,14 @@ def _parse_csv(text: str, table_format: TableFormat[RowT]) -> tuple[list[tuple[i
 
 
 def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.lower())
+    """Returns `measured_us` for "Measured (us)"."""
+    return re.sub(r"[\s()\[\]-]+", "_", cell.lower().replace("μ", "u").strip(" )]"))
+
+
+def _split_unit(cell: str) -> tuple[str, str]:
+    """Returns "45,5" and "us" for "45,5 us"."""
+    number = cell.rstrip(f"{string.ascii_letters}μ/")
+    return number.strip(), cell[len(number) :]
 
 
 def _split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -163,10 +173,14 @@ def _normalize_cell(table_format: TableFormat[RowT], column: str, cell: str, has
     if table_format.column_types[column] == "integer":
         return re.sub(r"\D", "", cell) if _DIGIT_GROUPS.fullmatch(cell) and not cell.endswith(".000") else cell
     if table_format.column_types[column] == "number":
-        cell = re.sub(r"[ ']", "", cell)
-        if has_decimal_comma:
-            return cell.replace(".", "").replace(",", ".") if "," in cell or _DIGIT_GROUPS.fullmatch(cell) else cell
-        if _AMBIGUOUS_COMMA.fullmatch(cell):
-            raise InputError(f"{column} = {cell!r}: the comma may mark decimals or thousands; use a point for decimals")
-        return cell.replace(",", "") if "." in cell else cell
+        number, unit = _split_unit(cell)
+        return _normalize_decimal(column, re.sub(r"[ ']", "", number), has_decimal_comma) + unit
     return cell.lower() if column in table_format.lower_case_columns else cell
+
+
+def _normalize_decimal(column: str, number: str, has_decimal_comma: bool) -> str:
+    if has_decimal_comma:
+        return number.replace(".", "").replace(",", ".") if "," in number or _DIGIT_GROUPS.fullmatch(number) else number
+    if _AMBIGUOUS_COMMA.fullmatch(number):
+        raise InputError(f"{column} = {number!r}: the comma may mark decimals or thousands; use a point for decimals")
+    return number.replace(",", "") if "." in number else number

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
+from epsim._util.input_files import content_bytes
 from epsim._util.log_files import read_log_blocks
 from epsim._util.pasted_output import read_pasted_output
 from epsim._util.text_files import MAX_FILE_BYTES
-from epsim._util.user_paths import expand_user, path_exists
+from epsim._util.user_paths import path_exists
 from epsim.formats.validation import error_context
 from epsim.inputs.readers.benchmark_log import BenchmarkLog, read_benchmark
 from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.cluster_listings import merge_inventories, read_listings
+from epsim.inputs.readers.compute_tables import MeasuredTable, read_measured_table
 from epsim.inputs.readers.expert_load_and_placement import read_load_or_placement
-from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.readers.model_config import ModelConfig, read_model_config
 from epsim.inputs.readers.torch_file import is_torch_file
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 
-FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | BenchmarkLog | list[Measurement]
+FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | BenchmarkLog | MeasuredTable
 
 # Matches: "logical_count"
 _EXPERT_KEY = r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"'
@@ -28,11 +29,11 @@ _BARE_LIST = r"\A[^\[{]*^[ \t]*\[\s*(?:\[|[\d.]+\s*,)"
 _EXPERT_DATA = re.compile(f"{_EXPERT_KEY}|{_BARE_LIST}", re.MULTILINE)
 # Matches: "hidden_size":
 _MODEL_CONFIG_KEY = re.compile(r'"(?:hidden_size|d_model|architectures|model_type)"\s*:')
-_MEASURED_US_COLUMN = re.compile(r"measured[_ -]us", re.IGNORECASE)
+_MEASURED_COLUMN = re.compile(r"measured[_ (\[-]{1,2}[uµμ]s|[,;\t](?:step_ms|tokens_s_gpu)\b", re.IGNORECASE)
 _READERS = (
     (_EXPERT_DATA, read_load_or_placement),
     (_MODEL_CONFIG_KEY, read_model_config),
-    (_MEASURED_US_COLUMN, read_measurements),
+    (_MEASURED_COLUMN, read_measured_table),
 )
 
 
@@ -58,7 +59,7 @@ def _read_file(path: Path) -> FileContent | None:
     if is_torch_file(path):
         return read_load_or_placement(path)
     # Only a log may exceed the size limit. The first block identifies any other format, whose reader then refuses it.
-    is_oversized = path_exists(path) and expand_user(path).stat().st_size > MAX_FILE_BYTES
+    is_oversized = content_bytes(path) > MAX_FILE_BYTES
     text = next(read_log_blocks(path))[1] if is_oversized else read_pasted_output(path)
     if (benchmark := read_benchmark([path])).test:
         return benchmark

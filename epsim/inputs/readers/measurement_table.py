@@ -6,6 +6,7 @@ from typing import Annotated
 
 from epsim.formats.calibration import error_group
 from epsim.formats.validation import (
+    USUAL_NAMES,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -14,8 +15,9 @@ from epsim.formats.validation import (
     error_context,
     one_of,
 )
-from epsim.inputs.readers.csv_table import TableFormat, parse_rows, read_table_text
+from epsim.inputs.readers.csv_table import TableFormat, UnusedColumnsHandler, parse_rows, read_table_text
 from epsim.inputs.readers.measurement_notes import values_from_notes
+from epsim.job.topology.part_catalogue import gpu_part_name
 
 
 class Measurement(StrictModel):
@@ -91,7 +93,8 @@ class Measurement(StrictModel):
 
 
 def _complete(row: Measurement, stated: Collection[str]) -> Measurement:
-    row = row.model_copy(update={"gpu": row.gpu.upper(), "mode": row.mode.replace("-", "_")})
+    row = row.model_copy(update={"network": USUAL_NAMES.get(row.network, row.network)})
+    row = row.model_copy(update={"gpu": gpu_part_name(row.gpu).upper(), "mode": row.mode.replace("-", "_")})
     return row.model_copy(update=values_from_notes(vars(row), stated))
 
 
@@ -109,8 +112,8 @@ COMMUNICATION_TABLE = TableFormat(
 )
 
 
-def read_measurements(path: Path) -> list[Measurement]:
+def read_measurements(path: Path, on_unused: UnusedColumnsHandler = None) -> list[Measurement]:
     """Returns the table's rows. Raises `InputError`."""
     text = read_table_text(path)
     with error_context(path):
-        return parse_rows(text, COMMUNICATION_TABLE)
+        return parse_rows(text, COMMUNICATION_TABLE, on_unused)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epsim._util.errors import InputError
+from epsim._util.input_files import stored_path
 from epsim._util.text_files import MAX_FILE_BYTES
-from epsim._util.user_paths import expand_user
 
 MAX_UNPACKED_BYTES = 8 * MAX_FILE_BYTES
 _MAX_PICKLE_BYTES = 2**20
@@ -25,15 +25,17 @@ _FIX = "Load it with torch on the machine that wrote it, and save logical_count.
 def is_torch_file(path: Path) -> bool:
     """Returns whether the file is a zip archive with a `data.pkl`, which is what `torch.save` writes."""
     try:
-        with zipfile.ZipFile(expand_user(path)) as archive:
+        with zipfile.ZipFile(stored_path(path)) as archive:
             return any(name.endswith("/data.pkl") for name in archive.namelist())
+    except InputError:
+        raise
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return False
 
 
 def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """Returns the tensors of a saved dictionary as arrays, by key, and drops its other values. Raises `InputError`."""
-    with zipfile.ZipFile(expand_user(path)) as archive:
+    with zipfile.ZipFile(stored_path(path)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise InputError(f"the unpacked file is larger than the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
         try:

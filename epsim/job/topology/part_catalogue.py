@@ -231,6 +231,11 @@ def _gpu_of_product_name(name: str) -> Gpu | None:
     return gpu if not other_words or "".join(_model_words(name)) in _GPU_ALIASES else None
 
 
+def gpu_part_name(name: str) -> str:
+    """Returns the part's name for a product's, such as `h100` for "NVIDIA H100 80GB HBM3", and any other unchanged."""
+    return (" " in name and _gpu_of_product_name(name) and match_shipped_gpu(name)) or name
+
+
 def match_shipped_gpu(driver_name: str) -> str | None:
     """Returns the shipped part that matches a name from the driver, such as `h200` for "NVIDIA H200", or None.
 

@@ -11,6 +11,7 @@ from epsim._util.errors import InputError
 from epsim.backends.run import run
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.benchmark_log import read_benchmark
+from epsim.inputs.readers.csv_table import UnusedColumnsHandler
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.resolve import resolve
 from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
@@ -53,7 +54,7 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosi
     return failure.model_copy(update={"notes": tuple(notes)})
 
 
-def read_calibration_rows(path: Path, stated: Scenario) -> list[Measurement]:
+def read_calibration_rows(path: Path, stated: Scenario, on_unused: UnusedColumnsHandler = None) -> list[Measurement]:
     """Reads the rows to calibrate with, from a table of measurements or from a benchmark's log.
 
     `stated` gives the hardware that a benchmark ran on, and must be empty for a table. Raises `InputError`.
@@ -62,7 +63,7 @@ def read_calibration_rows(path: Path, stated: Scenario) -> list[Measurement]:
     if not benchmark.script:
         if stated != Scenario():
             raise InputError(f"{path} has no benchmark result, and --topology and --set are only for a benchmark's log")
-        return read_measurements(path)
+        return read_measurements(path, on_unused)
     if not benchmark.script.can_calibrate:
         raise InputError(f"{path}: the {benchmark.test} benchmark has no constants to fit")
     if stated.cluster.topology is None:

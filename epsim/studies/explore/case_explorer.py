@@ -1,22 +1,23 @@
-"""Explores each case of a scenario, and writes a file that replays each failure."""
+"""Explores each case of a scenario, and shrinks each failure to a scenario that replays it."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epsim._util.write_output import check_writable
+from epsim._util.errors import InputError
+from epsim._util.user_paths import STANDARD_STREAM
 from epsim.backends.case_runner import CaseRunner
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.libraries.library import ProtocolFactory
 from epsim.studies.explore import explore
-from epsim.studies.explore.shrinking import shrink, write_replay_file
+from epsim.studies.explore.shrinking import shrink
 
 
 @dataclass(frozen=True)
 class Replay:
-    """A shrunk scenario that fails, the file that it was written to, and its result."""
+    """A shrunk scenario that fails, the file that it is for, and its result."""
 
     path: Path
     scenario: Scenario
@@ -24,13 +25,14 @@ class Replay:
 
 
 class CaseExplorer(CaseRunner):
-    """Explores a scenario's cases, and writes a failure to `output`. Several cases get one file each, named by case."""
+    """Explores a scenario's cases, and names `output` as a failure's file. Several cases each get their own."""
 
     def __init__(
         self, scenario: Scenario, output: Path, *, only: str | None = None, protocol: ProtocolFactory | None = None
     ) -> None:
         super().__init__(scenario, "sim", only=only, protocol=protocol)
-        check_writable(output)
+        if output == STANDARD_STREAM and len(self.chosen) > 1:
+            raise InputError(f"standard output can hold one replay. Choose a --case: {', '.join(self.chosen)}")
         self._output = output
         self.replays: dict[str, Replay] = {}
 
@@ -47,7 +49,6 @@ class CaseExplorer(CaseRunner):
                 name = re.sub(r"[^\w.-]", "_", case)
                 path = path.with_suffix(f".{name}{path.suffix}")
             self.replays[case] = Replay(path, *shrink(self.cases[case], result, self.protocol))
-            write_replay_file(self.replays[case].scenario, path)
         return result
 
     def _case_json(self, case: str) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def test_a_truncated_inconsistent_or_repeated_result_is_noted_with_its_line(save
         (internode_log((1, 9), (1, 9), tokens=64) + internode_log((1, 9), (1, 9), tokens=32), "pasted:4: tokens is 32"),
         (low_latency_log(10, 20, ep=1) + ELASTIC_LINE, "pasted:3: a result of the elastic test"),
         (ELASTIC_LINE.replace("3/16", "16/16"), "there is no rank 16"),
-        (gzip.compress(ELASTIC_LINE.encode()), "unpack it"),
+        (gzip.compress(ELASTIC_LINE.encode())[:-9], "the compressed file is cut short"),
         (bytes(range(2, 256)) * 4, "binary"),
         ("\n \n", "empty"),
     ],
