@@ -5,7 +5,11 @@ causes, and the *facts* of a run raise or rule out each of them. A fact's name i
 
 - A scenario's dotted key, such as `stack.nvshmem`, `stack.env.NCCL_IB_DISABLE` or `cluster.network`.
 - `run.<name>`, for what no scenario states, such as `run.crosses_nodes`. A `[[fact]]` table defines it.
-- `error.<id>`, which is true if the logs have a line of that error.
+- `error.<id>`, which is true if the logs have a line of that error or rule.
+- `after_timeout.<id>`, which is true if a rank printed such a line after its own timeout.
+
+`diagnose` itself sets `run.crosses_nodes`, `run.has_nvlink`, `run.is_benchmark`, `run.framework` and, if there are
+timeouts, `run.silent_ranks`, which is the number of ranks that seem to have been waited for.
 
 The files are read only when a log is, so that they do not slow down other commands.
 """
@@ -74,15 +78,18 @@ class KnownCause(StrictModel):
     id: str
     """If a rule has the same id, a scenario that breaks the rule confirms this cause."""
     message: str
-    """The reason, as a clause that starts in lower case."""
+    """The reason, as a clause that starts in lower case. "{silent_rank}" stands for the awaited rank."""
     check: str
     """How the user can tell this cause from the others."""
     fix: str
+    fix_by_library: dict[str, str] = {}
+    """Sentences that are added to the fix if the run may have used that library."""
     source: str = ""
     explains: str = ""
     """A pattern for more error and timeout lines that it can explain, besides those of the errors that list it."""
     requires: Conditions = {}
-    """A fact that contradicts one of these rules the cause out. A fact that agrees makes it likelier."""
+    """A fact that contradicts one of these rules the cause out. A fact that agrees makes it likelier, except
+    for `stack.library` and `run.crosses_nodes`, which hold for too many runs to favour one cause."""
     likelier_with: Conditions = {}
     """Each of these that holds makes the cause likelier. One that does not hold changes nothing."""
     less_likely_with: Conditions = {}

@@ -1,13 +1,16 @@
-"""The types with which a library tells `epsim diagnose` what the lines of its failure logs mean.
+"""The types with which a library tells `epsim diagnose` how to read its timeouts and the lines of its rules.
 
-The lines that a library's rules print need no declaration here, because each rule holds its own text. Every pattern
-is a regular expression in a string, which is compiled only when a log is read.
+What its other lines mean is in its `known_errors` folder. Every pattern is a regular expression in a string, which is
+compiled only when a log is read.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+ABSENT_RANK_CAUSES = ("peer-never-signalled", "deadline-passed", "collective-mismatch")
+"""The ids of the known causes that any library's timeouts can have."""
 
 
 class LinePattern(NamedTuple):
@@ -18,46 +21,15 @@ class LinePattern(NamedTuple):
     """Every matching line contains one of these. They are compared without digits, spaces or letter case."""
 
 
-class Explanation(NamedTuple):
-    """The words in which a diagnosis reports one cause."""
-
-    id: str
-    message: str
-    check: str
-    """How the user can tell this cause from the others."""
-    fix: str
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class KnownMessage:
-    """A line from the software below a library, such as its transport, the driver or PyTorch.
-
-    No scenario makes the simulator print such a line, so no rule holds it.
-    """
-
-    texts: tuple[str, ...]
-    """A line matches if it contains one of these."""
-    role: Literal["cause", "warning", "secondary"]
-    """A warning also appears in runs that work. A secondary error follows a failure elsewhere, and is reported as a
-    cause only if the log shows no other."""
-    explanation: Explanation
-    can_cause: str = ""
-    """For a warning, a pattern for the error lines that it can lead to. Beside other errors it stays a warning."""
-    is_vague: bool = False
-    """Whether the line says so little that it ranks after the others, wherever it is in the log."""
-    is_from_waiting_rank: bool = False
-    """Whether the rank that prints the line was waiting for another rank."""
-
-
 class SurvivableRule(NamedTuple):
     """Marks a rule whose line also appears in runs that work, so that the line is treated as a warning."""
 
     rule_id: str
     can_cause: str
     """A pattern for the error lines that it can lead to."""
-    general_cause: Explanation | None = None
-    """What to report if the line has more causes than the rule. It ranks after more specific lines, and the rule's
-    condition and fix are added to it."""
+    general_cause: str = ""
+    """The id of the known cause to report if the line has more causes than the rule. It ranks after more specific
+    lines, and the rule's condition and fix are added to it."""
 
 
 class RankIndices(ABC):
@@ -85,23 +57,6 @@ class ParsedTimeout(NamedTuple):
     crosses_nodes: bool = False
     is_single_node: bool = False
     """Whether only a run within one node prints this message."""
-    lacks_credit: bool = False
-    """Whether a sender was waiting for room in its receiver's buffer."""
-
-
-class TimeoutCause(NamedTuple):
-    """A possible reason for a library's timeouts, besides an absent rank and mismatched calls, which any can have."""
-
-    explanation: Explanation
-    """If its fix is empty, the simulator's fix for the same id is used."""
-    kind: Literal["flow_control", "network", "other"]
-    """A flow-control cause is offered if a sender lacked credit, and a network cause if a wait crossed nodes."""
-    only_with_text: str = ""
-    """The cause is offered only if the first timeout line contains this text."""
-    version_line: LinePattern | None = None
-    """The line that gives, as its first group, the version of the software that `min_version` refers to."""
-    min_version: str = "0"
-    """A log with an older version rules the cause out. A log with this version or a later one makes it likelier."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -118,8 +73,8 @@ class TimeoutFormat:
     """A line with this text is an exception on the host, so the launcher's prefix on it names the waiting rank."""
     is_supplementary: bool = False
     """Whether these lines only add detail to a timeout. A diagnosis quotes one only if the log has no other."""
-    causes: Sequence[TimeoutCause] = ()
-    """The causes to offer if the log's first timeout has this format."""
+    causes: Sequence[str] = ()
+    """The ids of its known causes, besides `ABSENT_RANK_CAUSES` and those whose `explains` matches a message."""
 
 
 class HangHint(NamedTuple):
@@ -131,23 +86,17 @@ class HangHint(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LogPatterns:
-    """Everything that `epsim diagnose` knows about one library's failure logs, apart from its rules.
+    """What `epsim diagnose` knows about one library's failure logs, apart from its rules and its known errors.
 
-    A log does not say which library wrote it, so it is searched for the patterns of all libraries. Several libraries
-    may list the same object from `shared/`.
+    A log does not say which library wrote it, so it is searched for the patterns of all libraries. Libraries that
+    print the same timeouts list the same object.
     """
 
-    messages: Sequence[KnownMessage] = ()
-    """If one line holds several of these, they rank in this order."""
     timeouts: Sequence[TimeoutFormat] = ()
     survivable_rules: Sequence[SurvivableRule] = ()
     hang_hints: Sequence[HangHint] = ()
-    relayed_errors: Sequence[str] = ()
-    """Texts that say only that something else failed."""
-    package_names: Sequence[str] = ()
-    """The names by which paths and tracebacks show the library's code. A rule's text that any program might print,
-    such as "division by zero", counts only within a few lines after one of these, or beside a `failed_checks` match."""
     failed_checks: Sequence[str] = ()
-    """Patterns for the words with which the library reports a failed assertion or call."""
+    """Patterns for the words with which the library reports a failed assertion or call. A rule's text that any
+    program might print, such as "division by zero", counts only beside these or just after a path in the library."""
     text_separators: Sequence[str] = ()
     """Texts at which its rules' texts are split into parts, because users often paste only one part."""

@@ -3,9 +3,12 @@
 from rich.table import Table
 from rich.text import Text
 
-from epsim.engine.finding_text import format_ranks
+from epsim.engine.finding_text import format_ranks, truncate_lines
 from epsim.report.console import printable, show, table
 from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis
+
+_MAX_CAUSES_IN_FULL, _MAX_SECONDARY_ERRORS = 4, 3
+"""These keep a failure's diagnosis to about one screen. Its JSON has everything."""
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
@@ -14,16 +17,25 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
     if diagnosis.figures:
         show("", _figures_table(diagnosis.figures))
     labelled = [(f"cause {number}", cause) for number, cause in enumerate(diagnosis.causes, start=1)]
+    labelled += [("warning", warning) for warning in diagnosis.warnings]
+    num_in_full = len(labelled) if diagnosis.figures else _MAX_CAUSES_IN_FULL
     grid = table()
     previous_where = None
-    for label, cause in labelled + [("warning", warning) for warning in diagnosis.warnings]:
+    for label, cause in labelled[:num_in_full]:
         grid.add_row()
         _add_cause(grid, label, cause, with_line=cause.where != previous_where)
         previous_where = cause.where
+    if in_brief := labelled[num_in_full:]:
+        grid.add_row()
+        for label, cause in in_brief:
+            grid.add_row(Text(label, "bold"), printable(cause.id))
+        grid.add_row("", "--json gives their checks and fixes.")
+    echoes = [f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes]
     details = {
         "silent ranks": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
         "timed out": format_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
-        "secondary errors": "\n".join(f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes),
+        "ruled out": "\n".join(truncate_lines([f"{each.id}, since {each.reason}" for each in diagnosis.ruled_out])),
+        "secondary errors": "\n".join(truncate_lines(echoes, _MAX_SECONDARY_ERRORS)),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,
         "notes": "\n".join(diagnosis.notes),
@@ -42,7 +54,16 @@ def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> Non
     fit = "" if cause.misfit is None else f" (its simulation is {cause.misfit:.0%} from the log's times)"
     grid.add_row(Text(label, "bold"), printable(f"{cause.id}{fit}\n{cause.message}"))
     line = f"{cause.where}: {cause.signature}" if cause.where and with_line else ""
-    for name, text in (("line", line), ("check", cause.check), ("fix", cause.fix)):
+    rows = {
+        "line": line,
+        "meaning": cause.meaning if line else "",
+        # The last piece of evidence is the line itself.
+        "for": "; ".join(cause.supported_by[:-1]),
+        "against": "; ".join(cause.weakened_by),
+        "check": cause.check,
+        "fix": cause.fix,
+    }
+    for name, text in rows.items():
         if text:
             grid.add_row(f"  {name}", printable(text))
 

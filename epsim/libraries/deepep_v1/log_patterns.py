@@ -1,22 +1,19 @@
-"""What DeepEP V1 and NVSHMEM print when a run fails, and how V1's timeout messages number the ranks."""
+"""What DeepEP V1 prints when a run fails, and how its timeout messages number the ranks."""
 
 import re
 
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE
 from epsim.libraries.log_patterns import (
-    Explanation,
     LinePattern,
     LogPatterns,
     ParsedTimeout,
     SurvivableRule,
-    TimeoutCause,
     TimeoutFormat,
 )
 from epsim.libraries.shared import deepep_log_patterns as deepep
-from epsim.libraries.shared import nvshmem_log_patterns as nvshmem
-from epsim.libraries.shared import torch_log_patterns as torch
 
-_NODE_BARRIER_TEXT = "check failed"
+_TRANSPORT_ERROR = r"(?i)ibgda|ibrc|transport"
+"""Matches the error lines that a problem with RDMA can lead to."""
 _PEER_FIELDS = ("src nvl", "src rdma lane", "src rdma", "dst nvl", "dst rdma lane", "dst rdma")
 """The fields that can name the awaited rank. The first of these that a message has is the one that does."""
 
@@ -26,10 +23,9 @@ def _parse_timeout(message: str) -> ParsedTimeout:
     timeout = ParsedTimeout(
         crosses_nodes=bool(re.search(r"RDMA|IB:|dispatch CPU|num_rdma_recv", message)),
         is_single_node="CPU recv timeout" in message,
-        lacks_credit=bool(re.search(r"senders?\b(?! coord)", message)),
     )
     node, rank = fields.get("rdma", fields.get("ib")), fields.get("rank", fields.get("global rank"))
-    if _NODE_BARRIER_TEXT in message:
+    if "check failed" in message:
         # Each thread of the barrier watches one rank of the node, whose value is zero once it has arrived.
         absent = (fields["thread"],) if fields.get("value") and "thread" in fields else ()
         return timeout._replace(local_waiting_rank=rank, local_awaited_ranks=absent)
@@ -53,32 +49,7 @@ def _internode_peer(node: int, fields: dict[str, int]) -> int | None:
     return None
 
 
-_TIMEOUT_CAUSES = (
-    deepep.CREDIT_STARVED,
-    deepep.RDMA_NOT_DELIVERED,
-    TimeoutCause(
-        Explanation(
-            id="qp-miswired",
-            message="NVSHMEM 3.5.19 reordered its QP table, and a DeepEP that reads it the old way sends to the wrong "
-            "peers",
-            check="The run fails at the first call across nodes, and passes with NVSHMEM 3.4.5.",
-            fix="",
-        ),
-        kind="network",
-        version_line=nvshmem.VERSION_LINE,
-        min_version="3.5.19",
-    ),
-    TimeoutCause(
-        Explanation(
-            id="peer-atomic-lost",
-            message="the node's barrier adds to peers' memory atomically, and over PCIe an update can be lost",
-            check="`nvidia-smi topo -m` shows GPUs of the node with no NVLink (NV#) between them.",
-            fix="",
-        ),
-        kind="other",
-        only_with_text=_NODE_BARRIER_TEXT,
-    ),
-)
+_TIMEOUT_CAUSES = (*deepep.TIMEOUT_CAUSES, "qp-miswired")
 
 _TIMEOUTS = TimeoutFormat(
     start=LinePattern(
@@ -102,24 +73,12 @@ _RECEIVE_COUNTERS = TimeoutFormat(
 )
 
 LOG_PATTERNS = LogPatterns(
-    messages=(
-        *nvshmem.TRANSPORT_MESSAGES,
-        *torch.KERNEL_ERRORS,
-        nvshmem.BOOTSTRAP_PEER_GONE,
-        torch.WATCHDOG_TIMEOUT,
-        nvshmem.NOT_STARTED,
-        deepep.INVALID_ARGUMENT,
-    ),
     timeouts=(_TIMEOUTS, _RECEIVE_COUNTERS),
     survivable_rules=(
-        SurvivableRule("peermem-not-detected", can_cause=nvshmem.TRANSPORT_ERROR),
+        SurvivableRule("peermem-not-detected", can_cause=_TRANSPORT_ERROR),
         # NVSHMEM prints this rule's line whenever IBGDA does not start, and not only for a wrong queue depth.
-        SurvivableRule(
-            "qp-depth-out-of-range", can_cause=nvshmem.TRANSPORT_ERROR, general_cause=nvshmem.IBGDA_NOT_STARTED
-        ),
+        SurvivableRule("qp-depth-out-of-range", can_cause=_TRANSPORT_ERROR, general_cause="ibgda-not-started"),
     ),
-    relayed_errors=nvshmem.RELAYED_ERRORS,
-    package_names=deepep.PACKAGE_NAMES,
     failed_checks=deepep.FAILED_CHECKS,
     # From 2.0 on, the macros in failed conditions start with LEGACY_NUM_.
     text_separators=("NUM_",),

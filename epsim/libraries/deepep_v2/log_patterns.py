@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from epsim.libraries.log_patterns import HangHint, LinePattern, LogPatterns, ParsedTimeout, RankIndices, TimeoutFormat
 from epsim.libraries.shared import deepep_log_patterns as deepep
-from epsim.libraries.shared import torch_log_patterns as torch
 
 _RECEIVED_COUNTS = r"received count \(scaleup: (\d{1,4})\):((?: -?\d+)+)"
 
@@ -31,7 +30,6 @@ def _parse_timeout(message: str) -> ParsedTimeout:
     timeout = ParsedTimeout(
         scaleup_ranks=fields.get("scaleup size"),
         crosses_nodes=bool(re.search(r"Gin|hybrid|scale-?out", message)),
-        lacks_credit="buffer is full" in message,
     )
     if counts := re.search(_RECEIVED_COUNTS, message):
         absent = tuple(peer for peer, count in enumerate(counts[2].split()) if count == "0")
@@ -51,11 +49,10 @@ _TIMEOUTS = TimeoutFormat(
     parse=_parse_timeout,
     ignored_fields=deepep.IGNORED_TIMEOUT_FIELDS,
     host_error_text="CPU wait",
-    causes=(deepep.CREDIT_STARVED, deepep.RDMA_NOT_DELIVERED),
+    causes=deepep.TIMEOUT_CAUSES,
 )
 
 LOG_PATTERNS = LogPatterns(
-    messages=(*torch.KERNEL_ERRORS, torch.WATCHDOG_TIMEOUT, deepep.INVALID_ARGUMENT),
     timeouts=(_TIMEOUTS,),
     hang_hints=(
         HangHint(
@@ -63,6 +60,5 @@ LOG_PATTERNS = LogPatterns(
             note="with mcst=0 an Engram fetch can hang; NCCL_GDAKI_FORCE_MCST=1 avoids that",
         ),
     ),
-    package_names=deepep.PACKAGE_NAMES,
     failed_checks=deepep.FAILED_CHECKS,
 )

@@ -4,7 +4,6 @@ from epsim.libraries.library import Library
 from epsim.libraries.mori import buffer_sizes
 from epsim.libraries.mori.defaults import apply_defaults
 from epsim.libraries.mori.dispatch_combine import build_protocol
-from epsim.libraries.mori.log_patterns import LOG_PATTERNS
 from epsim.libraries.mori.options_and_features import Features, Options
 from epsim.libraries.mori.rules import RULES
 from epsim.libraries.mori.unmeasured_settings import why_extrapolated
@@ -37,5 +36,4 @@ LIBRARY = Library(
     buffer_bytes=buffer_sizes.buffer_bytes,
     protocols={"normal": build_protocol, "low_latency": build_protocol},
     why_extrapolated=why_extrapolated,
-    log_patterns=LOG_PATTERNS,
 )

@@ -9,7 +9,6 @@ from epsim.libraries.nccl.installed import INSTALLED
 from epsim.libraries.nccl.options_and_features import NcclJob, Options
 from epsim.libraries.nccl.rules import rules
 from epsim.libraries.shared import nccl_transport, nccl_transport_rules
-from epsim.libraries.shared.nccl_transport_log_patterns import LOG_PATTERNS
 
 
 def _why_extrapolated(job: NcclJob) -> Iterator[str]:
@@ -35,6 +34,5 @@ LIBRARY = Library(
     sorts_by_expert=("low_latency", "normal"),
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=_why_extrapolated,
-    log_patterns=LOG_PATTERNS,
     installed=INSTALLED,
 )

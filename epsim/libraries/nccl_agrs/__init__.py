@@ -9,7 +9,6 @@ from epsim.libraries.nccl_agrs.installed import INSTALLED
 from epsim.libraries.nccl_agrs.options_and_features import AgRsJob, Options
 from epsim.libraries.nccl_agrs.rules import rules
 from epsim.libraries.shared import nccl_transport, nccl_transport_rules
-from epsim.libraries.shared.nccl_transport_log_patterns import LOG_PATTERNS
 
 _NCCL_TESTS = {"options": {"gather_topk": False}, "features": nccl_transport.BENCHMARK_FEATURES}
 
@@ -44,6 +43,5 @@ LIBRARY = Library(
     ignores_routing=True,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=_why_extrapolated,
-    log_patterns=LOG_PATTERNS,
     installed=INSTALLED,
 )

@@ -4,7 +4,6 @@ from epsim.libraries.library import Library
 from epsim.libraries.pplx import dispatch_combine
 from epsim.libraries.pplx.buffer_sizes import buffer_bytes
 from epsim.libraries.pplx.defaults import VERSIONS, apply_defaults
-from epsim.libraries.pplx.log_patterns import LOG_PATTERNS
 from epsim.libraries.pplx.options_and_features import BENCHMARK_PRIVATE_TOKENS, Features, Options
 from epsim.libraries.pplx.rules import RULES
 from epsim.libraries.pplx.unmeasured_settings import why_extrapolated
@@ -27,5 +26,4 @@ LIBRARY = Library(
     sorts_by_expert=("low_latency", "normal"),
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
     why_extrapolated=why_extrapolated,
-    log_patterns=LOG_PATTERNS,
 )

@@ -2,44 +2,10 @@
 
 import re
 
-from epsim.libraries.log_patterns import Explanation, KnownMessage, TimeoutCause
-from epsim.libraries.shared.nvshmem_log_patterns import GID_CHECK, GID_FIX
-
-PACKAGE_NAMES = ("deep_ep", "deepep")
 FAILED_CHECKS = (r"Assertion (?:error|exception|failed)", r"CUDA (?:error|\w+ exception)", "compilation failed")
+TIMEOUT_CAUSES = ("rdma-not-delivered",)
 IGNORED_TIMEOUT_FIELDS = r", (?:channel|head|tail|start|end|waiting|expect|expected|local_expert_idx):? -?\d+"
 _FIELD = r"\b([A-Za-z][\w -]{0,24}?)(?::| =)? (\d{1,9})(?:/(\d{1,9}))?(?![\d.])"
-
-INVALID_ARGUMENT = KnownMessage(
-    texts=("'invalid argument'",),
-    role="secondary",
-    explanation=Explanation(
-        id="cuda-call-refused",
-        message="CUDA refused one of the library's calls; only the file and line in the error tell which",
-        check="Open that line in the source of your build. In Buffer.sync, the call opens a peer's memory handle.",
-        fix="Check that the ranks of a node see each other's GPUs, and share IPC and PID namespaces.",
-    ),
-)
-
-CREDIT_STARVED = TimeoutCause(
-    Explanation(
-        id="credit-starved",
-        message="a sender waits for room in a ring that its receiver never frees",
-        check="The run fails with certain chunk sizes, and passes with the default Config.",
-        fix="",
-    ),
-    kind="flow_control",
-)
-
-RDMA_NOT_DELIVERED = TimeoutCause(
-    Explanation(
-        id="rdma-not-delivered",
-        message="the QPs connected, but writes between nodes do not arrive",
-        check=f"The run fails at the first call across nodes, and one node alone works. {GID_CHECK}",
-        fix=f"{GID_FIX} Match NVSHMEM_IB_TRAFFIC_CLASS to the lossless class.",
-    ),
-    kind="network",
-)
 
 
 def kernel_timeout_regex(first_words: str) -> str:

@@ -1,10 +1,10 @@
 """`epsim diagnose`: reads a run's logs, and says why it failed or whether it was as fast as it should be.
 
-This package scans, ranks and compares. What the lines mean comes from each library's rules, `Library.log_patterns`
-and `Library.benchmarks`.
+This package scans, ranks and compares. What the lines mean comes from each library's rules and `known_errors`
+folder, and from `Library.log_patterns` and `Library.benchmarks`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
@@ -18,6 +18,7 @@ from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
 from epsim.studies.diagnose.benchmark_speed import diagnose_speed
 from epsim.studies.diagnose.benchmark_timings import collect_timings, to_measurement
 from epsim.studies.diagnose.diagnosis import Diagnosis
+from epsim.studies.diagnose.evidence import gather_facts
 from epsim.studies.diagnose.failure_causes import diagnose_failure
 from epsim.studies.diagnose.log_scan import scan_logs
 
@@ -29,11 +30,16 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosi
 
     Raises `InputError` if a log cannot be read, or contradicts the scenario.
     """
-    stated = scenario or Scenario()
+    return diagnose_with_facts(logs, scenario or Scenario(), {})
+
+
+def diagnose_with_facts(logs: Sequence[Path], stated: Scenario, launch_facts: Mapping[str, object]) -> Diagnosis:
+    """Does what `diagnose` does, with more facts from the run's launch arguments, named as in `known_errors`."""
     if stated.case:
         raise InputError(f"the scenario has cases; name the one that ran with --case: {', '.join(stated.cases())}")
     scan = scan_logs(logs, library=stated.stack.library, ep=stated.workload.ep)
-    benchmark, failure = scan.benchmark, diagnose_failure(scan, None)
+    facts = gather_facts(scan, stated, launch_facts)
+    benchmark, failure = scan.benchmark, diagnose_failure(scan, facts, None)
 
     if failure.verdict != "failed" and benchmark.test:
         benchmark.check_single_run()
@@ -47,7 +53,7 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosi
 
     can_simulate = stated.cluster.topology is not None and bool(stated.workload.model or stated.workload.hidden)
     if can_simulate:
-        failure = diagnose_failure(scan, run(stated))
+        failure = diagnose_failure(scan, facts, run(stated))
     notes = [*failure.notes, *benchmark.notes]
     if benchmark.test:
         notes.append("the run printed benchmark results before it failed")

@@ -14,8 +14,22 @@ class Cause(Finding):
     """The file and number of that line."""
     check: str = ""
     """How the user can tell this cause from the others."""
+    meaning: str = ""
+    """What the line itself says, if this is one of its possible causes."""
+    supported_by: tuple[str, ...] = ()
+    """The evidence for this cause of a failure."""
+    weakened_by: tuple[str, ...] = ()
+    """The evidence that makes it less likely."""
     misfit: float | None = None
     """For a slow benchmark, the root-mean-square relative error between the log and a simulation of this cause."""
+
+
+class RuledOutCause(FrozenModel):
+    """A cause that could explain a line, but that the evidence contradicts."""
+
+    id: str
+    message: str
+    reason: str
 
 
 class ComparedFigure(FrozenModel):
@@ -46,6 +60,8 @@ class Diagnosis(FrozenModel):
     """The possible causes, likeliest first."""
     warnings: tuple[Cause, ...] = ()
     """The lines that also appear in runs that work."""
+    ruled_out: tuple[RuledOutCause, ...] = ()
+    """The causes that the evidence contradicts."""
     echoes: tuple[SecondaryError, ...] = ()
     """The secondary errors."""
     silent_ranks: tuple[int, ...] = ()

@@ -1,130 +1,155 @@
 """Ranks the causes of a failure: first what a line states, then what would explain a timeout, then secondary errors."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from epsim.engine.finding_text import format_ranks
 from epsim.formats.result import Finding, Result
-from epsim.libraries.log_patterns import Explanation, SurvivableRule
-from epsim.libraries.rule import Rule
+from epsim.inputs.readers.log_search import LogLine
 from epsim.studies.diagnose.diagnosis import Cause, Diagnosis, SecondaryError, Verdict
+from epsim.studies.diagnose.hypotheses import CauseWeigher, WeighedCause, to_cause
 from epsim.studies.diagnose.log_scan import LogScan, MatchedLines
-from epsim.studies.diagnose.timeout_causes import timeout_causes
+from epsim.studies.diagnose.rule_matching import RuleMatch
+from epsim.studies.diagnose.run_facts import RunFacts
+from epsim.studies.diagnose.unlisted_errors import describe_origin, explain_unlisted
 
-_UNKNOWN_ERROR = Explanation(
-    id="unknown-error",
-    message="a process failed with an error that epsim does not know, and the rest may follow from that",
-    check="The process that printed this line exits before the others time out or fail.",
-    fix="Fix this error first.",
-)
+_STRONG_SCORE = 2
+"""A line with a cause that has this score ranks before earlier lines."""
 
 
 class _LoggedProblem(NamedTuple):
-    """A problem that a line states, before it is sorted into the causes or the warnings."""
+    """A line with its possible causes, before it is sorted into the causes or the warnings."""
 
-    cause: Cause
+    hypotheses: list[WeighedCause]
     lines: MatchedLines
+    role: str = "cause"
     is_vague: bool = False
-    is_warning: bool = False
     can_cause: str = ""
     """For a warning, a pattern for the error lines that it can lead to."""
+    libraries: frozenset[str] = frozenset()
+    """For a warning, the libraries whose failures it can explain, or none if it can explain those of any."""
+
+    def rank(self) -> tuple[bool, int, int]:
+        """The first error usually leads to the others, so only clear evidence changes the order of the logs."""
+        score = self.hypotheses[0].score
+        return self.is_vague, (score < 0) - (score >= _STRONG_SCORE), self.lines.order
 
 
-def diagnose_failure(scan: LogScan, prediction: Result | None) -> Diagnosis:
+def diagnose_failure(scan: LogScan, facts: RunFacts, prediction: Result | None) -> Diagnosis:
     """Ranks the causes of the failure in the logs. `prediction` is the simulation of the user's scenario, if any."""
     predicted = [finding for finding in prediction.findings if finding.severity == "fatal"] if prediction else []
-    secondary = {message: lines for message, lines in scan.messages.items() if message.role == "secondary"}
-    timeout = scan.timeout
-    has_consequences = bool(timeout or secondary)
+    weigher, timeout = CauseWeigher(scan, facts), scan.timeout
+    problems = sorted(_logged_problems(scan, weigher, predicted), key=_LoggedProblem.rank)
+    secondary = [problem for problem in problems if problem.role == "secondary"]
+    consequences = [*scan.timeouts.values(), *(problem.lines for problem in secondary)]
 
-    causes, warnings = _split_warnings(_logged_problems(scan, predicted), has_consequences=has_consequences)
-    if not causes and has_consequences and (error := _originating_error(scan)):
-        causes.append(error.to_cause(_UNKNOWN_ERROR, inferred=True))
-    causes += timeout_causes(scan)
-    if not causes:
-        specific_first = sorted(secondary, key=lambda message: (message.is_vague, secondary[message].order))
-        causes = [secondary[message].to_cause(message.explanation) for message in specific_first]
-        secondary = {}
-    causes = _drop_repeated_ids(_merge_predicted(causes, predicted, scan))
+    stated, warnings = _split_warnings(problems, consequences, facts)
+    ranked = [each for problem in stated for each in problem.hypotheses]
+    if consequences and all(each.role == "warning" for each in stated) and (error := _originating_error(scan)):
+        ranked.append(WeighedCause(explain_unlisted(error, scan.catalogue)))
+    ranked += weigher.explain_timeout()
+    if not ranked:
+        ranked, secondary = [each for problem in secondary for each in problem.hypotheses], []
+    confirmed, unconfirmed = _split_predicted(ranked, predicted, scan)
+    causes = _drop_repeated_ids([*confirmed, *(each.cause for each in ranked), *unconfirmed])
+    if unlisted := scan.unlisted.get("warning"):
+        warnings.append(explain_unlisted(unlisted, scan.catalogue))
 
-    listed = list(secondary.values())
+    echoes = [problem.lines for problem in sorted(secondary, key=lambda problem: problem.lines.order)]
     if timeout and causes[0].where != timeout.where:
-        listed.append(timeout)
-    verdict, summary = _choose_verdict(causes, warnings, scan.unknown_error)
+        echoes.append(timeout)
+    verdict, summary = _choose_verdict(causes[:1] if confirmed or not ranked else _leading(ranked), warnings, scan)
+    listed = {cause.id for cause in (*causes, *warnings)}
     return Diagnosis(
         verdict=verdict,
         summary=summary,
         causes=tuple(causes),
-        warnings=tuple(_drop_repeated_ids(warnings)),
-        echoes=tuple(SecondaryError(where=lines.where, line=lines.text, count=lines.count) for lines in listed),
+        warnings=tuple(each.model_copy(update={"severity": "warning"}) for each in _drop_repeated_ids(warnings)),
+        ruled_out=tuple(cause for cause in weigher.ruled_out.values() if cause.id not in listed),
+        echoes=tuple(SecondaryError(where=lines.where, line=lines.text, count=lines.count) for lines in echoes),
         silent_ranks=tuple(scan.ranks.silent),
         complaining_ranks=tuple(scan.ranks.timed_out),
-        notes=tuple(_notes(scan, prediction, has_failed=bool(causes or scan.unknown_error))),
+        notes=(*_notes(scan, prediction, has_failed=bool(causes or scan.unknown_error)), *facts.conflicts()),
     )
 
 
-def _choose_verdict(causes: list[Cause], warnings: list[Cause], error: MatchedLines | None) -> tuple[Verdict, str]:
+def _leading(ranked: list[WeighedCause]) -> list[Cause]:
+    """Returns the first cause, and the others of its line that are as well supported."""
+    first = ranked[0]
+    return _drop_repeated_ids(
+        each.cause for each in ranked if (each.cause.where, each.score) == (first.cause.where, first.score)
+    )
+
+
+def _choose_verdict(leading: list[Cause], warnings: list[Cause], scan: LogScan) -> tuple[Verdict, str]:
     """Returns the verdict and its summary."""
-    if causes:
-        return "failed", f"{causes[0].id} is the likeliest cause"
-    if error:
+    if len(leading) > 1:
+        names = f"{', '.join(cause.id for cause in leading[:-1])} and {leading[-1].id}"
+        return "failed", f"the evidence cannot tell {names} apart, but their checks can"
+    if leading:
+        return "failed", f"{leading[0].id} is the likeliest cause"
+    if error := scan.unknown_error:
         # `epsim inspect` recognises a failure log by the first two words of this summary.
-        return "unknown", f"it failed in a way that epsim does not know, at {error.where}: {error.text}"
+        summary = f"it failed in a way that epsim does not know, at {error.where}: {error.text}"
+        origin = describe_origin(error)
+        return "unknown", f"{summary} ({origin})" if origin else summary
     if warnings:
         return "warnings", "this log shows no failure, and the lines below also appear in runs that work"
     return "unknown", "this log has neither a failure nor a benchmark result that epsim knows"
 
 
-def _logged_problems(scan: LogScan, predicted: list[Finding]) -> list[_LoggedProblem]:
-    """Returns the problems that lines state, in the order of the logs but with the vague ones last."""
+def _logged_problems(scan: LogScan, weigher: CauseWeigher, predicted: list[Finding]) -> Iterator[_LoggedProblem]:
+    """Yields the lines of rules, known errors and failed assertions."""
     predicted_ids = {finding.id for finding in predicted}
-    rules = {rule: lines for rule, lines in scan.uncertain_rules.items() if rule.id in predicted_ids} | scan.rules
-    problems = [_rule_problem(rule, lines, scan.patterns.survivable_rules.get(rule)) for rule, lines in rules.items()]
-    for message, lines in scan.messages.items():
-        if message.role != "secondary":
-            cause = lines.to_cause(message.explanation)
-            problems.append(
-                _LoggedProblem(cause, lines, message.is_vague, message.role == "warning", message.can_cause)
+    rules_by_line: dict[LogLine, list[RuleMatch]] = defaultdict(list)
+    for match, lines in scan.rules.items():
+        if match.is_distinctive or match.rule.id in predicted_ids:
+            rules_by_line[lines.first].append(match)
+    for matches in rules_by_line.values():
+        lines = scan.rules[matches[0]]
+        problem = _LoggedProblem(weigher.explain_rules(matches, lines), lines)
+        survivable = (scan.patterns.survivable_rules.get(match.rule) for match in matches)
+        if warning := next(filter(None, survivable), None):
+            names = frozenset(match.library for match in matches)
+            problem = _LoggedProblem(
+                problem.hypotheses, lines, "warning", bool(warning.general_cause), warning.can_cause, names
             )
-    return sorted(problems, key=lambda problem: (problem.is_vague, problem.lines.order))
+        yield problem
+    catalogue = scan.catalogue
+    for error_id, lines in scan.errors.items():
+        error, names = catalogue.errors[error_id], catalogue.libraries_of(catalogue.printed_by[error_id])
+        yield _LoggedProblem(
+            weigher.explain_error(error, lines), lines, error.role, error.is_vague, error.can_cause, names
+        )
+    for lines in scan.assertions.values():
+        yield _LoggedProblem(weigher.explain_assertion(explain_unlisted(lines, catalogue), lines), lines)
 
 
-def _rule_problem(rule: Rule[Any], lines: MatchedLines, survivable: SurvivableRule | None) -> _LoggedProblem:
-    if survivable and (general := survivable.general_cause):
-        explanation = general._replace(check=f"{general.check} {rule.must_hold}", fix=f"{general.fix} {rule.fix}")
-        cause = lines.to_cause(explanation)
-        return _LoggedProblem(cause, lines, is_vague=True, is_warning=True, can_cause=survivable.can_cause)
-    explanation = Explanation(
-        rule.id, f"a check failed in: {rule.stage}", f"This must hold: {rule.must_hold}", rule.fix
-    )
-    cause = lines.to_cause(explanation, inferred=rule.inferred, source=rule.source)
-    if survivable:
-        return _LoggedProblem(cause, lines, is_warning=True, can_cause=survivable.can_cause)
-    return _LoggedProblem(cause, lines)
+def _split_warnings(
+    problems: list[_LoggedProblem], consequences: list[MatchedLines], facts: RunFacts
+) -> tuple[list[_LoggedProblem], list[Cause]]:
+    """Returns the lines that state causes, and the warnings. A warning is a cause only of what it can explain.
 
-
-def _split_warnings(problems: list[_LoggedProblem], *, has_consequences: bool) -> tuple[list[Cause], list[Cause]]:
-    """Returns the causes and the warnings. A warning becomes a cause only of a failure that it could explain.
-
-    `has_consequences` says whether the logs have a timeout or a secondary error, which any warning could explain.
+    `consequences` are the timeouts and secondary errors. They name no cause, so a warning near one may explain it.
     """
-    error_lines = [problem.lines.text for problem in problems if not problem.is_warning]
+    errors = [problem.lines for problem in problems if problem.role == "cause"]
 
     def could_explain_failure(warning: _LoggedProblem) -> bool:
-        if warning.lines.was_survived:
+        if warning.lines.was_survived or not warning.can_cause or not facts.allows_library(warning.libraries):
             return False
-        if not error_lines:
-            return has_consequences
-        return bool(warning.can_cause) and any(re.search(warning.can_cause, line) for line in error_lines)
+        if any(re.search(warning.can_cause, lines.text) for lines in errors or consequences):
+            return True
+        return not errors and any(lines.is_near(warning.lines.first) for lines in consequences)
 
-    causes, warnings = [], []
+    stated, warnings = [], []
     for problem in problems:
-        if problem.is_warning and not could_explain_failure(problem):
-            warnings.append(problem.cause.model_copy(update={"severity": "warning"}))
-        else:
-            causes.append(problem.cause)
-    return causes, warnings
+        if problem.role == "warning" and not could_explain_failure(problem):
+            warnings += [each.cause for each in problem.hypotheses]
+        elif problem.role != "secondary":
+            stated.append(problem)
+    return stated, warnings
 
 
 def _originating_error(scan: LogScan) -> MatchedLines | None:
@@ -133,32 +158,38 @@ def _originating_error(scan: LogScan) -> MatchedLines | None:
     return next(silent_ranks_errors, scan.preceding_error)
 
 
-def _merge_predicted(causes: list[Cause], predicted: list[Finding], scan: LogScan) -> list[Cause]:
-    """Adds the scenario's predicted failures to the causes.
+def _split_predicted(
+    ranked: list[WeighedCause], predicted: list[Finding], scan: LogScan
+) -> tuple[list[Cause], list[Cause]]:
+    """Returns the scenario's predicted failures that the logs agree with, and the others.
 
-    One comes first if the logs show it, or if it prints nothing and the logs show no broken rule. Others come last.
+    The logs agree if they show the failure, or if it prints nothing and they show no broken rule.
     """
-    logged_by_id = {cause.id: cause for cause in causes}
+    logged_by_id = {each.cause.id: each.cause for each in reversed(ranked)}
     for rule_id, _, general_cause in scan.patterns.survivable_rules.values():
-        if general_cause and general_cause.id in logged_by_id:
-            logged_by_id[rule_id] = logged_by_id[general_cause.id]
-    first: list[Cause] = []
-    last: list[Cause] = []
+        if general_cause in logged_by_id:
+            logged_by_id[rule_id] = logged_by_id[general_cause]
+    confirmed: list[Cause] = []
+    others: list[Cause] = []
     for finding in predicted:
         check = "The scenario fails in this way when simulated. Apply the fix to it, and simulate it again."
-        cause = Cause(**finding.model_dump() | {"check": check})
+        fields = finding.model_dump() | {"check": check, "supported_by": ("the scenario predicts it",)}
         if logged := logged_by_id.get(finding.id):
-            first.append(cause.model_copy(update={"signature": logged.signature, "where": logged.where}))
+            support = (*fields["supported_by"], *logged.supported_by)
+            confirmed.append(
+                Cause(**fields | {"signature": logged.signature, "where": logged.where, "supported_by": support})
+            )
         elif scan.timeout and scan.patterns.has_timeout(finding.signature):
-            first.append(cause.model_copy(update={"signature": scan.timeout.text, "where": scan.timeout.where}))
-        elif finding.signature or scan.rules:
-            last.append(cause)
+            del fields["signature"]
+            confirmed.append(to_cause(scan.timeout, **fields))
+        elif finding.signature or any(match.is_distinctive for match in scan.rules):
+            others.append(Cause(**fields))
         else:
-            first.append(cause)
-    return [*first, *causes, *last]
+            confirmed.append(Cause(**fields))
+    return confirmed, others
 
 
-def _drop_repeated_ids(causes: list[Cause]) -> list[Cause]:
+def _drop_repeated_ids(causes: Iterable[Cause]) -> list[Cause]:
     first_by_id: dict[str, Cause] = {}
     for cause in causes:
         first_by_id.setdefault(cause.id, cause)

@@ -1,4 +1,4 @@
-"""Collects the `Library.log_patterns` of all libraries, and compiles them for one scan."""
+"""Collects the `Library.log_patterns` of all libraries, and compiles them."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 from epsim import libraries
 from epsim.inputs.readers.log_search import LogLine
-from epsim.libraries.log_patterns import KnownMessage, LinePattern, SurvivableRule
+from epsim.libraries.log_patterns import LinePattern, SurvivableRule
 from epsim.libraries.rule import Rule
 
 
@@ -26,11 +26,6 @@ class LibraryPatterns:
     def __init__(self) -> None:
         known = libraries.find_all()
         declared = [library.log_patterns for library in known]
-        self.messages = list(dict.fromkeys(message for each in declared for message in each.messages))
-        self.messages_by_text: dict[str, list[KnownMessage]] = {}
-        for message in self.messages:
-            for text in message.texts:
-                self.messages_by_text.setdefault(text, []).append(message)
         self.survivable_rules: dict[Rule[Any], SurvivableRule] = {
             rule: survivable
             for library in known
@@ -39,24 +34,14 @@ class LibraryPatterns:
             if rule.id == survivable.rule_id
         }
         self.timeouts = {timeout: CompiledPattern(timeout.start) for each in declared for timeout in each.timeouts}
-        self.version_lines = {
-            cause.version_line: CompiledPattern(cause.version_line)
+        self.timeout_libraries = {
+            timeout: frozenset(library.name for library in known if timeout in library.log_patterns.timeouts)
             for timeout in self.timeouts
-            for cause in timeout.causes
-            if cause.version_line
         }
         self.hang_hints = {hint: CompiledPattern(hint.line) for each in declared for hint in each.hang_hints}
-        self.relayed_errors = sorted({text for each in declared for text in each.relayed_errors})
         self.failed_check = re.compile(_any_of(regex for each in declared for regex in each.failed_checks))
-
-        packages = {name for each in declared for name in each.package_names}
-        prefixes = tuple(name + separator for name in packages for separator in "/\\.")
-        self.source_path = CompiledPattern(LinePattern(rf"(?i)(?:{_any_of(map(re.escape, prefixes))})\w", prefixes))
-
-        # A line is searched for a group of patterns only if it contains one of the group's keywords.
         self.timeout_keywords = _keywords(self.timeouts.values())
-        self.context_keywords = _keywords([*self.version_lines.values(), *self.hang_hints.values(), self.source_path])
-        self.message_keywords = frozenset(self.messages_by_text)
+        self.hint_keywords = _keywords(self.hang_hints.values())
 
     def has_timeout(self, text: str) -> bool:
         return any(start.regex.search(text) for start in self.timeouts.values())

@@ -1,8 +1,8 @@
 """Finds the rules whose error text is in a line of a log."""
 
 import re
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from epsim import libraries
@@ -18,22 +18,25 @@ class RuleMatch(NamedTuple):
     """A rule whose text is in a line."""
 
     rule: Rule[Any]
+    library: str
     is_distinctive: bool
     """Whether only the library would print the matched text. Any program might print "out of memory"."""
+    share_found: float
+    """The share of the characters of the rule's text that the line has."""
 
 
 class RuleMatcher:
-    """Matches lines against the texts of the named libraries' fatal rules.
+    """Matches lines against the texts of one library's fatal rules, or of all libraries' if none is named.
 
     A text is matched part by part, because users paste as little as one part. `failed_check` matches the words with
     which libraries report a failed assertion or call.
     """
 
-    def __init__(self, library_names: Iterable[str], failed_check: re.Pattern[str]) -> None:
+    def __init__(self, library_name: str | None, failed_check: re.Pattern[str]) -> None:
         self._failed_check = failed_check
         self._parts_by_rule = {
-            rule: _split_text(rule.text, library.log_patterns.text_separators)
-            for library in map(libraries.find, library_names)
+            (rule, library.name): _split_text(rule.text, tuple(library.log_patterns.text_separators))
+            for library in ([libraries.find(library_name)] if library_name else libraries.find_all())
             for rule in library.rules
             if rule.severity == "fatal" and rule.text
         }
@@ -43,18 +46,16 @@ class RuleMatcher:
     def _find_rules(self, line: str) -> list[RuleMatch]:
         """Returns the rules that match the most of the line. There are several if they print the same text."""
         line = " ".join(line.split())
-        scores = {}
-        for rule, parts in self._parts_by_rule.items():
+        scores, matches = {}, []
+        for (rule, library), parts in self._parts_by_rule.items():
             found = [part for part in parts if part in line and self._is_whole(part, line)]
-            longest = max(map(len, found), default=0)
+            longest, num_chars = max(map(len, found), default=0), sum(map(len, found))
             if found and (longest >= _DISTINCTIVE_CHARS or len(found) == len(parts)):
-                scores[rule] = sum(map(len, found)), len(found) / len(parts), longest
+                scores[rule] = num_chars, len(found) / len(parts), longest
+                is_distinctive = longest >= _DISTINCTIVE_CHARS or bool(self._failed_check.search(line))
+                matches.append(RuleMatch(rule, library, is_distinctive, num_chars / sum(map(len, parts))))
         best = max(scores.values(), default=None)
-        return [
-            RuleMatch(rule, score[2] >= _DISTINCTIVE_CHARS or bool(self._failed_check.search(line)))
-            for rule, score in scores.items()
-            if score == best
-        ]
+        return [match for match in matches if scores[match.rule] == best]
 
     def _is_whole(self, part: str, line: str) -> bool:
         """Returns whether the line has the part itself, and not only a longer word that starts with it.
@@ -67,6 +68,7 @@ class RuleMatcher:
         return bool(re.search(re.escape(part) + (r"(?!\w)" if part[-1].isalnum() else ""), line))
 
 
+@cache
 def _split_text(text: str, library_separators: Sequence[str]) -> list[str]:
     """Returns the parts of a rule's text that are the same in every build and version."""
     separators = "|".join([_SEPARATORS, *map(re.escape, library_separators)])

@@ -33,10 +33,9 @@ class WaitingRanks:
     local_waiting: set[int] = field(default_factory=set)
     local_awaited: set[int] = field(default_factory=set)
     crosses_nodes: bool = False
-    lacks_credit: bool = False
     _indices: set[RankIndices] = field(default_factory=set)
     _parsed_messages: set[str] = field(default_factory=set)
-    _has_single_node_timeout: bool = False
+    has_single_node_timeout: bool = False
 
     def add_timeouts(self, line: str, starts: Sequence[tuple[int, TimeoutFormat]]) -> None:
         """Records the timeout messages in one line. `starts` gives each one's position and format, in order."""
@@ -63,8 +62,7 @@ class WaitingRanks:
         if timeout.scaleup_ranks is not None:
             self.scaleup_ranks = timeout.scaleup_ranks
         self.crosses_nodes |= timeout.crosses_nodes
-        self.lacks_credit |= timeout.lacks_credit
-        self._has_single_node_timeout |= timeout.is_single_node
+        self.has_single_node_timeout |= timeout.is_single_node
 
     def resolve_indices(self, scaleout_ranks: int | None, scaleup_ranks: int | None) -> None:
         """Turns indices into global ranks after all logs are read. The arguments are a benchmark's settings, if any."""
@@ -102,7 +100,7 @@ class WaitingRanks:
     def _is_single_node(self) -> bool:
         if self.scaleup_ranks:
             return self.scaleup_ranks == self.ep
-        return self._has_single_node_timeout if self.ep is None else self.ep <= _USUAL_GPUS_PER_NODE
+        return self.has_single_node_timeout if self.ep is None else self.ep <= _USUAL_GPUS_PER_NODE
 
 
 def launcher_ranks(line: str) -> list[int]:

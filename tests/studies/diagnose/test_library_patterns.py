@@ -15,15 +15,7 @@ from epsim.libraries.benchmark_format import (
     InferredScenario,
     ParsedResult,
 )
-from epsim.libraries.log_patterns import (
-    Explanation,
-    KnownMessage,
-    LinePattern,
-    LogPatterns,
-    ParsedTimeout,
-    TimeoutCause,
-    TimeoutFormat,
-)
+from epsim.libraries.log_patterns import LinePattern, LogPatterns, ParsedTimeout, TimeoutFormat
 from epsim.studies.diagnose.library_patterns import LibraryPatterns
 from epsim.studies.diagnose.rule_matching import RuleMatcher
 from tests.helpers import job, run
@@ -31,7 +23,7 @@ from tests.helpers import job, run
 
 @pytest.fixture(scope="module")
 def rule_matcher():
-    return RuleMatcher(libraries.names(), LibraryPatterns().failed_check)
+    return RuleMatcher(None, LibraryPatterns().failed_check)
 
 
 @pytest.mark.parametrize("library", libraries.names())
@@ -42,10 +34,6 @@ def test_the_line_that_a_rule_prints_matches_that_rule(rule_matcher, library, ve
         if rule.text and rule.severity == "fatal":
             line = rule.printer(printed_by, rule.text).replace("<file>:<line>", "/src/deep_ep.cpp:12")
             assert rule in [match.rule for match in rule_matcher.find_rules(f"[rank3]: {line}")], line
-
-
-def test_no_known_message_repeats_a_rule(rule_matcher):
-    assert [text for text in LibraryPatterns().messages_by_text if rule_matcher.find_rules(text)] == []
 
 
 @pytest.mark.parametrize("name", libraries.names())
@@ -70,8 +58,14 @@ def test_a_timeout_has_one_format_and_gets_the_causes_of_that_library(diagnose_t
     assert ("qp-miswired" in [cause.id for cause in diagnose_text(line).causes]) == is_v1
 
 
+NEW_ERRORS = """
+error = [{ id = "no-provider", texts = ["a2a: no provider"], meaning = "none", check = "Look.", fix = "Add one." }]
+cause = [{ id = "proxy-stalled", message = "the proxy stalled", check = "Look.", fix = "Pin it." }]
+"""
+
+
 @pytest.fixture
-def new_declarations(monkeypatch):
+def new_declarations(monkeypatch, tmp_path):
     """Gives the NCCL baseline made-up log patterns and a made-up benchmark, as a new library's folder would."""
 
     def parse_timeout(message):
@@ -81,11 +75,11 @@ def new_declarations(monkeypatch):
     timeout = TimeoutFormat(
         start=LinePattern(r"a2a: rank \d+ gave up", keywords=("gave up",)),
         parse=parse_timeout,
-        causes=[TimeoutCause(Explanation("proxy-stalled", "the proxy stalled", "Look.", "Pin it."), kind="network")],
+        causes=["proxy-stalled"],
     )
-    message = KnownMessage(
-        texts=("a2a: no provider",), role="cause", explanation=Explanation("no-provider", "none", "Look.", "Add one.")
-    )
+    (tmp_path / "known_errors").mkdir()
+    (tmp_path / "known_errors/errors.toml").write_text(NEW_ERRORS)
+    monkeypatch.setattr(libraries, "__path__", [*libraries.__path__, str(tmp_path)])
     defaults = {"workload.hidden": 7168, "workload.experts": 256, "workload.topk": 8}
     script = BenchmarkScript("a2a", "low_latency", lambda output, known: InferredScenario(defaults=defaults))
 
@@ -98,7 +92,7 @@ def new_declarations(monkeypatch):
         result_start=r"a2a \d+:",
         settings=("a2a ranks=<ep> batch=<tokens>",),
     )
-    log_patterns = LogPatterns(messages=[message], timeouts=[timeout])
+    log_patterns = LogPatterns(timeouts=[timeout])
     monkeypatch.setattr(nccl, "LIBRARY", replace(nccl.LIBRARY, log_patterns=log_patterns, benchmarks=benchmarks))
 
 

@@ -1,0 +1,62 @@
+"""Merges the files of all `known_errors` folders, and tells which software a path belongs to."""
+
+from collections import defaultdict
+from functools import cache
+
+from epsim import libraries
+from epsim.libraries.known_errors import ErrorFile, KnownError, Software, read_error_files
+
+
+class ErrorCatalogue:
+    """The errors, causes, facts and software of all files. Several tables may describe one software."""
+
+    def __init__(self, files: list[ErrorFile]) -> None:
+        self.software: dict[str, Software] = {}
+        for table in (table for file in files for table in file.software):
+            self.software[table.name] = _merge(self.software.get(table.name, table), table)
+        self.errors = {error.id: error for file in files for error in file.error}
+        self.causes = {cause.id: cause for file in files for cause in file.cause}
+        self.fact_lines = [fact for file in files for fact in file.fact]
+        self.printed_by = {error.id: file.printed_by for file in files for error in file.error}
+        self.cause_libraries = {cause.id: self.libraries_of(file.printed_by) for file in files for cause in file.cause}
+        """The libraries that can run the software in whose file a cause is defined."""
+
+        self.errors_by_text: dict[str, list[KnownError]] = defaultdict(list)
+        self.patterns_by_software: dict[str, list[tuple[str, KnownError]]] = defaultdict(list)
+        for error in self.errors.values():
+            for text in error.texts:
+                self.errors_by_text[text].append(error)
+            self.patterns_by_software[self.printed_by[error.id]] += [(pattern, error) for pattern in error.patterns]
+        self.software_by_path = {path: each.name for each in self.software.values() for path in each.paths}
+
+    def libraries_of(self, software: str) -> frozenset[str]:
+        """Returns the libraries under which the software can be running, or none if it is not tied to any."""
+        return frozenset(self.software[software].libraries if software in self.software else ())
+
+    def find_owner(self, text: str, paths: frozenset[str] | None = None) -> str:
+        """Returns the software whose source the text names, or "". `paths` limits the search to those paths.
+
+        The innermost folder decides, unless an outer one shows a fork that keeps that folder's name.
+        """
+        text = text.lower()
+        positions = {path: text.rfind(path.lower()) for path in (self.software_by_path if paths is None else paths)}
+        found = sorted((position + len(path), len(path), path) for path, position in positions.items() if position >= 0)
+        names = [self.software_by_path[path] for _, _, path in reversed(found)]
+        forks = (name for name in names if frozenset() < self.libraries_of(name) < self.libraries_of(names[0]))
+        return next(forks, names[0] if names else "")
+
+
+def load_catalogue() -> ErrorCatalogue:
+    return _read_catalogue(tuple(libraries.__path__))
+
+
+@cache
+def _read_catalogue(search_path: tuple[str, ...]) -> ErrorCatalogue:
+    return ErrorCatalogue(read_error_files())
+
+
+def _merge(first: Software, second: Software) -> Software:
+    lists = {
+        key: tuple(dict.fromkeys((*value, *getattr(second, key)))) for key, value in first if isinstance(value, tuple)
+    }
+    return first.model_copy(update=lists | {"terms": first.terms | second.terms})

@@ -1,0 +1,97 @@
+"""Gathers the facts about a run from its logs, from its scenario and from the caller."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from epsim import libraries
+from epsim.engine.finding_text import format_ranks
+from epsim.formats.scenario import Cluster, Scenario
+from epsim.inputs.load_topology import list_topology_presets, read_cluster_description
+from epsim.job.topology.cluster_layout import ClusterLayout
+from epsim.studies.diagnose.log_scan import LogScan
+from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY, RunFacts
+
+_SET_UP_PER_JOB = frozenset({"imex_channel", "gpudirect_rdma"})
+"""A preset describes hardware, and cannot know whether the user's driver and container provide these."""
+
+
+def gather_facts(scan: LogScan, stated: Scenario, launch_facts: Mapping[str, object]) -> RunFacts:
+    """Returns all facts about the run. A default that epsim would fill in is not one."""
+    facts = copy.deepcopy(scan.facts)
+    facts.add_all(launch_facts, "the launch arguments")
+    facts.add_all(dict(_stated_facts(stated)), "the scenario")
+    if stated.cluster.topology is not None:
+        facts.add_all(_topology_facts(stated), "the topology")
+    _add_error_facts(facts, scan)
+    if scan.benchmark.settings:
+        facts.add("run.is_benchmark", True, "the log", wording="the run is a benchmark")
+    if scan.timeout:
+        ranks, where = scan.ranks, scan.timeout.where
+        # Ranks that are absent from a node's own barrier are not cut off by the network, so they count as one.
+        if ranks.silent or ranks.local_silent:
+            silent = f"{format_ranks(ranks.silent) if ranks.silent else 'a rank of the node'} reported no timeout"
+        else:
+            silent = "no rank is known to be silent"
+        facts.add("run.silent_ranks", len(ranks.silent or ranks.local_silent[:1]), where, wording=silent)
+        if ranks.crosses_nodes:
+            facts.add(CROSSES_NODES, True, where, wording="the wait was for another node")
+        elif ranks.has_single_node_timeout:
+            facts.add(CROSSES_NODES, False, where, wording="only a run within one node prints this timeout")
+    return facts
+
+
+def _stated_facts(stated: Scenario) -> Iterator[tuple[str, Any]]:
+    for table in ("cluster", "stack", "workload"):
+        for key, value in getattr(stated, table):
+            if key == "library" and value:
+                yield LIBRARY, libraries.find(value).name
+            elif isinstance(value, bool | int | float | str):
+                yield f"{table}.{key}", value
+            elif isinstance(value, dict) and key != "topology":
+                yield from ((f"{table}.{key}.{name}", each) for name, each in value.items())
+
+
+def _topology_facts(stated: Scenario) -> dict[str, object]:
+    """Returns the keys that the topology gives and does not list as assumed, and what follows from them."""
+    cluster = read_cluster_description(stated.cluster)
+    unknown = {line.partition(":")[0] for line in cluster.assumed}
+    if stated.cluster.topology in list_topology_presets():
+        unknown |= _SET_UP_PER_JOB
+    given = {key: getattr(cluster, key) for key in cluster.model_fields_set - unknown}
+    facts = {f"cluster.{key}": given[key] for key in sorted(given.keys() & Cluster.model_fields.keys() - {"gpu"})}
+    if "gpu" in given:
+        facts["cluster.gpu"] = cluster.gpu.name
+    if isinstance(cluster, ClusterLayout):
+        if given.get("nvswitches"):
+            facts["run.has_nvlink"] = True
+        if stated.workload.ep and "gpus_per_node" in given:
+            facts[CROSSES_NODES] = stated.workload.ep > cluster.gpus_per_node * (stated.cluster.ranks_per_gpu or 1)
+    return facts
+
+
+def _add_error_facts(facts: RunFacts, scan: LogScan) -> None:
+    """Adds which errors the logs have, and which libraries can have printed them.
+
+    A warning says nothing about the library, because a server also starts software that its dispatch does not use.
+    """
+    catalogue = scan.catalogue
+    for timeout_format, lines in scan.timeouts.items():
+        facts.add(LIBRARY, scan.patterns.timeout_libraries[timeout_format], lines.where)
+    for error_id, lines in scan.errors_after_timeout.items():
+        facts.add(f"after_timeout.{error_id}", True, lines.where)
+    failures = list(scan.assertions.values())
+    for error_id, lines in scan.errors.items():
+        facts.add(f"error.{error_id}", True, lines.where)
+        if catalogue.errors[error_id].role != "warning":
+            facts.add(LIBRARY, catalogue.libraries_of(catalogue.printed_by[error_id]), lines.where)
+            failures.append(lines)
+    for match, lines in scan.rules.items():
+        if match.is_distinctive:
+            facts.add(f"error.{match.rule.id}", True, lines.where)
+            if match.rule not in scan.patterns.survivable_rules:
+                failures.append(lines)
+    for lines in failures:
+        possible = [catalogue.libraries_of(name) for name in lines.reading.software]
+        if all(possible):
+            facts.add(LIBRARY, frozenset().union(*possible), lines.where)

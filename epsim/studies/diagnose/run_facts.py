@@ -1,0 +1,103 @@
+"""Holds what is known about a run, and tests a known cause's conditions against it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from epsim.libraries.known_errors import Conditions
+
+LIBRARY = "stack.library"
+CROSSES_NODES = "run.crosses_nodes"
+_RANGE = re.compile(r"[<>]=?|[!=]=")
+_LINE_FACTS = {"error": "", "after_timeout": " after a timeout"}
+"""The prefixes of the facts that say whether the logs have a line, and the words that qualify each."""
+_MAX_VALUES_PER_FACT = 16
+
+
+class ConditionTest(NamedTuple):
+    """The result of testing one condition on a fact that is known."""
+
+    name: str
+    holds: bool
+    reason: str
+    """The fact and where it comes from, as a clause."""
+
+
+class RunFacts:
+    """The facts about a run, each with the values that it may have and where they come from.
+
+    If two sources contradict each other, the fact may have the value of either.
+    """
+
+    def __init__(self) -> None:
+        self._origins: dict[str, dict[frozenset[str], str]] = {}
+        self._wordings: dict[str, str] = {}
+
+    def add(self, name: str, value: object, origin: str, *, wording: str = "") -> None:
+        """Records a value, or a collection that means "one of these". An empty value or collection says nothing.
+
+        `wording` is a clause that states the fact better than its name does.
+        """
+        if wording:
+            self._wordings[name] = wording
+        values = _as_texts(value)
+        if values and len(origins := self._origins.setdefault(name, {})) < _MAX_VALUES_PER_FACT:
+            origins.setdefault(values, origin)
+
+    def add_all(self, facts: Mapping[str, object], origin: str) -> None:
+        for name, value in facts.items():
+            self.add(name, value, origin)
+
+    def values(self, name: str) -> frozenset[str]:
+        """Returns the values that the fact may have, or none if it is unknown."""
+        stated = list(self._origins.get(name, ()))
+        return (frozenset.intersection(*stated) or frozenset.union(*stated)) if stated else frozenset()
+
+    def allows_library(self, names: Iterable[str]) -> bool:
+        """Returns whether the run may have used one of these libraries. No names stand for any library."""
+        return all(test.holds for test in self.test({LIBRARY: list(names)}))
+
+    def conflicts(self) -> Iterator[str]:
+        """Yields a clause for each scenario key on which the sources disagree."""
+        for name, origins in self._origins.items():
+            if name.startswith(("stack.", "cluster.")) and name != LIBRARY and not frozenset.intersection(*origins):
+                stated = (f"{' or '.join(sorted(values))} ({origin})" for values, origin in origins.items())
+                yield f"{name} is given as {' and as '.join(stated)}"
+
+    def test(self, conditions: Conditions) -> Iterator[ConditionTest]:
+        """Yields the result of each condition that the facts decide."""
+        for name, condition in conditions.items():
+            kind, _, error_id = name.partition(".")
+            wanted, values = _as_texts(condition), self.values(name)
+            if kind in _LINE_FACTS and not values:
+                yield ConditionTest(name, "false" in wanted, f"the logs have no {error_id}{_LINE_FACTS[kind]}")
+                continue
+            results = {_satisfies(value, wanted) for value in values}
+            if wanted and results in ({True}, {False}):
+                origins = self._origins[name]
+                origin = origins[min(origins, key=len)]
+                fact = self._wordings.get(name) or f"{name} is {' or '.join(sorted(values))}"
+                if kind in _LINE_FACTS:
+                    fact = f"the logs also show {error_id}{_LINE_FACTS[kind]}"
+                yield ConditionTest(name, results == {True}, f"{fact} ({origin})")
+
+
+def _as_texts(value: object) -> frozenset[str]:
+    values = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return frozenset(str(each).lower() for each in values if each not in (None, ""))
+
+
+def _satisfies(value: str, wanted: frozenset[str]) -> bool | Literal["unknown"]:
+    """Returns whether the value is one of `wanted` or in one of its ranges. Numbers compare as versions do."""
+    switches = {"true": "1", "false": "0"}
+    if switches.get(value, value) in {switches.get(each, each) for each in wanted}:
+        return True
+    if not (ranges := [SpecifierSet(each) for each in wanted if _RANGE.match(each)]):
+        return False
+    try:
+        return any(each.contains(Version(Version(value).base_version)) for each in ranges)
+    except InvalidVersion:
+        return "unknown"
