@@ -27,9 +27,9 @@ def rule_matcher():
 
 
 @pytest.mark.parametrize("library", libraries.names())
-@pytest.mark.parametrize("version", ["1.2.1", "2.1.0"])
+@pytest.mark.parametrize("version", [0, -1], ids=["oldest", "newest"])
 def test_the_line_that_a_rule_prints_matches_that_rule(rule_matcher, library, version):
-    printed_by = job(ep=8, version=version)
+    printed_by = job(ep=8, library=library, version=libraries.find(library).versions[version])
     for rule in libraries.find(library).rules:
         if rule.text and rule.severity == "fatal":
             line = rule.printer(printed_by, rule.text).replace("<file>:<line>", "/src/deep_ep.cpp:12")
