@@ -129,6 +129,10 @@ class Stack(StrictModel):
     """The version of NCCL, by default the one that `torch` pins, or else 2.30.7."""
     torch: VersionString | None = None
     """The version of PyTorch, which only sets the defaults of `nccl` and `nvshmem`."""
+    rdma_core: VersionString | None = None
+    """The version of rdma-core that libibverbs comes from, by default one that works."""
+    rdma_core_provider: VersionString | None = None
+    """The version of rdma-core that the NICs' provider library, such as libmlx5, comes from; by default unknown."""
     env: dict[str, Annotated[str, BeforeValidator(_to_env_string, json_schema_input_type=str | float | bool)]] = {}
     """The environment variables of every rank."""
     options: dict[str, Any] = {}

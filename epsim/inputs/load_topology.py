@@ -67,7 +67,9 @@ def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
 
     overrides = cluster.model_dump(exclude_none=True, exclude={"topology", "ranks_per_gpu", "ep_groups"})
     with error_context(source):
-        table = _merge_with_base(respell_keys(table, _TOPOLOGY_KEYS), folder)
+        table = respell_keys(table, _TOPOLOGY_KEYS)
+        states_network = "network" in table
+        table = _merge_with_base(table, folder)
         check_keys(table, _TOPOLOGY_KEYS)
         if "gpu" in overrides:
             overrides["gpu"] = part_catalogue.load_gpu(overrides["gpu"])
@@ -76,6 +78,8 @@ def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
         if "nic" in table:
             nic = part_catalogue.load_nic(str(table.pop("nic")), beside=folder)
             table = {"nic_gbit": nic.gbit, "data_direct": nic.data_direct} | table
+            if nic.network and not states_network:
+                table["network"] = nic.network
             if overrides.get("network", table.get("network")) == table.get("network"):  # Another has other NICs.
                 table = nic.model_dump(include={"gpu_can_post", "mlx5_queues"}, exclude_none=True) | table
         if isinstance(assumed := table.get("assumed"), list):

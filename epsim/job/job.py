@@ -73,6 +73,8 @@ class Job(Generic[OptionsT, FeaturesT]):
     """The findings that arose while the scenario was resolved, such as an environment variable that is ignored."""
     calibration: Calibration = field(default_factory=shipped_calibration)
     """The fitted values that `constant` returns."""
+    may_share_gpu: bool = False
+    """Whether ranks may share a GPU even if the library refuses that, because the GPU backend works around it."""
     constants_used: dict[str, Constant] = field(default_factory=dict, init=False)
     """The constants that have been read through `constant`, by name. A fit needs to vary only these."""
 

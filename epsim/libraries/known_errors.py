@@ -15,11 +15,13 @@ The files are read only when a log is, so that they do not slow down other comma
 """
 
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from epsim import libraries
 from epsim.formats.validation import StrictModel, error_context
+from epsim.libraries.known_bug import KnownBug
 
 FactValue = bool | int | str
 Conditions = dict[str, FactValue | list[FactValue]]
@@ -119,10 +121,33 @@ class ErrorFile(StrictModel):
 
 
 def read_error_files() -> list[ErrorFile]:
-    """Reads every `known_errors` folder under `epsim/libraries`, in the order of the paths."""
+    """Reads every `known_errors` folder under `epsim/libraries`, in the order of the paths, and adds the known bugs."""
     files = []
     for folder in libraries.__path__:
         for path in sorted(Path(folder).glob("**/known_errors/*.toml")):
             with error_context(path):
                 files.append(ErrorFile.parse(tomllib.loads(path.read_text(encoding="utf-8"))))
-    return files
+    return [*files, ErrorFile(cause=tuple(_known_bug_causes()))]
+
+
+def _known_bug_causes() -> Iterator[KnownCause]:
+    """Yields a cause for each known bug that shows in a log. Several libraries may have the same one."""
+    libraries_by_bug: dict[KnownBug[Any], list[FactValue]] = {}
+    for library in libraries.find_all():
+        for bug in (rule for rule in library.rules if isinstance(rule, KnownBug)):
+            libraries_by_bug.setdefault(bug, []).append(library.name)
+    for bug, names in libraries_by_bug.items():
+        if not bug.in_logs:
+            continue
+        requires: Conditions = {"stack.library": names, **bug.in_logs.requires}
+        if bug.fixed_in:
+            requires[f"stack.{bug.version_keys[-1]}"] = f"<{bug.fixed_in}"
+        yield KnownCause(
+            id=bug.id,
+            message=bug.defect,
+            check=bug.in_logs.check,
+            fix=bug.fix,
+            source=bug.source,
+            explains=bug.in_logs.explains,
+            requires=requires,
+        )

@@ -48,3 +48,16 @@ KNOWN_GPU = boundary("untested-gpu", "gpu", "b200", "rtx-pro-6000")
 SMS_FIT = boundary("too-many-sms", "num_sms", 132, 134)
 V1_DISPATCH_LAUNCH = [SMS_FIT, boundary("topk-too-large", "topk", 32, 33)]
 AFTER_1_2_1 = {"version": "1.2.1", "has_hidden_3072": True, "has_use_fabric": True}
+OWN_GPUS = [
+    boundary("nccl-duplicate-gpu", "ranks_per_gpu", 1, 2),
+    boundary("nccl-duplicate-gpu", "nccl", "2.30.4", "2.29.7", ranks_per_gpu=2, NCCL_MULTI_RANK_GPU_ENABLE=1),
+]
+PROVIDER_IS_KNOWN = boundary("rdma-core-may-mismatch", "rdma_core", "56.1", "57.0", ep=16)
+RDMA_CORE = [
+    # The private ABI changed in 57 and in 59, and not between 34 and 56.
+    boundary("rdma-core-mismatch", "rdma_core_provider", "59.0", "58.0", rdma_core="60.0", ep=16),
+    boundary("rdma-core-mismatch", "rdma_core", "56.0", "57.0", rdma_core_provider="39.0", ep=16),
+    boundary("rdma-core-mismatch", "ep", 8, 16, rdma_core="60.0", rdma_core_provider="39.0"),
+    PROVIDER_IS_KNOWN,
+    boundary("rdma-core-may-mismatch", "rdma_core_provider", "60.0", None, rdma_core="60.0", ep=16),
+]

@@ -70,6 +70,7 @@ def _map_cluster(scenario: Scenario, machine: Machine, kernels: Kernels) -> GpuJ
 
 
 def _predict(job: AnyJob, machine: Machine, kernels: Kernels) -> GpuJob:
+    job = replace(job, may_share_gpu=True)
     world = World(job)
     return GpuJob(job=job, machine=machine, kernels=kernels, world=world, predicted=predict(job, world))
 

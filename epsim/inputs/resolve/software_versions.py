@@ -32,6 +32,8 @@ TORCH_PINS = {
 
 def resolve_software(stack: Stack, library: AnyLibrary, gpu: Gpu) -> tuple[SoftwareStack, tuple[Finding, ...]]:
     """Returns the versions to simulate, with warnings for unknown versions and ignored environment variables."""
+    if stack.rdma_core_provider and not stack.rdma_core:
+        raise InputError("stack.rdma_core_provider is compared with stack.rdma_core, which is missing")
     nccl, nvshmem = _find_torch_pins(stack.torch) if stack.torch else (DEFAULT_NCCL, DEFAULT_NVSHMEM)
     default = library.default_version(gpu) if library.default_version else library.versions[-1]
     version = _without_build_tag(stack.version or default)

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError, did_you_mean
 from epsim._util.user_paths import path_exists
+from epsim.formats.scenario import NetworkKind
 from epsim.formats.validation import (
     FormatVersion,
     NonNegativeFloat,
@@ -136,6 +137,8 @@ class Nic(StrictModel):
     """The product name, such as "ConnectX-7"."""
     gbit: Annotated[PositiveFloat, _accept_sourced]
     """The rate in Gb/s per direction."""
+    network: NetworkKind | None = None
+    """The only type of network that it runs on, which replaces that of a `base`; by default it runs on any."""
     data_direct: bool = False
     """Whether the NIC has Data Direct; by default not."""
     gpu_can_post: bool | None = None

@@ -39,6 +39,8 @@ class PathChoice:
     """If this is set, the GPUs of a node that are farther apart exchange data through shared host memory."""
     over_tcp: bool = False
     """Whether traffic between nodes uses TCP in place of RDMA. A node without a NIC then gets one Ethernet port."""
+    avoids_gpudirect: bool = False
+    """Whether RDMA traffic passes through host memory even where the NICs could reach GPU memory."""
 
 
 def graph_in_use(cluster: nx.DiGraph, choice: PathChoice) -> nx.DiGraph:

@@ -89,7 +89,7 @@ class Topology:
     @property
     def stages_through_host(self) -> bool:
         """Whether data passes through host memory on its way to and from a NIC, for want of GPUDirect RDMA."""
-        return self.paths.over_tcp or not self.hosts.gpudirect_rdma
+        return self.paths.over_tcp or self.paths.avoids_gpudirect or not self.hosts.gpudirect_rdma
 
     def via_shared_memory(self, sources: Ints, targets: Ints) -> Bools:
         """Returns whether each pair of ranks, unless it uses NICs, exchanges data through its node's host memory."""

@@ -119,6 +119,12 @@ class Features(StrictModel):
     """The caller has torch's deterministic mode on, with `fill_uninitialized_memory`."""
     efa_patch: bool = False
     """AWS's `setup_deepep_efa.sh` on 567632d: NVSHMEM's CPU proxy and libfabric take the place of IBGDA."""
+    fences_combine_stages: bool | None = None
+    """d4f41e4: low-latency combine fences its reads of shared memory before reusing it. Default: true from 2.1.0."""
+    has_64_bit_offsets: bool | None = None
+    """4623c67: offsets into the ring buffers have 64 bits. Default: true from 2.1.0, and with `has_hidden_3072`."""
+    nvshmem_clears_ah_attr: bool | None = None
+    """llm-d PR 407: NVSHMEM zeroes the attributes of IBGDA's address handle. Default: true from NVSHMEM 3.5.19."""
 
 
 V1Job = Job[Options, Features]

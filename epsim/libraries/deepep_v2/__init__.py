@@ -41,6 +41,7 @@ LIBRARY = Library(
         "NCCL_GIN_GDAKI_NIC_HANDLER",
         "NCCL_IB_DATA_DIRECT",
         "NCCL_MNNVL_ENABLE",
+        "NCCL_MULTI_RANK_GPU_ENABLE",
         "NCCL_SYM_GIN_KERNELS_ENABLE",
         "NCCL_WIN_ENABLE",
     ),

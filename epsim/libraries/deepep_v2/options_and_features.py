@@ -1,5 +1,9 @@
 """The options and features that a scenario can set for DeepEP V2."""
 
+from typing import Any
+
+from pydantic import model_validator
+
 from epsim.formats.validation import NonNegativeInt, PositiveInt, StrictModel, VersionString
 from epsim.job.job import Job
 
@@ -41,8 +45,8 @@ class Features(StrictModel):
     """PR 763: Engram's kernel is rewritten, and each warp rings the doorbell with its last batch of gets. It replaces
     the two fixes above. Default: true from 2.5.0."""
     fences_direct_barrier: bool = False
-    """PR 763: across NVLink domains, the direct kernels fence their NVLink stores before they signal the barrier by
-    RDMA. Default: true from 2.5.0."""
+    """PR 715 and PR 763: across NVLink domains, the direct kernels fence their NVLink stores before they signal the
+    barrier by RDMA. It is also accepted as `fence_before_gin_barrier`. Default: true from 2.5.0."""
     estimates_sms_for_combine: bool = False
     """PR 763: the SM estimate covers combine too, and assumes slower SMs. Default: true from 2.5.0."""
     max_local_experts: PositiveInt = 256
@@ -60,6 +64,19 @@ class Features(StrictModel):
     """The NCCL version that DeepEP was compiled against, if it differs from the one that is loaded."""
     nvcc_version: VersionString | None = None
     """The version of the nvcc that compiles the kernels at run time. It is checked only if it is set."""
+    has_64_bit_bulk_size: bool = False
+    """PR 692 (not merged): the kernel that zeroes the padding also compiles for Blackwell with CUDA before 13.1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_other_name_of_fence(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and "fence_before_gin_barrier" in given):
+            return given
+        if "fences_direct_barrier" in given:
+            raise ValueError("fence_before_gin_barrier is another name for fences_direct_barrier, so set only one")
+        renamed = dict(given)
+        renamed["fences_direct_barrier"] = renamed.pop("fence_before_gin_barrier")
+        return renamed
 
 
 V2Job = Job[Options, Features]

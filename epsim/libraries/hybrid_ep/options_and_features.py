@@ -9,6 +9,9 @@ class Options(StrictModel):
 
     num_sms: PositiveInt = 24
     """The number of SMs for dispatch and combine. Default: 24 in one NVLink domain, and 8 across several."""
+    non_blocking: bool | None = None
+    """The argument of `dispatch_with_permute`, which is false unless the caller passes it. It changes no time, since
+    the permute is not modelled. Default: the caller uses plain `dispatch`."""
 
 
 class Features(StrictModel):
@@ -18,6 +21,10 @@ class Features(StrictModel):
     """a484936: the library reads `USE_MNNVL`, tries a small fabric allocation, and falls back to CUDA IPC."""
     built_with_multinode: bool = False
     """The build has the RDMA warps (`HYBRID_EP_MULTINODE=1`). Default: true if there are several NVLink domains."""
+    keeps_count_on_gpu: bool = False
+    """Issue 756: the permute kernels never read the token count from pinned host memory."""
+    pads_token_count: bool = False
+    """PR 744: the library rounds each call's token count up to a multiple of 16."""
 
 
 HybridJob = Job[Options, Features]

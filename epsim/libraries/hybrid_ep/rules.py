@@ -1,10 +1,10 @@
 """hybrid-ep's rules, in the order in which the library checks them."""
 
-from epsim.libraries.hybrid_ep import kernel_config
+from epsim.libraries.hybrid_ep import kernel_config, known_bugs
 from epsim.libraries.hybrid_ep.buffer_sizes import buffer_bytes
 from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
+from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, rdma_core, workload_rules
 from epsim.libraries.shared.deepep_errors import python_assert
 
 _SOURCE = "DeepEP 94a9f8f, csrc/hybrid_ep/config.cuh and deep_ep/hybrid_ep_buffer.py"
@@ -183,4 +183,4 @@ def check_nics_have_mlx5_queues(job: HybridJob) -> str | None:
 calls.add_shared(workload_rules.check_tokens_are_at_most_max_tokens, inferred=True)
 calls.add_shared(gpu_rules.check_num_sms_fits_gpu, inferred=True)
 
-RULES = [*constructor, *across_domains, *calls]
+RULES = [*constructor, *across_domains, *rdma_core.rules, *calls, *known_bugs.bugs]

@@ -32,10 +32,12 @@ class Options(StrictModel):
 
 
 class Features(StrictModel):
-    """MORI's build switches."""
+    """MORI's build switches and upstream fixes."""
 
     asserts_receive_fits: bool = True
     """Dispatch asserts that each token has a slot, unless built with `NDEBUG`. Default: false only for `IntraNode`."""
+    checks_combine_indices: bool = True
+    """PR 546: combine refuses indices that do not have a row per dispatched token. The release 1.2.2 lacks this."""
 
 
 MoriJob = Job[Options, Features]

@@ -3,11 +3,11 @@
 import numpy as np
 
 from epsim._util.units_and_rounding import GIB
-from epsim.libraries.mori import buffer_sizes, kernel_config
+from epsim.libraries.mori import buffer_sizes, kernel_config, known_bugs
 from epsim.libraries.mori.kernel_config import CHUNK_TOKENS, SAFE_MAX_TOKENS, WARP_SIZE
 from epsim.libraries.mori.options_and_features import MoriJob
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import connectivity, gpu_rules, workload_rules
+from epsim.libraries.shared import connectivity, gpu_rules, rdma_core, workload_rules
 
 _MAX_RANKS_PER_NODE = 8
 _SOURCE = "ROCm/mori @624002c, "
@@ -55,9 +55,7 @@ def check_network_orders_atomics_after_writes(job: MoriJob) -> str | None:
     is_supported = network.gpu_can_post and network.atomics and network.ordered_delivery
     if kernel_config.num_nodes(job) == 1 or not network.rdma or is_supported:
         return None
-    return (
-        f"the kernels post a write and then an atomic that must follow it, which {job.topology.network_name} cannot do"
-    )
+    return "the kernels post a write and then an atomic that must follow it, which these NICs cannot do"
 
 
 @start_up.add(
@@ -208,4 +206,4 @@ def check_intranode_ll_topk_is_at_most_8(job: MoriJob) -> str | None:
     return f"IntraNodeLL routes a token by the first 8 of its {job.workload.topk} experts, so the output may be corrupt"
 
 
-RULES = [*start_up, *constructor, *kernels]
+RULES = [*rdma_core.rules, *start_up, *constructor, *kernels, *known_bugs.bugs]

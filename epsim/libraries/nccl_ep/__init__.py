@@ -35,6 +35,7 @@ LIBRARY = Library(
         "NCCL_CUMEM_ENABLE",
         "NCCL_EP_TIMEOUT_MS",
         "NCCL_MNNVL_ENABLE",
+        "NCCL_MULTI_RANK_GPU_ENABLE",
         "NCCL_WIN_ENABLE",
     ),
     env_prefixes=("NCCL_EP_",),

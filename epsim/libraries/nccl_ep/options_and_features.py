@@ -45,6 +45,8 @@ class Features(StrictModel):
     """33c183a: consecutive low-latency calls use different GIN signals. Default: true from 0.2.0."""
     fences_combine_stages: bool = True
     """16842cd: low-latency combine fences its reads of shared memory before reusing it. Default: true from 0.2.0."""
+    has_64_bit_rank_major_offsets: bool = True
+    """361aff75 in NVIDIA/nccl: the rank-major combine computes its offsets in 64 bits. Default: true from 0.2.0."""
     allows_any_token_count: bool = True
     """dd8c389: low-latency mode needs no multiple of 4 token slots. Default: true from 0.2.0."""
     allows_topk_32: bool = True

@@ -9,7 +9,7 @@ from epsim.libraries.pplx.defaults import NODE_SIZES
 from epsim.libraries.pplx.dispatch_combine import THREADS_PER_BLOCK
 from epsim.libraries.pplx.options_and_features import PplxJob
 from epsim.libraries.rule import Rules, join_numbers, verbatim
-from epsim.libraries.shared import connectivity, gpu_rules, workload_rules
+from epsim.libraries.shared import connectivity, gpu_rules, rdma_core, workload_rules
 
 _UPSTREAM = "perplexityai/pplx-garden"
 _CONSTRUCTOR = f"{_UPSTREAM} 2446003, python/pplx_garden/kernels/p2p_all_to_all.py"
@@ -238,4 +238,4 @@ def check_ep_divides_experts(job: PplxJob) -> str | None:
     return problem and f"{problem}. pplx-garden would give the last ranks fewer, which epsim does not model"
 
 
-RULES = [*build, *nics, *buffers, *calls]
+RULES = [*build, *rdma_core.rules, *nics, *buffers, *calls]

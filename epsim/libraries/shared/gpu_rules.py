@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from packaging.version import Version
+
 from epsim._util.units_and_rounding import GIB
 from epsim.job.job import AnyJob
 from epsim.libraries.rule import JobT, Printer, Rules, shared_rules, verbatim
+
+_MULTI_RANK_NCCL = Version("2.30")
+_MULTI_RANK_LINE = "Multiple Ranks are using the same GPU/Partition. ..."
 
 _shared = shared_rules()
 
@@ -43,6 +48,21 @@ def check_gpu_is_for_data_centres(job: AnyJob) -> str | None:
     """The GPU is not of the sm_120 family, which has less shared memory and no NVLink."""
     gpu = job.topology.gpu
     return f"it is not known whether {job.stack.library} runs on the {gpu.name}" if gpu.sm_version >= 120 else None
+
+
+@_shared.add(
+    "nccl-duplicate-gpu",
+    lambda job, _: _MULTI_RANK_LINE if job.stack.nccl >= _MULTI_RANK_NCCL else "Duplicate GPU detected : ...",
+    "",
+    fix="Give each rank its own GPU. From NCCL 2.30 on, the experimental NCCL_MULTI_RANK_GPU_ENABLE=1 allows sharing.",
+    source="NCCL 2.29.7 and 2.30.7, src/init.cc",
+)
+def check_nccl_ranks_have_own_gpus(job: AnyJob) -> str | None:
+    """No two ranks share a GPU, unless NCCL is 2.30 or later and `NCCL_MULTI_RANK_GPU_ENABLE` is set."""
+    is_enabled = job.stack.nccl >= _MULTI_RANK_NCCL and job.stack.env_flag("NCCL_MULTI_RANK_GPU_ENABLE")
+    if is_enabled or job.may_share_gpu or not job.topology.ranks_share_gpu:
+        return None
+    return f"ranks 0 and 1 share a GPU, which NCCL {job.stack.nccl} refuses"
 
 
 def mean_received_tokens(job: AnyJob) -> int:

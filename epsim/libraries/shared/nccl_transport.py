@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import networkx as nx
 import numpy as np
-from packaging.version import Version
 
 from epsim._util.arrays import Bools, Ints
 from epsim._util.errors import InputError
@@ -17,13 +16,14 @@ from epsim.job.time_model_constants import Constant
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.path_choice import P2pReach
 from epsim.job.topology.rank_placement import Topology
-from epsim.libraries.shared import connectivity
+from epsim.libraries.shared import connectivity, rdma_core
 from epsim.protocol import Proxy, QueuePairs, World
 
 VERSIONS = ("2.26.2", "2.26.5", "2.27.3", "2.29.2", "2.30.7")
 ENV_VARIABLES = (
     *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_MNNVL_ENABLE", "NCCL_NET_DISABLE_INTRA"),
     *("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_SOCKET_NTHREADS", "NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"),
+    *("NCCL_NET_GDR_LEVEL", "NCCL_MULTI_RANK_GPU_ENABLE"),
 )
 
 PROXY_COMMAND_US = Constant("nccl.proxy.command_us", "Time for the proxy thread to post one message", "us", 1, (0.2, 5))
@@ -58,6 +58,10 @@ class TransportFeatures(StrictModel):
     """Whether a hang on GB200 and GB300 with ConnectX-8 and no GPUDirect RDMA is fixed. Default: from 2.29.2 on."""
     has_work_fifo_fix: bool | None = None
     """Whether a hang of all-to-alls on over 80 ranks with multi-node NVLink is fixed. Default: from 2.26.5 on."""
+    has_proxy_ordering_fix: bool | None = None
+    """Whether a hang at large scale between the main thread and the proxy thread is fixed. Default: from 2.28.9 on."""
+    has_arm_proxy_fix: bool | None = None
+    """Whether a hang of the proxy thread on ARM CPUs, which came with that fix, is fixed. Default: from 2.29.3 on."""
 
 
 _JobT = TypeVar("_JobT", bound=Job[Any, Any])
@@ -67,12 +71,10 @@ BENCHMARK_FEATURES = {"sees_pcie_switches": False}
 
 
 def choose_transports(job: _JobT) -> _JobT:
-    """Returns the job with the paths that NCCL would use, and with the defaults of `TransportFeatures`."""
-    version = min(job.stack.version, job.stack.nccl)  # Either may name the NCCL in use.
-    job = job.fill_features(
-        has_host_staging_fix=version >= Version("2.29.2"), has_work_fifo_fix=version >= Version("2.26.5")
-    )
+    """Returns the job with the paths that NCCL would use."""
     job = job.using_paths(p2p_reach=_p2p_reach(job), stripes_over_nics=True)
+    if _has_nic_beyond_gdr_level(job):
+        job = job.using_paths(avoids_gpudirect=True)
     return job.using_paths(over_tcp=True) if why_no_rdma(job) and crosses_network(job) else job
 
 
@@ -86,7 +88,7 @@ def why_no_rdma(job: AnyJob) -> str | None:
     # An unordered network needs a plugin, and this variable turns off only NCCL's own verbs transport.
     if job.stack.env_flag("NCCL_IB_DISABLE") and cluster.network.ordered_delivery:
         return "NCCL_IB_DISABLE is set"
-    return None
+    return rdma_core.mismatch(job)
 
 
 def local_groups(job: AnyJob) -> Ints:
@@ -102,6 +104,11 @@ def local_groups(job: AnyJob) -> Ints:
 
 def crosses_network(job: AnyJob) -> bool:
     return bool(np.ptp(local_groups(job)))
+
+
+def uses_rdma_without_gpudirect(job: AnyJob) -> bool:
+    topology = job.topology
+    return topology.stages_through_host and not topology.paths.over_tcp and crosses_network(job)
 
 
 def shared_memory_pairs(job: AnyJob) -> Bools:
@@ -141,14 +148,41 @@ def connect(job: AnyJob, world: World) -> QueuePairs:
 
 
 def _p2p_reach(job: AnyJob) -> P2pReach:
-    topology, level = job.topology, job.stack.env.get("NCCL_P2P_LEVEL")
+    topology = job.topology
     if job.stack.env_flag("NCCL_P2P_DISABLE"):
         return "none"
-    if level and level not in _REACH_BY_LEVEL:
-        raise InputError(f"stack.env.NCCL_P2P_LEVEL = {level!r}: expected one of {', '.join(_REACH_BY_LEVEL)}")
     has_two_gpus = np.bincount(topology.node).max() <= 2 * topology.ranks_per_gpu
-    reach = _REACH_BY_LEVEL[level or ("SYS" if has_two_gpus and job.features.p2p_between_two_gpus else "PXB")]
+    usual: P2pReach = "node" if has_two_gpus and job.features.p2p_between_two_gpus else "switch"
+    reach = _stated_reach(job, "NCCL_P2P_LEVEL") or usual
     return "nvlink" if reach == "switch" and not job.features.sees_pcie_switches else reach
+
+
+def _stated_reach(job: AnyJob, variable: str) -> P2pReach | None:
+    """Reads a variable that names a level, such as PXB. Raises `InputError` if it names none."""
+    if (level := job.stack.env.get(variable)) and level not in _REACH_BY_LEVEL:
+        raise InputError(f"stack.env.{variable} = {level!r}: expected one of {', '.join(_REACH_BY_LEVEL)}")
+    return _REACH_BY_LEVEL[level] if level else None
+
+
+def _has_nic_beyond_gdr_level(job: AnyJob) -> bool:
+    """Returns whether `NCCL_NET_GDR_LEVEL` is set, and some rank's NIC is farther from its GPU than that."""
+    if not (reach := _stated_reach(job, "NCCL_NET_GDR_LEVEL")) or not all(job.topology.nics):
+        return False
+    # A Grace CPU's link to its GPU counts as P2C, which is just above PXB.
+    is_c2c = has_grace_cpu(job) and job.stack.env["NCCL_NET_GDR_LEVEL"] in ("P2C", "PXN")
+    num_sockets = max(_most_sockets_to_nic(job.topology), 0 if job.features.sees_pcie_switches else 1)
+    return num_sockets > {"switch": int(is_c2c), "socket": 1, "node": num_sockets}.get(reach, -1)
+
+
+def _most_sockets_to_nic(topology: Topology) -> int:
+    """Returns the largest number of CPU sockets between a rank's GPU and its NIC."""
+    pcie, kinds = topology.links.wires["pcie"], topology.graph.nodes(data="kind")
+    paths = (nx.shortest_path(pcie, gpu, nic) for gpu, nic in zip(topology.gpus, topology.nics, strict=True))
+    return max(sum(kinds[device] == "socket" for device in path) for path in paths)
+
+
+def has_grace_cpu(job: AnyJob) -> bool:
+    return any(model in job.topology.gpu.name for model in ("GH200", "GB200", "GB300"))
 
 
 def _split_beyond_p2p(topology: Topology, groups: Ints) -> Ints:
@@ -171,8 +205,4 @@ def _nics_beat_socket_link(job: AnyJob) -> bool:
     if why_no_rdma(job) or topology.stages_through_host:
         return False
     nic_gbytes_s = min(topology.nic_gbit / 8, _PLANNED_PCIE_SHARE * topology.gpu.pcie_gbytes_s)
-    if nic_gbytes_s <= part_catalogue.load_link_parameters().socket_gbytes_s:
-        return False
-    pcie, kinds = topology.links.wires["pcie"], topology.graph.nodes(data="kind")
-    paths = (nx.shortest_path(pcie, gpu, nic) for gpu, nic in zip(topology.gpus, topology.nics, strict=True))
-    return all(kinds[device] != "socket" for path in paths for device in path)
+    return nic_gbytes_s > part_catalogue.load_link_parameters().socket_gbytes_s and not _most_sockets_to_nic(topology)

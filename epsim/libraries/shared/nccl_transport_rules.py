@@ -7,11 +7,13 @@ import numpy as np
 from epsim._util.arrays import Ints
 from epsim.job.job import AnyJob
 from epsim.libraries.rule import JobT, Rule, Rules, verbatim
-from epsim.libraries.shared import nccl_transport, nvlink_rules
+from epsim.libraries.shared import gpu_rules, nccl_transport, nvlink_rules, rdma_core
 
 rules = Rules[AnyJob]("Transports", source="NCCL 2.30.7, src/graph/paths.cc and src/transport/")
 
+rules.add_shared(gpu_rules.check_nccl_ranks_have_own_gpus)
 rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
+rules.add_shared(rdma_core.check_provider_version_is_known)
 
 
 @rules.add(
@@ -99,34 +101,17 @@ def check_node_needs_no_network(job: AnyJob) -> str | None:
     "staged-through-host",
     verbatim,
     "",
-    fix="Load nvidia-peermem, or use a driver and a kernel with DMA-BUF.",
+    fix="Load nvidia-peermem, or use a driver and a kernel with DMA-BUF. If NCCL_NET_GDR_LEVEL is set, raise it.",
     severity="warning",
 )
 def check_nics_have_gpudirect(job: AnyJob) -> str | None:
     """NICs that are used for RDMA can reach GPU memory."""
-    if not _uses_rdma_without_gpudirect(job):
+    if not nccl_transport.uses_rdma_without_gpudirect(job):
         return None
     return (
         "without GPUDirect RDMA, NCCL passes network traffic through host memory. The prediction assumes that only"
         " the PCIe links to the CPUs limit it"
     )
-
-
-@rules.add(
-    "hang-without-gpudirect",
-    verbatim,
-    "",
-    fix="Use NCCL 2.29.2 or later, or turn GPUDirect RDMA on.",
-    source="NCCL ebd1e929, the release notes of 2.29.2",
-    severity="warning",
-)
-def check_grace_with_cx8_has_gpudirect(job: AnyJob) -> str | None:
-    """Before NCCL 2.29.2, a GB200 or GB300 with ConnectX-8 has GPUDirect RDMA on."""
-    topology = job.topology
-    is_affected = topology.hosts.data_direct and any(name in topology.gpu.name for name in ("GB200", "GB300"))
-    if job.features.has_host_staging_fix or not (is_affected and _uses_rdma_without_gpudirect(job)):
-        return None
-    return f"NCCL before 2.29.2 can hang on a {topology.gpu.name} with ConnectX-8 when GPUDirect RDMA is off"
 
 
 def make_reachability_rule(get_hops: Callable[[JobT], tuple[Ints, Ints]]) -> Rule[JobT]:
@@ -159,8 +144,3 @@ def why_extrapolated(job: AnyJob) -> Iterator[str]:
         yield "the times of NCCL's proxy thread are estimates"
     if check_node_needs_no_network.find_problem(job):
         yield "NCCL's use of NICs within a node was not measured"
-
-
-def _uses_rdma_without_gpudirect(job: AnyJob) -> bool:
-    topology = job.topology
-    return not (topology.hosts.gpudirect_rdma or topology.paths.over_tcp) and nccl_transport.crosses_network(job)

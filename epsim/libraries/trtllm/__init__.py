@@ -4,7 +4,7 @@ from epsim.libraries.library import Library
 from epsim.libraries.trtllm import dispatch_combine
 from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
 from epsim.libraries.trtllm.options_and_features import Features, Options, apply_defaults
-from epsim.libraries.trtllm.rules import rules
+from epsim.libraries.trtllm.rules import ONE_BLOCK_PER_TOKEN, bugs, rules
 
 LIBRARY = Library(
     name="trtllm",
@@ -13,8 +13,9 @@ LIBRARY = Library(
     options=Options,
     features=Features,
     apply_defaults=apply_defaults,
-    rules=rules,
+    rules=[*rules, *bugs],
     ep_limit_rule_ids=("needs-one-nvlink-domain", "too-many-ranks"),
+    env_variables=(ONE_BLOCK_PER_TOKEN,),
     variants={"nvlink-one-sided": {}},
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,

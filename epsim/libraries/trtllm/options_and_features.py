@@ -14,12 +14,14 @@ class Options(StrictModel):
 
 
 class Features(StrictModel):
-    """The limits that the kernels are compiled with. Which release has which limits is inferred."""
+    """The limits that the kernels are compiled with, and upstream fixes. Which release has which limits is inferred."""
 
     max_ranks: PositiveInt = 64
     """The value of `kMaxRanks`. Default: 64, and 128 for a version after 1.3.0rc10."""
     compiled_topk: tuple[PositiveInt, ...] = (1, 2, 4, 6, 8, 10, 16, 22)
     """The top-k values that have a kernel. Default: these, and also 12, 14 and 18 for a version after 1.3.0rc10."""
+    always_one_block_per_token: bool = False
+    """PR 14550: the kernels ignore `TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN=0`."""
 
 
 TrtllmJob = Job[Options, Features]

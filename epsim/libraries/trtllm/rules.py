@@ -3,10 +3,13 @@
 They are inferred from its design and from FlashInfer's copy of its kernels. The tag 1.3.0rc10 itself was not read.
 """
 
+from epsim.libraries.known_bug import KnownBugs
 from epsim.libraries.rule import Rules, verbatim
 from epsim.libraries.shared import connectivity, gpu_rules, nvlink_rules, workload_rules
 from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
 from epsim.libraries.trtllm.options_and_features import TrtllmJob
+
+ONE_BLOCK_PER_TOKEN = "TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN"
 
 rules = Rules[TrtllmJob]("Workspace and calls", source="TensorRT-LLM's design: it stores straight into a peer's buffer")
 
@@ -66,3 +69,18 @@ def check_topk_has_kernel(job: TrtllmJob) -> str | None:
     if topk in compiled:
         return None
     return f"the kernels are compiled for top-k {', '.join(map(str, compiled))}, and not {topk}"
+
+
+bugs = KnownBugs[TrtllmJob]()
+
+
+@bugs.add(
+    "warp-per-token-hang",
+    "TensorRT-LLM before PR 14550 then gives each token one warp, which hangs in some cases",
+    feature="always_one_block_per_token",
+    fix=f"Unset {ONE_BLOCK_PER_TOKEN}.",
+    source="FlashInfer PR 3371 (a28703432), which follows TensorRT-LLM PR 14550",
+)
+def check_each_token_has_a_block(job: TrtllmJob) -> str | None:
+    """`TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN` is not 0."""
+    return None if job.stack.env_int(ONE_BLOCK_PER_TOKEN, default=1) else f"{ONE_BLOCK_PER_TOKEN} is 0"

@@ -45,6 +45,12 @@ class Features(StrictModel):
     """PR 1021: on EFA, a low-latency write names its expert in 10 bits instead of 9."""
     has_large_tma_buffer: bool = True
     """PR 1020: the internode kernels stage a token in 20 KiB instead of 16 KiB, which fits hidden size 8192."""
+    aggressive_atomic_on_amd: bool = True
+    """PR 921: on AMD GPUs, `UCCL_EP_ENABLE_AGGRESSIVE_ATOMIC` is 1 by default. The release 0.1.1 lacks this."""
+    accepts_two_nearest_nics: bool = True
+    """PR 950: of 16 EFA NICs, two may be nearest to a GPU, as on a p6-b300. The release 0.1.1 lacks this."""
+    emulates_missing_atomics: bool = True
+    """PR 1019: on NICs without RDMA atomics, a signal is a write with an immediate. The release 0.1.1 lacks this."""
 
 
 UcclJob = Job[Options, Features]

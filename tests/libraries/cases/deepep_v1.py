@@ -12,6 +12,7 @@ from tests.libraries.rule_boundaries import (
     NVLINK_CHECK,
     P2P_PAIRS,
     PCIE_CARDS,
+    RDMA_CORE,
     RDMA_SEND,
     SMALL,
     TOKENS_FIT,
@@ -129,6 +130,7 @@ BOUNDARIES = {
     ],
     ("NVSHMEM initialisation", ("ep", 16)): [
         NEEDS_IMEX,
+        *RDMA_CORE,
         boundary("peermem-not-detected", "ep", 8, 16, gpudirect_rdma=False),
         boundary("peer-needs-rdma", "ep", 8, 16, nics_per_node=0),
         boundary("peer-needs-rdma", "nics_per_node", 1, 0, mode="normal"),
@@ -247,5 +249,19 @@ BOUNDARIES = {
         *V1_DISPATCH_LAUNCH,
         boundary("too-few-qps", "num_qps_per_rank", 10, 9),
         boundary("token-reaches-too-many-ranks", "topk", 8, 9, ep=16, routing="balanced", tokens=16),
+    ],
+    ("Known bugs of NVSHMEM", ("network", "roce")): [
+        boundary("nvshmem-ah-uninitialised", "nvshmem", "3.5.19", "3.4.5"),
+        boundary("nvshmem-ah-uninitialised", "network", "infiniband", "roce"),
+        boundary("nvshmem-ah-uninitialised", "ep", 8, 16, mode="normal"),
+        boundary("nvshmem-ah-uninitialised", "nvshmem_clears_ah_attr", True, None, nvshmem="3.4.5"),
+    ],
+    ("Known bugs", ("version", "1.2.1")): [
+        boundary("combine-stage-not-fenced", "tokens", 256, 257),
+        boundary("combine-stage-not-fenced", "version", "2.1.0", "2.0.0", tokens=257),
+        # Combine's tokens take 10 channels x 8 ranks x 14336 bytes per slot, which passes 2 GiB at 1873 slots.
+        boundary("buffer-offset-overflows", NVL_RECV, 1872, 1873, mode="normal"),
+        boundary("buffer-offset-overflows", "num_rdma_bytes", 32 * GIB - 128, 32 * GIB),
+        boundary("buffer-offset-overflows", "has_hidden_3072", True, False, num_rdma_bytes=32 * GIB),
     ],
 }

@@ -9,6 +9,8 @@ from tests.libraries.rule_boundaries import (
     NO_NVFP4,
     NO_NVLINK,
     NVLINK_CHECK,
+    OWN_GPUS,
+    RDMA_CORE,
     SMS_FIT,
     TOKENS_FIT,
     boundary,
@@ -51,6 +53,7 @@ BOUNDARIES = {
     ("Import and buffer",): [
         NEEDS_SM90,
         KNOWN_GPU,
+        *OWN_GPUS,
         boundary("nccl-too-old", "nccl", "2.30.4", "2.30.3"),
         boundary("nccl-too-old", "nccl", "2.32.3", "2.32.2", **V2_5),
         boundary("nvcc-too-old", "nvcc_version", "13.1", "13.0", **V2_5),
@@ -128,5 +131,13 @@ BOUNDARIES = {
         ("domain-too-large", {}, {"ep": 128, "gpus_per_node": 64}, {"ep": 144, "topology": "nvl72"}),
         boundary("too-few-sms", "num_sms", 2, 1),
         boundary("too-few-sms", "num_sms", 2, 1, **V2_5),
+    ],
+    ("rdma-core",): RDMA_CORE,
+    ("Known bugs",): [
+        boundary("direct-barrier-not-fenced", "ep", 8, 16, allow_hybrid_mode=False),
+        boundary("direct-barrier-not-fenced", "gpus_per_node", 1, 2, allow_hybrid_mode=False),
+        boundary("direct-barrier-not-fenced", "version", "2.5.0", "2.1.0", allow_hybrid_mode=False, ep=16),
+        boundary("zero-padding-does-not-compile", "nvcc_version", "13.1", "13.0", do_zero_padding=True, gpu="b200"),
+        boundary("zero-padding-does-not-compile", "gpu", "h100", "b200", do_zero_padding=True),
     ],
 }

@@ -7,6 +7,7 @@ from tests.libraries.rule_boundaries import (
     NO_NVFP4,
     P2P_PAIRS,
     RANKS_PER_DOMAIN,
+    RDMA_CORE,
     SMS_FIT,
     TOKENS_FIT,
     boundary,
@@ -59,4 +60,11 @@ BOUNDARIES = {
         boundary("needs-connectx", "mlx5_queues", True, False),
     ],
     ("Dispatch and combine",): [TOKENS_FIT, SMS_FIT],
+    ("rdma-core",): RDMA_CORE,
+    ("Known bugs",): [
+        boundary("hybrid-pinned-count-reused", "non_blocking", True, False),
+        boundary("hybrid-pinned-count-reused", "non_blocking", None, False),
+        boundary("hybrid-token-count-not-aligned", "tokens", 4094, 4095, ep=2),
+        boundary("hybrid-token-count-not-aligned", "ep", 4, 2, tokens=4095),
+    ],
 }

@@ -1,6 +1,6 @@
 """What the tests that hold for every library need to know about mori."""
 
-from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, boundary, cluster
+from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, RDMA_CORE, boundary, cluster
 from tests.libraries.small_jobs import ALTERNATING_CALLS, RUNG_LATER, TWO_NODES
 from tests.libraries.token_counts import ProgramCase, forwarded, hop, tokens_of
 
@@ -69,5 +69,10 @@ BOUNDARIES = {
         boundary("small-max-tokens", "max_tokens", 256, 255),
         boundary("max-tokens-splits-chunk", "max_tokens", 320, 319, ep=16, tokens=300),
         boundary("intranode-ll-topk-above-8", "topk", 8, 9, kernel_type="IntraNodeLL"),
+    ],
+    ("rdma-core", ("topology", "mi300x-roce")): RDMA_CORE,
+    ("Known bugs", _AMD): [
+        boundary("combine-takes-received-indices", "ep", 8, 16, version="1.2.2"),
+        boundary("combine-takes-received-indices", "version", None, "1.2.2", ep=16),
     ],
 }

@@ -1,6 +1,6 @@
 """What the tests that hold for every library need to know about nccl."""
 
-from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, NEEDS_IMEX, boundary, cluster
+from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, NEEDS_IMEX, OWN_GPUS, PROVIDER_IS_KNOWN, boundary, cluster
 from tests.libraries.small_jobs import PAIRED_CALLS
 from tests.libraries.token_counts import ProgramCase, per_selection
 
@@ -68,6 +68,20 @@ TRANSPORT_BOUNDARIES = [
     boundary("network-within-node", "NCCL_NET_DISABLE_INTRA", 1, 0, topology="l20-pcie"),
     boundary("network-within-node", "nic_gbit", 100, 200, topology="l20-pcie"),
     boundary("staged-through-host", "ep", 8, 16, gpudirect_rdma=False),
+    boundary("staged-through-host", "NCCL_NET_GDR_LEVEL", "PIX", "LOC", ep=16),
+    boundary("staged-through-host", "NCCL_NET_GDR_LEVEL", "PHB", "PXB", ep=16, sees_pcie_switches=False),
+    boundary("staged-through-host", "NCCL_NET_GDR_LEVEL", "SYS", "PHB", ep=16, nics_per_node=1),
+    boundary("tcp-fallback", "rdma_core_provider", "60.0", "39.0", rdma_core="60.0", ep=16),
+    PROVIDER_IS_KNOWN,
+    *OWN_GPUS,
+]
+_GRACE_OVER_NICS = {"topology": "nvl72", "NCCL_MNNVL_ENABLE": 0}
+KNOWN_BUG_BOUNDARIES = [
+    boundary("proxy-hang-at-scale", "torch", "2.11.0", "2.10.0", ep=64),
+    boundary("proxy-hang-at-scale", "ep", 56, 64, nccl="2.28.7"),
+    boundary("proxy-hang-on-arm", "nccl", "2.28.7", "2.28.9", **_GRACE_OVER_NICS),
+    boundary("proxy-hang-on-arm", "version", "2.29.3", "2.29.2", **_GRACE_OVER_NICS),
+    boundary("proxy-hang-on-arm", "topology", "b200-ib", "nvl72", ep=16, nccl="2.29.2", NCCL_MNNVL_ENABLE=0),
     boundary(
         "hang-without-gpudirect",
         "nccl",
@@ -86,6 +100,9 @@ BOUNDARIES = {
         EXPERTS_DIVIDE,
         # A token takes 25 rows of 14336 bytes: its own, and 8 each as sent, received and sorted.
         boundary("out-of-gpu-memory", "tokens", 239674, 239675),
+    ],
+    ("Known bugs",): [
+        *KNOWN_BUG_BOUNDARIES,
         boundary("wide-all-to-all-hang", "ep", 80, 81, topology="nvl72", nccl="2.26.2"),
         boundary("wide-all-to-all-hang", "nccl", "2.26.5", "2.26.3", topology="nvl72", ep=128),
     ],

@@ -1,6 +1,6 @@
 """What the tests that hold for every library need to know about nccl-agrs."""
 
-from tests.libraries.cases.nccl import TRANSPORT_BOUNDARIES
+from tests.libraries.cases.nccl import KNOWN_BUG_BOUNDARIES, TRANSPORT_BOUNDARIES
 from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, boundary, cluster
 from tests.libraries.token_counts import ProgramCase
 
@@ -75,4 +75,5 @@ BOUNDARIES = {
         # Each of 8 ranks' tokens takes 14400 bytes as gathered and 14336 as a partial sum, and its own takes 14336.
         boundary("out-of-gpu-memory", "tokens", 351723, 351724),
     ],
+    ("Known bugs",): KNOWN_BUG_BOUNDARIES,
 }

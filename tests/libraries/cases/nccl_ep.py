@@ -6,7 +6,9 @@ from tests.libraries.rule_boundaries import (
     NEEDS_IMEX,
     NEEDS_SM90,
     NO_NVFP4,
+    OWN_GPUS,
     P2P_PAIRS,
+    RDMA_CORE,
     SMS_FIT,
     TOKENS_FIT,
     boundary,
@@ -61,6 +63,7 @@ BOUNDARIES = {
     ("Group",): [
         NEEDS_SM90,
         KNOWN_GPU,
+        *OWN_GPUS,
         boundary("nccl-too-old", "nccl", "2.29.2", "2.28.9"),
         boundary("untested-configuration", "ep", 64, 128),
         NEEDS_IMEX,
@@ -88,7 +91,6 @@ BOUNDARIES = {
         boundary("topk-too-large", "topk", 32, 33),
         boundary("unsupported-hidden", "version", "0.2.0", "0.1.0", hidden=3072),
         boundary("unsupported-hidden", "hidden", 3072, 2880),
-        boundary("combine-stage-not-fenced", "version", "0.2.0", "0.1.0"),
     ],
     ("Normal mode", ("mode", "normal"), ("tokens", 16)): [
         # Each of the 8 x 16 tokens goes to all 8 ranks.
@@ -102,5 +104,12 @@ BOUNDARIES = {
         boundary("combine-exceeds-shared-memory", "hidden", 8192, 8320, **FIRST_RELEASE),
         boundary("too-many-domains", "ep", 264, 272),
         boundary("repeated-call-not-guarded", "version", "0.2.0", "0.1.0", **PAIRED_CALLS),
+    ],
+    ("rdma-core",): RDMA_CORE,
+    ("Known bugs", ("version", "0.1.0")): [
+        boundary("combine-stage-not-fenced", "version", "0.2.0", "0.1.0"),
+        boundary("combine-stage-not-fenced", "mode", "normal", "low_latency"),
+        # A slot has 14560 bytes, so slot 147492 is the first that starts beyond 2 GiB. 8 x 18437 slots include it.
+        boundary("rank-major-offset-overflows", "max_tokens", 18436, 18437, layout="rank_major"),
     ],
 }

@@ -1,6 +1,14 @@
 """What the tests that hold for every library need to know about pplx."""
 
-from tests.libraries.rule_boundaries import EXPERTS_DIVIDE, NEEDS_SM90, NO_NVFP4, TOKENS_FIT, boundary, cluster
+from tests.libraries.rule_boundaries import (
+    EXPERTS_DIVIDE,
+    NEEDS_SM90,
+    NO_NVFP4,
+    RDMA_CORE,
+    TOKENS_FIT,
+    boundary,
+    cluster,
+)
 from tests.libraries.small_jobs import ALTERNATING_CALLS, TWO_NODES
 from tests.libraries.token_counts import ProgramCase, per_selection
 
@@ -62,4 +70,5 @@ BOUNDARIES = {
         boundary("nics-not-all-connected", "topology", cluster(nodes=2), cluster(nodes=2, without=["spine"]), ep=16),
         EXPERTS_DIVIDE,
     ],
+    ("rdma-core",): RDMA_CORE,
 }

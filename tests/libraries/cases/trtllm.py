@@ -30,5 +30,6 @@ BOUNDARIES = {
         boundary("unsupported-topk", "topk", 10, 9),
         boundary("unsupported-topk", "topk", 22, 23),
         boundary("unsupported-topk", "version", "1.4.0", None, topk=12),
-    ]
+    ],
+    ("Known bugs",): [boundary("warp-per-token-hang", "TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN", 1, 0)],
 }

@@ -8,6 +8,7 @@ from tests.libraries.rule_boundaries import (
     NVL_SEND,
     P2P_PAIRS,
     PCIE_CARDS,
+    RDMA_CORE,
     RDMA_SEND,
     SMS_FIT,
     TOKENS_FIT,
@@ -108,5 +109,18 @@ BOUNDARIES = {
         boundary("too-few-sms", "num_sms", 4, 2),
         boundary("combine-rdma-chunk-too-small", RDMA_SEND, 8, 7),
         boundary("hidden-not-multiple-of-256", "hidden", 3072, 2880),
+    ],
+    ("rdma-core",): RDMA_CORE,
+    ("Known bugs", ("version", "0.1.1"), ("ep", 16)): [
+        boundary("amd-tail-not-drained", "UCCL_EP_ENABLE_AGGRESSIVE_ATOMIC", 1, None, mode="normal", **AMD),
+        boundary("two-nearest-efa-nics", "topology", "aws-p5en", "aws-p6-b300"),
+        boundary("two-nearest-efa-nics", "version", None, "0.1.1", topology="aws-p6-b300"),
+        boundary("posts-unsupported-atomics", "atomics", True, False),
+    ],
+    ("Older builds", ("ep", 16)): [
+        boundary("beyond-release-limits", "topk", 9, 10, version="0.1.1"),
+        boundary("beyond-release-limits", "max_topk", 16, None, version="0.1.1", topk=10),
+        boundary("sender-lock-fix-assumed", "version", "0.1.1", None, mode="normal", **EFA),
+        boundary("sender-lock-fix-assumed", "tokens", 384, 385, mode="normal", **EFA),
     ],
 }

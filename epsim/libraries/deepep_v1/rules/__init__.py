@@ -4,6 +4,7 @@ from epsim.libraries.deepep_v1.rules import (
     buffer_constructor,
     build,
     kernel_launch,
+    known_bugs,
     low_latency,
     normal_arguments,
     normal_config,
@@ -26,4 +27,6 @@ RULES = [
     *normal_intranode.rules,
     *normal_internode.rules,
     *normal_pcie.rules,
+    *known_bugs.nvshmem_bugs,
+    *known_bugs.bugs,
 ]

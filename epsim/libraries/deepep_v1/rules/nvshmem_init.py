@@ -7,7 +7,7 @@ from epsim.libraries.deepep_v1.defaults import EFA_PATCH_NVSHMEM
 from epsim.libraries.deepep_v1.kernel_config import RANKS_PER_NODE, kernel_path
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.rule import Rules, verbatim
-from epsim.libraries.shared import connectivity, nvlink_rules, nvshmem
+from epsim.libraries.shared import connectivity, nvlink_rules, nvshmem, rdma_core
 
 rules = Rules[V1Job](
     "NVSHMEM initialisation",
@@ -60,6 +60,10 @@ def check_nvshmem_has_imex_channel(job: V1Job) -> str | None:
     """There is an IMEX channel if NVSHMEM is to use NVLink between hosts."""
     uses_mnnvl = job.options.allow_mnnvl and not job.stack.env_flag("NVSHMEM_DISABLE_MNNVL")
     return nvlink_rules.missing_imex_problem(job) if uses_mnnvl else None
+
+
+rules.add_shared(rdma_core.check_provider_has_same_abi, lambda *_: "non-zero status: ... nvshmem detect topo failed")
+rules.add_shared(rdma_core.check_provider_version_is_known)
 
 
 @rules.add(

@@ -18,6 +18,7 @@ _WHEEL_2_5 = "sgl-deep-ep-v25 0.1.0rc0"
 
 rules.add_shared(gpu_rules.check_gpu_has_sm90, source=_README)
 rules.add_shared(gpu_rules.check_gpu_is_for_data_centres)
+rules.add_shared(gpu_rules.check_nccl_ranks_have_own_gpus)
 
 
 @rules.add(

@@ -87,21 +87,6 @@ def check_hidden_has_a_kernel(job: NcclEpJob) -> str | None:
     return None if hidden in _BUILT_HIDDEN_SIZES else f"hidden size {hidden} is not {join_numbers(_BUILT_HIDDEN_SIZES)}"
 
 
-@low_latency.add(
-    "combine-stage-not-fenced",
-    verbatim,
-    "",
-    fix="Use NCCL EP 16842cd or later (features.fences_combine_stages).",
-    source="nccl-extensions 16842cd; InferenceX 843c625, experimental/CollectiveX/bench/ep_nccl.py",
-    severity="warning",
-)
-def check_combine_fences_its_stages(job: NcclEpJob) -> str | None:
-    """Combine has the fence that keeps TMA from overwriting shared memory that is still being read."""
-    if job.features.fences_combine_stages:
-        return None
-    return "combine can silently return a wrong sum, which was seen on a GB300 at 256 tokens per rank"
-
-
 @normal.add(
     "receive-budget-exceeded",
     verbatim,

@@ -20,6 +20,7 @@ RULES = rules = Rules[NcclEpJob]("Group", source=SOURCE)
 
 rules.add_shared(gpu_rules.check_gpu_has_sm90, source=_README, inferred=True)
 rules.add_shared(gpu_rules.check_gpu_is_for_data_centres)
+rules.add_shared(gpu_rules.check_nccl_ranks_have_own_gpus)
 
 
 @rules.add("nccl-too-old", verbatim, "", fix="Install NCCL 2.29 or later.", source=_README)
