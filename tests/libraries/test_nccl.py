@@ -61,7 +61,8 @@ def test_an_unknown_p2p_level_is_bad_input():
 
 def test_a_stated_library_version_counts_as_nccls():
     resolved = job(library="nccl", version="2.26.2", topology="nvl72", ep=128)
-    assert [finding.id for finding in check_all(libraries.find("nccl").rules, resolved)] == ["wide-all-to-all-hang"]
+    found = [finding.id for finding in check_all(libraries.find("nccl").rules, resolved)]
+    assert found == ["proxy-hang-at-scale", "wide-all-to-all-hang"]
 
 
 def test_rccl_is_extrapolated():

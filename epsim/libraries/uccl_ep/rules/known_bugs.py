@@ -18,11 +18,15 @@ older_builds = Rules[UcclJob]("Older builds", source="uccl v0.1.1 (73ee4f12), an
 
 @bugs.add(
     "amd-tail-not-drained",
-    "UCCL-EP's release 0.1.1 then does not drain its stores before it moves a tail over xGMI. Combine sooner or later"
-    " hangs until its timeout",
+    "UCCL-EP's release 0.1.1 by default does not drain its stores before it moves a tail over xGMI. Combine sooner or"
+    " later hangs until its timeout",
     feature="aggressive_atomic_on_amd",
     fix="Set UCCL_EP_ENABLE_AGGRESSIVE_ATOMIC=1, or use a build with PR 921.",
     source="uccl PR 921 (886d25d7)",
+    in_logs=LogEvidence(
+        explains="timeout for combine receivers",
+        check="See whether the GPUs are AMD's, and whether UCCL_EP_ENABLE_AGGRESSIVE_ATOMIC=1 ends the timeouts.",
+    ),
 )
 def check_amd_sets_aggressive_atomic(job: UcclJob) -> str | None:
     """In normal mode on AMD GPUs, `UCCL_EP_ENABLE_AGGRESSIVE_ATOMIC` is set."""
