@@ -91,7 +91,7 @@ class KnownCause(StrictModel):
     """A pattern for more error and timeout lines that it can explain, besides those of the errors that list it."""
     requires: Conditions = {}
     """A fact that contradicts one of these rules the cause out. A fact that agrees makes it likelier, except
-    for `stack.library` and `run.crosses_nodes`, which hold for too many runs to favour one cause."""
+    for `stack.library`, `run.framework` and `run.crosses_nodes`, which hold for too many runs to favour a cause."""
     likelier_with: Conditions = {}
     """Each of these that holds makes the cause likelier. One that does not hold changes nothing."""
     less_likely_with: Conditions = {}

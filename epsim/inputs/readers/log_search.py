@@ -1,7 +1,7 @@
 """Finds the lines that contain given keywords in a log of any length, in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -38,18 +38,24 @@ def find_lines(path: Path, keywords: Iterable[str]) -> Iterator[LogLine]:
 
     A very long line is yielded in overlapping pieces. Raises `InputError` if the file cannot be read as text.
     """
-    return find_lines_in_blocks(path, read_log_blocks(path), keywords)
+    wanted = frozenset(keywords)
+    return find_lines_in_blocks(path, read_log_blocks(path), lambda: wanted)
 
 
-def find_lines_in_blocks(path: Path, blocks: Iterable[tuple[int, str]], keywords: Iterable[str]) -> Iterator[LogLine]:
-    """Does what `find_lines` does, on blocks of text that each come with the number of their first line."""
-    index, unfinished_line = _index_keywords(frozenset(keywords)), ""
+def find_lines_in_blocks(
+    path: Path, blocks: Iterable[tuple[int, str]], get_keywords: Callable[[], frozenset[str]]
+) -> Iterator[LogLine]:
+    """Does what `find_lines` does, on blocks of text that each come with the number of their first line.
+
+    The keywords are asked for before each block, so that a reader can drop those that it no longer needs.
+    """
+    unfinished_line = ""
     for first_number, new_text in blocks:
         block = _unescape(unfinished_line + new_text)
         unfinished_line = block[-_OVERLAP_CHARS:].rpartition("\n")[2]
         # Normalized lines repeat a lot, so searching each distinct one once is many times faster than searching all.
         normalized_lines = _normalize(block).split(b"\n")
-        if not (in_line := index.search(set(normalized_lines))):
+        if not (in_line := _index_keywords(get_keywords()).search(set(normalized_lines))):
             continue
         for number, (line, text) in enumerate(zip(normalized_lines, block.split("\n"), strict=True), first_number):
             if line in in_line:

@@ -65,7 +65,10 @@ _TIMEOUTS = TimeoutFormat(
 
 # The host prints these counters just before it raises a timeout.
 _RECEIVE_COUNTERS = TimeoutFormat(
-    start=LinePattern(r"Global rank: \d+, num_recv_tokens", keywords=("Global rank",)),
+    start=LinePattern(
+        r"Global rank: \d+, num_recv_tokens|moe_recv_expert_counter\[\d+\]: -?\d",
+        keywords=("Global rank", "expert_counter["),
+    ),
     parse=_parse_timeout,
     ignored_fields=deepep.IGNORED_TIMEOUT_FIELDS,
     is_supplementary=True,

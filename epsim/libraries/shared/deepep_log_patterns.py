@@ -2,7 +2,11 @@
 
 import re
 
-FAILED_CHECKS = (r"Assertion (?:error|exception|failed)", r"CUDA (?:error|\w+ exception)", "compilation failed")
+FAILED_CHECKS = (
+    r"Assertion (?:error|exception|failed)",
+    r"Failed: CU(?:DA)? error|CUDA \w+ exception|CU(?:DA)? error encountered",
+    "compilation failed",
+)
 TIMEOUT_CAUSES = ("rdma-not-delivered",)
 IGNORED_TIMEOUT_FIELDS = r", (?:channel|head|tail|start|end|waiting|expect|expected|local_expert_idx):? -?\d+"
 _FIELD = r"\b([A-Za-z][\w -]{0,24}?)(?::| =)? (\d{1,9})(?:/(\d{1,9}))?(?![\d.])"

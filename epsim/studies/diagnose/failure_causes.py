@@ -15,6 +15,7 @@ from epsim.studies.diagnose.rule_matching import RuleMatch
 from epsim.studies.diagnose.run_facts import RunFacts
 from epsim.studies.diagnose.unlisted_errors import describe_origin, explain_unlisted
 
+_MAX_NAMES_IN_SUMMARY = 4
 _STRONG_SCORE = 2
 """A line with a cause that has this score ranks before earlier lines."""
 
@@ -87,6 +88,7 @@ def _choose_verdict(leading: list[Cause], warnings: list[Cause], scan: LogScan) 
     """Returns the verdict and its summary."""
     if len(leading) > 1:
         names = f"{', '.join(cause.id for cause in leading[:-1])} and {leading[-1].id}"
+        names = names if len(leading) <= _MAX_NAMES_IN_SUMMARY else f"the first {len(leading)} causes"
         return "failed", f"the evidence cannot tell {names} apart, but their checks can"
     if leading:
         return "failed", f"{leading[0].id} is the likeliest cause"

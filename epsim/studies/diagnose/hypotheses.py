@@ -10,7 +10,7 @@ from epsim.studies.diagnose.diagnosis import Cause, RuledOutCause
 from epsim.studies.diagnose.line_reader import compile_pattern
 from epsim.studies.diagnose.log_scan import LogScan, MatchedLines
 from epsim.studies.diagnose.rule_matching import RuleMatch
-from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY, RunFacts
+from epsim.studies.diagnose.run_facts import CROSSES_NODES, FRAMEWORK, LIBRARY, RunFacts
 
 _STATED, _USUAL, _POSSIBLE = "the line states it", "it is a usual cause of the line", "it can lead to the line"
 
@@ -87,11 +87,17 @@ class CauseWeigher:
         return [each for each in weighed if each]
 
     def _weigh_explaining(self, texts: list[str], lines: MatchedLines, listed: Sequence[str]) -> list[WeighedCause]:
-        """Weighs the causes whose `explains` matches. Each needs the software in whose file it is defined."""
+        """Weighs the causes whose `explains` matches. Each needs the software in whose file it is defined.
+
+        A framework's own causes are offered only if the run is known to have used it.
+        """
+        frameworks = self._facts.values(FRAMEWORK)
         weighed = (
             self._weigh(cause, lines, _POSSIBLE, {LIBRARY: list(self._catalogue.cause_libraries[cause.id])})
             for cause in self._catalogue.causes.values()
             if cause.explains and cause.id not in listed and any(map(compile_pattern(cause.explains).search, texts))
+            if FRAMEWORK not in cause.requires
+            or (frameworks and not self._contradiction({FRAMEWORK: cause.requires[FRAMEWORK]}))
         )
         return [each for each in weighed if each]
 
@@ -100,7 +106,7 @@ class CauseWeigher:
         if reason := self._contradiction(implied | known.requires):
             self._rule_out(known.id, message, reason)
             return None
-        required = (test for test in facts.test(known.requires) if test.name not in (LIBRARY, CROSSES_NODES))
+        required = (test for test in facts.test(known.requires) if test.name not in (LIBRARY, FRAMEWORK, CROSSES_NODES))
         support = {test.reason: None for test in (*required, *facts.test(known.likelier_with)) if test.holds}
         against = tuple(test.reason for test in facts.test(known.less_likely_with) if test.holds)
         fixes = [fix for library, fix in known.fix_by_library.items() if facts.allows_library([library])]

@@ -98,8 +98,8 @@ class LineReader:
             suspects = {*software, owner, frame.owner}
         else:
             suspects = {*software, "" if is_frame else owner}
-        rules = self._find_rules(line, printed)
         errors = self._find_errors(line, suspects, printed)
+        rules = self._find_rules(line, printed, [text for error, _ in errors for text in error.texts])
         is_known = bool(errors) or any(match.is_distinctive for match in rules)
         if statement:
             self._statement = None if is_known else line.text[statement.end() - 1 :].strip()
@@ -141,8 +141,13 @@ class LineReader:
                 if match := next(filter(None, (compile_pattern(each).search(text) for each in patterns)), None):
                     yield software.name, match
 
-    def _find_rules(self, line: LogLine, printed: UnlistedError | None) -> tuple[RuleMatch, ...]:
-        """Returns the matching rules. A common text counts as distinctive just after a path in the rule's library."""
+    def _find_rules(
+        self, line: LogLine, printed: UnlistedError | None, known_texts: list[str]
+    ) -> tuple[RuleMatch, ...]:
+        """Returns the matching rules. A common text counts as distinctive just after a path in the rule's library.
+
+        A rule's text is common if it is part of one of `known_texts`, since other software then prints it too.
+        """
         if line.keywords.isdisjoint(self._rule_matcher.keywords):
             return ()
         nearby = {
@@ -151,8 +156,15 @@ class LineReader:
             if line.number - number <= _MAX_LINES_AFTER_FRAME
             for library in self._catalogue.libraries_of(name)
         }
+
+        def is_distinctive(match: RuleMatch) -> bool:
+            is_common = any(match.rule.text in text for text in known_texts)
+            if is_common and not self._rule_matcher.has_failed_check(line.text):
+                return False
+            return match.is_distinctive or match.library in nearby
+
         return tuple(
-            match._replace(is_distinctive=match.is_distinctive or match.library in nearby)
+            match._replace(is_distinctive=is_distinctive(match))
             for match in self._rule_matcher.find_rules(line.text)
             # A whole condition that has only a small part of a rule's is another assertion.
             if not (printed and printed.condition) or match.share_found >= 0.5

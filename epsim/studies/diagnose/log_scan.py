@@ -9,6 +9,7 @@ from typing import TypeVar
 from epsim._util.log_files import read_log_blocks
 from epsim.inputs.readers.benchmark_log import BenchmarkReader
 from epsim.inputs.readers.log_search import LogLine, find_lines_in_blocks
+from epsim.libraries.known_errors import FactLine
 from epsim.libraries.log_patterns import HangHint, TimeoutFormat
 from epsim.studies.diagnose.error_catalogue import load_catalogue
 from epsim.studies.diagnose.library_patterns import LibraryPatterns
@@ -61,7 +62,7 @@ class LogScan:
         self.patterns, self.catalogue = LibraryPatterns(), load_catalogue()
         self._rule_matcher = RuleMatcher(library, self.patterns.failed_check)
         self._benchmark_reader = BenchmarkReader()
-        self._fact_keywords = frozenset(keyword for fact in self.catalogue.fact_lines for keyword in fact.keywords)
+        self._await_facts(self.catalogue.fact_lines)
 
         self.benchmark = self._benchmark_reader.benchmark
         self.ranks = WaitingRanks(ep=ep)
@@ -108,8 +109,10 @@ class LogScan:
         """Adds one log to the scan. `blocks` gives its text, as `read_log_blocks` does."""
         self._last_error, self._has_consequence, self._has_timeout = None, False, False
         patterns, reader = self.patterns, LineReader(self.catalogue, self._rule_matcher)
-        keywords = patterns.timeout_keywords | patterns.hint_keywords | self._fact_keywords
-        for line in find_lines_in_blocks(path, blocks, keywords | self._benchmark_reader.keywords | reader.keywords):
+        keywords = (
+            patterns.timeout_keywords | patterns.hint_keywords | self._benchmark_reader.keywords | reader.keywords
+        )
+        for line in find_lines_in_blocks(path, blocks, lambda: keywords | self._fact_keywords):
             if line.keywords & self._benchmark_reader.keywords:
                 self._read_benchmark(line)
             if line.keywords & self._fact_keywords:
@@ -128,13 +131,18 @@ class LogScan:
             for matched in (*self.rules.values(), *self.errors.values(), *self.unlisted.values()):
                 matched.was_survived = True
 
+    def _await_facts(self, fact_lines: list[FactLine]) -> None:
+        self._fact_lines = fact_lines
+        self._fact_keywords = frozenset(keyword for fact in fact_lines for keyword in fact.keywords)
+
     def _read_facts(self, line: LogLine) -> None:
-        for fact in self.catalogue.fact_lines:
-            if not line.keywords.isdisjoint(fact.keywords) and (
-                match := compile_pattern(fact.pattern).search(line.text)
-            ):
+        for fact in [fact for fact in self._fact_lines if not line.keywords.isdisjoint(fact.keywords)]:
+            if match := compile_pattern(fact.pattern).search(line.text):
                 for name, value in fact.sets.items():
                     self.facts.add(name, match.expand(value) if isinstance(value, str) else value, line.where)
+                # Without a group, another such line adds nothing, and a server may print millions of them.
+                if not match.groups():
+                    self._await_facts([other for other in self._fact_lines if other is not fact])
 
     def _read_hints(self, line: LogLine) -> None:
         for hint, pattern in self.patterns.hang_hints.items():

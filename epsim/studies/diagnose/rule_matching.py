@@ -12,6 +12,8 @@ _SEPARATORS = r'\.\.\.|<\w+>|"| and | or '
 """A rule's text is split at its placeholders, which vary by build, and between the terms of a condition."""
 _MIN_PART_CHARS = 9
 _DISTINCTIVE_CHARS = 18
+_PLAIN_WORDS = re.compile("[a-z ]+")
+"""A part such as "operation not permitted" is not distinctive without the rest of its text, however long it is."""
 
 
 class RuleMatch(NamedTuple):
@@ -43,6 +45,9 @@ class RuleMatcher:
         self.keywords = {part for parts in self._parts_by_rule.values() for part in parts}
         self.find_rules = lru_cache(maxsize=256)(self._find_rules)
 
+    def has_failed_check(self, line: str) -> bool:
+        return bool(self._failed_check.search(line))
+
     def _find_rules(self, line: str) -> list[RuleMatch]:
         """Returns the rules that match the most of the line. There are several if they print the same text."""
         line = " ".join(line.split())
@@ -51,8 +56,12 @@ class RuleMatcher:
             found = [part for part in parts if part in line and self._is_whole(part, line)]
             longest, num_chars = max(map(len, found), default=0), sum(map(len, found))
             if found and (longest >= _DISTINCTIVE_CHARS or len(found) == len(parts)):
-                scores[rule] = num_chars, len(found) / len(parts), longest
-                is_distinctive = longest >= _DISTINCTIVE_CHARS or bool(self._failed_check.search(line))
+                is_complete = len(found) == len(parts)
+                # One rule's text may be the middle of another's condition.
+                starts_condition = is_complete and any(f"{before}{found[0]}" in line for before in ("'", ": "))
+                scores[rule] = starts_condition and len(parts) > 1, num_chars, len(found) / len(parts), longest
+                is_plain = not is_complete and all(_PLAIN_WORDS.fullmatch(part) for part in found)
+                is_distinctive = (longest >= _DISTINCTIVE_CHARS and not is_plain) or self.has_failed_check(line)
                 matches.append(RuleMatch(rule, library, is_distinctive, num_chars / sum(map(len, parts))))
         best = max(scores.values(), default=None)
         return [match for match in matches if scores[match.rule] == best]
@@ -64,7 +73,7 @@ class RuleMatcher:
         """
         if part.isidentifier() and part.islower():
             is_term = re.search(rf"(?:'|: |\(|and |or ){part}(?:'|\)|$| and| or)", line)
-            return bool(is_term and self._failed_check.search(line))
+            return bool(is_term) and self.has_failed_check(line)
         return bool(re.search(re.escape(part) + (r"(?!\w)" if part[-1].isalnum() else ""), line))
 
 

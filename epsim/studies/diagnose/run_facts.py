@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 from epsim.libraries.known_errors import Conditions
 
 LIBRARY = "stack.library"
+FRAMEWORK = "run.framework"
 CROSSES_NODES = "run.crosses_nodes"
 _RANGE = re.compile(r"[<>]=?|[!=]=")
 _LINE_FACTS = {"error": "", "after_timeout": " after a timeout"}
