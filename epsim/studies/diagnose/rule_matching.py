@@ -59,7 +59,7 @@ class RuleMatcher:
                 is_complete = len(found) == len(parts)
                 # One rule's text may be the middle of another's condition.
                 starts_condition = is_complete and any(f"{before}{found[0]}" in line for before in ("'", ": "))
-                scores[rule] = starts_condition and len(parts) > 1, num_chars, len(found) / len(parts), longest
+                scores[rule] = starts_condition, num_chars, len(found) / len(parts), longest
                 is_plain = not is_complete and all(_PLAIN_WORDS.fullmatch(part) for part in found)
                 is_distinctive = (longest >= _DISTINCTIVE_CHARS and not is_plain) or self.has_failed_check(line)
                 matches.append(RuleMatch(rule, library, is_distinctive, num_chars / sum(map(len, parts))))

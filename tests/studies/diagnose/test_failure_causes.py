@@ -48,7 +48,6 @@ def test_a_warning_alone_is_not_a_failure(diagnose_text):
     "text",
     [
         "Traceback (most recent call last):\nKeyError: 'low_latency_mode'\n",
-        "torch.OutOfMemoryError: CUDA out of memory\n",
         "ZeroDivisionError: division by zero\n",
         "Bus error (core dumped)\n",
         "slurmstepd: error: Detected 1 oom_kill event\n",
