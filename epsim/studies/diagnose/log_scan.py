@@ -139,7 +139,8 @@ class LogScan:
         for fact in [fact for fact in self._fact_lines if not line.keywords.isdisjoint(fact.keywords)]:
             if match := compile_pattern(fact.pattern).search(line.text):
                 for name, value in fact.sets.items():
-                    self.facts.add(name, match.expand(value) if isinstance(value, str) else value, line.where)
+                    stated = match.expand(value) if isinstance(value, str) else value
+                    self.facts.add(match.expand(name), stated, line.where)
                 # Without a group, another such line adds nothing, and a server may print millions of them.
                 if not match.groups():
                     self._await_facts([other for other in self._fact_lines if other is not fact])
