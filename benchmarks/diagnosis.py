@@ -5,10 +5,10 @@ Usage: python benchmarks/diagnosis.py [healthy] [faulty] [long]
 
 import random
 import resource
+import string
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import product
@@ -121,24 +121,34 @@ def check_simulated_faults(log: Path) -> None:
     print(f"the place of the true cause for simulated faults: {dict(places)}")
 
 
-def time_long_log(log: Path) -> None:
-    """Times the command on a log of NCCL's debug lines that ends with one timeout."""
+def time_long_logs(log: Path) -> None:
+    """Times the command on logs that end with one timeout: of NCCL's debug lines, and of a server's varied lines."""
     rng = random.Random(0)
-    with log.open("w") as file:
-        while file.tell() < LONG_LOG_BYTES:
-            pid, address = rng.randrange(10**6), rng.getrandbits(48)
-            file.write(
-                f"node3:{pid}:{pid} [2] NCCL INFO comm 0x{address:x} Channel 07/0 : 2[2] -> 3[3] via P2P/CUMEM\n"
-            )
-        file.write("RuntimeError: DeepEP error: timeout (dispatch CPU)\n")
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "epsim", "diagnose", log], capture_output=True, text=True)
-    seconds, peak_mib = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"a log of {LONG_LOG_BYTES // 10**6} MB: {seconds:.1f} s, {peak_mib:.0f} MiB; {done.stdout.splitlines()[0]}")
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(20_000)]
+
+    def debug_line() -> str:
+        pid, address = rng.randrange(10**6), rng.getrandbits(48)
+        return f"node3:{pid}:{pid} [2] NCCL INFO comm 0x{address:x} Channel 07/0 : 2[2] -> 3[3] via P2P/CUMEM\n"
+
+    def request_line() -> str:
+        prompt = " ".join(rng.choices(words, k=12))
+        return f"(EngineCore_DP0 pid=276) INFO 09-24 13:00:49 [logger.py:40] Received request: '{prompt}'\n"
+
+    for name, write_line in (("similar", debug_line), ("different", request_line)):
+        with log.open("w") as file:
+            while file.tell() < LONG_LOG_BYTES:
+                file.writelines(write_line() for _ in range(1000))
+            file.write("RuntimeError: DeepEP error: timeout (dispatch CPU)\n")
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        done = subprocess.run([sys.executable, "-m", "epsim", "diagnose", log], capture_output=True, text=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        print(f"{LONG_LOG_BYTES // 10**6} MB of {name} lines: {cpu_s:.1f} s of CPU, {after.ru_maxrss / 1024:.0f} MiB")
+        print(f"  {done.stdout.splitlines()[0]}")
 
 
 if __name__ == "__main__":
-    parts = {"long": time_long_log, "healthy": check_published_runs, "faulty": check_simulated_faults}
+    parts = {"long": time_long_logs, "healthy": check_published_runs, "faulty": check_simulated_faults}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:
             parts[name](Path(folder, "run.log"))

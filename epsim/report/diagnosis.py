@@ -5,7 +5,7 @@ from rich.text import Text
 
 from epsim.engine.finding_text import format_ranks, truncate_lines
 from epsim.report.console import printable, show, table
-from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis
+from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, RuledOutCause
 
 _MAX_CAUSES_IN_FULL, _MAX_SECONDARY_ERRORS = 4, 3
 """These keep a failure's diagnosis to about one screen. Its JSON has everything."""
@@ -34,7 +34,7 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
     details = {
         "silent ranks": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
         "timed out": format_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
-        "ruled out": "\n".join(truncate_lines([f"{each.id}, since {each.reason}" for each in diagnosis.ruled_out])),
+        "ruled out": _format_ruled_out(diagnosis.ruled_out),
         "secondary errors": "\n".join(truncate_lines(echoes, _MAX_SECONDARY_ERRORS)),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,
@@ -66,6 +66,13 @@ def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> Non
     for name, text in rows.items():
         if text:
             grid.add_row(f"  {name}", printable(text))
+
+
+def _format_ruled_out(causes: tuple[RuledOutCause, ...]) -> str:
+    ids_by_reason: dict[str, list[str]] = {}
+    for cause in causes:
+        ids_by_reason.setdefault(cause.reason, []).append(cause.id)
+    return "\n".join(truncate_lines([f"{', '.join(ids)}, since {reason}" for reason, ids in ids_by_reason.items()]))
 
 
 def _figures_table(figures: tuple[ComparedFigure, ...]) -> Table:

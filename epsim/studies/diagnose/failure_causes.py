@@ -80,7 +80,7 @@ def _leading(ranked: list[WeighedCause]) -> list[Cause]:
     """Returns the first cause, and the others of its line that are as well supported."""
     first = ranked[0]
     return _drop_repeated_ids(
-        each.cause for each in ranked if (each.cause.where, each.score) == (first.cause.where, first.score)
+        each.cause for each in ranked if (each.cause.where, each.weight) == (first.cause.where, first.weight)
     )
 
 
@@ -90,6 +90,8 @@ def _choose_verdict(leading: list[Cause], warnings: list[Cause], scan: LogScan) 
         names = f"{', '.join(cause.id for cause in leading[:-1])} and {leading[-1].id}"
         names = names if len(leading) <= _MAX_NAMES_IN_SUMMARY else f"the first {len(leading)} causes"
         return "failed", f"the evidence cannot tell {names} apart, but their checks can"
+    if leading and (error_entry := scan.catalogue.errors.get(leading[0].id)) and error_entry.role == "secondary":
+        return "failed", f"the logs show {leading[0].id}, but not what led to it"
     if leading:
         return "failed", f"{leading[0].id} is the likeliest cause"
     if error := scan.unknown_error:

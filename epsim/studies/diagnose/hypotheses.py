@@ -21,6 +21,12 @@ class WeighedCause(NamedTuple):
     cause: Cause
     score: int = 0
     """The number of facts for it, less the number against it."""
+    is_remote: bool = False
+    """Whether it is offered by its `explains`, for a library that nothing shows the run to have used."""
+
+    @property
+    def weight(self) -> tuple[int, bool]:
+        return self.score, not self.is_remote
 
 
 def to_cause(lines: MatchedLines, **fields: Any) -> Cause:
@@ -119,7 +125,9 @@ class CauseWeigher:
             supported_by=(*support, basis),
             weakened_by=against,
         )
-        return WeighedCause(cause, len(support) - len(against))
+        needed = (implied | known.requires).get(LIBRARY) if basis == _POSSIBLE else None
+        is_remote = bool(needed and not any(facts.test({LIBRARY: needed})))
+        return WeighedCause(cause, len(support) - len(against), is_remote)
 
     def _contradiction(self, conditions: Conditions) -> str:
         return next((test.reason for test in self._facts.test(conditions) if not test.holds), "")
@@ -147,4 +155,4 @@ def _with_frame(lines: MatchedLines) -> str:
 
 
 def _best_first(hypotheses: list[WeighedCause]) -> list[WeighedCause]:
-    return sorted(hypotheses, key=lambda each: -each.score)
+    return sorted(hypotheses, key=lambda each: each.weight, reverse=True)
