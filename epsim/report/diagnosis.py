@@ -7,7 +7,7 @@ from epsim.engine.finding_text import format_ranks, truncate_lines
 from epsim.report.console import printable, show, table
 from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, RuledOutCause
 
-_MAX_CAUSES_IN_FULL, _MAX_SECONDARY_ERRORS = 4, 3
+_MAX_CAUSES_IN_FULL, _MAX_CAUSES_IN_BRIEF = 3, 5
 """These keep a failure's diagnosis to about one screen. Its JSON has everything."""
 
 
@@ -27,15 +27,15 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         previous_where = cause.where
     if in_brief := labelled[num_in_full:]:
         grid.add_row()
-        for label, cause in in_brief:
-            grid.add_row(Text(label, "bold"), printable(cause.id))
-        grid.add_row("", "--json gives their checks and fixes.")
+        for label, cause in in_brief[:_MAX_CAUSES_IN_BRIEF]:
+            grid.add_row(Text(label, "bold"), printable(f"{cause.id}: {cause.message}"))
+        grid.add_row("", f"--json gives all {len(labelled)}, each with its check and its fix.")
     echoes = [f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes]
     details = {
         "silent ranks": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
         "timed out": format_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
         "ruled out": _format_ruled_out(diagnosis.ruled_out),
-        "secondary errors": "\n".join(truncate_lines(echoes, _MAX_SECONDARY_ERRORS)),
+        "secondary errors": "\n".join(truncate_lines(echoes)),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,
         "notes": "\n".join(diagnosis.notes),

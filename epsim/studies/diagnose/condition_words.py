@@ -21,9 +21,9 @@ _CPP_TO_PYTHON = (
     (r"\basync\b", "async_"),
 )
 _COMPARISONS: dict[type[ast.cmpop], str] = {
-    ast.Eq: "is",
+    ast.Eq: "equals",
     ast.Is: "is",
-    ast.NotEq: "is not",
+    ast.NotEq: "differs from",
     ast.IsNot: "is not",
     ast.Lt: "is less than",
     ast.LtE: "is at most",

@@ -33,6 +33,15 @@ class ErrorCatalogue:
         """Returns the libraries under which the software can be running, or none if it is not tied to any."""
         return frozenset(self.software[software].libraries if software in self.software else ())
 
+    def is_fork(self, name: str, origin: str) -> bool:
+        """Returns whether `name` runs under only some of the libraries of `origin`, as a fork of it does."""
+        return frozenset() < self.libraries_of(name) < self.libraries_of(origin)
+
+    def terms_of(self, name: str) -> dict[str, str]:
+        """Returns the meanings of the names in a software's assertions. A fork also has those of its origin."""
+        origins = (each for each in self.software.values() if self.is_fork(name, each.name))
+        return {term: words for each in (*origins, self.software[name]) for term, words in each.terms.items()}
+
     def find_owner(self, text: str, paths: frozenset[str] | None = None) -> str:
         """Returns the software whose source the text names, or "". `paths` limits the search to those paths.
 
@@ -42,7 +51,7 @@ class ErrorCatalogue:
         positions = {path: text.rfind(path.lower()) for path in (self.software_by_path if paths is None else paths)}
         found = sorted((position + len(path), len(path), path) for path, position in positions.items() if position >= 0)
         names = [self.software_by_path[path] for _, _, path in reversed(found)]
-        forks = (name for name in names if frozenset() < self.libraries_of(name) < self.libraries_of(names[0]))
+        forks = (name for name in names if self.is_fork(name, names[0]))
         return next(forks, names[0] if names else "")
 
 

@@ -123,10 +123,9 @@ class LineReader:
         file, condition = (next((each[key] for each in fields if each.get(key)), "") for key in ("file", "condition"))
         owner = self._catalogue.find_owner(file or line.text)
         # A fork prints as its origin does, so a path or a frame tells them apart.
-        forked = frozenset().union(*map(self._catalogue.libraries_of, matches))
         named = (owner, frame.owner if frame else "")
         owners = [
-            name for name in named if name in matches or frozenset() < self._catalogue.libraries_of(name) < forked
+            name for name in named if any(name == each or self._catalogue.is_fork(name, each) for each in matches)
         ]
         match = next(iter(matches.values()))
         is_warning = _WARNING.search(line.text) and not _OWN_ERROR.search(line.text)

@@ -79,7 +79,7 @@ def explain_unlisted(lines: MatchedLines, catalogue: ErrorCatalogue) -> Cause:
     """Returns the cause or warning for an unlisted line, which claims no reason for it."""
     error, origin = lines.reading.unlisted, describe_origin(lines)
     if error and error.kind == "assertion":
-        terms = {name: words for each in error.software for name, words in catalogue.software[each].terms.items()}
+        terms = {name: words for each in error.software for name, words in catalogue.terms_of(each).items()}
         owner = f"{' or '.join(error.software)}{_in_file(error.file)}"
         return to_cause(
             lines,
