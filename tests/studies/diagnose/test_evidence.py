@@ -30,9 +30,10 @@ WARNING: destroy() was not called before DeepEP buffer destruction, which can le
 
 
 @pytest.fixture
-def diagnose_run(saved):
+def diagnose_run(tmp_path):
     def diagnose_with(text, settings=None, launch_facts=None):
-        return diagnose_with_facts([saved(text)], Scenario().override(settings or {}), launch_facts or {})
+        (log := tmp_path / "run.log").write_text(text)
+        return diagnose_with_facts([log], Scenario().override(settings or {}), launch_facts or {})
 
     return diagnose_with
 
