@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from .message import SAMPLE_NUMBER, SAMPLE_TEXT, UpstreamMessage, traceback_frame
 from .native_messages import find_native_messages
@@ -73,5 +74,5 @@ def read_sources() -> list[UpstreamSource]:
     return [UpstreamSource(**row) for row in _read_table("sources.toml")["source"]]
 
 
-def _read_table(name: str) -> dict:
+def _read_table(name: str) -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))

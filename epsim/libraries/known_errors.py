@@ -104,7 +104,8 @@ class FactLine(StrictModel):
     keywords: tuple[str, ...]
     """Every matching line contains one of these."""
     sets: dict[str, FactValue | list[FactValue]]
-    r"""The facts by name. A name or a text may refer to the pattern's groups, as in '\1'. A list is "one of"."""
+    r"""The facts by name. Names and texts may refer to the pattern's groups, as in '\1'.
+    A list means "one of these"."""
 
 
 class ErrorFile(StrictModel):
