@@ -11,8 +11,13 @@ from .native_syntax import blank_comments, blank_strings, braces_text, joined_te
 _FIELD = re.compile(r"\{([a-z_]+?)(\d?)\}")
 _LOCATION_FIELDS = ("file", "file_name", "line", "traceback")
 _PLAIN_PRINTS = ("printf", "fprintf", "std::cerr", "std::cout")
-_FAILURE_WORDS = re.compile(r"(?i)fail|error|time(d )?out|invalid|cannot|unable|unsupported|not supported|warn|fatal")
-_STOPS = re.compile(r"trap\b|\babort\b|\b_?exit\s*\(|\bthrow\b|assert\s*\(\s*(false|0)|return\s+(-1|nccl(?!Success))")
+_FAILURE_WORDS = re.compile(
+    r"(?i)fail|error|time(d )?out|invalid|cannot|unable|unsupported|\bnot\b|warn|fatal|mismatch|exceed|\bmust\b"
+)
+_STOPS = re.compile(
+    r"(\s*fflush\(\w+\);)?[^{};]{0,200}?"
+    r"(trap\b|\babort\b|\b_?exit\s*\(|\bthrow\b|assert\s*\(\s*(false|0)|return\s+(-1|nccl(?!Success)|\w*ERROR))"
+)
 _MAX_LOOK_BACK_CHARS = 1500
 
 
@@ -90,5 +95,4 @@ def _fill(template: str, call: _Call, location: Mapping[str, str]) -> str:
 
 def _reports_failure(text: str, code: str, statement_end: int) -> bool:
     """Whether a plain print says that something failed, or the statement after it stops the program or the call."""
-    next_statement = re.match(r"(?:\s*fflush\(\w+\);)?[^{};]*", code[statement_end + 1 : statement_end + 200])
-    return bool(text and (_FAILURE_WORDS.search(text) or _STOPS.search(next_statement[0])))
+    return bool(text and (_FAILURE_WORDS.search(text) or _STOPS.match(code, statement_end + 1)))

@@ -66,8 +66,8 @@ def _text(node: ast.expr, scope: ast.AST) -> str:
             values = [
                 each.value
                 for each in ast.walk(scope)
-                if isinstance(each, ast.Assign) and each.end_lineno < node.lineno and ast.unparse(each.targets) == name
+                if isinstance(each, ast.Assign) and each.lineno < node.lineno and ast.unparse(each.targets[0]) == name
             ]
-            if values:
-                return _text(max(values, key=lambda value: value.lineno), scope)
+            if earlier := [value for value in values if node not in ast.walk(value)]:
+                return _text(max(earlier, key=lambda value: value.lineno), scope)
     return sample_value(ast.unparse(node))

@@ -55,7 +55,7 @@ class UpstreamSource:
             yield from (message for message in messages if re.search(wanted, message.summary))
 
     def _paths(self, checkout: Path) -> list[str]:
-        paths = set()
+        paths: set[str] = set()
         for glob in (*self.include, *self.only_matching):
             found = [each for each in checkout.glob(glob) if each.suffix in (".py", *_NATIVE_SUFFIXES)]
             if not found:

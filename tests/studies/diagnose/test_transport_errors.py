@@ -110,6 +110,7 @@ libibverbs: Warning: couldn't load driver 'libvmw_pvrdma-rdmav34.so': cannot ope
 {INFO} comm 0x5500 rank 3 nRanks 16 nNodes 2 localRanks 8 localRank 3 MNNVL 0
 {WARN} NET/IB : mlx5_0:1 Got non-fatal async event: client reregistration(17)
 {INFO} ncclCommInitRank comm 0x5500 rank 3 nranks 16 cudaDev 3 - Init COMPLETE
+[nccl_ep jit] pid=71 compiled ht_dispatch
 """
 HEALTHY_NVSHMEM = f"""
 NVSHMEM v3.4.5
