@@ -86,12 +86,12 @@ def _leading(ranked: list[WeighedCause]) -> list[Cause]:
 
 def _choose_verdict(leading: list[Cause], warnings: list[Cause], scan: LogScan) -> tuple[Verdict, str]:
     """Returns the verdict and its summary."""
+    if leading and (known := scan.catalogue.errors.get(leading[0].id)) and known.role == "secondary":
+        return "failed", f"the logs show {leading[0].id}, but not what led to it"
     if len(leading) > 1:
         names = f"{', '.join(cause.id for cause in leading[:-1])} and {leading[-1].id}"
         names = names if len(leading) <= _MAX_NAMES_IN_SUMMARY else f"the first {len(leading)} causes"
         return "failed", f"the evidence cannot tell {names} apart, but their checks can"
-    if leading and (error_entry := scan.catalogue.errors.get(leading[0].id)) and error_entry.role == "secondary":
-        return "failed", f"the logs show {leading[0].id}, but not what led to it"
     if leading:
         return "failed", f"{leading[0].id} is the likeliest cause"
     if error := scan.unknown_error:
