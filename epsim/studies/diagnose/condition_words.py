@@ -98,9 +98,9 @@ class _ConditionWriter:
             case ast.Compare(ast.BinOp(left, ast.Mod(), right), [ast.Eq()], [ast.Constant(value=0)]):
                 return f"{self._write_value(left)} is a multiple of {self._write_value(right)}"
             case ast.Compare(left, operators, rights):
-                values = [self._write_value(each) for each in (left, *rights)]
+                sides = [self._write_value(each) for each in (left, *rights)]
                 steps = enumerate(_COMPARISONS[type(each)] for each in operators)
-                return ", and ".join(f"{values[index]} {words} {values[index + 1]}" for index, words in steps)
+                return ", and ".join(f"{sides[index]} {words} {sides[index + 1]}" for index, words in steps)
             case ast.Call(ast.Attribute(owner, name), []) | ast.Attribute(owner, name) if name in _PROPERTIES:
                 return f"{self._write_value(owner)} {verb} {_PROPERTIES[name]}"
         return f"{self._write_value(node)} is {'true' if holds else 'false'}"
