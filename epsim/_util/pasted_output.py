@@ -15,6 +15,7 @@ _ANSI_CODE = re.compile(r"(?:\x1b|\^\[|\ufffd|\u241b)\[[0-9;?]{0,40}[A-Za-z]|\x1
 _FENCE = r"(?:`{3,}|~{3,}) ?[\w-]{0,20}[ \t]*"
 _PROMPT = r"(?:(?:\([\w.-]{1,80}\) )?(?:\[?[\w.-]{1,80}@[\w.-]{1,80}[: ][^\n$#%]{0,200}[$#%]|\$|PS [A-Z]:[^\n>]*>))"
 _FENCE_OR_PROMPT_LINE = re.compile(rf"^[ \t]*(?:{_FENCE}|{_PROMPT}(?: .*)?)$|^```|```$", re.MULTILINE)
+_PROMPT_OR_TRACE = re.compile(rf"^[ \t]{{0,8}}(?:{_PROMPT}|\+{{1,8}}) ", re.MULTILINE)
 # Matches a line of Docker's json-file log: {"log":"text\n","stream":"stdout","time":"..."}
 _DOCKER_RECORD = re.compile(r'^\{"log":(".*"),"stream":"std(?:out|err)".{0,400}$', re.MULTILINE)
 
@@ -52,6 +53,11 @@ def read_pasted_output(path: Path) -> str:
 def clean_pasted_output(text: str) -> str:
     """Removes ANSI codes, shell prompts, Markdown code fences and line prefixes. Line numbers do not change."""
     return _FENCE_OR_PROMPT_LINE.sub("", strip_line_prefixes(_FENCE_OR_PROMPT_LINE.sub("", decode_log_text(text))))
+
+
+def strip_prompts(text: str) -> str:
+    """Removes line prefixes, shell prompts and the marks of `set -x`, and keeps the commands after them."""
+    return _PROMPT_OR_TRACE.sub("", strip_line_prefixes(text))
 
 
 def decode_log_text(text: str) -> str:
