@@ -48,6 +48,8 @@ def folder(tmp_path):
         "counts.json": json.dumps({"logical_count": [list(range(1, 129))]}),
         "ours.csv": samples.MEASUREMENTS,
         "node0.log": samples.FAILURE_LOG,
+        "launch.sh": "sglang serve deepseek-ai/DeepSeek-V3 --tp 16 --attn-dp-size 16 --nnodes 2 "
+        "--moe-a2a-backend deepep --max-running-requests 2048\n",
         "node1.log": "Loading weights\n",
         "bench.log": samples.low_latency_log(45, 70, ep=8),
         "next-gen.toml": blocks(ROOT / "docs/extending.md", "toml")[0],

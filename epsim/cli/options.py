@@ -1,6 +1,7 @@
 """The command-line options that several commands share, with the code that parses and checks them."""
 
 import json
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,9 @@ from epsim._util.write_output import check_writable, reserve_stdout, write_stdou
 
 if TYPE_CHECKING:
     from epsim.formats.scenario import Scenario
+    from epsim.inputs.launch import Launch
 
+_LAUNCH_FILE_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".yaml", ".yml", ".log", ".md")
 _SCENARIO_KEY_BY_FLAG = {
     "topology": "cluster.topology",
     "library": "stack.library",
@@ -48,6 +51,13 @@ ProtocolName = Annotated[
     str | None,
     typer.Option("--protocol", metavar="MODULE:FUNCTION", help="Run a protocol of your own in place of the library."),
 ]
+LaunchAdditions = Annotated[
+    list[str] | None,
+    typer.Option("--with", metavar="FLAGS|NAME=VALUE", help="Add flags to a launch line, or set one of its variables."),
+]
+FrameworkVersion = Annotated[
+    str | None, typer.Option("--framework-version", help="The version of a launch line's framework.")
+]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML report to this file.")]
 CsvFile = Annotated[
     Path | None, typer.Option("--csv", help="Write the results to this CSV file, or - for standard output.")
@@ -74,17 +84,60 @@ def parse_settings(assignments: list[str]) -> dict[str, object]:
     return settings
 
 
-def scenario_from_arguments(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
-    """Loads the named scenario, or starts from an empty one, and applies the flags and then the `--set` arguments."""
+def scenario_keys(assignments: list[str] | None, **flags: object) -> dict[str, object]:
+    """Returns the scenario keys that the flags and then the `--set` arguments give."""
+    settings = {_SCENARIO_KEY_BY_FLAG[flag]: value for flag, value in flags.items() if value is not None}
+    return settings | parse_settings(assignments or [])
+
+
+def read_scenario_or_launch(
+    name: str | None, settings: dict[str, object], additions: list[str] | None = None, version: str | None = None
+) -> "Scenario | Launch":
+    """Loads the named scenario or launch lines, or starts from an empty scenario, and applies the settings."""
     from epsim.formats.scenario import Scenario, load
     from epsim.formats.scenario_lookup_and_paths import find_scenario
     from epsim.formats.validation import error_context
 
-    settings = {_SCENARIO_KEY_BY_FLAG[flag]: value for flag, value in flags.items() if value is not None}
-    settings |= parse_settings(assignments or [])
-    stated = Scenario() if name is None else load(find_scenario(name))
+    path = None if name is None else find_scenario(name)
+    try:
+        stated = load(path) if path else Scenario()
+    except InputError:
+        from epsim.inputs.launch import LaunchOptions, read_launch
+
+        options = LaunchOptions(settings=settings, additions=additions or (), version=version)
+        if path and path.suffix != ".toml" and (launch := read_launch(path, options)):
+            return launch
+        if path and path.suffix in _LAUNCH_FILE_SUFFIXES:
+            frameworks = "SGLang, vLLM, TensorRT-LLM or Megatron-LM"
+            raise InputError(f"{path}: this is not a scenario, and it has no launch line of {frameworks}") from None
+        raise
+    if additions or version:
+        raise InputError("--with and --framework-version apply only to a file that holds a launch line")
     with error_context(name):
         return stated.override(settings)
+
+
+def scenario_from_arguments(name: str | None, assignments: list[str] | None, **flags: object) -> "Scenario":
+    """Returns the scenario for a command that has no use for a framework's own checks."""
+    return plain_scenario(read_scenario_or_launch(name, scenario_keys(assignments, **flags)))
+
+
+def plain_scenario(stated: "Scenario | Launch") -> "Scenario":
+    """Returns a launch's scenario, unless its framework would refuse to start. What it leaves out goes to stderr."""
+    from epsim.formats.scenario import Scenario
+    from epsim.report.console import printable
+
+    if isinstance(stated, Scenario):
+        return stated
+    scenario = stated.runnable_scenario()
+    if stated.refusal:
+        raise InputError(f"the launch line does not start: {stated.refusal.message}. {stated.refusal.fix}")
+    for server in stated.servers:
+        notes = [*server.deployment.assumed, *(finding.message for finding in server.deployment.findings)]
+        notes += [f"not understood: {', '.join(server.not_understood)}"] if server.not_understood else []
+        for note in filter(None, (*notes, server.deployment.not_modelled)):
+            print(printable(f"epsim: {server.where}: {note}"), file=sys.stderr)
+    return scenario
 
 
 def check_outputs(*paths: Path | None, inputs: object = ()) -> None:

@@ -2,29 +2,37 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from epsim._util.errors import InputError
 from epsim.cli.options import (
     Assignments,
     CalibrationFile,
     CsvFile,
+    FrameworkVersion,
     Json,
+    LaunchAdditions,
     ProtocolName,
     ReportFile,
+    plain_scenario,
     print_json,
-    scenario_from_arguments,
+    read_scenario_or_launch,
+    scenario_keys,
 )
 from epsim.cli.run_output_files import RunOutputFiles
 
 if TYPE_CHECKING:
     from epsim.backends.case_runner import CaseRunner
+    from epsim.inputs.launch import Launch
 
 
 def run(
-    scenario: Annotated[str | None, Argument(help="A scenario file, or the name of a shipped one.")] = None,
+    scenario: Annotated[
+        str | None, Argument(help="A scenario file, a shipped name, or a file with a launch line.")
+    ] = None,
     topology: Annotated[str | None, Option(help="A topology preset or file.")] = None,
     library: Annotated[str | None, Option(help="The communication library.")] = None,
     model: Annotated[str | None, Option(help="A model preset, or a Hugging Face config.json.")] = None,
@@ -32,6 +40,8 @@ def run(
     ep: Annotated[int | None, Option(help="The EP size, which is the number of ranks.")] = None,
     tokens: Annotated[int | None, Option(help="The number of tokens per rank.")] = None,
     assignments: Assignments = None,
+    additions: LaunchAdditions = None,
+    framework_version: FrameworkVersion = None,
     case: Annotated[str | None, Option(help="Run only this case of the scenario.")] = None,
     backend: Annotated[str, Option(help="sim to simulate, or gpu to run on this machine and compare.")] = "sim",
     kernels: Annotated[
@@ -52,23 +62,46 @@ def run(
     """Run a scenario, and report whether it works, how long it takes, or why it fails."""
     from epsim.backends.case_runner import CaseRunner
     from epsim.backends.run import parse_backend
+    from epsim.formats.scenario import Scenario
     from epsim.formats.validation import error_context
     from epsim.inputs.import_protocol import import_protocol
     from epsim.report.run_result import print_cases
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
-    stated = scenario_from_arguments(scenario, assignments, calibration=calibration, **flags)
+    settings = scenario_keys(assignments, calibration=calibration, **flags)
+    stated = read_scenario_or_launch(scenario, settings, additions, framework_version)
     backend, files = parse_backend(backend), RunOutputFiles(report, csv, trace, matrix, matrix_of)
+    if not isinstance(stated, Scenario):
+        if backend == "sim" and "cluster.topology" not in settings:
+            raise InputError(f"{scenario}: a launch line does not name its hardware; give --topology")
+        if backend == "sim" and kernels == "epsim" and not protocol:
+            _run_launch(stated, scenario, case, files, verbose=verbose, as_json=as_json)
     with error_context(scenario):
-        runner = CaseRunner(
-            stated, backend, only=case, kernels=kernels, protocol=import_protocol(protocol) if protocol else None
-        )
+        own_protocol = import_protocol(protocol) if protocol else None
+        runner = CaseRunner(plain_scenario(stated), backend, only=case, kernels=kernels, protocol=own_protocol)
         files.check(runner, backend, scenario)
         unmet = {name: runner.unmet(name) for name in runner.chosen}
     if backend == "gpu":
         _exit_if_later_task(runner)
     files.write(runner, lambda: print_json(runner.as_json()) if as_json else print_cases(runner, verbose=verbose))
     raise typer.Exit(1 if any(unmet.values()) else 0)
+
+
+def _run_launch(
+    launch: "Launch", path: str | None, case: str | None, files: RunOutputFiles, *, verbose: bool, as_json: bool
+) -> NoReturn:
+    from epsim.backends.launch_runner import LaunchRunner
+    from epsim.formats.validation import error_context
+    from epsim.report.launch import print_launch_results
+
+    with error_context(path):
+        runner = LaunchRunner(launch, only=case)
+        files.check(runner, "sim", path)
+        has_failed = runner.worst_result.outcome != "ok" or launch.refusal
+    files.write(
+        runner, lambda: print_json(runner.as_json()) if as_json else print_launch_results(runner, verbose=verbose)
+    )
+    raise typer.Exit(1 if has_failed else 3 if launch.not_modelled else 0)
 
 
 def _exit_if_later_task(runner: "CaseRunner") -> None:

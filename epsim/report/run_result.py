@@ -1,6 +1,6 @@
 """Prints the result of `epsim run`: the outcome, then the times or the causes, then how far to trust them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
 from rich.console import RenderableType
@@ -11,7 +11,7 @@ from rich.text import Text
 from epsim.backends.case_runner import CaseRunner
 from epsim.backends.sim.time_breakdown import time_breakdown
 from epsim.engine.finding_text import MAX_LINES
-from epsim.formats.result import Phase, Result
+from epsim.formats.result import Finding, Phase, Result
 from epsim.inputs.resolve import resolve
 from epsim.report.console import printable, show, table
 
@@ -33,13 +33,13 @@ def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
             blocks: list[RenderableType] = list(result_tables(_without_unused_library(runner, case), verbose))
             if verbose:
                 blocks[1:1] = _time_parts(runner, case)
-            show(_outcome_line(runner, case), *map(_indented, blocks), *_unmet_lines(runner, case))
+            show(_outcome_line(runner, case), *map(indented, blocks), *_unmet_lines(runner, case))
         return
     results = {case: runner.result(case) for case in runner.chosen}
-    show(_indented(cases_table(results)))
+    show(indented(cases_table(results)))
     for case, result in results.items():
         if result.findings or result.schedules or runner.unmet(case):
-            show("", _outcome_line(runner, case), _indented(_findings_table(result)), *_unmet_lines(runner, case))
+            show("", _outcome_line(runner, case), indented(_findings_table(result)), *_unmet_lines(runner, case))
 
 
 def _without_unused_library(runner: CaseRunner, case: str) -> Result:
@@ -51,7 +51,7 @@ def _without_unused_library(runner: CaseRunner, case: str) -> Result:
     return result.model_copy(update={"filled_in": filled_in})
 
 
-def _indented(part: RenderableType) -> Padding:
+def indented(part: RenderableType) -> Padding:
     return Padding(part, (0, 0, 0, 2), expand=False)
 
 
@@ -169,15 +169,19 @@ def _add_comparison(notes: Table, observed: Result, predicted: Result) -> None:
     notes.add_row("compared", printable(" ".join((summary, *observed.comparison_notes))))
 
 
-def _findings_table(result: Result, verbose: bool = False) -> Table:
-    notes = table()
-    for finding in result.findings:
+def add_findings(notes: Table, findings: Iterable[Finding]) -> None:
+    for finding in findings:
         label = Text("cause", "red") if finding.severity == "fatal" else Text(finding.severity, "yellow")
         notes.add_row(label, f"{finding.id}{' (inferred)' if finding.inferred else ''}\n{printable(finding.message)}")
         if finding.signature:
             notes.add_row("you see", printable(finding.signature))
         if finding.fix:
             notes.add_row("fix", finding.fix)
+
+
+def _findings_table(result: Result, verbose: bool = False) -> Table:
+    notes = table()
+    add_findings(notes, result.findings)
     if others := [line for line in result.blocked if not any(line in finding.message for finding in result.findings)]:
         summary = f"{len(result.blocked)} roles; -v lists what each waits for"
         notes.add_row("blocked", printable("\n".join(others)) if verbose or len(others) <= MAX_LINES else summary)

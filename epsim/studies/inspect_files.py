@@ -25,11 +25,12 @@ from epsim.inputs.readers.model_config import ModelConfig
 from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology.link_table import LinkTable
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
-from epsim.studies.diagnose import diagnose
+from epsim.studies.diagnose import Diagnosis, diagnose
 
 _KNOWN_FORMATS = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
     "a model's config.json, expert counts, routes and placements, "
+    "the launch lines of SGLang, vLLM, TensorRT-LLM and Megatron-LM, "
     "the libraries' failure and benchmark logs, and its own scenario and topology files"
 )
 # Matches a key of a scenario or topology file, in TOML or JSON: format = 1, [cluster] or "cluster":
@@ -80,6 +81,10 @@ def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
             f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}. "
             "If the lines of several hosts alternate, keep those of one."
         )
+    return failure_log_facts(diagnosis)
+
+
+def failure_log_facts(diagnosis: Diagnosis) -> dict[str, Any]:
     causes = (*diagnosis.causes, *diagnosis.warnings)
     lines = list(dict.fromkeys(f"{cause.where}: {cause.signature}" for cause in causes))
     return {"kind": "failure log", "lines": lines, "notes": ["run `epsim diagnose` to rank the likely causes"]}

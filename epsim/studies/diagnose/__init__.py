@@ -4,12 +4,13 @@ This package scans, ranks and compares. What the lines mean comes from each libr
 folder, and from `Library.log_patterns` and `Library.benchmarks`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
 from epsim.backends.run import run
 from epsim.formats.scenario import Scenario
+from epsim.inputs.launch import Launch
 from epsim.inputs.readers.benchmark_log import read_benchmark
 from epsim.inputs.readers.csv_table import UnusedColumnsHandler
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
@@ -20,25 +21,24 @@ from epsim.studies.diagnose.benchmark_timings import collect_timings, to_measure
 from epsim.studies.diagnose.diagnosis import Diagnosis
 from epsim.studies.diagnose.evidence import gather_facts
 from epsim.studies.diagnose.failure_causes import diagnose_failure
+from epsim.studies.diagnose.launch_evidence import find_launch, launch_facts, launch_notes, predict_launch
 from epsim.studies.diagnose.log_scan import scan_logs
 
 __all__ = ["Diagnosis", "diagnose", "read_calibration_rows"]
 
 
-def diagnose(logs: Sequence[Path], scenario: Scenario | None = None) -> Diagnosis:
+def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Launch | None = None) -> Diagnosis:
     """Diagnoses one run from its logs, such as one per node, and from as much of its scenario as the user knows.
 
-    Raises `InputError` if a log cannot be read, or contradicts the scenario.
+    Without a `launch`, that of the logs is used if they show one. Raises `InputError` if a log cannot be read, or
+    contradicts the scenario.
     """
-    return diagnose_with_facts(logs, scenario or Scenario(), {})
-
-
-def diagnose_with_facts(logs: Sequence[Path], stated: Scenario, launch_facts: Mapping[str, object]) -> Diagnosis:
-    """Does what `diagnose` does, with more facts from the run's launch arguments, named as in `known_errors`."""
+    stated = scenario or Scenario()
     if stated.case:
         raise InputError(f"the scenario has cases; name the one that ran with --case: {', '.join(stated.cases())}")
     scan = scan_logs(logs, library=stated.stack.library, ep=stated.workload.ep)
-    facts = gather_facts(scan, stated, launch_facts)
+    launch, unread_launches = (launch, []) if launch else find_launch(logs, stated)
+    facts = gather_facts(scan, stated, launch_facts(launch) if launch else {})
     benchmark, failure = scan.benchmark, diagnose_failure(scan, facts, None)
 
     if failure.verdict != "failed" and benchmark.test:
@@ -52,9 +52,13 @@ def diagnose_with_facts(logs: Sequence[Path], stated: Scenario, launch_facts: Ma
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
 
     can_simulate = stated.cluster.topology is not None and bool(stated.workload.model or stated.workload.hidden)
-    if can_simulate:
+    if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes])):
+        failure = diagnose_failure(scan, facts, prediction)
+    elif can_simulate and not launch:
         failure = diagnose_failure(scan, facts, run(stated))
     notes = [*failure.notes, *benchmark.notes]
+    if failure.verdict in ("failed", "unknown"):
+        notes += launch_notes(launch) if launch else unread_launches
     if benchmark.test:
         notes.append("the run printed benchmark results before it failed")
     return failure.model_copy(update={"notes": tuple(notes)})

@@ -1,0 +1,30 @@
+"""Simulates the phases of a file's launch lines, and adds what each framework checks itself."""
+
+from typing import Any
+
+from epsim.backends.case_runner import UNNAMED, CaseRunner
+from epsim.formats.result import Result
+from epsim.inputs.launch import Launch
+
+
+class LaunchRunner(CaseRunner):
+    """Raises `InputError` or `UnavailableError` if the launch has no scenario that can run."""
+
+    def __init__(self, launch: Launch, *, only: str | None = None) -> None:
+        scenario = launch.runnable_scenario()
+        is_only_phase = not scenario.case and only in launch.server_of(UNNAMED).calls_by_case
+        super().__init__(scenario, "sim", only=None if is_only_phase else only)
+        self.launch = launch
+
+    @property
+    def worst_result(self) -> Result:
+        """The result of the first phase that fails, or else of the first phase."""
+        results = [self.result(case) for case in self.chosen]
+        return next((result for result in results if result.outcome != "ok"), results[0])
+
+    def as_json(self) -> dict[str, Any]:
+        overall = self.worst_result.model_dump(mode="json", include={"outcome", "findings"})
+        return super().as_json() | overall | self.launch.describe()
+
+    def _run(self, case: str) -> Result:
+        return self.launch.reword(case, super()._run(case))

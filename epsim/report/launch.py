@@ -1,0 +1,80 @@
+"""Prints what a launch line starts, and whether it works."""
+
+from rich.table import Table
+from rich.text import Text
+
+from epsim.backends.case_runner import UNNAMED
+from epsim.backends.launch_runner import LaunchRunner
+from epsim.formats.scenario import Scenario
+from epsim.inputs.launch import Launch
+from epsim.inputs.launch.launch import LaunchedServer
+from epsim.report.console import heading, printable, show, table
+from epsim.report.run_result import OUTCOME_MEANINGS, add_findings, cases_table, indented, print_cases
+
+
+def print_launch(launch: Launch) -> None:
+    """Prints what `epsim inspect` read."""
+    for server in launch.servers:
+        show(heading(_title(server)), indented(_server_table(launch, server)))
+    if launch.why_no_run:
+        show(printable(f"{launch.why_no_run}."))
+
+
+def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
+    """Prints the verdict, then each server, and then what its phases add."""
+    launch, outcome = runner.launch, runner.worst_result.outcome
+    if launch.refusal:
+        verdict = "abort, it does not start"
+    elif launch.not_modelled and outcome == "ok":
+        verdict = "unknown, epsim does not model every server"
+    else:
+        verdict = "ok, its dispatch and combine run" if outcome == "ok" else f"{outcome}, {OUTCOME_MEANINGS[outcome]}"
+    show(Text(verdict, "green" if verdict.startswith("ok") else "red"))
+    for server in launch.servers:
+        show("", heading(_title(server)), indented(_server_table(launch, server)))
+    if verbose:
+        show("")
+        print_cases(runner, verbose=True)
+        return
+    only_phase = next(iter(launch.server_of(UNNAMED).calls_by_case))
+    results = {case or only_phase: runner.result(case) for case in runner.chosen}
+    if not launch.refusal:
+        show("", indented(cases_table(results)))
+    shown = [finding for server in launch.servers for finding in server.deployment.findings]
+    for case, result in results.items():
+        if new := tuple(finding for finding in result.findings if finding not in shown):
+            cases = [other for other, each in results.items() if set(new) <= set(each.findings)]
+            add_findings(grid := table(), new)
+            show("", heading(" and ".join(cases) if len(cases) < 3 else case), indented(grid))
+            shown += new
+
+
+def _title(server: LaunchedServer) -> str:
+    return " ".join(filter(None, (server.framework.title, server.version))) + f", {server.where}"
+
+
+def _server_table(launch: Launch, server: LaunchedServer) -> Table:
+    grid = table()
+    if scenario := launch.scenario:
+        cases = scenario.cases()
+        for case in server.calls_by_case:
+            grid.add_row(case.partition(",")[0], _describe_calls(cases.get(case, scenario)))
+    details = {
+        "unknown": server.deployment.not_modelled,
+        "not understood": ", ".join(server.not_understood),
+        "assumed": "\n".join(server.deployment.assumed),
+    }
+    for label, text in details.items():
+        if text:
+            grid.add_row(label, printable(text))
+    add_findings(grid, server.deployment.findings)
+    return grid
+
+
+def _describe_calls(scenario: Scenario) -> str:
+    workload, nodes = scenario.workload, scenario.cluster.nodes
+    parts = [f"{scenario.stack.library} {workload.mode}", f"EP{workload.ep}" + (f" on {nodes} nodes" if nodes else "")]
+    parts.append(f"{workload.tokens:,} {workload.dispatch_dtype} tokens per rank")
+    if workload.max_tokens:
+        parts.append(f"buffers for {workload.max_tokens:,}")
+    return ", ".join(parts)

@@ -1,0 +1,64 @@
+"""A launch line as the input of each command."""
+
+import json
+
+import pytest
+
+LIMIT = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+LINE = (
+    "python3 -m sglang.launch_server --model-path Qwen/Qwen3-30B-A3B --tp 2 --dp 2 --enable-dp-attention "
+    "--moe-a2a-backend deepep --chunked-prefill-size 64 --cuda-graph-max-bs 256 --new-flag\n"
+)
+
+
+@pytest.fixture
+def script(tmp_path):
+    (path := tmp_path / "launch.sh").write_text(LINE)
+    return path
+
+
+def test_run_says_which_phase_fails_and_what_to_type(epsim, script):
+    status, out, _ = epsim("run", script, "--topology", "h200-ib", "--json")
+    result = json.loads(out)
+    assert (status, result["outcome"], result["not_understood"]) == (1, "abort", ["--new-flag"])
+    assert [(case["name"], case["outcome"]) for case in result["cases"]] == [("prefill", "ok"), ("decode", "abort")]
+    assert result["findings"][0]["fix"].startswith(f"Pass --max-running-requests 256, or set {LIMIT}=256.")
+    status, out, _ = epsim("run", script, "--topology", "h200-ib", "--with", "--max-running-requests 16")
+    assert (status, out.splitlines()[0]) == (0, "ok, its dispatch and combine run")
+
+
+def test_a_server_that_its_framework_refuses_has_no_times_and_no_sweep(epsim, script):
+    arguments = (script, "--topology", "h200-ib", "--set", f"stack.env.{LIMIT}=2048")
+    status, out, _ = epsim("run", *arguments, "--json")
+    assert (status, [case["phases"] for case in json.loads(out)["cases"]]) == (1, [{}, {}])
+    status, _, error = epsim("sweep", *arguments, "--vary", "cluster.nic_gbit=200,400")
+    assert status == 2
+    assert "does not start" in error
+
+
+def test_what_epsim_cannot_answer_is_not_a_failure(epsim, script):
+    assert epsim("run", script, "--topology", "h200-ib", "--with", "--moe-a2a-backend nixl")[0] == 3
+    assert epsim("run", script)[::2] == (
+        2,
+        f"epsim: {script}: a launch line does not name its hardware; give --topology\n",
+    )
+
+
+def test_inspect_gives_a_scenario_that_runs_alike(epsim, script, tmp_path):
+    facts = json.loads(epsim("inspect", script, "--json", "-o", tmp_path / "saved.toml")[1])
+    assert (facts["kind"], facts["scenario"]["workload"]["ep"]) == ("launch line", 2)
+    assert (
+        json.loads(epsim("run", tmp_path / "saved.toml", "--case", "decode", "--json")[1])["cases"][0]["outcome"]
+        == "abort"
+    )
+
+
+def test_diagnose_words_the_fix_for_the_launch_line(epsim, script, tmp_path):
+    (log := tmp_path / "run.log").write_text(
+        "RuntimeError: Failed: Assertion error /DeepEP/csrc/deep_ep.cpp:1105 "
+        "'x.size(0) == topk_idx.size(0) and x.size(0) <= num_max_dispatch_tokens_per_rank'\n"
+    )
+    cause = json.loads(epsim("diagnose", log, "--scenario", script, "--json")[1])["causes"][0]
+    assert (cause["id"], f"{LIMIT}=256" in cause["fix"]) == ("tokens-exceed-max", True)
+    log.write_text(LINE + log.read_text())
+    assert json.loads(epsim("diagnose", log, "--json")[1])["causes"][0]["fix"] == cause["fix"]
