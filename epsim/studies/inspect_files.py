@@ -22,6 +22,7 @@ from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.compute_tables import MeasuredTable
 from epsim.inputs.readers.detect_format import read_any_format
 from epsim.inputs.readers.model_config import ModelConfig
+from epsim.inputs.readers.nic_kinds import CONNECTX, identify_nic, link_layer
 from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology.link_table import LinkTable
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
@@ -52,7 +53,11 @@ def inspect_files(paths: Sequence[Path], gpu: str | None = None) -> dict[str, An
             with error_context(paths[0]):
                 read_cluster_description(Cluster(topology=topology))  # This checks that the topology is valid.
             facts = {"kind": "topology", "read_as": list(inventory.formats)} | inventory_facts(inventory)
-            return facts | {"notes": list(inventory.notes), "assumed": topology["assumed"], "topology": topology}
+            return facts | {
+                "notes": [*inventory.notes, *_nic_notes(inventory)],
+                "assumed": topology["assumed"],
+                "topology": topology,
+            }
         case ModelConfig() as config:
             return _model_facts(config)
         case ExpertLoad() as counts:
@@ -66,6 +71,17 @@ def inspect_files(paths: Sequence[Path], gpu: str | None = None) -> dict[str, An
             notes = [f"these columns are not used: {', '.join(map(repr, unused))}"] if unused else []
             return {"kind": "table of measurements", "rows": len(rows), "kernels": kernels, "notes": notes}
     return _inspect_epsim_file_or_log(paths[0])
+
+
+def _nic_notes(inventory: ClusterInventory) -> list[str]:
+    """Names each kind of NIC other than ConnectX, since most libraries treat those differently."""
+    host_ports = [port for nic in inventory.host.nics for port in nic.ports] if inventory.host else []
+    names_by_title: dict[str, dict[str, None]] = {}
+    for port in (*(inventory.ports or ()), *host_ports):
+        if port.is_rdma and (kind := identify_nic(port)) and kind is not CONNECTX:
+            title = f"{kind.title}, not {'InfiniBand or ' if link_layer(port) != 'InfiniBand' else ''}mlx5"
+            names_by_title.setdefault(title, {})[port.device or "unnamed"] = None
+    return [f"{title}, so NVSHMEM's IBGDA does not work: {', '.join(names)}" for title, names in names_by_title.items()]
 
 
 def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
@@ -119,10 +135,13 @@ def _graph_facts(graph: nx.DiGraph) -> dict[str, Any]:
 def _model_facts(config: ModelConfig) -> dict[str, Any]:
     model = config.model
     facts: dict[str, Any] = {"kind": "model"} | model.routing_sizes | {"hidden": config.hidden_size}
+    facts |= {key: None for key in ("moe_layers", "num_layers", "moe_intermediate_size") if not facts[key]}
     if model.hidden != config.hidden_size:
         facts["moe_latent_size"] = model.hidden
         facts["notes"] = [f"tokens are dispatched at moe_latent_size, so a run uses hidden = {model.hidden}"]
     cannot_say = ["the dispatch data type, because quantization_config describes only the checkpoint"]
+    if model.why_no_moe_layers:
+        cannot_say.append(f"the number of MoE layers, because {model.why_no_moe_layers}")
     if not model.architecture:
         cannot_say.append(f"the compute time, because {model.why_no_architecture}")
     return facts | {"cannot_say": cannot_say}
@@ -195,7 +214,9 @@ def inventory_facts(inventory: ClusterInventory) -> dict[str, Any]:
         facts["nics"] = len({port.device for port in inventory.ports})
         facts["active_ports"] = sum(bool(port.active) for port in inventory.ports)
         facts["ports"] = [
-            {key: value for key, value in asdict(port).items() if key != "is_rdma"} for port in inventory.ports
+            {key: value for key, value in asdict(port).items() if key not in ("is_rdma", "card_type")}
+            | {"link_layer": link_layer(port), "vendor_id": port.vendor_id and f"{port.vendor_id:#06x}"}
+            for port in inventory.ports
         ]
     if host := inventory.host:
         facts |= {

@@ -56,6 +56,7 @@ def read_ports(root: Path) -> tuple[NicPort, ...] | None:
     ports = []
     for device in devices:
         part_id = re.fullmatch(r"MT(\d+)", read_system_file(device / "hca_type") or "")
+        vendor_id = re.fullmatch(r"0x[\da-f]{4}", read_system_file(device / "device/vendor") or "")
         for port in list_folder(device / "ports") or ():
             state, rate = (
                 read_system_file(port / "state"),
@@ -68,6 +69,7 @@ def read_ports(root: Path) -> tuple[NicPort, ...] | None:
                     gbit=float(rate[0]) if rate else None,
                     link_layer=read_system_file(port / "link_layer"),
                     part_id=int(part_id[1]) if part_id else None,
+                    vendor_id=int(vendor_id[0], 16) if vendor_id else None,
                 )
             )
     return tuple(ports)

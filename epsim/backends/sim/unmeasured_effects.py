@@ -55,6 +55,8 @@ def _gpu_effects(job: AnyJob) -> Iterator[UnmeasuredEffect]:
     topology = job.topology
     if topology.hosts.has_assumed_gpu:
         yield UnmeasuredEffect("the GPU model is assumed", 1.5, 1.5)
+    if topology.hosts.has_stand_in_network and topology.num_nodes > 1:
+        yield UnmeasuredEffect("epsim has no model of this network, and simulates the nearest that it has", 10.0, 2.0)
     if not part_catalogue.has_shipped_bandwidths(topology.gpu):
         yield UnmeasuredEffect("no measurement is of a GPU with this memory and NVLink", 1.15, 1.3)
     if topology.ranks_share_gpu and job.workload.mode == "low_latency":

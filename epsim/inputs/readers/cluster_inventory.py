@@ -36,6 +36,9 @@ class NicPort:
     """A GUID that all ports of one card share."""
     part_id: int | None = None
     """The vendor's part number, such as 4129 for ConnectX-7."""
+    vendor_id: int | None = None
+    card_type: str | None = None
+    """The CA type that `ibstat` prints, such as MT4129."""
     is_rdma: bool = True
 
 

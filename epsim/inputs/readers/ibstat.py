@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from epsim._util.errors import InputError
+from epsim.inputs.readers import nic_kinds
 from epsim.inputs.readers.cluster_inventory import MAX_DEVICES, ClusterInventory, NicPort
 
 # The group that captures the device's name is named after the tool that prints that heading.
 DEVICE_HEADING = re.compile(
     r"^[ \t>]*(?:"
-    r"CA '(?P<ibstat>[^'\n]+)'"  # Matches: CA 'mlx5_0'
+    r"(?:CA|iWARP RNIC|\?\?\?) '(?P<ibstat>[^'\n]+)'"  # Matches: CA 'mlx5_0'. ibstat prints ??? for EFA.
     r"|Infiniband device '(?P<ibstatus>[^'\n]+)' port (?P<port>\d+)"  # Matches: Infiniband device 'mlx5_0' port 1
     r"|hca_id:[ \t]*(?P<ibv_devinfo>\S+)"  # Matches: hca_id: mlx5_0
     r")",
@@ -26,7 +28,8 @@ _STATE = re.compile(r"\b(?:port_)?(active|down|init|initializing|armed|nop|activ
 # Finds 400 in "400 Gb/sec (4X NDR)". It rejects "2,5", which would otherwise be misread as 2.
 _LEADING_NUMBER = re.compile(r"^(\d{1,4}(?:\.\d+)?)(?![\d,.])")
 # Finds 4129 in "MT4129".
-_PART_NUMBER = re.compile(r"(\d{4,5})$")
+_PART_NUMBER = re.compile(r"^(?:MT)?(\d{4,5})$")
+_VENDOR_ID = re.compile(r"^(0x[\da-fA-F]{1,6})$")
 # Finds LinkUp in "5: LinkUp".
 _FIRST_WORD = re.compile(r"([A-Za-z_]+)")
 _LINK_LAYER = re.compile(r"^(InfiniBand|Ethernet|Unspecified|Unknown)$")
@@ -36,7 +39,7 @@ _WHOLE_VALUE = re.compile(r"(.+)")
 _KEY_ALIASES = {
     "physical_state": "phys_state",
     "system_image_guid": "sys_image_guid",
-    "ca_type": "vendor_part_id",
+    "iwarp_rnic_type": "ca_type",
     "number_of_ports": "phys_port_cnt",
 }
 _MAX_PORTS = 4 * MAX_DEVICES
@@ -52,6 +55,7 @@ class _ListedDevice:
     tool: str
     name: str
     line_number: int
+    is_iwarp: bool
     fields: _Fields = field(default_factory=dict)
     ports: dict[str, _Fields] = field(default_factory=dict)
 
@@ -83,7 +87,7 @@ def _parse_devices(text: str) -> list[_ListedDevice]:
     for line_number, line in enumerate(text.split("\n"), start=1):
         if heading := DEVICE_HEADING.match(line):
             tool = next(tool for tool in ("ibstat", "ibstatus", "ibv_devinfo") if heading[tool])
-            devices.append(device := _ListedDevice(tool, heading[tool], line_number))
+            devices.append(device := _ListedDevice(tool, heading[tool], line_number, is_iwarp="iWARP" in heading[0]))
             fields = device.ports.setdefault(heading["port"], {}) if heading["port"] else device.fields
         elif devices and (port := _PORT_HEADING.match(line)):
             fields = devices[-1].ports.setdefault(port[1] or port[2], {})
@@ -115,22 +119,27 @@ def _build_port(device: _ListedDevice, fields: _Fields) -> NicPort:
     # ibv_devinfo prints no rate. With -v it prints the number of lanes and the rate per lane.
     gbit = extract("rate", _LEADING_NUMBER, required=active and device.tool != "ibv_devinfo")
     lanes, lane_gbit = extract("active_width", _LEADING_NUMBER), extract("active_speed", _LEADING_NUMBER)
-    part_id = extract("vendor_part_id", _PART_NUMBER)
+    part_id = extract("vendor_part_id", _PART_NUMBER) or extract("ca_type", _PART_NUMBER)
+    vendor_id, transport = extract("vendor_id", _VENDOR_ID), extract("transport", _FIRST_WORD)
+    link_layer = extract("link_layer", _LINK_LAYER, required=True)
+    is_iwarp = transport == "iWARP" or device.is_iwarp
     return NicPort(
         device=device.name,
         active=active,
-        gbit=float(gbit) if gbit else float(lanes) * float(lane_gbit) if lanes and lane_gbit else None,
-        link_layer=extract("link_layer", _LINK_LAYER, required=True),
+        gbit=(float(gbit) if gbit else float(lanes or 0) * float(lane_gbit or 0)) or None,
+        link_layer="Unspecified" if transport == "unspecified" else link_layer,
         physical_state=extract("phys_state", _FIRST_WORD),
         card=extract("sys_image_guid", _WHOLE_VALUE) if device.tool != "ibstatus" else None,
         part_id=int(part_id) if part_id else None,
+        vendor_id=int(vendor_id, 16) if vendor_id else None,
+        card_type=extract("ca_type", _WHOLE_VALUE) or ("iWARP" if is_iwarp else None),
     )
 
 
 def _merge_ports(earlier: NicPort, later: NicPort, line_number: int) -> NicPort:
     """Joins what two tools say about the same port. Raises `InputError` if they disagree."""
-    for key in ("active", "gbit", "link_layer"):
-        if len({getattr(earlier, key), getattr(later, key)} - {None}) > 1:
+    for fact in (attrgetter("active"), attrgetter("gbit"), nic_kinds.link_layer):
+        if len({fact(earlier), fact(later)} - {None}) > 1:
             raise InputError(
                 f"line {line_number}: {later.device} is listed again with different values; "
                 "keep the listing of only one host"

@@ -11,9 +11,10 @@ _LAYERS_BY_KEY_PREFIX = {
     ("linear_", "full_attention_interval", "attn_type_list", "layer_group_size"): "linear attention",
     ("mamba_", "ssm_", "hybrid_override_pattern", "layers_block_type"): "Mamba layers",
     ("compress_ratios",): "compressed attention",
-    ("moe_latent_size",): "experts that work on a latent vector",
+    ("moe_latent_size", "routed_expert_hidden_size"): "experts that work on a latent vector",
     ("hybrid_layer_pattern", "swa_", "attention_other_setting"): "two kinds of attention with different heads",
     ("zero_expert_num",): "experts that compute nothing",
+    ("enable_moe_block",): "a dense network beside the experts of each layer",
     ("share_q_dim",): "factorised attention",
 }
 """The layers that the compute model lacks, by the start of a key that only such models set."""
@@ -24,6 +25,8 @@ def read_architecture(config: Config, model: MoeModel) -> Architecture:
     for prefixes, layers in _LAYERS_BY_KEY_PREFIX.items():
         if key := next((key for key in config if key.startswith(prefixes) and config[key]), None):
             raise InputError(f"it has {layers} ({key})")
+    if model.why_no_moe_layers:
+        raise InputError("its MoE layers cannot be counted")
     shared_size = model.shared_experts * model.moe_intermediate_size
     shared_keys = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")

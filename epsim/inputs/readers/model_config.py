@@ -13,13 +13,20 @@ from epsim.formats.validation import error_context
 from epsim.inputs.readers.config_values import Config, get_count
 from epsim.inputs.readers.embedded_json import read_json_values
 from epsim.inputs.readers.model_architecture import read_architecture
+from epsim.inputs.readers.model_layers import LayerCounts, count_layers
 from epsim.job.workload.model_presets import MoeModel
 
 # Model families use different keys for the same size. The first key that is set wins.
 _EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
-_TOPK_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_top_k")
+_TOPK_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "moe_top_k",
+    "top_k_experts",
+    "moe_k",
+)
 _HIDDEN_KEYS = ("hidden_size", "d_model")
-_LAYERS_KEYS = ("num_hidden_layers", "n_layers")
 _INTERMEDIATE_SIZE_KEYS = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
 
 
@@ -49,11 +56,12 @@ def read_model_config(path: Path) -> ModelConfig:
         if not isinstance(config, dict):
             raise InputError("not a model's config.json: it holds no JSON object")
         config = _flatten_config(config)
-        model = _build_model(config)
-        for key, problem in _find_contradictions(config, model):
+        layers = count_layers(config)
+        model = _build_model(config, layers)
+        for key, problem in _find_contradictions(config, model, layers):
             key_in_text = re.search(rf'"{key}"\s*:', text)
             line_number = text.count("\n", 0, key_in_text.start() if key_in_text else 0) + 1
-            raise InputError(f"line {line_number}: {key} = {config[key]}: {problem}")
+            raise InputError(f"line {line_number}: {key} = {config[key]!s:.80}: {problem}")
         return ModelConfig(_with_architecture(config, model), get_count(config, _HIDDEN_KEYS))
 
 
@@ -70,11 +78,13 @@ def _flatten_config(config: Config) -> Config:
     for key in ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config", "attn_config"):
         if isinstance(config.get(key), dict):
             config = config | config[key]
-    return config
+    return {"n_group": config.get("num_expert_group")} | config
 
 
-def _build_model(config: Config) -> MoeModel:
-    hidden = get_count(config, ("moe_latent_size",), default=get_count(config, _HIDDEN_KEYS))
+def _build_model(config: Config, layers: LayerCounts) -> MoeModel:
+    hidden = get_count(
+        config, ("moe_latent_size", "routed_expert_hidden_size"), default=get_count(config, _HIDDEN_KEYS)
+    )
     if get_count(config, _EXPERTS_KEYS, default=0) < 2:
         keys = ", ".join(_EXPERTS_KEYS)
         if get_count(config, _TOPK_KEYS, default=0) > 1:
@@ -85,17 +95,18 @@ def _build_model(config: Config) -> MoeModel:
         hidden=hidden,
         experts=get_count(config, _EXPERTS_KEYS),
         topk=get_count(config, _TOPK_KEYS),
-        moe_layers=_count_moe_layers(config),
+        moe_layers=layers.moe,
+        why_no_moe_layers=layers.why_unknown,
         groups=groups,
         topk_groups=get_count(config, ("topk_group",), default=groups) if groups > 1 else 1,
-        num_layers=get_count(config, _LAYERS_KEYS, default=0),
+        num_layers=layers.total,
         moe_intermediate_size=get_count(config, _INTERMEDIATE_SIZE_KEYS, default=0),
         shared_experts=_count_shared_experts(config),
         has_gated_experts=config.get("mlp_hidden_act") != "relu2",
     )
 
 
-def _find_contradictions(config: Config, model: MoeModel) -> Iterator[tuple[str, str]]:
+def _find_contradictions(config: Config, model: MoeModel, layers: LayerCounts) -> Iterator[tuple[str, str]]:
     """Yields (key, problem) for each value that conflicts with another value or with a limit."""
     experts_keys, topk_keys = ([key for key in keys if config.get(key)] for keys in (_EXPERTS_KEYS, _TOPK_KEYS))
     for first, *synonyms in (experts_keys, topk_keys):
@@ -110,26 +121,13 @@ def _find_contradictions(config: Config, model: MoeModel) -> Iterator[tuple[str,
         yield "topk_group", f"there are only {model.groups} groups"
     if model.topk > (num_eligible := model.experts // model.groups * model.topk_groups):
         yield topk_keys[0], f"a token has only {num_eligible} experts to choose from"
-    if model.num_layers and not model.moe_layers:
-        yield next(key for key in _LAYERS_KEYS if config.get(key)), "the other keys make every layer dense"
+    if not (layers.moe or layers.why_unknown):
+        yield layers.key, "the config makes every layer dense"
 
 
 def _count_shared_experts(config: Config) -> int:
     # Llama 4 always has one shared expert, and Qwen's config states only its intermediate size.
     has_one = str(config.get("model_type")).startswith("llama4") or config.get("shared_expert_intermediate_size")
-    return get_count(config, ("n_shared_experts", "num_shared_experts"), default=1 if has_one else 0)
-
-
-def _count_moe_layers(config: Config) -> int:
-    # Nemotron's pattern has one letter per layer, and E marks an MoE layer.
-    if isinstance(pattern := config.get("hybrid_override_pattern"), str):
-        return pattern.count("E")
-    if isinstance(is_moe_layer := config.get("moe_layer_freq"), list):
-        return sum(map(bool, is_moe_layer))
-    first_moe_layer = get_count(config, ("first_k_dense_replace", "num_dense_layers"), default=0)
-    period = get_count(config, ("moe_layer_freq", "expert_layer_period"), default=1)
-    offset = get_count(config, ("expert_layer_offset",), default=0)
-    step = get_count(config, ("decoder_sparse_step", "interleave_moe_layer_step"), default=1)
-    dense_layers = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
-    layers = range(first_moe_layer, get_count(config, _LAYERS_KEYS, default=0))
-    return sum(layer % period == offset and (layer + 1) % step == 0 and layer not in dense_layers for layer in layers)
+    return get_count(
+        config, ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"), default=1 if has_one else 0
+    )

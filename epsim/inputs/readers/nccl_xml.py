@@ -30,10 +30,12 @@ _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 # Finds 32.0 in "32.0 GT/s PCIe".
 _LINK_SPEED = re.compile(r"(\d{1,3}(?:\.\d)?) *GT/s")
 _INTEGER = re.compile(r"-?\d{1,9}")
+_HEX_ID = re.compile(r"0x[\da-fA-F]{1,4}")
 
 _MAX_PCIE_DEPTH = 16
 # These class prefixes, vendor ids and device ids are from the PCI ID database.
-_DISPLAY_CLASS, _NETWORK_CLASS, _INFINIBAND_CLASS, _NVSWITCH_CLASS = "0x03", "0x02", "0x0207", "0x0680"
+_DISPLAY_CLASS, _NETWORK_CLASS, _NVSWITCH_CLASS = "0x03", "0x02", "0x0680"
+_FABRIC_CLASSES = ("0x0207", "0x0208")  # InfiniBand, and Omni-Path, whose driver calls it InfiniBand too
 _NVIDIA_VENDOR, _AMAZON_VENDOR = "0x10de", "0x1d0f"
 _GPU_BY_DEVICE_ID = {
     "0x20b0": "A100",
@@ -180,20 +182,22 @@ def _distance(gpu: _PciEndpoint, nic: _PciEndpoint) -> NicDistance:
 
 def _read_ports(pci: Element) -> tuple[NicPort, ...]:
     """Returns one port per `net` element, or one unnamed port if there is none, as in a hint file."""
-    link_layer = "InfiniBand" if pci.get("class", "").startswith(_INFINIBAND_CLASS) else "Ethernet"
-    if pci.get("vendor") == _AMAZON_VENDOR:
-        link_layer = "EFA"
+    link_layer = "InfiniBand" if pci.get("class", "").startswith(_FABRIC_CLASSES) else "Ethernet"
+    vendor_id = int(vendor, 16) if _HEX_ID.fullmatch(vendor := pci.get("vendor", "")) else None
+    # Amazon's ordinary Ethernet adapter has the same vendor and class as EFA.
+    is_rdma = vendor != _AMAZON_VENDOR or pci.get("device", "0xef").lower().startswith("0xef")
     ports = tuple(
         NicPort(
             device=net.get("name", ""),
             gbit=(_get_integer(net, "speed") or 0) / 1000 or None,  # NCCL writes the speed in Mb/s.
             link_layer=link_layer,
             card=net.get("guid"),
-            is_rdma=_is_rdma(net),
+            vendor_id=vendor_id,
+            is_rdma=is_rdma and _is_rdma(net),
         )
         for net in pci.iter("net")
     )
-    return ports or (NicPort(device="", link_layer=link_layer),)
+    return ports or (NicPort(device="", link_layer=link_layer, vendor_id=vendor_id, is_rdma=is_rdma),)
 
 
 def _read_pcie_gbytes_s(pci: Element) -> float | None:

@@ -36,8 +36,8 @@ _CELL = re.compile(r"\s*(NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|X)")
 _ROW_START = re.compile(r"\s*((?:GPU|NIC)\d+)\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS)\b")
 # Matches: 0-31,64-95
 _AFFINITY = re.compile(r"N/A|\d{1,5}(?:[-,]\d{1,5})*")
-# Matches: NIC0: mlx5_0
-_LEGEND_ENTRY = re.compile(r"^[ \t>]*(?P<label>NIC\d+): +(?P<name>\S+)[ \t]*$", re.MULTILINE)
+# Matches "NIC0: mlx5_0", and a remark after it.
+_LEGEND_ENTRY = re.compile(r"^[ \t>]*(?P<label>NIC\d+): +(?P<name>[\w.-]+)(?:[ \t].*)?$", re.MULTILINE)
 # Matches a line of an environment dump: GPU 0,1,2,3: NVIDIA H800
 _GPU_NAME = re.compile(r"^[ \t]*GPU \d[\d,]*: +(\S[^\n(]*)", re.MULTILINE)
 # Matches: Compute Capability: 9.0
@@ -85,6 +85,8 @@ def read_topo_matrix(text: str) -> ClusterInventory:
         gpu_name=min(gpu_names) if len(gpu_names) == 1 else None,
         sm_version=int("".join(capability.groups())) if capability else None,
     )
+    if len(row_ends) < len(labels):
+        notes.append("the matrix has no rows for the NICs, so their places are taken from the GPUs' rows")
     if len(gpu_names) > 1:
         notes.append(f"the environment dump names several GPU models: {', '.join(sorted(gpu_names))}")
     if len(set(nvlinks.values())) > 1:
@@ -124,6 +126,8 @@ def _parse_rows(lines: list[str], header_index: int, labels: list[str]) -> tuple
     rows, line_number = _non_blank_lines(lines, header_index + 1), header_index + 1
     for label in labels:
         line_number, row = next(rows, (line_number, ""))
+        if _ends_after_gpu_rows(matrix, labels, row):
+            return matrix | _infer_nic_rows(matrix, labels), row_ends
         # The lookahead stops the label GPU1 from matching the row of GPU10.
         if not (row_label := re.match(rf"[\s>]*{re.escape(label)}(?![\da-z_])", row)):
             raise InputError(
@@ -144,6 +148,21 @@ def _parse_rows(lines: list[str], header_index: int, labels: list[str]) -> tuple
     if extra_row := _ROW_START.match(row):
         raise InputError(f"line {line_number}: {extra_row[1]} has a row but no column")
     return matrix, row_ends
+
+
+def _ends_after_gpu_rows(matrix: _Matrix, labels: list[str], next_row: str) -> bool:
+    """People often leave the NICs' rows out, since the GPUs' rows have the same cells."""
+    is_row = any(word in labels for word in next_row.split()[:1]) or _ROW_START.match(next_row)
+    return list(matrix) == [label for label in labels if _GPU_LABEL.fullmatch(label)] and not is_row
+
+
+def _infer_nic_rows(gpu_rows: _Matrix, labels: list[str]) -> _Matrix:
+    """Two NICs are given SYS, so they share a socket or a switch only if a GPU is near to both."""
+    return {
+        nic: {other: gpu_rows[other][nic] if other in gpu_rows else "X" if other == nic else "SYS" for other in labels}
+        for nic in labels
+        if nic not in gpu_rows
+    }
 
 
 def _non_blank_lines(lines: list[str], start: int) -> Iterator[tuple[int, str]]:

@@ -18,6 +18,9 @@ from epsim.formats.validation import (
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.part_catalogue import Gpu
 
+STAND_IN_NETWORK = "as the nearest to"
+"""The words with which an assumption says that epsim has no model of the real network."""
+
 
 class ClusterAttributes(StrictModel):
     """The properties of a cluster that its devices and links do not show. They are stored as graph attributes."""
@@ -67,6 +70,10 @@ class ClusterAttributes(StrictModel):
                 f"free_memory_gib = {self.free_memory_gib:g}: the {self.gpu.name} has only {self.gpu.memory_gib:g} GiB"
             )
         return self
+
+    @property
+    def has_stand_in_network(self) -> bool:
+        return any(STAND_IN_NETWORK in line for line in self.assumed)
 
     @property
     def has_assumed_gpu(self) -> bool:

@@ -39,6 +39,8 @@ class MoeModel:
     """The sizes of the other parts, or None if epsim cannot estimate the model's compute time."""
     why_no_architecture: str = ""
     """Why `architecture` is None, if it is."""
+    why_no_moe_layers: str = ""
+    """Why `moe_layers` is 0 for a model from a config, if it is."""
 
     @property
     def expert_parameters(self) -> int:

@@ -107,7 +107,8 @@ class PlanRequest:
         if self.base.schedule is not None or self.base.choices is not None or self.base.workload.calls:
             raise InputError("a plan times one dispatch and one combine; leave out schedule and workload.calls")
         if not self.model.moe_layers:
-            raise InputError(f"--model {self.base.workload.model}: it does not say how many layers the model has")
+            reason = self.model.why_no_moe_layers or "it does not say how many layers the model has"
+            raise InputError(f"--model {self.base.workload.model}: a plan needs the number of MoE layers, but {reason}")
         self._check_compute()
 
     def _check_compute(self) -> None:
