@@ -40,17 +40,17 @@ FAULTS = {
 
 
 def format_log(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dtype: str) -> str:
-    """Returns a DeepEP benchmark's log for `times`, keyed by phase and timer. Bandwidths are 1, as none is judged."""
+    """Returns a DeepEP benchmark's log for `times`, keyed by phase and timer. No bandwidth is judged."""
     workload, sms = scenario.workload, scenario.stack.options.get("num_sms", 24)
     if workload.mode == "low_latency":
         text = ""
         if joint_us := times.get(("round_trip", "api")):
             spread = f"avg_t={joint_us} us, min_t={joint_us} us, max_t={joint_us} us"
-            text += f"[rank 0] Dispatch + combine bandwidth: 1 GB/s, {spread}\n"
+            text += f"[rank 0] Dispatch + combine bandwidth: 0 GB/s, {spread}\n"
         dispatch_us, combine_us = times.get(("dispatch", "kernel")), times.get(("combine", "kernel"))
         if dispatch_us and combine_us:
-            text += f"[rank 0] Dispatch bandwidth: 1 GB/s, avg_t={dispatch_us} us | "
-            text += f"Combine bandwidth: 1 GB/s, avg_t={combine_us} us\n"
+            text += f"[rank 0] Dispatch bandwidth: 0 GB/s, avg_t={dispatch_us} us | "
+            text += f"Combine bandwidth: 0 GB/s, avg_t={combine_us} us\n"
         return text
     lines = []
     for phase, name in (("dispatch", f"dispatch ({dtype.upper()})"), ("combine", "combine")):
@@ -62,9 +62,9 @@ def format_log(scenario: epsim.Scenario, times: dict[tuple[str, str], float], dt
             )
         elif kernel:
             times_us = f"{(call or kernel) - kernel:.2f} + {kernel} us"
-            lines.append(
-                f"[tuning] Best {name}: SMs {sms}, NVL chunk 8, RDMA chunk 8: {times_us}, 1 GB/s (RDMA), 1 GB/s (NVL)"
-            )
+            # The two bandwidths must be in the ratio of the ranks to the nodes that a token goes to.
+            rates = f"1 GB/s (RDMA), { {8: 5.3, 16: 3.3, 24: 2.4}.get(workload.ep or 0, 2) } GB/s (NVL)"
+            lines.append(f"[tuning] Best {name}: SMs {sms}, NVL chunk 8, RDMA chunk 8: {times_us}, {rates}")
         elif call:
             lines.append(f"[tuning] Best {name}: SMs {sms}, NVL chunk 8: 1 GB/s (NVL), t: {call} us")
     return "\n".join(lines)

@@ -15,4 +15,6 @@ def print_inspection(facts: Mapping[str, Any]) -> None:
             f"{result['name']}: " + format_value({key: stats["mean"] for key, stats in result.items() if key != "name"})
             for result in shown["results"]
         ]
+    if "runs" in shown:
+        shown["runs"] = [run | {"rows": len(run["rows"])} for run in shown["runs"]]
     show(build_label_table(shown))

@@ -22,6 +22,7 @@ from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.readers.compute_tables import MeasuredTable
 from epsim.inputs.readers.detect_format import read_any_format
 from epsim.inputs.readers.model_config import ModelConfig
+from epsim.inputs.readers.nccl_tests_run import CollectiveRun
 from epsim.inputs.readers.nic_kinds import CONNECTX, identify_nic, link_layer
 from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology.link_table import LinkTable
@@ -30,7 +31,7 @@ from epsim.studies.diagnose import Diagnosis, diagnose
 
 _KNOWN_FORMATS = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
-    "a model's config.json, expert counts, routes and placements, "
+    "a model's config.json, expert counts, routes and placements, the output of nccl-tests, "
     "the launch lines of SGLang, vLLM, TensorRT-LLM and Megatron-LM, "
     "the libraries' failure and benchmark logs, and its own scenario and topology files"
 )
@@ -66,6 +67,8 @@ def inspect_files(paths: Sequence[Path], gpu: str | None = None) -> dict[str, An
             return _placement_facts(placement)
         case BenchmarkLog() as benchmark:
             return _benchmark_facts(benchmark)
+        case list() as runs:
+            return _collective_facts(runs)
         case MeasuredTable(rows, unused):
             kernels = sorted({row.kernel for row in rows if hasattr(row, "kernel")})
             notes = [f"these columns are not used: {', '.join(map(repr, unused))}"] if unused else []
@@ -204,6 +207,32 @@ def _benchmark_facts(benchmark: BenchmarkLog) -> dict[str, Any]:
         "results": results,
         "notes": benchmark.notes,
         "cannot_say": [", ".join(["the GPU", "the NICs", *cannot_say])],
+    }
+
+
+def _collective_facts(runs: list[CollectiveRun]) -> dict[str, Any]:
+    keys = ("size_bytes", "dtype", "time_us", "algbw_gbytes_s", "busbw_gbytes_s", "in_place_time_us", "wrong_values")
+    return {
+        "kind": "nccl-tests log",
+        "runs": [
+            {
+                "where": run.where,
+                "collective": " or ".join(run.collectives) or None,
+                "ranks": run.ranks,
+                "nodes": len(run.ranks_by_host) or None,
+                "gpu_name": ", ".join(run.gpu_names) or None,
+                "finished": run.is_finished,
+                "wrong_values": run.wrong_values,
+                "out_of_bounds": run.failed_checks if run.is_finished else None,
+                "error": run.failure and run.failure[1],
+                "peak_busbw_gbytes_s": max((row.busbw_gbytes_s for row in run.rows), default=None),
+                "rows": [{key: getattr(row, key) for key in keys} for row in run.rows],
+            }
+            for run in runs
+        ],
+        "notes": [note for run in runs for note in run.all_notes],
+        "assumed": [f"{run.where}: {line}" for run in runs for line in run.assumed],
+        "cannot_say": ["the NICs and the network; `epsim diagnose FILE --topology T` judges the figures"],
     }
 
 

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epsim import InputError
+from epsim.formats.scenario import Scenario
+from epsim.studies.diagnose import diagnose
 from tests.helpers import fatal, job, run
-from tests.inputs.readers.samples import PORTS, hgx, ibstat, ibstatus, ibv_devinfo, matrix, nccl_xml
+from tests.inputs.readers.samples import PORTS, hgx, ibstat, ibstatus, ibv_devinfo, matrix, nccl_tests_log, nccl_xml
 
 SMALL = {"ep": 16, "tokens": 4, "mode": "low_latency"}
 SIZES = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2}
@@ -66,7 +68,7 @@ def test_a_layer_count_that_cannot_be_read_is_explained(epsim, inspect, saved, c
     facts = inspect(text := json.dumps(config))
     assert facts["moe_layers"] is None
     assert reason in " ".join(facts["cannot_say"])
-    assert reason in epsim("plan", "--model", saved(text), "--topology", "h100-ib")[2]
+    assert reason in epsim("plan", "--model", saved(text), "--topology", "h100-ib", "--ep", 8)[2]
 
 
 # NVIDIA/nccl issue 2345: a matrix that its author trimmed to the GPUs' rows.
@@ -141,7 +143,7 @@ def test_another_nic_is_taken_neither_for_infiniband_nor_for_mlx5(inspect, saved
 
 def test_deepeps_low_latency_mode_does_not_start_on_efa_but_does_on_connectx(saved):
     assert fatal(run(topology=saved(devinfo("rdmap9s0", "0x1d0f", "InfiniBand")), **SMALL))
-    assert not fatal(run(topology=saved(devinfo("ibp9s0", "0x02c9", "InfiniBand")), **SMALL))
+    assert not fatal(run(topology=saved(devinfo("mlx5_0", "0x02c9", "InfiniBand")), **SMALL))
 
 
 def test_times_on_a_network_that_epsim_does_not_model_are_extrapolated(saved):
@@ -180,3 +182,24 @@ def test_a_bond_may_be_twice_as_fast_as_it_is_listed(saved):
     assert "set ports_per_nic to 2 and nic_gbit to 400" in warning(result, "assumed-hardware")
     assert "SMs for 200 Gb/s" in warning(result, "bond-misleads-sm-estimate")
     assert "bond" not in warning(run(**keys, ports_per_nic=2, nic_gbit=400), "assumed-hardware")
+
+
+# NVIDIA/nccl-tests issue 78: an old all-to-all with no list of ranks, a hundred times too slow.
+def test_an_all_to_all_without_its_header_is_read_and_judged(inspect, saved):
+    log = nccl_tests_log("alltoall", 16, {2**27: 2e5}, layout="old", header=False)
+    (logged,) = inspect(log)["runs"]
+    assert (logged["collective"], logged["ranks"], logged["peak_busbw_gbytes_s"]) == ("alltoall", 16, 0.63)
+    diagnosis = diagnose([saved(log)], Scenario(cluster={"topology": "h100-ib"}))
+    assert (diagnosis.verdict, diagnosis.causes[0].id) == ("slow", "tcp-fallback")
+    assert "16 ranks, from size over count" in diagnosis.notes[0]
+
+
+# deepseek-ai/DeepEP issue 60: too few NICs, in a log whose ratio of bandwidths is that of four nodes.
+def test_causes_that_fit_alike_come_in_order_of_how_common_they_are_and_a_wrong_ep_is_noticed(saved):
+    log = "[tuning] Best combine: SMs 24, NVL chunk 2, RDMA chunk 16: 3.60 GB/s (RDMA), 7.25 GB/s (NVL)"
+    stated = Scenario(cluster={"topology": "h100-ib"}, workload={"ep": 16, "tokens": 64})
+    diagnosis = diagnose([saved(log)], stated)
+    assert [cause.id for cause in diagnosis.causes[:2]] == ["shared-nic", "lower-link-rate"]
+    assert "the times cannot tell shared-nic" in diagnosis.summary
+    assert "contradict the stated sizes" in diagnosis.summary
+    assert "fits ep = 32, and not ep = 16" in diagnosis.notes[0]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from epsim._util.errors import InputError
@@ -17,10 +18,14 @@ from epsim.inputs.readers.cluster_listings import merge_inventories, read_listin
 from epsim.inputs.readers.compute_tables import MeasuredTable, read_measured_table
 from epsim.inputs.readers.expert_load_and_placement import read_load_or_placement
 from epsim.inputs.readers.model_config import ModelConfig, read_model_config
+from epsim.inputs.readers.nccl_tests import read_nccl_tests
+from epsim.inputs.readers.nccl_tests_run import CollectiveRun
 from epsim.inputs.readers.torch_file import is_torch_file
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
 
-FileContent = ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | BenchmarkLog | MeasuredTable
+FileContent = (
+    ClusterInventory | ModelConfig | ExpertLoad | ExpertMap | BenchmarkLog | MeasuredTable | list[CollectiveRun]
+)
 
 # Matches: "logical_count"
 _EXPERT_KEY = r'"(?:logical_count|physical_to_logical_map|layer_list|topk_ids|topk_idx)"'
@@ -47,6 +52,8 @@ def read_any_format(paths: Sequence[Path]) -> FileContent | None:
         return contents[0]
     if all(isinstance(content, BenchmarkLog) for content in contents):
         return read_benchmark(paths)
+    if all(isinstance(content, list) for content in contents):
+        return read_nccl_tests(paths)
     for path, content in zip(paths, contents, strict=True):
         if not isinstance(content, ClusterInventory):
             raise InputError(f"{path}: only a cluster's listings, or one benchmark's logs, can be read together")
@@ -63,9 +70,13 @@ def _read_file(path: Path) -> FileContent | None:
     text = next(read_log_blocks(path))[1] if is_oversized else read_pasted_output(path)
     if (benchmark := read_benchmark([path])).test:
         return benchmark
+    collectives = read_nccl_tests([path])
     with error_context(path):
         if inventory := read_listings(read_pasted_output(path) if is_oversized and read_listings(text) else text):
-            return inventory
+            notes = [f"{run.where}: `epsim diagnose` reads this output of nccl-tests" for run in collectives[:1]]
+            return replace(inventory, notes=(*inventory.notes, *notes))
+    if collectives:
+        return collectives
     if benchmark.notes:
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
     for pattern, read in _READERS:

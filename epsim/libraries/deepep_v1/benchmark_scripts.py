@@ -34,6 +34,8 @@ _MASKED_SELECTIONS = 10
 _DEFAULT_TOPK_GROUPS = 4
 """`test_internode.py` sends a token to at most this many nodes."""
 _USUAL_NODE_COUNTS = (2, 3, 4, 8)
+_RATIO_TOLERANCE = 0.12
+"""The ratio of NVLink to RDMA bandwidth is 3.3 on two nodes, 2.4 on three and 2.0 on four or more."""
 
 
 class _ScriptSizes(NamedTuple):
@@ -106,7 +108,15 @@ def _infer_internode(output: BenchmarkOutput, known: ScenarioKeys) -> InferredSc
     num_nodes, topk_groups = sizes.ep // RANKS_PER_NODE, output.settings.get("topk_groups") or _DEFAULT_TOPK_GROUPS
     if topk_groups < num_nodes and "workload.groups" not in known:
         hard_coded |= {"workload.groups": num_nodes, "workload.topk_groups": topk_groups}
-    return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded, notes=notes)
+    printed, contradictions = _printed_nvlink_over_rdma(output), []
+    expected = _nvlink_over_rdma(max(num_nodes, 1), known.get("workload.topk_groups", topk_groups), sizes.topk)
+    likely_ep = RANKS_PER_NODE * _internode_nodes(output, sizes.topk)
+    if likely_ep != sizes.ep and abs(printed / expected - 1) > _RATIO_TOLERANCE:
+        contradictions.append(
+            f"the NVLink bandwidth is {printed:.2f} times the RDMA bandwidth, which with top-{sizes.topk} fits "
+            f"ep = {likely_ep}, and not ep = {sizes.ep}, where it would be {expected:.2f} times"
+        )
+    return InferredScenario(defaults=sizes.as_keys(), hard_coded=hard_coded, notes=notes, contradictions=contradictions)
 
 
 def _normal_sizes(output: BenchmarkOutput, known: ScenarioKeys, default_ep: Callable[[int], int]) -> _ScriptSizes:
@@ -124,18 +134,22 @@ def _internode_nodes(output: BenchmarkOutput, topk: int) -> int:
     topk_groups = output.settings.get("topk_groups", _DEFAULT_TOPK_GROUPS)
     if topk_groups < _DEFAULT_TOPK_GROUPS:
         return max(topk_groups, 2)
-    # The NVLink and RDMA bandwidths are in the same ratio as the numbers of ranks and of nodes that a token goes to.
-    series = next(iter(output.series.values()))
-    printed_ratio = (series.mean("nvl_gbytes_s") or 1) / (series.mean("rdma_gbytes_s") or 1)
-
-    def ratio_error(num_nodes: int) -> float:
-        nodes = min(num_nodes, topk_groups)
-        experts = DEFAULT_EXPERTS * nodes // num_nodes
-        ratio = _mean_destinations(nodes * RANKS_PER_NODE, experts, topk) / _mean_destinations(nodes, experts, topk)
-        return abs(ratio - printed_ratio)
-
+    printed_ratio = _printed_nvlink_over_rdma(output)
     candidates = [count for count in _USUAL_NODE_COUNTS if count >= output.settings.get("topk_groups", 0)]
-    return min(candidates or [topk_groups], key=ratio_error)
+    errors = {count: abs(_nvlink_over_rdma(count, topk_groups, topk) - printed_ratio) for count in candidates}
+    return min(errors, key=errors.__getitem__, default=topk_groups)
+
+
+def _printed_nvlink_over_rdma(output: BenchmarkOutput) -> float:
+    series = next(iter(output.series.values()))
+    return (series.mean("nvl_gbytes_s") or 1) / (series.mean("rdma_gbytes_s") or 1)
+
+
+def _nvlink_over_rdma(num_nodes: int, topk_groups: int, topk: int) -> float:
+    """The two bandwidths are in the same ratio as the numbers of ranks and of nodes that a token goes to."""
+    nodes = min(num_nodes, topk_groups)
+    experts = max(DEFAULT_EXPERTS * nodes // num_nodes, nodes * RANKS_PER_NODE)
+    return _mean_destinations(nodes * RANKS_PER_NODE, experts, topk) / _mean_destinations(nodes, experts, topk)
 
 
 def _normal_tokens(output: BenchmarkOutput, ep: int, hidden: int, experts: int, topk: int) -> int:

@@ -11,6 +11,7 @@ from epsim.libraries.nccl_agrs.rules import rules
 from epsim.libraries.shared import nccl_transport, nccl_transport_rules
 
 _NCCL_TESTS = {"options": {"gather_topk": False}, "features": nccl_transport.BENCHMARK_FEATURES}
+_ALL_REDUCE_TEST = _NCCL_TESTS | {"options": {"gather_topk": False, "use_reduce_scatter": False}}
 
 
 def _apply_defaults(job: AgRsJob) -> AgRsJob:
@@ -37,7 +38,7 @@ LIBRARY = Library(
     rules=rules,
     env_variables=(*nccl_transport.ENV_VARIABLES, "NCCL_PROTO"),
     gpu_rings_doorbell=False,
-    variants={"all_gather_perf": _NCCL_TESTS, "reduce_scatter_perf": _NCCL_TESTS},
+    variants={"all_gather_perf": _NCCL_TESTS, "reduce_scatter_perf": _NCCL_TESTS, "all_reduce_perf": _ALL_REDUCE_TEST},
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
     ignores_routing=True,

@@ -14,10 +14,12 @@ from epsim.inputs.launch import Launch
 from epsim.inputs.readers.benchmark_log import read_benchmark
 from epsim.inputs.readers.csv_table import UnusedColumnsHandler
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
+from epsim.inputs.readers.nccl_tests import read_nccl_tests
 from epsim.inputs.resolve import resolve
 from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
 from epsim.studies.diagnose.benchmark_speed import diagnose_speed
 from epsim.studies.diagnose.benchmark_timings import collect_timings, to_measurement
+from epsim.studies.diagnose.collective_speed import diagnose_collectives
 from epsim.studies.diagnose.diagnosis import Diagnosis
 from epsim.studies.diagnose.evidence import gather_facts
 from epsim.studies.diagnose.failure_causes import diagnose_failure
@@ -41,10 +43,14 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
     facts = gather_facts(scan, stated, launch_facts(launch) if launch else {})
     benchmark, failure = scan.benchmark, diagnose_failure(scan, facts, None)
 
-    if failure.verdict != "failed" and benchmark.test:
+    collectives = read_nccl_tests(logs) if failure.verdict != "failed" else []
+    if failure.verdict != "failed" and (benchmark.test or collectives):
         benchmark.check_single_run()
-        speed = diagnose_speed(benchmark, stated)
-        if scan.unknown_error:
+        speed = diagnose_speed(benchmark, stated) if benchmark.test else diagnose_collectives(collectives, stated)
+        if benchmark.test and collectives:
+            note = f"{collectives[0].where}: the output of nccl-tests is not judged; diagnose it by itself"
+            speed = speed.model_copy(update={"notes": (*speed.notes, note)})
+        if scan.unknown_error and speed.verdict != "failed":
             verdict = "unknown" if speed.verdict == "healthy" else speed.verdict
             speed = speed.model_copy(update={"verdict": verdict, "summary": f"{speed.summary}; then {failure.summary}"})
         return speed.model_copy(update={"warnings": failure.warnings})
@@ -71,6 +77,8 @@ def read_calibration_rows(path: Path, stated: Scenario, on_unused: UnusedColumns
     """
     benchmark = read_benchmark([path])
     if not benchmark.script:
+        if read_nccl_tests([path]):
+            raise InputError(f"{path}: epsim does not fit nccl-tests' output; `epsim diagnose` compares it")
         if stated != Scenario():
             raise InputError(f"{path} has no benchmark result, and --topology and --set are only for a benchmark's log")
         return read_measurements(path, on_unused)

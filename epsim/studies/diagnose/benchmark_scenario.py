@@ -9,7 +9,7 @@ from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.resolve.workload import resolve_model
 from epsim.libraries.benchmark_format import WORKLOAD_SIZES
 
-_DEFAULT_TOPOLOGY = "h100-ib"
+DEFAULT_TOPOLOGY = "h100-ib"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def infer_benchmark_scenario(benchmark: BenchmarkLog, stated: Scenario) -> Bench
 
     logged: dict[str, Any] = {**sizes, **inferred.implied, **program}
     known = given | logged
-    defaults = {"cluster.topology": _DEFAULT_TOPOLOGY, **inferred.defaults}
+    defaults = {"cluster.topology": DEFAULT_TOPOLOGY, **inferred.defaults}
     assumed = {key: value for key, value in defaults.items() if key not in known}
     ep, last_rank = (known | assumed).get("workload.ep"), max(benchmark.ranks, default=0)
     if ep is not None and last_rank >= ep:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from statistics import fmean, geometric_mean, median
+from functools import partial
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 from epsim._util.errors import InputError
@@ -13,22 +14,18 @@ from epsim.inputs.readers.benchmark_log import BenchmarkLog
 from epsim.inputs.resolve import resolve
 from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
 from epsim.studies.diagnose.benchmark_timings import BenchmarkTiming, collect_timings, find_benchmark_format
-from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, Verdict
-from epsim.studies.diagnose.log_scan import EXCERPT_CHARS
-from epsim.studies.diagnose.slowdown_hypotheses import Hypothesis, slowdown_hypotheses
-from epsim.studies.parallel import parallel_map
+from epsim.studies.diagnose.diagnosis import ComparedFigure, Diagnosis, Verdict
+from epsim.studies.diagnose.slowdown_hypotheses import slowdown_hypotheses
+from epsim.studies.diagnose.slowdown_ranking import RankedCauses, SlowRun, fit_error, rank_causes
 
 _OUTLIER_RATIO = 1.5
 """One time that is this multiple of the top of its range makes a run slow, whatever the other times are."""
 _LONG_NOTIFY_US = 300
 """A dispatch with its notify that is this far above its range makes a run slow. A healthy notify is 30 to 150 us."""
-_SUSPICIOUS_RATIO = {"calibrated": 1.2, "extrapolated": 1.3}
+SUSPICIOUS_RATIO = {"calibrated": 1.2, "extrapolated": 1.3}
 """By label, the multiple of the prediction above which a run inside its range is still not called healthy."""
 _NO_WAIT_RATIO = 0.6
 """A rank whose dispatch takes less than this share of the median time waited for no other rank."""
-_POOR_FIT_ERROR, _NOISE_ERROR = 0.3, 0.1
-_MAX_SHARE_OF_HEALTHY_ERROR = 0.9
-"""A cause is listed only if its error is below this share of a healthy cluster's."""
 
 
 class _PredictedRange(NamedTuple):
@@ -65,7 +62,7 @@ def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
     ratios = [timing.time_us / predicted.expected_us for timing, predicted in predictions.items()]
     is_gpu_assumed = "cluster.topology" in inferred.assumed and not stated.cluster.gpu
     is_slow = _is_slow(predictions)
-    may_be_slow = geometric_mean(ratios) > _SUSPICIOUS_RATIO[first_result.evidence]
+    may_be_slow = geometric_mean(ratios) > SUSPICIOUS_RATIO[first_result.evidence]
     verdict: Verdict = "healthy"
     remark = ""
     if is_slow:
@@ -73,10 +70,9 @@ def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
     elif may_be_slow:
         verdict, remark = "unknown", "; the prediction's range is too wide to tell whether that is a fault"
     elif all(timing.time_us < predicted.low_us for timing, predicted in predictions.items()):
-        verdict = "healthy" if inferred.matches_log else "unknown"
         remark = "; that is faster than the range, so the hardware or the sizes may not be those simulated"
 
-    causes: list[Cause] = []
+    ranked = RankedCauses()
     if is_slow or may_be_slow:
         hypotheses = slowdown_hypotheses(
             resolve(as_run),
@@ -84,9 +80,14 @@ def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
             reduced_sms=reduced_sms,
             is_gpu_assumed=is_gpu_assumed,
         )
-        causes = _rank_causes(list(hypotheses), as_run, predictions, declared.slowdown_fixes)
-        if not causes or (causes[0].misfit or 0) > _POOR_FIT_ERROR:
-            notes.append("none of the usual causes fits well alone")
+        slowest = timings[ratios.index(max(ratios))].series
+        misfit_with = partial(_simulate_variant, as_run, timings)
+        slow_run = SlowRun(misfit_with, _fit_error(predictions), len(timings), slowest.where, slowest.first_line)
+        ranked = rank_causes(list(hypotheses), slow_run, declared.slowdown_fixes)
+    notes += ranked.notes
+    if not inferred.matches_log:
+        verdict = "slow" if is_slow else "unknown"
+        remark += "; the log's figures contradict the stated sizes, as the notes say"
     if benchmark.ranks:
         notes += _late_rank_notes(timings)
     if is_gpu_assumed:
@@ -95,8 +96,8 @@ def diagnose_speed(benchmark: BenchmarkLog, stated: Scenario) -> Diagnosis:
     hardware = f" for {name}, which is assumed" if (name := inferred.assumed.get("cluster.topology")) else ""
     return Diagnosis(
         verdict=verdict,
-        summary=f"the run takes {ratio} times the time predicted{hardware}{remark}",
-        causes=tuple(causes),
+        summary=f"the run takes {ratio} times the time predicted{hardware}{remark}{ranked.remark}",
+        causes=ranked.causes,
         figures=tuple(_compare_figures(predictions, declared.bandwidth_units)),
         evidence="extrapolated" if is_gpu_assumed else first_result.evidence,
         assumed=inferred.assumed,
@@ -155,14 +156,11 @@ def _compare_figures(predictions: _Predictions, bandwidth_units: Mapping[str, st
 
 
 def _fit_error(predictions: _Predictions) -> float:
-    """Returns the root-mean-square relative error between the log's times and the predicted ones."""
-    squares = [math.log(timing.time_us / predicted.expected_us) ** 2 for timing, predicted in predictions.items()]
-    return round(math.expm1(math.sqrt(fmean(squares))), 3)
+    return fit_error(timing.time_us / predicted.expected_us for timing, predicted in predictions.items())
 
 
-def _simulate_variant(task: tuple[Scenario, dict[str, Any], list[BenchmarkTiming]]) -> float:
+def _simulate_variant(scenario: Scenario, timings: list[BenchmarkTiming], overrides: dict[str, Any]) -> float:
     """Returns the fit error of a scenario with some keys overridden, or infinity if that scenario does not run."""
-    scenario, overrides, timings = task
     try:
         results = _simulate_each_dtype(scenario.override(overrides), timings)
     except InputError:  # A topology that lists its devices accepts no other number of NICs.
@@ -170,46 +168,6 @@ def _simulate_variant(task: tuple[Scenario, dict[str, Any], list[BenchmarkTiming
     if any(result.outcome != "ok" for result in results.values()):
         return math.inf
     return _fit_error(_predict_ranges(timings, results))
-
-
-def _rank_causes(
-    hypotheses: list[Hypothesis], scenario: Scenario, healthy: _Predictions, library_fixes: Mapping[str, str]
-) -> list[Cause]:
-    """Ranks the hypotheses by their best variants.
-
-    Only those that fit better than a healthy cluster are kept, and after the first two only those close to the best.
-    """
-    tasks = [(scenario, keys, list(healthy)) for hypothesis in hypotheses for keys in hypothesis.variants.values()]
-    all_errors = iter(list(parallel_map(_simulate_variant, tasks, "Simulating causes")))
-    slowest = max(healthy, key=lambda timing: timing.time_us / healthy[timing].expected_us).series
-    scores: dict[Cause, float] = {}
-    for hypothesis in hypotheses:
-        errors = {message: next(all_errors) for message in hypothesis.variants}
-        message = min(errors, key=errors.__getitem__, default=None)
-        if message is None or errors[message] >= _MAX_SHARE_OF_HEALTHY_ERROR * _fit_error(healthy):
-            continue
-        score = errors[message]
-        fits_trivially = hypothesis.is_sized_from_log and len(healthy) == 1
-        if fits_trivially:
-            score += _POOR_FIT_ERROR
-        if hypothesis.is_stated_by_log:
-            score -= _NOISE_ERROR
-        cause = Cause(
-            id=hypothesis.id,
-            severity="warning",
-            message=f"{message}; the log has only one time, and some delay fits any time"
-            if fits_trivially
-            else message,
-            signature=slowest.first_line.strip()[:EXCERPT_CHARS],
-            where=slowest.where,
-            check=hypothesis.check,
-            fix=library_fixes.get(hypothesis.id, hypothesis.fix),
-            misfit=errors[message],
-            inferred=True,
-        )
-        scores[cause] = score
-    ranked = sorted(scores, key=scores.__getitem__)
-    return ranked[:2] + [cause for cause in ranked[2:] if scores[cause] < scores[ranked[0]] + _POOR_FIT_ERROR]
 
 
 def _late_rank_notes(timings: list[BenchmarkTiming]) -> Iterator[str]:

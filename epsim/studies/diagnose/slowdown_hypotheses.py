@@ -68,6 +68,34 @@ def slowdown_hypotheses(
         )
 
 
+def fallback_hypotheses(job: AnyJob) -> Iterator[Hypothesis]:
+    """Yields the slower paths that NCCL takes without an error. An expert-parallel library would not start instead."""
+    topology = job.topology
+    if topology.nvlink_domain_size < topology.num_ranks and topology.network.rdma and any(topology.nics):
+        yield Hypothesis(
+            id="tcp-fallback",
+            variants={
+                "NCCL sends over TCP on the fast NICs": {"cluster.network": "tcp"},
+                "NCCL sends over TCP on the host's Ethernet port": {"cluster.nics_per_node": 0},
+            },
+            check="With NCCL_DEBUG=INFO, NCCL prints `Using network Socket`.",
+            fix="Give the job /dev/infiniband and rdma-core, or the network's NCCL plugin, and unset NCCL_IB_DISABLE.",
+        )
+        yield Hypothesis(
+            id="no-gpudirect-rdma",
+            variants={"the NICs' traffic is staged in host memory": {"cluster.gpudirect_rdma": False}},
+            check="With NCCL_DEBUG=INFO, the lines `via NET/` do not end in `GDRDMA`.",
+            fix="Load nvidia_peermem, or enable DMA-BUF.",
+        )
+    elif topology.has_full_nvlink:
+        yield Hypothesis(
+            id="no-peer-access",
+            variants={"the GPUs exchange data through host memory": {"stack.env.NCCL_P2P_DISABLE": "1"}},
+            check="With NCCL_DEBUG=INFO, the channels are `via SHM` and not `via P2P`.",
+            fix="Unset NCCL_P2P_DISABLE, and let each process see all of its node's GPUs.",
+        )
+
+
 def _slow_nvlink(job: AnyJob) -> Hypothesis:
     links = [f"{job.topology.gpus[0]} NVLink {direction}" for direction in ("in", "out")]
     return Hypothesis(
@@ -83,8 +111,13 @@ def _slow_nvlink(job: AnyJob) -> Hypothesis:
     )
 
 
+def _num_nics_in_use(job: AnyJob) -> int:
+    """A rank that stripes its traffic over several NICs has them as one device of the graph."""
+    return sum(job.topology.graph.nodes[nic].get("count", 1) for nic in set(job.topology.nics) if nic)
+
+
 def _shared_nic(job: AnyJob) -> Hypothesis:
-    nics_per_node = len(set(job.topology.nics)) // job.topology.num_nodes
+    nics_per_node = _num_nics_in_use(job) // job.topology.num_nodes
     counts = [count for divisor in (2, 4, 8) if (count := nics_per_node // divisor)]
     return Hypothesis(
         id="shared-nic",
@@ -99,7 +132,7 @@ def _shared_nic(job: AnyJob) -> Hypothesis:
 
 def _lower_link_rate(job: AnyJob) -> Hypothesis:
     topology = job.topology
-    gbit = topology.gbit_per_gpu * topology.num_ranks / len(set(topology.nics))
+    gbit = topology.gbit_per_gpu * topology.num_ranks / _num_nics_in_use(job)
     all_links = {
         f"the links carry {gbit / factor:g} Gb/s, and not {gbit:g}": {"cluster.nic_gbit": gbit / factor}
         for factor in (2, 4, 8, 16)

@@ -130,6 +130,36 @@ def internode_log(dispatch, combine, *, tokens, sms=24):
     return text
 
 
+def nccl_tests_log(collective, ranks, times_us, *, layout="new", header=True, per_host=8, gpu="NVIDIA H100", wrong=0):
+    """Returns the output of nccl-tests for `times_us`, which is by size. `layout` is "old" for before NCCL 2.13.
+
+    The counts and the bandwidths follow `GetCollByteCount` and `GetBw` of each program.
+    """
+    blocks = 1 if collective in ("all_reduce", "sendrecv", "broadcast", "reduce") else ranks
+    share = 2 * (ranks - 1) / ranks if collective == "all_reduce" else (blocks - 1) / blocks or 1
+    has_root, reduces = collective in ("broadcast", "reduce", "gather"), "reduce" in collective
+    labels = {"redop": "sum" if reduces or collective == "sendrecv" else "none", "root": "0" if has_root else "-1"}
+    checks = [str(wrong), "N/A" if collective in ("alltoall", "sendrecv") else "0"]
+    if layout == "old":
+        labels = {"redop": "sum"} if reduces else {"redop": ""} if collective == "alltoall" else {}
+        labels, checks = labels | ({"root": "0"} if has_root else {}), ["2e-07", "2e-07"]
+    halves = f"  time  algbw  busbw  {'error' if layout == 'old' else '#wrong'}" * 2
+    lines = [
+        f"# nThread 1 nGpus 1 minBytes 8 maxBytes {max(times_us)} step: 2(factor) warmup iters: 5",
+        "# Using devices",
+    ]
+    lines += [
+        f"#  Rank {rank:2} Group  0 Pid {4000 + rank} on gpu{rank // per_host} device {rank % per_host:2} [0x1b] {gpu}"
+        for rank in range(ranks)
+    ]
+    lines = [*(lines if header else ()), f"#  size  count  type  {'  '.join(labels)}{halves}"]
+    for size, time_us in times_us.items():
+        count, algbw = size // 4 // blocks, size / time_us / 1000
+        figures = "".join(f"  {time_us:7.1f}  {algbw:6.2f}  {algbw * share:6.2f}  {check:>6}" for check in checks)
+        lines.append(f"{4 * count * blocks:12}  {count:12}     float  {'  '.join(labels.values())}{figures}")
+    return "\n".join([*lines, f"# Out of bounds values : {int(wrong > 0)} {'FAILED' if wrong else 'OK'}", ""])
+
+
 def _add_colour_codes(text):
     return "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.splitlines())
 

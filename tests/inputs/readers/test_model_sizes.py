@@ -25,7 +25,7 @@ CONFIG = {"hidden_size": 512, "n_routed_experts": 16, "num_experts_per_tok": 2, 
             {"text_config": CONFIG | {"interleave_moe_layer_step": 2}, "vision_config": {"hidden_size": 9}},
             {"moe_layers": 3},
         ),
-        (CONFIG | {"moe_latent_size": 128, "hybrid_override_pattern": "MEM*E"}, {"hidden": 128, "moe_layers": 2}),
+        (CONFIG | {"moe_latent_size": 128, "hybrid_override_pattern": "MEM*EM"}, {"hidden": 128, "moe_layers": 2}),
         ({"d_model": 512, "n_layers": 6, "ffn_config": {"moe_num_experts": 16, "moe_top_k": 2}}, {}),
     ],
 )
