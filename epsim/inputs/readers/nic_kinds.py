@@ -26,24 +26,33 @@ class NicKind(NamedTuple):
     """What epsim lacks for this kind, if its `network` is only the nearest that epsim has."""
 
 
-_NO_GPU_POSTING = {"network": "roce", "mlx5_queues": False, "gpu_can_post": False}
+def _on_roce(part: str) -> dict[str, object]:
+    return {"network": "roce", "nic": part}
+
+
+_NO_GPU_POSTING = {"mlx5_queues": False, "gpu_can_post": False}
 _INTEL = 0x8086
 
 # ibv_devinfo prints Mellanox's IEEE number, 0x02c9, as the vendor id.
 CONNECTX = NicKind("NVIDIA ConnectX (mlx5)", r"mlx5|MT41[1-9]\d|MT416\d\d", (0x15B3, 0x02C9))
 EFA = NicKind("AWS EFA", r"efa", (0x1D0F,), {"network": "efa"}, "EFA")
-_CONNECTX_3 = NicKind("ConnectX-3 (mlx4)", r"mlx4|MT4099|MT410\d", (), {"mlx5_queues": False, "gpu_can_post": False})
+_CONNECTX_3 = NicKind("ConnectX-3 (mlx4)", r"mlx4|MT4099|MT410\d", (), _NO_GPU_POSTING)
 _OMNI_PATH = NicKind(
     "Omni-Path (hfi1)", r"hfi1|opa[opsx][\da-f]", (0x1175,), {"network": "tcp"}, "Omni-Path", "PSM2 and libfabric"
 )
-_OTHER = NicKind("another vendor's NIC", r"iw[opsx][\da-f]|iWARP|mana|hns|qedr|cxgb|usnic", (), _NO_GPU_POSTING)
+_OTHER = NicKind(
+    "another vendor's NIC",
+    r"iw[opsx][\da-f]|iWARP|mana|hns|qedr|cxgb|usnic",
+    (),
+    {"network": "roce", **_NO_GPU_POSTING},
+)
 _KINDS = (
     CONNECTX,
     EFA,
-    NicKind("Alibaba eRDMA", r"erdma", (0x1DED,), _NO_GPU_POSTING, not_modelled="eRDMA's own transport"),
-    NicKind("Broadcom (bnxt_re)", r"bnxt|Broadcom", (0x14E4,), {"network": "roce", "nic": "thor2"}),
-    NicKind("AMD Pollara (ionic)", r"ionic", (0x1DD8,), {"network": "roce", "nic": "pollara"}),
-    NicKind("Intel (irdma)", r"irdma|i40iw", (_INTEL,), _NO_GPU_POSTING),
+    NicKind("Alibaba eRDMA", r"erdma", (0x1DED,), _on_roce("erdma"), not_modelled="eRDMA's own transport"),
+    NicKind("Broadcom (bnxt_re)", r"bnxt|Broadcom", (0x14E4,), _on_roce("thor2")),
+    NicKind("AMD Pollara (ionic)", r"ionic", (0x1DD8,), _on_roce("pollara")),
+    NicKind("Intel (irdma)", r"irdma|i40iw", (_INTEL,), _on_roce("e810")),
     NicKind("HPE Slingshot (cxi)", r"cxi\d|hsn\d", (0x17DB, 0x1590), {"network": "tcp"}, "Slingshot", "libfabric"),
     _OMNI_PATH,
     NicKind("software RDMA (rxe or siw)", r"rxe|siw", (0xFFFFFF,), {"network": "tcp"}, not_modelled="software RDMA"),
