@@ -4,7 +4,7 @@ import re
 
 _RATE = r"(?:ps|/s(?:ec)?)"
 # For each ending of a key: the spellings of each unit, and its size in the key's unit. B is a byte and b is a bit.
-_UNITS_BY_KEY_ENDING = {
+_UNITS_BY_KEY_ENDING: dict[str, dict[str, float]] = {
     "gbit": {rf"[Gg](?:b(?:it)?{_RATE}?|bE)?|GBit{_RATE}?": 1, rf"T(?:b(?:it)?{_RATE}?)?": 1e3, rf"GB{_RATE}": 8},
     "gbytes_s": {rf"GB{_RATE}": 1, rf"TB{_RATE}": 1e3, rf"Gb(?:it)?{_RATE}": 1 / 8},
     "us": {"[uµμ]s(?:ec)?": 1, "ns": 1e-3, "ms": 1e3, "s": 1e6},
