@@ -4,13 +4,13 @@ from typing import Any
 
 from epsim.backends.case_runner import UNNAMED, CaseRunner
 from epsim.formats.result import Result
-from epsim.inputs.launch import Launch
+from epsim.inputs.launch import LaunchFile
 
 
 class LaunchRunner(CaseRunner):
     """Raises `InputError` or `UnavailableError` if the launch has no scenario that can run."""
 
-    def __init__(self, launch: Launch, *, only: str | None = None) -> None:
+    def __init__(self, launch: LaunchFile, *, only: str | None = None) -> None:
         scenario = launch.runnable_scenario()
         is_only_phase = not scenario.case and only in launch.server_of(UNNAMED).calls_by_case
         super().__init__(scenario, "sim", only=None if is_only_phase else only)

@@ -15,7 +15,7 @@ from epsim._util.write_output import check_writable, reserve_stdout, write_stdou
 
 if TYPE_CHECKING:
     from epsim.formats.scenario import Scenario
-    from epsim.inputs.launch import Launch
+    from epsim.inputs.launch import LaunchFile
 
 _LAUNCH_FILE_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".yaml", ".yml", ".log", ".md")
 _SCENARIO_KEY_BY_FLAG = {
@@ -92,7 +92,7 @@ def scenario_keys(assignments: list[str] | None, **flags: object) -> dict[str, o
 
 def read_scenario_or_launch(
     name: str | None, settings: dict[str, object], additions: list[str] | None = None, version: str | None = None
-) -> "Scenario | Launch":
+) -> "Scenario | LaunchFile":
     """Loads the named scenario or launch lines, or starts from an empty scenario, and applies the settings."""
     from epsim.formats.scenario import Scenario, load
     from epsim.formats.scenario_lookup_and_paths import find_scenario
@@ -122,7 +122,7 @@ def scenario_from_arguments(name: str | None, assignments: list[str] | None, **f
     return plain_scenario(read_scenario_or_launch(name, scenario_keys(assignments, **flags)))
 
 
-def plain_scenario(stated: "Scenario | Launch") -> "Scenario":
+def plain_scenario(stated: "Scenario | LaunchFile") -> "Scenario":
     """Returns a launch's scenario, unless its framework would refuse to start. What it leaves out goes to stderr."""
     from epsim.formats.scenario import Scenario
     from epsim.report.console import printable

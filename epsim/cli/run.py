@@ -26,7 +26,7 @@ from epsim.cli.run_output_files import RunOutputFiles
 
 if TYPE_CHECKING:
     from epsim.backends.case_runner import CaseRunner
-    from epsim.inputs.launch import Launch
+    from epsim.inputs.launch import LaunchFile
 
 
 def run(
@@ -88,7 +88,7 @@ def run(
 
 
 def _run_launch(
-    launch: "Launch", path: str | None, case: str | None, files: RunOutputFiles, *, verbose: bool, as_json: bool
+    launch: "LaunchFile", path: str | None, case: str | None, files: RunOutputFiles, *, verbose: bool, as_json: bool
 ) -> NoReturn:
     from epsim.backends.launch_runner import LaunchRunner
     from epsim.formats.validation import error_context

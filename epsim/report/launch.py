@@ -6,13 +6,13 @@ from rich.text import Text
 from epsim.backends.case_runner import UNNAMED
 from epsim.backends.launch_runner import LaunchRunner
 from epsim.formats.scenario import Scenario
-from epsim.inputs.launch import Launch
+from epsim.inputs.launch import LaunchFile
 from epsim.inputs.launch.launch import LaunchedServer
 from epsim.report.console import heading, printable, show, table
 from epsim.report.run_result import OUTCOME_MEANINGS, add_findings, cases_table, indented, print_cases
 
 
-def print_launch(launch: Launch) -> None:
+def print_launch(launch: LaunchFile) -> None:
     """Prints what `epsim inspect` read."""
     for server in launch.servers:
         show(heading(_title(server)), indented(_server_table(launch, server)))
@@ -53,7 +53,7 @@ def _title(server: LaunchedServer) -> str:
     return " ".join(filter(None, (server.framework.title, server.version))) + f", {server.where}"
 
 
-def _server_table(launch: Launch, server: LaunchedServer) -> Table:
+def _server_table(launch: LaunchFile, server: LaunchedServer) -> Table:
     grid = table()
     if scenario := launch.scenario:
         cases = scenario.cases()

@@ -6,13 +6,13 @@ from typing import Any
 
 from epsim._util.errors import InputError
 from epsim._util.user_paths import expand_user
-from epsim.inputs.launch import Launch, LaunchOptions, read_launch
+from epsim.inputs.launch import LaunchFile, LaunchOptions, read_launch
 from epsim.inputs.readers.torch_file import is_torch_file
 from epsim.studies.diagnose import diagnose
 from epsim.studies.inspect_files import failure_log_facts
 
 
-def inspect_launch(paths: Sequence[Path], options: LaunchOptions) -> tuple[Launch, dict[str, Any]] | None:
+def inspect_launch(paths: Sequence[Path], options: LaunchOptions) -> tuple[LaunchFile, dict[str, Any]] | None:
     """Returns the launch and the keys of `epsim inspect --json`, or None if the input is not one file with a launch.
 
     A log that also shows a failure stays a failure log. Raises `InputError`.

@@ -4,6 +4,6 @@ This package reads the words. What a framework does with them is in `epsim.libra
 """
 
 from epsim.inputs.launch.build_scenario import LaunchOptions, read_launch
-from epsim.inputs.launch.launch import Launch
+from epsim.inputs.launch.launch import LaunchFile
 
-__all__ = ["Launch", "LaunchOptions", "read_launch"]
+__all__ = ["LaunchFile", "LaunchOptions", "read_launch"]

@@ -17,13 +17,15 @@ from epsim.inputs.launch.command import LaunchCommand
 from epsim.inputs.launch.deploy import ASSUMED_TOPOLOGY, deploy, with_topology
 from epsim.inputs.launch.find_commands import find_commands, find_version
 from epsim.inputs.launch.framework_settings import FrameworkSettings, read_settings
-from epsim.inputs.launch.launch import Launch, LaunchedServer
+from epsim.inputs.launch.launch import LaunchedServer, LaunchFile
 from epsim.inputs.launch.logged_arguments import read_log_start
 from epsim.job.workload.model_presets import MODEL_PRESETS
 from epsim.libraries.frameworks.deployment import AnyDeployment, ScenarioKeys
 from epsim.libraries.vendor import broken_rule
 
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_OLDER_VERSIONS_TRIED = 6
+"""Few run a version that is older still, so a warning about one would mostly distract."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class LaunchOptions:
     version: str | None = None
 
 
-def read_launch(path: Path, options: LaunchOptions) -> Launch | None:
+def read_launch(path: Path, options: LaunchOptions) -> LaunchFile | None:
     """Returns the file's launch lines, or None if it has none. Raises `InputError`."""
     text, stated = read_log_start(path), Scenario().override(options.settings)
     words, given = _split_additions(options.additions)
@@ -57,7 +59,9 @@ def read_launch(path: Path, options: LaunchOptions) -> Launch | None:
                 _warn_of_lost_variables(deployment, command, commands, text)
                 deployments.append((settings, version, deployment))
         servers = _name_cases(deployments)
-        return Launch(servers=servers, scenario=_scenario(servers, stated, options), why_no_run=_why_no_run(servers))
+        return LaunchFile(
+            servers=servers, scenario=_scenario(servers, stated, options), why_no_run=_why_no_run(servers)
+        )
 
 
 def _split_additions(additions: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -90,7 +94,7 @@ def _deploy(
     deployment.assumed.append(f"{framework.title} is {newest}, the newest with these flags; see --framework-version")
     if not deployment.hardware.is_assumed and older:
         failure = _first_failure(deployment)
-        for other in older:
+        for other in older[:_OLDER_VERSIONS_TRIED]:
             there = deploy(settings, other, stated, path.parent)
             if _outcome(there) == _outcome(deployment) or there.not_modelled:
                 continue

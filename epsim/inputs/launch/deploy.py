@@ -13,7 +13,7 @@ from epsim.inputs.resolve.cluster import resolve_cluster
 from epsim.inputs.resolve.workload import resolve_model
 from epsim.job.job import AnyJob
 from epsim.job.topology.cluster_layout import ClusterLayout
-from epsim.libraries.frameworks.deployment import AnyDeployment, Deployment, LaunchHardware, ScenarioKeys
+from epsim.libraries.frameworks.deployment import AnyDeployment, FrameworkDeployment, LaunchHardware, ScenarioKeys
 
 ASSUMED_TOPOLOGY = "h200-ib"
 _MODEL_SIZES = {"hidden", "experts", "topk"}
@@ -41,7 +41,7 @@ def deploy(settings: FrameworkSettings, version: str, stated: Scenario, folder: 
     def build_job(keys: ScenarioKeys) -> AnyJob:
         return resolve(with_topology(stated).override(deployment.keys | keys))
 
-    deployment: AnyDeployment = Deployment(
+    deployment: AnyDeployment = FrameworkDeployment(
         flags=flags,
         variables=framework.variables.parse(variables),
         env={**settings.library_env, **variables},

@@ -1,4 +1,4 @@
-"""The `Launch` class, which holds a file's launch lines as a scenario, and words that scenario's results for them."""
+"""The `LaunchFile` class, which holds a file's launch lines as a scenario, and words that scenario's results for them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,7 @@ class LaunchedServer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class LaunchFile:
     """The launch lines of one file."""
 
     servers: list[LaunchedServer]

@@ -1,4 +1,4 @@
-"""The `Deployment` class, in which a framework records what one launch line would do on one cluster."""
+"""The `FrameworkDeployment` class, in which a framework records what one launch line would do on one cluster."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class PhaseCalls:
 
 
 @dataclass(kw_only=True)
-class Deployment(Generic[FlagsT, VariablesT]):
+class FrameworkDeployment(Generic[FlagsT, VariablesT]):
     """One launch line on one cluster. A framework reads the first group of fields, and fills in the second."""
 
     flags: FlagsT
@@ -151,4 +151,4 @@ class Deployment(Generic[FlagsT, VariablesT]):
         return max((self.model.experts + redundant) // self.ep, 1) if self.model else None
 
 
-AnyDeployment = Deployment[Any, Any]
+AnyDeployment = FrameworkDeployment[Any, Any]

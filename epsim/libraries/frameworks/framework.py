@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple
 
-from epsim.libraries.frameworks.deployment import Deployment
+from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.settings import FlagsT, VariablesT
 
 
@@ -64,7 +64,7 @@ class Framework(Generic[FlagsT, VariablesT]):
     variables: type[VariablesT]
     """Its own environment variables that decide its dispatch."""
     variable_prefixes: tuple[str, ...] = ()
-    deploy: Callable[[Deployment[FlagsT, VariablesT]], None]
+    deploy: Callable[[FrameworkDeployment[FlagsT, VariablesT]], None]
     """Makes the framework's own checks, and adds the calls that it makes to the library."""
 
     def spell(self, field_name: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from epsim._util.errors import InputError
 from epsim.backends.run import run
 from epsim.formats.scenario import Scenario
-from epsim.inputs.launch import Launch
+from epsim.inputs.launch import LaunchFile
 from epsim.inputs.readers.benchmark_log import read_benchmark
 from epsim.inputs.readers.csv_table import UnusedColumnsHandler
 from epsim.inputs.readers.measurement_table import Measurement, read_measurements
@@ -29,7 +29,7 @@ from epsim.studies.diagnose.log_scan import scan_logs
 __all__ = ["Diagnosis", "diagnose", "read_calibration_rows"]
 
 
-def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Launch | None = None) -> Diagnosis:
+def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: LaunchFile | None = None) -> Diagnosis:
     """Diagnoses one run from its logs, such as one per node, and from as much of its scenario as the user knows.
 
     Without a `launch`, that of the logs is used if they show one. Raises `InputError` if a log cannot be read, or

@@ -7,13 +7,13 @@ from epsim._util.errors import InputError
 from epsim.backends.launch_runner import LaunchRunner
 from epsim.formats.result import Result, failure_cause
 from epsim.formats.scenario import Scenario
-from epsim.inputs.launch import Launch, LaunchOptions, read_launch
+from epsim.inputs.launch import LaunchFile, LaunchOptions, read_launch
 from epsim.inputs.resolve import resolve
 from epsim.libraries.vendor import broken_rule
 from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY
 
 
-def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[Launch | None, list[str]]:
+def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[LaunchFile | None, list[str]]:
     """Returns the launch of the first log that shows one, and a note for each log whose launch cannot be read."""
     keys = stated.model_dump(include={"cluster", "stack", "workload", "calibration"}, exclude_unset=True)
     notes: list[str] = []
@@ -26,7 +26,7 @@ def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[Launch | None, 
     return None, notes
 
 
-def launch_facts(launch: Launch) -> dict[str, object]:
+def launch_facts(launch: LaunchFile) -> dict[str, object]:
     """Returns what the launch lines state, whatever the hardware. A fact may have the value of any phase."""
     facts: dict[str, list[object]] = {"run.framework": [server.framework.name for server in launch.servers]}
     if launch.not_modelled:
@@ -43,7 +43,7 @@ def launch_facts(launch: Launch) -> dict[str, object]:
     return dict(facts)
 
 
-def predict_launch(launch: Launch, logged_ids: Collection[str]) -> Result | None:
+def predict_launch(launch: LaunchFile, logged_ids: Collection[str]) -> Result | None:
     """Returns the result of the phase that fails as the logs do, or else of any that fails on the stated topology."""
     if launch.why_no_run or not launch.scenario:
         return None
@@ -56,7 +56,7 @@ def predict_launch(launch: Launch, logged_ids: Collection[str]) -> Result | None
     return None if is_assumed or not failure_cause(runner.worst_result) else runner.worst_result
 
 
-def launch_notes(launch: Launch) -> list[str]:
+def launch_notes(launch: LaunchFile) -> list[str]:
     """Returns the launch's own warnings, any of which may bear on a failure."""
     findings = [finding for server in launch.servers for finding in server.deployment.findings]
     findings += [

@@ -23,7 +23,8 @@ SAME_LAUNCH = {
     "variables": f'TP=16\nN=${{N:-256}}\nexport {LIMIT}=$N\nMORE="--tp=$TP"\n{PROGRAM} {FLAGS} --tp 1 $MORE',
     "array": f'ARGS=(\n  {FLAGS}  # It\'s wide.\n)\nARGS+=(--tp 16)\nenv {LIMIT}=256 {PROGRAM} "${{ARGS[@]}}"',
     "function": f'start() {{ {PROGRAM} {FLAGS} --tp "$1"; }}\nexport {LIMIT}=256\nstart 16',
-    "condition": f'M=a\nif [[ "$M" == b ]]; then T=1; elif [ -n "$M" ]; then T=256; else T=2; fi\n{LIMIT}=$T {PROGRAM} {FLAGS}',
+    "condition": 'M=a\nif [[ "$M" == b ]]; then T=1; elif [ -n "$M" ]; then T=256; else T=2; fi\n'
+    f"{LIMIT}=$T {PROGRAM} {FLAGS}",
     "slurm": f"#!/bin/bash\n#SBATCH -N 2\nsrun --export=ALL,{LIMIT}=256 bash -lc '{PROGRAM} {FLAGS}'",
     "docker": f"export {LIMIT}=256 SGLANG_X=1\ndocker run -e {LIMIT} lmsysorg/sglang {PROGRAM} {FLAGS}",
     "eval": f'CMD="{PROGRAM} {FLAGS}"\necho "$CMD"\npkill -f sglang.launch_server\nexport {LIMIT}=256\neval "$CMD"',
@@ -57,7 +58,8 @@ spec:
       exec {PROGRAM} \\
         {FLAGS}
 """,
-    "compose": f"services:\n  llm:\n    environment: [{LIMIT}=256]\n    entrypoint: {PROGRAM}\n    command: >\n      {FLAGS}\n",
+    "compose": f"services:\n  llm:\n    environment: [{LIMIT}=256]\n    entrypoint: {PROGRAM}\n"
+    f"    command: >\n      {FLAGS}\n",
 }
 
 
@@ -156,7 +158,7 @@ def test_sglangs_log_shows_the_chunk_already_divided_and_no_variables(launch):
             ("deepep-v1", "low_latency", 8, 96, 128),
         ),
         (
-            "(APIServer pid=1) INFO [utils.py:2] non-default args: {'model_tag': 'DeepSeek-V3', 'data_parallel_size': 8, "
+            "(APIServer pid=1) INFO [a.py:2] non-default args: {'model_tag': 'DeepSeek-V3', 'data_parallel_size': 8, "
             "'enable_expert_parallel': True, 'all2all_backend': 'deepep_low_latency', 'max_num_seqs': 32, "
             "'kv_transfer_config': KVTransferConfig(kv_connector='Nixl', kv_role='kv_consumer', extra={})}",
             "decode",

@@ -149,7 +149,7 @@ def test_the_other_backends(launch, flags, topology, prefill):
         (f"{SERVE} --tp 8 --moe-a2a-backend mori", "0.5.12", "tokens-exceed-max", "--chunked-prefill-size 4096"),
         (f"{SERVE} --tp 8 --moe-a2a-backend flashinfer_nvlink_one_sided", "1.0.1", "needs-dp-attention", "-size 8"),
         (
-            f"{SERVE} --tp 16 --nnodes 2 --moe-a2a-backend deepep_v2 --chunked-prefill-size 64 --max-running-requests 8",
+            f"{SERVE} --tp 16 --nnodes 2 --moe-a2a-backend deepep_v2 --chunked-prefill-size 64",
             "1.0.1",
             "direct-mode-across-domains",
             "--deepep-v2-mode hybrid",

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from epsim.formats.validation import PositiveInt
-from epsim.libraries.frameworks.deployment import Deployment
+from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.settings import LaunchFlags, LaunchVariables, RankCount, TokenCount
 
 
@@ -43,7 +43,7 @@ class MegatronFlags(LaunchFlags):
     moe_pad_expert_input_to_capacity: bool = False
 
 
-MegatronDeployment = Deployment[MegatronFlags, LaunchVariables]
+MegatronDeployment = FrameworkDeployment[MegatronFlags, LaunchVariables]
 
 ALIASES = {"encoder_seq_length": "seq_length"}
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from epsim.formats.scenario import MAX_TOKENS
 from epsim.formats.validation import PositiveInt, one_of
 from epsim.libraries.deepep_v1.options_and_features import ChunkOptions
-from epsim.libraries.frameworks.deployment import Deployment
+from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.framework import FlagLifetime
 from epsim.libraries.frameworks.settings import (
     BatchSizes,
@@ -112,7 +112,7 @@ class SglangVariables(LaunchVariables):
     SGLANG_MOE_NVFP4_DISPATCH: bool | None = None
 
 
-SglangDeployment = Deployment[SglangFlags, SglangVariables]
+SglangDeployment = FrameworkDeployment[SglangFlags, SglangVariables]
 
 ALIASES = {
     "model_path": "model",

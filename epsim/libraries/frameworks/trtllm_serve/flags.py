@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from epsim.libraries.frameworks.deployment import Deployment
+from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.settings import (
     LaunchFlags,
     LaunchVariables,
@@ -49,7 +49,7 @@ class TrtllmVariables(LaunchVariables):
     TRTLLM_MOE_POST_QUANT_ALLTOALLV: bool = True
 
 
-TrtllmDeployment = Deployment[TrtllmFlags, TrtllmVariables]
+TrtllmDeployment = FrameworkDeployment[TrtllmFlags, TrtllmVariables]
 
 ALIASES = {
     "model_path": "model",

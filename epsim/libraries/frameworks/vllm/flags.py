@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from epsim.formats.validation import one_of
-from epsim.libraries.frameworks.deployment import Deployment
+from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.framework import FlagLifetime
 from epsim.libraries.frameworks.settings import (
     LaunchFlags,
@@ -97,7 +97,7 @@ class VllmVariables(LaunchVariables):
     VLLM_DBO_COMM_SMS: SmallCount = 20
 
 
-VllmDeployment = Deployment[VllmFlags, VllmVariables]
+VllmDeployment = FrameworkDeployment[VllmFlags, VllmVariables]
 
 ALIASES = {
     "model_tag": "model",
