@@ -1,4 +1,4 @@
-"""The `LaunchFile` class, which holds a file's launch lines as a scenario, and words that scenario's results for them."""
+"""The `LaunchFile` class, which holds a file's launch lines as a scenario, and rewords that scenario's results."""
 
 from dataclasses import dataclass
 from typing import Any

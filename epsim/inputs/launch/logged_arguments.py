@@ -18,7 +18,7 @@ MAX_SEARCHED_CHARS = 2**23
 """A framework prints its arguments first, so the rest of a long log is not searched."""
 _MAX_ARGUMENTS_CHARS, _MAX_DEPTH = 2**17, 8
 _MAX_PER_FRAMEWORK = 16
-_TOKEN = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\w+=?|\S""")
+_TOKEN = re.compile(r"""'(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?|\w+=?|\S""")
 _TABLE_ROW = re.compile(r"\b([a-z]\w{1,80}) (?:\.+ | )(\S.*)")
 _CALL_OR_DICT = re.compile(r"\w+\(|\{")
 _ENUM = re.compile(r"<[\w.]+: (.+)>")

@@ -18,7 +18,7 @@ from epsim.inputs.launch.shell_words import ShellVariable, ShellVariables, sourc
 from epsim.inputs.launch.unknown_values import UnknownValue, show_unknown
 
 MAX_COMMANDS = 32
-_MAX_STATEMENTS, _MAX_WORD_CHARS = 50_000, 2**23
+_MAX_STATEMENTS, _MAX_WORD_CHARS = 50_000, 2**21
 _FILE = "file "
 """A file that the script writes is kept as a variable, whose name is this and the file's base name."""
 _PLACEHOLDER = re.compile(r"(?<!<)<([A-Za-z][\w./-]{0,40}(?: [\w./-]{1,40}){0,7})>")
@@ -61,7 +61,11 @@ class ScriptReader:
 
     def read_words(self, words: Sequence[str], line: int = 1) -> None:
         """Reads one command that is already split into words."""
-        self._num_word_chars += sum(map(len, words)) + len(words)
+        is_mentioned = any(map(framework_mention().search, words))
+        # A command that mentions a framework also gets a copy of the variables.
+        self._num_word_chars += (
+            sum(map(len, words)) + len(words) + (len(self._variables.by_name) if is_mentioned else 0)
+        )
         if self._num_word_chars > _MAX_WORD_CHARS:
             raise InputError(f"the script's commands are longer than the limit of {_MAX_WORD_CHARS:,} characters")
         previous, self._previous = self._previous, None
@@ -69,7 +73,7 @@ class ScriptReader:
             previous.add_words(words)
             previous.assumed.append(f"line {line} continues the command, although a shell ends the command before it")
             self._previous = previous
-        elif not any(map(framework_mention().search, words)):
+        elif not is_mentioned:
             return
         elif (index := _index_of_script(words)) is not None:
             self._read_inner_script(words, index, line)

@@ -15,7 +15,7 @@ from tree_sitter import Node
 
 from epsim.inputs.launch.unknown_values import mark_unknown
 
-_MAX_VALUE_CHARS = 2**16
+_MAX_VALUE_CHARS, _MAX_VALUE_WORDS = 2**16, 2**11
 _VARIABLE = re.compile(r"\$(\w+|[@*])|\$\{(\w+|[@*])(?:\[[@*]\])?(?:(:?[-=?])(.*))?\}", re.DOTALL)
 _SET_BY_SCHEDULER = re.compile(r"SLURM_|LWS_|PET_|OMPI_|WORLD_SIZE|RANK$")
 _TEXT_NODES = ("word", "number", "string_content", "heredoc_content", "$")
@@ -139,5 +139,5 @@ def _join(parts: Sequence[str]) -> str:
 
 def _within_limit(words: Sequence[str]) -> Sequence[str]:
     """The limit stops a script that doubles a value again and again."""
-    is_too_long = sum(map(len, words)) + len(words) > _MAX_VALUE_CHARS
-    return [mark_unknown(f"a value of over {_MAX_VALUE_CHARS:,} characters")] if is_too_long else words
+    is_too_long = sum(map(len, words)) > _MAX_VALUE_CHARS or len(words) > _MAX_VALUE_WORDS
+    return [mark_unknown("a value that is too long to read")] if is_too_long else words
