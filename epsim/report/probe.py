@@ -41,6 +41,7 @@ def _describe_host(probe: ProbeResult) -> dict[str, Any]:
     facts = {key: value for key, value in vars(probe.facts).items() if key != "inventory"}
     inventory = inventory_facts(probe.facts.inventory)
     hardware = {key: inventory.get(key) for key in _HARDWARE_KEYS}
+    facts["bonds"] = {name: bond._asdict() for name, bond in probe.facts.bonds.items()}
     return _mark_unknown(hardware | facts | {"versions": _mark_unknown(facts["versions"])})
 
 

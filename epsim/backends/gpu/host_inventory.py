@@ -101,6 +101,13 @@ def _run_nvidia_smi(*arguments: str) -> str:
     return strip_ansi_codes(process.stdout) if process.returncode == 0 else ""
 
 
+def read_free_memory_gib() -> float | None:
+    """Returns the free memory of the GPU that has the least, or None if nvidia-smi does not show it."""
+    listing = _run_nvidia_smi("--query-gpu=memory.free", "--format=csv,noheader")
+    free_mib = [int(mib) for mib in re.findall(r"^(\d+) MiB$", listing, re.MULTILINE)]
+    return round(min(free_mib) / 1024, 2) if free_mib else None
+
+
 def read_inventory(root: Path, ports: tuple[NicPort, ...] | None) -> ClusterInventory:
     """Returns all of the host's GPUs and NICs, whether or not this process can use them."""
     gpu_listing = _run_nvidia_smi("--query-gpu=name,compute_cap", "--format=csv,noheader")

@@ -12,6 +12,7 @@ from epsim._util.errors import InputError, UnavailableError
 from epsim.backends.run import run
 from epsim.formats.result import Finding, first_fatal
 from epsim.formats.scenario import Scenario
+from epsim.inputs.readers.nic_kinds import CONNECTX, identify_nic
 from epsim.job.topology import part_catalogue
 from epsim.libraries.library import AnyLibrary
 from epsim.studies.probe.host_facts import HostFacts
@@ -38,14 +39,42 @@ class Compatibility:
 def scenario_tables(facts: HostFacts, topology: dict[str, Any] | None) -> dict[str, Any]:
     """Returns a scenario's `cluster` and `stack` tables for this host. `topology` is None if no GPU is visible."""
     stack = {name: version for name in ("nccl", "nvshmem") if (version := _base_version(facts.versions[name]))}
-    tables: dict[str, Any] = {"format": 1, "cluster": {}, "stack": stack | {"env": dict(facts.env)}}
+    tables: dict[str, Any] = {
+        "format": 1,
+        "cluster": {},
+        "stack": stack | _rdma_core_keys(facts) | {"env": dict(facts.env)},
+    }
     if topology:
         observed = {"num_sms": facts.num_sms, "orders_rdma_writes": facts.orders_rdma_writes}
         part = part_catalogue.load_gpu(topology["gpu"])
         if changed := {key: value for key, value in observed.items() if value not in (None, getattr(part, key))}:
             topology = topology | {"gpu": part.model_dump() | changed}
-        tables["cluster"] = {"topology": topology, "imex_channel": bool(facts.imex_channel)}
+        tables["cluster"] = {"topology": _with_bonds(topology, facts), "imex_channel": bool(facts.imex_channel)}
+        if facts.free_memory_gib is not None:
+            tables["cluster"]["free_memory_gib"] = min(facts.free_memory_gib, part.memory_gib)
     return tables
+
+
+def _rdma_core_keys(facts: HostFacts) -> dict[str, str]:
+    """Gives the provider's version only if every active port uses that provider."""
+    if not (library := facts.versions["libibverbs"]):
+        return {}
+    kinds = {
+        kind and kind.title for kind in (identify_nic(port) for port in facts.inventory.ports or () if port.active)
+    }
+    provider = facts.versions["libmlx5"] if kinds == {CONNECTX.title} else None
+    return {"rdma_core": library} | ({"rdma_core_provider": provider} if provider else {})
+
+
+def _with_bonds(topology: dict[str, Any], facts: HostFacts) -> dict[str, Any]:
+    """Sets the ports and the rate of the NICs in use, if all are bonds that are alike. sysfs lists one port's rate."""
+    bonds = {facts.bonds.get(name) for name in topology.get("nic_names", ())}
+    if len(bonds) != 1 or not (bond := bonds.pop()):
+        return topology
+    keys = {"ports_per_nic": bond.num_ports, "nic_gbit": bond.gbit or bond.num_ports * topology["nic_gbit"]}
+    return (
+        topology | keys | {"assumed": [line for line in topology["assumed"] if not line.startswith("ports_per_nic:")]}
+    )
 
 
 def _base_version(version: str | None) -> str | None:
@@ -95,6 +124,10 @@ def host_findings(facts: HostFacts) -> list[Finding]:
     if facts.inventory.host and not facts.inventory.host.nics:
         message = "no RDMA device is visible. A container may hide those of its host"
         findings.append(Finding(id="no-rdma-device", severity="info", message=message))
+    if facts.free_memory_gib is not None:
+        message = f"{facts.free_memory_gib:g} GiB are free on the fullest GPU now, and a model would take most of that"
+        fix = "Set cluster.free_memory_gib to what your weights and KV cache leave."
+        findings.append(Finding(id="free-memory", severity="info", message=message, fix=fix))
     ports = facts.inventory.ports or ()
     if down := [port.device for port in ports if port.active is False]:
         message = f"these RDMA devices have a port that is not active: {', '.join(down)}"

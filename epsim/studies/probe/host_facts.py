@@ -16,6 +16,7 @@ from epsim.backends.gpu import driver_queries
 from epsim.backends.gpu.host_inventory import (
     has_imex_channel,
     list_folder,
+    read_free_memory_gib,
     read_inventory,
     read_ports,
     read_system_file,
@@ -24,6 +25,7 @@ from epsim.inputs.readers.cluster_inventory import (
     ClusterInventory,
 )
 from epsim.inputs.resolve.ignored_settings import is_tuning_variable
+from epsim.studies.probe.rdma_setup import Bond, read_bonds, read_rdma_core_version
 
 _PACKAGES = {
     "torch": ("torch",),
@@ -42,6 +44,8 @@ class HostFacts:
 
     inventory: ClusterInventory
     num_sms: int | None
+    free_memory_gib: float | None
+    """The free memory of the GPU that has the least."""
     orders_rdma_writes: bool | None
     driver_version: str | None
     stream_mem_ops: bool | None
@@ -52,6 +56,7 @@ class HostFacts:
     peer_memory_module: bool | None
     verbs_access: bool | None
     """Whether this process may open a /dev/infiniband/uverbs device."""
+    bonds: Mapping[str, Bond]
     memlock_unlimited: bool
     imex_channel: bool | None
     versions: Mapping[str, str | None]
@@ -79,6 +84,7 @@ def read_host_facts(root: Path) -> HostFacts:
     return HostFacts(
         inventory=read_inventory(root, ports),
         num_sms=num_sms,
+        free_memory_gib=read_free_memory_gib(),
         orders_rdma_writes=orders_rdma_writes,
         driver_version=version[0] if version else None,
         stream_mem_ops=has_parameter(r"^EnableStreamMemOPs: *1\b"),
@@ -86,9 +92,10 @@ def read_host_facts(root: Path) -> HostFacts:
         gdrcopy=has_module("gdrdrv", "dev/gdrdrv"),
         peer_memory_module=has_module("(?:nvidia_peermem|nv_peer_mem)", *peer_memory_paths),
         verbs_access=any(os.access(path, os.R_OK | os.W_OK) for path in verbs_devices or ()) if ports else None,
+        bonds=read_bonds(root),
         memlock_unlimited=resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY,
         imex_channel=has_imex_channel(root),
-        versions=_read_versions(),
+        versions=_read_versions() | {name: read_rdma_core_version(root, name) for name in ("libibverbs", "libmlx5")},
         env={
             name: value
             for name, value in sorted(os.environ.items())

@@ -149,3 +149,57 @@ def test_the_installed_build_is_the_one_that_is_checked(host, monkeypatch):
     built = replace(library, installed=replace(library.installed, find=lambda: without_nvshmem))
     monkeypatch.setattr("epsim.libraries.deepep_v1.LIBRARY", built)
     assert probe_and_check(host(deep_ep="1.2.1"), "deepep-v1", "low_latency", 1) == ("no", "needs-nvshmem")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "vendor", "layer", "network"),
+    [
+        ("rdmap", "0x1d0f", "InfiniBand", "efa"),
+        ("erdma_", "0x1ded", "Ethernet", "roce"),
+        ("rocep", "0x14e4", "Ethernet", "roce"),
+    ],
+)
+def test_another_vendors_nic_is_not_taken_for_connectx(host, prefix, vendor, layer, network):
+    devices = [f"sys/class/infiniband/{prefix}{nic}" for nic in range(8)]
+    files = {f"{device}/device/vendor": vendor for device in devices}
+    root = host(prefix=prefix, files=files | {f"{device}/ports/1/link_layer": layer for device in devices})
+    assert probe(root).scenario["cluster"]["topology"]["network"] == network
+    assert probe_and_check(root, "deepep-v1", "low_latency", 2) == ("no", "nic-lacks-ibgda")
+
+
+@pytest.mark.parametrize(
+    ("mode", "speed", "devices_per_bond", "expected"),
+    [
+        ("802.3ad 4", "400000", 1, (2, 400)),
+        ("802.3ad 4", "-1", 1, (2, 400)),
+        ("active-backup 1", "200000", 1, (1, 200)),
+        ("802.3ad 4", "400000", 2, (None, 200)),
+    ],
+)
+def test_a_bond_has_the_rate_of_its_members_together(host, mode, speed, devices_per_bond, expected):
+    files = {}
+    for nic in range(8):
+        master, bond = f"sys/class/infiniband/mlx5_bond_{nic}/device/net/eth{nic}/master/", nic // devices_per_bond
+        files |= {master + "bonding/slaves": f"a{bond} b{bond}", master + "bonding/mode": mode, master + "speed": speed}
+    topology = probe(host(prefix="mlx5_bond_", files=files)).scenario["cluster"]["topology"]
+    assert (topology.get("ports_per_nic"), topology["nic_gbit"]) == expected
+
+
+@pytest.mark.parametrize(("provider", "expected"), [("60.0", ("yes", None)), ("39.0", ("no", "rdma-core-mismatch"))])
+def test_the_verbs_libraries_give_rdma_cores_versions(host, provider, expected):
+    names = {"opt/efa/lib/libibverbs.so.1": ".15.60.0", "usr/lib64/libibverbs.so.1": ".14.39.0"}
+    names["usr/lib64/libmlx5.so.1"] = f".25.{provider}"
+    root = host(files={name + suffix: "" for name, suffix in names.items()}, env={"LD_LIBRARY_PATH": "/opt/efa/lib"})
+    for name, suffix in names.items():
+        (root / name).symlink_to(root / (name + suffix))
+    stack = probe(root).scenario["stack"]
+    assert (stack["rdma_core"], stack["rdma_core_provider"]) == ("60.0", provider)
+    assert probe_and_check(root, "deepep-v1", "low_latency", 2) == expected
+
+
+def test_the_fullest_gpu_gives_the_free_memory(host):
+    script = host() / "nvidia-smi"
+    answer = 'case $1 in *memory.free) printf "81000 MiB\\n1536 MiB\\n"; exit;; esac\n'
+    script.write_text(script.read_text().replace("\n", "\n" + answer, 1))
+    assert probe(script.parent).scenario["cluster"]["free_memory_gib"] == 1.5
+    assert probe_and_check(script.parent, "deepep-v1", "low_latency", 1) == ("no", "out-of-gpu-memory")
