@@ -98,7 +98,7 @@ class KnownBugs(list[KnownBug[JobT]], Generic[JobT]):
             self.append(
                 KnownBug(
                     id=id,
-                    must_hold=f"Without `{feature}`: {' '.join((find_trigger.__doc__ or '').split())}",
+                    must_hold=" ".join(f"{find_trigger.__doc__} This matters only without `{feature}`.".split()),
                     find_problem=find_trigger,
                     text=line,
                     printer=verbatim,

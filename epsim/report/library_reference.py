@@ -26,6 +26,7 @@ run. A version range beside a rule, such as `>=2`, gives the library versions th
 A failure that the library does not check for has no rule. Most such failures come out of the simulation, as
 `doorbell-not-rung`, `qp-miswired` and `send-queue-overrun` do. Two are [known failures](hangs.md#known-failures), which
 epsim looks up and does not simulate: `peer-atomic-lost`, and `credit-starved` when idle warps cause it.
+A [known bug](scenarios.md#known-bugs) may or may not strike, so it is listed with the rules and only warns.
 
 ## What runs where
 

@@ -174,7 +174,7 @@ def add_findings(notes: Table, findings: Iterable[Finding]) -> None:
         label = Text("cause", "red") if finding.severity == "fatal" else Text(finding.severity, "yellow")
         notes.add_row(label, f"{finding.id}{' (inferred)' if finding.inferred else ''}\n{printable(finding.message)}")
         if finding.signature:
-            notes.add_row("you see", printable(finding.signature))
+            notes.add_row("you see" if finding.severity == "fatal" else "you may see", printable(finding.signature))
         if finding.fix:
             notes.add_row("fix", finding.fix)
 

@@ -1,10 +1,10 @@
 """The known bugs of NCCL's collectives."""
 
 from epsim.job.job import AnyJob
-from epsim.libraries.known_bug import KnownBugs, LogEvidence
+from epsim.libraries.known_bug import KnownBugs, LogEvidence, VersionKey
 from epsim.libraries.shared import nccl_transport
 
-VERSION_KEYS = ("version", "nccl")
+VERSION_KEYS: tuple[VersionKey, ...] = ("version", "nccl")
 """Either key may name the NCCL in use."""
 WATCHDOG_LINE = "Watchdog caught collective operation timeout"
 _LARGE_SCALE_RANKS = 64

@@ -199,7 +199,8 @@ def test_the_verbs_libraries_give_rdma_cores_versions(host, provider, expected):
 
 def test_the_fullest_gpu_gives_the_free_memory(host):
     script = host() / "nvidia-smi"
-    answer = 'case $1 in *memory.free) printf "81000 MiB\\n1536 MiB\\n"; exit;; esac\n'
+    answer = 'case $1 in *memory.free) printf "81000 MiB\\n512 MiB\\n"; exit;; esac\n'
     script.write_text(script.read_text().replace("\n", "\n" + answer, 1))
-    assert probe(script.parent).scenario["cluster"]["free_memory_gib"] == 1.5
+    assert probe(script.parent).scenario["cluster"]["free_memory_gib"] == 0.5
+    # The buffer has 4 areas of 128 experts x 128 tokens x 14560 bytes, which is 0.9 GiB.
     assert probe_and_check(script.parent, "deepep-v1", "low_latency", 1) == ("no", "out-of-gpu-memory")
