@@ -43,6 +43,8 @@ class Software(StrictModel):
     """Patterns for its failed assertions. The group `condition` is the expression, and `file` its source file."""
     keywords: tuple[str, ...] = ()
     """Every line that matches one of those patterns contains one of these texts."""
+    relayed_errors: tuple[str, ...] = ()
+    """Texts that say only that another of its processes failed. They may come before the real error or after it."""
     terms: dict[str, str] = {}
     """What the names in its assertions mean, such as `num_topk = "the number of experts per token"`."""
 

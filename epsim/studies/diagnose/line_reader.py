@@ -73,7 +73,10 @@ class LineReader:
     def __init__(self, catalogue: ErrorCatalogue, rule_matcher: RuleMatcher) -> None:
         self._catalogue, self._rule_matcher = catalogue, rule_matcher
         self._texts, self._paths = frozenset(catalogue.errors_by_text), frozenset(catalogue.software_by_path)
-        self._error_keywords = _ERROR_KEYWORDS.union(*(each.keywords for each in catalogue.software.values()))
+        self._relayed = frozenset(text for each in catalogue.software.values() for text in each.relayed_errors)
+        self._error_keywords = _ERROR_KEYWORDS.union(
+            self._relayed, *(each.keywords for each in catalogue.software.values())
+        )
         self.keywords = self._texts | self._paths | self._error_keywords | rule_matcher.keywords | {_FRAME_KEYWORD}
         self._match_patterns = lru_cache(maxsize=1024)(self._search_patterns)
         self._frame: _Frame | None = None
@@ -116,6 +119,8 @@ class LineReader:
         """Returns what the line's form alone tells, if it is an error of any kind."""
         matches = dict(self._match_formats(line))
         if not matches:
+            if relayed := line.keywords & self._relayed:
+                return UnlistedError("relayed", line.text.find(min(relayed)))
             if error := _RELAYED_ERROR.search(line.text):
                 return UnlistedError("relayed", error.start())
             return UnlistedError("own", error.start()) if (error := _OWN_ERROR.search(line.text)) else None
