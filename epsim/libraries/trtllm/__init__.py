@@ -3,6 +3,7 @@
 from epsim.libraries.library import Library
 from epsim.libraries.trtllm import dispatch_combine
 from epsim.libraries.trtllm.buffer_sizes import buffer_bytes
+from epsim.libraries.trtllm.log_patterns import LOG_PATTERNS
 from epsim.libraries.trtllm.options_and_features import Features, Options, apply_defaults
 from epsim.libraries.trtllm.rules import ONE_BLOCK_PER_TOKEN, bugs, rules
 
@@ -19,5 +20,6 @@ LIBRARY = Library(
     variants={"nvlink-one-sided": {}},
     buffer_bytes=buffer_bytes,
     modes_share_kernels=True,
+    log_patterns=LOG_PATTERNS,
     protocols={"normal": dispatch_combine.build_protocol, "low_latency": dispatch_combine.build_protocol},
 )
