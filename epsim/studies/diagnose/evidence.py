@@ -56,7 +56,7 @@ def _topology_facts(stated: Scenario) -> dict[str, object]:
     """Returns the keys that the topology gives and does not list as assumed, and what follows from them."""
     cluster = read_cluster_description(stated.cluster)
     unknown = {line.partition(":")[0] for line in cluster.assumed}
-    if stated.cluster.topology in list_topology_presets():
+    if isinstance(stated.cluster.topology, str) and stated.cluster.topology in list_topology_presets():
         unknown |= _SET_UP_PER_JOB
     given = {key: getattr(cluster, key) for key in cluster.model_fields_set - unknown}
     facts = {f"cluster.{key}": given[key] for key in sorted(given.keys() & Cluster.model_fields.keys() - {"gpu"})}

@@ -87,6 +87,19 @@ def test_a_topology_rules_out_a_cause(diagnose_run):
     assert ruled_out.keys() >= {"peer-atomic-lost", "rdma-not-delivered"}
 
 
+@pytest.mark.parametrize(
+    ("topology", "is_evidence"),
+    [
+        ({"gpu": "h100", "network": "roce"}, True),
+        ({"gpu": "h100", "network": "roce", "assumed": ["network: roce, since no listing gives it"]}, False),
+    ],
+    ids=["stated", "assumed"],
+)
+def test_a_probed_topology_counts_for_what_it_does_not_assume(diagnose_run, topology, is_evidence):
+    diagnosis = diagnose_run(V1_TIMEOUT, {"cluster.topology": topology})
+    assert (diagnosis.causes[0].id == "rdma-not-delivered") == is_evidence
+
+
 def test_a_library_that_runs_on_nccl_gets_no_advice_about_nvshmem(diagnose_run):
     diagnosis = diagnose_run("NVSHMEM v3.7.2\n" + IBGDA_FAILED + V2_TIMEOUT)
     assert [cause.id for cause in diagnosis.causes if "NVSHMEM" in cause.message + cause.check + cause.fix] == []
