@@ -60,8 +60,6 @@ def _topology_facts(stated: Scenario) -> dict[str, object]:
         unknown |= _SET_UP_PER_JOB
     given = {key: getattr(cluster, key) for key in cluster.model_fields_set - unknown}
     facts = {f"cluster.{key}": given[key] for key in sorted(given.keys() & Cluster.model_fields.keys() - {"gpu"})}
-    if "gpu" in given:
-        facts["cluster.gpu"] = cluster.gpu.name
     if isinstance(cluster, ClusterLayout):
         if given.get("nvswitches"):
             facts["run.has_nvlink"] = True

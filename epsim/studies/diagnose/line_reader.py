@@ -119,7 +119,7 @@ class LineReader:
         """Returns what the line's form alone tells, if it is an error of any kind."""
         matches = dict(self._match_formats(line))
         if not matches:
-            if relayed := line.keywords & self._relayed:
+            if relayed := [text for text in line.keywords & self._relayed if text in line.text]:
                 return UnlistedError("relayed", line.text.find(min(relayed)))
             if error := _RELAYED_ERROR.search(line.text):
                 return UnlistedError("relayed", error.start())

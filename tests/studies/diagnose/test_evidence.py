@@ -1,9 +1,9 @@
-"""Facts from other lines, the scenario and the caller raise, lower and rule out the causes of a failure."""
+"""Facts from other lines and from the scenario raise, lower and rule out the causes of a failure."""
 
 import pytest
 
 from epsim.formats.scenario import Scenario
-from epsim.studies.diagnose import diagnose_with_facts
+from epsim.studies.diagnose import diagnose
 from epsim.studies.diagnose.run_facts import RunFacts
 
 V1_TIMEOUT = "[rank3]: RuntimeError: DeepEP error: timeout (dispatch CPU)\n"
@@ -31,9 +31,9 @@ WARNING: destroy() was not called before DeepEP buffer destruction, which can le
 
 @pytest.fixture
 def diagnose_run(tmp_path):
-    def diagnose_with(text, settings=None, launch_facts=None):
+    def diagnose_with(text, settings=None):
         (log := tmp_path / "run.log").write_text(text)
-        return diagnose_with_facts([log], Scenario().override(settings or {}), launch_facts or {})
+        return diagnose([log], Scenario().override(settings or {}))
 
     return diagnose_with
 
@@ -52,14 +52,12 @@ def test_one_bare_timeout_has_no_likeliest_cause(diagnose_run):
     assert "likeliest" not in summary
 
 
-@pytest.mark.parametrize(
-    ("banner", "settings", "launch_facts"),
-    [("NVSHMEM v{}\n", None, None), ("", "stack.nvshmem", None), ("", None, "stack.nvshmem")],
-    ids=["log", "scenario", "caller"],
-)
-def test_a_version_raises_or_rules_out_a_cause(diagnose_run, banner, settings, launch_facts):
+@pytest.mark.parametrize("is_in_log", [True, False], ids=["log", "scenario"])
+def test_a_version_raises_or_rules_out_a_cause(diagnose_run, is_in_log):
     new, old = (
-        diagnose_run(banner.format(version) + V1_TIMEOUT, *(key and {key: version} for key in (settings, launch_facts)))
+        diagnose_run(f"NVSHMEM v{version}\n{V1_TIMEOUT}")
+        if is_in_log
+        else diagnose_run(V1_TIMEOUT, {"stack.nvshmem": version})
         for version in ("3.10.0", "3.4.5")
     )
     assert new.summary == "qp-miswired is the likeliest cause"
