@@ -52,7 +52,9 @@ def read_pasted_output(path: Path) -> str:
 
 def clean_pasted_output(text: str) -> str:
     """Removes ANSI codes, shell prompts, Markdown code fences and line prefixes. Line numbers do not change."""
-    return _FENCE_OR_PROMPT_LINE.sub("", strip_line_prefixes(_FENCE_OR_PROMPT_LINE.sub("", decode_log_text(text))))
+    text = _FENCE_OR_PROMPT_LINE.sub("", decode_log_text(text))
+    stripped = strip_line_prefixes(text)
+    return text if stripped == text else _FENCE_OR_PROMPT_LINE.sub("", stripped)
 
 
 def strip_prompts(text: str) -> str:

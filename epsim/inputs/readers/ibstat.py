@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from epsim._util.errors import InputError
@@ -62,6 +63,9 @@ class _ListedDevice:
 
 def read_port_listing(text: str) -> ClusterInventory:
     """Returns the listed ports. Raises `InputError` if the listing is cut short or contradicts itself about a port."""
+    # Each of the three tools may list a port. Counting first refuses an oversized listing without parsing it.
+    if next(islice(DEVICE_HEADING.finditer(text), 3 * _MAX_PORTS, None), None):
+        raise InputError(f"the limit is {_MAX_PORTS} ports per host")
     devices = _parse_devices(text)
     ports: dict[tuple[str, str], NicPort] = {}
     for device in devices:

@@ -65,7 +65,7 @@ def _layer_list(config: Config, key: str) -> Sequence[str]:
     if key == "hybrid_override_pattern" and isinstance(value, str):
         return value
     entries = value if isinstance(value, list) else []
-    return [str(each.get("block_type", each) if isinstance(each, dict) else each).lower() for each in entries]
+    return [str(each.get("block_type", each) if isinstance(each, dict) else each).strip().lower() for each in entries]
 
 
 def _moe_layer_rule(config: Config, num_layers: int) -> Callable[[int], bool]:

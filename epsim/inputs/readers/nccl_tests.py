@@ -62,15 +62,14 @@ class _RunReader:
         if start := _ROW_START.match(line):
             self._end_row()
             self._row = number, start, _numbers(line, start.end())
-            self._num_rows += 1
-            if self._num_rows > MAX_ROWS:
-                raise InputError(f"{self._path}: the limit is {MAX_ROWS:,} rows of nccl-tests")
+            self._count_row()
         elif self._row and len(self._row[2]) <= _NUM_COLUMNS + 1 and (more := _numbers(f" {line}", 0))[1:]:
             self._row[2].extend(more)
         elif settings := _SETTINGS.search(line):
             self._run_for_header(number, is_repeated=lambda run: bool(run.max_bytes)).max_bytes = int(settings[1])
         elif rank := _RANK.search(line):
             run = self._run_for_header(number, is_repeated=lambda run: int(rank[1]) in run.devices)
+            self._count_row()
             run.devices[int(rank[1])] = RankDevice(rank[3], rank[4].strip(), int(rank[2] or 0))
         elif _COLUMN_NAMES.search(line):
             run = self._run_for_header(number, is_repeated=lambda run: bool(run.columns))
@@ -84,6 +83,11 @@ class _RunReader:
         self._end_row()
         # A line about a rank, or one row that cannot be read, is too little to be sure of the format.
         return [run for run in self._runs if run.rows or run.max_bytes or run.columns]
+
+    def _count_row(self) -> None:
+        self._num_rows += 1
+        if self._num_rows > MAX_ROWS:
+            raise InputError(f"{self._path}: the limit is {MAX_ROWS:,} rows of nccl-tests, including those of ranks")
 
     def _read_ending(self, number: int, line: str) -> None:
         if footer := _FOOTER.search(line):
