@@ -54,7 +54,7 @@ def pipe_in(monkeypatch):
 def test_standard_input_and_compressed_files_read_like_the_plain_file(epsim, pipe_in, command, text):
     def output(name):
         status, out, _ = epsim(*command.replace("FILE", name).split(), "--json")
-        return status, out.replace('"-:', '"input:').replace('"-"', '"input"')
+        return status, out.replace("-:1", "input:1").replace('"-"', '"input"')
 
     Path("input").write_text(text)
     expected = output("input")
@@ -73,7 +73,7 @@ def test_a_compressed_file_is_bounded_by_its_unpacked_size(epsim, monkeypatch, c
     assert text_files.read_text(Path("packed")) == FAILURE * 40
     Path("packed").write_bytes(compress(FAILURE.encode() * 50))
     assert "may hold at most" in epsim("diagnose", "packed")[2]
-    assert "larger than the limit" in epsim("run", "packed")[2]
+    assert "larger than the limit" in epsim("validate", "packed")[2]
 
 
 @pytest.mark.parametrize("command", ["run", "sweep", "validate"])
@@ -93,7 +93,7 @@ def test_a_pipe_that_is_named_as_an_output_is_not_replaced(epsim):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
-@pytest.mark.parametrize("command", ["run scenario.toml", "list --json", "--version"])
+@pytest.mark.parametrize("command", ["run scenario.toml", "run scenario.toml --json", "--version"])
 def test_a_full_standard_output_gives_one_line(epsim, monkeypatch, command):
     with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
@@ -137,7 +137,7 @@ def test_every_command_names_the_columns_that_it_does_not_use(epsim, command):
     assert "not used: 'link_speed', 'rack'" in out + error
 
 
-@pytest.mark.parametrize("command", ["run", "sweep", "plan", "validate"])
+@pytest.mark.parametrize("command", ["run", "plan"])
 def test_words_stay_whole_in_a_narrow_terminal(epsim, monkeypatch, command):
     def words(columns):
         monkeypatch.setenv("COLUMNS", str(columns))

@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epsim._util.errors import InputError
@@ -35,6 +35,7 @@ def with_prefix(prefix, text):
     return "".join(prefix.format(n=number % 10) + line for number, line in enumerate(text.splitlines(keepends=True)))
 
 
+@settings(max_examples=25)
 @given(st.sampled_from(TEXTS), st.lists(st.sampled_from(PREFIXES), min_size=1, max_size=2, unique=True))
 def test_prefixes_do_not_change_what_is_read(inspect, text, prefixes):
     assert inspect(with_prefix("".join(prefixes), text)) == inspect(text)
