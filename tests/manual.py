@@ -52,6 +52,7 @@ def folder(tmp_path):
         "--moe-a2a-backend deepep --max-running-requests 2048\n",
         "node1.log": "Loading weights\n",
         "bench.log": samples.low_latency_log(45, 70, ep=8),
+        "alltoall.log": samples.nccl_tests_log("alltoall", 16, {2**30: 12_000}),
         "next-gen.toml": blocks(ROOT / "docs/extending.md", "toml")[0],
     }
     for name, text in files.items():
