@@ -8,13 +8,16 @@ from epsim.inputs.launch import LaunchFile
 
 
 class LaunchRunner(CaseRunner):
-    """Raises `InputError` or `UnavailableError` if the launch has no scenario that can run."""
+    """Raises `InputError` or `UnavailableError` if the launch has no scenario that can run.
 
-    def __init__(self, launch: LaunchFile, *, only: str | None = None) -> None:
+    `has_failed` says that the file is a log of these very settings, and shows a failure.
+    """
+
+    def __init__(self, launch: LaunchFile, *, only: str | None = None, has_failed: bool = False) -> None:
         scenario = launch.runnable_scenario()
         is_only_phase = not scenario.case and only in launch.server_of(UNNAMED).calls_by_case
         super().__init__(scenario, "sim", only=None if is_only_phase else only)
-        self.launch = launch
+        self.launch, self._has_failed = launch, has_failed
 
     @property
     def worst_result(self) -> Result:
@@ -22,9 +25,18 @@ class LaunchRunner(CaseRunner):
         results = [self.result(case) for case in self.chosen]
         return next((result for result in results if result.outcome != "ok"), results[0])
 
+    @property
+    def why_unknown(self) -> str | None:
+        """Why the launch cannot be called sound although no phase fails, or None."""
+        if self.worst_result.outcome != "ok" or self.launch.refusal:
+            return None
+        if self._has_failed:
+            return "this log shows a failure that its arguments do not explain. `epsim diagnose` ranks the causes"
+        return "epsim does not model every server" if self.launch.not_modelled else None
+
     def as_json(self) -> dict[str, Any]:
         overall = self.worst_result.model_dump(mode="json", include={"outcome", "findings"})
-        return super().as_json() | overall | self.launch.describe()
+        return super().as_json() | overall | {"why_unknown": self.why_unknown} | self.launch.describe()
 
     def _run(self, case: str) -> Result:
         return self.launch.reword(case, super()._run(case))

@@ -75,7 +75,9 @@ def run(
         if backend == "sim" and "cluster.topology" not in settings:
             raise InputError(f"{scenario}: a launch line does not name its hardware; give --topology")
         if backend == "sim" and kernels == "epsim" and not protocol:
-            _run_launch(stated, scenario, case, files, verbose=verbose, as_json=as_json)
+            _run_launch(
+                stated, scenario or "", case, files, is_changed=bool(additions), verbose=verbose, as_json=as_json
+            )
     with error_context(scenario):
         own_protocol = import_protocol(protocol) if protocol else None
         runner = CaseRunner(plain_scenario(stated), backend, only=case, kernels=kernels, protocol=own_protocol)
@@ -88,20 +90,30 @@ def run(
 
 
 def _run_launch(
-    launch: "LaunchFile", path: str | None, case: str | None, files: RunOutputFiles, *, verbose: bool, as_json: bool
+    launch: "LaunchFile",
+    path: str,
+    case: str | None,
+    files: RunOutputFiles,
+    *,
+    is_changed: bool,
+    verbose: bool,
+    as_json: bool,
 ) -> NoReturn:
     from epsim.backends.launch_runner import LaunchRunner
     from epsim.formats.validation import error_context
     from epsim.report.launch import print_launch_results
+    from epsim.studies.diagnose import diagnose
 
+    is_log = any(server.deployment.is_logged for server in launch.servers)
+    log_shows_failure = is_log and not is_changed and bool(diagnose([Path(path)]).causes)
     with error_context(path):
-        runner = LaunchRunner(launch, only=case)
+        runner = LaunchRunner(launch, only=case, has_failed=log_shows_failure)
         files.check(runner, "sim", path)
         has_failed = runner.worst_result.outcome != "ok" or launch.refusal
     files.write(
         runner, lambda: print_json(runner.as_json()) if as_json else print_launch_results(runner, verbose=verbose)
     )
-    raise typer.Exit(1 if has_failed else 3 if launch.not_modelled else 0)
+    raise typer.Exit(1 if has_failed else 3 if runner.why_unknown else 0)
 
 
 def _exit_if_later_task(runner: "CaseRunner") -> None:

@@ -18,7 +18,6 @@ Block = str | Text | Table
 MIN_PIPED_WIDTH = 100
 """Output that does not go to a terminal has at least this many columns."""
 
-_COLUMN_GAP = 2
 _MAX_WORD_CHARS = 32
 """A longer word, such as a path, may be split to make a table fit."""
 
@@ -47,7 +46,8 @@ def _fit_table(grid: Table, width: int) -> Table:
     """Narrows a table's columns without splitting a word, or lists each row's cells one below the other."""
     cells = [[str(cell) for cell in (column.header, *column.cells)] for column in grid.columns]
     widths = [max(cell_len(line) for cell in column for line in cell.split("\n")) for column in cells]
-    room = width - _COLUMN_GAP * (len(cells) - 1)
+    _, right, _, left = grid.padding
+    room = width - (left + right) * (len(cells) - 1)
     if sum(widths) <= room:
         return grid
     longest_words = [max((cell_len(word) for cell in column for word in cell.split()), default=1) for column in cells]

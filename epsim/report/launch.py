@@ -16,8 +16,7 @@ def print_launch(launch: LaunchFile) -> None:
     """Prints what `epsim inspect` read."""
     for server in launch.servers:
         show(heading(_title(server)), indented(_server_table(launch, server)))
-    if launch.why_no_run:
-        show(printable(f"{launch.why_no_run}."))
+    show(printable(f"{launch.why_no_run}.") if launch.why_no_run else "`epsim run` also makes the library's checks.")
 
 
 def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
@@ -25,8 +24,8 @@ def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
     launch, outcome = runner.launch, runner.worst_result.outcome
     if launch.refusal:
         verdict = "abort, it does not start"
-    elif launch.not_modelled and outcome == "ok":
-        verdict = "unknown, epsim does not model every server"
+    elif runner.why_unknown:
+        verdict = f"unknown, {runner.why_unknown}"
     else:
         verdict = "ok, its dispatch and combine run" if outcome == "ok" else f"{outcome}, {OUTCOME_MEANINGS[outcome]}"
     show(Text(verdict, "green" if verdict.startswith("ok") else "red"))

@@ -23,7 +23,7 @@ def inspect_launch(paths: Sequence[Path], options: LaunchOptions) -> tuple[Launc
     try:
         launch = read_launch(path, options)
     except InputError:
-        if diagnose([path]).causes:
+        if options == LaunchOptions() and diagnose([path]).causes:
             return None
         raise
     if not launch:

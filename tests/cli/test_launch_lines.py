@@ -62,3 +62,15 @@ def test_diagnose_words_the_fix_for_the_launch_line(epsim, script, tmp_path):
     assert (cause["id"], f"{LIMIT}=256" in cause["fix"]) == ("tokens-exceed-max", True)
     log.write_text(LINE + log.read_text())
     assert json.loads(epsim("diagnose", log, "--json")[1])["causes"][0]["fix"] == cause["fix"]
+
+
+def test_a_log_that_shows_a_crash_is_never_ok_and_its_graph_capture_points_to_decode(epsim, tmp_path):
+    (log := tmp_path / "run.log").write_text(
+        "server_args=ServerArgs(model_path='Qwen3-30B-A3B-FP8', tp_size=2, moe_a2a_backend='deepep', "
+        "deepep_mode='low_latency', chunked_prefill_size=512, max_running_requests=384)\n"
+        "Exception: Capture cuda graph failed: Failed: Assertion error /DeepEP/csrc/deep_ep.cpp:1105 "
+        "'x.size(0) == topk_idx.size(0) and x.size(0) <= num_max_dispatch_tokens_per_rank'\n"
+    )
+    status, out, _ = epsim("run", log, "--topology", "h200-ib")
+    assert (status, out.startswith("unknown, this log shows a failure")) == (3, True)
+    assert f"{LIMIT}={384 // 2}" in json.loads(epsim("diagnose", log, "--json")[1])["causes"][0]["fix"]

@@ -37,6 +37,8 @@ class LaunchOptions:
     additions: Sequence[str] = ()
     """Flags to add to every launch line, and variables as NAME=VALUE."""
     version: str | None = None
+    assumes_default_variables: bool = False
+    """Whether a variable that the input cannot show has its default, and not a value that works."""
 
 
 def read_launch(path: Path, options: LaunchOptions) -> LaunchFile | None:
@@ -50,7 +52,10 @@ def read_launch(path: Path, options: LaunchOptions) -> LaunchFile | None:
         deployments: list[tuple[FrameworkSettings, str | None, AnyDeployment]] = []
         for command in commands:
             with error_context(command.where):
-                command.add_words(words)
+                added = LaunchCommand(framework=command.framework, where="")
+                added.add_words(words)
+                command.given_flags = added.flags
+                command.sees_environment |= options.assumes_default_variables
                 command.env |= given
                 settings = read_settings(command, path.parent)
                 version, deployment = _deploy(settings, options.version or find_version(text, command), stated, path)
@@ -128,7 +133,7 @@ def _warn_of_lost_variables(
         is_assigned = re.search(rf"^[ \t]*(?:export )?{name}=\S", text, re.MULTILINE)
         if is_assigned and all(name not in each.env for each in commands):
             message = f"the file sets {name}, and that does not reach the server"
-            fix = "Export it before the launch line, or pass it to the container with -e."
+            fix = "Export it before the launch line. Docker needs -e, and ssh needs it in the remote command."
             deployment.report("warning", "variable-not-passed", message, fix=fix)
 
 

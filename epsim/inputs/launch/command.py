@@ -7,15 +7,16 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, get_args, get_origin
 
+from epsim.formats.result import Finding
 from epsim.inputs.launch.unknown_values import find_unknown
 from epsim.libraries.frameworks import find_frameworks
 from epsim.libraries.frameworks.framework import AnyFramework
 
 _FLAG = re.compile(r"--?([A-Za-z][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_HOLDS_FLAGS = re.compile(r"ARG|FLAG|OPT|EXTRA|PARAM|[@*]", re.IGNORECASE)
+_HOLDS_FLAGS = re.compile(r"^\$\{?(?:\w*(?:ARG|FLAG|OPT|EXTRA|PARAM)|[@*]|\w+\[)", re.IGNORECASE)
 _ONLY_MENTIONS = {"echo", "printf", "grep", "pgrep", "pkill", "kill", "killall", "ps", "which", "pip", "pip3"}
-_CONTAINER_TOOLS = {"docker", "podman", "nerdctl"}
+_DROPS_ENVIRONMENT = {"docker", "podman", "nerdctl", "ssh", "pdsh"}
 
 
 @dataclass(kw_only=True)
@@ -32,10 +33,15 @@ class LaunchCommand:
     env: dict[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     """The files that the script or the manifest itself makes, by their base names."""
+    given_flags: dict[str, Any] = field(default_factory=dict)
+    """The flags that the user added, which replace the file's."""
+    launcher: str = ""
+    """The words up to the program, which may include a container's image."""
     is_logged: bool = False
     sees_environment: bool = True
     sees_nodes: bool = True
     assumed: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     def set_flag(self, name: str, value: object) -> None:
         """Sets a flag under any of its spellings. A dotted name sets one key of a flag's JSON value."""
@@ -55,12 +61,21 @@ class LaunchCommand:
             elif word.strip():
                 groups[-1][1].append(word)
         for name, values in groups:
-            for word in self._take_values(name.replace("-", "_"), values) if name else values:
+            for word in self._take_values(self._full_name(name.replace("-", "_")), values) if name else values:
                 is_model = "model" not in self.flags and not may_hold_flags(word) and not self.framework.telling_flags
                 if is_model:
                     self.flags["model"] = word
                 else:
                     self.stray_words.append(word)
+
+    def _full_name(self, name: str) -> str:
+        """Returns the flag that an abbreviation stands for, or else the name itself."""
+        framework = self.framework
+        names = {each: each for each in framework.flags.model_fields} | dict(framework.aliases)
+        if not framework.takes_abbreviations or name in names or re.fullmatch(framework.unrelated_flags, name):
+            return name
+        meanings = {meaning for each, meaning in names.items() if each.startswith(name)}
+        return meanings.pop() if len(meanings) == 1 and len(name) > 3 else name
 
     def _take_values(self, name: str, values: list[str]) -> list[str]:
         """Sets the flag to as many of the words as it takes, and returns the rest."""
@@ -104,7 +119,7 @@ def framework_mention() -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def read_command(words: Sequence[str], env: Mapping[str, str], where: str) -> LaunchCommand | None:
+def read_command(words: list[str], env: Mapping[str, str], where: str) -> LaunchCommand | None:
     """Returns the framework's command in the words, whatever launchers come before it, or None if there is none."""
     if not words or words[0] in _ONLY_MENTIONS or not (found := _find_program(words)):
         return None
@@ -113,11 +128,15 @@ def read_command(words: Sequence[str], env: Mapping[str, str], where: str) -> La
     command.sees_environment = not any(word.startswith("--env-file") for word in words[:start])
     # Dynamo's operator adds the flags that spread a worker over nodes.
     command.sees_nodes = not words[start].startswith("dynamo")
-    command.add_words(words[end:])
+    command.launcher = " ".join(words[:end])
+    # With `--entrypoint vllm`, the subcommand follows the image.
+    command.add_words(words[end + 1 :] if words[end : end + 1] == ["serve"] else words[end:])
     if not command.flags or "help" in command.flags or "h" in command.flags:
         return None
     launcher = LaunchCommand(framework=framework, where=where)
     launcher.add_words(words[:start])
+    if framework.launcher_flags and "SLURM_NNODES" in env and words[0] == "srun":
+        command.flags["nnodes"] = env["SLURM_NNODES"]
     command.flags |= {name: launcher.flags[name] for name in framework.launcher_flags if name in launcher.flags}
     return command
 
@@ -137,9 +156,8 @@ def _find_program(words: Sequence[str]) -> tuple[AnyFramework, int, int] | None:
 
 
 def environment_after(launcher_words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variables that reach a program behind launchers such as env, srun, mpirun and docker."""
-    is_container = not _CONTAINER_TOOLS.isdisjoint(launcher_words)
-    passed = {} if is_container else dict(env)
+    """Returns the variables that reach a program behind launchers such as env, srun, mpirun, ssh and docker."""
+    passed = dict(env) if _DROPS_ENVIRONMENT.isdisjoint(launcher_words) else {}
     for previous, word in pairwise(["", *launcher_words]):
         is_list = word.startswith("--export=") or previous == "--export"
         for part in word.removeprefix("--export=").split(",") if is_list else [word]:

@@ -13,6 +13,7 @@ from epsim.inputs.launch.shell_script import MAX_COMMANDS, ScriptReader
 MAX_SCRIPT_CHARS = 2**18
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~).*", re.MULTILINE)
 _LOGICAL_LINE = re.compile(r"(?:.*\\[ \t]*\n)*+.*\n?")
+_COMMENT = re.compile(r"(?<!\S)#(?!SBATCH).*")
 _SETS_VARIABLE = re.compile(r"\s*(?:export )?[A-Z_][A-Z\d_]*=")
 # Word processors and web pages replace these characters.
 _TYPOGRAPHY = str.maketrans(
@@ -44,7 +45,8 @@ def find_commands(text: str, given: Mapping[str, str]) -> list[LaunchCommand]:
     if logged:
         # What the framework printed is what it ran with. Only the command shows the variables.
         for command in commands if len(commands) == len(logged) == 1 else ():
-            logged[0].env, logged[0].sees_environment = command.env, command.sees_environment
+            logged[0].env |= command.env
+            logged[0].sees_environment = command.sees_environment
     return logged or commands
 
 
@@ -76,8 +78,8 @@ def _read_script(text: str, given: Mapping[str, str]) -> list[LaunchCommand]:
 
 
 def find_version(text: str, command: LaunchCommand) -> str | None:
-    """Returns the framework's version, if an image's tag, a pip requirement or a line of the log gives it."""
-    for pattern in command.framework.version_patterns:
-        if match := re.search(rf"{pattern}(\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}(?:\.post\d{{1,3}})?)", text):
-            return match[1]
-    return None
+    """Returns the version in the command's own image, or else the only one that the file gives outside of comments."""
+    before = "|".join(command.framework.version_patterns) or "(?!)"
+    pattern = re.compile(rf"(?:{before})(\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}(?:\.post\d{{1,3}})?)")
+    versions = set(pattern.findall(command.launcher) or pattern.findall(_COMMENT.sub("", text)))
+    return versions.pop() if len(versions) == 1 else None

@@ -22,8 +22,8 @@ from epsim.inputs.launch.unknown_values import find_unknown, show_unknown
 from epsim.inputs.resolve.ignored_settings import is_tuning_variable
 from epsim.libraries.frameworks.framework import FlagLifetime
 
-_MAY_BE_UNKNOWN = ("model", "served_model_name", "nnodes", "nproc_per_node", "data_parallel_rank")
-"""Launchers usually fill these in, and epsim can answer without them."""
+_NAMES = ("model", "served_model_name", "data_parallel_rank")
+"""These flags only name something, so they are of use even if a part of them is unknown."""
 _MAX_CONFIG_CHARS = 2**18
 
 
@@ -58,6 +58,7 @@ def read_settings(command: LaunchCommand, folder: Path) -> FrameworkSettings:
     """Raises `InputError` if a value that decides the dispatch is invalid, or known only when the script runs."""
     framework = command.framework
     _add_config_file(command, folder)
+    command.flags |= command.given_flags
     _read_json_files(command, folder)
     flags: dict[str, Any] = {}
     not_understood = []
@@ -65,9 +66,10 @@ def read_settings(command: LaunchCommand, folder: Path) -> FrameworkSettings:
         if name not in framework.flags.model_fields:
             if not command.is_logged and not re.fullmatch(framework.unrelated_flags, name):
                 not_understood.append(framework.spell(name))
-        elif name in _MAY_BE_UNKNOWN and find_unknown(value):
+        elif name in _NAMES and find_unknown(value):
+            flags[name] = _shown(value)
+        elif name in ("nnodes", *framework.launcher_flags, *framework.optional_flags) and find_unknown(value):
             command.sees_nodes &= name != "nnodes"
-            flags |= {} if name in framework.launcher_flags or name == "nnodes" else {name: _shown(value)}
         else:
             flags[name] = _known_part(framework.spell(name), value, framework.flags.model_fields[name].annotation)
     env = {name: value for name, value in command.env.items() if value}
@@ -76,7 +78,7 @@ def read_settings(command: LaunchCommand, folder: Path) -> FrameworkSettings:
     tuning = {name: value for name, value in env.items() if name in known_names or is_tuning_variable(name)}
     library_env = {name: value for name, value in tuning.items() if not find_unknown(value)}
     not_understood += [name for name in env if name.startswith(framework.variable_prefixes) and name not in variables]
-    findings = [*_misspelt(command, not_understood), *_unseen_flags(command)]
+    findings = [*command.findings, *_misspelt(command, not_understood), *_unseen_flags(command)]
     not_understood += [name for name in tuning if name not in library_env]
     if strays := sum(not find_unknown(word) for word in command.stray_words):
         not_understood.append(f"{strays} word{'s' * (strays > 1)} after no flag")
@@ -127,14 +129,15 @@ def _misspelt(command: LaunchCommand, names: list[str]) -> Iterator[Finding]:
 
 def _unseen_flags(command: LaunchCommand) -> Iterator[Finding]:
     """Warns of the words that may hold more flags, and refuses one whose flags a condition decides."""
+    open_flags = command.framework.flags.model_fields.keys() - command.given_flags.keys()
     for word in command.stray_words:
         if not (unknown := find_unknown(word)):
             continue
         if unknown.candidates:
             possible = LaunchCommand(framework=command.framework, where="", flags={"model": ""})
             possible.add_words(unknown.candidates)
-            if deciding := [name for name in possible.flags if name in possible.framework.flags.model_fields][1:]:
-                _known(command.framework.spell(deciding[0]), word)
+            if deciding := (possible.flags.keys() & open_flags) - {"model"}:
+                _known(command.framework.spell(min(deciding)), word)
         else:
             message = f"the command includes {unknown.source}, and the prediction assumes that this adds no flags"
             yield Finding(id="flags-unseen", severity="warning", message=message, fix="Pass its flags with --with.")
@@ -142,10 +145,14 @@ def _unseen_flags(command: LaunchCommand) -> Iterator[Finding]:
 
 def _add_config_file(command: LaunchCommand, folder: Path) -> None:
     framework = command.framework
-    name = command.flags.pop(framework.config_flag, None)
+    name = command.given_flags.pop(framework.config_flag, command.flags.pop(framework.config_flag, None))
     if not name or command.is_logged:
         return
-    text = _read_named_file(framework.spell(framework.config_flag), str(name), command, folder)
+    flag, base_name = framework.spell(framework.config_flag), str(name).rpartition("/")[2]
+    if (text := _read_named_file(str(name), command, folder)) is None:
+        raise InputError(
+            f"{flag} names {_known(flag, base_name)}, which decides the dispatch. Put that file beside this one"
+        )
     lines = []
     for line in text.splitlines():
         # A line that is only an unknown value stands for the lines that the script appends on a condition.
@@ -169,20 +176,26 @@ def _add_config_file(command: LaunchCommand, folder: Path) -> None:
 
 def _read_json_files(command: LaunchCommand, folder: Path) -> None:
     """Replaces the name of a JSON file by its content, for the flags that take either."""
-    for name, value in command.flags.items():
+    for name, value in list(command.flags.items()):
         is_json_file = isinstance(value, str) and value.endswith(".json") and name.endswith("_config")
         if is_json_file and name in command.framework.flags.model_fields:
-            command.flags[name] = _read_named_file(command.framework.spell(name), value, command, folder)
+            command.flags[name] = _read_named_file(value, command, folder)
+            if command.flags[name] is None:
+                del command.flags[name]
+                message = (
+                    f"the file of {command.framework.spell(name)} is not here, so the prediction uses the defaults"
+                )
+                fix = "Put it beside this file."
+                command.findings.append(Finding(id="file-not-read", severity="warning", message=message, fix=fix))
 
 
-def _read_named_file(flag: str, name: str, command: LaunchCommand, folder: Path) -> str:
+def _read_named_file(name: str, command: LaunchCommand, folder: Path) -> str | None:
     """Returns the text of a file that the input itself makes, or else of that file on this machine."""
     base_name = name.rpartition("/")[2]
     if base_name in command.files:
         return command.files[base_name]
-    _known(flag, base_name)
     if not (path := next((each for each in (folder / name, folder / base_name) if path_exists(each)), None)):
-        raise InputError(f"{flag} names {base_name}, which decides the dispatch. Put that file beside this one")
+        return None
     if len(text := read_text(path)) > _MAX_CONFIG_CHARS:
         raise InputError(f"{path}: the file is larger than the limit of {_MAX_CONFIG_CHARS:,} characters")
     return text

@@ -63,6 +63,9 @@ def _read_one(framework: AnyFramework, logged: LoggedArguments, text: str, start
     for name, value in arguments.items():
         if value is not None:
             command.set_flag(name, value)
+    for shown, (variable, value) in framework.logged_variables.items():
+        if value not in map(str, arguments.values()) and shown in text:
+            command.env[variable] = value
     return command
 
 

@@ -5,6 +5,7 @@ Every branch that may apply is read, and what the branches set differently is un
 
 import re
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import PurePosixPath
 
@@ -12,10 +13,11 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from epsim._util.errors import InputError
+from epsim.formats.result import Finding
 from epsim.inputs.launch.command import LaunchCommand, environment_after, framework_mention, read_command
 from epsim.inputs.launch.shell_conditions import decide
 from epsim.inputs.launch.shell_words import ShellVariable, ShellVariables, source_of
-from epsim.inputs.launch.unknown_values import UnknownValue, show_unknown
+from epsim.inputs.launch.unknown_values import UnknownValue, find_unknown, show_unknown
 
 MAX_COMMANDS = 32
 _MAX_STATEMENTS, _MAX_WORD_CHARS = 50_000, 2**21
@@ -24,6 +26,7 @@ _FILE = "file "
 _PLACEHOLDER = re.compile(r"(?<!<)<([A-Za-z][\w./-]{0,40}(?: [\w./-]{1,40}){0,7})>")
 _RUNS_ITS_ARGUMENT = re.compile(r"-[a-z]{0,4}c|--wrap|eval|ssh|pdsh|tmux")
 _SETS_ONLY_PATHS = re.compile(r"activate|conda")
+_SBATCH_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?)(\d+)(?!\S)", re.MULTILINE)
 _LOOPS = ("for_statement", "c_style_for_statement", "while_statement")
 
 
@@ -55,7 +58,19 @@ class ScriptReader:
 
     def read_file(self, text: str) -> None:
         """Reads a whole script. If it starts nothing, its functions are read as if it called them."""
+        for value in _SBATCH_NODES.findall(text):
+            for name in ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"):
+                self._variables.assign(name, [value], exports=True)
         self.read_script(text)
+        if text.startswith("#!") and (slip := re.search(r"^[^#\n]*\\[ \t]+$", text, re.MULTILINE)):
+            line = text.count("\n", 0, slip.start()) + 1
+            message = (
+                f"a space follows the backslash on line {line}. A shell ends the command there, and epsim reads on"
+            )
+            for command in self.commands:
+                command.findings.append(
+                    Finding(id="line-not-continued", severity="warning", message=message, fix="Remove it.")
+                )
         for body in [] if self.commands else list(self._functions.values()):
             self._read_branches([[body]], may_skip=True)
 
@@ -76,8 +91,8 @@ class ScriptReader:
         elif not is_mentioned:
             return
         elif (index := _index_of_script(words)) is not None:
-            self._read_inner_script(words, index, line)
-        elif command := read_command(words, self._variables.exported(), self._where or f"line {line}"):
+            self._read_inner_script(words[:index], " ".join(words[index:]) if "eval" in words else words[index], line)
+        elif command := read_command(list(words), self._variables.exported(), self._where or f"line {line}"):
             self._add(command)
 
     def _add(self, command: LaunchCommand) -> None:
@@ -87,19 +102,21 @@ class ScriptReader:
         files = {name: each for name, each in variables.by_name.items() if name.startswith(_FILE)}
         command.files = {name.removeprefix(_FILE): "\n".join(each.words) for name, each in files.items()}
         command.sees_environment &= self._sees_environment
-        if defaults := [name for name, default in variables.defaults_taken.items() if default]:
+        if defaults := [f"${name}" for name, default in variables.defaults_taken.items() if default]:
             command.assumed.append(f"these variables have the script's defaults: {', '.join(defaults)}")
         self.commands.append(command)
         self._previous = command
 
-    def _read_inner_script(self, words: Sequence[str], index: int, line: int) -> None:
+    def _read_inner_script(self, launcher: Sequence[str], script: str, line: int) -> None:
         """Reads the script in `bash -c`, `ssh` or `eval`, with the variables that the words before it pass on."""
-        outer = self._variables.exported()
-        inner = environment_after(words[:index], outer)
+        outer, num_commands = self._variables.exported(), len(self.commands)
+        inner = environment_after(launcher, outer)
         with self._variables.branch([]):
             for name in outer.keys() | inner.keys():
                 self._variables.assign(name, [inner[name]] if name in inner else [], exports=True)
-            self.read_script(" ".join(words[index:]) if "eval" in words[:index] else words[index], first_line=line)
+            self.read_script(script, first_line=line)
+        for command in self.commands[num_commands:]:
+            command.launcher += " " + " ".join(launcher)
 
     def _read(self, node: Node) -> None:
         self._num_statements += 1
@@ -123,7 +140,7 @@ class ScriptReader:
             case "if_statement":
                 self._read_if(node)
             case "case_statement":
-                self._read_branches([[child] for child in children[1:]], may_skip=True)
+                self._read_case(children[0], [child for child in children if child.type == "case_item"])
             case "list" if _is_conditional(node):
                 self._read(children[0])
                 answer = decide(children[0], self._variables)
@@ -157,6 +174,17 @@ class ScriptReader:
                 break
             decided_by = decided_by or (answer.source if answer else "")
         self._read_branches(possible, may_skip=answer is not True, decided_by=decided_by)
+
+    def _read_case(self, subject: Node, items: Sequence[Node]) -> None:
+        value = self._variables.text_of(subject)
+        if unknown := find_unknown(value):
+            self._read_branches([[item] for item in items], may_skip=True, decided_by=unknown.source)
+            return
+        for item in items:
+            patterns = (source_of(pattern).strip("\"'") for pattern in item.children_by_field_name("value"))
+            if any(fnmatchcase(value, pattern) for pattern in patterns):
+                self._read(item)
+                return
 
     def _read_branches(self, branches: Sequence[Sequence[Node]], *, may_skip: bool, decided_by: str = "") -> None:
         if len(branches) == 1 and not may_skip:
@@ -236,8 +264,7 @@ class ScriptReader:
             earlier = each.words if ">>" in source_of(target[0]) and (each := self._variables.get(name)) else ()
             self._variables.assign(name, [*earlier, *text.splitlines()], is_array=True)
         if heredoc and text and framework_mention().search(text):
-            with self._variables.branch([]):
-                self.read_script(text, first_line=self._first_line + heredoc.start_point.row + 1)
+            self._read_inner_script(words, text, self._first_line + heredoc.start_point.row + 1)
 
     def _heredoc_text(self, heredoc: Node) -> str:
         parts = {child.type: child for child in heredoc.named_children}

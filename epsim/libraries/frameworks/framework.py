@@ -41,6 +41,8 @@ class Framework(Generic[FlagsT, VariablesT]):
     image: str = ""
     """A pattern for the container images that run it, so that their arguments need name no program."""
     logged_arguments: Sequence[LoggedArguments]
+    logged_variables: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Maps a text of its log to the variable and value that the text shows, if the arguments name no such setting."""
     version_patterns: Sequence[str] = ()
     """Patterns for the text before its version, in an image's tag, a pip requirement or a log."""
     versions: Sequence[str] = ()
@@ -54,6 +56,10 @@ class Framework(Generic[FlagsT, VariablesT]):
     flag_separator: Literal["-", "_"] = "-"
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Maps other names of those flags to the fields."""
+    takes_abbreviations: bool = False
+    """Whether it takes the start of a flag's name for the flag, as argparse does."""
+    optional_flags: Collection[str] = ()
+    """The fields that are left out if only running the script would give their values."""
     launcher_flags: Collection[str] = ()
     """The fields that are read from the words before the program, which are torchrun's."""
     config_flag: str = "config"

@@ -58,7 +58,7 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
 
     can_simulate = stated.cluster.topology is not None and bool(stated.workload.model or stated.workload.hidden)
-    if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes])):
+    if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes], facts)):
         failure = diagnose_failure(scan, facts, prediction)
     elif can_simulate and not launch:
         failure = diagnose_failure(scan, facts, run(stated))

@@ -10,7 +10,7 @@ from epsim.formats.scenario import Scenario
 from epsim.inputs.launch import LaunchFile, LaunchOptions, read_launch
 from epsim.inputs.resolve import resolve
 from epsim.libraries.vendor import broken_rule
-from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY
+from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY, RunFacts
 
 
 def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[LaunchFile | None, list[str]]:
@@ -19,7 +19,7 @@ def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[LaunchFile | No
     notes: list[str] = []
     for log in logs:
         try:
-            if launch := read_launch(log, LaunchOptions(settings=keys)):
+            if launch := read_launch(log, LaunchOptions(settings=keys, assumes_default_variables=True)):
                 return launch, notes
         except InputError as error:
             notes.append(f"the launch arguments were not used: {error}")
@@ -32,10 +32,10 @@ def launch_facts(launch: LaunchFile) -> dict[str, object]:
     if launch.not_modelled:
         return dict(facts)
     phases = [(each.deployment, calls) for each in launch.servers for calls in each.calls_by_case.values()]
-    for key in ("workload.ep", "workload.mode"):
-        facts[key] = [(deployment.keys | calls.keys)[key] for deployment, calls in phases]
     if all(deployment.names_library for deployment, _ in phases):
         facts[LIBRARY] = [name for _, calls in phases for name in calls.possible_libraries]
+        for key in ("workload.ep", "workload.mode"):
+            facts[key] = [(deployment.keys | calls.keys)[key] for deployment, calls in phases]
     if all(not deployment.hardware.is_assumed or deployment.flags.nnodes for deployment, _ in phases):
         facts[CROSSES_NODES] = [deployment.crosses_nodes for deployment, _ in phases]
     for name in {name for deployment, _ in phases for name in deployment.env}:
@@ -43,17 +43,23 @@ def launch_facts(launch: LaunchFile) -> dict[str, object]:
     return dict(facts)
 
 
-def predict_launch(launch: LaunchFile, logged_ids: Collection[str]) -> Result | None:
-    """Returns the result of the phase that fails as the logs do, or else of any that fails on the stated topology."""
+def predict_launch(launch: LaunchFile, logged_ids: Collection[str], facts: RunFacts) -> Result | None:
+    """Returns the result of the phase that fails as the logs do.
+
+    If none does, another failure counts only if the user named the topology and the input shows the variables.
+    """
     if launch.why_no_run or not launch.scenario:
         return None
     runner = LaunchRunner(launch)
-    for case, scenario in runner.cases.items():
-        finding = launch.refusal or broken_rule(resolve(scenario))
+    # A server captures decode's CUDA graphs at its start, before any prefill.
+    is_capturing = facts.values("run.capturing_graph") == {"true"}
+    for case in sorted(runner.cases, key=lambda name: is_capturing and not name.startswith("decode")):
+        finding = launch.refusal or broken_rule(resolve(runner.cases[case]))
         if finding and finding.id in logged_ids:
             return runner.result(case)
-    is_assumed = any(server.deployment.hardware.is_assumed for server in launch.servers)
-    return None if is_assumed or not failure_cause(runner.worst_result) else runner.worst_result
+    deployments = [server.deployment for server in launch.servers]
+    is_complete = not any(each.hardware.is_assumed or each.is_logged for each in deployments)
+    return runner.worst_result if is_complete and failure_cause(runner.worst_result) else None
 
 
 def launch_notes(launch: LaunchFile) -> list[str]:
@@ -63,4 +69,9 @@ def launch_notes(launch: LaunchFile) -> list[str]:
         each for server in launch.servers for calls in server.calls_by_case.values() for each in calls.findings
     ]
     relevant = (finding for finding in findings if finding.id not in ("no-dispatch", "version-matters"))
-    return list(dict.fromkeys(f"from the launch arguments: {each.message}. {each.fix}" for each in relevant))
+    notes = list(dict.fromkeys(f"from the launch arguments: {each.message}. {each.fix}" for each in relevant))
+    if any(server.deployment.is_logged for server in launch.servers):
+        notes.append(
+            "a log does not show variables, so sizes assume their defaults; --scenario takes the launch script"
+        )
+    return notes

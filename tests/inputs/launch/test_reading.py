@@ -25,6 +25,7 @@ SAME_LAUNCH = {
     "function": f'start() {{ {PROGRAM} {FLAGS} --tp "$1"; }}\nexport {LIMIT}=256\nstart 16',
     "condition": 'M=a\nif [[ "$M" == b ]]; then T=1; elif [ -n "$M" ]; then T=256; else T=2; fi\n'
     f"{LIMIT}=$T {PROGRAM} {FLAGS}",
+    "case": f'case "${{ROLE:-decode}}" in prefill) T=1;; a|dec*) T=256;; *) T=2;; esac\n{LIMIT}=$T {PROGRAM} {FLAGS}',
     "slurm": f"#!/bin/bash\n#SBATCH -N 2\nsrun --export=ALL,{LIMIT}=256 bash -lc '{PROGRAM} {FLAGS}'",
     "docker": f"export {LIMIT}=256 SGLANG_X=1\ndocker run -e {LIMIT} lmsysorg/sglang {PROGRAM} {FLAGS}",
     "eval": f'CMD="{PROGRAM} {FLAGS}"\necho "$CMD"\npkill -f sglang.launch_server\nexport {LIMIT}=256\neval "$CMD"',
@@ -91,6 +92,7 @@ def test_flags_that_an_undecided_condition_adds_are_never_guessed(launch):
     with pytest.raises(InputError, match=r"--tp-size depends on \$WIDE"):
         launch(script % "--tp 32")
     assert launch(script % "--tp 32", None, additions=["WIDE=1"]).flags.tp_size == 32
+    assert launch(script % "--tp 32", None, additions=["--tp 8"]).flags.tp_size == 8
     assert launch(script % "--log-level debug", None).flags.tp_size == 16
 
 
@@ -108,6 +110,18 @@ def test_the_nodes_of_one_server_count_once_and_two_servers_each_get_a_case(laun
     read = launch(text, None)
     assert read.phases == ["prefill", "decode, line 3", "decode, line 4"]
     assert [read.calls(phase)[2] for phase in read.phases] == [16, 8, 16]
+
+
+def test_what_a_shell_would_lose_is_pointed_out(launch):
+    read = launch(f'#!/bin/sh\nexport {LIMIT}=256\nssh node1 "{PROGRAM} \\ \n {FLAGS}"', None)
+    assert LIMIT not in read.env
+    assert {"variable-not-passed", "line-not-continued"} <= read.findings.keys()
+
+
+def test_a_version_comes_from_the_commands_own_image_and_never_from_a_comment(launch):
+    own = f"docker run lmsysorg/sglang:v0.5.8 {PROGRAM} {FLAGS}"
+    assert launch(f"docker pull lmsysorg/sglang:v0.4.9\n{own}", None).server.version == "0.5.8"
+    assert launch(f"# was sglang==0.4.9\npip install sglang==0.5.8\n{PROGRAM} {FLAGS}", None).server.version == "0.5.8"
 
 
 def test_an_image_gives_the_program_and_the_version(launch):

@@ -49,7 +49,7 @@ def test_decode_tokens_per_rank(launch, flags, tokens):
 def test_the_default_graph_overflows_the_default_buffer_and_either_fix_mends_it(launch):
     failure, fix = launch(WIDE, version="0.5.12").failure("decode")
     assert failure == "tokens-exceed-max"
-    assert fix.startswith(f"Pass --max-running-requests 2048, or set {LIMIT}=512. It fails while it captures")
+    assert fix.startswith(f"Pass --max-running-requests 2048, or set {LIMIT}=512 and NVSHMEM_QP_DEPTH=1026. It fails")
     assert launch(WIDE, version="0.5.12", additions=["--max-running-requests 2048"]).failure("decode") is None
     assert launch(WIDE, version="0.5.19", additions=[f"{LIMIT}=512"]).failure("decode") is None
 
@@ -69,6 +69,17 @@ def test_only_later_versions_deepen_the_queues_and_an_unstated_version_says_so(l
     unstated = launch(line)
     assert unstated.job("decode").stack.env["NVSHMEM_QP_DEPTH"] == "1026"
     assert "With SGLang 0.5.18, it fails" in unstated.findings["version-matters"].message
+
+
+def test_the_published_nvl72_recipes_need_no_queue_depth(launch):
+    """InferenceX runs SGLang 0.5.12 this way on GB200."""
+    line = f"{LIMIT}=1024 {WIDE} --nnodes 4 --deepep-mode low_latency --disaggregation-mode decode"
+    assert launch(line, "nvl72", version="0.5.12").failure("decode") is None
+
+
+def test_abbreviated_flags_count(launch):
+    flags = launch(f"{SERVE} --tensor-parallel 8 --max-running-request 64 --cuda-graph-max 8").flags
+    assert (flags.tp_size, flags.max_running_requests, flags.cuda_graph_max_bs) == (8, 64, None)
 
 
 def test_low_latency_mode_also_serves_prefill(launch):
@@ -143,6 +154,11 @@ def test_the_other_backends(launch, flags, topology, prefill):
         (WIDE, "1.0.1", "flag-not-in-version", "--attn-dp-size"),
         (f"{WIDE} --nnodes 1", "0.5.12", "too-few-gpus-per-node", "--nnodes 2"),
         (f"{WIDE} --nnodes 3", "0.5.12", "ranks-not-divisible", "--nnodes"),
+        (f"{SERVE} --tp 8 --dp 8", "0.5.12", "replicas-exceed-node", "--enable-dp-attention"),
+        (f"{SERVE} --tp 8 --ep 32", "0.5.12", "tp-not-divisible", "--ep-size 8"),
+        (f"{SERVE} --model Qwen3-235B-A22B-FP8 --tp 8", "0.5.12", "slices-split-fp8-blocks", "--ep-size 8"),
+        (f"{WIDE} --model Qwen3-30B-A3B", "0.5.12", "bf16-experts-in-normal-mode", "FP8"),
+        (f"{WIDE} --deepep-config /etc/absent.json", "0.5.12", "file-not-read", "beside"),
         (f"{WIDE} --dp 3", "0.5.12", "tp-not-divisible", "divisor"),
         (f"{WIDE} --tp 72 --dp 72 --nnodes 9", "0.5.12", "experts-not-divisible", "--ep-num-redundant-experts 32"),
         (f"{SERVE} --tp 8 --enable-two-batch-overlap", "0.5.12", "overlap-not-supported", "--moe-a2a-backend deepep"),

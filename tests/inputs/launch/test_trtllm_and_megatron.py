@@ -33,6 +33,11 @@ def test_trtllm_falls_through_to_the_next_strategy_and_says_that_this_is_inferre
     assert launch(TRTLLM, "h100-no-nic").calls("decode")[0] == "nccl-agrs"
 
 
+def test_an_added_flag_replaces_the_config_files_value(launch):
+    script = TRTLLM.replace("enable_attention_dp", "max_num_tokens: 512\nenable_attention_dp")
+    assert [launch(script, additions=each).flags.max_num_tokens for each in ([], ["--max_num_tokens 64"])] == [512, 64]
+
+
 def test_trtllm_overwrites_the_queue_depth_of_deepep(launch):
     job = launch(f"export TRTLLM_FORCE_COMM_METHOD=DEEPEPLOWLATENCY NVSHMEM_QP_DEPTH=64\n{TRTLLM}").job("decode")
     assert job.stack.env["NVSHMEM_QP_DEPTH"] == str(2 * (256 + 1))
@@ -56,7 +61,7 @@ def test_megatrons_flex_dispatcher_uses_deepeps_defaults(launch):
     assert job.options.num_rdma_bytes == -(-20 * (144 + 2 * 140 * 16_408) // 128) * 128
     assert launch(f"{FLEX} --moe-deepep-num-sms 32").failure("training") == (
         "too-few-qps",
-        "Change --moe-flex-dispatcher-num-sms.",
+        "Pass --moe-deepep-num-sms 24.",
     )
 
 
@@ -87,6 +92,7 @@ def test_expert_tp_defaults_to_tp_and_widens_the_group(launch, line, calls, node
         (f"{FLEX} --expert-model-parallel-size 1", "one-rank"),
         (f"{FLEX} --num-experts 200", "experts-not-divisible"),
         (f"{MEGATRON} --pipeline-model-parallel-size 4", "ranks-not-divisible"),
+        ("#SBATCH --nodes=2\nsrun python pretrain_gpt.py" + MEGATRON.partition(".py")[2], "ranks-not-divisible"),
         (FLEX.replace("--sequence-parallel", ""), "needs-sequence-parallelism"),
     ],
 )

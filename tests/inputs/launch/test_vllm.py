@@ -53,6 +53,28 @@ def test_the_default_backend_and_batch_follow_the_gpu(launch, topology, version,
     assert launch("vllm serve Qwen/Qwen3-30B-A3B -dp 8 -ep", topology, version=version).calls("prefill") == calls
 
 
+def test_without_chunked_prefill_the_buffer_holds_a_whole_prompt(launch):
+    assert launch(f"{LOW_LATENCY} --no-enable-chunked-prefill --max-model-len 4096", None).calls("prefill")[4] == 4096
+
+
+def test_mixtral_does_not_split_its_tokens_over_tp(launch):
+    assert launch("vllm serve Mixtral-8x7B -tp 4 -dp 2 -ep", None).calls("prefill")[3] == 8192
+
+
+def test_overlap_is_checked_against_the_flag_and_not_the_backend_in_use(launch):
+    read = launch("vllm serve DeepSeek-V3 -dp 8 --enable-dbo --all2all-backend deepep_low_latency")
+    assert "overlap-not-supported" not in read.findings
+
+
+def test_an_old_log_shows_its_backend_in_another_line(launch):
+    log = (
+        "vLLM API server version 0.11.0\nnon-default args: {'data_parallel_size': 8, 'enable_expert_parallel': True}\n"
+    )
+    assert "backend-unseen" in launch(log).findings
+    read = launch(f"{log}Using DeepEP Low-Latency all2all manager.\n", workload__model="deepseek-v3")
+    assert read.calls("decode")[:2] == ("deepep-v1", "low_latency")
+
+
 def test_hidden_is_padded_to_a_compiled_size(launch):
     job = launch("vllm serve openai/gpt-oss-120b -dp 8 -ep --all2all-backend deepep_low_latency", None).job("decode")
     assert (job.workload.hidden, job.workload.dispatch_dtype) == (3072, "bf16")

@@ -45,8 +45,8 @@ def deploy(deployment: MegatronDeployment) -> None:
             keys["stack.unchecked"] = ["experts-not-divisible"]
     else:
         keys = shared_calls.library_keys("nccl")
-    sms_fix = "Change --moe-flex-dispatcher-num-sms."
-    fixes = dict.fromkeys(("odd-sm-count", "too-many-sms", "too-few-sms", "too-few-qps"), sms_fix)
+    sms_flag = "--moe-deepep-num-sms" if flags.moe_deepep_num_sms else "--moe-flex-dispatcher-num-sms"
+    fixes = dict.fromkeys(("odd-sm-count", "too-many-sms", "too-few-sms", "too-few-qps"), f"Pass {sms_flag} 24.")
     fixes |= dict.fromkeys(("out-of-gpu-memory", "too-many-tokens-across-domains"), "Lower --micro-batch-size.")
     fixes["token-reaches-too-many-nodes"] = "Limit routing with --moe-router-num-groups and --moe-router-group-topk."
     shared_calls.add_phases(deployment, {"training": tokens}, keys, fixes)

@@ -17,6 +17,7 @@ FRAMEWORK = Framework(
     lifetimes=LIFETIMES,
     flags=SglangFlags,
     aliases=ALIASES,
+    takes_abbreviations=True,
     unrelated_flags=UNRELATED_FLAGS,
     variables=SglangVariables,
     variable_prefixes=("SGLANG_DEEPEP", "SGLANG_MORI", "SGLANG_MOE", "SGLANG_FLASHINFER", "SGLANG_TBO"),

@@ -6,6 +6,7 @@ from epsim.libraries.frameworks.sglang import deepep
 from epsim.libraries.frameworks.sglang.batches import SglangBatches, explain_token_limit, find_batches
 from epsim.libraries.frameworks.sglang.flags import SglangDeployment
 
+_FP8_BLOCK = 128
 _MORI_LIMIT = "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _ONE_SIDED_LIMIT = "SGLANG_FLASHINFER_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 
@@ -13,6 +14,10 @@ _ONE_SIDED_LIMIT = "SGLANG_FLASHINFER_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 def deploy(deployment: SglangDeployment) -> None:
     flags = deployment.flags
     backend = "deepep" if flags.enable_deepep_moe else flags.moe_a2a_backend
+    # People shorten the printed arguments when they paste a log.
+    deployment.names_library = (
+        backend != "none" or not deployment.is_logged or "moe_a2a_backend" in flags.model_fields_set
+    )
     _place_ranks(deployment, backend)
     if backend != "none":
         flag = "remove --enable-deepep-moe" if flags.enable_deepep_moe else "pass --moe-a2a-backend none"
@@ -39,6 +44,15 @@ def _place_ranks(deployment: SglangDeployment, backend: str) -> None:
     """Tokens move among all `--tp-size` ranks, whatever `--ep-size` is."""
     flags = deployment.flags
     world, nodes = flags.tp_size * flags.pp_size, flags.nnodes or 1
+    replicas = 1 if flags.enable_dp_attention else flags.dp_size
+    dp_attention = "use --attn-dp-size" if deployment.has_version(">=0.5.22") else "add --enable-dp-attention"
+    if replicas > 1 and (nodes > 1 or world * replicas > deployment.hardware.gpus_per_node):
+        deployment.refuse(
+            "replicas-exceed-node",
+            f"without DP attention, --dp-size starts {replicas} whole servers, whose {world * replicas} ranks must be "
+            "on one node",
+            fix=f"For DP attention, {dp_attention}.",
+        )
     if flags.tp_size % flags.attention_groups:
         deployment.refuse(
             "tp-not-divisible",
@@ -64,11 +78,27 @@ def _place_ranks(deployment: SglangDeployment, backend: str) -> None:
     if flags.ep_size not in (1, ep):
         message = f"with --moe-a2a-backend {backend}, SGLang replaces --ep-size {flags.ep_size} by --tp-size {ep}"
         deployment.report("warning", "ep-size-overwritten", message, fix="Set --tp-size to the EP size that you want.")
+    _check_expert_slices(deployment, ep)
     signature = "assert num_physical_experts % ep_size == 0"
     shared_calls.check_experts_divide(
         deployment, ep, redundant_flag="--ep-num-redundant-experts {}", signature=signature
     )
     shared_calls.warn_if_experts_exceed_memory(deployment, world)
+
+
+def _check_expert_slices(deployment: SglangDeployment, ep: int) -> None:
+    """The ranks that do not hold different experts each hold a slice of the same ones."""
+    tp, model = deployment.flags.tp_size, deployment.model
+    if tp % ep:
+        deployment.refuse(
+            "tp-not-divisible", f"--ep-size {ep} does not divide --tp-size {tp}", fix=f"Pass --ep-size {tp}."
+        )
+    elif model and deployment.checkpoint_format == "fp8" and model.moe_intermediate_size % (tp // ep * _FP8_BLOCK):
+        message = (
+            f"each expert's {model.moe_intermediate_size:,} columns are cut into {tp // ep} slices. If its FP8 weights "
+            f"have blocks of {_FP8_BLOCK} columns, SGLang refuses that"
+        )
+        deployment.report("warning", "slices-split-fp8-blocks", message, fix=f"Pass --ep-size {tp}.")
 
 
 def _limit_free_memory(deployment: SglangDeployment) -> None:

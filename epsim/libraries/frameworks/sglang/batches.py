@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from epsim._util.units_and_rounding import ceil_div
 from epsim.formats.result import Finding
 from epsim.libraries.frameworks.sglang.flags import SglangDeployment
+from epsim.libraries.frameworks.shared_calls import DEFAULT_QP_DEPTH
 
 _LEAST_DEFAULT_REQUESTS = 2048
 """Without `--max-running-requests`, an attention group may run at least this many requests."""
@@ -112,7 +113,12 @@ def explain_token_limit(
             continue
         tokens = calls.keys["workload.tokens"]
         fix = f"Pass {smaller_batch[phase]}"
-        fix += "." if at_most and tokens > at_most else f", or set {variable}={tokens}."
+        if phase == "prefill" and deployment.is_logged and groups > 1:
+            fix += f" (the log shows that flag divided by {groups})"
+        depth = 2 * (tokens + 1)
+        needs_depth = at_most and depth > DEFAULT_QP_DEPTH and not deployment.hardware.has_multi_node_nvlink
+        and_depth = f" and NVSHMEM_QP_DEPTH={depth}" if needs_depth and deployment.has_version("<0.5.19") else ""
+        fix += "." if at_most and tokens > at_most else f", or set {variable}={tokens}{and_depth}."
         if phase == "prefill":
             fix += " It starts, and fails at the first long prompt."
         elif batches.graph_requests > requests:

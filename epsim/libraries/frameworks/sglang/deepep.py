@@ -22,6 +22,10 @@ def add_v1_calls(deployment: SglangDeployment, batches: SglangBatches) -> None:
     _check_v1_max_tokens(deployment, max_tokens)
     if mode != "normal":
         _set_qp_depth(deployment, max_tokens)
+    has_bf16_experts = deployment.checkpoint_format == "bf16" and deployment.hardware.gpu.vendor == "nvidia"
+    if has_bf16_experts and "normal" in map(modes.get, batches.phases) and deployment.has_version(">=0.5.6,<0.5.13"):
+        message = "if the experts are BF16, this version has no kernel for them in normal mode, and fails in prefill"
+        deployment.report("warning", "bf16-experts-in-normal-mode", message, fix="Use an FP8 checkpoint.")
     num_sms = configs.normal_dispatch.num_sms if configs else _DEFAULT_SMS
     buffer = _v1_buffer_keys(deployment, mode, num_sms)
     kernels: dict[str, ScenarioKeys] = {
@@ -119,7 +123,11 @@ def _check_v1_max_tokens(deployment: SglangDeployment, max_tokens: int) -> None:
 
 
 def _set_qp_depth(deployment: SglangDeployment, max_tokens: int) -> None:
-    if deployment.has_version("<0.5.19"):
+    if deployment.has_version("<0.5.19") and deployment.hardware.has_multi_node_nvlink:
+        # Published GB200 and GB300 recipes (InferenceX) run these versions with 1,024 tokens and the default depth.
+        deployment.assumed.append("DeepEP is SGLang's build for NVL72, which does not check NVSHMEM_QP_DEPTH")
+        deployment.keys["stack.unchecked"] = ["qp-depth-too-small"]
+    elif deployment.has_version("<0.5.19"):
         deployment.leave_unset("NVSHMEM_QP_DEPTH", DEFAULT_QP_DEPTH)
     else:
         stated = deployment.env.get("NVSHMEM_QP_DEPTH", "")
@@ -143,6 +151,8 @@ def _v1_buffer_keys(deployment: SglangDeployment, mode: str, num_sms: int) -> Sc
         allow_mnnvl=has_fabric or deployment.has_version(">=0.4.8,<0.5.15"),
         use_fabric=has_fabric,
     )
+    if has_fabric:
+        keys["stack.features.has_use_fabric"] = True
     # Only SGLang's own builds of DeepEP dispatch NVFP4.
     if deployment.has_version(">=0.5.19") or _v1_dtype(deployment, mode) == "nvfp4":
         keys["stack.features.sglang_wheel"] = True

@@ -125,11 +125,7 @@ ALIASES = {
     "attention_data_parallel_size": "attn_dp_size",
     "ep": "ep_size",
     "expert_parallel_size": "ep_size",
-    "nnode": "nnodes",
-    "mem_fraction": "mem_fraction_static",
-    "speculative_algo": "speculative_algorithm",
 }
-"""These include the abbreviations that argparse accepts and that are in common use."""
 
 LIFETIMES = (
     FlagLifetime("enable_deepep_moe", "<0.5.3", "--moe-a2a-backend deepep"),

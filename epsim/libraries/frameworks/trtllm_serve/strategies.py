@@ -84,7 +84,9 @@ def _add_calls(deployment: TrtllmDeployment, name: str, tokens_by_phase: dict[st
             deployment.assumed.append(f"{phase} falls back to all-gather, since its batch exceeds the token limit")
             shared_calls.add_all_gather(deployment, {phase: tokens})
         else:
-            fixes = dict.fromkeys(("out-of-gpu-memory", "buffer-too-large"), "Lower --max_num_tokens.")
+            too_large = ("out-of-gpu-memory", "buffer-too-large", "qp-depth-too-small", "qp-depth-out-of-range")
+            limit = "TRTLLM_DEEP_EP_TOKEN_LIMIT" if name == "DEEPEPLOWLATENCY" else "max_num_tokens"
+            fixes = dict.fromkeys(too_large, f"Lower {limit}.")
             shared_calls.add_phases(deployment, {phase: tokens}, keys, fixes)
 
 

@@ -15,6 +15,11 @@ FRAMEWORK = Framework(
     ),
     image=r"vllm-openai[\w-]*(?:[:@]\S+)?",
     logged_arguments=(LoggedArguments(r"non-default args: \{"), LoggedArguments(r"\] args: Namespace\(")),
+    logged_variables={
+        "Using DeepEP Low-Latency all2all manager": ("VLLM_ALL2ALL_BACKEND", "deepep_low_latency"),
+        "Using DeepEP High-Throughput all2all manager": ("VLLM_ALL2ALL_BACKEND", "deepep_high_throughput"),
+        "Using PPLX all2all manager": ("VLLM_ALL2ALL_BACKEND", "pplx"),
+    },
     version_patterns=(
         r"vllm-openai[\w-]{0,20}:v",
         r"vllm(?:\[\w+\])?==",
@@ -29,6 +34,8 @@ FRAMEWORK = Framework(
     lifetimes=LIFETIMES,
     flags=VllmFlags,
     aliases=ALIASES,
+    takes_abbreviations=True,
+    optional_flags=("max_model_len",),
     unrelated_flags=UNRELATED_FLAGS,
     variables=VllmVariables,
     variable_prefixes=("VLLM_DEEPEP", "VLLM_MORI", "VLLM_MOE", "VLLM_DBO", "VLLM_ALL2ALL", "VLLM_USE_FLASHINFER_MOE"),

@@ -1,6 +1,8 @@
 """How vLLM places its ranks, sizes its batches and sets up a library. One backend serves both prefill and decode."""
 
+from epsim._util.errors import InputError
 from epsim._util.units_and_rounding import ceil_div
+from epsim.job.workload.model_presets import MODEL_PRESETS
 from epsim.libraries.frameworks import shared_calls
 from epsim.libraries.frameworks.vllm import deepep
 from epsim.libraries.frameworks.vllm.flags import VllmDeployment
@@ -16,7 +18,7 @@ def deploy(deployment: VllmDeployment) -> None:
     max_tokens = _max_batch_tokens(deployment, backend)
     tokens_by_phase = _tokens_per_rank(deployment, max_tokens)
     _check_load_balancing(deployment)
-    _check_overlap(deployment, backend)
+    _check_overlap(deployment, _stated_backend(deployment) or backend)
     if backend != _ALL_GATHER:
         deployment.other_backend = f"To use NCCL, {_select(deployment, _ALL_GATHER)}."
     if "mega_moe" in flags.moe_backend:
@@ -94,9 +96,13 @@ def _select(deployment: VllmDeployment, backend: str) -> str:
     )
 
 
+def _stated_backend(deployment: VllmDeployment) -> str | None:
+    return deployment.flags.all2all_backend or deployment.variables.VLLM_ALL2ALL_BACKEND
+
+
 def _choose_backend(deployment: VllmDeployment) -> str:
     flags, hardware = deployment.flags, deployment.hardware
-    backend = flags.all2all_backend or deployment.variables.VLLM_ALL2ALL_BACKEND or "auto"
+    backend = _stated_backend(deployment) or "auto"
     is_removed = (backend == "pplx" and deployment.has_version(">=0.17")) or (
         backend == "naive" and deployment.has_version(">=0.20")
     )
@@ -109,6 +115,11 @@ def _choose_backend(deployment: VllmDeployment) -> str:
     if backend != "auto":
         return backend
     deployment.names_library = False
+    if not deployment.sees_environment and deployment.has_version("<0.15"):
+        message = (
+            "this input does not show whether VLLM_ALL2ALL_BACKEND is set, and the prediction assumes that it is not"
+        )
+        deployment.report("warning", "backend-unseen", message, fix="Pass --with VLLM_ALL2ALL_BACKEND=NAME if it is.")
     if deployment.has_version("<0.11"):
         return "naive"
     is_blackwell_domain = hardware.gpu.sm_version in (100, 103) and not deployment.crosses_nodes
@@ -128,7 +139,12 @@ def _max_batch_tokens(deployment: VllmDeployment, backend: str) -> int:
         default = 16384
     else:
         default = 8192 if _has_large_defaults(deployment) else 2048
-    return default * (2 if flags.performance_mode == "throughput" else 1)
+    default *= 2 if flags.performance_mode == "throughput" else 1
+    if flags.enable_chunked_prefill:
+        return default
+    if not str(flags.max_model_len).isdecimal():
+        raise InputError("without chunked prefill, a batch holds a whole prompt. Pass --with '--max-model-len VALUE'")
+    return max(default, int(str(flags.max_model_len)))
 
 
 def _has_large_defaults(deployment: VllmDeployment) -> bool:
@@ -155,11 +171,22 @@ def _tokens_per_rank(deployment: VllmDeployment, max_tokens: int) -> dict[str, i
         "decode": min((flags.max_num_seqs or default_requests) * tokens_per_request, max_tokens),
     }
     thresholds = {"prefill": flags.dbo_prefill_token_threshold, "decode": flags.dbo_decode_token_threshold}
-    tokens_by_phase = {}
+    tokens_by_phase, sharing_ranks = {}, _ranks_that_share_a_batch(deployment)
     for phase in _PHASES_OF_ROLE.get(flags.kv_transfer_config.kv_role, ("prefill", "decode")):
         microbatches = 2 if flags.enable_dbo and batches[phase] >= thresholds[phase] else 1
-        tokens_by_phase[phase] = ceil_div(batches[phase], microbatches * flags.ranks_per_replica)
+        tokens_by_phase[phase] = ceil_div(batches[phase], microbatches * sharing_ranks)
     return tokens_by_phase
+
+
+def _ranks_that_share_a_batch(deployment: VllmDeployment) -> int:
+    """Only a model whose code asks for it splits its tokens over the TP ranks. Otherwise each rank dispatches all."""
+    flags, model_name = deployment.flags, deployment.keys.get("workload.model")
+    if flags.tensor_parallel_size > 1 and flags.data_parallel_size > 1 and flags.enable_expert_parallel:
+        if model_name == "mixtral-8x7b" or deployment.has_version("<0.11"):
+            return flags.prefill_context_parallel_size
+        if model_name not in MODEL_PRESETS:
+            deployment.assumed.append("the model splits its tokens over the TP ranks, as DeepSeek's and Qwen's do")
+    return flags.ranks_per_replica
 
 
 def _check_load_balancing(deployment: VllmDeployment) -> None:

@@ -28,6 +28,9 @@ def add_normal_calls(deployment: VllmDeployment, tokens_by_phase: dict[str, int]
     too_small = ("buffer-too-small", "combine-buffer-too-small", "rdma-buffer-too-small", "rdma-buffer-overrun")
     fixes = dict.fromkeys(too_small, f"Raise {_BUFFER_SIZE}, which may be at most 2047.")
     fixes |= dict.fromkeys(("nvl-bytes-invalid", "rdma-bytes-invalid"), f"Set {_BUFFER_SIZE}=2047 or less.")
+    fixes["ipc-handle-across-hosts"] = (
+        f"Use the backend deepep_low_latency, with VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL=1 and {_BUFFER_SIZE}=0."
+    )
     add_phases(deployment, tokens_by_phase, keys, fixes | _divisibility_fix(deployment))
 
 
@@ -56,6 +59,7 @@ def add_low_latency_calls(deployment: VllmDeployment, tokens_by_phase: dict[str,
         "qp-depth-too-small": f"Set NVSHMEM_QP_DEPTH={2 * (max_tokens + 1)}, or lower {limit}.",
         "slots-not-multiple-of-4": f"Make {limit} a multiple of 4.",
         "ipc-handle-across-hosts": f"Set {_BUFFER_SIZE}=0, since the low-latency kernels need no NVLink buffer.",
+        "nvl-buffer-would-fail": f"Keep {_BUFFER_SIZE}=0.",
         "topk-too-large": "Use the backend deepep_high_throughput.",
     }
     calls = {phase: min(tokens, max_tokens) for phase, tokens in tokens_by_phase.items()}

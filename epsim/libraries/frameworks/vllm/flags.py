@@ -71,6 +71,8 @@ class VllmFlags(LaunchFlags):
     dbo_prefill_token_threshold: SmallCount = 512
 
     max_num_batched_tokens: Annotated[TokenCount, BeforeValidator(_parse_thousands)] | None = None
+    enable_chunked_prefill: bool = True
+    max_model_len: Annotated[int | str, BeforeValidator(_parse_thousands)] | None = None
     max_num_seqs: TokenCount | None = None
     performance_mode: str = "balanced"
     speculative_config: Annotated[SpeculativeSettings, from_json] = Field(default_factory=SpeculativeSettings)
@@ -104,7 +106,6 @@ ALIASES = {
     "q": "quantization",
     "n": "nnodes",
     "tp": "tensor_parallel_size",
-    "tensor_parallel": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
     "pcp": "prefill_context_parallel_size",
     "dp": "data_parallel_size",
@@ -129,7 +130,7 @@ LIFETIMES = (
 
 UNRELATED_FLAGS = (
     r"host|port|r|node_rank|master_(?:addr|port)|headless|api_key|api_server_count|trust_remote_code|seed|revision"
-    r"|download_dir|load_format|max_model_len|block_size|kv_cache_dtype|gpu_memory_utilization|enforce_eager|cc"
+    r"|download_dir|load_format|block_size|kv_cache_dtype|gpu_memory_utilization|enforce_eager|cc"
     r"|compilation_config|max_cudagraph_capture_size|async_scheduling|(?:no_)?enable_prefix_caching|stream_interval"
     r"|enable_auto_tool_choice|chat_template|attention_(?:backend|config)|dp[aphr]|\w+_parser|\w*tokenizer\w*|\w*log_\w+"
     r"|data_parallel_(?:address|rpc_port|start_rank|hybrid_lb|external_lb)|ssl_\w+"
