@@ -21,6 +21,9 @@ MIN_PIPED_WIDTH = 100
 _MAX_WORD_CHARS = 32
 """A longer word, such as a path, may be split to make a table fit."""
 
+_WORD = re.compile(r"(?m)^ {0,8}\S+|\S+")
+"""A word, with its indentation if it starts a line."""
+
 # Surrogates stand for the bytes of a file name that could not be decoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -50,7 +53,7 @@ def _fit_table(grid: Table, width: int) -> Table:
     room = width - (left + right) * (len(cells) - 1)
     if sum(widths) <= room:
         return grid
-    longest_words = [max((cell_len(word) for cell in column for word in cell.split()), default=1) for column in cells]
+    longest_words = [max(map(cell_len, _WORD.findall("\n".join(column))), default=1) for column in cells]
     least = [min(word, _MAX_WORD_CHARS) for word in longest_words]
     if sum(least) > room:
         return _fit_table(_one_cell_per_line(grid), width) if grid.show_header else grid
