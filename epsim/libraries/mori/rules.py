@@ -106,7 +106,7 @@ gpu_rules.add_memory_rule(
     source=_SOURCE + "src/shmem/memory.cpp",
 )
 def check_buffers_fit_heap(job: MoriJob) -> str | None:
-    """The buffers fit the heap. MORI's default is 4 GiB, and epsim's is the size that the job needs if that is more."""
+    """The buffers fit the heap, whose size is `MORI_SHMEM_HEAP_SIZE`."""
     needed_bytes, heap_bytes = buffer_sizes.symmetric_bytes(job), buffer_sizes.static_heap_bytes(job)
     if heap_bytes is None or needed_bytes <= heap_bytes:
         return None
