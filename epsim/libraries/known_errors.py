@@ -7,9 +7,11 @@ causes, and the *facts* of a run raise or rule out each of them. A fact's name i
 - `run.<name>`, for what no scenario states, such as `run.crosses_nodes`. A `[[fact]]` table defines it.
 - `error.<id>`, which is true if the logs have a line of that error or rule.
 - `after_timeout.<id>`, which is true if a rank printed such a line after its own timeout.
+- `silent_rank.<name>`, which is true if `run.<name>` holds until progress, and a silent rank printed its line.
 
-`diagnose` itself sets `run.crosses_nodes`, `run.has_nvlink`, `run.is_benchmark`, `run.framework` and, if there are
-timeouts, `run.silent_ranks`, which is the number of ranks that seem to have been waited for.
+`diagnose` itself sets `run.crosses_nodes`, `run.has_nvlink`, `run.is_benchmark`, `run.framework`,
+`run.has_made_progress` and, if there are timeouts, `run.silent_ranks` and `run.has_one_silent_rank`. A rank is silent
+if it seems to have been waited for. Every fact that a cause tests needs an entry in a `[words]` table.
 
 The files are read only when a log is, so that they do not slow down other commands.
 """
@@ -70,8 +72,10 @@ class KnownError(StrictModel):
     """The ids of its usual causes, the most common first. They may be defined in any file."""
     can_cause: str = ""
     """For a warning, a pattern for the error lines that it can lead to. Beside other errors it stays a warning."""
+    occurs_mid_run: bool = False
+    """For a warning, whether it can be printed after start-up. Otherwise progress in any log comes after it."""
     is_vague: bool = False
-    """Whether the line says so little that it ranks after the others, wherever it is in the log."""
+    """Whether the line says so little that it ranks after the others. After a clearer line, it is secondary."""
     is_from_waiting_rank: bool = False
     """Whether the rank that prints the line was waiting for another rank."""
 
@@ -91,6 +95,13 @@ class KnownCause(StrictModel):
     source: str = ""
     explains: str = ""
     """A pattern for more error and timeout lines that it can explain, besides those of the errors that list it."""
+    explains_only_with: Conditions = {}
+    """The facts that must be known to hold for `explains` to apply."""
+    variant_of: str = ""
+    """The id of a cause that this one puts in the terms of a framework. If all of `requires` is known to hold, that
+    cause is reported with this one's message, check and fix."""
+    same_as_rule: str = ""
+    """The id of a rule that says the same. For a line that has both, the rule is reported with this one's words."""
     requires: Conditions = {}
     """A fact that contradicts one of these rules the cause out. A fact that agrees makes it likelier, except
     for `stack.library`, `run.framework` and `run.crosses_nodes`, which hold for too many runs to favour a cause."""
@@ -108,6 +119,29 @@ class FactLine(StrictModel):
     sets: dict[str, FactValue | list[FactValue]]
     r"""The facts by name. Names and texts may refer to the pattern's groups, as in '\1'.
     A list means "one of these"."""
+    holds: Literal["always", "until_progress", "before_error"] = "always"
+    """`until_progress` is for what a rank is busy with. `before_error` is for the end of a traceback, and counts only
+    just before a known error. The facts of both must be true, and cannot refer to groups."""
+
+
+class FactWords(StrictModel):
+    """How a diagnosis states a fact."""
+
+    says: str = ""
+    """A clause in which "{}" stands for the value. For a fact that is true or false, it states that it is true."""
+    if_false: str = ""
+    is_weak: bool = False
+    """Whether it holds for many runs, whatever their fault. It then orders tied causes, but does not end the tie."""
+
+
+class ProgressLine(StrictModel):
+    """A line that shows that a run is doing its work, and so has survived the warnings and errors before it."""
+
+    pattern: str
+    keywords: tuple[str, ...]
+    """Every matching line contains one of these."""
+    may_lag: bool = False
+    """Whether a server can also print it just after it has stalled, as with an average or the start of a reply."""
 
 
 class ErrorFile(StrictModel):
@@ -121,6 +155,9 @@ class ErrorFile(StrictModel):
     error: tuple[KnownError, ...] = ()
     cause: tuple[KnownCause, ...] = ()
     fact: tuple[FactLine, ...] = ()
+    progress: tuple[ProgressLine, ...] = ()
+    words: dict[str, FactWords] = {}
+    """The words for facts, by their names."""
 
 
 def read_error_files() -> list[ErrorFile]:

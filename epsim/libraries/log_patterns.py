@@ -94,6 +94,8 @@ class LogPatterns:
 
     timeouts: Sequence[TimeoutFormat] = ()
     survivable_rules: Sequence[SurvivableRule] = ()
+    vague_rule_ids: Sequence[str] = ()
+    """The ids of the rules whose lines also follow from other faults. They rank as a vague known error does."""
     hang_hints: Sequence[HangHint] = ()
     failed_checks: Sequence[str] = ()
     """Patterns for the words with which the library reports a failed assertion or call. A rule's text that any

@@ -1,13 +1,18 @@
 """Prints a diagnosis in a terminal: the verdict, a benchmark's figures, the causes, and then the details."""
 
+from collections.abc import Sequence
+from textwrap import shorten
+
 from rich.table import Table
 from rich.text import Text
 
 from epsim.engine.finding_text import format_ranks, truncate_lines
 from epsim.report.console import printable, show, table
-from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, RuledOutCause
+from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, RuledOutCause, SecondaryError
+from epsim.studies.diagnose.failure_summary import first_clause
+from epsim.studies.diagnose.matched_lines import strip_prefixes_and_folders
 
-_MAX_CAUSES_IN_FULL, _MAX_CAUSES_IN_BRIEF = 3, 5
+_MAX_TIED_WITH_FIX, _MAX_IN_BRIEF, _MAX_DETAIL_LINES, _MAX_SECONDARY_CHARS = 2, 3, 2, 120
 """These keep a failure's diagnosis to about one screen. Its JSON has everything."""
 
 
@@ -16,26 +21,13 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
     show(Text.assemble((diagnosis.verdict, colour), f": {printable(diagnosis.summary)}"))
     if diagnosis.figures:
         show("", _figures_table(diagnosis.figures))
-    labelled = [(f"cause {number}", cause) for number, cause in enumerate(diagnosis.causes, start=1)]
-    labelled += [("warning", warning) for warning in diagnosis.warnings]
-    num_in_full = len(labelled) if diagnosis.figures else _MAX_CAUSES_IN_FULL
     grid = table()
-    previous_where = None
-    for label, cause in labelled[:num_in_full]:
-        grid.add_row()
-        _add_cause(grid, label, cause, with_line=cause.where != previous_where)
-        previous_where = cause.where
-    if in_brief := labelled[num_in_full:]:
-        grid.add_row()
-        for label, cause in in_brief[:_MAX_CAUSES_IN_BRIEF]:
-            grid.add_row(Text(label, "bold"), printable(f"{cause.id}: {cause.message}"))
-        grid.add_row("", f"--json gives all {len(labelled)}, each with its check and its fix.")
-    echoes = [f"{error.where} (x{error.count}): {error.line}" for error in diagnosis.echoes]
+    _add_causes(grid, diagnosis)
     details = {
-        "silent ranks": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
+        "silent": format_ranks(diagnosis.silent_ranks) if diagnosis.silent_ranks else "",
         "timed out": format_ranks(diagnosis.complaining_ranks) if diagnosis.complaining_ranks else "",
-        "ruled out": _format_ruled_out(diagnosis.ruled_out),
-        "secondary errors": "\n".join(truncate_lines(echoes)),
+        "ruled out": _format_ruled_out(diagnosis.ruled_out) if diagnosis.tied_causes else "",
+        "secondary": _format_secondary(diagnosis.echoes),
         "assumed": ", ".join(f"{key} = {value}" for key, value in diagnosis.assumed.items()),
         "evidence": diagnosis.evidence,
         "notes": "\n".join(diagnosis.notes),
@@ -49,12 +41,39 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         show(grid)
 
 
-def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> None:
-    """Adds the rows of one cause. `with_line` is false if the previous cause has just quoted the same line."""
-    fit = "" if cause.misfit is None else f" (its simulation is {cause.misfit:.0%} from the log's times)"
-    grid.add_row(Text(label, "bold"), printable(f"{cause.id}{fit}\n{cause.message}"))
-    line = f"{cause.where}: {cause.signature}" if cause.where and with_line else ""
-    rows = {
+def _add_causes(grid: Table, diagnosis: Diagnosis) -> None:
+    """Adds the leading causes with their checks, and then the other causes and the warnings in brief."""
+    labelled = [(f"cause {number}", cause) for number, cause in enumerate(diagnosis.causes, start=1)]
+    labelled += [("warning", warning) for warning in diagnosis.warnings]
+    tied = diagnosis.tied_causes
+    has_fixes, others = len(tied) <= _MAX_TIED_WITH_FIX, []
+    previous_where = None
+    for index, (label, cause) in enumerate(labelled):
+        if index and not diagnosis.figures and cause.id not in tied:
+            others.append((label, cause))
+            continue
+        if has_fixes or not index:
+            grid.add_row()
+        rows = _describe_cause(cause, with_line=cause.where != previous_where)
+        fit = "" if cause.misfit is None else f" (its simulation is {cause.misfit:.0%} from the log's times)"
+        # A summary that is about this cause alone has already given its message.
+        is_said = not tied and diagnosis.summary.endswith(cause.message)
+        grid.add_row(Text(label, "bold"), printable(f"{cause.id}{fit}{'' if is_said else f': {cause.message}'}"))
+        for name, text in rows.items():
+            if text and (has_fixes or name in ("line", "check")):
+                grid.add_row(f"  {name}", printable(text))
+        previous_where = cause.where
+    if others or not has_fixes:
+        grid.add_row()
+        for label, cause in others[:_MAX_IN_BRIEF]:
+            grid.add_row(Text(label, "bold"), printable(f"{cause.id}: {first_clause(cause.message)}"))
+        grid.add_row("", f"--json gives each in full ({len(labelled)} in all).")
+
+
+def _describe_cause(cause: Cause, *, with_line: bool) -> dict[str, str]:
+    """Returns the rows under one cause. `with_line` is false if the previous cause has just quoted the same line."""
+    line = f"{cause.where}: {strip_prefixes_and_folders(cause.signature)}" if cause.where and with_line else ""
+    return {
         "line": line,
         "meaning": cause.meaning if line else "",
         # The last piece of evidence is the line itself.
@@ -63,16 +82,23 @@ def _add_cause(grid: Table, label: str, cause: Cause, *, with_line: bool) -> Non
         "check": cause.check,
         "fix": cause.fix,
     }
-    for name, text in rows.items():
-        if text:
-            grid.add_row(f"  {name}", printable(text))
+
+
+def _format_secondary(errors: Sequence[SecondaryError]) -> str:
+    lines = []
+    for error in errors:
+        count = f" ({error.count} times)" if error.count > 1 else ""
+        quote = shorten(strip_prefixes_and_folders(error.line), _MAX_SECONDARY_CHARS, placeholder=" ...")
+        lines.append(f"{error.where}{count}: {quote}")
+    return "\n".join(truncate_lines(lines, _MAX_DETAIL_LINES))
 
 
 def _format_ruled_out(causes: tuple[RuledOutCause, ...]) -> str:
     ids_by_reason: dict[str, list[str]] = {}
     for cause in causes:
         ids_by_reason.setdefault(cause.reason, []).append(cause.id)
-    return "\n".join(truncate_lines([f"{', '.join(ids)}, since {reason}" for reason, ids in ids_by_reason.items()]))
+    lines = [f"{', '.join(ids)}, since {reason}" for reason, ids in ids_by_reason.items()]
+    return "\n".join(truncate_lines(lines, _MAX_DETAIL_LINES))
 
 
 def _figures_table(figures: tuple[ComparedFigure, ...]) -> Table:

@@ -95,7 +95,7 @@ def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
             return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
         return {"kind": "topology file"} | _graph_facts(cluster_graph(path))
     diagnosis = diagnose([path])
-    if diagnosis.verdict == "unknown" and not diagnosis.summary.startswith("it failed"):
+    if diagnosis.verdict in ("unknown", "healthy") and not diagnosis.summary.startswith("it failed"):
         raise InputError(
             f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}. "
             "If the lines of several hosts alternate, keep those of one."

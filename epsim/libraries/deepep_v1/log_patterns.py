@@ -82,6 +82,7 @@ LOG_PATTERNS = LogPatterns(
         # NVSHMEM prints this rule's line whenever IBGDA does not start, and not only for a wrong queue depth.
         SurvivableRule("qp-depth-out-of-range", can_cause=_TRANSPORT_ERROR, general_cause="ibgda-not-started"),
     ),
+    vague_rule_ids=("peer-needs-rdma",),
     failed_checks=deepep.FAILED_CHECKS,
     # From 2.0 on, the macros in failed conditions start with LEGACY_NUM_.
     text_separators=("NUM_",),

@@ -59,7 +59,7 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
 
     can_simulate = stated.cluster.topology is not None and bool(stated.workload.model or stated.workload.hidden)
     if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes], facts)):
-        failure = diagnose_failure(scan, facts, prediction)
+        failure = diagnose_failure(scan, facts, prediction, is_from_launch=True)
     elif can_simulate and not launch:
         failure = diagnose_failure(scan, facts, run(stated))
     notes = [*failure.notes, *benchmark.notes]

@@ -16,7 +16,7 @@ from epsim.inputs.resolve import resolve
 from epsim.studies.diagnose.benchmark_speed import SUSPICIOUS_RATIO
 from epsim.studies.diagnose.collective_scenario import CollectiveScenario, infer_collective_scenario
 from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, Verdict
-from epsim.studies.diagnose.log_scan import EXCERPT_CHARS
+from epsim.studies.diagnose.matched_lines import EXCERPT_CHARS
 from epsim.studies.diagnose.slowdown_hypotheses import fallback_hypotheses, slowdown_hypotheses
 from epsim.studies.diagnose.slowdown_ranking import RankedCauses, SlowRun, fit_error, rank_causes
 

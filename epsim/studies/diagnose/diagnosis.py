@@ -58,8 +58,10 @@ class Diagnosis(FrozenModel):
     summary: str
     causes: tuple[Cause, ...] = ()
     """The possible causes, likeliest first."""
+    tied_causes: tuple[str, ...] = ()
+    """The ids of the leading causes of a failure, if the evidence cannot tell them apart."""
     warnings: tuple[Cause, ...] = ()
-    """The lines that also appear in runs that work."""
+    """The lines that also appear in runs that work, and the errors that this run survived."""
     ruled_out: tuple[RuledOutCause, ...] = ()
     """The causes that the evidence contradicts."""
     echoes: tuple[SecondaryError, ...] = ()

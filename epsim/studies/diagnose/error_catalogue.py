@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cache
 
 from epsim import libraries
-from epsim.libraries.known_errors import ErrorFile, KnownError, Software, read_error_files
+from epsim.libraries.known_errors import ErrorFile, FactWords, KnownCause, KnownError, Software, read_error_files
 
 
 class ErrorCatalogue:
@@ -17,6 +17,18 @@ class ErrorCatalogue:
         self.errors = {error.id: error for file in files for error in file.error}
         self.causes = {cause.id: cause for file in files for cause in file.cause}
         self.fact_lines = [fact for file in files for fact in file.fact]
+        self.progress_lines = [line for file in files for line in file.progress]
+        self.fact_words = {name: words for file in files for name, words in file.words.items()}
+        for error in self.errors.values():
+            self.fact_words[f"error.{error.id}"] = FactWords(says=error.meaning)
+        self.variants: dict[str, list[KnownCause]] = defaultdict(list)
+        """The variants of each cause, those with the most requirements first."""
+        for cause in sorted(self.causes.values(), key=lambda cause: -len(cause.requires)):
+            if general := self.causes.get(cause.variant_of):
+                keys = ("likelier_with", "less_likely_with")
+                inherited = {key: getattr(general, key) | getattr(cause, key) for key in keys}
+                self.causes[cause.id] = cause.model_copy(update=inherited)
+                self.variants[general.id].append(self.causes[cause.id])
         self.printed_by = {error.id: file.printed_by for file in files for error in file.error}
         self.cause_libraries = {cause.id: self.libraries_of(file.printed_by) for file in files for cause in file.cause}
         """The libraries that can run the software in whose file a cause is defined."""

@@ -11,6 +11,7 @@ from epsim.inputs.load_topology import list_topology_presets, read_cluster_descr
 from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.studies.diagnose.log_scan import LogScan
 from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY, RunFacts
+from epsim.studies.diagnose.waiting_ranks import WaitingRanks
 
 _SET_UP_PER_JOB = frozenset({"imex_channel", "gpudirect_rdma"})
 """A preset describes hardware, and cannot know whether the user's driver and container provide these."""
@@ -18,27 +19,38 @@ _SET_UP_PER_JOB = frozenset({"imex_channel", "gpudirect_rdma"})
 
 def gather_facts(scan: LogScan, stated: Scenario, launch_facts: Mapping[str, object]) -> RunFacts:
     """Returns all facts about the run. A default that epsim would fill in is not one."""
-    facts = copy.deepcopy(scan.facts)
+    facts = copy.deepcopy(scan.fact_reader.facts)
     facts.add_all(launch_facts, "the launch arguments")
     facts.add_all(dict(_stated_facts(stated)), "the scenario")
     if stated.cluster.topology is not None:
         facts.add_all(_topology_facts(stated), "the topology")
     _add_error_facts(facts, scan)
     if scan.benchmark.settings:
-        facts.add("run.is_benchmark", True, "the log", wording="the run is a benchmark")
+        facts.add("run.is_benchmark", True, "the log")
+    if scan.last_progress:
+        facts.add("run.has_made_progress", True, scan.last_progress.where)
+    for (name, rank), line in scan.fact_reader.activities.items():
+        facts.add(name, True, line.where)
+        if rank in scan.ranks.silent:
+            facts.add(name.replace("run.", "silent_rank."), True, line.where)
     if scan.timeout:
-        ranks, where = scan.ranks, scan.timeout.where
-        # Ranks that are absent from a node's own barrier are not cut off by the network, so they count as one.
-        if ranks.silent or ranks.local_silent:
-            silent = f"{format_ranks(ranks.silent) if ranks.silent else 'a rank of the node'} reported no timeout"
-        else:
-            silent = "no rank is known to be silent"
-        facts.add("run.silent_ranks", len(ranks.silent or ranks.local_silent[:1]), where, wording=silent)
-        if ranks.crosses_nodes:
-            facts.add(CROSSES_NODES, True, where, wording="the wait was for another node")
-        elif ranks.has_single_node_timeout:
-            facts.add(CROSSES_NODES, False, where, wording="only a run within one node prints this timeout")
+        _add_timeout_facts(facts, scan.ranks)
     return facts
+
+
+def _add_timeout_facts(facts: RunFacts, ranks: WaitingRanks) -> None:
+    if ranks.silent or ranks.local_silent:
+        silent = f"{format_ranks(ranks.silent) if ranks.silent else 'a rank of the node'} reported no timeout"
+    else:
+        silent = "no rank is known to be silent"
+    # Ranks that are absent from a node's own barrier are not cut off by the network, so they count as one.
+    num_silent = len(ranks.silent or ranks.local_silent[:1])
+    facts.add("run.silent_ranks", num_silent, "the timeouts", wording=silent)
+    facts.add("run.has_one_silent_rank", num_silent == 1, "the timeouts", wording=silent)
+    if where := ranks.where_crosses_nodes:
+        facts.add(CROSSES_NODES, True, where, wording="the wait was for another node")
+    elif where := ranks.where_single_node:
+        facts.add(CROSSES_NODES, False, where, wording="only a run within one node prints this timeout")
 
 
 def _stated_facts(stated: Scenario) -> Iterator[tuple[str, Any]]:
@@ -81,12 +93,12 @@ def _add_error_facts(facts: RunFacts, scan: LogScan) -> None:
     failures = list(scan.assertions.values())
     for error_id, lines in scan.errors.items():
         facts.add(f"error.{error_id}", True, lines.where)
-        if catalogue.errors[error_id].role != "warning":
+        if catalogue.errors[error_id].role != "warning" and not lines.was_survived:
             facts.add(LIBRARY, catalogue.libraries_of(catalogue.printed_by[error_id]), lines.where)
             failures.append(lines)
     for match, lines in scan.rules.items():
         if match.is_distinctive:
-            facts.add(f"error.{match.rule.id}", True, lines.where)
+            facts.add(f"error.{match.rule.id}", True, lines.where, wording=f"the logs also show {match.rule.id}")
             if match.rule not in scan.patterns.survivable_rules:
                 failures.append(lines)
     for lines in failures:

@@ -33,6 +33,7 @@ class LibraryPatterns:
             for rule in library.rules
             if rule.id == survivable.rule_id
         }
+        self.vague_rule_ids = {rule_id for each in declared for rule_id in each.vague_rule_ids}
         self.timeouts = {timeout: CompiledPattern(timeout.start) for each in declared for timeout in each.timeouts}
         self.timeout_libraries = {
             timeout: frozenset(library.name for library in known if timeout in library.log_patterns.timeouts)

@@ -20,6 +20,10 @@ _RELAYED_ERROR = re.compile(
     r"|terminated with|Exited with exit code|CANCELLED"
 )
 """The lines of launchers and of Python that say only that something else failed."""
+_PROCESS_ENDED = re.compile(
+    r"Segmentation fault|core dumped|oom[_-]kill|\bKilled\b|terminate called|Fatal Python error|\[rank\d+\]: "
+)
+"""Marks an error that ended its process. PyTorch puts a rank before an exception only if nothing caught it."""
 _ERROR_KEYWORDS = frozenset(
     {"error", "exception", "traceback", "assert", "segmentation", "core dumped"}
     | {"terminate", "kill", "cancelled", "exited", "what():"}
@@ -59,6 +63,8 @@ class LineReading(NamedTuple):
     """The software that a path or the format of the line shows, or else the frame before it."""
     frame: str = ""
     """The line of that frame."""
+    has_ended_process: bool = False
+    """Whether the line shows that a process of the run has ended."""
 
 
 class _Frame(NamedTuple):
@@ -107,7 +113,8 @@ class LineReader:
         if statement:
             self._statement = None if is_known else line.text[statement.end() - 1 :].strip()
         unlisted = None if is_known or not printed else self._add_traceback(printed, line, frame)
-        return LineReading(rules, errors, unlisted, software, frame.line.text if frame else "")
+        has_ended = bool(printed and _shows_ended_process(printed, line.text))
+        return LineReading(rules, errors, unlisted, software, frame.line.text if frame else "", has_ended)
 
     def _read_frame(self, line: LogLine, paths: frozenset[str]) -> bool:
         if not (files := _FRAME.findall(line.text)):
@@ -162,6 +169,9 @@ class LineReader:
         }
 
         def is_distinctive(match: RuleMatch) -> bool:
+            # A known error's text that goes on after the part is another error, as with "operation not permitted when".
+            if match.share_found < 1 and any(text.startswith(f"{match.longest_part} ") for text in known_texts):
+                return False
             is_common = any(match.rule.text in text for text in known_texts)
             if is_common and not self._rule_matcher.has_failed_check(line.text):
                 return False
@@ -210,6 +220,12 @@ class LineReader:
         if self._statement is None:
             return None
         return raised._replace(kind="assertion", condition=self._statement) if self._statement else raised
+
+
+def _shows_ended_process(error: UnlistedError, text: str) -> bool:
+    if error.kind == "relayed" and not text.startswith("Traceback", error.position):
+        return True
+    return error.kind != "warning" and bool(_PROCESS_ENDED.search(text))
 
 
 def _around(text: str, keyword: str) -> str:

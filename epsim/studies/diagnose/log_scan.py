@@ -1,7 +1,6 @@
 """Reads the logs in one pass, and keeps the first line and the count of each kind of line that it recognises."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
@@ -9,50 +8,23 @@ from typing import TypeVar
 from epsim._util.log_files import read_log_blocks
 from epsim.inputs.readers.benchmark_log import BenchmarkReader
 from epsim.inputs.readers.log_search import LogLine, find_lines_in_blocks
-from epsim.libraries.known_errors import FactLine
 from epsim.libraries.log_patterns import HangHint, TimeoutFormat
 from epsim.studies.diagnose.error_catalogue import load_catalogue
 from epsim.studies.diagnose.library_patterns import LibraryPatterns
 from epsim.studies.diagnose.line_reader import LineReader, LineReading, UnlistedError, compile_pattern
+from epsim.studies.diagnose.log_progress import LogProgress
+from epsim.studies.diagnose.logged_facts import FactReader
+from epsim.studies.diagnose.matched_lines import EXCERPT_CHARS, MatchedLines, excerpt
+from epsim.studies.diagnose.printing_ranks import PrintingRanks
 from epsim.studies.diagnose.rule_matching import RuleMatch, RuleMatcher
-from epsim.studies.diagnose.run_facts import RunFacts
-from epsim.studies.diagnose.waiting_ranks import WaitingRanks, launcher_ranks
+from epsim.studies.diagnose.waiting_ranks import WaitingRanks
 
-_MAX_LINES_BEFORE_TIMEOUT = 200
-"""A server survives many errors, so only an error this shortly before a timeout is taken to have led to it."""
 _MAX_LINES_IN_CHAIN = 10
 """Some software prints an error again at each level of its call stack, within this many lines."""
 _MAX_KINDS_KEPT = 32
 _DIGITS = str.maketrans("", "", "0123456789")
-EXCERPT_CHARS = 300
 
 _KindT = TypeVar("_KindT")
-
-
-@dataclass
-class MatchedLines:
-    """The lines of one kind in the logs."""
-
-    first: LogLine
-    """The first of them, shortened to the part around the match."""
-    order: int
-    """The position of the first among all matches in all logs."""
-    reading: LineReading
-    count: int = 1
-    was_survived: bool = False
-    """Whether a benchmark printed a result after the last of them."""
-
-    @property
-    def text(self) -> str:
-        return self.first.text
-
-    @property
-    def where(self) -> str:
-        return self.first.where
-
-    def is_near(self, line: LogLine) -> bool:
-        """Returns whether the line is in another node's log, or close enough to the first to be part of one failure."""
-        return line.path != self.first.path or abs(line.number - self.first.number) <= _MAX_LINES_BEFORE_TIMEOUT
 
 
 class LogScan:
@@ -62,12 +34,11 @@ class LogScan:
         self.patterns, self.catalogue = LibraryPatterns(), load_catalogue()
         self._rule_matcher = RuleMatcher(library, self.patterns.failed_check)
         self._benchmark_reader = BenchmarkReader()
-        self._await_facts(self.catalogue.fact_lines)
 
         self.benchmark = self._benchmark_reader.benchmark
         self.ranks = WaitingRanks(ep=ep)
-        self.facts = RunFacts()
-        """The facts that lines state."""
+        self.fact_reader = FactReader(self.catalogue)
+        self.last_progress_by_log: dict[Path, LogLine] = {}
         self.rules: dict[RuleMatch, MatchedLines] = {}
         self.errors: dict[str, MatchedLines] = {}
         """The lines of each known error, by its id."""
@@ -86,7 +57,8 @@ class LogScan:
         """The unknown error just before a log's first timeout or secondary error, or its last if it has neither."""
         self._num_matches = 0
 
-        # These three describe the log that is being read.
+        # These describe the log that is being read.
+        self._progress, self._printing = LogProgress(), PrintingRanks()
         self._last_error: MatchedLines | None = None
         self._has_consequence = self._has_timeout = False
 
@@ -100,50 +72,67 @@ class LogScan:
         return self.timeouts[self.timeout_format] if self.timeout_format else None
 
     @property
+    def last_progress(self) -> LogLine | None:
+        return next(reversed(self.last_progress_by_log.values()), None)
+
+    @property
     def unknown_error(self) -> MatchedLines | None:
-        """The errors that no library's patterns explain, unless a benchmark went on after them."""
+        """The errors that no library's patterns explain, unless the run went on after them."""
         errors = (self.unlisted.get("own"), self.unlisted.get("relayed"))
         return next((error for error in errors if error and not error.was_survived), None)
 
     def read_log(self, path: Path, blocks: Iterable[tuple[int, str]]) -> None:
         """Adds one log to the scan. `blocks` gives its text, as `read_log_blocks` does."""
         self._last_error, self._has_consequence, self._has_timeout = None, False, False
+        self._progress, self._printing = LogProgress(), PrintingRanks()
         patterns, reader = self.patterns, LineReader(self.catalogue, self._rule_matcher)
-        keywords = (
-            patterns.timeout_keywords | patterns.hint_keywords | self._benchmark_reader.keywords | reader.keywords
+        progress_keywords = frozenset(keyword for each in self.catalogue.progress_lines for keyword in each.keywords)
+        keywords = progress_keywords.union(
+            patterns.timeout_keywords,
+            patterns.hint_keywords,
+            self._benchmark_reader.keywords,
+            PrintingRanks.keywords,
+            reader.keywords,
         )
-        for line in find_lines_in_blocks(path, blocks, lambda: keywords | self._fact_keywords):
+        for line in find_lines_in_blocks(path, blocks, lambda: keywords | self.fact_reader.keywords):
+            if line.keywords & PrintingRanks.keywords:
+                self._printing.follow_traceback(line)
             if line.keywords & self._benchmark_reader.keywords:
                 self._read_benchmark(line)
-            if line.keywords & self._fact_keywords:
-                self._read_facts(line)
+            if line.keywords & self.fact_reader.keywords:
+                self.fact_reader.read(line, self._printing)
+            if line.keywords & progress_keywords and not self._progress.has_failed:
+                self._read_progress(line)
             if line.keywords & patterns.hint_keywords:
                 self._read_hints(line)
             is_timeout = bool(line.keywords & patterns.timeout_keywords) and self._read_timeouts(line)
             if not is_timeout and line.keywords & reader.keywords:
                 self._add_reading(line, reader.read(line))
+        if self._progress.last:
+            self.last_progress_by_log[path] = self._progress.last
         if not self._has_consequence:
             self.preceding_error = self.preceding_error or self._last_error
 
     def _read_benchmark(self, line: LogLine) -> None:
+        """A result is progress for the warnings and unknown errors of all logs, since only some ranks print results."""
         if self._benchmark_reader.read_line(line):
             self._last_error = None
-            for matched in (*self.rules.values(), *self.errors.values(), *self.unlisted.values()):
+            warnings = (lines for name, lines in self.errors.items() if self.catalogue.errors[name].role == "warning")
+            for matched in (*self.rules.values(), *warnings, *self.unlisted.values()):
                 matched.was_survived = True
 
-    def _await_facts(self, fact_lines: list[FactLine]) -> None:
-        self._fact_lines = fact_lines
-        self._fact_keywords = frozenset(keyword for fact in fact_lines for keyword in fact.keywords)
+    def _read_progress(self, line: LogLine) -> None:
+        for progress in self.catalogue.progress_lines:
+            if not line.keywords.isdisjoint(progress.keywords) and compile_pattern(progress.pattern).search(line.text):
+                self._progress.add_progress(line, may_lag=progress.may_lag)
+                self._last_error = None
+                if self.errors_by_rank:
+                    self._forget_errors_of_ranks(line.path)
+                if not progress.may_lag:
+                    self.fact_reader.add_progress(line)
 
-    def _read_facts(self, line: LogLine) -> None:
-        for fact in [fact for fact in self._fact_lines if not line.keywords.isdisjoint(fact.keywords)]:
-            if match := compile_pattern(fact.pattern).search(line.text):
-                for name, value in fact.sets.items():
-                    stated = match.expand(value) if isinstance(value, str) else value
-                    self.facts.add(match.expand(name), stated, line.where)
-                # Without a group, another such line adds nothing, and a server may print millions of them.
-                if not match.groups():
-                    self._await_facts([other for other in self._fact_lines if other is not fact])
+    def _forget_errors_of_ranks(self, path: Path) -> None:
+        self.errors_by_rank = {rank: each for rank, each in self.errors_by_rank.items() if each.first.path != path}
 
     def _read_hints(self, line: LogLine) -> None:
         for hint, pattern in self.patterns.hang_hints.items():
@@ -160,7 +149,9 @@ class LogScan:
         if not starts:
             return False
         starts.sort(key=itemgetter(0))
-        self.ranks.add_timeouts(line.text, starts)
+        self.ranks.add_timeouts(line, starts)
+        if any(each.host_error_text and each.host_error_text in line.text for _, each in starts):
+            self.ranks.waiting.update(self._printing.of_exception(line))
         position, timeout_format = starts[0]
         self._record(self.timeouts, timeout_format, line, position)
         if len(self.timeout_messages) < _MAX_KINDS_KEPT:
@@ -171,16 +162,19 @@ class LogScan:
         return True
 
     def _add_reading(self, line: LogLine, reading: LineReading) -> None:
+        self._progress.has_failed |= reading.has_ended_process
+        if reading.errors:
+            self.fact_reader.add_error(line)
         for match in reading.rules:
             self._record(self.rules, match, line, line.text.find(match.rule.text[:12]), reading)
         for error, position in reading.errors:
             self._record(self.errors, error.id, line, position, reading)
-            if self._has_timeout and self.ranks.waiting.issuperset(launcher_ranks(line.text)):
+            if self._has_timeout and self.ranks.waiting.issuperset(self._printing.of_exception(line)):
                 self._record(self.errors_after_timeout, error.id, line, position, reading)
             if error.role == "secondary":
                 self._record_consequence(line)
             if error.is_from_waiting_rank:
-                self.ranks.waiting.update(launcher_ranks(line.text))
+                self.ranks.waiting.update(self._printing.of_exception(line))
         if reading.unlisted:
             self._add_unlisted(line, reading, reading.unlisted)
 
@@ -195,8 +189,8 @@ class LogScan:
         last = self._last_error
         is_near = last and line.number - last.first.number <= _MAX_LINES_IN_CHAIN and not reading.frame
         if not (last and is_near and error.software and last.reading.software == error.software):
-            last = self._last_error = MatchedLines(_excerpt(line, error.position), self._num_matches, reading)
-        self.errors_by_rank.update(dict.fromkeys(launcher_ranks(line.text), last))
+            last = self._last_error = MatchedLines(excerpt(line, error.position), self._num_matches, reading)
+        self.errors_by_rank.update(dict.fromkeys(self._printing.of_exception(line), last))
 
     def _record_consequence(self, line: LogLine) -> None:
         """Notes a timeout or secondary error. If it is the log's first, an error shortly before may have led to it."""
@@ -204,6 +198,7 @@ class LogScan:
         if error and not self._has_consequence and error.is_near(line):
             self.preceding_error = self.preceding_error or error
         self._has_consequence = True
+        self._progress.add_timeout(line)
 
     def _record(
         self,
@@ -214,18 +209,14 @@ class LogScan:
         reading: LineReading | None = None,
     ) -> None:
         self._num_matches += 1
-        if matched := by_kind.get(kind):
+        if (matched := by_kind.get(kind)) and not matched.was_survived:
             matched.count += 1
-            matched.was_survived = False
         else:
-            by_kind[kind] = MatchedLines(_excerpt(line, position), self._num_matches, reading or LineReading())
-
-
-def _excerpt(line: LogLine, position: int) -> LogLine:
-    """Returns the line with its text shortened to the part around `position`."""
-    start = max(min(position - EXCERPT_CHARS // 2, len(line.text) - EXCERPT_CHARS), 0)
-    text = line.text[start : start + EXCERPT_CHARS].strip()
-    return LogLine(line.path, line.number, f"... {text}" if start else text)
+            first, ranks = excerpt(line, position), self._printing.of_exception(line)
+            matched = by_kind[kind] = MatchedLines(first, self._num_matches, reading or LineReading(), ranks)
+        # Progress in this log says nothing about the same line in an earlier log.
+        if matched.first.path == line.path:
+            self._progress.add_problem(matched)
 
 
 def scan_logs(paths: Sequence[Path], *, library: str | None = None, ep: int | None = None) -> LogScan:

@@ -25,6 +25,8 @@ class RuleMatch(NamedTuple):
     """Whether only the library would print the matched text. Any program might print "out of memory"."""
     share_found: float
     """The share of the characters of the rule's text that the line has."""
+    longest_part: str
+    """The longest part of the rule's text that the line has."""
 
 
 class RuleMatcher:
@@ -62,7 +64,8 @@ class RuleMatcher:
                 scores[rule] = starts_condition, num_chars, len(found) / len(parts), longest
                 is_plain = not is_complete and all(_PLAIN_WORDS.fullmatch(part) for part in found)
                 is_distinctive = (longest >= _DISTINCTIVE_CHARS and not is_plain) or self.has_failed_check(line)
-                matches.append(RuleMatch(rule, library, is_distinctive, num_chars / sum(map(len, parts))))
+                share_found = num_chars / sum(map(len, parts))
+                matches.append(RuleMatch(rule, library, is_distinctive, share_found, max(found, key=len)))
         best = max(scores.values(), default=None)
         return [match for match in matches if scores[match.rule] == best]
 

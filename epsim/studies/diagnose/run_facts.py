@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from epsim.libraries.known_errors import Conditions
+from epsim.libraries.known_errors import Conditions, FactWords
 
 LIBRARY = "stack.library"
 FRAMEWORK = "run.framework"
 CROSSES_NODES = "run.crosses_nodes"
 _RANGE = re.compile(r"[<>]=?|[!=]=")
-_LINE_FACTS = {"error": "", "after_timeout": " after a timeout"}
-"""The prefixes of the facts that say whether the logs have a line, and the words that qualify each."""
+_LINE_FACTS = ("error.", "after_timeout.")
+"""The prefixes of the facts that say whether the logs have a line, and so are never unknown."""
 _MAX_VALUES_PER_FACT = 16
 
 
@@ -25,6 +25,7 @@ class ConditionTest(NamedTuple):
     holds: bool
     reason: str
     """The fact and where it comes from, as a clause."""
+    is_weak: bool = False
 
 
 class RunFacts:
@@ -33,14 +34,15 @@ class RunFacts:
     If two sources contradict each other, the fact may have the value of either.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, words: Mapping[str, FactWords]) -> None:
+        self._words = words
         self._origins: dict[str, dict[frozenset[str], str]] = {}
         self._wordings: dict[str, str] = {}
 
     def add(self, name: str, value: object, origin: str, *, wording: str = "") -> None:
         """Records a value, or a collection that means "one of these". An empty value or collection says nothing.
 
-        `wording` is a clause that states the fact better than its name does.
+        `wording` is a clause that states this value better than the usual words do.
         """
         if wording:
             self._wordings[name] = wording
@@ -65,25 +67,32 @@ class RunFacts:
         """Yields a clause for each scenario key on which the sources disagree."""
         for name, origins in self._origins.items():
             if name.startswith(("stack.", "cluster.")) and name != LIBRARY and not frozenset.intersection(*origins):
-                stated = (f"{' or '.join(sorted(values))} ({origin})" for values, origin in origins.items())
-                yield f"{name} is given as {' and as '.join(stated)}"
+                stated = (f"{self._describe(name, values)} ({origin})" for values, origin in origins.items())
+                yield f"the sources disagree on whether {' or '.join(stated)}"
+
+    def are_known_to_hold(self, conditions: Conditions) -> bool:
+        return sum(test.holds for test in self.test(conditions)) == len(conditions)
 
     def test(self, conditions: Conditions) -> Iterator[ConditionTest]:
         """Yields the result of each condition that the facts decide."""
         for name, condition in conditions.items():
-            kind, _, error_id = name.partition(".")
             wanted, values = _as_texts(condition), self.values(name)
-            if kind in _LINE_FACTS and not values:
-                yield ConditionTest(name, "false" in wanted, f"the logs have no {error_id}{_LINE_FACTS[kind]}")
+            if name.startswith(_LINE_FACTS) and not values:
+                yield ConditionTest(name, "false" in wanted, f"no line says that {self._describe(name, values)}")
                 continue
             results = {_satisfies(value, wanted) for value in values}
             if wanted and results in ({True}, {False}):
                 origins = self._origins[name]
-                origin = origins[min(origins, key=len)]
-                fact = self._wordings.get(name) or f"{name} is {' or '.join(sorted(values))}"
-                if kind in _LINE_FACTS:
-                    fact = f"the logs also show {error_id}{_LINE_FACTS[kind]}"
-                yield ConditionTest(name, results == {True}, f"{fact} ({origin})")
+                fact = self._wordings.get(name) or self._describe(name, values)
+                is_weak = name in self._words and self._words[name].is_weak
+                yield ConditionTest(name, results == {True}, f"{fact} ({origins[min(origins, key=len)]})", is_weak)
+
+    def _describe(self, name: str, values: frozenset[str]) -> str:
+        """Returns a clause. A setting without words, such as a variable, goes by the name that users give it."""
+        words = self._words.get(name) or FactWords(says=f"{name.rpartition('.')[2]} is {{}}")
+        if words.if_false and values & {"false", "0"}:
+            return words.if_false
+        return words.says.replace("{}", " or ".join(sorted(values)))
 
 
 def _as_texts(value: object) -> frozenset[str]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from epsim.studies.diagnose.diagnosis import Cause
-from epsim.studies.diagnose.log_scan import EXCERPT_CHARS
+from epsim.studies.diagnose.matched_lines import EXCERPT_CHARS
 from epsim.studies.diagnose.slowdown_hypotheses import Hypothesis
 from epsim.studies.parallel import parallel_map
 

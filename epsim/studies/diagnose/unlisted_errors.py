@@ -6,7 +6,7 @@ from epsim.studies.diagnose.condition_words import describe_condition
 from epsim.studies.diagnose.diagnosis import Cause
 from epsim.studies.diagnose.error_catalogue import ErrorCatalogue
 from epsim.studies.diagnose.hypotheses import to_cause
-from epsim.studies.diagnose.log_scan import MatchedLines
+from epsim.studies.diagnose.matched_lines import MatchedLines
 
 # The log comes from Linux, and `os.strerror` would give the numbers of the host that reads it.
 _LINUX_ERRNOS = {
@@ -93,6 +93,9 @@ def explain_unlisted(lines: MatchedLines, catalogue: ErrorCatalogue) -> Cause:
         return to_cause(
             lines, id="unknown-warning", message=message, check="Look for it in the log of a run that works."
         )
+    if lines.was_survived:
+        message = "the run went on after this error, which epsim does not know"
+        return to_cause(lines, id="survived-error", message=f"{message}; {origin}" if origin else message)
     message = "a process failed with an error that epsim does not know, and the rest may follow from that"
     return to_cause(
         lines,

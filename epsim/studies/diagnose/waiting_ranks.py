@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 
 from epsim._util.units_and_rounding import round_up
 from epsim.formats.scenario import MAX_RANKS
+from epsim.inputs.readers.log_search import LogLine
 from epsim.libraries.log_patterns import ParsedTimeout, RankIndices, TimeoutFormat
 
 _USUAL_GPUS_PER_NODE = 8
 """The size of a node, where neither the logs nor the user give one."""
 _MAX_MESSAGE_CHARS = 400
 _MAX_INDICES, _MAX_PARSED_MESSAGES = 2**18, 2**16
-_LAUNCHER_PREFIX = re.compile(r"(?:\[[Rr]ank ?| EP)(\d{1,9})\]")
-"""The rank that torchrun, PyTorch's NCCL watchdog and SGLang put before a line."""
 
 
 @dataclass
@@ -32,27 +31,27 @@ class WaitingRanks:
     awaited: set[int] = field(default_factory=set)
     local_waiting: set[int] = field(default_factory=set)
     local_awaited: set[int] = field(default_factory=set)
-    crosses_nodes: bool = False
+    where_crosses_nodes: str = ""
+    """The place of the first timeout that waited for another node."""
+    where_single_node: str = ""
+    """The place of the first timeout that only a run within one node prints."""
     _indices: set[RankIndices] = field(default_factory=set)
     _parsed_messages: set[str] = field(default_factory=set)
-    has_single_node_timeout: bool = False
 
-    def add_timeouts(self, line: str, starts: Sequence[tuple[int, TimeoutFormat]]) -> None:
+    def add_timeouts(self, line: LogLine, starts: Sequence[tuple[int, TimeoutFormat]]) -> None:
         """Records the timeout messages in one line. `starts` gives each one's position and format, in order."""
         for index, (start, timeout_format) in enumerate(starts, start=1):
-            end = starts[index][0] if index < len(starts) else len(line)
-            message = line[start:end][:_MAX_MESSAGE_CHARS]
+            end = starts[index][0] if index < len(starts) else len(line.text)
+            message = line.text[start:end][:_MAX_MESSAGE_CHARS]
             # Every warp prints its own line, and most of them differ only in fields that do not matter here.
             if timeout_format.ignored_fields:
                 message = re.sub(timeout_format.ignored_fields, "", message)
             if message not in self._parsed_messages:
-                self._add_timeout(timeout_format.parse(message))
+                self._add_timeout(timeout_format.parse(message), line.where)
                 if len(self._parsed_messages) < _MAX_PARSED_MESSAGES:
                     self._parsed_messages.add(message)
-            if timeout_format.host_error_text and timeout_format.host_error_text in line:
-                self.waiting.update(launcher_ranks(line))
 
-    def _add_timeout(self, timeout: ParsedTimeout) -> None:
+    def _add_timeout(self, timeout: ParsedTimeout, where: str) -> None:
         _add_ranks(self.waiting, timeout.waiting_rank)
         _add_ranks(self.awaited, timeout.awaited_rank)
         _add_ranks(self.local_waiting, timeout.local_waiting_rank)
@@ -61,8 +60,10 @@ class WaitingRanks:
             self._indices.add(timeout.indices)
         if timeout.scaleup_ranks is not None:
             self.scaleup_ranks = timeout.scaleup_ranks
-        self.crosses_nodes |= timeout.crosses_nodes
-        self.has_single_node_timeout |= timeout.is_single_node
+        if timeout.crosses_nodes:
+            self.where_crosses_nodes = self.where_crosses_nodes or where
+        if timeout.is_single_node:
+            self.where_single_node = self.where_single_node or where
 
     def resolve_indices(self, scaleout_ranks: int | None, scaleup_ranks: int | None) -> None:
         """Turns indices into global ranks after all logs are read. The arguments are a benchmark's settings, if any."""
@@ -100,12 +101,7 @@ class WaitingRanks:
     def _is_single_node(self) -> bool:
         if self.scaleup_ranks:
             return self.scaleup_ranks == self.ep
-        return self.has_single_node_timeout if self.ep is None else self.ep <= _USUAL_GPUS_PER_NODE
-
-
-def launcher_ranks(line: str) -> list[int]:
-    """Returns the ranks in the prefixes that a launcher or server put on the line."""
-    return [rank for rank in map(int, _LAUNCHER_PREFIX.findall(line)) if rank < MAX_RANKS]
+        return bool(self.where_single_node) if self.ep is None else self.ep <= _USUAL_GPUS_PER_NODE
 
 
 def _add_ranks(ranks: set[int], *new_ranks: int | None) -> None:

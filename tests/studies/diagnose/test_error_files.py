@@ -14,7 +14,8 @@ from epsim.studies.diagnose.error_catalogue import ErrorCatalogue
 from epsim.studies.diagnose.library_patterns import LibraryPatterns
 from epsim.studies.diagnose.line_reader import compile_pattern
 
-BUILT_IN_FACTS = {"crosses_nodes", "has_nvlink", "is_benchmark", "framework", "silent_ranks"}
+BUILT_IN_FACTS = {"crosses_nodes", "has_nvlink", "is_benchmark", "framework", "has_made_progress"}
+BUILT_IN_FACTS |= {"silent_ranks", "has_one_silent_rank"}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,9 @@ def test_every_name_that_is_referred_to_is_defined(files, catalogue):
     patterns = LibraryPatterns()
     causes = {cause for each in (*catalogue.errors.values(), *patterns.timeouts) for cause in each.causes}
     causes |= {rule.general_cause for rule in patterns.survivable_rules.values() if rule.general_cause}
+    causes |= {cause.variant_of for cause in catalogue.causes.values() if cause.variant_of}
+    rule_ids = {rule.id for library in libraries.find_all() for rule in library.rules}
+    assert {cause.same_as_rule for cause in catalogue.causes.values()} | patterns.vague_rule_ids <= rule_ids | {""}
     assert causes.union(ABSENT_RANK_CAUSES) - catalogue.causes.keys() == set()
     assert {file.printed_by for file in files if file.error} - catalogue.software.keys() == set()
     names = {name for each in catalogue.software.values() for name in each.libraries}
@@ -57,8 +61,9 @@ def test_every_error_can_be_found_and_leads_to_a_check_and_a_fix(catalogue):
 def test_patterns_compile_and_have_keywords(catalogue):
     patterns = [each for error in catalogue.errors.values() for each in (*error.patterns, error.can_cause) if each]
     patterns += [cause.explains for cause in catalogue.causes.values() if cause.explains]
-    patterns += [fact.pattern for fact in catalogue.fact_lines]
-    keywords = [*catalogue.errors_by_text, *(keyword for fact in catalogue.fact_lines for keyword in fact.keywords)]
+    lines = (*catalogue.fact_lines, *catalogue.progress_lines)
+    patterns += [line.pattern for line in lines]
+    keywords = [*catalogue.errors_by_text, *(keyword for line in lines for keyword in line.keywords)]
     for software in catalogue.software.values():
         patterns += software.error_lines
         keywords += software.keywords
@@ -68,7 +73,7 @@ def test_patterns_compile_and_have_keywords(catalogue):
     assert [keyword for keyword in keywords if len(re.sub(r"[\d ]", "", keyword)) < 3] == []
 
 
-def test_conditions_name_facts_that_exist(catalogue):
+def test_conditions_name_facts_that_exist_and_have_words(catalogue):
     tables = {"cluster": Cluster, "stack": Stack, "workload": Workload}
     known = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
     error_ids = set(catalogue.errors)
@@ -79,12 +84,17 @@ def test_conditions_name_facts_that_exist(catalogue):
     known |= {f"{kind}.{name}" for kind in ("error", "after_timeout") for name in error_ids}
     set_by_lines = {name for fact in catalogue.fact_lines for name in fact.sets}
     known |= {f"run.{name}" for name in BUILT_IN_FACTS} | {name for name in set_by_lines if name.startswith("run.")}
+    activities = (name for fact in catalogue.fact_lines if fact.holds == "until_progress" for name in fact.sets)
+    known |= {name.replace("run.", "silent_rank.") for name in activities}
     conditions = [
         condition
         for cause in catalogue.causes.values()
-        for table in (cause.requires, cause.likelier_with, cause.less_likely_with)
+        for table in (cause.requires, cause.likelier_with, cause.less_likely_with, cause.explains_only_with)
         for condition in table.items()
     ]
     names = set_by_lines.union(name for name, _ in conditions)
     assert {name for name in names - known if not name.startswith("stack.env.")} == set()
+    unworded = {name for name, _ in conditions} - catalogue.fact_words.keys()
+    assert {name for name in unworded if not name.startswith(("stack.env.", "stack.options."))} == set()
+    assert catalogue.fact_words.keys() <= known
     assert all(SpecifierSet(value) for _, value in conditions if str(value).startswith(("<", ">", "=", "!")))

@@ -60,10 +60,10 @@ def test_a_version_raises_or_rules_out_a_cause(diagnose_run, is_in_log):
         else diagnose_run(V1_TIMEOUT, {"stack.nvshmem": version})
         for version in ("3.10.0", "3.4.5")
     )
-    assert new.summary == "qp-miswired is the likeliest cause"
-    assert new.causes[0].supported_by[0].startswith("stack.nvshmem is 3.10.0")
+    assert new.causes[0].id == "qp-miswired"
+    assert new.causes[0].supported_by[0].startswith("NVSHMEM's version is 3.10.0")
     assert "qp-miswired" not in ids(old.causes)
-    assert reasons(old)["qp-miswired"].startswith("stack.nvshmem is 3.4.5")
+    assert reasons(old)["qp-miswired"].startswith("NVSHMEM's version is 3.4.5")
 
 
 def test_sources_that_disagree_rule_nothing_out(diagnose_run):
@@ -96,6 +96,8 @@ def test_a_topology_rules_out_a_cause(diagnose_run):
 def test_a_probed_topology_counts_for_what_it_does_not_assume(diagnose_run, topology, is_evidence):
     diagnosis = diagnose_run(V1_TIMEOUT, {"cluster.topology": topology})
     assert (diagnosis.causes[0].id == "rdma-not-delivered") == is_evidence
+    # Many runs on RoCE time out for other reasons.
+    assert {"rdma-not-delivered", "peer-never-signalled"} <= set(diagnosis.tied_causes)
 
 
 def test_a_library_that_runs_on_nccl_gets_no_advice_about_nvshmem(diagnose_run):
@@ -139,6 +141,6 @@ def test_a_noisy_healthy_log_has_no_cause(diagnose_run):
     ],
 )
 def test_a_condition_holds_fails_or_is_undecided(value, condition, results):
-    facts = RunFacts()
+    facts = RunFacts({})
     facts.add("run.x", value, "here")
     assert [test.holds for test in facts.test({"run.x": condition})] == results

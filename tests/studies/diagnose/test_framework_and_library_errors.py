@@ -54,8 +54,18 @@ TOO_MANY_TOKENS = deepep_check("x.size(0) == topk_idx.size(0) and x.size(0) <= n
 QP_DEPTH = failed_assert("deep_ep/buffer.py", "self.nvshmem_qp_depth >= (num_max_dispatch_tokens_per_rank + 1) * 2")
 RDMA_BUFFER = deepep_check("(rdma_clean_meta.first + rdma_clean_meta.second) * sizeof(int) <= num_rdma_bytes")
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.75 GiB.\n"
+UNSUPPORTED_RANKS = "AssertionError: Unsupported number of EP ranks: 12\n"
+NOT_DIVISIBLE = "= 96 is not divisible by weight quantization block_n = 128.\n"
+DENSE_BLOCK = f"ValueError: Weight output_partition_size {NOT_DIVISIBLE}"
 
 FIRST_CAUSES = {
+    "expert-tp-too-wide": f"ValueError: The output_size of gate's and up's weight {NOT_DIVISIBLE}",
+    "ep-dependency-not-on-path": "ImportError: libnvshmem_host.so.3: cannot open shared object file",
+    "shared-library-missing": "./a.out: error while loading shared libraries: libx.so: cannot open shared object file",
+    "build-lacks-rdma-core": "/a/b.h:3:10: fatal error: infiniband/verbs.h: No such file or directory",
+    "build-lacks-nvshmem": "/usr/bin/ld: cannot find -l:libnvshmem_host.so: No such file or directory",
+    "build-lacks-cuda-headers": "b.cu:3:10: fatal error: cuda/std/tuple: No such file or directory",
+    "build-lacks-file": "b.cpp:3:10: fatal error: numa.h: No such file or directory",
     "sglang-token-limit-above-1024": failed_assert(
         "sglang/srt/layers/moe/token_dispatcher/deepep.py", "self.num_max_dispatch_tokens_per_rank <= 1024"
     ),
@@ -89,33 +99,41 @@ def test_a_line_gives_its_cause_first(diagnose_text, cause):
 
 
 @pytest.mark.parametrize(
-    ("log", "expected"),
+    ("log", "cause", "fix"),
     [
-        (SGLANG_START + TOO_MANY_TOKENS, ["sglang-batch-exceeds-dispatch-limit"]),
-        (VLLM_LOW_LATENCY + TOO_MANY_TOKENS, ["vllm-batch-exceeds-dispatch-limit"]),
-        (TOO_MANY_TOKENS, []),
-        (SGLANG_START + QP_DEPTH, ["sglang-qp-depth-not-raised"]),
-        (VLLM_LOW_LATENCY + QP_DEPTH, ["vllm-qp-depth-not-raised"]),
-        (VLLM_NORMAL + RDMA_BUFFER, ["vllm-fixed-buffer-too-small"]),
-        (SGLANG_START + RDMA_BUFFER, []),
-        (SGLANG_START + OUT_OF_MEMORY, ["sglang-no-memory-left-for-buffers"]),
-        (
-            MEGATRON_START + "AssertionError: Unsupported number of EP ranks: 12\n",
-            ["megatron-group-includes-expert-tp"],
-        ),
+        (SGLANG_START + TOO_MANY_TOKENS, "tokens-exceed-max", "Raise SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"),
+        (VLLM_LOW_LATENCY + TOO_MANY_TOKENS, "tokens-exceed-max", "Raise that limit, or lower --max-num-seqs"),
+        (VLLM_LOW_LATENCY + QP_DEPTH, "qp-depth-too-small", "Lower --max-num-batched-tokens"),
+        (SGLANG_START + QP_DEPTH, "qp-depth-too-small", "Set NVSHMEM_QP_DEPTH=2048"),
+        (QP_DEPTH, "qp-depth-too-small", "Set NVSHMEM_QP_DEPTH to at least"),
+        (SGLANG_START + deepep_check("layout.total_bytes <= num_rdma_bytes"), "buffer-too-small", "Give the draft"),
+        (MEGATRON_START + UNSUPPORTED_RANKS, "no-default-config", "Pass --expert-tensor-parallel-size 1"),
+        (SGLANG_START + OUT_OF_MEMORY, "gpu-memory-too-full", "Lower --mem-fraction-static"),
+        (MEGATRON_START + OUT_OF_MEMORY, "gpu-memory-too-full", "Lower --micro-batch-size"),
+        (VLLM_NORMAL + OUT_OF_MEMORY, "gpu-memory-too-full", "Lower --max-num-batched-tokens"),
+        (f"{VLLM_NORMAL}Available KV cache memory: 9.1 GiB\n{OUT_OF_MEMORY}", "gpu-memory-too-full", "Lower --gpu-mem"),
+        (SGLANG_START + DENSE_BLOCK, "dense-tp-too-wide", "Pass --moe-dense-tp-size 1"),
+        (VLLM_NORMAL + DENSE_BLOCK, "dense-tp-too-wide", "Lower the TP size"),
     ],
-    ids=lambda value: "" if isinstance(value, str) else "-".join(value),
+    ids=range(13),
 )
-def test_only_the_framework_that_ran_explains_a_librarys_error(diagnose_text, log, expected):
-    causes = ids(diagnose_text(log))
-    assert causes
-    assert [cause for cause in causes if cause.startswith(("sglang-", "vllm-", "megatron-", "trtllm-"))] == expected
+def test_one_cause_keeps_its_id_and_leads_with_the_flags_of_the_framework_that_ran(diagnose_text, log, cause, fix):
+    diagnosis = diagnose_text(log)
+    assert {each.id: each.fix for each in diagnosis.causes}[cause].startswith(fix)
+    assert [each for each in ids(diagnosis) if each.startswith(("sglang-", "vllm-", "megatron-"))] == []
 
 
-@pytest.mark.parametrize(("later_lines", "is_likeliest"), [("", True), (SGLANG_READY, False)], ids=["starts", "serves"])
-def test_compilation_explains_a_timeout_best_only_during_start_up(diagnose_text, later_lines, is_likeliest):
-    causes = ids(diagnose_text(SGLANG_START + SGLANG_COMPILES + later_lines + CPU_TIMEOUT))
-    assert (set(causes[:2]) == {"deadline-passed", "sglang-deepgemm-compiles-late"}) == is_likeliest
+@pytest.mark.parametrize(
+    ("framework", "causes"), [(VLLM_NORMAL, ["vllm-fixed-buffer-too-small"]), (SGLANG_START, [])], ids=["own", "other"]
+)
+def test_only_the_framework_that_ran_explains_a_librarys_error(diagnose_text, framework, causes):
+    assert [cause for cause in ids(diagnose_text(framework + RDMA_BUFFER)) if cause.startswith("vllm-")] == causes
+
+
+@pytest.mark.parametrize(("later_lines", "is_likeliest"), [("", True), (SGLANG_READY, False)], ids=["stuck", "went-on"])
+def test_compilation_explains_a_timeout_only_if_no_progress_follows(diagnose_text, later_lines, is_likeliest):
+    summary = diagnose_text(SGLANG_START + SGLANG_COMPILES + later_lines + CPU_TIMEOUT).summary
+    assert ("compiling DeepGEMM" in summary) == is_likeliest
 
 
 @pytest.mark.parametrize(

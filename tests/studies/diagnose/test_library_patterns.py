@@ -97,10 +97,10 @@ def new_declarations(monkeypatch, tmp_path):
 
 
 def test_a_new_librarys_failures_are_diagnosed(new_declarations, diagnose_text):
-    diagnosis = diagnose_text("a2a: no provider\na2a: rank 3 gave up on 9\n")
+    assert [cause.id for cause in diagnose_text("a2a: no provider\n").causes] == ["no-provider"]
+    diagnosis = diagnose_text("a2a: rank 3 gave up on 9\n")
     assert (diagnosis.complaining_ranks, diagnosis.silent_ranks) == ((3,), (9,))
     assert [cause.id for cause in diagnosis.causes] == [
-        "no-provider",
         "peer-never-signalled",
         "deadline-passed",
         "proxy-stalled",

@@ -16,7 +16,7 @@ def words(cause):
 def test_a_bad_access_after_a_dispatch_timeout_points_to_the_qp_table(diagnose_text):
     """NVIDIA-NeMo/RL issue 4027: an old DeepEP ran on NVSHMEM 3.7.2."""
     diagnosis = diagnose_text("[rank9]: RuntimeError: DeepEP error: timeout (dispatch CPU)\n" + BAD_ACCESS)
-    assert diagnosis.summary == "qp-miswired is the likeliest cause"
+    assert (diagnosis.causes[0].id, diagnosis.tied_causes) == ("qp-miswired", ())
 
 
 def test_a_failed_address_handle_may_be_nvshmems_own_bug(diagnose_text):

@@ -79,12 +79,12 @@ def test_the_version_decides_whether_the_address_handle_bug_is_possible(diagnose
 )
 def test_the_network_is_known_only_if_all_ports_are_of_one_kind(diagnose_text, context, support):
     cause = diagnose_text(f"{context}\n{NO_ADDRESS_HANDLE}").causes[0]
-    assert any("cluster.network is roce" in reason for reason in cause.supported_by) == support
+    assert any("network is roce" in reason for reason in cause.supported_by) == support
 
 
 def test_a_variable_that_nccl_reports_supports_a_cause(diagnose_text):
     log = f"{INFO} NCCL_CUMEM_ENABLE set by environment to 0.\n{WARN} Communicator does not support symmetric memory!"
-    assert diagnose_text(log).summary == "nccl-windows-turned-off is the likeliest cause"
+    assert diagnose_text(log).summary.startswith("the likeliest cause is that NCCL_CUMEM_ENABLE=0 or")
 
 
 @pytest.mark.parametrize(("nic", "first"), [("bnxt_re0", "nic-lacks-ibgda"), ("ibp24s0", "nic-name-filtered")])
