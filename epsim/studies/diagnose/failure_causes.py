@@ -238,8 +238,8 @@ def _notes(scan: LogScan, prediction: Result | None, simulated: str, *, has_fail
         yield "only some ranks are in this log; give the logs of all nodes to find a silent rank"
     if local := sorted(ranks.local_waiting - set(ranks.timed_out)):
         yield f"the log does not say on which node {format_ranks(local)} timed out; give --ep if there is only one node"
-    if not (has_failed or scan.benchmark.test or scan.last_progress):
+    if not (has_failed or scan.benchmark.test):
         for hint, lines in scan.hang_hints.items():
             yield f"{lines.where}: {hint.note}"
-        if not prediction:
+        if not (prediction or scan.last_progress):
             yield "a hang may print nothing; give the run's scenario, and epsim will simulate it"

@@ -27,9 +27,8 @@ def choose_verdict(leading: Sequence[Cause], warnings: Sequence[Cause], scan: Lo
         return "unknown", f"{summary} ({origin})" if origin else summary
     if scan.last_progress:
         summary = f"the log shows no failure, and the run made progress up to {scan.last_progress.where}"
-        if warnings:
-            return "warnings", f"{summary}, despite the lines below"
-        return "healthy", f"{summary}; its speed is not judged"
+        # The log of a run that hangs without a word looks just the same, so it is never called healthy.
+        return "warnings" if warnings else "unknown", f"{summary}; a silent hang after that would not show"
     if warnings:
         return "warnings", "this log shows no failure, and the lines below also appear in runs that work"
     return "unknown", "this log has neither a failure nor a benchmark result that epsim knows"

@@ -20,9 +20,10 @@ def ids(causes):
 
 
 @pytest.mark.parametrize("progress", [ITERATION, DECODE, AVERAGE, REPLY], ids=range(4))
-def test_progress_is_healthy_and_survives_what_came_before(diagnose_text, progress):
+def test_progress_has_no_cause_and_survives_what_came_before(diagnose_text, progress):
     alone, survived = diagnose_text(progress), diagnose_text(BAD_REQUEST + OUT_OF_MEMORY + progress)
-    assert (alone.verdict, alone.notes) == ("healthy", ())
+    assert (alone.verdict, alone.causes, alone.notes) == ("unknown", (), ())
+    assert alone.summary.startswith("the log shows no failure")
     assert (survived.verdict, survived.causes) == ("warnings", ())
     assert {"survived-error", "gpu-memory-too-full"} <= set(ids(survived.warnings))
 
