@@ -74,3 +74,10 @@ def test_a_log_that_shows_a_crash_is_never_ok_and_its_graph_capture_points_to_de
     status, out, _ = epsim("run", log, "--topology", "h200-ib")
     assert (status, out.startswith("unknown, this log shows a failure")) == (3, True)
     assert f"{LIMIT}={384 // 2}" in json.loads(epsim("diagnose", log, "--json")[1])["causes"][0]["fix"]
+
+
+def test_the_users_scenario_is_simulated_even_if_the_log_shows_a_launch_line(epsim, tmp_path):
+    (log := tmp_path / "run.log").write_text("server_args=ServerArgs(model_path='m', tp_size=2)\n")
+    scenario = "--scenario", "doorbell/nccl_versions", "--case", "nccl_2.32.3"
+    causes = json.loads(epsim("diagnose", log, *scenario, "--json")[1])["causes"]
+    assert [cause["id"] for cause in causes] == ["doorbell-not-rung"]

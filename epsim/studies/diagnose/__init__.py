@@ -39,6 +39,8 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
     if stated.case:
         raise InputError(f"the scenario has cases; name the one that ran with --case: {', '.join(stated.cases())}")
     scan = scan_logs(logs, library=stated.stack.library, ep=stated.workload.ep)
+    # Beside a launch line that the user named, the scenario holds only the hardware and the model.
+    has_workload = not launch and bool(stated.workload.model or stated.workload.hidden)
     launch, unread_launches = (launch, []) if launch else find_launch(logs, stated)
     facts = gather_facts(scan, stated, launch_facts(launch) if launch else {})
     benchmark, failure = scan.benchmark, diagnose_failure(scan, facts, None)
@@ -57,10 +59,9 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
     if failure.verdict == "unknown" and not scan.unknown_error and benchmark.notes:
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
 
-    can_simulate = stated.cluster.topology is not None and bool(stated.workload.model or stated.workload.hidden)
     if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes], facts)):
         failure = diagnose_failure(scan, facts, prediction, is_from_launch=True)
-    elif can_simulate and not launch:
+    elif has_workload and stated.cluster.topology is not None:
         failure = diagnose_failure(scan, facts, run(stated))
     notes = [*failure.notes, *benchmark.notes]
     if failure.verdict in ("failed", "unknown"):
