@@ -10,14 +10,14 @@ from epsim.inputs.launch import LaunchFile
 class LaunchRunner(CaseRunner):
     """Raises `InputError` or `UnavailableError` if the launch has no scenario that can run.
 
-    `has_failed` says that the file is a log of these very settings, and shows a failure.
+    `log_shows_failure` says that the file is a log of these very settings, and shows a failure.
     """
 
-    def __init__(self, launch: LaunchFile, *, only: str | None = None, has_failed: bool = False) -> None:
+    def __init__(self, launch: LaunchFile, *, only: str | None = None, log_shows_failure: bool = False) -> None:
         scenario = launch.runnable_scenario()
         is_only_phase = not scenario.case and only in launch.server_of(UNNAMED).calls_by_case
         super().__init__(scenario, "sim", only=None if is_only_phase else only)
-        self.launch, self._has_failed = launch, has_failed
+        self.launch, self._log_shows_failure = launch, log_shows_failure
 
     @property
     def worst_result(self) -> Result:
@@ -26,11 +26,16 @@ class LaunchRunner(CaseRunner):
         return next((result for result in results if result.outcome != "ok"), results[0])
 
     @property
+    def has_failed(self) -> bool:
+        """Whether a phase fails, or a framework refuses to start."""
+        return self.worst_result.outcome != "ok" or bool(self.launch.refusal)
+
+    @property
     def why_unknown(self) -> str | None:
         """Why the launch cannot be called sound although no phase fails, or None."""
-        if self.worst_result.outcome != "ok" or self.launch.refusal:
+        if self.has_failed:
             return None
-        if self._has_failed:
+        if self._log_shows_failure:
             return "this log shows a failure that its arguments do not explain. `epsim diagnose` ranks the causes"
         return "epsim does not model every server" if self.launch.not_modelled else None
 

@@ -107,9 +107,9 @@ def _run_launch(
     is_log = any(server.deployment.is_logged for server in launch.servers)
     log_shows_failure = is_log and not is_changed and bool(diagnose([Path(path)]).causes)
     with error_context(path):
-        runner = LaunchRunner(launch, only=case, has_failed=log_shows_failure)
+        runner = LaunchRunner(launch, only=case, log_shows_failure=log_shows_failure)
         files.check(runner, "sim", path)
-        has_failed = runner.worst_result.outcome != "ok" or launch.refusal
+        has_failed = runner.has_failed
     files.write(
         runner, lambda: print_json(runner.as_json()) if as_json else print_launch_results(runner, verbose=verbose)
     )

@@ -24,6 +24,7 @@ from epsim.libraries.frameworks.deployment import AnyDeployment, ScenarioKeys
 from epsim.libraries.vendor import broken_rule
 
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_TOPOLOGY_IS_ASSUMED = f"the topology is {ASSUMED_TOPOLOGY}, and defaults depend on it; see --topology"
 _OLDER_VERSIONS_TRIED = 6
 """Few run a version that is older still, so a warning about one would mostly distract."""
 
@@ -62,6 +63,8 @@ def read_launch(path: Path, options: LaunchOptions) -> LaunchFile | None:
             # Each node of a deployment has its own copy of the command.
             if all(_outcome(deployment) != _outcome(other) for _, _, other in deployments):
                 _warn_of_lost_variables(deployment, command, commands, text)
+                if deployment.hardware.is_assumed:
+                    deployment.assumed.append(_TOPOLOGY_IS_ASSUMED)
                 deployments.append((settings, version, deployment))
         servers = _name_cases(deployments)
         return LaunchFile(
@@ -147,8 +150,6 @@ def _name_cases(deployments: Sequence[tuple[FrameworkSettings, str | None, AnyDe
             name = phase if counts[phase] == 1 else f"{phase}, {where}"
             seen[name] += 1
             calls_by_case[name if seen[name] == 1 else f"{name} ({seen[name]})"] = calls
-        if deployment.hardware.is_assumed:
-            deployment.assumed.append(f"the topology is {ASSUMED_TOPOLOGY}, and defaults depend on it; see --topology")
         server = LaunchedServer(
             framework=settings.command.framework,
             where=where,

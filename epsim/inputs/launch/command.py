@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 from epsim.formats.result import Finding
 from epsim.inputs.launch.unknown_values import find_unknown
 from epsim.libraries.frameworks import find_frameworks
-from epsim.libraries.frameworks.framework import AnyFramework
+from epsim.libraries.frameworks.framework import CONFIG_FLAG, AnyFramework
 
 _FLAG = re.compile(r"--?([A-Za-z][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -91,7 +91,7 @@ class LaunchCommand:
             self.set_flag(name, values[0])
             return values[1:]
         count = next((index for index, word in enumerate(values) if may_hold_flags(word)), len(values))
-        count = max(count, 1) if known or name in (self.framework.config_flag, *aliases) or "." in name else count
+        count = max(count, 1) if known or name in (CONFIG_FLAG, *aliases) or "." in name else count
         self.set_flag(name, values[0] if count == 1 else values[:count])
         return values[count:]
 

@@ -20,7 +20,7 @@ from epsim.inputs.launch.command import LaunchCommand
 from epsim.inputs.launch.manifest import parse_yaml
 from epsim.inputs.launch.unknown_values import find_unknown, show_unknown
 from epsim.inputs.resolve.ignored_settings import is_tuning_variable
-from epsim.libraries.frameworks.framework import FlagLifetime
+from epsim.libraries.frameworks.framework import CONFIG_FLAG, FlagLifetime
 
 _NAMES = ("model", "served_model_name", "data_parallel_rank")
 """These flags only name something, so they are of use even if a part of them is unknown."""
@@ -145,10 +145,10 @@ def _unseen_flags(command: LaunchCommand) -> Iterator[Finding]:
 
 def _add_config_file(command: LaunchCommand, folder: Path) -> None:
     framework = command.framework
-    name = command.given_flags.pop(framework.config_flag, command.flags.pop(framework.config_flag, None))
+    name = command.given_flags.pop(CONFIG_FLAG, command.flags.pop(CONFIG_FLAG, None))
     if not name or command.is_logged:
         return
-    flag, base_name = framework.spell(framework.config_flag), str(name).rpartition("/")[2]
+    flag, base_name = framework.spell(CONFIG_FLAG), str(name).rpartition("/")[2]
     if (text := _read_named_file(str(name), command, folder)) is None:
         raise InputError(
             f"{flag} names {_known(flag, base_name)}, which decides the dispatch. Put that file beside this one"

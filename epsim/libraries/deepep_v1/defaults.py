@@ -21,7 +21,8 @@ def apply_defaults(job: V1Job) -> V1Job:
     job = _with_usable_nics(with_aligned_max_tokens(_with_default_build(_with_efa_patch_base(job))))
     topology, shape, low_latency = job.topology, job.workload, job.workload.mode == "low_latency"
     if low_latency:
-        job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(max(2 * (shape.max_tokens + 1), 1024), nvshmem.QP_DEPTHS[-1])))
+        depth = max(2 * (shape.max_tokens + 1), nvshmem.DEFAULT_QP_DEPTH)
+        job = job.fill_env(NVSHMEM_QP_DEPTH=str(min(depth, nvshmem.QP_DEPTHS[-1])))
     has_fp8 = job.features.built_with_sm90 and shape.hidden % (512 if low_latency else 128) == 0
     job = job.fill_dtype("fp8" if has_fp8 else "bf16")
     job = job.fill_options(allow_mnnvl=topology.nvlink_spans_nodes)

@@ -7,6 +7,9 @@ from typing import Any, Generic, Literal, NamedTuple
 from epsim.libraries.frameworks.deployment import FrameworkDeployment
 from epsim.libraries.frameworks.settings import FlagsT, VariablesT
 
+CONFIG_FLAG = "config"
+"""The flag that names a YAML file of more settings. A framework's other names for it are aliases."""
+
 
 class LoggedArguments(NamedTuple):
     """How a framework prints its arguments in its log."""
@@ -62,9 +65,8 @@ class Framework(Generic[FlagsT, VariablesT]):
     """The fields that are left out if only running the script would give their values."""
     launcher_flags: Collection[str] = ()
     """The fields that are read from the words before the program, which are torchrun's."""
-    config_flag: str = "config"
-    """The flag that names a YAML file of more settings."""
     config_overrides_flags: bool = False
+    """Whether the YAML file of `CONFIG_FLAG` replaces the command's own flags."""
     unrelated_flags: str
     """A pattern for the flags that are known to have no effect on dispatch and combine."""
     variables: type[VariablesT]

@@ -6,8 +6,6 @@ from epsim._util.units_and_rounding import GIB, ceil_div
 from epsim.libraries.frameworks.deployment import AnyDeployment, PhaseCalls, ScenarioKeys
 from epsim.libraries.mori import buffer_sizes as mori_buffers
 
-DEFAULT_QP_DEPTH = 1024
-"""The `NVSHMEM_QP_DEPTH` that DeepEP V1 sets if the environment has none."""
 _BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "nvfp4": 0.5, "4-bit": 0.5}
 _MODE_OF_PHASE = {"prefill": "normal", "decode": "low_latency", "training": "normal"}
 

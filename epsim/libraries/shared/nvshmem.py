@@ -12,6 +12,8 @@ USCALAR_INVALID = 0xFFFFFFFF
 """`NVSHMEMI_IBGDA_USCALAR_INVALID`, the initial value in the host's copy of the IBGDA state."""
 QP_DEPTHS = range(128, 32768 + 1)
 """The queue depths that IBGDA accepts."""
+DEFAULT_QP_DEPTH = 1024
+"""The `NVSHMEM_QP_DEPTH` that DeepEP V1 sets if the environment has none."""
 
 
 def usable_nics(job: AnyJob) -> list[int]:
@@ -64,7 +66,7 @@ def num_rc_per_pe(job: AnyJob, requested: int) -> int:
 
 def qp_depth(job: AnyJob) -> int:
     """Returns `NVSHMEM_QP_DEPTH` as the user set it."""
-    return job.stack.env_int("NVSHMEM_QP_DEPTH", default=1024)
+    return job.stack.env_int("NVSHMEM_QP_DEPTH", default=DEFAULT_QP_DEPTH)
 
 
 def rounded_qp_depth(job: AnyJob) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from epsim._util.units_and_rounding import ceil_div
 from epsim.formats.result import Finding
 from epsim.libraries.frameworks.sglang.flags import SglangDeployment
-from epsim.libraries.frameworks.shared_calls import DEFAULT_QP_DEPTH
+from epsim.libraries.shared.nvshmem import DEFAULT_QP_DEPTH
 
 _LEAST_DEFAULT_REQUESTS = 2048
 """Without `--max-running-requests`, an attention group may run at least this many requests."""

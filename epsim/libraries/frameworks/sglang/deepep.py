@@ -4,7 +4,8 @@ from epsim._util.units_and_rounding import ceil_div
 from epsim.libraries.frameworks.deployment import ScenarioKeys
 from epsim.libraries.frameworks.sglang.batches import SglangBatches, explain_token_limit
 from epsim.libraries.frameworks.sglang.flags import DeepepConfigs, SglangDeployment
-from epsim.libraries.frameworks.shared_calls import DEFAULT_QP_DEPTH, add_phases, library_keys, quantized_dtype
+from epsim.libraries.frameworks.shared_calls import add_phases, library_keys, quantized_dtype
+from epsim.libraries.shared.nvshmem import DEFAULT_QP_DEPTH
 
 _V1_LIMIT = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _V2_LIMIT = "SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK"

@@ -1,9 +1,10 @@
 """How vLLM sets up DeepEP V1 and V2 (`all2all.py` and `fused_moe/prepare_finalize`)."""
 
-from epsim._util.units_and_rounding import round_up
+from epsim._util.units_and_rounding import MIB, round_up
 from epsim.libraries.frameworks.deployment import ScenarioKeys
-from epsim.libraries.frameworks.shared_calls import DEFAULT_QP_DEPTH, add_phases, library_keys, quantized_dtype
+from epsim.libraries.frameworks.shared_calls import add_phases, library_keys, quantized_dtype
 from epsim.libraries.frameworks.vllm.flags import VllmDeployment
+from epsim.libraries.shared.nvshmem import DEFAULT_QP_DEPTH
 
 _DEFAULT_SMS = 20
 _LOW_LATENCY_HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
@@ -14,7 +15,7 @@ _BUFFER_SIZE = "VLLM_DEEPEP_BUFFER_SIZE_MB"
 def add_normal_calls(deployment: VllmDeployment, tokens_by_phase: dict[str, int]) -> None:
     """vLLM gives both buffers a fixed size, and does not ask DeepEP for its hints."""
     variables = deployment.variables
-    size_bytes = variables.VLLM_DEEPEP_BUFFER_SIZE_MB * 2**20
+    size_bytes = variables.VLLM_DEEPEP_BUFFER_SIZE_MB * MIB
     uses_rdma = deployment.crosses_nodes and not variables.VLLM_DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE
     keys = library_keys(
         "deepep-v1",
@@ -42,7 +43,7 @@ def add_low_latency_calls(deployment: VllmDeployment, tokens_by_phase: dict[str,
     deployment.leave_unset("NVSHMEM_QP_DEPTH", DEFAULT_QP_DEPTH)
     keys = library_keys(
         "deepep-v1",
-        num_nvl_bytes=variables.VLLM_DEEPEP_BUFFER_SIZE_MB * 2**20,
+        num_nvl_bytes=variables.VLLM_DEEPEP_BUFFER_SIZE_MB * MIB,
         num_qps_per_rank=deployment.local_experts,
         allow_mnnvl=variables.VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL,
         use_fabric=False,
