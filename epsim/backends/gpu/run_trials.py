@@ -20,7 +20,7 @@ from epsim.backends.gpu.launch.rank_env import (
     host_environment,
     rank_environment,
 )
-from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
+from epsim.backends.gpu.launch.rank_processes import clean_up_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import Observation, observe_trial
 from epsim.backends.gpu.rank_messages import (
@@ -94,7 +94,7 @@ def observe(
 
     observations: list[Observation] = []
     # The tasks of a torchrun or Slurm job take no lock: they must all run at once, and have been given the GPUs.
-    with exit_on_sigterm(), nullcontext() if machine.launcher else hold_gpu_lock():
+    with clean_up_on_sigterm(), nullcontext() if machine.launcher else hold_gpu_lock():
         while pending := trials[len(observations) :]:
             ep, same_ep_trials = next(itertools.groupby(pending, attrgetter("ep")))
             plan = RunPlan(

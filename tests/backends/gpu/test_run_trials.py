@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -180,25 +181,62 @@ def test_a_rank_can_report_why_the_machine_cannot_run_the_plan(rank, h100, asser
     assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
-def test_a_signal_to_the_caller_leaves_nothing(rank, h100, tmp_path, eventually, assert_nothing_is_left, number):
-    program = rank(f"pathlib.Path({str(tmp_path)!r}, f'started{{rank}}').touch(); sys.stdin.read()")
-    caller = f"""
-        import signal
-        from epsim.backends.gpu import Machine, rank_messages, run_trials
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        run_trials.build = run_trials.vendor_wheels.find = lambda *_, **__: "libepsim.so"
-        trials = [rank_messages.Trial.model_validate_json({TRIAL.model_dump_json()!r})]
-        run_trials.observe(trials, {h100!r}, command=[{program!r}])
-    """
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(caller)], env=env) as process:
-        try:
-            eventually((tmp_path / "started1").exists)
-        finally:
-            process.send_signal(number)
-    if number != signal.SIGKILL:
-        assert (tmp_path / "bin" / "quit").exists(), "the caller ended before its clean-up"
+@pytest.fixture
+def caller(rank, h100, tmp_path, eventually):
+    """Returns a context manager that starts a run in another process, and yields that process once the ranks run."""
+
+    @contextmanager
+    def start(rank_body, *, stop_timeout_s=60):
+        program = rank(f"pathlib.Path({str(tmp_path)!r}, f'started{{rank}}').touch(); {rank_body}")
+        source = f"""
+            import contextlib, signal
+            from epsim.backends.gpu import Machine, rank_messages, run_trials
+            from epsim.backends.gpu.launch import rank_processes
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            rank_processes._STOP_TIMEOUT_S = {stop_timeout_s}
+            run_trials.build = run_trials.vendor_wheels.find = lambda *_, **__: "libepsim.so"
+            trials = [rank_messages.Trial.model_validate_json({TRIAL.model_dump_json()!r})]
+            with contextlib.suppress(SystemExit):  # pytest takes this for a failed test, and starts the next.
+                run_trials.observe(trials, {h100!r}, command=[{program!r}])
+        """
+        command, env = [sys.executable, "-c", textwrap.dedent(source)], os.environ | {"TMPDIR": str(tmp_path)}
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+            try:
+                eventually(lambda: len(list(tmp_path.glob("started*"))) == 2)
+                yield process
+            finally:
+                process.kill()
+
+    return start
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_signal_ends_the_caller_after_its_clean_up(caller, tmp_path, assert_nothing_is_left, number):
+    with caller("sys.stdin.read()") as process:
+        process.send_signal(number)
+        assert process.wait() == -number
+    assert (tmp_path / "bin" / "quit").exists()
+    assert_nothing_is_left()
+
+
+def test_a_second_sigterm_does_not_cut_the_ranks_exit_short(caller, tmp_path, eventually, assert_nothing_is_left):
+    stopping, stopped = tmp_path / "stopping", tmp_path / "stopped"
+    body = f"sys.stdin.read(); open({str(stopping)!r}, 'w'); time.sleep(0.3); open({str(stopped)!r}, 'w')"
+    with caller(body) as process:
+        process.terminate()
+        eventually(stopping.exists)
+        process.terminate()
+        process.wait()
+    assert stopped.exists()
+    assert_nothing_is_left()
+
+
+def test_killing_the_caller_ends_even_ranks_that_will_not_stop(caller, descendants, assert_nothing_is_left):
+    with caller("time.sleep(300)", stop_timeout_s=0.1) as process:
+        output = Path(f"/proc/{process.pid}/fd/1").readlink()
+        others = [Path(f"/proc/{pid}/fd/{fd}") for pid in descendants() if pid != process.pid for fd in (1, 2)]
+        assert others
+        assert output not in [path.readlink() for path in others], "a process could hold the caller's output open"
     assert_nothing_is_left()
 
 

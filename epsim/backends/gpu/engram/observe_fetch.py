@@ -13,7 +13,7 @@ from epsim.backends.gpu.engram.plan_and_report import ENTRIES_PER_RANK, FetchPla
 from epsim.backends.gpu.failure_findings import doorbell_finding, process_failure
 from epsim.backends.gpu.gpu_job import backend_settings
 from epsim.backends.gpu.launch.rank_env import rank_environment
-from epsim.backends.gpu.launch.rank_processes import exit_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
+from epsim.backends.gpu.launch.rank_processes import clean_up_on_sigterm, hold_gpu_lock, launch, temporary_run_folder
 from epsim.backends.gpu.machine import Machine
 from epsim.backends.gpu.observed_result import timed_phase
 from epsim.backends.gpu.rank_messages import CallTimes, plan_path, report_path
@@ -53,7 +53,7 @@ def fetch(job: AnyJob, machine: Machine, *, installed: bool) -> FetchObservation
     _check_kernels_follow_job(pattern, installed=installed)
     _check_fits_machine(job, machine, pattern)
     plan = _plan(job, machine, pattern, installed=installed)
-    with exit_on_sigterm(), hold_gpu_lock(), temporary_run_folder() as folder:
+    with clean_up_on_sigterm(), hold_gpu_lock(), temporary_run_folder() as folder:
         plan_path(folder).write_text(plan.model_dump_json())
         # With the most connections to the GPU, a NIC's copies need not queue behind a kernel that waits for them.
         env = rank_environment(machine, {}) | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}

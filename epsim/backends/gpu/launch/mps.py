@@ -29,22 +29,26 @@ def private_daemon(env: Mapping[str, str]) -> Iterator[dict[str, str]]:
             f"Ranks that share a GPU need {_CONTROL_PROGRAM}, which is not on PATH. It comes with the NVIDIA driver "
             "(nvidia-compute-utils on Ubuntu). Or lower ep to the number of GPUs."
         )
-    # The supervisor has its own session, so that it survives a Ctrl-C for long enough to clean up.
+    # The supervisor has its own session, so that it survives a Ctrl-C for long enough to clean up. It does
+    # not inherit this process's output, which it would hold open meanwhile.
     with subprocess.Popen(
         [sys.executable, "-I", _SUPERVISOR, control],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         env=env,
         start_new_session=True,
     ) as supervisor:
         assert supervisor.stdin is not None
         assert supervisor.stdout is not None
+        assert supervisor.stderr is not None
         try:
-            reply = json.loads(supervisor.stdout.readline() or "{}")
+            line = supervisor.stdout.readline()
+            reply = json.loads(line) if line else {"error": supervisor.stderr.read().decode(errors="replace")}
             if "folder" not in reply:
                 raise UnavailableError(
                     "The MPS daemon did not start, so ranks cannot share a GPU. Lower ep to the number of "
-                    f"GPUs. The daemon printed: {reply.get('error', '').strip() or 'nothing'}"
+                    f"GPUs. The daemon printed: {reply['error'].strip() or 'nothing'}"
                 )
             yield {
                 "CUDA_MPS_PIPE_DIRECTORY": reply["folder"],

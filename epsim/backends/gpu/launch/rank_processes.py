@@ -1,7 +1,7 @@
 """Starts one process per rank on this host, and leaves none running.
 
-A rank reads its number from RANK, as under torchrun. It must exit when its standard input closes. That is how it is
-asked to stop, and how it learns that its parent was killed.
+A rank reads its number from RANK, as under torchrun. Its standard input closes when it is asked to stop, and also if
+its parent is killed. In both cases it has some seconds to end its kernels and exit, and is then killed.
 """
 
 import contextlib
@@ -9,16 +9,18 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
+_SUPERVISOR = Path(__file__).with_name("rank_supervisor.py")
 _STOP_TIMEOUT_S = 12.0
 _POLL_S = 0.01
 _NUM_LAST_LINES = 24
@@ -43,11 +45,11 @@ def launch(
     """Runs the ranks until all succeed, one fails or `timeout_s` has passed. Their output goes to logs in `folder`."""
     logs = [log_path(folder, rank) for rank in ranks]
     processes: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank, log in zip(ranks, logs, strict=True):
-            with log.open("wb") as output:
-                processes.append(
-                    subprocess.Popen(
+    with _supervisor() as supervise:
+        try:
+            for rank, log in zip(ranks, logs, strict=True):
+                with log.open("wb") as output:
+                    process = subprocess.Popen(
                         command,
                         stdin=subprocess.PIPE,
                         stdout=output,
@@ -55,13 +57,14 @@ def launch(
                         env={**env, "RANK": str(rank)},
                         start_new_session=True,  # Ctrl-C must not kill a rank while its kernel runs.
                     )
-                )
-        failed_idx = _wait_for_failure(processes, timeout_s)
-        if failed_idx is None:
-            return None
-        return RankFailure(ranks[failed_idx], processes[failed_idx].returncode, read_last_lines(logs[failed_idx]))
-    finally:
-        _stop(processes)
+                    processes.append(process)
+                    supervise(process.pid)
+            failed_idx = _wait_for_failure(processes, timeout_s)
+            if failed_idx is None:
+                return None
+            return RankFailure(ranks[failed_idx], processes[failed_idx].returncode, read_last_lines(logs[failed_idx]))
+        finally:
+            _stop(processes)
 
 
 def log_path(folder: Path, rank: int) -> Path:
@@ -99,21 +102,46 @@ def hold_gpu_lock() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def exit_on_sigterm() -> Iterator[None]:
-    """Turns SIGTERM into `SystemExit`, so that the clean-up finishes before the process exits."""
+def clean_up_on_sigterm() -> Iterator[None]:
+    """Lets SIGTERM end the process only after the block has been left, and so has cleaned up."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
+    is_terminated = False
 
-    def raise_system_exit(number: int, _frame: object) -> None:
-        raise SystemExit(128 + number)
+    def leave_block(number: int, _frame: object) -> None:
+        nonlocal is_terminated
+        if not is_terminated:  # `timeout` sends the signal twice, and the second must not interrupt the clean-up.
+            is_terminated = True
+            raise SystemExit(128 + number)
 
-    signal.signal(signal.SIGTERM, raise_system_exit)
+    signal.signal(signal.SIGTERM, leave_block)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if is_terminated:
+            signal.raise_signal(signal.SIGTERM)  # pytest would catch the `SystemExit`, and start its next test.
+
+
+@contextlib.contextmanager
+def _supervisor() -> Iterator[Callable[[int], object]]:
+    """Yields a function that takes a process group, which is killed if this process is killed inside the block."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", _SUPERVISOR, str(_STOP_TIMEOUT_S)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as supervisor:
+        stdin = supervisor.stdin
+        assert stdin is not None
+        try:
+            yield lambda group: stdin.write(b"%d\n" % group)
+        finally:
+            supervisor.kill()
 
 
 def _wait_for_failure(processes: Sequence[subprocess.Popen[bytes]], timeout_s: float) -> int | None:
