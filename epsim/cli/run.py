@@ -102,10 +102,10 @@ def _run_launch(
     from epsim.backends.launch_runner import LaunchRunner
     from epsim.formats.validation import error_context
     from epsim.report.launch import print_launch_results
-    from epsim.studies.diagnose import diagnose
+    from epsim.studies.diagnose import diagnose_error_lines
 
     is_log = any(server.deployment.is_logged for server in launch.servers)
-    log_shows_failure = is_log and not is_changed and bool(diagnose([Path(path)]).causes)
+    log_shows_failure = is_log and not is_changed and bool(diagnose_error_lines(Path(path), launch).causes)
     with error_context(path):
         runner = LaunchRunner(launch, only=case, log_shows_failure=log_shows_failure)
         files.check(runner, "sim", path)

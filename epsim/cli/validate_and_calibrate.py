@@ -138,7 +138,7 @@ def calibrate(
     from epsim.report.accuracy import print_fit
     from epsim.report.console import printable, show
     from epsim.studies.calibrate import fitting
-    from epsim.studies.diagnose import read_calibration_rows
+    from epsim.studies.calibrate.read_rows import read_calibration_rows
 
     if parse_backend(backend) == "gpu":
         if table or calibration:

@@ -27,7 +27,8 @@ from epsim.inputs.readers.nic_kinds import CONNECTX, identify_nic, link_layer
 from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology.link_table import LinkTable
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap
-from epsim.studies.diagnose import Diagnosis, diagnose
+from epsim.studies.diagnose import Diagnosis, diagnose_error_lines
+from epsim.studies.diagnose.failure_summary import UNKNOWN_FAILURE
 
 _KNOWN_FORMATS = (
     "nvidia-smi topo -m, NCCL topology XML, ibstat, ibstatus, ibv_devinfo, ibnetdiscover, Slurm's topology.conf, "
@@ -94,8 +95,8 @@ def _inspect_epsim_file_or_log(path: Path) -> dict[str, Any]:
             scenario = load(path)
             return {"kind": "scenario", "title": scenario.title, "cases": list(scenario.cases())}
         return {"kind": "topology file"} | _graph_facts(cluster_graph(path))
-    diagnosis = diagnose([path])
-    if diagnosis.verdict in ("unknown", "healthy") and not diagnosis.summary.startswith("it failed"):
+    diagnosis = diagnose_error_lines(path, None)
+    if diagnosis.verdict == "unknown" and not diagnosis.summary.startswith(UNKNOWN_FAILURE):
         raise InputError(
             f"{path}: not a format that epsim knows. It reads {_KNOWN_FORMATS}. "
             "If the lines of several hosts alternate, keep those of one."

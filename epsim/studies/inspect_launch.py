@@ -8,7 +8,7 @@ from epsim._util.errors import InputError
 from epsim._util.user_paths import expand_user
 from epsim.inputs.launch import LaunchFile, LaunchOptions, read_launch
 from epsim.inputs.readers.torch_file import is_torch_file
-from epsim.studies.diagnose import diagnose
+from epsim.studies.diagnose import diagnose_error_lines
 from epsim.studies.inspect_files import failure_log_facts
 
 
@@ -23,11 +23,11 @@ def inspect_launch(paths: Sequence[Path], options: LaunchOptions) -> tuple[Launc
     try:
         launch = read_launch(path, options)
     except InputError:
-        if options == LaunchOptions() and diagnose([path]).causes:
+        if options == LaunchOptions() and diagnose_error_lines(path, None).causes:
             return None
         raise
     if not launch:
         return None
-    diagnosis = diagnose([path])
+    diagnosis = diagnose_error_lines(path, launch)
     facts = failure_log_facts(diagnosis) if diagnosis.causes else {"kind": "launch line"}
     return launch, facts | launch.describe() | {"cannot_say": [launch.why_no_run] if launch.why_no_run else []}

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import yaml
-
 from epsim._util.errors import InputError
 from epsim.inputs.launch.command import LaunchCommand, framework_mention
 from epsim.inputs.launch.shell_script import MAX_COMMANDS, ScriptReader
@@ -24,6 +22,8 @@ def is_manifest(text: str) -> bool:
 
 def parse_yaml(text: str) -> list[Any]:
     """Returns the documents. Raises `InputError` if the text is invalid, or if its aliases make it too large."""
+    import yaml  # Every log is searched for a launch line, and few inputs are YAML.
+
     try:
         documents = list(yaml.safe_load_all(text))
     except yaml.MarkedYAMLError as error:

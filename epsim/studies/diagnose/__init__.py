@@ -8,25 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
-from epsim.backends.run import run
 from epsim.formats.scenario import Scenario
 from epsim.inputs.launch import LaunchFile
-from epsim.inputs.readers.benchmark_log import read_benchmark
-from epsim.inputs.readers.csv_table import UnusedColumnsHandler
-from epsim.inputs.readers.measurement_table import Measurement, read_measurements
 from epsim.inputs.readers.nccl_tests import read_nccl_tests
-from epsim.inputs.resolve import resolve
-from epsim.studies.diagnose.benchmark_scenario import infer_benchmark_scenario
-from epsim.studies.diagnose.benchmark_speed import diagnose_speed
-from epsim.studies.diagnose.benchmark_timings import collect_timings, to_measurement
-from epsim.studies.diagnose.collective_speed import diagnose_collectives
+from epsim.inputs.readers.nccl_tests_run import CollectiveRun
 from epsim.studies.diagnose.diagnosis import Diagnosis
 from epsim.studies.diagnose.evidence import gather_facts
 from epsim.studies.diagnose.failure_causes import diagnose_failure
-from epsim.studies.diagnose.launch_evidence import find_launch, launch_facts, launch_notes, predict_launch
-from epsim.studies.diagnose.log_scan import scan_logs
+from epsim.studies.diagnose.launch_evidence import find_launch, launch_notes, predict_launch
+from epsim.studies.diagnose.log_scan import LogScan, scan_logs
 
-__all__ = ["Diagnosis", "diagnose", "read_calibration_rows"]
+__all__ = ["Diagnosis", "diagnose", "diagnose_error_lines"]
 
 
 def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: LaunchFile | None = None) -> Diagnosis:
@@ -42,26 +34,20 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
     # Beside a launch line that the user named, the scenario holds only the hardware and the model.
     has_workload = not launch and bool(stated.workload.model or stated.workload.hidden)
     launch, unread_launches = (launch, []) if launch else find_launch(logs, stated)
-    facts = gather_facts(scan, stated, launch_facts(launch) if launch else {})
+    facts = gather_facts(scan, stated, launch)
     benchmark, failure = scan.benchmark, diagnose_failure(scan, facts, None)
 
     collectives = read_nccl_tests(logs) if failure.verdict != "failed" else []
     if failure.verdict != "failed" and (benchmark.test or collectives):
-        benchmark.check_single_run()
-        speed = diagnose_speed(benchmark, stated) if benchmark.test else diagnose_collectives(collectives, stated)
-        if benchmark.test and collectives:
-            note = f"{collectives[0].where}: the output of nccl-tests is not judged; diagnose it by itself"
-            speed = speed.model_copy(update={"notes": (*speed.notes, note)})
-        if scan.unknown_error and speed.verdict != "failed":
-            verdict = "unknown" if speed.verdict == "healthy" else speed.verdict
-            speed = speed.model_copy(update={"verdict": verdict, "summary": f"{speed.summary}; then {failure.summary}"})
-        return speed.model_copy(update={"warnings": failure.warnings})
+        return _judge_speed(scan, collectives, stated, failure)
     if failure.verdict == "unknown" and not scan.unknown_error and benchmark.notes:
         raise InputError(f"{benchmark.notes[0]}; the log has no complete result")
 
     if launch and (prediction := predict_launch(launch, [cause.id for cause in failure.causes], facts)):
         failure = diagnose_failure(scan, facts, prediction, is_from_launch=True)
     elif has_workload and stated.cluster.topology is not None:
+        from epsim.backends.run import run
+
         failure = diagnose_failure(scan, facts, run(stated))
     notes = [*failure.notes, *benchmark.notes]
     if failure.verdict in ("failed", "unknown"):
@@ -71,24 +57,25 @@ def diagnose(logs: Sequence[Path], scenario: Scenario | None = None, launch: Lau
     return failure.model_copy(update={"notes": tuple(notes)})
 
 
-def read_calibration_rows(path: Path, stated: Scenario, on_unused: UnusedColumnsHandler = None) -> list[Measurement]:
-    """Reads the rows to calibrate with, from a table of measurements or from a benchmark's log.
+def diagnose_error_lines(log: Path, launch: LaunchFile | None) -> Diagnosis:
+    """Diagnoses only the failure that a log shows, and simulates nothing. `launch` is the log's own, if it has one."""
+    scan = scan_logs([log])
+    return diagnose_failure(scan, gather_facts(scan, Scenario(), launch), None)
 
-    `stated` gives the hardware that a benchmark ran on, and must be empty for a table. Raises `InputError`.
-    """
-    benchmark = read_benchmark([path])
-    if not benchmark.script:
-        if read_nccl_tests([path]):
-            raise InputError(f"{path}: epsim does not fit nccl-tests' output; `epsim diagnose` compares it")
-        if stated != Scenario():
-            raise InputError(f"{path} has no benchmark result, and --topology and --set are only for a benchmark's log")
-        return read_measurements(path, on_unused)
-    if not benchmark.script.can_calibrate:
-        raise InputError(f"{path}: the {benchmark.test} benchmark has no constants to fit")
-    if stated.cluster.topology is None:
-        raise InputError(
-            f"{path}: a log does not name its hardware, and a fit to the wrong hardware would mislead; give --topology"
-        )
-    scenario = infer_benchmark_scenario(benchmark, stated).scenario
-    job, timings = resolve(scenario), collect_timings(benchmark, scenario)
-    return [to_measurement(timing, benchmark, job) for timing in timings if not timing.adds_notify]
+
+def _judge_speed(scan: LogScan, collectives: list[CollectiveRun], stated: Scenario, failure: Diagnosis) -> Diagnosis:
+    """Judges the benchmark's results, or else those of nccl-tests. `failure` diagnoses the logs' other lines."""
+    # These load the simulator, which most failure logs do not need.
+    from epsim.studies.diagnose.benchmark_speed import diagnose_speed
+    from epsim.studies.diagnose.collective_speed import diagnose_collectives
+
+    benchmark = scan.benchmark
+    benchmark.check_single_run()
+    speed = diagnose_speed(benchmark, stated) if benchmark.test else diagnose_collectives(collectives, stated)
+    if benchmark.test and collectives:
+        note = f"{collectives[0].where}: the output of nccl-tests is not judged; diagnose it by itself"
+        speed = speed.model_copy(update={"notes": (*speed.notes, note)})
+    if scan.unknown_error and speed.verdict != "failed":
+        verdict = "unknown" if speed.verdict == "healthy" else speed.verdict
+        speed = speed.model_copy(update={"verdict": verdict, "summary": f"{speed.summary}; then {failure.summary}"})
+    return speed.model_copy(update={"warnings": failure.warnings})

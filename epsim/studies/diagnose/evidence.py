@@ -1,12 +1,13 @@
-"""Gathers the facts about a run from its logs, from its scenario and from the caller."""
+"""Gathers the facts about a run from its logs, its launch line and its scenario."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from epsim import libraries
 from epsim.engine.finding_text import format_ranks
 from epsim.formats.scenario import Cluster, Scenario
+from epsim.inputs.launch import LaunchFile
 from epsim.inputs.load_topology import list_topology_presets, read_cluster_description
 from epsim.job.topology.cluster_layout import ClusterLayout
 from epsim.studies.diagnose.log_scan import LogScan
@@ -17,10 +18,11 @@ _SET_UP_PER_JOB = frozenset({"imex_channel", "gpudirect_rdma"})
 """A preset describes hardware, and cannot know whether the user's driver and container provide these."""
 
 
-def gather_facts(scan: LogScan, stated: Scenario, launch_facts: Mapping[str, object]) -> RunFacts:
+def gather_facts(scan: LogScan, stated: Scenario, launch: LaunchFile | None) -> RunFacts:
     """Returns all facts about the run. A default that epsim would fill in is not one."""
     facts = copy.deepcopy(scan.fact_reader.facts)
-    facts.add_all(launch_facts, "the launch arguments")
+    if launch:
+        facts.add_all(_launch_facts(launch), "the launch arguments")
     facts.add_all(dict(_stated_facts(stated)), "the scenario")
     if stated.cluster.topology is not None:
         facts.add_all(_topology_facts(stated), "the topology")
@@ -51,6 +53,23 @@ def _add_timeout_facts(facts: RunFacts, ranks: WaitingRanks) -> None:
         facts.add(CROSSES_NODES, True, where, wording="the wait was for another node")
     elif where := ranks.where_single_node:
         facts.add(CROSSES_NODES, False, where, wording="only a run within one node prints this timeout")
+
+
+def _launch_facts(launch: LaunchFile) -> dict[str, object]:
+    """Returns what the launch lines state, whatever the hardware. A fact may have the value of any phase."""
+    facts: dict[str, list[object]] = {"run.framework": [server.framework.name for server in launch.servers]}
+    if launch.not_modelled:
+        return dict(facts)
+    phases = [(each.deployment, calls) for each in launch.servers for calls in each.calls_by_case.values()]
+    if all(deployment.names_library for deployment, _ in phases):
+        facts[LIBRARY] = [name for _, calls in phases for name in calls.possible_libraries]
+        for key in ("workload.ep", "workload.mode"):
+            facts[key] = [(deployment.keys | calls.keys)[key] for deployment, calls in phases]
+    if all(not deployment.hardware.is_assumed or deployment.flags.nnodes for deployment, _ in phases):
+        facts[CROSSES_NODES] = [deployment.crosses_nodes for deployment, _ in phases]
+    for name in {name for deployment, _ in phases for name in deployment.env}:
+        facts[f"stack.env.{name}"] = [deployment.env.get(name) for deployment, _ in phases]
+    return dict(facts)
 
 
 def _stated_facts(stated: Scenario) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,8 @@ from epsim.studies.diagnose.log_scan import LogScan
 from epsim.studies.diagnose.matched_lines import strip_prefixes_and_folders
 from epsim.studies.diagnose.unlisted_errors import describe_origin
 
+UNKNOWN_FAILURE = "it failed in a way that epsim does not know"
+
 
 def first_clause(message: str) -> str:
     """Returns a cause's message up to its first full stop, semicolon or line break."""
@@ -20,9 +22,8 @@ def choose_verdict(leading: Sequence[Cause], warnings: Sequence[Cause], scan: Lo
     if leading:
         return "failed", _describe_causes(leading, scan)
     if error := scan.unknown_error:
-        # `epsim inspect` recognises a failure log by the first two words of this summary.
         quote = strip_prefixes_and_folders(error.text)
-        summary = f"it failed in a way that epsim does not know, at {error.where}: {quote}"
+        summary = f"{UNKNOWN_FAILURE}, at {error.where}: {quote}"
         origin = describe_origin(error)
         return "unknown", f"{summary} ({origin})" if origin else summary
     if scan.last_progress:

@@ -1,16 +1,15 @@
-"""What a run's launch line adds to its diagnosis: facts about the run, and its predicted failures."""
+"""Finds a run's launch line in its logs, and adds its predicted failures and its warnings to the diagnosis."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from epsim._util.errors import InputError
-from epsim.backends.launch_runner import LaunchRunner
 from epsim.formats.result import Result, failure_cause
 from epsim.formats.scenario import Scenario
 from epsim.inputs.launch import LaunchFile, LaunchOptions, read_launch
 from epsim.inputs.resolve import resolve
 from epsim.libraries.vendor import broken_rule
-from epsim.studies.diagnose.run_facts import CROSSES_NODES, LIBRARY, RunFacts
+from epsim.studies.diagnose.run_facts import RunFacts
 
 
 def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[LaunchFile | None, list[str]]:
@@ -26,28 +25,13 @@ def find_launch(logs: Sequence[Path], stated: Scenario) -> tuple[LaunchFile | No
     return None, notes
 
 
-def launch_facts(launch: LaunchFile) -> dict[str, object]:
-    """Returns what the launch lines state, whatever the hardware. A fact may have the value of any phase."""
-    facts: dict[str, list[object]] = {"run.framework": [server.framework.name for server in launch.servers]}
-    if launch.not_modelled:
-        return dict(facts)
-    phases = [(each.deployment, calls) for each in launch.servers for calls in each.calls_by_case.values()]
-    if all(deployment.names_library for deployment, _ in phases):
-        facts[LIBRARY] = [name for _, calls in phases for name in calls.possible_libraries]
-        for key in ("workload.ep", "workload.mode"):
-            facts[key] = [(deployment.keys | calls.keys)[key] for deployment, calls in phases]
-    if all(not deployment.hardware.is_assumed or deployment.flags.nnodes for deployment, _ in phases):
-        facts[CROSSES_NODES] = [deployment.crosses_nodes for deployment, _ in phases]
-    for name in {name for deployment, _ in phases for name in deployment.env}:
-        facts[f"stack.env.{name}"] = [deployment.env.get(name) for deployment, _ in phases]
-    return dict(facts)
-
-
 def predict_launch(launch: LaunchFile, logged_ids: Collection[str], facts: RunFacts) -> Result | None:
     """Returns the result of the phase that fails as the logs do.
 
     If none does, another failure counts only if the user named the topology and the input shows the variables.
     """
+    from epsim.backends.launch_runner import LaunchRunner  # It loads the simulator, which most logs do not need.
+
     if launch.why_no_run or not launch.scenario:
         return None
     runner = LaunchRunner(launch)
