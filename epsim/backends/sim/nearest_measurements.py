@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class RunSetup:
     """The network, or else the kind of link between the GPUs."""
     quantities: dict[str, float]
 
-    @property
+    @cached_property
     def kind(self) -> str:
         return f"{self.library} {self.mode} on {self.architecture} {self.path}"
 
@@ -112,7 +112,7 @@ def cover_series(setups: Sequence[RunSetup], errors: Iterable[float]) -> Coverag
 
 
 def find_nearness(setup: RunSetup, coverage: Sequence[Coverage]) -> Nearness:
-    distances = [min(_distance(setup, series), _FAR_DISTANCE) for series in coverage]
+    distances = [_distance(setup, series) for series in coverage]
     known = [(distance, series.error) for distance, series in zip(distances, coverage, strict=True) if series.error]
     weights = [math.exp(-distance / _SAME_WEIGHT_DISTANCE) for distance, _ in known]
     nearby_error = float(np.average([error for _, error in known], weights=weights)) if known else 0.0
@@ -124,22 +124,27 @@ def find_nearness(setup: RunSetup, coverage: Sequence[Coverage]) -> Nearness:
     return Nearness(min(distances, default=_FAR_DISTANCE), nearby_error, gaps)
 
 
-@cache
 def _split_kind(kind: str) -> tuple[str, ...]:
     """Returns the library, the mode, the GPU architecture and the path."""
     library, mode, _, architecture, path = (*kind.split(" ", 4), "", "", "", "")[:5]
     return library, mode, architecture, path
 
 
+@cache
+def _distance_between_kinds(kind: str, other_kind: str) -> float:
+    parts = zip(_split_kind(kind), _split_kind(other_kind), _DISTANCE_IF_DIFFERENT, strict=True)
+    return sum(cost for ours, theirs, cost in parts if ours != theirs)
+
+
 def _distance(setup: RunSetup, series: Coverage) -> float:
-    parts = zip(_split_kind(setup.kind), _split_kind(series.kind), _DISTANCE_IF_DIFFERENT, strict=True)
-    distance = sum(cost for ours, theirs, cost in parts if ours != theirs)
+    distance, spans = _distance_between_kinds(setup.kind, series.kind), series.spans
     if setup.network and series.networks and setup.network not in series.networks:
         is_similar = {setup.network, *series.networks} <= _SIMILAR_NETWORKS
         distance += _SIMILAR_NETWORK_DISTANCE if is_similar else _OTHER_NETWORK_DISTANCE
     for name, value in setup.quantities.items():
-        distance += _DISTANCE_PER_DOUBLING[name] * math.log2(_factor_outside(value, series.spans.get(name)))
-    return distance
+        if (span := spans.get(name)) and not span[0] <= value <= span[1]:
+            distance += _DISTANCE_PER_DOUBLING[name] * math.log2(_factor_outside(value, span))
+    return min(distance, _FAR_DISTANCE)
 
 
 def _factor_outside(value: float, span: tuple[float, float] | None) -> float:

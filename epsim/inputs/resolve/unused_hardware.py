@@ -8,7 +8,6 @@ import numpy as np
 from epsim.formats.result import Finding
 from epsim.job.job import AnyJob
 from epsim.job.topology.hca_list import select_nics
-from epsim.job.topology.path_choice import nics_by_node
 from epsim.libraries.library import AnyLibrary
 from epsim.libraries.vendor import broken_rule
 
@@ -27,7 +26,7 @@ def warn_of_unused_hardware(job: AnyJob, library: AnyLibrary) -> Iterator[Findin
     yield from _warn_of_idle_nodes(job)
     if "NVSHMEM_HCA_LIST" in library.env_variables and topology.network.mlx5_queues:
         yield from _warn_of_unmatched_nic_names(job)
-    if topology.num_nodes > 1 and (nics := nics_by_node(topology.cluster).get(int(topology.node[0]))):
+    if topology.num_nodes > 1 and (nics := topology.installed_nics.get(int(topology.node[0]))):
         if topology.peer_domain.any():
             yield from _warn_of_unused_rdma(job)
         if all(topology.nics):
@@ -43,10 +42,12 @@ def _warning(id: str, message: str, fix: str) -> Finding:
 def _warn_of_idle_nodes(job: AnyJob) -> Iterator[Finding]:
     """With `cluster.ep_groups`, the graph of a layout holds only the nodes of one group."""
     topology = job.topology
+    if not (job.stated.cluster.nodes or topology.oversubscription > 1):
+        return
     num_stated = len({node for _, node in topology.cluster.nodes(data="node") if node is not None})
     num_used = topology.num_nodes
     is_explained = any(finding.id == "default-avoided" for finding in job.warnings)
-    if num_used < num_stated and (job.stated.cluster.nodes or topology.oversubscription > 1) and not is_explained:
+    if num_used < num_stated and not is_explained:
         yield _warning(
             "idle-nodes",
             f"EP{job.workload.ep} uses {num_used} of the {num_stated} nodes. The others are taken to be idle, so the"
@@ -57,7 +58,7 @@ def _warn_of_idle_nodes(job: AnyJob) -> Iterator[Finding]:
 
 def _warn_of_unmatched_nic_names(job: AnyJob) -> Iterator[Finding]:
     topology = job.topology
-    num_nics = max(map(len, nics_by_node(topology.cluster).values()), default=0)
+    num_nics = max(map(len, topology.installed_nics.values()), default=0)
     if doubt := select_nics(topology.hosts.nic_names, num_nics, job.stack.env).doubt:
         fix = "Check the names with `ibv_devices`. To give epsim the real ones, use the file from `epsim probe -o`."
         yield _warning("nic-name-unmatched", doubt, fix)
@@ -80,7 +81,7 @@ def _warn_of_unused_rdma(job: AnyJob) -> Iterator[Finding]:
 
 def _nics_of_first_node(job: AnyJob) -> list[str | None]:
     """Returns the NIC of each rank of the first node. It is full whenever the job has a second node."""
-    return [nic for nic, node in zip(job.topology.nics, job.topology.node, strict=True) if node == job.topology.node[0]]
+    return [job.topology.nics[rank] for rank in np.flatnonzero(job.topology.node == job.topology.node[0])]
 
 
 def _warn_of_idle_nics(job: AnyJob, num_nics: int) -> Iterator[Finding]:
@@ -115,8 +116,9 @@ def _warn_of_slow_pcie(job: AnyJob) -> Iterator[Finding]:
     # The route from a rank to itself through its NIC has the PCIe links of both directions.
     routes = topology.routes(ranks, ranks, np.ones(len(ranks), bool))
     needed_gbytes_s = np.bincount(routes.ravel(), np.tile(shares_gbytes_s, len(routes)), len(links.names))
-    overload = np.where(np.array(links.kinds) == "pcie", needed_gbytes_s / links.gbytes_s, 0.0)
-    if overload[worst := int(overload.argmax())] > _PCIE_TOLERANCE:
+    overload = needed_gbytes_s / links.gbytes_s
+    if too_slow := [link for link in np.flatnonzero(overload > _PCIE_TOLERANCE) if links.kinds[link] == "pcie"]:
+        worst = max(too_slow, key=overload.__getitem__)
         yield _warning(
             "pcie-limits-nics",
             f"the NICs could move {needed_gbytes_s[worst]:.0f} GB/s over the PCIe link {links.names[worst]}, which"
@@ -127,7 +129,7 @@ def _warn_of_slow_pcie(job: AnyJob) -> Iterator[Finding]:
 
 def _warn_of_ignored_keys(job: AnyJob) -> Iterator[Finding]:
     stated = job.stated.cluster.model_dump(exclude_none=True, exclude={"topology"})
-    for keys, reason in _keys_without_effect(job):
+    for keys, reason in _keys_without_effect(job) if stated else ():
         if ignored := [f"cluster.{key}" for key in keys if stated.pop(key, None) is not None]:
             message = f"{' and '.join(ignored)} cannot change this prediction, since {reason}"
             yield _warning("cluster-key-ignored", message, "Remove the setting, or run a job that depends on it.")
@@ -136,7 +138,7 @@ def _warn_of_ignored_keys(job: AnyJob) -> Iterator[Finding]:
 def _keys_without_effect(job: AnyJob) -> Iterator[tuple[tuple[str, ...], str]]:
     """Yields groups of `[cluster]` keys that this job does not depend on, each with the reason."""
     topology, stack = job.topology, job.stated.stack
-    has_nics = bool(nics_by_node(topology.cluster))
+    has_nics = bool(topology.installed_nics)
     # A library's own settings can send a node's traffic through its NICs.
     stays_on_nvlink = topology.num_nodes == 1 and topology.has_full_nvlink and not (stack.options or stack.env)
     if not has_nics:

@@ -1,6 +1,7 @@
 """Numbers the links of a cluster's graph, and classifies each as NVLink, PCIe or network."""
 
 from collections import defaultdict
+from functools import cache
 
 import networkx as nx
 import numpy as np
@@ -45,14 +46,18 @@ class LinkTable:
             return len(self.names) - 1
 
         device_kinds, merged_names = dict(graph.nodes(data="kind")), _merge_parallel_switches(graph)
-        for source, target, data in graph.edges(data=True):
-            kind = _link_kind(device_kinds[source], device_kinds[target])
-            ends = merged_names.get(source, source), merged_names.get(target, target)
-            if self.wires[kind].has_edge(*ends):
-                all_gbytes_s[self.wires[kind].edges[ends]["link"]] += data["gbytes_s"]
-            else:
-                name = _link_name(*ends, device_kinds[source], device_kinds[target])
-                self.wires[kind].add_edge(*ends, link=add_link(name, kind, data["gbytes_s"], data["latency_us"], ends))
+        numbers: dict[str, dict[tuple[str, str], int]] = {kind: {} for kind in self.wires}
+        for source, neighbours in graph.adjacency():
+            source_kind, merged_source = device_kinds[source], merged_names.get(source, source)
+            for target, data in neighbours.items():
+                kind = _link_kind(source_kind, device_kinds[target])
+                if link := numbers[kind].get(ends := (merged_source, merged_names.get(target, target))):
+                    all_gbytes_s[link] += data["gbytes_s"]
+                else:
+                    name = _link_name(*ends, source_kind, device_kinds[target])
+                    numbers[kind][ends] = add_link(name, kind, data["gbytes_s"], data["latency_us"], ends)
+        for kind, wires in self.wires.items():
+            wires.add_edges_from((source, target, {"link": link}) for (source, target), link in numbers[kind].items())
         for gpu in (name for name, kind in device_kinds.items() if kind == "gpu"):
             # A copy both reads and writes each byte, so it gets half of the HBM bandwidth.
             self.hbm[gpu] = add_link(f"{gpu} HBM", "hbm", graph.graph["gpu"].hbm_gbytes_s / 2, 0.0)
@@ -78,7 +83,7 @@ def _merge_parallel_switches(graph: nx.DiGraph) -> dict[str, str]:
     same_neighbours = defaultdict(list)
     for name, kind in graph.nodes(data="kind"):
         if kind == "nvswitch" or (kind == "spine" and graph.graph["network_routing"] == "adaptive"):
-            same_neighbours[kind, frozenset(graph[name])].append(name)
+            same_neighbours[kind, frozenset(graph.successors(name))].append(name)
     merged_names: dict[str, str] = {}
     for names in same_neighbours.values():
         last_suffix = names[-1].removeprefix(names[0].rstrip("0123456789"))
@@ -86,6 +91,7 @@ def _merge_parallel_switches(graph: nx.DiGraph) -> dict[str, str]:
     return merged_names
 
 
+@cache
 def _link_kind(source_kind: str, target_kind: str) -> str:
     if {source_kind, target_kind} <= _NVLINK_DEVICE_KINDS:
         return "nvlink"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -257,16 +257,16 @@ def _model_words(name: str) -> list[str]:
     return [word for word in re.findall(r"[^\s_-]+", name.lower()) if not _MAKER_OR_MODULE_WORD.fullmatch(word)]
 
 
+@lru_cache(maxsize=64)
 def has_shipped_bandwidths(given: Gpu) -> bool:
     """Returns whether this GPU has the HBM and NVLink bandwidths of a shipped GPU other than an unmeasured one."""
-    is_unmeasured = match_shipped_gpu(given.name) in _UNMEASURED_GPUS
-    return not is_unmeasured and (given.hbm_gbytes_s, given.nvlink_gbytes_s) in _shipped_bandwidths()
-
-
-@cache
-def _shipped_bandwidths() -> set[tuple[float, float]]:
-    names = set(list_shipped_names(PARTS / "gpus")) - _UNMEASURED_GPUS
-    return {(part.hbm_gbytes_s, part.nvlink_gbytes_s) for part in map(load_gpu, names)}
+    if (namesake := match_shipped_gpu(given.name)) in _UNMEASURED_GPUS:
+        return False
+    measured = set(list_shipped_names(PARTS / "gpus")) - _UNMEASURED_GPUS
+    # The part of the same name is read first, since it usually settles the question.
+    parts = map(load_gpu, sorted(measured, key=lambda name: name != namesake))
+    bandwidths = given.hbm_gbytes_s, given.nvlink_gbytes_s
+    return any((part.hbm_gbytes_s, part.nvlink_gbytes_s) == bandwidths for part in parts)
 
 
 def load_nic(name: str, *, beside: Path = Path()) -> Nic:

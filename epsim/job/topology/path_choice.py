@@ -45,11 +45,11 @@ class PathChoice:
 
 def graph_in_use(cluster: nx.DiGraph, choice: PathChoice) -> nx.DiGraph:
     """Returns the cluster's graph as a library with these choices sees it. `cluster` is left unchanged."""
-    graph, nics = cluster, _devices(cluster, "nic")
+    graph, nics = cluster, devices_of_kind(cluster, "nic")
     if choice.p2p_reach == "none":
         graph = graph.copy()
-        graph.remove_nodes_from(_devices(graph, "nvswitch"))
-        graph.remove_edges_from(list(graph.subgraph(_devices(graph, "gpu")).edges))
+        graph.remove_nodes_from(devices_of_kind(graph, "nvswitch"))
+        graph.remove_edges_from(list(graph.subgraph(devices_of_kind(graph, "gpu")).edges))
     if choice.over_tcp and not nics:
         return _with_ethernet(graph)
     if not (choice.over_tcp or part_catalogue.load_link_parameters().networks[graph.graph["network"]].rdma):
@@ -70,14 +70,15 @@ def nics_by_node(graph: nx.DiGraph) -> dict[int, list[str]]:
     return _devices_by_node(graph, "nic")
 
 
-def _devices(graph: nx.DiGraph, kind: str) -> list[str]:
-    return [name for name, its_kind in graph.nodes(data="kind") if its_kind == kind]
+def devices_of_kind(graph: nx.DiGraph, kind: str) -> list[str]:
+    return [name for name, data in graph.nodes(data=True) if data["kind"] == kind]
 
 
 def _devices_by_node(graph: nx.DiGraph, kind: str) -> dict[int, list[str]]:
     by_node: dict[int, list[str]] = {}
-    for name in _devices(graph, kind):
-        by_node.setdefault(graph.nodes[name]["node"], []).append(name)
+    for name, data in graph.nodes(data=True):
+        if data["kind"] == kind:
+            by_node.setdefault(data["node"], []).append(name)
     return by_node
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, true_indices
 from epsim._util.errors import InputError
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.cluster_layout import ClusterAttributes
 from epsim.job.topology.host_paths import SharedMemoryRoutes, paths_to_nics
 from epsim.job.topology.link_table import LinkTable
 from epsim.job.topology.part_catalogue import NetworkProperties
-from epsim.job.topology.path_choice import PathChoice, graph_in_use, nics_by_node
-from epsim.job.topology.shortest_routes import RouteTable, links_along, pad_routes
+from epsim.job.topology.path_choice import PathChoice, devices_of_kind, graph_in_use, nics_by_node
+from epsim.job.topology.shortest_routes import RouteTable, links_along, pad_routes, replace_routes
 
 _NETWORK_OVERRIDES = {"ordered_delivery", "atomics", "gpu_can_post", "mlx5_queues"}
 
@@ -30,7 +30,7 @@ class Topology:
         self.cluster, self.paths = cluster, paths or PathChoice()
         """The cluster's whole graph, and how the library uses it. `graph` is what the library sees."""
         graph = graph_in_use(cluster, self.paths)
-        gpus = [name for name, kind in graph.nodes(data="kind") if kind == "gpu"]
+        gpus = devices_of_kind(graph, "gpu")
         if num_ranks > len(gpus) * ranks_per_gpu:
             raise InputError(
                 f"workload.ep = {num_ranks}, but the cluster has only {len(gpus)} GPUs; add nodes or lower ep"
@@ -44,21 +44,39 @@ class Topology:
         """The name of each rank's GPU in the graph."""
         self.node: Ints = np.array([graph.nodes[gpu]["node"] for gpu in self.gpus])
         """The number of each rank's node."""
-        self.links = LinkTable(graph, has_shared_memory=self.paths.p2p_reach is not None)
-        """The name, kind, bandwidth and latency of each link, indexed by the link numbers that `routes` returns."""
-        self.hbm: Ints = np.array([self.links.hbm[gpu] for gpu in self.gpus])
-        """The link number of each rank's HBM. Ranks that share a GPU have the same one."""
-        self.node_nics = nics_by_node(graph)
-        """The names of each node's NICs, by the node's number. A node without NICs has no entry."""
         self._variants: dict[PathChoice, Topology] = {self.paths: self}
+        self._link_tables: dict[tuple[nx.DiGraph, bool], LinkTable] = {}
 
     def using(self, **changes: Any) -> "Topology":
         """Returns the same placement with these fields of its `PathChoice` changed."""
         if (paths := replace(self.paths, **changes)) not in self._variants:
-            self._variants[paths] = Topology(
-                self.cluster, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, paths=paths
-            )
+            variant = Topology(self.cluster, self.num_ranks, ranks_per_gpu=self.ranks_per_gpu, paths=paths)
+            variant._variants, variant._link_tables = self._variants, self._link_tables
+            self._variants[paths] = variant
         return self._variants[paths]
+
+    @cached_property
+    def links(self) -> LinkTable:
+        """The name, kind, bandwidth and latency of each link, indexed by the link numbers that `routes` returns."""
+        has_shared_memory = self.paths.p2p_reach is not None
+        if (key := (self.graph, has_shared_memory)) not in self._link_tables:
+            self._link_tables[key] = LinkTable(self.graph, has_shared_memory=has_shared_memory)
+        return self._link_tables[key]
+
+    @cached_property
+    def hbm(self) -> Ints:
+        """The link number of each rank's HBM. Ranks that share a GPU have the same one."""
+        return np.array([self.links.hbm[gpu] for gpu in self.gpus])
+
+    @cached_property
+    def node_nics(self) -> dict[int, list[str]]:
+        """The names of each node's NICs, by the node's number. A node without NICs has no entry."""
+        return nics_by_node(self.graph)
+
+    @cached_property
+    def installed_nics(self) -> dict[int, list[str]]:
+        """The same for the whole cluster, which includes the NICs that the library cannot use or counts as one."""
+        return self.node_nics if self.graph is self.cluster else nics_by_node(self.cluster)
 
     @property
     def network_name(self) -> str:
@@ -100,12 +118,12 @@ class Topology:
         )
         return is_apart & self._shared_memory_routes.is_beyond_p2p(sources, targets)
 
-    @property
+    @cached_property
     def num_nodes(self) -> int:
         """The number of nodes that have at least one rank."""
         return len(set(self.node.tolist()))
 
-    @property
+    @cached_property
     def ranks_share_gpu(self) -> bool:
         return len(set(self.gpus)) < self.num_ranks
 
@@ -114,12 +132,12 @@ class Topology:
         """The number of SMs that one rank may use. Ranks that share a GPU divide its SMs equally."""
         return max(self.gpu.num_sms // self.ranks_per_gpu, 1)
 
-    @property
+    @cached_property
     def nics_per_node(self) -> int:
         """The largest number of NICs in any node, whether or not they are used."""
         return max(map(len, self.node_nics.values()), default=0)
 
-    @property
+    @cached_property
     def gbit_per_gpu(self) -> float:
         """The total rate of the NICs in use divided by the number of ranks, in Gb/s."""
         network = self.links.wires["network"]
@@ -147,13 +165,13 @@ class Topology:
         # The component labels are below 2 x ranks, so a GPU without NVLink gets a label of its own above them.
         return np.where(has_nvlink, self._nvlink_routes.component, 2 * self.num_ranks + self.hbm)
 
-    @property
+    @cached_property
     def nvlink_domain_size(self) -> int:
         """The largest group size that divides the ranks into consecutive groups, each inside one NVLink domain."""
         _, domain_sizes = find_equal_runs(self.nvlink_domain)
         return int(np.gcd.reduce(domain_sizes))
 
-    @property
+    @cached_property
     def nvlink_spans_nodes(self) -> bool:
         """Whether some NVLink domain has ranks on more than one node, as in an NVL72."""
         return self._num_node_and_domain_pairs > len(set(self.nvlink_domain.tolist()))
@@ -176,14 +194,18 @@ class Topology:
         """Whether the ranks of each node are all in one NVLink domain, so that none needs PCIe to reach another."""
         return self._num_node_and_domain_pairs == self.num_nodes
 
-    @property
+    @cached_property
     def _num_node_and_domain_pairs(self) -> int:
         return len(set(zip(self.node.tolist(), self.nvlink_domain.tolist(), strict=True)))
 
     def on_one_network(self, ranks: Ints | int, peers: Ints) -> Bools:
         """Returns whether each rank's NIC can reach the NIC of its peer. It is false if either has no NIC."""
-        has_nic, component = np.array([nic is not None for nic in self.nics]), self._network_routes.component
-        return np.asarray((component[ranks] == component[peers]) & has_nic[peers])
+        return np.asarray(self._network_routes.component[ranks] == self._network_of_nic[peers])
+
+    @cached_property
+    def _network_of_nic(self) -> Ints:
+        """The label of each rank's network, or -1 for a rank without a NIC."""
+        return np.where([nic is not None for nic in self.nics], self._network_routes.component, -1)
 
     @cached_property
     def nics(self) -> list[str | None]:
@@ -196,24 +218,32 @@ class Topology:
         A pair uses its NICs if its `via_nic` is true. Otherwise it uses HBM if it shares a GPU, NVLink if it shares an
         NVLink domain, and else PCIe or shared memory. The caller must have checked that each pair is connected.
         """
-        same_gpu = ~via_nic & (self.hbm[sources] == self.hbm[targets])
-        on_nvlink = ~via_nic & ~same_gpu & (self.nvlink_domain[sources] == self.nvlink_domain[targets])
-        in_host_memory = ~via_nic & self.via_shared_memory(sources, targets)
-        on_pcie = ~(via_nic | same_gpu | on_nvlink | in_host_memory)
-        parts = []
-        # The lambdas put off building each route table until some pair needs it.
-        for selected, find_routes in (
-            (same_gpu, lambda sources, _: self.hbm[sources][np.newaxis]),
-            (on_nvlink, lambda sources, targets: self._nvlink_routes.routes(sources, targets)),
-            (on_pcie, lambda sources, targets: self._pcie_routes.routes(sources, targets)),
-            (in_host_memory, lambda sources, targets: self._shared_memory_routes.routes(sources, targets)),
-            (via_nic, self._routes_via_nics),
-        ):
-            if len(pairs := np.flatnonzero(selected)):
-                parts.append((pairs, find_routes(sources[pairs], targets[pairs])))
-        table = np.zeros((max((len(hops) for _, hops in parts), default=1), len(sources)), np.int64)
-        for pairs, hops in parts:
-            table[: len(hops), pairs] = hops
+        num_via_nic = np.count_nonzero(via_nic)
+        if not num_via_nic:
+            return self._routes_without_nics(sources, targets)
+        # Routing every pair and then replacing some routes is faster than to fill the table in two parts.
+        table = self._nic_routes.routes(sources, targets)
+        if num_via_nic == len(sources):
+            return table
+        pairs = true_indices(~via_nic)
+        return replace_routes(table, pairs, self._routes_without_nics(sources[pairs], targets[pairs]))
+
+    def _routes_without_nics(self, sources: Ints, targets: Ints) -> Ints:
+        source_hbm = self.hbm[sources]
+        same_gpu = source_hbm == self.hbm[targets]
+        if np.count_nonzero(same_gpu) == len(sources):
+            return source_hbm[np.newaxis]
+        is_apart = self.nvlink_domain[sources] != self.nvlink_domain[targets]
+        has_nvlink_pair = np.count_nonzero(same_gpu | is_apart) < len(sources)
+        table = self._nvlink_routes.routes(sources, targets) if has_nvlink_pair else np.zeros((0, len(sources)), int)
+        if len(pairs := true_indices(same_gpu)):
+            table = replace_routes(table, pairs, source_hbm[pairs][np.newaxis])
+        if np.count_nonzero(is_apart):
+            in_host_memory = self.via_shared_memory(sources, targets)
+            if len(pairs := true_indices(is_apart & ~in_host_memory)):
+                table = replace_routes(table, pairs, self._pcie_routes.routes(sources[pairs], targets[pairs]))
+            if len(pairs := true_indices(in_host_memory)):
+                table = replace_routes(table, pairs, self._shared_memory_routes.routes(sources[pairs], targets[pairs]))
         return table
 
     def never_full(self, gbytes_s: Floats) -> Bools:
@@ -238,17 +268,19 @@ class Topology:
         leaf_links = self._network_routes.uplinks, self._network_routes.downlinks
         if not all(len(links) for links in leaf_links):
             leaf_links = np.zeros((1, self.num_ranks), np.int64), np.zeros((1, self.num_ranks), np.int64)
-        pairs = [
-            np.stack(np.broadcast_arrays(pcie, leaf)).reshape(2, -1)
+        pairs = {
+            pair
             for pcie, leaf in zip(self._pcie_links_to_and_from_nics, leaf_links, strict=True)
-        ]
-        pcie_links, nic_links = np.unique(np.hstack(pairs), axis=1)
+            for hop in pcie.tolist()
+            for pair in zip(hop, leaf[0].tolist(), strict=True)
+        }
+        pcie_links, nic_links = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
         return pcie_links, nic_links
 
-    def _routes_via_nics(self, sources: Ints, targets: Ints) -> Ints:
-        to_nic, from_nic = self._pcie_links_to_and_from_nics
-        between_nics = self._network_routes.routes(sources, targets)
-        return np.vstack([to_nic.take(sources, 1), between_nics, from_nic.take(targets, 1)])
+    @cached_property
+    def _nic_routes(self) -> RouteTable:
+        """The routes from GPU to GPU through their NICs."""
+        return self._network_routes.extended(*self._pcie_links_to_and_from_nics)
 
     @cached_property
     def _nvlink_routes(self) -> RouteTable:

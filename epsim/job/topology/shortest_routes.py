@@ -1,7 +1,9 @@
 """Finds the shortest routes between ranks over one kind of link, and stores them as arrays of link numbers."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from copy import copy
+from itertools import islice, pairwise, zip_longest
+from typing import Self
 
 import networkx as nx
 import numpy as np
@@ -13,14 +15,21 @@ _MAX_EQUAL_COST_PATHS = 64
 
 def links_along(graph: nx.DiGraph, devices: Sequence[str]) -> list[int]:
     """Returns the numbers of the links that lead through `devices` in order."""
-    return [graph[source][target]["link"] for source, target in pairwise(devices)]
+    return [graph.get_edge_data(source, target)["link"] for source, target in pairwise(devices)]
 
 
 def pad_routes(routes: Sequence[Sequence[int]]) -> Ints:
     """Returns the routes as an array of hops x routes, in which the shorter routes are padded with link 0."""
-    table = np.zeros((max(map(len, routes), default=0), len(routes)), np.int64)
-    for index, route in enumerate(routes):
-        table[: len(route), index] = route
+    hops = list(zip_longest(*routes, fillvalue=0))
+    return np.array(hops, np.int64).reshape(len(hops), len(routes))
+
+
+def replace_routes(table: Ints, columns: Ints, routes: Ints) -> Ints:
+    """Writes `routes` into these columns of `table`, and returns it, or a copy with more hops if they need more."""
+    if len(routes) > len(table):
+        table = np.concatenate([table, np.zeros((len(routes) - len(table), table.shape[1]), np.int64)])
+    table[: len(routes), columns] = routes
+    table[len(routes) :, columns] = 0
     return table
 
 
@@ -38,12 +47,12 @@ class RouteTable:
         With `ecmp_seed`, a hash of the two ranks chooses among equally short paths. Without it, the target's port on
         its edge switch chooses, as in static routing, which spreads an all-to-all evenly.
         """
+        neighbours = dict(graph.adjacency())
         switch_of_endpoint = {
-            endpoint: neighbour
+            endpoint: switch
             for endpoint in dict.fromkeys(endpoints)
-            if endpoint in graph
-            and len(graph[endpoint]) == 1
-            and len(graph[neighbour := next(iter(graph[endpoint]))]) > 1
+            if len(neighbours.get(endpoint, ())) == 1
+            and len(neighbours[switch := next(iter(neighbours[endpoint]))]) > 1
         }
         paths_up = [[name, switch_of_endpoint[name]] if name in switch_of_endpoint else [name] for name in endpoints]
         self.uplinks = pad_routes([links_along(graph, path) for path in paths_up])
@@ -53,13 +62,15 @@ class RouteTable:
 
         core = nx.DiGraph()
         core.add_nodes_from(device for device in graph if device not in switch_of_endpoint)
-        core.add_edges_from(edge for edge in graph.edges(data=True) if edge[0] in core and edge[1] in core)
+        core.add_edges_from(
+            [(one, other) for one in core for other in neighbours[one] if other not in switch_of_endpoint]
+        )
         switch_index = {name: index for index, name in enumerate(dict.fromkeys(path[-1] for path in paths_up))}
         self._edge_switch = np.array([switch_index[path[-1]] for path in paths_up])
         self._port, self._ecmp_seed = sequence_numbers(self._edge_switch), ecmp_seed
 
         # The paths between two edge switches are `_num_paths` consecutive columns of `_paths`, from `_first_path`.
-        self._first_path = np.zeros((len(switch_index), len(switch_index)), np.int32)
+        self._first_path = np.zeros((len(switch_index), len(switch_index)), np.int64)
         self._num_paths = np.ones_like(self._first_path)
         paths: list[list[int]] = [[]]
         switch_component = np.full(len(switch_index), -1)
@@ -71,20 +82,45 @@ class RouteTable:
                 equal_cost = list(islice(_shortest_paths_to(predecessors, target), _MAX_EQUAL_COST_PATHS))
                 self._first_path[switch_index[source], switch_index[target]] = len(paths)
                 self._num_paths[switch_index[source], switch_index[target]] = len(equal_cost)
-                paths += [links_along(core, path) for path in equal_cost]
+                paths += [links_along(graph, path) for path in equal_cost]
         self._paths = pad_routes(paths)
+        self._has_equal_cost_paths = bool((self._num_paths > 1).any())
 
         component = switch_component[self._edge_switch]
         unique_labels = len(switch_index) + np.arange(len(endpoints))
         self.component: Ints = np.where(component < 0, unique_labels, component)
         """A label for each rank's connected component. Ranks with the same label can reach each other."""
 
+    def extended(self, before: Ints, after: Ints) -> Self:
+        """Returns a table whose routes start with `before` of the source and end with `after` of the target.
+
+        Both are hops x ranks.
+        """
+        table = copy(self)
+        table.uplinks, table.downlinks = np.vstack([before, self.uplinks]), np.vstack([self.downlinks, after])
+        return table
+
     def routes(self, sources: Ints, targets: Ints) -> Ints:
         """Returns the link numbers from each source rank to its target rank, as hops x pairs."""
-        switches = self._edge_switch[sources], self._edge_switch[targets]
-        choice = self._port[targets] if self._ecmp_seed is None else _ecmp_hash(sources, targets, self._ecmp_seed)
-        path = self._first_path[switches] + choice % self._num_paths[switches]
-        return np.vstack([self.uplinks.take(sources, 1), self._paths.take(path, 1), self.downlinks.take(targets, 1)])
+        first_inner, first_down = len(self.uplinks), len(self.uplinks) + len(self._paths)
+        table = np.empty((first_down + len(self.downlinks), len(sources)), np.int64)
+        # In its default mode, `take` writes to a temporary array and copies that to `out`.
+        self.uplinks.take(sources, 1, table[:first_inner], "clip")
+        if len(self._paths):
+            self._paths.take(self._choose_paths(sources, targets), 1, table[first_inner:first_down], "clip")
+        self.downlinks.take(targets, 1, table[first_down:], "clip")
+        return table
+
+    def _choose_paths(self, sources: Ints, targets: Ints) -> Ints:
+        """Returns the column of `_paths` that leads from each source's edge switch to its target's."""
+        switch_pairs = self._edge_switch[sources]
+        switch_pairs *= len(self._first_path)
+        switch_pairs += self._edge_switch[targets]
+        paths = self._first_path.take(switch_pairs)
+        if self._has_equal_cost_paths:
+            choice = self._port[targets] if self._ecmp_seed is None else _ecmp_hash(sources, targets, self._ecmp_seed)
+            paths += choice % self._num_paths.take(switch_pairs)
+        return paths
 
 
 def _ecmp_hash(sources: Ints, targets: Ints, seed: int) -> Ints:

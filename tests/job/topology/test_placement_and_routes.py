@@ -74,3 +74,35 @@ def test_spines_with_different_neighbours_stay_separate_and_share_the_traffic():
         graph.remove_edge(*ends)
     topology = job(topology=graph, ep=16).topology
     assert {route_names(topology, 0, target, True)[3] for target in (1, 9)} == {"leaf0 -> spine0", "leaf0 -> spine1"}
+
+
+@pytest.mark.parametrize(
+    ("cluster", "paths"),
+    [
+        ({"topology": "h100-ib"}, {}),
+        ({"topology": "h100-ib", "network_routing": "ecmp", "ranks_per_gpu": 2}, {}),
+        ({"topology": "h100-ib", "network_routing": "static"}, {"avoids_gpudirect": True}),
+        ({"topology": "l20-pcie"}, {"p2p_reach": "switch"}),
+        ({"topology": "mi300x-roce"}, {}),
+    ],
+)
+def test_many_routes_at_once_are_those_of_single_pairs_and_lead_from_gpu_to_gpu(cluster, paths):
+    topology, random = job(ep=32, **cluster).topology.using(**paths), np.random.default_rng(1)
+    sources, targets = random.integers(32, size=(2, 300))
+    via_nic = (topology.node[sources] != topology.node[targets]) | (random.random(300) < 0.2)
+    for source, target, by_nic, links in zip(
+        sources, targets, via_nic, topology.routes(sources, targets, via_nic).T, strict=True
+    ):
+        assert links[links > 0].tolist() == route_links(topology, source, target, by_nic).tolist()
+        if wires := [ends for link in links if (ends := topology.links.ends[link])]:
+            assert (wires[0][0], wires[-1][1]) == (topology.gpus[source], topology.gpus[target])
+            assert by_nic == any(topology.links.kinds[link] == "network" for link in links)
+        else:
+            assert topology.gpus[source] == topology.gpus[target]
+
+
+def test_choices_of_paths_share_their_placements_and_links():
+    topology = job(ep=16).topology
+    first_nic = topology.using(nic_choice="first")
+    assert first_nic.links is topology.links
+    assert first_nic.using(nic_choice=topology.paths.nic_choice) is topology
