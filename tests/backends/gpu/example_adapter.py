@@ -1,9 +1,9 @@
-"""The adapter that docs/adapters.md shows, so that tests run the very text that users copy."""
+"""The adapter that docs/kernels.md shows, so that tests run the very text that users copy."""
 
 import re
 from pathlib import Path
 
-MANUAL = Path(__file__).parents[3] / "docs" / "adapters.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "kernels.md"
 SOURCE = re.search(r"^```python\n(.*?)^```", MANUAL.read_text(), re.S | re.M)[1]
 PLANTED_BUG = ("total.chunk(setup.ep)[setup.rank]", "total.chunk(setup.ep)[0]")
 
