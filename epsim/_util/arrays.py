@@ -10,6 +10,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 _ELEMENTS_PER_SLICE = 2**19
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 def cache_sized_slices(length: int, *, width: int = 1) -> Iterator[slice]:
@@ -41,6 +42,35 @@ def find_equal_runs(keys: Ints) -> tuple[Ints, Ints]:
     is_boundary[1:-1] = keys[1:] != keys[:-1]
     boundaries = true_indices(is_boundary)
     return boundaries[:-1], boundaries[1:] - boundaries[:-1]
+
+
+def find_distinct_columns(table: Ints) -> tuple[Ints, Ints]:
+    """Returns the rising indices of the last column of each kind, and for each column the position of its kind.
+
+    A hash table does this many times faster than `np.unique`, which sorts.
+    """
+    columns, slot_bits = np.arange(table.shape[1]), table.shape[1].bit_length() + 1
+    # The seed differs in the recursion below, so that the same columns do not collide again.
+    hashes = np.full(len(columns), len(columns) << 32, np.uint64)
+    for row in table:
+        hashes ^= row.view(np.uint64)
+        hashes *= _HASH_FACTOR
+    slots = (hashes >> np.uint64(64 - slot_bits)).view(np.int64)
+    column_by_slot = np.empty(1 << slot_bits, np.int64)
+    column_by_slot[slots] = columns
+    last_equal = column_by_slot.take(slots)
+    if len(collided := true_indices((table.take(last_equal, axis=1) != table).any(axis=0))):
+        examples, kinds = find_distinct_columns(table.take(collided, axis=1))
+        last_equal[collided] = collided.take(examples).take(kinds)
+    examples = true_indices(last_equal == columns)
+    columns[examples] = np.arange(len(examples))
+    return examples, columns.take(last_equal)
+
+
+def narrowed(values: Ints) -> Ints:
+    """Returns the values in 32 bits if they fit, to save memory. Arithmetic on them must widen them first."""
+    fits = values.max(initial=0) < 2**31 and values.min(initial=0) >= -(2**31)
+    return values.astype(np.int32) if fits else values  # type: ignore[return-value]
 
 
 def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from epsim._util.arrays import Floats, Ints
 from epsim._util.errors import InputError
-from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
+from epsim.fabric.flow_paths import NO_LINK, FlowPaths
 from epsim.fabric.time_steps import TimeResolution, busiest_link_time, solve_step
 
 _MIN_VALUE, _MAX_VALUE = 1e-100, 1e100

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epsim._util.arrays import Floats
-from epsim.fabric.max_min_fairness import FlowPaths, max_min_rates
+from epsim._util.arrays import Floats, true_indices
+from epsim.fabric.flow_paths import FlowPaths
+from epsim.fabric.max_min_fairness import max_min_rates
 
 _TINY = np.finfo(float).tiny
 _ROUNDING_ERROR = 1e-9
@@ -64,24 +65,22 @@ def solve_step(capacities: Floats, paths: FlowPaths, remaining: Floats, length: 
     """Returns a step that lasts `length`, or until the first flow finishes if that is later."""
     demands = remaining / length if length else np.full(len(remaining), np.inf)
     rates = max_min_rates(capacities, paths, demands, slack)
-    finishes = rates == demands
-    if not np.count_nonzero(finishes):
+    finishing = true_indices(rates == demands)
+    if not len(finishing):
         time_needed = remaining / rates
         duration = float(time_needed.min())
         finishes = time_needed <= duration * (1 + _ROUNDING_ERROR)
         sent = np.where(finishes, remaining, rates * duration)
         return TimeStep(duration, sent, np.where(finishes, duration, np.inf), is_exact=True)
 
-    sent = np.where(finishes, remaining, rates * length)
-    finish = np.full(len(remaining), np.inf)
-    time_per_byte = _time_per_byte(capacities, paths, sent)[paths.select(finishes).links].max(axis=0)
-    finish[finishes] = np.minimum(time_per_byte * sent[finishes], length)
-    return TimeStep(float(finish.max()) if finishes.all() else length, sent, finish, is_exact=False)
+    sent, finish = rates * length, np.full(len(remaining), np.inf)
+    sent[finishing] = last_bytes = remaining.take(finishing)
+    time_per_byte = paths.select(finishing).reduce_per_flow(np.maximum, _time_per_byte(capacities, paths, sent))
+    finish[finishing] = np.minimum(time_per_byte * last_bytes, length)
+    return TimeStep(float(finish.max()) if len(finishing) == len(sent) else length, sent, finish, is_exact=False)
 
 
 def _time_per_byte(capacities: Floats, paths: FlowPaths, sent: Floats) -> Floats:
     """Returns each link's time per byte of a flow, such that its largest flow finishes when the link becomes idle."""
-    largest = np.full(len(capacities), _TINY)
-    for hop in paths.links:
-        np.maximum.at(largest, hop, sent)
+    largest = np.maximum(paths.largest_per_link(sent, len(capacities)), _TINY)
     return paths.load_per_link(sent, len(capacities)) / capacities / largest

@@ -13,7 +13,7 @@ from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.devices.trace import TraceEvent
 from epsim.engine.known_failures import PEER_ATOMIC_LOST, KnownFailure, describe_lost_peer_atomic
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import FlowPaths
+from epsim.fabric.flow_paths import FlowPaths
 
 
 @dataclass(frozen=True, slots=True)

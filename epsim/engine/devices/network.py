@@ -10,7 +10,8 @@ import simpy
 from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, true_indices
 from epsim.engine.argument_checks import check_number
 from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
-from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
+from epsim.fabric.flow_paths import NO_LINK, FlowPaths
+from epsim.fabric.half_routes import HalfRoutes
 from epsim.fabric.time_steps import TimeResolution, TimeStep, busiest_link_time, solve_step
 from epsim.job.topology.rank_placement import Topology
 
@@ -21,6 +22,8 @@ Those times may be slightly in the future.
 """
 
 _ALREADY_NOTIFIED = -1
+_MIN_FLOWS_TO_SHORTEN = 3000
+"""With fewer flows, the groups of links cost the solver more than the shorter paths save."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,8 @@ class _ActiveFlows:
 
     def select(self, mask: Bools) -> "_ActiveFlows":
         kept = true_indices(mask)
-        return _ActiveFlows(self.paths.select(kept), self.remaining[kept], self.send_id[kept], self.index_in_send[kept])
+        columns = (each.take(kept) for each in (self.remaining, self.send_id, self.index_in_send))
+        return _ActiveFlows(self.paths.select(kept), *columns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,7 @@ class Network:
         self._pair_bytes = np.zeros((2, topology.num_ranks, topology.num_ranks))
         """The bytes between each pair of ranks. Index 1 holds those that crossed NICs, and index 0 the rest."""
         self._link_bytes = np.zeros_like(self.capacities)
+        self._half_routes = HalfRoutes(self._add_group_links)
         self._limit_links: dict[tuple[int, Limit], int] = {}
         self._callbacks: dict[int, OnSent] = {}
         self._send_ids = count()
@@ -106,11 +111,20 @@ class Network:
         """Adds a link that is not in the topology, and returns its index."""
         link = len(self.names)
         self.names.append(name)
-        if link == len(self.capacities):
-            self.capacities = np.concatenate([self.capacities, np.full(link, np.inf)])
-            self._link_bytes = np.concatenate([self._link_bytes, np.zeros(link)])
+        self._make_room()
         self.capacities[link] = capacity
         return link
+
+    def _add_group_links(self, num_links: int) -> Ints:
+        self.names += ["a group of links"] * num_links
+        self._make_room()
+        return np.arange(len(self.names) - num_links, len(self.names))
+
+    def _make_room(self) -> None:
+        if (num_missing := len(self.names) - len(self.capacities)) > 0:
+            num_added = num_missing + len(self.capacities) // 2
+            self.capacities = np.concatenate([self.capacities, np.full(num_added, np.inf)])
+            self._link_bytes = np.concatenate([self._link_bytes, np.zeros(num_added)])
 
     def limit_link(self, rank: int, limit: Limit | None) -> int:
         """Returns the link that enforces `limit` on this rank. The link is added on first use."""
@@ -138,14 +152,20 @@ class Network:
 
     def send(self, paths: FlowPaths, size_bytes: Floats, on_sent: OnSent) -> None:
         """Starts one flow for each size, which must be above zero."""
+        if not paths.groups:
+            paths = self.shorten(paths)
         self.count_bytes(paths, size_bytes)
         flows = np.arange(len(size_bytes))
         send_id = next(self._send_ids)
         self._callbacks[send_id] = on_sent
-        shared_paths = paths.drop_hops(self._never_saturated)
+        shared_paths = paths.drop_hops(self._never_saturated) if len(paths.links) > 2 else paths
         self._new_flows.append(_ActiveFlows(shared_paths, size_bytes, np.full(len(flows), send_id), flows))
         if not self._has_new_flows.triggered:
             self._has_new_flows.succeed()
+
+    def shorten(self, paths: FlowPaths) -> FlowPaths:
+        """Returns the paths in the form in which `send` keeps them, which is smaller if there are many."""
+        return self._half_routes.shorten(paths) if paths.links.shape[1] >= _MIN_FLOWS_TO_SHORTEN else paths
 
     def count_bytes(self, paths: FlowPaths, size_bytes: Floats) -> None:
         """Adds bytes to the links' totals without starting flows."""
@@ -203,10 +223,11 @@ class Network:
         )
 
     def _solve_step(self, flows: _ActiveFlows) -> TimeStep:
-        bound_us = busiest_link_time(self.capacities, flows.paths, flows.remaining)
+        capacities = self.capacities[: len(self.names)]
+        bound_us = busiest_link_time(capacities, flows.paths, flows.remaining)
         self._max_bound_us = max(self._max_bound_us, bound_us)
         length_us = self._resolution.step_length(bound_us, self._max_bound_us)
-        return solve_step(self.capacities, flows.paths, flows.remaining, length_us, self._resolution.slack)
+        return solve_step(capacities, flows.paths, flows.remaining, length_us, self._resolution.slack)
 
     def _notify_senders(self, flows: _ActiveFlows, finish_us: Floats) -> None:
         """Calls the callbacks of the flows that have a finish time.
@@ -215,8 +236,8 @@ class Network:
         flows then end the step early, it keeps the reported time but continues to take its share of the links.
         """
         finishing = true_indices(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
-        send_ids = flows.send_id[finishing]
+        send_ids = flows.send_id.take(finishing)
         flows.send_id[finishing] = _ALREADY_NOTIFIED
         for start, length in zip(*find_equal_runs(send_ids), strict=True):
             same_send = finishing[start : start + length]
-            self._callbacks[send_ids[start]](flows.index_in_send[same_send], finish_us[same_send])
+            self._callbacks[send_ids[start]](flows.index_in_send.take(same_send), finish_us.take(same_send))

@@ -8,7 +8,7 @@ import numpy as np
 from epsim._util.arrays import Floats, Ints
 from epsim.engine.devices.pipeline import Pipeline, Stage, Work
 from epsim.engine.devices.shared_devices import Devices
-from epsim.fabric.max_min_fairness import NO_LINK
+from epsim.fabric.flow_paths import NO_LINK
 
 OnLanesFinished = Callable[[Ints, Floats], None]
 """A callback that gets lanes, and the times at which they finish."""

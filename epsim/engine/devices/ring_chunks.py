@@ -15,7 +15,7 @@ from epsim.engine.devices.ring_endpoints import RingEndpoint, build_endpoints
 from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.devices.trace import Origin, TraceEvent
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import FlowPaths
+from epsim.fabric.flow_paths import FlowPaths
 
 
 @dataclass(eq=False)

@@ -23,7 +23,7 @@ from epsim.engine.devices.shared_devices import Devices
 from epsim.engine.devices.trace import Origin, TraceEvent
 from epsim.engine.known_failures import has_idle_warps
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
+from epsim.fabric.flow_paths import NO_LINK, FlowPaths
 
 _QUEUEING_FRACTION = 0.6
 """The fraction of the other rings' work that a chunk waits behind. It is chosen, not fitted.

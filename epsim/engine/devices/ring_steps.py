@@ -20,7 +20,7 @@ from epsim.engine.devices.token_buffers import Buffer
 from epsim.engine.devices.trace import AccessKind, BufferAccess, Origin, Thread, TraceEvent, WordAccess
 from epsim.engine.finding_text import RACE_FIXES
 from epsim.engine.scheduling.scheduler import Footprint, Step
-from epsim.fabric.max_min_fairness import FlowPaths
+from epsim.fabric.flow_paths import FlowPaths
 from epsim.formats.result import Finding
 
 

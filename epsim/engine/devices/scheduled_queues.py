@@ -22,7 +22,7 @@ from epsim.engine.devices.trace import (
     WordAccess,
 )
 from epsim.engine.scheduling.scheduler import Footprint, Step
-from epsim.fabric.max_min_fairness import FlowPaths
+from epsim.fabric.flow_paths import FlowPaths
 
 MAX_SINGLE_TRANSFERS = 16
 """If one verb posts more transfers than this on one QP, they complete together. That saves steps."""

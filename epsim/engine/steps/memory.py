@@ -16,7 +16,7 @@ from epsim.engine.finding_text import RACE_FIXES
 from epsim.engine.role import Events, Role
 from epsim.engine.scheduling.scheduler import Footprint
 from epsim.engine.simpy_events import call_at
-from epsim.fabric.max_min_fairness import NO_LINK, FlowPaths
+from epsim.fabric.flow_paths import NO_LINK, FlowPaths
 from epsim.formats.result import Finding
 
 
