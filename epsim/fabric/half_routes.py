@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from epsim._util.arrays import Ints, find_distinct_columns, true_indices
-from epsim.fabric.flow_paths import FlowPaths, LinkGroups
+from epsim.fabric.flow_paths import NO_LINK, FlowPaths, LinkGroups
 
 
 class HalfRoutes:
@@ -27,7 +27,7 @@ class HalfRoutes:
         num_hops = len(links) if weights is None else int((weights == 1).all(axis=1).cumprod().sum())
         if num_hops <= 2:
             return paths
-        halves = [self._find_links(half) for half in np.array_split(links[:num_hops], 2)]
+        halves = [self._find_links(half) for half in _split_in_halves(links[:num_hops])]
         weights = None if weights is None else weights[num_hops - 2 :]
         return FlowPaths(np.array([*halves, *links[num_hops:]]), weights, self.groups)
 
@@ -42,3 +42,12 @@ class HalfRoutes:
         if num_new:
             self.groups = LinkGroups(links, table.take(examples, axis=1))
         return links.take(example_by_column[:num_flows])
+
+
+def _split_in_halves(routes: Ints) -> list[Ints]:
+    """Splits routes that are padded at their end. The second half of a short route gets its last link."""
+    first, second = np.array_split(routes.copy(), 2)
+    short = true_indices(~second.any(axis=0))
+    last_hops = len(first) - 1 - (first.take(short, axis=1)[::-1] != NO_LINK).argmax(axis=0)
+    second[0, short], first[last_hops, short] = first[last_hops, short], NO_LINK
+    return [first, second]
