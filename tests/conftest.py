@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from epsim.cli import main
+from epsim.cli import run_command_line
 
 pytest_plugins = ["pytester"]
 
@@ -29,7 +29,7 @@ def epsim(monkeypatch, capsys, tmp_path):
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["epsim", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
-            main()
+            run_command_line()
         return exit.value.code, *capsys.readouterr()
 
     return call

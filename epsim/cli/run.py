@@ -22,6 +22,7 @@ from epsim.cli.options import (
     read_scenario_or_launch,
     scenario_keys,
 )
+from epsim.cli.process import loading_modules
 from epsim.cli.run_output_files import RunOutputFiles
 
 if TYPE_CHECKING:
@@ -60,12 +61,13 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a scenario, and report whether it works, how long it takes, or why it fails."""
-    from epsim.backends.case_runner import CaseRunner
-    from epsim.backends.run import parse_backend
-    from epsim.formats.scenario import Scenario
-    from epsim.formats.validation import error_context
-    from epsim.inputs.import_protocol import import_protocol
-    from epsim.report.run_result import print_cases
+    with loading_modules(runs_only_epsim=backend == "sim" and not protocol):
+        from epsim.backends.case_runner import CaseRunner
+        from epsim.backends.run import parse_backend
+        from epsim.formats.scenario import Scenario
+        from epsim.formats.validation import error_context
+        from epsim.inputs.import_protocol import import_protocol
+        from epsim.report.run_result import print_cases
 
     flags = {"topology": topology, "library": library, "model": model, "mode": mode, "ep": ep, "tokens": tokens}
     settings = scenario_keys(assignments, calibration=calibration, **flags)

@@ -16,7 +16,7 @@ ComparedAspect = Literal["outcome", "cause", "traffic", "time"]
 class FrozenModel(BaseModel):
     """The base of epsim's outputs, which cannot be changed once they are made."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Finding(FrozenModel):
