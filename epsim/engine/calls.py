@@ -24,11 +24,17 @@ class Call:
 
     Such a call is made only where `workload.calls` lists it.
     """
+    tokens_per_id: Ints | None = None
+    """For each token id, the number of tokens that it stands for, if tokens that travel together share an id."""
 
     def __post_init__(self) -> None:
         if not callable(self.program):
             reject(f"the program of {self.name}", self.program, "a function of the rank, not yet called")
         self.destinations = to_int_array(f"destinations of {self.name}", self.destinations)
+        if self.tokens_per_id is not None:
+            self.tokens_per_id = to_int_array(f"tokens_per_id of {self.name}", self.tokens_per_id, minimum=1)
+            if len(self.tokens_per_id) != len(self.destinations):
+                reject(f"tokens_per_id of {self.name}", self.tokens_per_id, "as long as its destinations")
 
 
 @dataclass(frozen=True)

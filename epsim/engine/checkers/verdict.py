@@ -62,8 +62,7 @@ def judge_run(world: World, instances: Sequence[CallInstance]) -> Verdict:
 def _judge_finished_run(world: World, instances: Sequence[CallInstance], masked: Sequence[int]) -> Verdict:
     states = world.ranks
     assert all(each.died_in or each.timings[-1].end_us is not None for each in states), "a wait went unrecorded"
-    calls = [(instance.name, instance.call.destinations) for instance in instances]
-    wrong_tokens, num_lost = check_token_delivery(world.ledger, calls, len(states), masked_ranks=masked)
+    wrong_tokens, num_lost = check_token_delivery(world.ledger, instances, len(states), masked_ranks=masked)
     bad_accesses = world.bad_accesses
     first_by_id: dict[str, Finding] = {}
     # Causes come before their effects.

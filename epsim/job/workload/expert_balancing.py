@@ -7,7 +7,8 @@ import heapq
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints, sequence_numbers, stable_argsort
+from epsim._util.arrays import Floats, Ints, cache_sized_slices, sequence_numbers, stable_argsort
+from epsim.job.workload.token_copies import ShortInts
 
 
 def rebalance_experts(load: Floats, *, num_slots: int, num_ranks: int, num_groups: int = 1, num_nodes: int = 1) -> Ints:
@@ -30,10 +31,12 @@ def rebalance_experts(load: Floats, *, num_slots: int, num_ranks: int, num_group
 
 def _replicate_experts(load: Floats, num_slots: int) -> Ints:
     """Returns the expert for each slot. Each spare slot goes to the expert with the highest load per replica."""
-    replicas, num_replicas = list(range(len(load))), np.ones(len(load))
+    replicas, loads = list(range(len(load))), load.tolist()
+    busiest_first = sorted((-expert_load, expert, 1) for expert, expert_load in enumerate(loads))
     while len(replicas) < num_slots:
-        replicas.append(busiest := int(np.argmax(load / num_replicas)))
-        num_replicas[busiest] += 1
+        _, expert, num_replicas = busiest_first[0]
+        replicas.append(expert)
+        heapq.heapreplace(busiest_first, (-loads[expert] / (num_replicas + 1), expert, num_replicas + 1))
     return np.array(replicas)
 
 
@@ -55,12 +58,17 @@ def _pack_evenly(weights: Floats, num_packs: int) -> Ints:
     return np.array(packs)
 
 
-def logical_to_physical(topk_idx: Ints, slots: Ints) -> Ints:
-    """Returns `topk_idx` with each logical expert replaced by one of its replicas, in round-robin order.
+def logical_to_physical(selected: ShortInts, slots: Ints) -> ShortInts:
+    """Returns `selected` with each logical expert replaced by one of its replicas, in round-robin order.
 
     `slots` gives the logical expert in each physical slot.
     """
-    num_replicas, logical = np.bincount(slots), topk_idx.ravel()
-    first_replica = num_replicas.cumsum() - num_replicas
-    replica = first_replica[logical] + sequence_numbers(logical) % num_replicas[logical]
-    return stable_argsort(slots)[replica].reshape(topk_idx.shape)
+    num_replicas, slots_by_expert = np.bincount(slots), stable_argsort(slots)
+    first_replica, num_earlier = num_replicas.cumsum() - num_replicas, np.zeros_like(num_replicas)
+    experts = selected.flatten()
+    for block in cache_sized_slices(len(experts)):
+        logical = experts[block].astype(np.int64)
+        turns = (num_earlier[logical] + sequence_numbers(logical)) % num_replicas[logical]
+        experts[block] = slots_by_expert[first_replica[logical] + turns]
+        num_earlier += np.bincount(logical, minlength=len(num_earlier))
+    return experts.reshape(selected.shape)

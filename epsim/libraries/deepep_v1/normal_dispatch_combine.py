@@ -13,6 +13,7 @@ from epsim.libraries.deepep_v1.failure_fixes import fixes_by_finding
 from epsim.libraries.deepep_v1.kernel_config import PHASES, RANKS_PER_NODE, num_channels
 from epsim.libraries.deepep_v1.options_and_features import V1Job
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us
+from epsim.libraries.shared.token_areas import combine_call, dispatch_call, tracked_copies
 from epsim.protocol import (
     Background,
     Barrier,
@@ -101,6 +102,7 @@ class NormalPrograms:
         self._ranks_per_node = min(num_ranks, RANKS_PER_NODE) if job.options.allow_nvlink_for_normal_mode else 1
         self._num_nodes, self._num_channels = num_ranks // self._ranks_per_node, num_channels(job)
         self._call_us = CALL_US if self._num_nodes > 1 else INTRANODE_CALL_US
+        self._copies = tracked_copies(job.routing.per_rank, world)
         self._tails = Tails("the ring tails")
         self._heads: Heads | None = None
         if self._num_nodes > 1:
@@ -117,13 +119,14 @@ class NormalPrograms:
             )
             self._heads = Heads(self._qps, heads, self._ranks_per_node)
         self._pipelines = {
-            phase: normal_pipelines.build_pipeline(job, phase, self._ranks_per_node, self._tails, self._heads, nics)
+            phase: normal_pipelines.build_pipeline(
+                job, phase, self._copies, self._ranks_per_node, self._tails, self._heads, nics
+            )
             for phase in PHASES
         }
 
     def calls(self) -> list[Call]:
-        copies = self._job.routing.per_rank
-        return [Call("dispatch", self.dispatch, copies.target), Call("combine", self.combine, copies.source)]
+        return [dispatch_call(self.dispatch, self._copies), combine_call(self.combine, self._copies)]
 
     def dispatch(self, rank: int) -> Program:
         job, shape = self._job, self._job.workload

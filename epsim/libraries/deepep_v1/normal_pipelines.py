@@ -7,6 +7,7 @@ receives. Across nodes, one forwards, while the other both stages tokens for RDM
 from dataclasses import replace
 
 from epsim.job.time_model_constants import Constant, per_phase
+from epsim.job.workload.token_copies import TokenCopies
 from epsim.libraries.deepep_v1 import normal_intranode_work as intranode
 from epsim.libraries.deepep_v1.buffer_sizes import message_bytes
 from epsim.libraries.deepep_v1.kernel_config import chunk_config, num_channels
@@ -35,7 +36,13 @@ SM_RATE_MULTIPLE = Constant(
 
 
 def build_pipeline(
-    job: V1Job, phase: str, ranks_per_node: int, tails: Tails, heads: Heads | None, nics: NicTransport
+    job: V1Job,
+    phase: str,
+    copies: TokenCopies,
+    ranks_per_node: int,
+    tails: Tails,
+    heads: Heads | None,
+    nics: NicTransport,
 ) -> Pipeline:
     """Returns the pipeline of one phase. It has two stages if tokens are forwarded, and one otherwise."""
     if 1 < ranks_per_node < job.workload.ep:
@@ -44,7 +51,7 @@ def build_pipeline(
         routes, stages = direct_routes(job.routing), [_direct_stage(job, phase, via_nic=ranks_per_node == 1)]
     stages = [nics.nic_stage(replace(stage, heads=heads), phase) if stage.via_nic else stage for stage in stages]
     output = TokenArea(Buffer(phase))  # The slots that peers write to are those of the rings.
-    cargo = routes.dispatch_payload(output) if phase == "dispatch" else routes.combine_payload(output)
+    cargo = routes.dispatch_payload(output, copies) if phase == "dispatch" else routes.combine_payload(output, copies)
     return Pipeline(phase, stages, channels=num_channels(job), cargo=cargo, tails=tails)
 
 

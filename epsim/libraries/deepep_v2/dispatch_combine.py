@@ -14,6 +14,7 @@ from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us
 from epsim.libraries.shared.rail_routes import forwarded_routes
+from epsim.libraries.shared.token_areas import combine_call, dispatch_call, tracked_copies
 from epsim.protocol import (
     Barrier,
     Call,
@@ -101,16 +102,16 @@ class ElasticBufferPrograms:
         # Combine returns one copy of an expanded token per expert, unless a rank may sum its copies first.
         unsummed = job.options.do_expand and not job.options.allow_multiple_reduction and not self._is_hybrid
         self._copies = {
-            "dispatch": job.routing.per_rank,
-            "combine": job.routing.per_selection if unsummed else job.routing.per_rank,
+            "dispatch": tracked_copies(job.routing.per_rank, world),
+            "combine": tracked_copies(job.routing.per_selection if unsummed else job.routing.per_rank, world),
         }
         self._layout = placed_layout(job, self._copies) if world.checks_races else unplaced_layout()
         self._pipelines = {phase: self._build_pipeline(phase) for phase in self._copies} if self._is_hybrid else {}
 
     def calls(self) -> list[Call]:
         return [
-            Call("dispatch", self.dispatch, self._copies["dispatch"].target),
-            Call("combine", self.combine, self._copies["combine"].source),
+            dispatch_call(self.dispatch, self._copies["dispatch"]),
+            combine_call(self.combine, self._copies["combine"]),
         ]
 
     def dispatch(self, rank: int) -> Program:
@@ -189,13 +190,13 @@ class ElasticBufferPrograms:
         routes = forwarded_routes(job.routing, self._num_scale_up_ranks)
         area, stores = self._layout.receive[phase], Work(self._sm_limits[phase], token_bytes)
         if phase == "dispatch":
-            payload = routes.dispatch_payload(area)
+            payload = routes.dispatch_payload(area, self._copies[phase])
             stages = [
                 scale_out.stage(job, phase, routes.scale_out_legs, token_bytes),
                 Stage(routes.scale_up_legs, token_bytes, chunk=chunk, sender=stores),
             ]
         else:
-            payload = routes.combine_payload(area)
+            payload = routes.combine_payload(area, self._copies[phase])
             scale_out_legs = (
                 routes.scale_out_legs if job.options.allow_multiple_reduction else routes.unsummed_scale_out_legs
             )

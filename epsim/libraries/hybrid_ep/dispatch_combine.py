@@ -15,7 +15,7 @@ from epsim.libraries.hybrid_ep.options_and_features import HybridJob
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.kernel_timing import copy_us, rank_count_delay_us
 from epsim.libraries.shared.rail_routes import direct_routes, forwarded_routes
-from epsim.libraries.shared.token_areas import TokenArea
+from epsim.libraries.shared.token_areas import TokenArea, combine_call, dispatch_call, tracked_copies
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -77,12 +77,12 @@ class HybridEpPrograms:
             world, qps, "the routing maps", domain_size=self._domain_size, size_bytes=size_bytes
         )
         self._payload_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
+        self._copies = tracked_copies(job.routing.per_rank, world)
         self._rows = self._place_rows() if world.checks_races else {"dispatch": TokenArea(Buffer("dispatch"))}
         self._pipelines = {phase: self._build_pipeline(phase) for phase in self._payload_bytes}
 
     def calls(self) -> list[Call]:
-        copies = self._job.routing.per_rank
-        return [Call("dispatch", self.dispatch, copies.target), Call("combine", self.combine, copies.source)]
+        return [dispatch_call(self.dispatch, self._copies), combine_call(self.combine, self._copies)]
 
     def dispatch(self, rank: int) -> Program:
         if not self._job.workload.cached_handle:
@@ -116,7 +116,7 @@ class HybridEpPrograms:
 
     def _device_copy(self, phase: str, rank: int) -> Copy:
         """Returns the copy of this rank's received tokens out of the registered buffer, or into it."""
-        copies, area = self._job.routing.per_rank, self._rows.get(phase)
+        copies, area = self._copies, self._rows.get(phase)
         size_bytes = int(copies.counts[:, rank].sum()) * self._payload_bytes[phase]
         rows = area.received_by(rank, copies, combine=False) if area else None
         source, target = (rows, None) if phase == "dispatch" else (None, rows)
@@ -124,7 +124,7 @@ class HybridEpPrograms:
 
     def _place_rows(self) -> dict[str, TokenArea]:
         """Returns each phase's view of the registered buffer, in which a rank's tokens lie without gaps."""
-        registered, rows = Buffer("the registered buffer"), sequence_numbers(self._job.routing.per_rank.target)
+        registered, rows = Buffer("the registered buffer"), sequence_numbers(self._copies.target)
         num_rows = kernel_config.padded_tokens(self._job) * len(self._ranks)
         return {
             phase: TokenArea(
@@ -147,12 +147,12 @@ class HybridEpPrograms:
             token_bytes += 4 * job.workload.local_experts * self._domain_size
             busy_us = max(copy_us(token_bytes, sm_gbytes_s), scan_us)
             stores = Work(limit, busy_us * sm_gbytes_s * 1e3)
-            payload = routes.dispatch_payload(self._rows[phase])
+            payload = routes.dispatch_payload(self._rows[phase], self._copies)
             stages = [Stage(nvlink_legs, token_bytes, chunk=1, sender=stores)]
             if spans_domains:
                 stages.insert(0, Stage(routes.scale_out_legs, token_bytes, chunk=chunk, via_nic=True))
         else:
-            payload = routes.combine_payload(TokenArea(Buffer(phase)))
+            payload = routes.combine_payload(TokenArea(Buffer(phase)), self._copies)
             # The warps that look for a token's copies also load them, so the two times add up.
             loads = Work(limit, token_bytes + scan_us * sm_gbytes_s * 1e3)
             stages = [Stage(nvlink_legs.reversed(), token_bytes, chunk=1, receiver=loads)]

@@ -13,7 +13,7 @@ from epsim.protocol import Buffer, Region, World
 
 def received_rows(job: MoriJob, world: World, name: str) -> TokenArea:
     """Returns a buffer with one row per received token. Senders take its rows from a counter on the receiver."""
-    if not _needs_slots(job, world):
+    if not needs_slots(job, world):
         return TokenArea(Buffer(name))
     buffer = Buffer(name, num_slots=buffer_sizes.receive_slots(job))
     return TokenArea(buffer, sequence_numbers(job.routing.per_rank.target))
@@ -21,7 +21,7 @@ def received_rows(job: MoriJob, world: World, name: str) -> TokenArea:
 
 def pushed_rows(job: MoriJob, world: World, name: str) -> TokenArea:
     """Returns combine's input as a push uses it: `max_tokens` rows per sender, however small the buffer is."""
-    if not _needs_slots(job, world):
+    if not needs_slots(job, world):
         return TokenArea(Buffer(name))
     shape, copies = job.workload, job.routing.per_rank
     size_bytes = buffer_sizes.receive_slots(job) * buffer_sizes.staging_slot_bytes(job)
@@ -38,5 +38,5 @@ def own_rows(job: MoriJob, name: str) -> Region:
     return Buffer(name, num_slots=job.workload.max_tokens)[job.workload.tokens - 1]
 
 
-def _needs_slots(job: MoriJob, world: World) -> bool:
+def needs_slots(job: MoriJob, world: World) -> bool:
     return world.checks_races or buffer_sizes.may_overflow(job) or job.options.max_total_recv_tokens > 0

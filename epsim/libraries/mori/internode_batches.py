@@ -9,9 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from epsim._util.arrays import Ints, stable_argsort
-from epsim.job.workload.token_copies import make_deduplicated_copies
-from epsim.libraries.mori import kernel_config
+from epsim.job.workload.token_copies import TokenCopies, make_deduplicated_copies
+from epsim.libraries.mori import buffer_layout, kernel_config
 from epsim.libraries.mori.options_and_features import MoriJob
+from epsim.protocol import World
 
 MAX_BATCHES = 4
 
@@ -19,14 +20,14 @@ MAX_BATCHES = 4
 class ChunkBatches:
     """The tokens that each rank sends to each node, and the copies that each rank forwards, in each batch."""
 
-    def __init__(self, job: MoriJob, num_rounds: int) -> None:
+    def __init__(self, job: MoriJob, world: World, num_rounds: int) -> None:
         """The chunks that the RDMA blocks handle in the same round cannot overlap, so they are in the same batch."""
-        shape, copies, node_size = job.workload, job.routing.per_rank, kernel_config.ranks_per_node(job)
+        shape, node_size = job.workload, kernel_config.ranks_per_node(job)
         num_chunks, num_nodes = kernel_config.num_chunks(job), kernel_config.num_nodes(job)
         self.number = max(min(num_rounds, num_chunks, MAX_BATCHES), 1)
         first_chunks = np.arange(self.number + 1) * num_chunks // self.number
         edges = np.minimum(first_chunks * kernel_config.CHUNK_TOKENS, shape.tokens)
-        batches = [job.routing.topk_idx[:, start:end] for start, end in pairwise(edges.tolist())]
+        batches = [job.routing.selected[:, start:end] for start, end in pairwise(edges.tolist())]
 
         sizes = np.diff(edges)[:, np.newaxis, np.newaxis]
         self.tokens = np.broadcast_to(sizes, (self.number, shape.ep, num_nodes))
@@ -40,8 +41,15 @@ class ChunkBatches:
         """The expected number of dispatch's writes, each of which is a run of consecutive tokens in one chunk."""
 
         # Copies are numbered by source rank and then by token, so those of one rank and batch are consecutive.
-        num_sent = np.array([make_deduplicated_copies(batch, shape.local_experts).num_sent for batch in batches])
-        batch_by_copy = np.tile(np.arange(self.number), shape.ep).repeat(num_sent.T.ravel())
+        by_batch = (make_deduplicated_copies(batch, shape.local_experts) for batch in batches)
+        if buffer_layout.needs_slots(job, world):
+            copies, num_sent = job.routing.per_rank, np.array([each.num_sent for each in by_batch]).T
+        else:
+            counts = np.stack([each.counts for each in by_batch], axis=1)
+            copies, num_sent = TokenCopies.from_counts(counts), np.count_nonzero(counts, axis=2)
+        self.copies = copies
+        """Unless they need slots, those of one batch and one pair of ranks share an id."""
+        batch_by_copy = np.tile(np.arange(self.number), shape.ep).repeat(num_sent.ravel())
         forwarders = copies.target // node_size * node_size + copies.source % node_size
         groups = forwarders * (self.number + 1) + np.where(forwarders == copies.source, self.number, batch_by_copy)
         ends = np.bincount(groups, minlength=shape.ep * (self.number + 1)).cumsum()

@@ -43,10 +43,11 @@ class InterNodeV1Programs:
     """The programs that each rank runs for the internode dispatch and combine."""
 
     def __init__(self, job: MoriJob, world: World) -> None:
-        self._job, self._copies = job, job.routing.per_rank
+        self._job = job
         self._node_size, self._num_nodes = kernel_config.ranks_per_node(job), kernel_config.num_nodes(job)
         self._rounds = {phase: kernel_work.rdma_block_rounds(job, phase) for phase in ("dispatch", "combine")}
-        self._batches = ChunkBatches(job, min(rounds.number for rounds in self._rounds.values()))
+        self._batches = ChunkBatches(job, world, min(rounds.number for rounds in self._rounds.values()))
+        self.copies = self._batches.copies
         self._limit = kernel_work.cu_limit(job, kernel_config.main_kernel_cus(job))
         self._dispatch_bytes = buffer_sizes.dispatch_token_bytes(job)
         self._combine_bytes = buffer_sizes.combine_token_bytes(job)
@@ -72,11 +73,11 @@ class InterNodeV1Programs:
         copy = kernel_work.local_copy(job, job.topology.num_sms, size_bytes, size_bytes, target=self._staged)
         yield self._launch_on_all_cus("copy to staging", copy)
         yield self._launch_main("dispatch", self._send_and_forward(rank), self._store_in_node(rank))
-        yield Consume(self._dispatched.received_by(rank, self._copies, combine=False))
+        yield Consume(self._dispatched.received_by(rank, self.copies, combine=False))
 
     def combine(self, rank: int) -> Program:
         job, num_cus, token_bytes = self._job, self._job.topology.num_sms, self._combine_bytes
-        size_bytes = int(self._copies.counts[:, rank].sum()) * token_bytes
+        size_bytes = int(self.copies.counts[:, rank].sum()) * token_bytes
         copy = kernel_work.local_copy(job, num_cus, size_bytes, size_bytes, target=self._results)
         yield self._launch_on_all_cus("copy to combine input", copy)
         yield Launch("barrier", [self._signal_node_and_wait(rank, self._node_barrier)], main=True)
@@ -116,7 +117,7 @@ class InterNodeV1Programs:
             yield Wait(self._chunk_flags, batch * self._num_nodes + nodes)
             yield Compute(last_round_us)
             ids = batches.forwarded_by(rank, batch)
-            source = self._arrived[batch * self._num_nodes + self._copies.source[ids] // self._node_size]
+            source = self._arrived[batch * self._num_nodes + self.copies.source[ids] // self._node_size]
             yield self._store(self._forward_qps, rank, ids, source)
         yield Fence(self._forward_qps)
         yield SyncRoles("the grid barrier")
@@ -140,7 +141,7 @@ class InterNodeV1Programs:
             yield Compute(first_round_us)
             yield Copy(0, 0, target=sums)
             tokens = batches.tokens[batch, peers, node]
-            payload = Payload(self._returned, ids, np.searchsorted(peers, self._copies.source[ids]))
+            payload = Payload(self._returned, ids, np.searchsorted(peers, self.copies.source[ids]))
             writes = np.minimum(tokens, batches.chunks[batch])
             yield Put(self._nic_qps, peers, tokens * self._combine_bytes, source=sums, cargo=payload, messages=writes)
             yield Compute(other_rounds_us)
@@ -150,12 +151,12 @@ class InterNodeV1Programs:
 
     def _sum_in_node(self, rank: int) -> Program:
         ids = self._batches.kept_in_node(rank)
-        payload = Payload(self._returned, ids, self._copies.target[ids] % self._node_size)
+        payload = Payload(self._returned, ids, self.copies.target[ids] % self._node_size)
         yield from self._in_rounds("combine", ids, self._read(self._node_qps, rank, ids, payload))
 
     def _in_rounds(self, phase: str, ids: Ints, transfer: Put | Get) -> Program:
         """Runs the xGMI blocks' transfer, which overlaps with all of their rounds but one."""
-        rounds = kernel_work.xgmi_block_rounds(self._job, phase, len(ids))
+        rounds = kernel_work.xgmi_block_rounds(self._job, phase, int(self._count_by_peer(ids).sum()))
         yield Compute(rounds.each_us)
         yield transfer
         yield Compute((rounds.number - 1) * rounds.each_us)
@@ -169,16 +170,19 @@ class InterNodeV1Programs:
 
     def _store(self, qps: QueuePairs, rank: int, ids: Ints, source: Region | None = None) -> Put:
         """Returns the stores of these copies into the ranks of the node."""
-        peers = self._copies.target[ids] % self._node_size
-        size_bytes = np.bincount(peers, minlength=self._node_size) * self._dispatch_bytes
-        payload = self._dispatched.payload(ids, peers)
+        size_bytes = self._count_by_peer(ids) * self._dispatch_bytes
+        payload = self._dispatched.payload(ids, self.copies.target[ids] % self._node_size)
         return Put(qps, self._node(rank), size_bytes, source=source, cargo=payload, limit=self._limit)
 
     def _read(self, qps: QueuePairs, rank: int, ids: Ints, payload: Payload | None = None) -> Get:
         """Returns the reads of these copies' results from the ranks of the node."""
-        counts = np.bincount(self._copies.target[ids] % self._node_size, minlength=self._node_size)
-        size_bytes = counts * self._combine_bytes
+        size_bytes = self._count_by_peer(ids) * self._combine_bytes
         return Get(qps, self._node(rank), size_bytes, source=self._results, cargo=payload, limit=self._limit)
+
+    def _count_by_peer(self, ids: Ints) -> Ints:
+        """Returns how many of these copies each rank of the node holds."""
+        weights = None if self.copies.tokens_per_id is None else self.copies.tokens_per_id[ids]
+        return np.bincount(self.copies.target[ids] % self._node_size, weights, self._node_size).astype(np.int64)
 
     def _signal_node_and_wait(self, rank: int, flags: Flags) -> Program:
         yield Signal(self._node_qps, self._node(rank), flags, rank % self._node_size)

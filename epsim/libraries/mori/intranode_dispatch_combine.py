@@ -40,7 +40,8 @@ class MoriIntraNodePrograms:
     """The programs that each rank runs for the intranode dispatch and combine."""
 
     def __init__(self, job: MoriJob, world: World) -> None:
-        self._job, self._copies, self._ranks = job, job.routing.per_rank, np.arange(job.workload.ep)
+        self._job, self._ranks = job, np.arange(job.workload.ep)
+        self.copies = job.routing.per_rank if buffer_layout.needs_slots(job, world) else job.routing.per_rank.by_pair
         self._qps = world.queue_pairs(mapped=job.topology.node)
         self._counts = world.flags("the token counts", writers=self._ranks)
         self._barrier = world.flags("the barrier in combine", writers=self._ranks)
@@ -68,26 +69,26 @@ class MoriIntraNodePrograms:
         yield Get(self._qps, self._ranks, 4)
         yield Fence(self._qps)
         token_bytes = buffer_sizes.dispatch_token_bytes(job)
-        yield from put_copies(self._qps, self._copies, rank, token_bytes, self._dispatched, self._limit, combine=False)
+        yield from put_copies(self._qps, self.copies, rank, token_bytes, self._dispatched, self._limit, combine=False)
         yield from self._signal_and_wait(rank, self._counts, has_fence=not kernel_config.is_low_latency(job))
-        yield Consume(self._dispatched.received_by(rank, self._copies, combine=False))
+        yield Consume(self._dispatched.received_by(rank, self.copies, combine=False))
 
     def _push_and_sum(self, rank: int) -> Program:
         job, token_bytes = self._job, buffer_sizes.combine_token_bytes(self._job)
         yield Compute(job.constant(START_US))
-        yield from put_copies(self._qps, self._copies, rank, token_bytes, self._results, self._limit, combine=True)
+        yield from put_copies(self._qps, self.copies, rank, token_bytes, self._results, self._limit, combine=True)
         yield from self._signal_and_wait(rank, self._barrier)
         yield kernel_work.local_copy(
             job,
             self._num_cus,
-            len(self._copies.sent_by[rank]) * token_bytes,
+            int(self.copies.counts[rank].sum()) * token_bytes,
             job.workload.tokens * token_bytes,
-            source=self._results.received_by(rank, self._copies, combine=True),
+            source=self._results.received_by(rank, self.copies, combine=True),
             target=self._combined,
         )
 
     def _read_and_sum(self, rank: int) -> Program:
-        copies, ids = self._copies, self._copies.sent_by[rank]
+        copies, ids = self.copies, self.copies.sent_by[rank]
         # The experts have left their results in MORI's buffer.
         yield Copy(0, 0, target=self._results.received_by(rank, copies, combine=False))
         yield Compute(self._job.constant(START_US))

@@ -60,7 +60,7 @@ def rdma_block_rounds(job: MoriJob, phase: str) -> WarpRounds:
     tokens_sent = job.routing.node_counts(kernel_config.ranks_per_node(job))
     # A warp makes all copies of its token, one after another.
     token_us = (
-        _copy_us(job) * len(job.routing.per_rank.ids) / tokens_sent.sum() if phase == "dispatch" else _sum_us(job)
+        _copy_us(job) * job.routing.per_rank.num_sent.sum() / tokens_sent.sum() if phase == "dispatch" else _sum_us(job)
     )
     tokens_per_warp = math.ceil(min(shape.tokens, CHUNK_TOKENS) / (_BLOCKS_PER_CHUNK * options.warp_num_per_block))
     number = math.ceil(other_nodes * kernel_config.num_chunks(job) * _BLOCKS_PER_CHUNK / options.rdma_block_num)

@@ -7,12 +7,12 @@ expert, sent, and sorted by expert. Combine undoes each step. Only the all-to-al
 import numpy as np
 
 from epsim.job.time_model_constants import Constant
-from epsim.job.workload.token_copies import TokenCopies
+from epsim.job.workload.token_copies import group_indices
 from epsim.libraries.nccl.all_to_all import AllToAllKernel
 from epsim.libraries.nccl.options_and_features import NcclJob
 from epsim.libraries.nccl.pxn import last_senders
 from epsim.libraries.shared import nccl_transport
-from epsim.libraries.shared.token_areas import TokenArea, packed_tensor
+from epsim.libraries.shared.token_areas import TokenArea, combine_call, dispatch_call, packed_tensor, tracked_copies
 from epsim.protocol import Buffer, Call, Compute, Consume, Copy, Launch, Program, Protocol, World
 
 CPU_SYNC_US = Constant(
@@ -24,7 +24,7 @@ class NcclAllToAllPrograms:
     """The programs that each rank runs for dispatch and combine by all-to-all."""
 
     def __init__(self, job: NcclJob, world: World) -> None:
-        shape, copies = job.workload, job.routing.per_selection
+        shape, copies = job.workload, tracked_copies(job.routing.per_selection, world)
         self._job, self._copies, self._senders = job, copies, last_senders(job)
         self._token_bytes = {"dispatch": shape.hidden_bytes + shape.scale_bytes, "combine": 2 * shape.hidden}
         size_bytes = {
@@ -39,7 +39,7 @@ class NcclAllToAllPrograms:
         self._counts = Buffer("counts")
         self._receivers = {"dispatch": copies.target, "combine": copies.source}
         self._delivered_by = {
-            phase: TokenCopies(copies.num_sent, self._senders[ends]).held_by
+            phase: group_indices(self._senders[ends].astype(np.int16), shape.ep)
             for phase, ends in (
                 ("dispatch", (copies.source, copies.target)),
                 ("combine", (copies.target, copies.source)),
@@ -51,13 +51,10 @@ class NcclAllToAllPrograms:
         }
 
     def calls(self) -> list[Call]:
-        return [
-            Call("dispatch", self.dispatch, self._copies.target),
-            Call("combine", self.combine, self._copies.source),
-        ]
+        return [dispatch_call(self.dispatch, self._copies), combine_call(self.combine, self._copies)]
 
     def dispatch(self, rank: int) -> Program:
-        shape, num_held = self._job.workload, len(self._copies.held_by[rank])
+        shape, num_held = self._job.workload, int(self._copies.counts[:, rank].sum())
         if not shape.cached_handle:
             yield self._kernels["counts"].launch(rank, self._counts)
             yield Consume(self._counts)
@@ -67,7 +64,7 @@ class NcclAllToAllPrograms:
         yield from self._reorder("sort by expert", "dispatch", num_held, num_held, self._received["dispatch"].buffer)
 
     def combine(self, rank: int) -> Program:
-        shape, num_held = self._job.workload, len(self._copies.held_by[rank])
+        shape, num_held = self._job.workload, int(self._copies.counts[:, rank].sum())
         yield from self._reorder("sort by rank", "combine", num_held, num_held)
         yield self._send_tokens(rank, "combine")
         received = self._received["combine"].buffer

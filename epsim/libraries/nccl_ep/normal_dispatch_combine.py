@@ -17,7 +17,7 @@ from epsim.libraries.nccl_ep.options_and_features import NcclEpJob
 from epsim.libraries.shared import nccl_gin
 from epsim.libraries.shared.all_gather import AllGather
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us
-from epsim.libraries.shared.token_areas import TokenArea
+from epsim.libraries.shared.token_areas import TokenArea, combine_call, dispatch_call, tracked_copies
 from epsim.protocol import (
     Barrier,
     Buffer,
@@ -65,7 +65,7 @@ class NcclEpNormalPrograms:
     """The programs that each rank runs for high-throughput dispatch and combine."""
 
     def __init__(self, job: NcclEpJob, world: World) -> None:
-        self._job, self._world, self._copies = job, world, job.routing.per_rank
+        self._job, self._world, self._copies = job, world, tracked_copies(job.routing.per_rank, world)
         self._domain_size, self._num_domains = kernel_config.domain_size(job), kernel_config.num_domains(job)
         domain_ids = kernel_config.domain_ids(job)
         # The all-gather is an ordinary NCCL collective, which does not use GIN.
@@ -78,14 +78,14 @@ class NcclEpNormalPrograms:
         if world.checks_races:
             rows = Buffer("dispatch output", num_slots=job.options.max_recv_tokens_per_rank)
             self._output = TokenArea(rows, sequence_numbers(self._copies.target))
-        self._pipelines = {"dispatch": dispatch_pipeline(job, self._output), "combine": combine_pipeline(job)}
+        self._pipelines = {
+            "dispatch": dispatch_pipeline(job, self._output, self._copies),
+            "combine": combine_pipeline(job, self._copies),
+        }
         self._guards = {phase: world.flags(f"{phase} guard", writers=self._rail) for phase in self._pipelines}
 
     def calls(self) -> list[Call]:
-        return [
-            Call("dispatch", self.dispatch, self._copies.target),
-            Call("combine", self.combine, self._copies.source),
-        ]
+        return [dispatch_call(self.dispatch, self._copies), combine_call(self.combine, self._copies)]
 
     def dispatch(self, rank: int) -> Program:
         job, shape = self._job, self._job.workload

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from epsim._util.units_and_rounding import ceil_div
+from epsim.job.workload.token_copies import TokenCopies
 from epsim.libraries.hybrid_ep.dispatch_combine import SM_RATE
 from epsim.libraries.nccl_ep import kernel_config
 from epsim.libraries.nccl_ep.buffer_sizes import probability_bytes
@@ -24,7 +25,7 @@ _COMBINE_GROUP_TOKENS = 4
 """Within one domain, combine deals its tokens to the SMs in groups of this many."""
 
 
-def dispatch_pipeline(job: NcclEpJob, output: TokenArea) -> Pipeline:
+def dispatch_pipeline(job: NcclEpJob, output: TokenArea, copies: TokenCopies) -> Pipeline:
     """Returns the pipeline that writes tokens into `output` on their experts' ranks."""
     shape, routes, spans_domains = job.workload, _routes(job), kernel_config.num_domains(job) > 1
     token_bytes = shape.hidden_bytes + shape.scale_bytes + probability_bytes(job)
@@ -35,10 +36,10 @@ def dispatch_pipeline(job: NcclEpJob, output: TokenArea) -> Pipeline:
         # A token's values, its probabilities and its scales are separate puts.
         puts_per_token = 3 if shape.scale_bytes else 2
         stages.insert(0, _gin_stage(job, routes.scale_out_legs, token_bytes, puts_per_token))
-    return Pipeline("dispatch", stages, channels=_num_channels(job), cargo=routes.dispatch_payload(output))
+    return Pipeline("dispatch", stages, channels=_num_channels(job), cargo=routes.dispatch_payload(output, copies))
 
 
-def combine_pipeline(job: NcclEpJob) -> Pipeline:
+def combine_pipeline(job: NcclEpJob, copies: TokenCopies) -> Pipeline:
     """Returns the pipeline that sums a token's copies in each domain, and then on the token's own rank."""
     shape, routes, num_domains = job.workload, _routes(job), kernel_config.num_domains(job)
     token_bytes = 2 * shape.hidden
@@ -55,7 +56,7 @@ def combine_pipeline(job: NcclEpJob) -> Pipeline:
             Stage(routes.scale_up_legs.reversed(), token_bytes, chunk=1, receiver=Work(limit, token_bytes)),
             _gin_stage(job, routes.scale_out_legs.reversed(), token_bytes, puts_per_token),
         ]
-    payload = routes.combine_payload(TokenArea(Buffer("combine")))
+    payload = routes.combine_payload(TokenArea(Buffer("combine")), copies)
     return Pipeline("combine", stages, channels=_num_channels(job), cargo=payload)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from epsim._util.arrays import Ints
+from epsim.job.workload.token_copies import TokenCopies
 from epsim.job.workload.token_routing import TokenRouting
 from epsim.libraries.shared.token_areas import TokenArea
 from epsim.protocol import Legs, Payload
@@ -44,21 +45,13 @@ class RailRoutes:
         lanes = _nonzero_indices(self.routing.node_counts(self.ranks_per_node))
         return Legs(lanes[source, node], self._forwarder(source, node), target, counts[source, target])
 
-    def dispatch_payload(self, area: TokenArea) -> Payload:
+    def dispatch_payload(self, area: TokenArea, copies: TokenCopies) -> Payload:
         """Returns the payload of dispatch, in which each copy arrives on its scale-up leg."""
-        return area.payload(self.routing.per_rank.ids, self._scale_up_leg_by_copy)
+        return area.payload(copies.ids, _scale_up_legs_of(copies))
 
-    def combine_payload(self, area: TokenArea) -> Payload:
+    def combine_payload(self, area: TokenArea, copies: TokenCopies) -> Payload:
         """Returns the payload of combine, in which a node's copies of a token return as one sum on a scale-out leg."""
-        return area.payload(self.routing.per_rank.ids, self._scale_out_leg_by_copy)
-
-    @cached_property
-    def _scale_up_leg_by_copy(self) -> Ints:
-        return self.routing.per_rank.look_up(_nonzero_indices(self.routing.per_rank.counts))
-
-    @cached_property
-    def _scale_out_leg_by_copy(self) -> Ints:
-        return self.scale_up_legs.lane[self._scale_up_leg_by_copy]
+        return area.payload(copies.ids, self.scale_up_legs.lane[_scale_up_legs_of(copies)])
 
     def _forwarder(self, source: Ints, node: Ints) -> Ints:
         return node * self.ranks_per_node + source % self.ranks_per_node
@@ -73,6 +66,10 @@ def forwarded_routes(routing: TokenRouting, ranks_per_node: int) -> RailRoutes:
 def direct_routes(routing: TokenRouting) -> RailRoutes:
     """Returns routes with no forwarding. Each rank counts as a node, so the scale-out legs go straight to it."""
     return forwarded_routes(routing, 1)
+
+
+def _scale_up_legs_of(copies: TokenCopies) -> Ints:
+    return _nonzero_indices(copies.counts)[copies.source, copies.target]
 
 
 def _nonzero_indices(counts: Ints) -> Ints:

@@ -1,8 +1,10 @@
 """The areas of a library's buffer, with the slot that each copy of a token has in them.
 
-Only a run that checks races needs slots. A timed run uses areas without any, and so saves computing them.
+Only a run that checks races needs slots. A timed run uses areas without any, and so saves computing them. Where
+the copies between two ranks all travel together, it also gives them one token id, so its cost does not grow with them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from epsim._util.arrays import Ints, sequence_numbers
 from epsim.job.workload.token_copies import TokenCopies
 from epsim.job.workload.token_routing import TokenRouting
-from epsim.protocol import Buffer, Copy, Payload, Program, Region
+from epsim.protocol import Buffer, Call, Copy, Payload, Program, Region, World
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,19 @@ class AreasByPhase:
     receive: dict[str, TokenArea]
     send: dict[str, TokenArea]
     """Where tokens are staged for a NIC. A timed run has none."""
+
+
+def tracked_copies(copies: TokenCopies, world: World) -> TokenCopies:
+    """Returns the copies for a kernel that sends all that go from one rank to another in the same message."""
+    return copies if world.checks_races else copies.by_pair
+
+
+def dispatch_call(program: Callable[[int], Program], copies: TokenCopies) -> Call:
+    return Call("dispatch", program, copies.target, tokens_per_id=copies.tokens_per_id)
+
+
+def combine_call(program: Callable[[int], Program], copies: TokenCopies) -> Call:
+    return Call("combine", program, copies.source, tokens_per_id=copies.tokens_per_id)
 
 
 def unplaced_areas(name: str) -> AreasByPhase:

@@ -9,7 +9,7 @@ import numpy as np
 from epsim.job.time_model_constants import Constant, per_phase
 from epsim.libraries.shared.direct_put import put_copies
 from epsim.libraries.shared.kernel_timing import rank_count_delay_us, sm_limit
-from epsim.libraries.shared.token_areas import TokenArea, slots_per_source
+from epsim.libraries.shared.token_areas import TokenArea, combine_call, dispatch_call, slots_per_source, tracked_copies
 from epsim.libraries.trtllm.options_and_features import TrtllmJob
 from epsim.protocol import (
     Barrier,
@@ -56,18 +56,16 @@ class OneSidedPrograms:
     """The programs that each rank runs for the one-sided dispatch and combine."""
 
     def __init__(self, job: TrtllmJob, world: World) -> None:
-        self._job, self._copies, self._ranks = job, job.routing.per_rank, range(job.workload.ep)
+        self._job, self._ranks = job, range(job.workload.ep)
+        self._copies = tracked_copies(job.routing.per_rank, world)
         self._qps = world.queue_pairs(mapped=job.topology.nvlink_domain)
         self._stored = world.flags("the barrier after dispatch", writers=np.array(self._ranks))
         self._dispatched, self._results = (_workspace_area(job, name, world) for name in ("dispatch", "results"))
         self._combined = Buffer("combine")
-        self._copies_per_token = len(self._copies.ids) / job.workload.ep / job.workload.tokens
+        self._copies_per_token = int(self._copies.counts.sum()) / job.workload.ep / job.workload.tokens
 
     def calls(self) -> list[Call]:
-        return [
-            Call("dispatch", self.dispatch, self._copies.target),
-            Call("combine", self.combine, self._copies.source),
-        ]
+        return [dispatch_call(self.dispatch, self._copies), combine_call(self.combine, self._copies)]
 
     def dispatch(self, rank: int) -> Program:
         yield Launch("dispatch", [self._dispatch_kernel(rank)], num_sms=self._job.topology.num_sms, main=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import epsim
 from epsim.job.workload.expert_balancing import rebalance_experts
-from epsim.job.workload.token_routing import select_by_rejection_sampling, select_by_score
+from epsim.job.workload.expert_sampling import select_by_rejection_sampling, select_by_score
 from tests.helpers import job, run
 
 SMALL_WORKLOAD = {"model": None, "hidden": 2048, "experts": 8, "topk": 2, "ep": 4, "mode": "low_latency"}
@@ -58,7 +58,8 @@ def test_a_deepseek_v3_token_selects_at_most_four_groups(routing):
 
 def test_rejection_sampling_reaches_as_many_groups_as_scoring():
     shape, rng = job(ep=8).workload, np.random.default_rng(0)
-    sampled, scored = (select(shape, 10_000, rng) // 32 for select in (select_by_rejection_sampling, select_by_score))
+    sampled = select_by_rejection_sampling(shape, 10_000, rng) // 32
+    scored = select_by_score(shape, np.zeros(256), 10_000, rng) // 32
     assert count_distinct(sampled).mean() == pytest.approx(count_distinct(scored).mean(), rel=0.005)
 
 
