@@ -12,29 +12,9 @@ _MAX_RANKS_PER_GPU = 16
 _RANK_OVERHEAD_BYTES = 3 * GIB // 2
 
 
-def _check_routing(trial: Trial) -> None:
-    """Refuses routing that would make the kernels write outside their slots, since they do not check it."""
-    layout = trial.shape
-    if len(trial.topk_idx) != layout.ep:
-        raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {layout.ep}.")
-    for rank, tokens in enumerate(trial.topk_idx):
-        if len(tokens) > layout.max_tokens:
-            raise UnavailableError(
-                f"The GPU kernels need tokens ({len(tokens)}) to be at most max_tokens ({layout.max_tokens})."
-            )
-        for token, route in enumerate(tokens):
-            chosen = [expert for expert in route if expert != -1]
-            distinct = {expert for expert in chosen if 0 <= expert < layout.experts}
-            if len(route) != layout.topk or len(distinct) != len(chosen):
-                raise InputError(
-                    f"Token {token} of rank {rank} is routed to {route}. A route has {layout.topk} entries, "
-                    f"each -1 or a different expert below {layout.experts}."
-                )
-
-
 def check_architecture(machine: Machine) -> None:
     """Checks that epsim's own kernels compile for this machine's GPUs."""
-    if int(machine.arch.removeprefix("sm_")) < OLDEST_ARCH:
+    if machine.sm_version < OLDEST_ARCH:
         raise UnavailableError(
             f"The GPU kernels need sm_{OLDEST_ARCH} or later, and {machine.gpu_name} is {machine.arch}."
         )
@@ -67,3 +47,23 @@ def check_own_kernels(trial: Trial, machine: Machine) -> None:
             f"The job needs {ranks_on_gpu} x {rank_bytes / GIB:.1f} GiB on one GPU, and {machine.gpu_name} has "
             f"{machine.memory_bytes / GIB:.1f} GiB. Lower tokens and max_tokens ({layout.max_tokens}), or ep."
         )
+
+
+def _check_routing(trial: Trial) -> None:
+    """Refuses routing that would make the kernels write outside their slots, since they do not check it."""
+    shape = trial.shape
+    if len(trial.topk_idx) != shape.ep:
+        raise InputError(f"There are routes for {len(trial.topk_idx)} ranks, but ep is {shape.ep}.")
+    for rank, tokens in enumerate(trial.topk_idx):
+        if len(tokens) > shape.max_tokens:
+            raise UnavailableError(
+                f"The GPU kernels need tokens ({len(tokens)}) to be at most max_tokens ({shape.max_tokens})."
+            )
+        for token, route in enumerate(tokens):
+            chosen = [expert for expert in route if expert != -1]
+            distinct = {expert for expert in chosen if 0 <= expert < shape.experts}
+            if len(route) != shape.topk or len(distinct) != len(chosen):
+                raise InputError(
+                    f"Token {token} of rank {rank} is routed to {route}. A route has {shape.topk} entries, "
+                    f"each -1 or a different expert below {shape.experts}."
+                )

@@ -58,10 +58,8 @@ def read_ports(root: Path) -> tuple[NicPort, ...] | None:
         part_id = re.fullmatch(r"MT(\d+)", read_system_file(device / "hca_type") or "")
         vendor_id = re.fullmatch(r"0x[\da-f]{4}", read_system_file(device / "device/vendor") or "")
         for port in list_folder(device / "ports") or ():
-            state, rate = (
-                read_system_file(port / "state"),
-                re.match(r"\d+(?:\.\d+)?", read_system_file(port / "rate") or ""),
-            )
+            state = read_system_file(port / "state")
+            rate = re.match(r"\d+(?:\.\d+)?", read_system_file(port / "rate") or "")
             ports.append(
                 NicPort(
                     device=device.name,

@@ -51,7 +51,11 @@ class Machine:
 
     @property
     def arch(self) -> str:
-        return "sm_{}{}".format(*self.capability)
+        return f"sm_{self.sm_version}"
+
+    @property
+    def sm_version(self) -> int:
+        return 10 * self.capability[0] + self.capability[1]
 
     @property
     def num_hosts(self) -> int:

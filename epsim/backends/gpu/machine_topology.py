@@ -65,10 +65,8 @@ def machine_cluster(
 def with_similar_gpu(machine: Machine) -> Machine:
     """Returns the machine under the name of the shipped GPU of the nearest generation, to choose defaults by."""
     names = part_catalogue.list_shipped_names(part_catalogue.PARTS / "gpus")
-    sm_version = int(machine.arch.removeprefix("sm_"))
-    return replace(
-        machine, gpu_name=min(names, key=lambda name: abs(part_catalogue.load_gpu(name).sm_version - sm_version))
-    )
+    nearest = min(names, key=lambda name: abs(part_catalogue.load_gpu(name).sm_version - machine.sm_version))
+    return replace(machine, gpu_name=nearest)
 
 
 def _part_name(machine: Machine) -> str:

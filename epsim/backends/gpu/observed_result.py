@@ -51,7 +51,7 @@ def observe_trial(
             notes.append(f"median of {trial.num_repeats} means of {trial.calls_per_repeat} back-to-back calls")
             findings += _late_ranks(reports)
     if isinstance(trial, Trial) and trial.nic and is_emulated:
-        notes.append(describe_software_nic(trial.nic))
+        notes.append(_describe_software_nic(trial.nic))
         if outcome == "ok":
             nic_bytes = {name: np.array([report.nic_bytes[name] for report in reports]) for name in CALLS}
     result = Result(
@@ -73,7 +73,7 @@ def timed_phase(ranks: Sequence[CallTimes]) -> Phase:
     return Phase(time_us=median, kernel_us=float(np.median(kernel_us)) if len(kernel_us) else None, range_us=(p10, p90))
 
 
-def describe_software_nic(nic: SoftwareNicSettings) -> str:
+def _describe_software_nic(nic: SoftwareNicSettings) -> str:
     return (
         f"through software NICs on host threads, no faster than {8 * nic.gbytes_s:.0f} Gb/s and "
         f"{nic.latency_us:.1f} us, which check queueing and protocol, and are far slower than a real NIC"

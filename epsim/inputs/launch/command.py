@@ -62,7 +62,7 @@ class LaunchCommand:
                 groups[-1][1].append(word)
         for name, values in groups:
             for word in self._take_values(self._full_name(name.replace("-", "_")), values) if name else values:
-                is_model = "model" not in self.flags and not may_hold_flags(word) and not self.framework.telling_flags
+                is_model = "model" not in self.flags and not _may_hold_flags(word) and not self.framework.telling_flags
                 if is_model:
                     self.flags["model"] = word
                 else:
@@ -90,7 +90,7 @@ class LaunchCommand:
         if known and not _is_list(known.annotation):
             self.set_flag(name, values[0])
             return values[1:]
-        count = next((index for index, word in enumerate(values) if may_hold_flags(word)), len(values))
+        count = next((index for index, word in enumerate(values) if _may_hold_flags(word)), len(values))
         count = max(count, 1) if known or name in (CONFIG_FLAG, *aliases) or "." in name else count
         self.set_flag(name, values[0] if count == 1 else values[:count])
         return values[count:]
@@ -100,7 +100,7 @@ def _is_list(annotation: object) -> bool:
     return get_origin(annotation) is list or any(map(_is_list, get_args(annotation)))
 
 
-def may_hold_flags(word: str) -> bool:
+def _may_hold_flags(word: str) -> bool:
     """Returns whether a word is unknown, and its name or its possible values suggest a list of flags."""
     unknown = find_unknown(word)
     if unknown and unknown.candidates:

@@ -110,7 +110,8 @@ def _fit_table(table: Sequence[Measurement], start: Calibration, first_values: M
     initial = predict_rows(usable, Calibration(constants=values))
     rows = [prediction.row for prediction in initial if prediction.predicted_us]
     if not rows:
-        reason = (initial[0].reason or "the predicted time is zero") if initial else "none has a measured_us"
+        unusable = "none has a measured_us" + (" and a grade above C" if any(row.measured_us for row in table) else "")
+        reason = (initial[0].reason or "the predicted time is zero") if initial else unusable
         raise InputError(f"{name}: no row can be fitted: {reason}")
     slopes = SlopeCache(rows)
     for round_number, max_factor in enumerate(_TRUST_REGION_FACTORS, start=1):

@@ -5,12 +5,18 @@ from typing import Any
 
 from epsim import libraries
 from epsim._util.errors import InputError
+from epsim._util.units_and_rounding import ceil_div
 from epsim.formats.result import Phase
 from epsim.formats.scenario import Scenario
 from epsim.inputs.readers.measurement_table import Measurement
 
 _PER_PHASE_COLUMNS = ("nvl_chunk_tokens", "nvl_ring_tokens")
 """These describe only the row's own phase. A ring that suits dispatch may be too small for combine."""
+_PER_ROW_COLUMNS = {
+    *("phase", "timer", "dtype", "measured_us", "roofline_us"),
+    *("id", "assumed", "grade", "source", "licence", "notes"),
+}
+"""The rows of one simulation may differ in these."""
 
 
 def row_to_scenario(row: Measurement) -> Scenario:
@@ -24,7 +30,7 @@ def row_to_scenario(row: Measurement) -> Scenario:
         "gpu": row.gpu,
         "gpus_per_node": row.gpus_per_node,
         "ranks_per_gpu": row.ranks_per_gpu,
-        "nodes_per_nvlink_domain": -(-domain_size // row.gpus_per_node),
+        "nodes_per_nvlink_domain": ceil_div(domain_size, row.gpus_per_node),
         "network": row.network or None,
         "nic_gbit": row.nic_gbit,
         "ports_per_nic": row.ports_per_nic,
@@ -38,7 +44,7 @@ def row_to_scenario(row: Measurement) -> Scenario:
         workload["dispatch_dtype"] = row.dtype.partition("+")[0]
     if row.groups:
         workload |= row.model_dump(include={"groups", "topk_groups"}, exclude_none=True)
-    elif row.topk_groups and row.topk_groups < (num_nodes := -(-row.ep // (row.gpus_per_node * row.ranks_per_gpu))):
+    elif row.topk_groups and row.topk_groups < (num_nodes := ceil_div(row.ep, row.gpus_per_node * row.ranks_per_gpu)):
         workload |= {"groups": num_nodes, "topk_groups": row.topk_groups}
     return Scenario.parse({"cluster": cluster, "stack": stack, "workload": workload})
 
@@ -92,22 +98,9 @@ def group_by_simulation(rows: Iterable[Measurement]) -> list[list[int]]:
     """Groups the indices of the rows that one simulation predicts. A group's first row gives its scenario."""
     groups: dict[tuple[object, ...], list[int]] = {}
     last_dtype: dict[tuple[object, ...], str] = {}
-    per_row_keys = {
-        "assumed",
-        "id",
-        "phase",
-        "timer",
-        "dtype",
-        "measured_us",
-        "roofline_us",
-        "grade",
-        "source",
-        "licence",
-        "notes",
-    }
     # Combine does not depend on what was dispatched, so it can share the simulation of a dispatch of any dtype.
     for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].phase == "combine"):
-        setting = (*row.model_dump(exclude=per_row_keys).values(), states_chunks(row) and row.phase)
+        setting = (*row.model_dump(exclude=_PER_ROW_COLUMNS).values(), states_chunks(row) and row.phase)
         if row.phase != "combine":
             last_dtype[setting] = row.dtype
         groups.setdefault((*setting, last_dtype.get(setting)), []).append(index)

@@ -73,6 +73,7 @@ def load_catalogue() -> ErrorCatalogue:
 
 @cache
 def _read_catalogue(search_path: tuple[str, ...]) -> ErrorCatalogue:
+    """`search_path` is the key of the cache, because the files depend on the folders that hold libraries."""
     return ErrorCatalogue(read_error_files())
 
 

@@ -27,7 +27,7 @@ class PrintingRanks:
     def follow_traceback(self, line: LogLine) -> None:
         """Takes a line that has one of `keywords`."""
         if _TRACEBACK in line.text:
-            ranks = self._read_prefixes(line.text)
+            ranks = self.of_line(line)
             if ranks or not self._is_chained:
                 self._traceback_ranks = ranks
             self._traceback_start = line.number
@@ -35,17 +35,14 @@ class PrintingRanks:
 
     def of_line(self, line: LogLine) -> tuple[int, ...]:
         """Returns the ranks in the line's own prefixes. There are several if their output is interleaved."""
-        return self._read_prefixes(line.text)
+        self._has_workers = self._has_workers or bool(_WORKER.search(line.text))
+        numbers = ["".join(groups) for groups in _RANK.findall(line.text)]
+        if not numbers and not self._has_workers:
+            numbers = _ENGINE_RANK.findall(line.text)
+        return tuple(rank for rank in map(int, numbers) if rank < MAX_RANKS)
 
     def of_exception(self, line: LogLine) -> tuple[int, ...]:
         """Returns the ranks that printed an error, which may end a traceback."""
         is_in_traceback = line.number - self._traceback_start <= _MAX_LINES_IN_TRACEBACK
         is_exception = re.match(r"[\w.]{0,100}(?:Error|Exception)\b", line.text)
         return self.of_line(line) or (self._traceback_ranks if is_in_traceback and is_exception else ())
-
-    def _read_prefixes(self, text: str) -> tuple[int, ...]:
-        self._has_workers = self._has_workers or bool(_WORKER.search(text))
-        numbers = ["".join(groups) for groups in _RANK.findall(text)]
-        if not numbers and not self._has_workers:
-            numbers = _ENGINE_RANK.findall(text)
-        return tuple(rank for rank in map(int, numbers) if rank < MAX_RANKS)

@@ -15,6 +15,7 @@ _MIN_DIFFERENCE = 0.03
 """Two errors that differ by less than this fit equally well, however small they are."""
 _MAX_SHARE_OF_HEALTHY_ERROR = 0.9
 """A cause is listed only if its error is below this share of a healthy cluster's."""
+_NO_FIT_NOTE = "none of the usual causes fits well alone"
 
 
 class SlowRun(NamedTuple):
@@ -48,7 +49,7 @@ def rank_causes(hypotheses: list[Hypothesis], run: SlowRun, library_fixes: Mappi
     """
     scores = _score_causes(hypotheses, run, library_fixes)
     if not scores:
-        return RankedCauses(notes=("none of the usual causes fits well alone",))
+        return RankedCauses(notes=(_NO_FIT_NOTE,))
     best = min(scores, key=scores.__getitem__)
     # What even the best cause leaves unexplained is the simulation's own error, so a smaller difference means nothing.
     margin = 1 + max(best.misfit or 0, _MIN_DIFFERENCE)
@@ -60,7 +61,7 @@ def rank_causes(hypotheses: list[Hypothesis], run: SlowRun, library_fixes: Mappi
     causes = ranked[:shown] + [cause for cause in ranked[shown:] if scores[cause] < scores[best] + _POOR_FIT_ERROR]
     *others, last = (cause.id for cause in tied)
     remark = f"; the times cannot tell {', '.join(others)} and {last} apart, so the most common comes first"
-    notes = ("none of the usual causes fits well alone",) if (best.misfit or 0) > _POOR_FIT_ERROR else ()
+    notes = (_NO_FIT_NOTE,) if (best.misfit or 0) > _POOR_FIT_ERROR else ()
     return RankedCauses(tuple(causes), remark if others else "", notes)
 
 

@@ -21,9 +21,7 @@ from epsim.backends.gpu.host_inventory import (
     read_ports,
     read_system_file,
 )
-from epsim.inputs.readers.cluster_inventory import (
-    ClusterInventory,
-)
+from epsim.inputs.readers.cluster_inventory import ClusterInventory
 from epsim.inputs.resolve.ignored_settings import is_tuning_variable
 from epsim.studies.probe.rdma_setup import Bond, read_bonds, read_rdma_core_version
 

@@ -24,7 +24,7 @@ def simulate_rows(
     setups = {}
     for index, row in enumerate(rows):
         try:
-            setups[index] = row_setup(row, calibration)
+            setups[index] = _row_setup(row, calibration)
         except (InputError, UnavailableError) as error:
             outcomes[index] = str(error)
     for index, step in zip(setups, simulate_steps(list(setups.values()), pool), strict=True):
@@ -33,7 +33,7 @@ def simulate_rows(
     return [outcomes[index] for index in range(len(rows))]
 
 
-def row_setup(row: StepMeasurement, calibration: Path | None = None) -> StepSetup:
+def _row_setup(row: StepMeasurement, calibration: Path | None = None) -> StepSetup:
     """Returns the row's set-up, in the mode that suits its phase or else in one that accepts its batch.
 
     Raises `InputError` if the row is invalid or the library refuses it in every mode.

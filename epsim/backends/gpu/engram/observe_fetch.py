@@ -91,11 +91,8 @@ def fetch_pattern(job: AnyJob, *, orders_rdma_writes: bool) -> FetchPattern:
 
 
 def _check_kernels_follow_job(pattern: FetchPattern, *, installed: bool) -> None:
-    wheel, own_reason, library_reason = (
-        pattern.installed.wheel,
-        pattern.why_unsupported,
-        pattern.installed.why_unsupported,
-    )
+    wheel = pattern.installed.wheel
+    own_reason, library_reason = pattern.why_unsupported, pattern.installed.why_unsupported
     if installed and library_reason:
         alternative = "the simulator" if own_reason else "`--kernels epsim`"
         raise UnavailableError(
