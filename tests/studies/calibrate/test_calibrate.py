@@ -72,6 +72,12 @@ def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, saved):
     assert read_csv_text(tmp_path, saved) == read_csv_text(tmp_path, TABLE)
 
 
+def test_a_table_with_only_grade_c_is_refused_for_its_grades(tmp_path):
+    header, row = TABLE.splitlines()[:2]
+    with pytest.raises(epsim.InputError, match="a grade above C"):
+        calibrate(read_csv_text(tmp_path, f"{header},grade\n{row},C\n"), shipped_calibration(), "times.csv")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
