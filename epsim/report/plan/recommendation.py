@@ -152,7 +152,7 @@ def _describe_missing_requests(plan: Plan) -> Iterator[str]:
     missing = [
         f"EP{ep}"
         for ep in request.ep_sizes
-        if all(each.deployment.ep != ep for each in plan.searched if not each.failure)
+        if all(each.deployment.ep != ep for each in (*plan.candidates, *plan.searched) if not each.failure)
     ]
     working_batches = {each.tokens for each in plan.candidates if not each.failure}
     missing += [f"a batch of {batch:,}" for batch in request.stated_batches if batch not in working_batches]

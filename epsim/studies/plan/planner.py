@@ -13,13 +13,17 @@ from epsim.studies.plan.buffer_limit import BufferLimit, find_buffer_limit
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.deployments import Deployment, list_deployments
 from epsim.studies.plan.request import PlanRequest
+from epsim.studies.plan.screening import screen_promising
 from epsim.studies.plan.selection import are_tied, best_per_topology, comparison_json, group_by, rank, sort_best_first
-from epsim.studies.plan.shortlist import choose_shortlist
+from epsim.studies.plan.shortlist import Screened, choose_shortlist
 from epsim.studies.simulation_pool import SimulationPool
 from epsim.studies.step.step_time import simulate_steps
 
 _CURVE_BATCH_FACTORS = (1 / 8, 1 / 4, 1 / 2, 0.7, 1, 1.4, 2)
 _MAX_CURVE_TOKENS = 2**14
+
+_Work = Sequence[tuple[Deployment, int, StepPhase]]
+"""Deployments to simulate, each with a batch and a phase."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Plan:
 
     request: PlanRequest
     candidates: list[Candidate]
-    """Every deployment at every requested batch. Within each batch, the best candidate comes first."""
+    """Every deployment at every requested batch, unless screening skipped it. Within a batch, the best comes first."""
     at_largest_batch: list[Candidate]
     """Each deployment at its largest batch that fits and meets the target, best first, if that was searched for."""
     searched: list[Candidate]
@@ -97,13 +101,13 @@ def make_plan(request: PlanRequest, pool: SimulationPool, *, with_buffer_limits:
     if uses_shortlist := request.searches_batches and request.scope != "every library":
         deployments = [each for each in deployments if each not in needless]
     work = [(each, batch, request.phase_of(batch)) for batch in request.batches for each in deployments]
-    candidates = _simulate(request, work, pool, with_seconds=not uses_shortlist)
-    to_search = [each for each in candidates if each.shape.phase == request.phase]
     if uses_shortlist:
-        shortlist = choose_shortlist(to_search[: len(deployments)], keeps_every_ep=request.scope == "every EP size")
-        to_search = _simulate(
-            request, [each for each in work if each[0] in shortlist and each[2] == request.phase], pool
-        )
+        candidates, shortlist = _screen(request, work, pool)
+        shortlisted = [each for each in work if each[0] in shortlist and each[2] == request.phase]
+        to_search = _simulate(request, shortlisted, pool)
+    else:
+        candidates = _simulate(request, work, pool)
+        to_search = [each for each in candidates if each.shape.phase == request.phase]
     tried = group_by(to_search, lambda each: each.deployment)
     largest = _search_largest_batches(request, tried, pool) if request.searches_batches else []
     working = group_by((each for each in (*candidates, *largest) if not each.failure), lambda each: each.deployment)
@@ -116,6 +120,21 @@ def make_plan(request: PlanRequest, pool: SimulationPool, *, with_buffer_limits:
         buffer_limits={key: find_buffer_limit(group[0]) for key, group in working.items() if with_buffer_limits},
         needless=needless,
     )
+
+
+def _screen(request: PlanRequest, work: _Work, pool: SimulationPool) -> tuple[list[Candidate], set[Deployment]]:
+    """Simulates `work` without micro-batches. Returns its candidates, and the deployments that are worth a search."""
+    deployments, keeps_every_ep = list(dict.fromkeys(each[0] for each in work)), request.scope == "every EP size"
+    if keeps_every_ep or request.ep_sizes or len(request.batches) > 1:  # The answer then mentions each of them.
+        candidates = _simulate(request, work, pool, with_seconds=False)
+        screened = [Screened(each) for each in candidates if each.shape.phase == request.phase][: len(deployments)]
+    else:
+        screened = screen_promising(
+            deployments,
+            lambda chosen: _simulate(request, [each for each in work if each[0] in chosen], pool, with_seconds=False),
+        )
+        candidates = [each.candidate for each in screened]
+    return candidates, choose_shortlist(screened, keeps_every_ep=keeps_every_ep)
 
 
 def _find_needless_modes(request: PlanRequest, deployments: list[Deployment]) -> set[Deployment]:
@@ -148,14 +167,8 @@ def simulate_batch_curves(plan: Plan, chosen: Sequence[Candidate], pool: Simulat
     return list(group_by(working, lambda each: each.deployment).values())
 
 
-def _simulate(
-    request: PlanRequest,
-    work: Sequence[tuple[Deployment, int, StepPhase]],
-    pool: SimulationPool,
-    *,
-    with_seconds: bool = True,
-) -> list[Candidate]:
-    """Returns a candidate for each deployment, batch and phase in `work`."""
+def _simulate(request: PlanRequest, work: _Work, pool: SimulationPool, *, with_seconds: bool = True) -> list[Candidate]:
+    """Returns a candidate for each item of `work`."""
     setups = [deployment.make_setup(request, batch, phase) for deployment, batch, phase in work]
     steps = simulate_steps(setups, pool, with_seconds=with_seconds)
     return [Candidate(request, deployment, step) for (deployment, _, _), step in zip(work, steps, strict=True)]

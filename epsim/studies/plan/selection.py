@@ -26,6 +26,7 @@ class Scored(Protocol):
     def may_not_run(self) -> bool: ...
 
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 ScoredT = TypeVar("ScoredT", bound=Scored)
 
@@ -80,9 +81,9 @@ def sort_best_first(candidates: Sequence[Candidate], needless: Collection[Deploy
     ]
 
 
-def group_by(candidates: Iterable[ScoredT], key: Callable[[ScoredT], Key]) -> dict[Key, list[ScoredT]]:
+def group_by(candidates: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     """Groups candidates by `key`, and keeps their order."""
-    groups: dict[Key, list[ScoredT]] = {}
+    groups: dict[Key, list[Item]] = {}
     for candidate in candidates:
         groups.setdefault(key(candidate), []).append(candidate)
     return groups
