@@ -75,7 +75,8 @@ def narrowed(values: Ints) -> Ints:
 
 def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:
     """Returns the concatenation of `arange(start, start + length)` for each start and length."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    offsets = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    return offsets + np.arange(len(offsets))
 
 
 def sequence_numbers(keys: Ints) -> Ints:
@@ -88,3 +89,16 @@ def sequence_numbers(keys: Ints) -> Ints:
     numbers = np.empty_like(order)
     numbers[order] = np.arange(len(keys)) - np.repeat(starts, lengths)
     return numbers
+
+
+class IndicesByKey:
+    """Finds the elements that have some keys, in a time that does not grow with the number of other elements."""
+
+    def __init__(self, keys: Ints, num_keys: int) -> None:
+        self._order, self._counts = stable_argsort(keys), np.bincount(keys, minlength=num_keys)
+        self._starts = self._counts.cumsum() - self._counts
+
+    def find(self, keys: Ints) -> tuple[Ints, Ints]:
+        """Returns the indices of the elements with each of the keys in turn, and how many each key has."""
+        counts = self._counts.take(keys)
+        return self._order.take(concatenate_ranges(self._starts.take(keys), counts)), counts

@@ -43,6 +43,8 @@ class FlowPaths:
         The mask's last element also applies to all link indices beyond its end.
         """
         kept = ~ignored_links.take(self.links, mode="clip").all(axis=1)
+        if kept.all():
+            return self
         return FlowPaths(self.links[kept], None if self.weights is None else self.weights[kept], self.groups)
 
     def load_per_link(self, amounts: Floats | None, num_links: int) -> Floats:

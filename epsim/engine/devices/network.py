@@ -52,6 +52,17 @@ class _ActiveFlows:
         columns = (each.take(kept) for each in (self.remaining, self.send_id, self.index_in_send))
         return _ActiveFlows(self.paths.select(kept), *columns)
 
+    @staticmethod
+    def concatenate(parts: "list[_ActiveFlows]") -> "_ActiveFlows":
+        if len(parts) == 1:
+            return parts[0]
+        return _ActiveFlows(
+            FlowPaths.concatenate([part.paths for part in parts]),
+            np.concatenate([part.remaining for part in parts]),
+            np.concatenate([part.send_id for part in parts]),
+            np.concatenate([part.index_in_send for part in parts]),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class NetworkTraffic:
@@ -89,10 +100,13 @@ class Network:
         """The bytes between each pair of ranks. Index 1 holds those that crossed NICs, and index 0 the rest."""
         self._link_bytes = np.zeros_like(self.capacities)
         self._half_routes = HalfRoutes(self._add_group_links)
+        self._has_shortened = False
+        """Once some active paths are short, all must be, because they are padded to the longest."""
         self._limit_links: dict[tuple[int, Limit], int] = {}
         self._callbacks: dict[int, OnSent] = {}
         self._send_ids = count()
         self._new_flows: list[_ActiveFlows] = []
+        self._late_senders: list[Callable[[], None]] = []
         self._has_new_flows = env.event()
         self._max_bound_us = 0.0
         """The largest `busiest_link_time` since the network was last idle."""
@@ -152,20 +166,23 @@ class Network:
 
     def send(self, paths: FlowPaths, size_bytes: Floats, on_sent: OnSent) -> None:
         """Starts one flow for each size, which must be above zero."""
-        if not paths.groups:
-            paths = self.shorten(paths)
-        self.count_bytes(paths, size_bytes)
-        flows = np.arange(len(size_bytes))
-        send_id = next(self._send_ids)
+        flows, send_id = np.arange(len(size_bytes)), next(self._send_ids)
         self._callbacks[send_id] = on_sent
-        shared_paths = paths.drop_hops(self._never_saturated) if len(paths.links) > 2 else paths
-        self._new_flows.append(_ActiveFlows(shared_paths, size_bytes, np.full(len(flows), send_id), flows))
-        if not self._has_new_flows.triggered:
-            self._has_new_flows.succeed()
+        self._new_flows.append(_ActiveFlows(self.shorten(paths), size_bytes, np.full(len(flows), send_id), flows))
+        self._wake()
+
+    def send_later(self, send: Callable[[], None]) -> None:
+        """Calls `send` when new flows next get a share of the links, so that it can start all of its flows at once."""
+        self._late_senders.append(send)
+        self._wake()
 
     def shorten(self, paths: FlowPaths) -> FlowPaths:
         """Returns the paths in the form in which `send` keeps them, which is smaller if there are many."""
-        return self._half_routes.shorten(paths) if paths.links.shape[1] >= _MIN_FLOWS_TO_SHORTEN else paths
+        is_worth_it = paths.links.shape[1] >= _MIN_FLOWS_TO_SHORTEN or self._has_shortened
+        if is_worth_it and not paths.groups:
+            paths = self._half_routes.shorten(paths)
+            self._has_shortened |= bool(paths.groups)
+        return paths
 
     def count_bytes(self, paths: FlowPaths, size_bytes: Floats) -> None:
         """Adds bytes to the links' totals without starting flows."""
@@ -184,12 +201,16 @@ class Network:
         bottleneck = self.names[(link_bytes / self.capacities).argmax()] if link_bytes.any() else None
         return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes.sum(axis=0), pair_bytes[1], bottleneck)
 
+    def _wake(self) -> None:
+        if not self._has_new_flows.triggered:
+            self._has_new_flows.succeed()
+
     def _run(self) -> Generator[simpy.Event, object, None]:
         """Advances the flows one time step after another. New flows end a step early."""
         env, flows = self._env, None
         while True:
-            if flows is None and not self._new_flows:
-                self._max_bound_us = 0.0
+            if flows is None and not self._has_new_flows.triggered:
+                self._max_bound_us, self._has_shortened = 0.0, False
                 self._callbacks.clear()
                 yield self._has_new_flows
             yield TimedEvent(env, env.now, NETWORK_PRIORITY)
@@ -211,16 +232,15 @@ class Network:
             flows = flows.select(unfinished) if unfinished.any() else None
 
     def _merge_new_flows(self, flows: _ActiveFlows | None) -> _ActiveFlows:
-        parts = [flows, *self._new_flows] if flows else self._new_flows
-        self._new_flows, self._has_new_flows = [], self._env.event()
-        if len(parts) == 1:
-            return parts[0]
-        return _ActiveFlows(
-            FlowPaths.concatenate([part.paths for part in parts]),
-            np.concatenate([part.remaining for part in parts]),
-            np.concatenate([part.send_id for part in parts]),
-            np.concatenate([part.index_in_send for part in parts]),
-        )
+        for send in self._late_senders:
+            send()
+        parts = [flows] if flows else []
+        if self._new_flows:
+            parts.append(new := _ActiveFlows.concatenate(self._new_flows))
+            self.count_bytes(new.paths, new.remaining)
+            new.paths = new.paths.drop_hops(self._never_saturated)
+        self._late_senders, self._new_flows, self._has_new_flows = [], [], self._env.event()
+        return _ActiveFlows.concatenate(parts)
 
     def _solve_step(self, flows: _ActiveFlows) -> TimeStep:
         capacities = self.capacities[: len(self.names)]
@@ -238,6 +258,7 @@ class Network:
         finishing = true_indices(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
         send_ids = flows.send_id.take(finishing)
         flows.send_id[finishing] = _ALREADY_NOTIFIED
-        for start, length in zip(*find_equal_runs(send_ids), strict=True):
-            same_send = finishing[start : start + length]
-            self._callbacks[send_ids[start]](flows.index_in_send.take(same_send), finish_us.take(same_send))
+        indices, times_us = flows.index_in_send.take(finishing), finish_us.take(finishing)
+        starts, lengths = find_equal_runs(send_ids)
+        for start, end in zip(starts.tolist(), (starts + lengths).tolist(), strict=True):
+            self._callbacks[send_ids.item(start)](indices[start:end], times_us[start:end])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from epsim._util.arrays import Floats, Ints, true_indices
+from epsim._util.arrays import Floats, IndicesByKey, Ints, true_indices
 from epsim.engine.devices.barriers import Barriers, BarrierState, DeviceFailure
 from epsim.engine.devices.pipeline import Pipeline
 from epsim.engine.devices.pipeline_hops import PipelineHop, build_hops
@@ -39,7 +39,9 @@ class PipelineState:
         members = [legs.lane * num_ranks + ranks for legs in all_legs for ranks in (legs.source, legs.target)]
         self._member_lanes, self._member_ranks = np.divmod(np.unique(np.concatenate(members)), num_ranks)
         self._num_lanes_left = np.bincount(self._member_ranks, minlength=num_ranks)
-        self._num_lanes, self._rank_finish_us = int(self._member_lanes.max()) + 1, np.zeros(num_ranks)
+        self._rank_finish_us, num_lanes = np.zeros(num_ranks), int(self._member_lanes.max()) + 1
+        self._members_by_lane = IndicesByKey(self._member_lanes, num_lanes)
+        self._last_legs_by_lane = IndicesByKey(self._last_legs.lane, num_lanes)
 
     def events_before_leaving(self, rank: int) -> list[TraceEvent]:
         """Returns the events that a rank comes after once its lanes have finished."""
@@ -58,14 +60,12 @@ class PipelineState:
 
     def finish_lanes(self, lanes: Ints, times_us: Floats) -> None:
         """Lands the lanes' tokens, and releases the ranks that have no other lane left."""
-        finish_us, last_legs = np.full(self._num_lanes, np.nan), self._last_legs
-        finish_us[lanes] = times_us
-        legs = true_indices(~np.isnan(finish_us[last_legs.lane]))
-        self._ledger.record_landing(self._message_ids[legs], last_legs.target[legs], finish_us[last_legs.lane[legs]])
-        members = true_indices(~np.isnan(finish_us[self._member_lanes]))
+        legs, num_legs = self._last_legs_by_lane.find(lanes)
+        self._ledger.record_landing(self._message_ids[legs], self._last_legs.target[legs], times_us.repeat(num_legs))
+        members, num_members = self._members_by_lane.find(lanes)
         ranks = self._member_ranks[members]
         np.subtract.at(self._num_lanes_left, ranks, 1)
-        np.maximum.at(self._rank_finish_us, ranks, finish_us[self._member_lanes[members]])
+        np.maximum.at(self._rank_finish_us, ranks, times_us.repeat(num_members))
         for rank in sorted(set(ranks[self._num_lanes_left[ranks] == 0].tolist())):
             call_at(self._env, float(self._rank_finish_us[rank]), self.finished[rank].succeed)
 

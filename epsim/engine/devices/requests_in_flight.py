@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from epsim._util.arrays import Floats, Ints, concatenate_ranges, true_indices
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.flags import Flags
+from epsim.fabric.flow_paths import FlowPaths
 
 KEPT_ROWS = [wr.QUEUE, wr.MESSAGE_ID, wr.FLAGS, wr.WORD, wr.ADDEND, wr.POST_ID]
 """The rows of a request that are still needed once it has been issued."""
@@ -76,6 +77,40 @@ class SelectedRequests:
 
     def _take(self, row: int, columns: Ints) -> Ints:
         return self.in_flight.rows[row].take(columns).astype(np.int64, copy=False)
+
+
+@dataclass(frozen=True, slots=True)
+class NewFlows:
+    """Flows that were just issued. `with_data` holds the indices of those that the network must carry."""
+
+    in_flight: RequestsInFlight
+    empty: Ints
+    with_data: Ints
+    paths: FlowPaths
+    """The path of each flow with data."""
+    size_bytes: Floats
+
+    @staticmethod
+    def concatenate(parts: "list[NewFlows]") -> "NewFlows":
+        """Returns the parts' flows with data as one part."""
+        if len(parts) == 1:
+            return parts[0]
+        each = [part.in_flight for part in parts]
+        lengths = np.concatenate([one.lengths for one in each])
+        signal_delays_us = [one.signal_delay_us for one in each if one.signal_delay_us is not None]
+        in_flight = RequestsInFlight(
+            np.hstack([one.rows for one in each]),
+            lengths.cumsum() - lengths,
+            lengths,
+            np.concatenate([one.landing_ranks for one in each]),
+            np.concatenate([one.landing_delay_us for one in each]),
+            np.concatenate([one.round_trip_us for one in each]),
+            np.concatenate(signal_delays_us) if signal_delays_us else None,
+        )
+        first_flows = accumulate((len(one.lengths) for one in each[:-1]), initial=0)
+        with_data = np.concatenate([part.with_data + first for part, first in zip(parts, first_flows, strict=True)])
+        paths = FlowPaths.concatenate([part.paths for part in parts])
+        return NewFlows(in_flight, with_data[:0], with_data, paths, np.concatenate([part.size_bytes for part in parts]))
 
 
 def land_signals(all_flags: Sequence[Flags], parts: list[Signals]) -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.queue_pairs import Posting, QueuePairs
 from epsim.engine.devices.requests_in_flight import (
     KEPT_ROWS,
+    NewFlows,
     RequestsInFlight,
     Signals,
     land_signals,
@@ -57,17 +57,6 @@ class _Backlog:
         return self.numbered
 
 
-class _NewFlows(NamedTuple):
-    """The flows that one block of ranks starts. `empty` and `with_data` are indices among `in_flight`'s flows."""
-
-    in_flight: RequestsInFlight
-    empty: Ints
-    with_data: Ints
-    paths: FlowPaths
-    """The path of each flow with data."""
-    size_bytes: Floats
-
-
 class TimedQueuePairs(QueuePairs):
     """Serves the send queues with flows on the network.
 
@@ -84,6 +73,7 @@ class TimedQueuePairs(QueuePairs):
         self._has_blocks = self._queues_per_block < num_queues
         self._backlogs = defaultdict[int, _Backlog](_Backlog)
         """By block, for the blocks that have unsent requests."""
+        self._unstarted: list[NewFlows] = []
         self._next_service_us = np.inf
 
     def post(self, requests: Ints, posting: Posting | None) -> None:
@@ -139,19 +129,28 @@ class TimedQueuePairs(QueuePairs):
         self._deliver(
             (each.in_flight, each.empty, np.full(len(each.empty), now_us)) for each in parts if len(each.empty)
         )
-        if parts := [part for part in parts if len(part.with_data)]:
-            in_flight, ends = [part.in_flight for part in parts], np.cumsum([len(part.with_data) for part in parts])
-            with_data = np.concatenate([part.with_data for part in parts])
-            self._devices.network.send(
-                FlowPaths.concatenate([part.paths for part in parts]),
-                np.concatenate([part.size_bytes for part in parts]),
-                lambda flows, sent_us: self._deliver(
-                    (in_flight[part], with_data.take(flows[own]), sent_us[own])
-                    for part, own in split_by_part(flows, ends)
-                ),
-            )
+        for part in (each for each in parts if len(each.with_data)):
+            if not self._unstarted:
+                self._devices.network.send_later(self._start_flows)
+            self._unstarted.append(part)
 
-    def _serve_block(self, block: int) -> _NewFlows | None:
+    def _start_flows(self) -> None:
+        """Starts the flows that were issued since the network last took any. Those that end together land together."""
+        parts, self._unstarted = self._unstarted, []
+        if sum(len(part.with_data) for part in parts) <= _PAIRS_PER_BLOCK:
+            parts = [NewFlows.concatenate(parts)]
+        in_flight, ends = [part.in_flight for part in parts], np.cumsum([len(part.with_data) for part in parts])
+        flow_in_part = np.concatenate([part.with_data for part in parts])
+        self._devices.network.send(
+            FlowPaths.concatenate([part.paths for part in parts]),
+            np.concatenate([part.size_bytes for part in parts]),
+            lambda flows, sent_us: self._deliver(
+                (in_flight[part], flow_in_part.take(flows[own]), sent_us[own])
+                for part, own in split_by_part(flows, ends)
+            ),
+        )
+
+    def _serve_block(self, block: int) -> NewFlows | None:
         requests = self._backlogs[block].read(self._reserved)
         queues, index = requests[wr.QUEUE], requests[wr.INDEX]
         ranks, peers, _ = self.ends(queues)
@@ -188,7 +187,7 @@ class TimedQueuePairs(QueuePairs):
             post_ids, ranks, peers, via_nic = post_ids[ready], ranks[ready], peers[ready], via_nic[ready]
         return self._issue(requests, post_ids, ranks, peers, via_nic)
 
-    def _issue(self, requests: Ints, post_ids: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> _NewFlows:
+    def _issue(self, requests: Ints, post_ids: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> NewFlows:
         """Groups the requests into flows.
 
         `post_ids` holds, for each request, the post id of the first request of its burst that was still unsent.
@@ -241,8 +240,10 @@ class TimedQueuePairs(QueuePairs):
             self.cut_lines |= dict.fromkeys(lost[wr.QUEUE].tolist(), line)
             size_bytes[flow] = -1  # A negative size keeps the flow from being delivered or sent.
         with_data = true_indices(size_bytes > 0)
-        paths = self._devices.network.shorten(paths.select(with_data))
-        return _NewFlows(in_flight, true_indices(size_bytes == 0), with_data, paths, size_bytes.take(with_data))
+        paths = paths if len(with_data) == len(size_bytes) else paths.select(with_data)
+        if self._has_blocks:  # The whole routes of all blocks would take much memory.
+            paths = self._devices.network.shorten(paths)
+        return NewFlows(in_flight, true_indices(size_bytes == 0), with_data, paths, size_bytes.take(with_data))
 
     def _land_signals_first(self, in_flight: RequestsInFlight, flows: Ints) -> None:
         """Lands the signals of these flows after one latency. Nothing holds them behind the slower data."""
