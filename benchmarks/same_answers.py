@@ -6,6 +6,7 @@ which compares them. With a word after FILE, only the runs whose names hold that
 
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator
 from itertools import product
@@ -18,6 +19,7 @@ from epsim._util.shipped_paths import SCENARIOS
 
 RELATIVE_TOLERANCE = 1e-9
 """Adding the same numbers in another order changes their last digits."""
+_LINE_NUMBER = re.compile(r"(?<=\.py):\d+")
 CLUSTERS = [
     ("h100-ib", 8),
     ("h100-ib", 32),
@@ -68,7 +70,7 @@ def find_differences(before: Any, after: Any, where: str) -> Iterator[str]:
     elif isinstance(before, float) and isinstance(after, float):
         if not math.isclose(before, after, rel_tol=RELATIVE_TOLERANCE):
             yield f"{where}: {before} became {after}"
-    elif before != after:
+    elif _LINE_NUMBER.sub("", str(before)) != _LINE_NUMBER.sub("", str(after)):
         yield f"{where}: {before!r:.300} became {after!r:.300}"
 
 

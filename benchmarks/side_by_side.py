@@ -1,62 +1,71 @@
-"""Compares the CPU time of timed runs with that of another checkout, such as an earlier commit.
+"""Compares the CPU time and the memory of four commands with those of another checkout.
 
-Run it with `python benchmarks/side_by_side.py OTHER_CHECKOUT`. The two take turns run by run, and the ratio is the
-median over those pairs, so that a busy host slows both alike.
+Run it with `python benchmarks/side_by_side.py OTHER_CHECKOUT [WORD]`. The targets are against release d80147d. The two
+checkouts take turns, and each ratio is the median over those pairs, so that a busy host slows both alike. CPU time is
+user and system time, with that of worker processes. With a word, only the commands that hold it are run.
 """
 
-import json
+import compileall
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-NUM_TURNS = 41
+_RUN = "run --topology h800-ib --model deepseek-v3 --mode low_latency --tokens 128"
+_EXPLORE = (
+    "explore --topology h100-ib --mode low_latency --ep 8 --tokens 16 --set workload.experts=16"
+    " --set workload.topk=2 --set workload.hidden=2048 --schedules 1000"
+)
+
+
+class Case(NamedTuple):
+    name: str
+    arguments: str
+    num_turns: int
+    target_speedup: float
+    target_memory_ratio: float | None = None
+
+
 CASES = [
-    {"library": "deepep-v1", "mode": "low_latency", "ep": 8, "tokens": 8},
-    {"library": "deepep-v1", "mode": "low_latency", "ep": 64, "tokens": 128},
-    {"library": "deepep-v1", "mode": "low_latency", "ep": 256, "tokens": 128},
-    {"library": "deepep-v1", "mode": "normal", "ep": 64, "tokens": 4096},
-    {"library": "deepep-v2", "mode": "normal", "ep": 32, "tokens": 512},
-    {"library": "hybrid-ep", "mode": "normal", "ep": 32, "tokens": 512},
-    {"library": "nccl", "mode": "normal", "ep": 32, "tokens": 512},
+    Case("run at EP64", f"{_RUN} --ep 64", 15, 2),
+    Case("run at EP1024", f"{_RUN} --ep 1024 --set workload.experts=1024", 5, 4, 0.5),
+    Case("plan", "plan --model deepseek-v3 --topology nvl72 --topology h200-ib --topology b200-ib --gpus 144", 3, 2),
+    Case("explore over NVLink", _EXPLORE, 3, 4),
+    Case("explore over RDMA", f"{_EXPLORE} --set stack.options.allow_nvlink_for_low_latency_mode=false", 3, 4),
 ]
-_PROGRAM = """
-import json, sys, time
-import epsim
-
-for line in sys.stdin:
-    workload = {"model": "deepseek-v3"} | json.loads(line)
-    stack = {"library": workload.pop("library")}
-    scenario = epsim.Scenario(cluster={"topology": "h100-ib"}, stack=stack, workload=workload)
-    start_s = time.process_time()
-    assert epsim.run(scenario).outcome == "ok"
-    print(time.process_time() - start_s, flush=True)
-"""
 
 
-def start_process(checkout: Path) -> subprocess.Popen[str]:
-    """Python imports epsim from the working directory first."""
-    command = [sys.executable, "-c", _PROGRAM]
-    return subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def measure_ms(process: subprocess.Popen[str], case: dict[str, object]) -> float:
-    assert process.stdin
-    assert process.stdout
-    print(json.dumps(case), file=process.stdin, flush=True)
-    return 1e3 * float(process.stdout.readline())
+def measure(checkout: Path, arguments: str) -> tuple[float, float]:
+    """Runs a command of the checkout's epsim. Returns its CPU time in seconds, and its peak memory in MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": folder}
+        command = [sys.executable, "-m", "epsim", *arguments.split()]
+        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    assert not process.returncode, f"`epsim {arguments}` failed in {checkout}"
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> None:
-    with start_process(Path(sys.argv[1])) as other, start_process(Path(__file__).parents[1]) as this:
-        print(f"{'':<52}{'other':>10}{'this':>10}")
-        for case in CASES:
-            # Each seed is a new routing, so that none is cached.
-            pairs = [[measure_ms(each, case | {"seed": seed}) for each in (other, this)] for seed in range(NUM_TURNS)]
-            other_ms, this_ms = map(median, zip(*pairs, strict=True))
-            ratio = median(second / first for first, second in pairs)
-            name = f"{case['library']} {case['mode']}, EP{case['ep']}, {case['tokens']} tokens per rank"
-            print(f"{name:<52}{other_ms:7.1f} ms{this_ms:7.1f} ms{ratio:7.2f}x", flush=True)
+    checkouts, word = [Path(sys.argv[1]).resolve(), Path(__file__).resolve().parents[1]], "".join(sys.argv[2:])
+    for checkout in checkouts:
+        compileall.compile_dir(checkout / "epsim", quiet=1)  # An installed package is compiled too.
+    print(f"{'':<20}{'other':>18}{'this':>18}")
+    for case in (each for each in CASES if word in each.name):
+        turns = [[measure(checkout, case.arguments) for checkout in checkouts] for _ in range(case.num_turns)]
+        medians = [[*map(median, zip(*runs, strict=True))] for runs in zip(*turns, strict=True)]
+        speedup = median(other[0] / this[0] for other, this in turns)
+        memory_ratio = medians[1][1] / medians[0][1]
+        is_met = speedup >= case.target_speedup and memory_ratio <= (case.target_memory_ratio or memory_ratio)
+        figures = "".join(f"{cpu_s:7.2f} s{memory_mib:5.0f} MiB" for cpu_s, memory_mib in medians)
+        verdict = (
+            f"{speedup:5.2f}x faster, {memory_ratio:.2f}x the memory: {'meets' if is_met else 'MISSES'} its target"
+        )
+        print(f"{case.name:<20}{figures}  {verdict}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from epsim.cli.options import (
     print_json,
     scenario_from_arguments,
 )
-from epsim.cli.study_options import Scheduler, parse_counts, parse_list, resumable_simulation_pool
+from epsim.cli.process import loading_modules
+from epsim.cli.study_options import Scheduler, announce, parse_counts, parse_list, resumable_simulation_pool
 
 if TYPE_CHECKING:
     from epsim.job.compute.number_formats import NumberFormat
@@ -70,11 +71,12 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Recommend hardware, a library, an EP size and a batch for a model, from its config.json and your prices."""
-    from epsim.job.compute.number_formats import KV_FORMATS, find_format
-    from epsim.report.plan.answer import PlanAnswer
-    from epsim.studies.plan import request as inputs
-    from epsim.studies.plan.demand import DEFAULT_MAX_EP, plan_demand
-    from epsim.studies.plan.planner import make_plan
+    with announce("Planning"), loading_modules():
+        from epsim.job.compute.number_formats import KV_FORMATS, find_format
+        from epsim.report.plan.answer import PlanAnswer
+        from epsim.studies.plan import request as inputs
+        from epsim.studies.plan.demand import DEFAULT_MAX_EP, plan_demand
+        from epsim.studies.plan.planner import make_plan
 
     topologies, ep_sizes = list(dict.fromkeys(topology)), parse_counts("--ep", ep)
     batches = parse_counts("--tokens", tokens)
@@ -126,7 +128,8 @@ def plan(
     check_outputs(report, csv, trace, inputs=(request.base.model_dump(), topologies))
     with resumable_simulation_pool(scheduler) as pool:
         study = partial(plan_demand, demand=demand) if demand else make_plan
-        answer = PlanAnswer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
+        with announce("Planning"):
+            answer = PlanAnswer(study(request, pool=pool, with_buffer_limits=memory), all_libraries=all_libraries)
         if as_json:
             print_json(answer.study.as_json())
         else:

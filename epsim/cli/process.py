@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from epsim._util.garbage_collection import paused_garbage_collection
+from epsim.cli.freed_memory import keep_freed_memory
 from epsim.cli.networkx_core import import_networkx_core
 
 _BLAS_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS")
@@ -21,6 +22,7 @@ class _Process:
 def claim_process() -> None:
     """Declares that this process runs one command and then exits."""
     _Process.is_claimed = True
+    keep_freed_memory()
 
 
 @contextmanager

@@ -59,6 +59,19 @@ def parse_axes(flag: str, arguments: list[str] | None) -> dict[str, list[object]
 
 
 @contextmanager
+def announce(activity: str) -> Iterator[None]:
+    """On a terminal, names the activity until a progress bar covers that line or the block ends."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    print(f"{activity}...", end="\r", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print(" " * len(f"{activity}..."), end="\r", file=sys.stderr, flush=True)
+
+
+@contextmanager
 def resumable_simulation_pool(scheduler: str | None) -> Iterator["SimulationPool"]:
     """Opens a `SimulationPool`, and tells the user when a study stops early or resumes."""
     from epsim.studies.parallel import WORKER_KILLED

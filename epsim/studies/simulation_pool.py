@@ -41,7 +41,8 @@ class SimulationPool:
         paths = [self._folder / f"{_cache_key(job)}.json" for job in jobs]
         missing = {path: job for path, job in zip(paths, jobs, strict=True) if not self._load(path)}
         missing_paths, missing_jobs = list(missing), list(missing.values())
-        for index, summary in map_unordered(self._executor, simulate_and_summarise, missing_jobs, description):
+        summaries = map_unordered(self._executor, simulate_and_summarise, missing_jobs, description) if missing else ()
+        for index, summary in summaries:
             self._summaries[missing_paths[index]] = summary
             # The study can finish without the cache. It only cannot be resumed.
             with suppress(InputError):
@@ -96,7 +97,8 @@ def _topology_digest(topology: Topology) -> str:
 
 @cache
 def _source_digest() -> str:
-    return _digest([path.read_bytes() for path in sorted(shipped_paths.PACKAGE.rglob("*.py"))])
+    sources = (path.read_bytes() for path in sorted(shipped_paths.PACKAGE.rglob("*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
 
 
 def _digest(*parts: object) -> str:

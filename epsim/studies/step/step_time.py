@@ -154,5 +154,7 @@ def simulate_steps(
 
 
 def _simulate_batches(setups: Sequence[StepSetup], pool: SimulationPool, description: str) -> list[SimulatedBatch]:
+    if len(ep_sizes := {each.job.workload.ep for each in setups}) == 1:
+        description += f" at EP{ep_sizes.pop()}"
     runs = iter(pool.run([job for each in setups for job in (each.job, each.tensor_parallel_job) if job], description))
     return [SimulatedBatch(each, next(runs), next(runs) if each.tensor_parallel_job else None) for each in setups]
