@@ -70,7 +70,7 @@ def find_distinct_columns(table: Ints) -> tuple[Ints, Ints]:
 def narrowed(values: Ints) -> Ints:
     """Returns the values in 32 bits if they fit, to save memory. Arithmetic on them must widen them first."""
     fits = values.max(initial=0) < 2**31 and values.min(initial=0) >= -(2**31)
-    return values.astype(np.int32) if fits else values  # type: ignore[return-value]
+    return values.astype(np.int32) if fits else values
 
 
 def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:

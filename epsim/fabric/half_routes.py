@@ -47,7 +47,7 @@ class HalfRoutes:
 def _split_in_halves(routes: Ints) -> list[Ints]:
     """Splits routes that are padded at their end. The second half of a short route gets its last link."""
     first, second = np.array_split(routes.copy(), 2)
-    short = true_indices(~second.any(axis=0))
+    short = true_indices(second.max(axis=0) == NO_LINK)
     last_hops = len(first) - 1 - (first.take(short, axis=1)[::-1] != NO_LINK).argmax(axis=0)
     second[0, short], first[last_hops, short] = first[last_hops, short], NO_LINK
     return [first, second]

@@ -49,8 +49,9 @@ class _ActiveFlows:
 
     def select(self, mask: Bools) -> "_ActiveFlows":
         kept = true_indices(mask)
-        columns = (each.take(kept) for each in (self.remaining, self.send_id, self.index_in_send))
-        return _ActiveFlows(self.paths.select(kept), *columns)
+        return _ActiveFlows(
+            self.paths.select(kept), self.remaining.take(kept), self.send_id.take(kept), self.index_in_send.take(kept)
+        )
 
     @staticmethod
     def concatenate(parts: "list[_ActiveFlows]") -> "_ActiveFlows":
