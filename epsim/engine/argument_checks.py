@@ -7,7 +7,6 @@ import reprlib
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
@@ -16,6 +15,7 @@ MAX_VALUE = 10**15
 """The largest size, time or count that is accepted. Sums of such values still fit in 64-bit arrays."""
 _SHORT_ARRAY = 4096
 """Below this length, `argmin` and `argmax` are several times faster than `min` and `max`."""
+_INT64 = np.dtype(np.int64)
 _INTEGERS = (int, np.integer)
 _NUMBERS = (float, *_INTEGERS, np.floating)
 
@@ -56,32 +56,34 @@ def to_int_array(name: str, values: object, *, minimum: int = 0, below: int = MA
         array = np.asarray(values)
     except ValueError:  # A ragged list is rejected below, with the other values that are not numbers.
         array = np.array([None])
-    array = array if array.ndim else array.reshape(1)
-    if array.ndim != 1 or array.dtype.kind not in "iubf":
+    array, kind = array if array.ndim else array.reshape(1), array.dtype.kind
+    if array.ndim != 1 or kind not in "iubf":
         reject(name, values, "a whole number, or a flat array of them")
-    if array.size and not minimum <= _lowest(array) <= _highest(array) < below:
+    if len(array) >= _SHORT_ARRAY:
+        in_range = minimum <= array.min() and array.max() < below
+    else:
+        in_range = not len(array) or (minimum <= array.item(array.argmin()) and array.item(array.argmax()) < below)
+    if not in_range:
         out_of_range = array[~((minimum <= array) & (array < below))][0]
         raise InputError(f"{name} has {out_of_range}; it must be from {minimum} to {below - 1:g}")
-    if array.dtype.kind == "f" and (array % 1).any():
+    if kind == "f" and (array % 1).any():
         reject(name, values, "a whole number, or a flat array of them")
-    return array.astype(np.int64, copy=False)
-
-
-def _lowest(array: NDArray[Any]) -> Any:
-    return array.item(array.argmin()) if array.size < _SHORT_ARRAY else array.min()
-
-
-def _highest(array: NDArray[Any]) -> Any:
-    return array.item(array.argmax()) if array.size < _SHORT_ARRAY else array.max()
+    return array if array.dtype is _INT64 else array.astype(np.int64, copy=False)
 
 
 def to_int_or_array(name: str, values: Any, length: int, *, minimum: int = 0, below: int = MAX_VALUE + 1) -> Any:
     """Returns a single value as an integer, and anything else as an integer array, which must have `length` values."""
-    if isinstance(values, int) and minimum <= values < below:
-        return values
+    if isinstance(values, _INTEGERS) and minimum <= values < below:
+        return int(values)
     array = to_int_array(name, values, minimum=minimum, below=below)
-    if not np.ndim(values):
+    if array is not values and not np.ndim(values):
         return array.item()
     if len(array) != length:
         raise InputError(f"{name} has {len(array)} values; it must be one value, or have {length}")
     return array
+
+
+def to_bool_or_array(name: str, values: Any, length: int) -> Any:
+    """Does what `to_int_or_array` does, for values that are true or false."""
+    is_mask = isinstance(values, np.ndarray) and values.dtype.kind == "b" and values.shape == (length,)
+    return values if is_mask or isinstance(values, bool) else to_int_or_array(name, values, length, below=2) > 0

@@ -3,7 +3,7 @@
 This class is how it waits and takes its turn, in a timed run and under a schedule. `steps/` carries out its verbs.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -55,22 +55,25 @@ class Role:
         """Under a schedule, adds the current step to the trace, as coming after these events."""
         return self.world.trace.add_event(self.thread, self.origin, after) if self.thread else None
 
-    def sleep(self, time_us: float) -> Events:
-        if not self.scheduler:
-            yield self.env.timeout(time_us)
+    # In a timed run, these two return a tuple, which costs far less than a generator.
+
+    def sleep(self, time_us: float) -> Iterable[simpy.Event]:
+        return () if self.scheduler else (simpy.Timeout(self.env, time_us),)
 
     def take_turn(
         self, footprint: Callable[[], Footprint] = Footprint, is_enabled: Callable[[], bool] | None = None
-    ) -> Events:
+    ) -> Iterable[simpy.Event]:
         """Under a schedule, waits until the scheduler runs the role's next step."""
-        if not (self.scheduler and self.thread):
-            return
+        return self._wait_for_turn(footprint, is_enabled) if self.scheduler else ()
 
+    def _wait_for_turn(self, footprint: Callable[[], Footprint], is_enabled: Callable[[], bool] | None) -> Events:
         def with_own_life() -> Footprint:
             reads, writes = footprint()
             return Footprint([*reads, (self.rank, "alive")], writes)
 
-        turn, is_last_resort = self.env.event(), self.has_polled and self.polls.is_last_resort
+        assert self.scheduler
+        assert self.thread
+        turn, is_last_resort = simpy.Event(self.env), self.has_polled and self.polls.is_last_resort
         self.scheduler.submit(Step(self.thread, self.rank, turn.succeed, with_own_life, is_enabled, is_last_resort))
         yield turn
         if self.rank_state.died_in is not None:

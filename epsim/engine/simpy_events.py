@@ -17,9 +17,10 @@ class TimedEvent(simpy.Event):
     """An event that fires at `time_us`, after all other events of that instant with a smaller `priority` number."""
 
     def __init__(self, env: simpy.Environment, time_us: float, priority: EventPriority) -> None:
-        super().__init__(env)
-        self._ok, self._value = True, None
-        env.schedule(self, priority, max(time_us - env.now, 0.0))
+        # These lines replace the base class's constructor, as in SimPy's own `Timeout`, because a run makes so many.
+        self.env, self.callbacks, self._ok, self._value = env, [], True, None
+        delay_us = time_us - env.now
+        env.schedule(self, priority, delay_us if delay_us > 0 else 0.0)
 
 
 def call_at(
@@ -29,8 +30,4 @@ def call_at(
     priority: EventPriority = simpy.events.NORMAL,
 ) -> None:
     """Calls `action` at `time_us`, or in the current instant if that time has passed."""
-
-    def callback(_: simpy.Event) -> None:
-        action()
-
-    TimedEvent(env, time_us, priority).callbacks.append(callback)
+    TimedEvent(env, time_us, priority).callbacks.append(lambda _: action())

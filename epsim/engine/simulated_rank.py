@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from epsim.engine.devices.local_sync import Event, Latch, LockState
+from epsim.engine.devices.local_sync import Event, Latch, LockState, SmPool
 from epsim.engine.devices.trace import Thread, TraceEvent
 from epsim.engine.waits import BlockedWait
 
@@ -22,8 +22,11 @@ class CallTiming:
 @dataclass
 class SimulatedRank:
     rank: int
+    sms: SmPool
     timings: list[CallTiming] = field(default_factory=list)
     """One entry for each call that the rank has started."""
+    calls_started: dict[str, int] = field(default_factory=dict)
+    """The number of those entries, by the call's name."""
     blocked: list[BlockedWait] = field(default_factory=list)
     """The waits that have not ended."""
     overdue: list[BlockedWait] = field(default_factory=list)

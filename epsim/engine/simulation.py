@@ -1,6 +1,6 @@
 """Runs a protocol's calls until no event is left, and then runs the checkers to decide the outcome."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,11 +77,13 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Simulat
         blocked=verdict.blocked,
     )
     for round_calls, traffic in zip(rounds, traffic_per_round, strict=True):
+        means = traffic.link_bytes, traffic.pair_bytes, traffic.nic_bytes
+        if len(round_calls) > 1:
+            means = means[0] / len(round_calls), means[1] / len(round_calls), means[2] / len(round_calls)
         for instance in round_calls:
-            record.phases[instance.name] = Phase() if world.scheduler else _time_call(instance, world.ranks, traffic)
-            record.traffic_bytes[instance.name] = traffic.link_bytes / len(round_calls)
-            record.pair_bytes[instance.name] = traffic.pair_bytes / len(round_calls)
-            record.nic_bytes[instance.name] = traffic.nic_bytes / len(round_calls)
+            name = instance.name
+            record.phases[name] = Phase() if world.scheduler else _time_call(instance, world.ranks, traffic)
+            record.traffic_bytes[name], record.pair_bytes[name], record.nic_bytes[name] = means
     # Under a schedule, a run may fail before it reaches a fault.
     if record.outcome == "ok" or not world.scheduler:
         world.faults.check_all_fired(world.network.used)
@@ -90,17 +92,17 @@ def simulate(world: World, protocol: Protocol, *, audit: bool = True) -> Simulat
 
 def _instantiate_calls(protocol: Protocol, names: Sequence[str] | None) -> list[CallInstance]:
     """Returns the run's calls in order: those in `names`, or else each call that does not complete another."""
-    calls, times_made = {call.name: call for call in protocol.calls}, Counter[str]()
+    calls, positions = {call.name: call for call in protocol.calls}, defaultdict[str, list[int]](list)
     instances: list[CallInstance] = []
     for position, name in enumerate(names or [call.name for call in protocol.calls if not call.completes]):
         if name not in calls:
             raise InputError(f"workload.calls has {name!r}, which is not known. {did_you_mean(name, calls)}")
-        times_made[name] += 1
-        occurrence, token_tag = times_made[name], position
+        positions[name].append(position)
+        occurrence, token_tag = len(positions[name]), position
         if first_half := calls[name].completes:
-            if occurrence > times_made[first_half]:
+            if occurrence > len(positions[first_half]):
                 raise InputError(f"workload.calls has {name!r} with no unfinished {first_half!r} before it")
-            token_tag = [each.position for each in instances if each.call.name == first_half][occurrence - 1]
+            token_tag = positions[first_half][occurrence - 1]
         numbered_name = f"{name} {occurrence}" if occurrence > 1 else name
         instances.append(CallInstance(calls[name], numbered_name, position, token_tag))
     return instances

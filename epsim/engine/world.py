@@ -11,6 +11,7 @@ from epsim.engine.argument_checks import MAX_VALUE, check_integer, reject, to_in
 from epsim.engine.calls import CallInstance
 from epsim.engine.devices.barriers import Barriers
 from epsim.engine.devices.flags import Flags
+from epsim.engine.devices.local_sync import SmPool
 from epsim.engine.devices.message_costs import MessageCosts, Ordering, Proxy, check_transport
 from epsim.engine.devices.network import Network
 from epsim.engine.devices.pipeline_runner import PipelineRunner
@@ -93,10 +94,8 @@ class World:
         self.devices = Devices(self.env, self.topology, self.network, costs, self.ledger, self.scheduler, self.trace)
         self.barriers = Barriers(self.devices)
         self.pipelines = PipelineRunner(self.devices, self.barriers, by_chunk=by_chunk)
-        self.ranks = [SimulatedRank(rank) for rank in range(self.topology.num_ranks)]
         num_sms = self.topology.num_sms
-        self.sms = [simpy.Container(self.env, num_sms, num_sms) for _ in range(self.topology.num_ranks)]
-        """Each rank's free SMs."""
+        self.ranks = [SimulatedRank(rank, SmPool(self.env, num_sms)) for rank in range(self.topology.num_ranks)]
         self.all_queue_pairs: list[QueuePairs] = []
         self.timeline: list[TimelineSpan] = []
         self.nic_bytes: dict[str, Floats] = {}
@@ -113,7 +112,10 @@ class World:
 
     def call_number(self, rank: int, name: str | None = None) -> int:
         """Returns the number of calls that the rank made before its current one: all, or only those of that name."""
-        return sum(name in (None, timing.call_name) for timing in self.ranks[rank].timings[:-1])
+        state = self.ranks[rank]
+        if name is None or not state.timings:
+            return max(len(state.timings) - 1, 0)
+        return state.calls_started.get(name, 0) - (state.timings[-1].call_name == name)
 
     def flags(
         self, name: str, writers: Ints | Sequence[int] | Callable[[int], Ints], *, bits: int | None = None

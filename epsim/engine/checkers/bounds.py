@@ -11,6 +11,8 @@ from epsim.formats.result import Finding
 
 def check_bounds(region: Region, size_bytes: float, origin: Origin) -> Finding | None:
     """Checks an access of `size_bytes` in all."""
+    if _has_no_bounds(region):
+        return None
     buffer, slots = split_region(region)
     room_bytes = buffer.size_bytes if slots is None else buffer.slot_bytes and len(slots) * buffer.slot_bytes
     return _report(_describe_overflow(region) or _describe_excess(buffer, size_bytes, room_bytes), origin)
@@ -18,7 +20,9 @@ def check_bounds(region: Region, size_bytes: float, origin: Origin) -> Finding |
 
 def check_transfer_bounds(verb: verbs.Transfer, origin: Origin) -> Finding | None:
     """Checks the source and the target of each message."""
-    for region in filter(None, (verb.source, verb.written)):
+    for region in (verb.source, verb.written):
+        if region is None or _has_no_bounds(region):
+            continue
         buffer, num_messages = split_region(region)[0], len(verb.peers)
         problem = _describe_overflow(region)
         if buffer.size_bytes and not problem:
@@ -31,6 +35,10 @@ def check_transfer_bounds(verb: verbs.Transfer, origin: Origin) -> Finding | Non
         if problem:
             return _report(problem, origin)
     return None
+
+
+def _has_no_bounds(region: Region) -> bool:
+    return isinstance(region, Buffer) and region.size_bytes is None
 
 
 def _describe_overflow(region: Region) -> str | None:

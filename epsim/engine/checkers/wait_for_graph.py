@@ -109,7 +109,7 @@ class WaitForGraph:
             case PipelineState() as pipeline:
                 self._add_device_failure(pipeline.explain_failure(), wait, wait.rank)
             case SmWait(kernel, num_sms):
-                num_free = self._world.sms[wait.rank].level
+                num_free = self._states[wait.rank].sms.num_free
                 line = f"rank {wait.rank}: {kernel} needs {num_sms} SMs at once, and {num_free} are free"
                 self._add_cause("sms-exhausted", [line], wait, wait.rank)
             case PollWait(qps, queue) if (wanted := on.as_completion_wait.at_least[0]) > qps.reserved.flat[queue]:

@@ -1,9 +1,9 @@
 """Flags: named words in symmetric memory, which peers add to and their own rank waits on."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import simpy
@@ -12,6 +12,8 @@ from epsim._util.arrays import Bools, Floats, Ints
 from epsim.engine.devices.counters import Counters
 from epsim.engine.devices.trace import Origin, Thread, TraceEvent
 from epsim.engine.simpy_events import EPSILON_US
+
+_Values = TypeVar("_Values", bound=Ints | int)
 
 
 class LocalChange(NamedTuple):
@@ -53,63 +55,75 @@ class Flags(Counters):
         self.erased, self.wrapped = np.zeros((2, *self.values.shape), bool)
         """Ranks x words masks of the words that a reset cleared before they were waited for, and that wrapped."""
         self.race_finding_id = "reset-race"
-        # Per word, these hold the value that the rank has waited for, and the addend of the last signal, less 1.
-        self._waited_for, self._last_addend = np.zeros((2, *self.values.shape), np.int64)
+        self._waited_for: list[Ints | int] = [0] * num_ranks
+        """By rank, the value that it has seen each word reach. One number stands for all words, to save memory."""
+        self._last_addend = np.zeros(self.values.shape, np.int64)
+        """The addend of each word's last signal, less 1. It takes no memory until it is written."""
+        self._adds_only_ones = True
         self._last_post = np.zeros(self.values.shape, np.int32)
         """The post id of each word's last signal, plus 1."""
         self._local_changes = defaultdict[int, list[LocalChange]](list)
         self._histories = defaultdict[int, defaultdict[int, _SignalHistory]](lambda: defaultdict(_SignalHistory))
-        self._in_flight: list[tuple[float, Ints, Ints, Floats]] = []
-        """The last landing time, addresses, addends and times of each `add_signals` that has not fully landed."""
+        self._in_flight = deque[tuple[float, Ints, Ints, Floats]]()
+        """For each `add_signals`: a time by which it has landed, and its addresses, addends and times."""
 
     def add_signals(self, addresses: Ints, addends: Ints, post_ids: Ints, times_us: Floats) -> None:
         """Applies signals that land at `times_us`, which may be in the future."""
         self._forget_landed()
-        self._in_flight.append((float(times_us.max()), addresses, addends, times_us))
-        self._last_post.ravel()[addresses], self._last_addend.ravel()[addresses] = post_ids + 1, addends - 1
+        self._last_post.ravel()[addresses] = post_ids + 1
+        self._adds_only_ones = self._adds_only_ones and not np.count_nonzero(addends != 1)
+        if not self._adds_only_ones:
+            self._last_addend.ravel()[addresses] = addends - 1
         self.add(addresses, addends, times_us)
+        self._in_flight.append((self._last_landing_us, addresses, addends, times_us))
 
     def land_signal(self, rank: int, word: int, addend: int, post_id: int, event: TraceEvent) -> None:
         """Applies one signal now, under a schedule."""
-        self._last_post[rank, word], self._last_addend[rank, word] = post_id + 1, addend - 1
-        self._changed_us[rank, word] = self._env.now
+        self._last_post[rank, word], self._changed_us[rank, word] = post_id + 1, event.step_number
+        if addend != 1 or not self._adds_only_ones:
+            self._last_addend[rank, word], self._adds_only_ones = addend - 1, False
         history = self._histories[rank][word]
         history.addends.append(addend)
         history.events.append(event)
-        self.add_now(rank * self.num_words + word, addend)
+        self.add_now(rank, word, addend)
+        if self.bits:
+            self._wrap_words(np.array([rank * self.num_words + word]))
 
     def landed_values(self, rank: int) -> Ints:
         """Returns the rank's words without the additions that are still in flight."""
-        if self._have_landed(rank, slice(None)):
-            return self.values[rank].copy()
-        return self._wrap(self.values[rank] - self._sum_in_flight(rank))
+        return self._wrap(self.values[rank] - self._sum_in_flight(rank, slice(None)))
 
     def holds_one_each(self, rank: int) -> bool:
         """Returns whether each of the rank's words holds the addend of exactly one signal."""
-        values = self.values[rank]
-        return bool((values == self._last_addend[rank] + 1).all()) and self._have_landed(rank, slice(None))
+        is_wrong = self.values[rank] != self._last_addends(rank, slice(None))
+        return not (np.count_nonzero(is_wrong) or self._in_flight_until_us(rank, slice(None)))
 
     def mark_seen(self, rank: int, words: Ints | slice, values: Ints | int) -> None:
         """Records that the rank has seen its words reach these values, so that a reset erases nothing up to them."""
-        self._waited_for[rank, words] = np.maximum(self._waited_for[rank, words], values)
+        seen = self._seen(rank, words)
+        are_numbers = isinstance(seen, int) and isinstance(values, int)
+        self._set_seen(rank, words, max(seen, values) if are_numbers else np.maximum(seen, values))
 
     def subtract(self, rank: int, words: Ints | slice, amounts: Ints | int | None, origin: Origin) -> None:
         """Subtracts `amounts` from the rank's words, or with None each word's last signal."""
-        amounts = self._last_addend[rank, words] + 1 if amounts is None else amounts
-        self.values[rank, words] = left = self._wrap(self.values[rank, words] - amounts)
-        self._waited_for[rank, words] = 0
-        self._last_addend[rank, words] *= left.astype(bool)
+        values = self.values[rank]
+        amounts = self._last_addends(rank, words) if amounts is None else amounts
+        values[words] = left = self._wrap(values[words] - amounts)
+        if not self._adds_only_ones:
+            self._last_addend[rank, words] *= left != 0
         self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=False))
 
     def reset(self, rank: int, words: Ints | slice, origin: Origin) -> None:
         """Zeroes the rank's words. An addition that is still in flight lands after the reset, and so survives it."""
-        row, surviving = (rank, words), self._sum_in_flight(rank)[words]
-        if np.count_nonzero(landed := self._wrap(self.values[row] - surviving)):
-            # A wait for any value above zero has seen a word that holds a single signal, such as a count.
-            waited_for, is_single = self._waited_for[row], landed == self._last_addend[row] + 1
-            self.erased[row] |= (landed != 0) & ~((waited_for > 0) & (is_single | (landed <= waited_for)))
-            self._last_addend[row] *= surviving != 0
-        self.values[row], self._waited_for[row] = self._wrap(surviving), 0
+        values, surviving, seen = self.values[rank], self._sum_in_flight(rank, words), self._seen(rank, words)
+        if np.count_nonzero(landed := self._wrap(values[words] - surviving)):
+            if np.count_nonzero(landed != seen):
+                # A wait for any value above zero has seen a word that holds a single signal, such as a count.
+                is_single = landed == self._last_addends(rank, words)
+                self.erased[rank, words] |= (landed != 0) & ~((seen > 0) & (is_single | (landed <= seen)))
+            if not self._adds_only_ones:
+                self._last_addend[rank, words] *= surviving != 0
+        values[words] = self._wrap(surviving)
         if isinstance(words, slice):
             self._histories.pop(rank, None)
             self._local_changes[rank].clear()
@@ -156,27 +170,47 @@ class Flags(Counters):
         """Returns the footprint keys that a step writes if it may lower the words, and so block a wait again."""
         return [(self, rank, word, "drop") for word in words]
 
+    def _last_addends(self, rank: int, words: Ints | slice) -> Ints | int:
+        return 1 if self._adds_only_ones else self._last_addend[rank, words] + 1
+
+    def _seen(self, rank: int, words: Ints | slice) -> Ints | int:
+        seen = self._waited_for[rank]
+        return seen if isinstance(seen, int) else seen[words]
+
+    def _set_seen(self, rank: int, words: Ints | slice, values: Ints | int) -> None:
+        seen = self._waited_for[rank]
+        if isinstance(words, slice):
+            self._waited_for[rank] = values
+        elif not isinstance(seen, int):
+            seen[words] = values
+        elif not (isinstance(values, int) and values == seen):
+            self._waited_for[rank] = row = np.full(self.num_words, seen)
+            row[words] = values
+
     def _record_local_change(self, rank: int, change: LocalChange) -> None:
+        self._set_seen(rank, change.words, 0)
         self._local_changes[rank].append(change)
         self._check_waiters(rank)
 
-    def _apply(self, addresses: Ints | int, amounts: Ints | int) -> None:
-        super()._apply(addresses, amounts)
+    def _wrap_words(self, addresses: Ints) -> None:
         if self.bits:
             sums = self.values.ravel()[addresses]
             self.values.ravel()[addresses] = wrapped = self._wrap(sums)
             self.wrapped.ravel()[addresses] |= wrapped != sums
 
-    def _wrap(self, values: Ints) -> Ints:
+    def _wrap(self, values: _Values) -> _Values:
         return values & ((1 << self.bits) - 1) if self.bits else values
 
-    def _sum_in_flight(self, rank: int) -> Ints:
-        sums = np.zeros(self.num_words, np.int64)
+    def _sum_in_flight(self, rank: int, words: Ints | slice) -> Ints | int:
         self._forget_landed()
+        if not self._in_flight_until_us(rank, words):
+            return 0
+        sums = np.zeros(self.num_words, np.int64)
         for _, addresses, addends, times_us in self._in_flight:
             is_later = (addresses // self.num_words == rank) & (times_us > self._env.now + EPSILON_US)
             np.add.at(sums, addresses[is_later] % self.num_words, addends[is_later])
-        return sums
+        return sums[words]
 
     def _forget_landed(self) -> None:
-        self._in_flight = [entry for entry in self._in_flight if entry[0] > self._env.now]
+        while self._in_flight and self._in_flight[0][0] <= self._env.now:
+            self._in_flight.popleft()

@@ -1,5 +1,6 @@
-"""What the roles and streams of one rank synchronise with: locks, events and barriers within a kernel."""
+"""What the roles and streams of one rank synchronise with: SMs, locks, events and barriers within a kernel."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import simpy
@@ -41,6 +42,27 @@ class KernelState:
     roles: list[str]
     ended: list[str] = field(default_factory=list)
     barriers: dict[str, RoleBarrier] = field(default_factory=dict)
+
+
+class SmPool:
+    """One rank's SMs. Kernels get them in the order in which they ask."""
+
+    def __init__(self, env: simpy.Environment, num_sms: int) -> None:
+        self._env, self.num_free = env, num_sms
+        self._waiters = deque[tuple[int, simpy.Event]]()
+
+    def take(self, num_sms: int) -> simpy.Event:
+        """Returns an event that fires once the kernel has its SMs."""
+        self._waiters.append((num_sms, granted := simpy.Event(self._env)))
+        self.give_back(0)
+        return granted
+
+    def give_back(self, num_sms: int) -> None:
+        self.num_free += num_sms
+        while self._waiters and self._waiters[0][0] <= self.num_free:
+            num_taken, granted = self._waiters.popleft()
+            self.num_free -= num_taken
+            granted.succeed()
 
 
 @dataclass(eq=False)

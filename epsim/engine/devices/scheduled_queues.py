@@ -253,7 +253,7 @@ class ScheduledQueuePairs(QueuePairs):
         queue.completed_counts.append(batch.end)
         queue.completions.append(event)
         self.rung[queue.number], queue.has_step = batch.end, False
-        self.completed.add_now(queue.number, len(batch.columns))
+        self.completed.add_now(queue.rank, queue.number % self.completed.num_words, len(batch.columns))
         self._scheduler.wake(queue.rank)
         self._advance(queue)
 

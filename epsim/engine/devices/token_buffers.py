@@ -54,7 +54,7 @@ class Buffer:
             raise InputError(f"the buffer {self.name!r} has no slots to select. Give it num_slots")
         if isinstance(slots, slice):  # Python would clip the slice, and so hide an access out of bounds.
             slots = range(slots.start or 0, self.num_slots if slots.stop is None else slots.stop, slots.step or 1)
-        if np.asarray(slots).dtype == bool:
+        if np.asarray(slots).dtype.kind == "b":
             reject(f"a slot of {self.name!r}", slots, "a slot's number, and not a mask")
         return Slots(self, to_int_array(f"a slot of {self.name!r}", slots, minimum=-MAX_VALUE))
 
@@ -79,7 +79,7 @@ class Buffer:
         return self.start_bytes < other.end_bytes and other.start_bytes < self.end_bytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Slots:
     """Some slots of a buffer."""
 
@@ -124,7 +124,7 @@ def split_region(region: Region) -> tuple[Buffer, Ints | None]:
 
 
 def check_region(name: str, value: object, *, optional: bool = False) -> None:
-    if not ((optional and value is None) or isinstance(value, Region)):
+    if not ((optional and value is None) or isinstance(value, (Buffer, Slots))):
         reject(name, value, "a Buffer, or slots of one")
 
 

@@ -52,18 +52,20 @@ def sync_roles(role: Role, verb: verbs.SyncRoles) -> Events:
     role.add_event(state.after)
 
 
-def record_event(role: Role, event: Event) -> None:
-    if (latch := _find_latch(role, event)).reached.triggered:
+def record_event(role: Role, verb: verbs.Record) -> tuple[()]:
+    if (latch := _find_latch(role, verb.event)).reached.triggered:
         raise InputError(f"{role.origin} records an event for the second time. Make a new Event for each use")
     latch.arrive(role.add_event())
     latch.reached.succeed()
+    return ()
 
 
-def wait_event(role: Role, event: Event) -> Events:
-    latch = _find_latch(role, event)
-    yield from role.wait_for(latch.reached, event)
+def wait_event(role: Role, verb: verbs.WaitEvent) -> Events:
+    latch = _find_latch(role, verb.event)
+    yield from role.wait_for(latch.reached, verb.event)
     role.add_event(latch.after)
 
 
 def _find_latch(role: Role, event: Event) -> Latch:
-    return role.rank_state.events.setdefault(event, Latch(role.env.event()))
+    latches = role.rank_state.events
+    return latches.get(event) or latches.setdefault(event, Latch(role.env.event()))

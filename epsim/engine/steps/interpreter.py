@@ -1,8 +1,10 @@
 """Runs a rank's calls verb by verb, and starts the roles of its kernels and the programs of its other streams."""
 
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from functools import cache
 from pathlib import PurePath
+from typing import Any
 
 import simpy
 
@@ -29,16 +31,20 @@ _STEPS_PER_RELEASE = 500
 _PROGRESS = (verbs.Post, verbs.Copy, verbs.Consume, verbs.Reset, verbs.Launch, verbs.Barrier, verbs.RunPipeline)
 """A loop that holds one of these verbs does more than poll."""
 
+_TakeStep = Callable[[Role, Any], Iterable[simpy.Event]]
+"""Returns the events of a verb's step. What a generator of them returns is what the program gets for its `yield`."""
+
 
 def run_rank(world: World, rank: int, rounds: Iterable[tuple[simpy.Event, list[CallInstance]]]) -> Events:
     """Runs each round's calls after its start event. A rank that is still in an earlier round joins late."""
-    env, thread = world.env, _new_thread(world, f"rank {rank}")
+    env, state, thread = world.env, world.ranks[rank], _new_thread(world, f"rank {rank}")
     for start, instances in rounds:
         yield start
         for instance in instances:
             if instance.position and world.compute_us and not world.scheduler:
                 yield env.timeout(world.compute_us)
-            world.ranks[rank].timings.append(timing := CallTiming(instance.call.name, env.now))
+            state.timings.append(timing := CallTiming(instance.call.name, env.now))
+            state.calls_started[timing.call_name] = state.calls_started.get(timing.call_name, 0) + 1
             if not world.faults.skips_call(rank, instance.name):
                 program = instance.call.program(rank)
                 check_program(f"what the program of {instance.name} returns", program)
@@ -47,12 +53,12 @@ def run_rank(world: World, rank: int, rounds: Iterable[tuple[simpy.Event, list[C
 
 
 def _run_program(role: Role) -> Events:
-    world, result = role.world, None
+    world, rank, instance, result = role.world, role.rank, role.instance, None
     for num_steps in range(1, MAX_STEPS + 2):
         if not num_steps % _STEPS_PER_RELEASE:
             _release_counting_loops(world)
         try:
-            yielded = _next_verb(role, result)
+            yielded = next(role.program) if result is None else _send_result(role, result)
         except StopIteration:
             return
         except Exception as error:
@@ -60,14 +66,16 @@ def _run_program(role: Role) -> Events:
                 raise
             world.crashes.append(_describe_crash(role, error))
             yield role.env.event()
-        result = None
-        for verb in world.in_place_of(yielded, role.rank, role.instance):
+        if not isinstance(yielded, Verb):
+            raise InputError(f"a program of {instance.name} yielded {yielded!r}, which is not a verb")
+        result, (file, line) = None, yielded.source_line
+        for verb in world.in_place_of(yielded, rank, instance):
             if role.rank_state.died_in is not None:
                 yield role.env.event()  # This event never fires, so every program of a dead rank stops here.
-            role.origin = Origin(role.rank, role.name, role.instance.name, verb.label, *yielded.source_line)
+            role.origin = Origin(rank, role.name, instance.name, verb.label, file, line)
             if role.has_polled:
                 _note_progress(role, verb)
-            result = yield from _execute(role, verb)
+            result = yield from _find_step(type(verb))(role, verb)
     yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
 
 
@@ -85,81 +93,27 @@ def _note_progress(role: Role, verb: Verb) -> None:
         role.polls.forget_states()
 
 
-def _next_verb(role: Role, result: object) -> Verb:
+def _send_result(role: Role, result: object) -> Verb:
     """Gives the program the result of its last verb, and returns its next one."""
-    if result is None:
-        verb = next(role.program)
-    elif isinstance(role.program, Generator):
-        verb = role.program.send(result)
-    else:
+    if not isinstance(role.program, Generator):
         raise InputError(
             f"{role.origin} has a result, which only a generator can take. Join programs with `yield from`"
         )
-    if not isinstance(verb, Verb):
-        raise InputError(f"a program of {role.instance.name} yielded {verb!r}, which is not a verb")
-    return verb
+    return role.program.send(result)
 
 
-def _execute(role: Role, verb: Verb) -> Events:
-    """Returns the events of a step. Their return value is what the program gets for its `yield`."""
-    match verb:
-        case verbs.Put() | verbs.Signal() | verbs.Get():
-            yield from requests.post(role, verb)
-        case verbs.Compute(time_us):
-            yield from role.sleep(time_us)
-        case verbs.Wait() | verbs.Poll() | verbs.Lock():
-            yield from waiting.wait(role, verb)
-        case verbs.Launch():
-            yield from _launch(role, verb)
-        case verbs.Barrier():
-            yield from barriers.barrier(role, verb)
-        case verbs.Copy():
-            yield from memory.copy(role, verb)
-        case verbs.Consume(buffer):
-            yield from memory.copy(role, verbs.Copy(0, 0, source=buffer))
-        case verbs.Reset():
-            yield from memory.reset(role, verb)
-        case verbs.Read():
-            yield from memory.read_flags(role, verb)
-        case verbs.Flush():
-            yield from requests.flush(role, verb)
-        case verbs.RunPipeline():
-            yield from barriers.run_pipeline(role, verb)
-        case verbs.RingDoorbell(qps):
-            yield from requests.ring_doorbell(role, qps)
-        case verbs.Fence(qps):
-            yield from requests.fence(role, qps)
-        case verbs.Load():
-            return (yield from waiting.load(role, verb))
-        case verbs.Try():
-            return (yield from waiting.try_once(role, verb))
-        case verbs.WaitAny():
-            return (yield from waiting.wait_any(role, verb))
-        case verbs.Unlock(name):
-            yield from waiting.unlock(role, name)
-        case verbs.SyncRoles():
-            yield from barriers.sync_roles(role, verb)
-        case verbs.Background():
-            yield from _start_in_background(role, verb)
-        case verbs.Record(event):
-            barriers.record_event(role, event)
-        case verbs.WaitEvent(event):
-            yield from barriers.wait_event(role, event)
-        case verbs.Spin():
-            yield role.env.event()
-        case verbs.Die():
-            yield from role.take_turn(lambda: Footprint(writes=[(role.rank, "alive")]))
-            role.rank_state.died_in = role.instance.name
-    return None
+def _die(role: Role, _: verbs.Die) -> Events:
+    yield from role.take_turn(lambda: Footprint(writes=[(role.rank, "alive")]))
+    role.rank_state.died_in = role.instance.name
 
 
 def _launch(parent: Role, verb: verbs.Launch) -> Events:
     world, env, rank, instance = parent.world, parent.env, parent.rank, parent.instance
-    sms, timing = world.sms[rank], parent.rank_state.timings[instance.position]
+    sms, timing = parent.rank_state.sms, parent.rank_state.timings[instance.position]
     yield from parent.sleep(world.launch_us)
     wait = parent.begin_wait(SmWait(verb.name, verb.num_sms))
-    yield from parent.take_turn(lambda: Footprint(writes=[sms]), lambda: sms.level >= verb.num_sms)
-    yield sms.get(verb.num_sms)
+    yield from parent.take_turn(lambda: Footprint(writes=[sms]), lambda: sms.num_free >= verb.num_sms)
+    yield sms.take(verb.num_sms)
     parent.end_wait(wait)
     world.timeline.append(span := TimelineSpan(rank, instance.name, verb.name, env.now, None, waiting=False))
     timing.first_kernel_start_us = timing.first_kernel_start_us or env.now
@@ -168,7 +122,7 @@ def _launch(parent: Role, verb: verbs.Launch) -> Events:
         yield from _run_program(Role(world, rank, name, instance, verb.roles[0], parent.thread, KernelState([name])))
     else:
         yield from _run_roles(parent, verb)
-    sms.put(verb.num_sms)
+    sms.give_back(verb.num_sms)
     if world.scheduler:
         world.scheduler.wake(rank)
     span.end_us = env.now
@@ -237,3 +191,38 @@ def _describe_crash(role: Role, error: Exception) -> Finding:
         f" at {PurePath(frame.filename).name}:{frame.lineno}",
         fix="Unless it fails in every order, the program assumes an order of events that nothing enforces.",
     )
+
+
+_STEPS: dict[type[Verb], _TakeStep] = {
+    verbs.Post: requests.post,
+    verbs.RingDoorbell: requests.ring_doorbell,
+    verbs.Flush: requests.flush,
+    verbs.Fence: requests.fence,
+    verbs.Wait: waiting.wait,
+    verbs.Poll: waiting.wait,
+    verbs.Lock: waiting.wait,
+    verbs.Unlock: waiting.unlock,
+    verbs.Load: waiting.load,
+    verbs.Try: waiting.try_once,
+    verbs.WaitAny: waiting.wait_any,
+    verbs.Copy: memory.copy,
+    verbs.Consume: memory.consume,
+    verbs.Reset: memory.reset,
+    verbs.Read: memory.read_flags,
+    verbs.Barrier: barriers.barrier,
+    verbs.RunPipeline: barriers.run_pipeline,
+    verbs.SyncRoles: barriers.sync_roles,
+    verbs.Record: barriers.record_event,
+    verbs.WaitEvent: barriers.wait_event,
+    verbs.Launch: _launch,
+    verbs.Background: _start_in_background,
+    verbs.Compute: lambda role, verb: role.sleep(verb.time_us),
+    verbs.Spin: lambda role, _: (role.env.event(),),
+    verbs.Die: _die,
+    Verb: lambda *_: (),
+}
+
+
+@cache
+def _find_step(kind: type[Verb]) -> _TakeStep:
+    return next(_STEPS[base] for base in kind.__mro__ if base in _STEPS)

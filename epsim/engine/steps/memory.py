@@ -1,6 +1,6 @@
 """Reads, writes and resets the rank's own buffers and flags."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import simpy
@@ -20,16 +20,18 @@ from epsim.fabric.flow_paths import NO_LINK, FlowPaths
 from epsim.formats.result import Finding
 
 
-def copy(role: Role, verb: verbs.Copy) -> Events:
-    world, token_tag = role.world, role.instance.token_tag
+def copy(role: Role, verb: verbs.Copy) -> Iterable[simpy.Event]:
     if verb.source is not None:
-        world.ledger.record_read(verb.source, role.rank, role.env.now, token_tag)
-        _access(role, AccessKind.READ, verb.source, verb.read_bytes)
+        _read(role, verb.source, verb.read_bytes)
     if verb.target is not None:
-        world.ledger.filled_in[split_region(verb.target)[0], role.rank] = token_tag
+        role.world.ledger.filled_in[split_region(verb.target)[0], role.rank] = role.instance.token_tag
         _access(role, AccessKind.WRITE, verb.target, verb.written_bytes)
-    if not role.scheduler:
-        yield _start_copy(role, verb)
+    return () if role.scheduler else (_start_copy(role, verb),)
+
+
+def consume(role: Role, verb: verbs.Consume) -> Iterable[simpy.Event]:
+    _read(role, verb.buffer, 0)
+    return role.sleep(0)
 
 
 def reset(role: Role, verb: verbs.Reset) -> Events:
@@ -69,6 +71,11 @@ def _access_words(role: Role, kind: AccessKind, flags: Flags, words: Sequence[in
     if role.scheduler and (event := role.add_event()):
         role.world.trace.word_accesses.append(WordAccess(kind, flags, role.rank, words, event))
         role.scheduler.wake(role.rank)
+
+
+def _read(role: Role, region: Region, size_bytes: float) -> None:
+    role.world.ledger.record_read(region, role.rank, role.env.now, role.instance.token_tag)
+    _access(role, AccessKind.READ, region, size_bytes)
 
 
 def _access(role: Role, kind: AccessKind, region: Region, size_bytes: float) -> None:

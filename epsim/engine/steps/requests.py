@@ -41,10 +41,13 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
     if qps.checks_credit:
         # Stores into mapped memory have no queue depth.
         depth = min(qps.depth, qps.proxy.fifo_depth) if qps.proxy else qps.depth
-        yield from _wait_for_completions(role, qps, max_outstanding=depth, via_nic=True)
+        num_posted = qps.reserved[role.rank]
+        if num_posted.item(num_posted.argmax()) > depth:
+            yield from _wait_for_completions(role, qps, max_outstanding=depth, via_nic=True)
 
 
-def ring_doorbell(role: Role, qps: QueuePairs) -> Events:
+def ring_doorbell(role: Role, verb: verbs.RingDoorbell) -> Events:
+    qps = verb.qps
     yield from role.take_turn(lambda: Footprint(writes=[(qps, role.rank)]))
     qps.ring(role.rank, role.add_event())
 
@@ -54,7 +57,8 @@ def flush(role: Role, verb: verbs.Flush) -> Events:
     yield from _wait_for_completions(role, verb.qps, deadline=verb.deadline)
 
 
-def fence(role: Role, qps: QueuePairs) -> Events:
+def fence(role: Role, verb: verbs.Fence) -> Events:
+    qps = verb.qps
     yield from role.take_turn(lambda: Footprint([(qps, role.rank)]))
     yield from _wait_for_completions(role, qps, via_nic=False)
     yield from role.take_turn(lambda: Footprint(writes=[(role.rank, "fences")]))

@@ -50,8 +50,8 @@ def load(role: Role, verb: verbs.Load) -> Events:
     return values.item() if isinstance(verb.words, int | np.integer) else values
 
 
-def unlock(role: Role, name: str) -> Events:
-    lock = _find_lock(role, name)
+def unlock(role: Role, verb: verbs.Unlock) -> Events:
+    lock = _find_lock(role, verb.name)
     yield from role.take_turn(lambda: Footprint(writes=[(lock, "released")]))
     if lock.holder is None or lock.holder.role != role.name:
         message = f"{role.origin} frees a lock that {lock.holder.role if lock.holder else 'no role'} holds"
@@ -97,10 +97,11 @@ def _poll(role: Role, probe: Probe) -> Events:
 def _take(role: Role, condition: Testable) -> None:
     """Does what ends a wait for a condition that is met."""
     match condition:
-        case FlagWait(flags, rank, words, at_least, consume):
+        case FlagWait():
+            flags, rank, words, at_least = condition.flags, condition.rank, condition.words, condition.at_least
             if role.thread:
                 _come_after_signals(role, condition, (flags.values[rank, words] - at_least).tolist())
-            if consume:
+            if condition.consume:
                 flags.subtract(rank, words, at_least, role.origin)
                 role.note_progress()
             else:

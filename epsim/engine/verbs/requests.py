@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from epsim._util.arrays import Bools, Ints
 from epsim._util.errors import InputError
-from epsim.engine.argument_checks import MAX_VALUE, check_integer, to_int_array, to_int_or_array
+from epsim.engine.argument_checks import MAX_VALUE, check_integer, to_bool_or_array, to_int_array, to_int_or_array
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.network import Limit
 from epsim.engine.devices.queue_pairs import QueuePairs
@@ -40,12 +40,13 @@ class Post(_QpVerb):
 
     def _check(self) -> None:
         _QpVerb._check(self)
-        name = type(self).__name__
-        self.peers = to_int_array(f"{name}'s peers", self.peers, below=self.qps.num_ranks)
-        self.qp = to_int_or_array(f"{name}'s qp", self.qp, len(self.peers), below=self.qps.per_peer)
-        self.ring = to_int_or_array(f"{name}'s ring", self.ring, len(self.peers), below=2) > 0
+        name, qps = type(self).__name__, self.qps
+        self.peers = to_int_array(f"{name}'s peers", self.peers, below=qps.num_ranks)
+        num_requests = len(self.peers)
+        self.qp = to_int_or_array(f"{name}'s qp", self.qp, num_requests, below=qps.per_peer)
+        self.ring = to_bool_or_array(f"{name}'s ring", self.ring, num_requests)
         check_integer(f"{name}'s posters", self.posters)
-        self.messages = to_int_or_array(f"{name}'s messages", self.messages, len(self.peers))
+        self.messages = to_int_or_array(f"{name}'s messages", self.messages, num_requests)
 
 
 @dataclass(slots=True)
@@ -83,9 +84,10 @@ class Transfer(Post):
             if self.target is not None:
                 raise InputError(f"{name} has both cargo and a target. The cargo's buffer is the target")
         for field, region in (("source", self.source), ("target", self.target)):
-            check_region(f"{name}'s {field}", region, optional=True)
             if isinstance(region, Slots):
                 region.check_fits(f"{name}'s {field}", len(self.peers), self.carriers)
+            elif region is not None:
+                check_region(f"{name}'s {field}", region)
 
 
 @dataclass(slots=True)
