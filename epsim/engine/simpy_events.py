@@ -30,4 +30,8 @@ def call_at(
     priority: EventPriority = simpy.events.NORMAL,
 ) -> None:
     """Calls `action` at `time_us`, or in the current instant if that time has passed."""
-    TimedEvent(env, time_us, priority).callbacks.append(lambda _: action())
+
+    def callback(_: simpy.Event) -> None:
+        action()
+
+    TimedEvent(env, time_us, priority).callbacks.append(callback)

@@ -13,7 +13,7 @@ from epsim.engine.devices.counters import Counters
 from epsim.engine.devices.trace import Origin, Thread, TraceEvent
 from epsim.engine.simpy_events import EPSILON_US
 
-_Values = TypeVar("_Values", bound=Ints | int)
+_Values = TypeVar("_Values", Ints, Ints | int)
 
 
 class LocalChange(NamedTuple):

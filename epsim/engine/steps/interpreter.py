@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Generator, Iterable
-from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -31,8 +30,8 @@ _STEPS_PER_RELEASE = 500
 _PROGRESS = (verbs.Post, verbs.Copy, verbs.Consume, verbs.Reset, verbs.Launch, verbs.Barrier, verbs.RunPipeline)
 """A loop that holds one of these verbs does more than poll."""
 
-_TakeStep = Callable[[Role, Any], Iterable[simpy.Event]]
-"""Returns the events of a verb's step. What a generator of them returns is what the program gets for its `yield`."""
+_TakeStep = Callable[[Role, Any], Any]
+"""Returns an iterable of a step's events. If it is a generator, the program gets its return value for the `yield`."""
 
 
 def run_rank(world: World, rank: int, rounds: Iterable[tuple[simpy.Event, list[CallInstance]]]) -> Events:
@@ -75,7 +74,8 @@ def _run_program(role: Role) -> Events:
             role.origin = Origin(rank, role.name, instance.name, verb.label, file, line)
             if role.has_polled:
                 _note_progress(role, verb)
-            result = yield from _find_step(type(verb))(role, verb)
+            take_step = _STEPS.get(type(verb)) or _inherited_step(verb)
+            result = yield from take_step(role, verb)
     yield from role.wait_for(role.env.event(), EndlessProgram(MAX_STEPS))
 
 
@@ -194,7 +194,9 @@ def _describe_crash(role: Role, error: Exception) -> Finding:
 
 
 _STEPS: dict[type[Verb], _TakeStep] = {
-    verbs.Post: requests.post,
+    verbs.Put: requests.post,
+    verbs.Get: requests.post,
+    verbs.Signal: requests.post,
     verbs.RingDoorbell: requests.ring_doorbell,
     verbs.Flush: requests.flush,
     verbs.Fence: requests.fence,
@@ -223,6 +225,5 @@ _STEPS: dict[type[Verb], _TakeStep] = {
 }
 
 
-@cache
-def _find_step(kind: type[Verb]) -> _TakeStep:
-    return next(_STEPS[base] for base in kind.__mro__ if base in _STEPS)
+def _inherited_step(verb: Verb) -> _TakeStep:
+    return next(_STEPS[base] for base in type(verb).__mro__ if base in _STEPS)
