@@ -8,7 +8,6 @@ from typing import Any
 import tomli_w
 
 from epsim._util.errors import InputError
-from epsim._util.pasted_output import clean_pasted_output
 from epsim._util.text_files import read_text
 from epsim._util.write_output import write_text
 
@@ -26,6 +25,8 @@ def parse_table(text: str, path: Path) -> dict[str, Any]:
             json.loads(text, object_pairs_hook=reject_duplicate_keys) if is_json else tomllib.loads(text)
         )
     except (ValueError, RecursionError) as error:
+        from epsim._util.pasted_output import clean_pasted_output
+
         # Clean the text only after parsing fails, because a string in a valid file may hold a code fence or a prompt.
         if (cleaned := clean_pasted_output(text)) != text:
             return parse_table(cleaned, path)

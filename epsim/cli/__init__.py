@@ -26,11 +26,11 @@ def main() -> None:
 def run_command_line() -> None:
     """Runs the command line, and turns epsim's own errors into a one-line message and an exit status."""
     with loading_modules():
-        from epsim.cli.commands import COMMANDS, build_app
+        from epsim.cli.commands import build_command
 
-        app = build_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
+        command = build_command(sys.argv[1:])
     try:
-        app(prog_name="epsim")
+        command(prog_name="epsim")
     except (InputError, UnavailableError) as error:
         print(f"epsim: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 3)

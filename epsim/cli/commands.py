@@ -1,12 +1,12 @@
 """The subcommands of `epsim`. Each imports what it needs only when it runs, so that `--help` is fast."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-COMMANDS = {
+_SUBCOMMANDS = {
     "run": "run.run",
     "plan": "plan.plan",
     "sweep": "sweep.sweep",
@@ -23,8 +23,33 @@ COMMANDS = {
 """The module in this package and the function of each subcommand."""
 
 
-def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
-    """Returns the command with these subcommands."""
+def build_app() -> typer.Typer:
+    """Returns the application with every subcommand."""
+    app = _app_without_subcommands()
+    for name in _SUBCOMMANDS:
+        app.command(name)(_import_subcommand(name))
+    return app
+
+
+def build_command(arguments: Sequence[str]) -> Callable[..., Any]:
+    """Returns a command that can parse these arguments. typer takes long to prepare the options of every subcommand."""
+    app = _app_without_subcommands()
+    if arguments and arguments[0] in _SUBCOMMANDS:
+        app.command(arguments[0])(_import_subcommand(arguments[0]))
+    elif _SUBCOMMANDS.keys().isdisjoint(arguments):
+        for name in _SUBCOMMANDS:  # They can only be listed or suggested.
+            app.command(name, help=_import_subcommand(name).__doc__)(lambda: None)
+    else:
+        app = build_app()
+    return typer.main.get_command(app)
+
+
+def _import_subcommand(name: str) -> Callable[..., None]:
+    module, function = _SUBCOMMANDS[name].split(".")
+    return getattr(import_module(f"epsim.cli.{module}"), function)
+
+
+def _app_without_subcommands() -> typer.Typer:
     app = typer.Typer(
         help="Predict whether expert-parallel dispatch and combine run on a cluster, how fast, and why they hang.",
         epilog=(
@@ -37,9 +62,6 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_global_options)
-    for name in names:
-        module, function = COMMANDS[name].split(".")
-        app.command(name)(getattr(import_module(f"epsim.cli.{module}"), function))
     return app
 
 

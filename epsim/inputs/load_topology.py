@@ -10,13 +10,10 @@ import networkx as nx
 
 from epsim._util import shipped_paths
 from epsim._util.errors import InputError
-from epsim._util.pasted_output import clean_pasted_output
 from epsim._util.text_files import read_text
 from epsim._util.toml_and_json import parse_table, read_table
 from epsim.formats.scenario import Cluster
 from epsim.formats.validation import check_keys, error_context, respell_keys
-from epsim.inputs.readers.cluster_listings import read_listings
-from epsim.inputs.topology_from_listings import build_topology_table
 from epsim.job.topology import part_catalogue
 from epsim.job.topology.cluster_layout import ClusterAttributes, ClusterLayout, build_layout_graph
 from epsim.job.topology.custom_wiring import CustomWiring, build_custom_graph, graph_to_table
@@ -98,6 +95,12 @@ def _read_description(cluster: Cluster) -> ClusterLayout | CustomWiring:
 
 def _read_topology_file(path: Path, gpu: str | None) -> dict[str, Any]:
     """Returns the keys of a topology file, or the keys that listings such as `nvidia-smi topo -m` imply."""
+    if path.parent == shipped_paths.TOPOLOGIES:
+        return read_table(path)
+    from epsim._util.pasted_output import clean_pasted_output
+    from epsim.inputs.readers.cluster_listings import read_listings
+    from epsim.inputs.topology_from_listings import build_topology_table
+
     text = read_text(path)
     with error_context(path):
         inventory = read_listings(clean_pasted_output(text))

@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from epsim.backends.case_runner import CaseRunner
-from epsim.backends.sim.time_breakdown import time_breakdown
 from epsim.engine.finding_text import MAX_LINES
 from epsim.formats.result import Finding, Phase, Result
 from epsim.inputs.resolve import resolve
@@ -143,6 +142,8 @@ def _measured_times_table(phases: dict[str, Phase], predicted: Result | None) ->
 
 def _time_parts(runner: CaseRunner, case: str) -> list[RenderableType]:
     """Returns the table that splits each predicted time into its parts, or nothing if the case has no such time."""
+    from epsim.backends.sim.time_breakdown import time_breakdown
+
     result, scenario = runner.result(case), runner.cases[case]
     if result.machine or runner.protocol or result.outcome != "ok" or not _timed_phases(result):
         return []

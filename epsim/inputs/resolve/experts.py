@@ -5,7 +5,6 @@ from pathlib import Path
 
 from epsim._util.errors import InputError
 from epsim.formats.scenario import MAX_EXPERTS, Workload
-from epsim.inputs.readers.expert_load_and_placement import read_expert_load, read_expert_placement
 from epsim.job.workload.expert_load import ExpertLoad, ExpertMap, LayerLoad
 from epsim.job.workload.model_presets import MoeModel
 
@@ -49,6 +48,8 @@ def resolve_experts(workload: Workload, model: MoeModel) -> ResolvedExperts:
 
 
 def _read_load(path: str, model: MoeModel) -> ExpertLoad:
+    from epsim.inputs.readers.expert_load_and_placement import read_expert_load
+
     load = read_expert_load(Path(path))
     # Routes without a stated number of experts may never select the last few, so the count read can be too low.
     min_experts = model.experts * 3 // 4 + 1 if load.routes else model.experts
@@ -60,6 +61,8 @@ def _read_load(path: str, model: MoeModel) -> ExpertLoad:
 
 
 def _read_placement(path: str, workload: Workload, model: MoeModel) -> ExpertMap:
+    from epsim.inputs.readers.expert_load_and_placement import read_expert_placement
+
     placement = read_expert_placement(Path(path))
     if workload.redundant_experts or workload.rebalance:
         raise InputError("workload.placement already places the experts; leave out redundant_experts and rebalance")

@@ -7,7 +7,6 @@ from pathlib import Path
 from epsim._util.errors import InputError, did_you_mean
 from epsim._util.user_paths import path_exists
 from epsim.formats.scenario import MAX_EXPERTS, MAX_SELECTIONS, Workload
-from epsim.inputs.readers.model_config import read_model
 from epsim.inputs.resolve.experts import ResolvedExperts
 from epsim.job.topology.rank_placement import Topology
 from epsim.job.workload.model_presets import MODEL_ALIASES, MODEL_PRESETS, MoeModel
@@ -58,6 +57,8 @@ def _find_model(name: str) -> MoeModel:
     if preset := MODEL_PRESETS.get(MODEL_ALIASES.get(preset_name, preset_name)):
         return preset
     if name and path_exists(Path(name)):
+        from epsim.inputs.readers.model_config import read_model
+
         return read_model(Path(name).expanduser())
     raise InputError(
         f"workload.model {name!r} is neither a known name nor a file. {did_you_mean(preset_name, MODEL_PRESETS)}"
