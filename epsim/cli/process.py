@@ -3,10 +3,13 @@
 Nothing here has any effect on a program that calls epsim from Python.
 """
 
+import dataclasses
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.cli.freed_memory import keep_freed_memory
@@ -35,7 +38,7 @@ def loading_modules(*, runs_only_epsim: bool = False) -> Iterator[None]:
     if not _Process.is_claimed:
         yield
         return
-    with paused_garbage_collection(), _single_threaded_blas():
+    with paused_garbage_collection(), _single_threaded_blas(), _postponed_dataclass_methods():
         if runs_only_epsim:
             import_networkx_core()
         yield
@@ -56,3 +59,33 @@ def _single_threaded_blas() -> Iterator[None]:
         yield
     finally:
         del os.environ["OPENBLAS_NUM_THREADS"]
+
+
+@contextmanager
+def _postponed_dataclass_methods() -> Iterator[None]:
+    """Has each method of a new dataclass, except `__init__`, compiled when it is first called. Most never are.
+
+    Python 3.11 and 3.12 compile them one by one, which is a sixth of the time of a small run. Later versions compile
+    them together, have no `_create_fn`, and are left alone.
+    """
+    names = vars(dataclasses)
+    if not (compile_method := names.get("_create_fn")):
+        yield
+        return
+
+    def postpone(name: str, *source: Any, **settings: Any) -> Callable[..., Any]:
+        if name == "__init__":
+            return compile_method(name, *source, **settings)
+        compiled = cache(lambda: compile_method(name, *source, **settings))
+
+        def method(*arguments: Any) -> Any:
+            return compiled()(*arguments)
+
+        method.__name__ = name
+        return method
+
+    names["_create_fn"] = postpone
+    try:
+        yield
+    finally:
+        names["_create_fn"] = compile_method

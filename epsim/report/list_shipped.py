@@ -15,8 +15,9 @@ _RULE_KEYS = ("id", "stage", "must_hold", "versions", "severity", "fix", "source
 
 def catalogue_json() -> dict[str, Any]:
     """Returns the object that `epsim list --json` prints."""
+    presets = list_topology_presets()
     return {
-        "topologies": list_topology_presets(),
+        "topologies": presets,
         "models": {name: model.routing_sizes for name, model in MODEL_PRESETS.items()},
         "libraries": {
             library.name: {
@@ -25,44 +26,51 @@ def catalogue_json() -> dict[str, Any]:
                 "modes": list(library.protocols),
                 "options": list(library.options.model_fields),
                 "features": list(library.features.model_fields),
-                "support": build_support_matrix(library, list_topology_presets()),
+                "support": build_support_matrix(library, presets),
                 "rules": [{key: getattr(rule, key) for key in _RULE_KEYS} for rule in library.rules],
             }
             for library in libraries.find_all()
         },
-        "scenarios": {name: read_table(path).get("title", "") for name, path in shipped_scenarios().items()},
+        "scenarios": _scenario_titles(),
     }
 
 
+def _scenario_titles() -> dict[str, str]:
+    return {name: read_table(path).get("title", "") for name, path in shipped_scenarios().items()}
+
+
 def print_catalogue() -> None:
-    shipped = catalogue_json()
     sections = {
-        "topology": shipped["topologies"],
+        "topology": list_topology_presets(),
         "model": {
-            name: "hidden {hidden}, top-{topk} of {experts} experts".format(**model)
-            for name, model in shipped["models"].items()
+            name: f"hidden {model.hidden}, top-{model.topk} of {model.experts} experts"
+            for name, model in MODEL_PRESETS.items()
         },
         "library": {
-            name: f"{entry['title']}: {', '.join(entry['versions'])}; {', '.join(entry['modes'])}"
-            for name, entry in shipped["libraries"].items()
+            library.name: f"{library.title}: {', '.join(library.versions)}; {', '.join(library.protocols)}"
+            for library in libraries.find_all()
         },
-        "scenario": shipped["scenarios"],
+        "scenario": _scenario_titles(),
     }
     for heading, rows in sections.items():
         grid = table(heading, "description")
         for name, text in rows.items():
             grid.add_row(name, text)
         show(grid, "")
-    _print_support_matrix(shipped["libraries"])
+    show(
+        "`epsim list --support` checks which library runs on which topology.",
+        "`epsim list --markdown` prints each library's options, and each rule with its source.",
+    )
 
 
-def _print_support_matrix(entries: dict[str, Any]) -> None:
+def print_support_matrix() -> None:
     """Prints one row per library and outcome. Modes with the same outcomes on every topology share their rows."""
-    ep_sizes = " and ".join(f"EP{ep}" for ep in EP_SIZES)
+    ep_sizes, presets = " and ".join(f"EP{ep}" for ep in EP_SIZES), list_topology_presets()
     grid = table("library", "mode", f"{MODEL} at {ep_sizes}", "topologies")
-    for name, entry in entries.items():
+    for library in libraries.find_all():
         previous_modes = None
-        for modes, answer, topologies in group_support(entry["support"]):
-            grid.add_row(*(("", "") if modes == previous_modes else (name, modes)), answer, ", ".join(topologies))
+        for modes, answer, topologies in group_support(build_support_matrix(library, presets)):
+            labels = ("", "") if modes == previous_modes else (library.name, modes)
+            grid.add_row(*labels, answer, ", ".join(topologies))
             previous_modes = modes
-    show(grid, "", "`epsim list --markdown` prints each library's options, and each rule with its source.")
+    show(grid)

@@ -23,7 +23,7 @@ def check_queue_overruns(world: World) -> list[Finding]:
 
 def check_unrung_requests(world: World, *, masked_ranks: Sequence[int], fatal: bool) -> list[Finding]:
     """Returns at most one finding, for requests without a doorbell in a run that finished because nothing waited."""
-    for qps in world.all_queue_pairs:
+    for qps in (each for each in world.all_queue_pairs if each.unsent.size):
         queues = np.setdiff1d(qps.unsent[wr.QUEUE], list(qps.cut_lines))
         if len(queues := queues[~np.isin(qps.ends(queues)[0], masked_ranks)]):
             lines = [*truncate_lines(_describe_unrung(qps, queues)), "The run ended without them being sent."]

@@ -204,4 +204,4 @@ class Pipeline:
     def ranks(self) -> Sequence[int]:
         """The ranks that send or receive in any stage."""
         ends = [ranks for stage in self.stages for ranks in (stage.legs.source, stage.legs.target)]
-        return normalise_ranks(np.unique(np.concatenate(ends)).tolist())
+        return normalise_ranks(np.flatnonzero(np.bincount(np.concatenate(ends))).tolist())

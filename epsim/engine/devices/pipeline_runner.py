@@ -37,7 +37,8 @@ class PipelineState:
         all_legs = [stage.legs for stage in pipeline.stages]
         # A member is a pair of a lane and a rank that takes part in it.
         members = [legs.lane * num_ranks + ranks for legs in all_legs for ranks in (legs.source, legs.target)]
-        self._member_lanes, self._member_ranks = np.divmod(np.unique(np.concatenate(members)), num_ranks)
+        distinct_members = np.flatnonzero(np.bincount(np.concatenate(members)))
+        self._member_lanes, self._member_ranks = np.divmod(distinct_members, num_ranks)
         self._num_lanes_left = np.bincount(self._member_ranks, minlength=num_ranks)
         self._rank_finish_us, num_lanes = np.zeros(num_ranks), int(self._member_lanes.max()) + 1
         self._members_by_lane = IndicesByKey(self._member_lanes, num_lanes)
