@@ -16,6 +16,7 @@ from epsim.cli.options import (
     print_json,
     scenario_from_arguments,
 )
+from epsim.cli.process import loading_modules
 
 if TYPE_CHECKING:
     from epsim.studies.explore.case_explorer import CaseExplorer
@@ -51,12 +52,13 @@ def explore(
 
     A failure is shrunk to a smaller scenario and the few choices that matter, and written to a file that replays it.
     """
-    from epsim.formats.scenario_lookup_and_paths import find_scenario
-    from epsim.formats.validation import error_context
-    from epsim.inputs.import_protocol import import_protocol
-    from epsim.report.exploration import print_exploration, print_replay_command
-    from epsim.studies.explore.case_explorer import CaseExplorer
-    from epsim.studies.explore.shrinking import write_replay_file
+    with loading_modules():
+        from epsim.formats.scenario_lookup_and_paths import find_scenario
+        from epsim.formats.validation import error_context
+        from epsim.inputs.import_protocol import import_protocol
+        from epsim.report.exploration import print_exploration, print_replay_command
+        from epsim.studies.explore.case_explorer import CaseExplorer
+        from epsim.studies.explore.shrinking import write_replay_file
 
     if not (scenario or protocol):
         raise InputError("give a scenario to explore, or a protocol of your own with --protocol module:function")

@@ -18,6 +18,7 @@ from epsim.cli.options import (
     read_scenario_or_launch,
     scenario_keys,
 )
+from epsim.cli.process import loading_modules
 
 
 def inspect(
@@ -34,12 +35,13 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Detect a file's format, and show what epsim read from it and what it has to assume."""
-    from epsim._util.toml_and_json import write_table
-    from epsim.inputs.launch import LaunchOptions
-    from epsim.report.inspection import print_inspection
-    from epsim.report.launch import print_launch
-    from epsim.studies.inspect_files import inspect_files
-    from epsim.studies.inspect_launch import inspect_launch
+    with loading_modules(runs_only_epsim=True):
+        from epsim._util.toml_and_json import write_table
+        from epsim.inputs.launch import LaunchOptions
+        from epsim.report.inspection import print_inspection
+        from epsim.report.launch import print_launch
+        from epsim.studies.inspect_files import inspect_files
+        from epsim.studies.inspect_launch import inspect_launch
 
     check_outputs(output, inputs=files)
     settings = scenario_keys(None, topology=topology, model=model) | ({"cluster.gpu": gpu} if gpu else {})
@@ -77,9 +79,10 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Rank the likely causes of a failure, or check a benchmark's speed against its hardware."""
-    from epsim.formats.scenario import Scenario
-    from epsim.report.diagnosis import print_diagnosis
-    from epsim.studies.diagnose import diagnose as diagnose_logs
+    with loading_modules(runs_only_epsim=True):
+        from epsim.formats.scenario import Scenario
+        from epsim.report.diagnosis import print_diagnosis
+        from epsim.studies.diagnose import diagnose as diagnose_logs
 
     if not scenario and len(logs) > 1 and logs[-1].suffix == ".toml":
         scenario = str(logs.pop())

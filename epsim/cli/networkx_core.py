@@ -1,8 +1,8 @@
-"""Imports networkx's graph classes and breadth-first searches, and puts off the rest until something uses it.
+"""Imports networkx's graph classes and basic searches, and puts off the rest until something uses it.
 
 networkx imports nearly 300 modules, which takes as long as a small simulation. Here its `__init__.py` runs as usual,
 but finds its large subpackages empty. The first use of a missing name runs it again, with the real ones. That serves
-code that writes `nx.name`, as epsim does, so this is not used in a process that runs a user's code.
+only code that writes `nx.name`, as epsim does, so this is not used in a process that runs a user's code.
 """
 
 import sys
@@ -11,8 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-_POSTPONED = ("algorithms", "algorithms.shortest_paths", "drawing", "generators", "linalg", "readwrite")
-_SEARCHES = "networkx.algorithms.shortest_paths.unweighted"
+_SEARCHES = (("shortest_paths", "generic"), ("shortest_paths", "unweighted"), ("components", "connected"))
+"""The modules of `networkx.algorithms` that are imported at once, each with its package."""
+_POSTPONED = (
+    *("algorithms", "algorithms.components", "algorithms.shortest_paths"),
+    *("drawing", "generators", "linalg", "readwrite"),
+)
 
 
 def import_networkx_core() -> None:
@@ -32,11 +36,14 @@ def _import_with_empty_subpackages() -> None:
     for name in _POSTPONED:
         empty = sys.modules[f"networkx.{name}"] = ModuleType(f"networkx.{name}")
         empty.__path__ = [str(Path(str(spec.origin)).parent.joinpath(*name.split(".")))]
-    names, searches = vars(import_module("networkx")), import_module(_SEARCHES)
+    names = vars(import_module("networkx"))
+    for package, module in _SEARCHES:
+        searches = import_module(f"networkx.algorithms.{package}.{module}")
+        names |= {name: getattr(searches, name) for name in searches.__all__}
     for name in _POSTPONED:
         del sys.modules[f"networkx.{name}"]
         names.pop(name, None)
-    names |= {name: getattr(searches, name) for name in searches.__all__} | {"__getattr__": _import_the_rest}
+    names["__getattr__"] = _import_the_rest
 
 
 def _import_the_rest(missing_name: str) -> object:
@@ -45,7 +52,8 @@ def _import_the_rest(missing_name: str) -> object:
     networkx = sys.modules["networkx"]
     del networkx.__getattr__
     reload(networkx)
-    # Python binds a submodule to its package only when it first imports it.
-    for package in (networkx, networkx.algorithms, networkx.algorithms.shortest_paths):
-        vars(package)["unweighted"] = sys.modules[_SEARCHES]
+    # Python binds a module to its package only when it first imports it, and that package was an empty one.
+    for package, module in _SEARCHES:
+        for parent in (networkx, networkx.algorithms, getattr(networkx.algorithms, package)):
+            setattr(parent, module, sys.modules[f"networkx.algorithms.{package}.{module}"])
     return getattr(networkx, missing_name)

@@ -3,6 +3,7 @@
 Nothing here has any effect on a program that calls epsim from Python.
 """
 
+import atexit
 import dataclasses
 import gc
 import os
@@ -41,6 +42,7 @@ def loading_modules(*, runs_only_epsim: bool = False) -> Iterator[None]:
     with paused_garbage_collection(), _single_threaded_blas(), _postponed_dataclass_methods():
         if runs_only_epsim:
             import_networkx_core()
+            atexit.register(gc.freeze)  # Python's last collection would only close files that a user's code left open.
         yield
         gc.freeze()
 

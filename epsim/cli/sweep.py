@@ -15,6 +15,7 @@ from epsim.cli.options import (
     print_json,
     scenario_from_arguments,
 )
+from epsim.cli.process import loading_modules
 from epsim.cli.study_options import Scheduler, parse_axes, resumable_simulation_pool
 
 _AXIS_METAVAR = "KEY=A,B,..."
@@ -55,11 +56,12 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Vary keys of a scenario, and show how each change affects the time and the bottleneck."""
-    from epsim.formats.validation import error_context
-    from epsim.report.console import show_blocks
-    from epsim.report.exports import write_csv
-    from epsim.report.sweep import sweep_blocks, sweep_headline
-    from epsim.studies.sweep import SweepGrid, run_sweep
+    with loading_modules():
+        from epsim.formats.validation import error_context
+        from epsim.report.console import show_blocks
+        from epsim.report.exports import write_csv
+        from epsim.report.sweep import sweep_blocks, sweep_headline
+        from epsim.studies.sweep import SweepGrid, run_sweep
 
     grid = SweepGrid(
         vary=parse_axes("--vary", vary), by=parse_axes("--by", by), over=parse_axes("--over", over), each=each

@@ -86,6 +86,11 @@ def test_list_names_topologies_models_libraries_and_scenarios(epsim):
     assert {"nvl72", "kimi-k2", "deepep-v2", "doorbell/ways_out"} <= set(epsim("list")[1].split())
 
 
+def test_list_says_which_library_runs_where(epsim, monkeypatch):
+    monkeypatch.setattr("epsim.report.list_shipped.list_topology_presets", lambda: {"a100-ib": ""})
+    assert "hybrid-ep normal, low_latency needs-sm90 a100-ib" in " ".join(epsim("list", "--support")[1].split())
+
+
 @pytest.mark.parametrize(
     ("settings", "finding"),
     [

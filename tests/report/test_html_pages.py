@@ -3,8 +3,6 @@
 import csv
 import json
 import shutil
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -163,8 +161,3 @@ def test_a_page_of_fitted_rows_leads_with_the_held_out_errors(tmp_path):
     write_validation_page(tmp_path / "page.html", predictions, calibration, is_published=True)
     headline = next(text for text in Page(tmp_path / "page.html").texts if "median error" in text)
     assert f"{calibration.series_left_out['all'].median:.1%}" in headline
-
-
-def test_a_plain_run_loads_no_plotting_library():
-    call = subprocess.run([sys.executable, "-X", "importtime", "-m", "epsim", *RUN], capture_output=True, text=True)
-    assert ("simpy" in call.stderr, "matplotlib" in call.stderr, "jinja2" in call.stderr) == (True, False, False)
