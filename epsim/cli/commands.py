@@ -36,6 +36,8 @@ def build_command(arguments: Sequence[str]) -> Callable[..., Any]:
     app = _app_without_subcommands()
     if arguments and arguments[0] in _SUBCOMMANDS:
         app.command(arguments[0])(_import_subcommand(arguments[0]))
+        # Every subcommand needs pydantic. typer would import it while it parses, which is outside `loading_modules`.
+        import_module("epsim.formats.validation")
     elif _SUBCOMMANDS.keys().isdisjoint(arguments):
         for name in _SUBCOMMANDS:  # They can only be listed or suggested.
             app.command(name, help=_import_subcommand(name).__doc__)(lambda: None)

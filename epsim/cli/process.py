@@ -3,12 +3,11 @@
 Nothing here has any effect on a program that calls epsim from Python.
 """
 
-import atexit
 import dataclasses
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -33,16 +32,28 @@ def claim_process() -> None:
 def loading_modules(*, runs_only_epsim: bool = False) -> Iterator[None]:
     """Use this around a command's imports, and before it imports any code of the user's.
 
-    What the imports create lives until the process exits, so the garbage collector is told never to scan it. Pass
-    `runs_only_epsim` if the command will run no code of the user's, which could want all of networkx.
+    Pass `runs_only_epsim` if the command will run no such code, which could want all of networkx.
+    """
+    with ExitStack() as stack:
+        if _Process.is_claimed:
+            stack.enter_context(keeping_objects_until_exit())
+            stack.enter_context(_single_threaded_blas())
+            if runs_only_epsim:
+                with _without_plugins():
+                    import_networkx_core()
+        yield
+
+
+@contextmanager
+def keeping_objects_until_exit() -> Iterator[None]:
+    """The garbage collector never scans what exists at the end of the block, not even when Python exits.
+
+    No code of the user's may have run by then, since a file that it left open would never be flushed.
     """
     if not _Process.is_claimed:
         yield
         return
-    with paused_garbage_collection(), _single_threaded_blas(), _postponed_dataclass_methods():
-        if runs_only_epsim:
-            import_networkx_core()
-            atexit.register(gc.freeze)  # Python's last collection would only close files that a user's code left open.
+    with paused_garbage_collection(), _postponed_dataclass_methods():
         yield
         gc.freeze()
 
@@ -64,30 +75,48 @@ def _single_threaded_blas() -> Iterator[None]:
 
 
 @contextmanager
+def _without_plugins() -> Iterator[None]:
+    """Keeps the modules that are imported in the block from searching every installed package for their plugins."""
+    from importlib import metadata
+
+    with _replaced(metadata, "entry_points", lambda **_: ()):
+        yield
+
+
+@contextmanager
 def _postponed_dataclass_methods() -> Iterator[None]:
-    """Has each method of a new dataclass, except `__init__`, compiled when it is first called. Most never are.
+    """Has each method of a new dataclass compiled when it is first called. Most never are.
 
     Python 3.11 and 3.12 compile them one by one, which is a sixth of the time of a small run. Later versions compile
     them together, have no `_create_fn`, and are left alone.
     """
-    names = vars(dataclasses)
-    if not (compile_method := names.get("_create_fn")):
+    if not (compile_method := getattr(dataclasses, "_create_fn", None)):
         yield
         return
 
     def postpone(name: str, *source: Any, **settings: Any) -> Callable[..., Any]:
-        if name == "__init__":
-            return compile_method(name, *source, **settings)
         compiled = cache(lambda: compile_method(name, *source, **settings))
 
-        def method(*arguments: Any) -> Any:
-            return compiled()(*arguments)
+        def first_call(self: object, /, *arguments: Any, **keywords: Any) -> Any:
+            method = compiled()
+            method.__qualname__ = first_call.__qualname__
+            for owner in type(self).__mro__:
+                if vars(owner).get(name) is first_call:
+                    setattr(owner, name, method)
+            return method(self, *arguments, **keywords)
 
-        method.__name__ = name
-        return method
+        first_call.__name__ = name
+        return first_call
 
-    names["_create_fn"] = postpone
+    with _replaced(dataclasses, "_create_fn", postpone):
+        yield
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(module, name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        names["_create_fn"] = compile_method
+        setattr(module, name, original)

@@ -1,6 +1,7 @@
 """The `epsim run` command."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -22,7 +23,7 @@ from epsim.cli.options import (
     read_scenario_or_launch,
     scenario_keys,
 )
-from epsim.cli.process import loading_modules
+from epsim.cli.process import keeping_objects_until_exit, loading_modules
 from epsim.cli.run_output_files import RunOutputFiles
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a scenario, and report whether it works, how long it takes, or why it fails."""
-    with loading_modules(runs_only_epsim=backend == "sim" and not protocol):
+    runs_only_epsim = backend == "sim" and not protocol
+    with loading_modules(runs_only_epsim=runs_only_epsim):
         from epsim.backends.case_runner import CaseRunner
         from epsim.backends.run import parse_backend
         from epsim.formats.scenario import Scenario
@@ -84,7 +86,11 @@ def run(
         own_protocol = import_protocol(protocol) if protocol else None
         runner = CaseRunner(plain_scenario(stated), backend, only=case, kernels=kernels, protocol=own_protocol)
         files.check(runner, backend, scenario)
-        unmet = {name: runner.unmet(name) for name in runner.chosen}
+        # What a simulation leaves behind must be freed if another follows.
+        is_repeated = any(each.uses_schedules for each in runner.cases.values()) or len(runner.cases) > 1
+        is_last = runs_only_epsim and not (is_repeated or verbose or report or trace or matrix)
+        with keeping_objects_until_exit() if is_last else nullcontext():
+            unmet = {name: runner.unmet(name) for name in runner.chosen}
     if backend == "gpu":
         _exit_if_later_task(runner)
     files.write(runner, lambda: print_json(runner.as_json()) if as_json else print_cases(runner, verbose=verbose))
