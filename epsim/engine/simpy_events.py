@@ -13,6 +13,20 @@ NIC_PRIORITY = EventPriority(2)
 NETWORK_PRIORITY = EventPriority(3)
 
 
+class Environment(simpy.Environment):
+    """SimPy's environment, whose clock can also move on without an event."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+    def tick_if_idle(self) -> bool:
+        """If no event is left, does what a timeout of 1 would do and returns True."""
+        if self._queue:
+            return False
+        self._now += 1
+        return True
+
+
 class TimedEvent(simpy.Event):
     """An event that fires at `time_us`, after all other events of that instant with a smaller `priority` number."""
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import simpy
 
 from epsim._util.arrays import Floats, Ints
 from epsim.engine.argument_checks import MAX_VALUE, check_integer, reject, to_int_array
@@ -24,6 +23,7 @@ from epsim.engine.devices.trace import Trace
 from epsim.engine.fault_injection import FaultInjector
 from epsim.engine.scheduling.priorities import RandomScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
+from epsim.engine.simpy_events import Environment
 from epsim.engine.simulated_rank import SimulatedRank
 from epsim.engine.verbs import Verb
 from epsim.engine.waits import BlockedWait
@@ -67,7 +67,7 @@ class World:
         by_chunk: bool = False,
         rewrite: Rewrite | None = None,
     ) -> None:
-        self.env, self.topology, self._rewrite = simpy.Environment(0.0), job.topology, rewrite
+        self.env, self.topology, self._rewrite = Environment(), job.topology, rewrite
         self.scheduler = RandomScheduler(schedule) if isinstance(schedule, int) else schedule
         if self.scheduler:
             self.scheduler.attach(self.env)

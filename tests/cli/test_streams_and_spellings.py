@@ -126,7 +126,7 @@ def test_a_killed_worker_of_explore_gives_one_line(epsim, monkeypatch):
 
     monkeypatch.setattr(parallel, "_num_cores", lambda: 2)
     monkeypatch.setattr(parallel.ProcessPoolExecutor, "map", break_the_pool)
-    assert epsim("explore", "scenario.toml") == (3, "", f"epsim: {parallel.WORKER_KILLED}\n")
+    assert epsim("explore", "scenario.toml", "--schedules", 10_000) == (3, "", f"epsim: {parallel.WORKER_KILLED}\n")
 
 
 @pytest.mark.parametrize("command", ["validate", "calibrate", "inspect"])

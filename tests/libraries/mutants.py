@@ -12,14 +12,13 @@ from epsim.engine import verbs
 from epsim.engine.world import World
 
 
-class MutantWorld(World):
-    """A world that records every site at which a step could be removed, and removes the step at `removed_site`.
+class _Mutator:
+    """Records every site at which a step could be removed, and removes the step at `removed_site`.
 
     A site is named by its call, its step's label, and that step's number among the call's steps with the same label.
     """
 
-    def __init__(self, job, schedule, removed_site=None):
-        super().__init__(job, schedule=schedule)
+    def __init__(self, removed_site):
         self._removed_site, self._step_counts, self.sites = removed_site, Counter(), {}
 
     def in_place_of(self, verb, rank, turn):
@@ -39,10 +38,20 @@ class MutantWorld(World):
         return [replace(verb, ring=False)] if rings_doorbell else []
 
 
+def remove_step(world, site):
+    """Makes the world leave out the step at `site`, and returns it."""
+    mutator, in_place_of = _Mutator(site), world.in_place_of
+    world.in_place_of = lambda verb, *at: [
+        new for each in mutator.in_place_of(verb, *at) for new in in_place_of(each, *at)
+    ]
+    return world
+
+
 def find_sites(job):
-    world = MutantWorld(job, None)
+    world, mutator = World(job), _Mutator(None)
+    world.in_place_of = mutator.in_place_of
     run_protocol(job, libraries.find(job.stack.library), world)
-    return list(world.sites)
+    return list(mutator.sites)
 
 
 def is_caught(job, site, schedules):
@@ -50,4 +59,5 @@ def is_caught(job, site, schedules):
     library = libraries.find(job.stack.library)
     seeds = [None, *range(schedules)]
     with paused_garbage_collection():
-        return any(run_protocol(job, library, MutantWorld(job, seed, site)).outcome != "ok" for seed in seeds)
+        worlds = (remove_step(World(job, schedule=seed), site) for seed in seeds)
+        return any(run_protocol(job, library, world).outcome != "ok" for world in worlds)

@@ -10,7 +10,10 @@ from epsim.backends.sim.evidence import assess_evidence
 from epsim.backends.sim.idle_start import starting_from_idle_gpu
 from epsim.backends.sim.nearest_measurements import describe_run
 from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
+from epsim.engine.scheduling.priorities import RandomScheduler
 from epsim.engine.scheduling.scheduler import Scheduler
+from epsim.engine.scheduling.step_graph import StepGraph, StepGraphRunner
+from epsim.engine.scheduling.step_recorder import record_step_graph
 from epsim.engine.simulation import SimulationRecord, simulate, trace_spans
 from epsim.engine.world import World
 from epsim.formats.result import Finding, Result
@@ -23,6 +26,7 @@ from epsim.libraries.vendor import check_vendor_and_rules
 _SELECTION_BYTES, _PAIR_BYTES = 100, 1000
 _EFFECTS_OF_RACES = ("program-raised", "wrong-tokens", "wrong-counts")
 """A timed run sees only these effects. A schedule can name their cause."""
+_MIN_SCHEDULES_FOR_GRAPH = 4
 
 SeedSearch = Callable[[AnyJob, range], int | None]
 """Returns the first of the seeds whose schedule makes the job fail, or None."""
@@ -138,7 +142,25 @@ def _broken_rules(job: AnyJob, library: AnyLibrary) -> list[Finding]:
 
 
 def failing_seed(job: AnyJob, seeds: range, protocol: ProtocolFactory | None = None) -> int | None:
-    return next((seed for seed in seeds if run_under(job, protocol, seed).outcome != "ok"), None)
+    # A user's programs may share Python state, so they are run in every schedule.
+    return first_failing_seed(job, seeds, protocol, None if protocol else record_library_steps(job, len(seeds)))
+
+
+def first_failing_seed(
+    job: AnyJob, seeds: range, protocol: ProtocolFactory | None, graph: StepGraph | None
+) -> int | None:
+    """Runs each seed's schedule on the graph if there is one, and on the engine unless it repeats the recorded run."""
+    runner = StepGraphRunner(graph) if graph else None
+    unknown = (seed for seed in seeds if not (runner and runner.repeats_the_run(RandomScheduler(seed))))
+    return next((seed for seed in unknown if run_under(job, protocol, seed).outcome != "ok"), None)
+
+
+@paused_garbage_collection()
+def record_library_steps(job: AnyJob, num_schedules: int) -> StepGraph | None:
+    """Returns the graph of the library's programs, if they have one and so many schedules are worth its recording."""
+    if num_schedules < _MIN_SCHEDULES_FOR_GRAPH:
+        return None
+    return record_step_graph(job, partial(run_protocol, job, libraries.find(job.stack.library)))
 
 
 @paused_garbage_collection()

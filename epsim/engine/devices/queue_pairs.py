@@ -115,6 +115,11 @@ class QueuePairs(ABC):
         return self._devices.topology.network.atomics or bool(self.proxy) or self._ordering == "receiver"
 
     @property
+    def max_outstanding(self) -> int:
+        """The number of incomplete requests that fill a NIC's queue, or its proxy's FIFO."""
+        return min(self.depth, self.proxy.fifo_depth) if self.proxy else self.depth
+
+    @property
     def reserved(self) -> Ints:
         """The number of requests posted so far, as ranks x queues per rank."""
         return self._reserved.reshape(self.num_ranks, -1)

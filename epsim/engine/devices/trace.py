@@ -3,7 +3,6 @@
 Devices only append to it. The race checkers read it after the run.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -117,18 +116,17 @@ class Trace:
     """The events of one run in the order in which they happened, and the memory accesses among them."""
 
     def __init__(self, env: simpy.Environment) -> None:
-        self._env, self._name_counts = env, Counter[str]()
+        self._env, self._name_counts = env, dict[str, int]()
         self.num_threads = 0
         self.events: list[TraceEvent] = []
         self.buffer_accesses: list[BufferAccess] = []
         self.word_accesses: list[WordAccess] = []
         self.unordered_signals: list[UnorderedSignal] = []
 
-    def new_thread(self, name: str) -> Thread:
-        self._name_counts[name] += 1
+    def new_thread(self, name: str, *, is_role: bool = False) -> Thread:
+        occurrence = self._name_counts[name] = self._name_counts.get(name, 0) + 1
         self.num_threads += 1
-        occurrence = self._name_counts[name]
-        return Thread(f"{name} ({occurrence})" if occurrence > 1 else name, number=self.num_threads - 1)
+        return Thread(f"{name} ({occurrence})" if occurrence > 1 else name, is_role, number=self.num_threads - 1)
 
     def add_event(self, thread: Thread, origin: Origin, after: Sequence[TraceEvent] = ()) -> TraceEvent:
         thread.last = event = TraceEvent(thread, len(self.events), thread.last, after, origin, self._env.now)

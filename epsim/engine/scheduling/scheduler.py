@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import simpy
 
+from epsim.engine.simpy_events import Environment
 from epsim.formats.choice import Choice
 
 
@@ -21,6 +22,7 @@ class Actor:
 
     name: str
     """It is unique in a run, and the same in every schedule."""
+    is_role: bool = False
     num_steps: int = 0
     priority: float = 0.0
     """Of the steps that can run, that of the actor with the lowest number does."""
@@ -62,12 +64,13 @@ class Scheduler(ABC):
         self.has_held_counting_loop = False
         """Whether a loop that counts its polls was made to wait, which leaves out some orders."""
 
-    def attach(self, env: simpy.Environment) -> None:
+    def attach(self, env: Environment) -> None:
         self._env = env
 
     def submit(self, step: Step) -> None:
         self._add(step)
-        self._keep_running()
+        if not self._is_running:
+            self._keep_running()
 
     def wake(self, rank: int) -> None:
         """Says that a step of this rank may have become able to run."""
@@ -105,12 +108,16 @@ class Scheduler(ABC):
     def _keep_running(self) -> None:
         if not self._is_running:
             self._is_running = True
-            # Everything that a step sets off happens in its own instant, and so before the next step.
-            self._env.timeout(1).callbacks.append(self._run_next)
+            self._env.timeout(1).callbacks.append(self._run_steps)
 
-    def _run_next(self, _: simpy.Event) -> None:
-        self._is_running = False
-        if step := self._take_next():
+    def _run_steps(self, _: simpy.Event) -> None:
+        """Runs one step per tick of the clock, until one resumes a program. Most steps are a device's, and do not."""
+        take_next, tick_if_idle = self._take_next, self._env.tick_if_idle
+        while step := take_next():
             step.actor.num_steps += 1
-            self._keep_running()
             step.run()
+            if not tick_if_idle():
+                # Everything that a step sets off happens in its own instant, and so before the next step.
+                self._env.timeout(1).callbacks.append(self._run_steps)
+                return
+        self._is_running = False

@@ -117,9 +117,9 @@ def _launch(parent: Role, verb: verbs.Launch) -> Events:
     parent.end_wait(wait)
     world.timeline.append(span := TimelineSpan(rank, instance.name, verb.name, env.now, None, waiting=False))
     timing.first_kernel_start_us = timing.first_kernel_start_us or env.now
-    if isinstance(verb.roles, list) and len(verb.roles) == 1:  # The only role continues its parent's thread.
+    if (program := verb.only_role) is not None:
         name = parent.name
-        yield from _run_program(Role(world, rank, name, instance, verb.roles[0], parent.thread, KernelState([name])))
+        yield from _run_program(Role(world, rank, name, instance, program, parent.thread, KernelState([name])))
     else:
         yield from _run_roles(parent, verb)
     sms.give_back(verb.num_sms)
@@ -180,7 +180,7 @@ def _run_concurrently(role: Role, started: TraceEvent | None) -> Events:
 
 
 def _new_thread(world: World, name: str) -> Thread | None:
-    return world.trace.new_thread(name) if world.scheduler else None
+    return world.trace.new_thread(name, is_role=True) if world.scheduler else None
 
 
 def _describe_crash(role: Role, error: Exception) -> Finding:

@@ -40,8 +40,7 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
     qps.post(requests, posting)
     if qps.checks_credit:
         # Stores into mapped memory have no queue depth.
-        depth = min(qps.depth, qps.proxy.fifo_depth) if qps.proxy else qps.depth
-        num_posted = qps.reserved[role.rank]
+        depth, num_posted = qps.max_outstanding, qps.reserved[role.rank]
         if num_posted.item(num_posted.argmax()) > depth:
             yield from _wait_for_completions(role, qps, max_outstanding=depth, via_nic=True)
 

@@ -42,6 +42,11 @@ class Launch(_NamedVerb):
     main: bool = False
     """Whether the kernel's time counts towards the call's `kernel_us`."""
 
+    @property
+    def only_role(self) -> Program | None:
+        """A single role without a name continues the thread of the program that launches it."""
+        return self.roles[0] if isinstance(self.roles, list) and len(self.roles) == 1 else None
+
     def named_roles(self) -> list[tuple[str, Program]]:
         if isinstance(self.roles, dict):
             return [(str(name), role) for name, role in self.roles.items()]

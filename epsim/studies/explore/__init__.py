@@ -3,7 +3,8 @@
 from contextlib import closing
 from functools import partial
 
-from epsim.backends.sim.predict import failing_seed, predict
+from epsim.backends.sim.predict import first_failing_seed, predict, record_library_steps
+from epsim.engine.scheduling.step_graph import StepGraph
 from epsim.formats.result import Result
 from epsim.formats.scenario import Scenario
 from epsim.inputs.resolve import resolve
@@ -13,6 +14,8 @@ from epsim.studies.parallel import parallel_map
 
 DEFAULT_SCHEDULES = 200
 _MIN_SEEDS_PER_TASK = 5
+_GRAPH_STEPS_PER_TASK = 100_000
+"""A task on a graph needs about this many steps to outweigh the cost of sending it the graph."""
 _MAX_TASKS = 100_000
 
 
@@ -42,11 +45,14 @@ def explore(
 
 def _search_in_parallel(job: AnyJob, seeds: range) -> int | None:
     """Returns the first seed that fails. Results are read in order, so it does not depend on the number of cores."""
-    seeds_per_task = max(_MIN_SEEDS_PER_TASK, len(seeds) // _MAX_TASKS)
+    graph = record_library_steps(job, len(seeds))
+    seeds_per_task = max(
+        _MIN_SEEDS_PER_TASK, len(seeds) // _MAX_TASKS, _GRAPH_STEPS_PER_TASK // len(graph) if graph else 0
+    )
     tasks = [seeds[start : start + seeds_per_task] for start in range(0, len(seeds), seeds_per_task)]
-    with closing(parallel_map(partial(_search_seeds, job.stated), tasks, "Exploring")) as failing_seeds:
+    with closing(parallel_map(partial(_search_seeds, job.stated, graph), tasks, "Exploring")) as failing_seeds:
         return next((seed for seed in failing_seeds if seed is not None), None)
 
 
-def _search_seeds(scenario: Scenario, seeds: range) -> int | None:
-    return failing_seed(resolve(scenario), seeds)
+def _search_seeds(scenario: Scenario, graph: StepGraph | None, seeds: range) -> int | None:
+    return first_failing_seed(resolve(scenario), seeds, None, graph)
