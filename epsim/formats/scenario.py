@@ -32,7 +32,8 @@ MAX_RANKS = 4096
 MAX_TOKENS = 2**20
 MAX_EXPERTS = 16384
 MAX_SELECTIONS = 2**27
-"""The limit on ranks x tokens x top-k and on ranks x experts, which are the sizes of a simulation's largest arrays."""
+"""The limit on ranks x tokens x top-k, and on Engram's gets, which are the sizes of a simulation's largest arrays."""
+MAX_CALLS = 1000
 MAX_SCHEDULES = 10**6
 
 
@@ -41,6 +42,14 @@ def _check_name_or_path(value: object) -> object:
     if isinstance(name, str) and (not name.strip() or "\0" in name):
         raise ValueError("expected a name or a file. Leave the key out to use its default")
     return name
+
+
+def _check_number_of_calls(value: object) -> object:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("the list is empty. Leave the key out to make each call once")
+    if isinstance(value, list | tuple) and len(value) > MAX_CALLS:
+        raise ValueError(f"there are {len(value)} calls, and the limit is {MAX_CALLS}")
+    return value
 
 
 def _to_env_string(value: object) -> object:
@@ -56,6 +65,9 @@ Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
 NetworkKind = Annotated[str, one_of("infiniband", "roce", "efa", "tcp")]
 NetworkRouting = Annotated[str, one_of("adaptive", "static", "ecmp")]
+CallNames = Annotated[
+    tuple[str, ...], Field(min_length=1, max_length=MAX_CALLS), BeforeValidator(_check_number_of_calls)
+]
 CountPerNode = Annotated[NonNegativeInt, Field(le=128)]
 
 
@@ -180,7 +192,7 @@ class Workload(StrictModel):
     """Whether dispatch reuses a handle and so skips the layout, the count exchange and the CPU wait; by default not."""
     from_idle_gpu: bool | None = None
     """Whether each call starts on an idle GPU, so that the host's time and the cast to FP8 count; by default not."""
-    calls: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
+    calls: CallNames | None = None
     """The calls that each rank makes in sequence at its own pace; by default each runs once from a common start."""
     compute_us: Annotated[NonNegativeFloat, Field(le=1e10)] | None = None
     """The time in microseconds that each rank computes between two of its `calls`, by default 0."""

@@ -57,14 +57,25 @@ def test_no_gpu_exits_3(epsim, monkeypatch):
     assert epsim(*RUN_TWO_RANKS, "--backend", "gpu") == (3, "", "epsim: no driver\n")
 
 
-def test_too_little_memory_exits_3(epsim, monkeypatch):
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        # 2^26 selections of 6 bytes.
+        ("--ep 64 --tokens 131072", "64 ranks of 131072 tokens, which takes about 0.4 GB; lower workload.tokens, topk"),
+        # 13.1 million gets of 460 bytes.
+        ("--ep 16 --mode engram --tokens 4096 --set workload.entries_per_token=200", "6.0 GB; lower workload.entries_"),
+        # 2^18 pairs of 1,000 bytes.
+        ("--ep 512 --library nccl --mode normal --tokens 8 --set workload.experts=512", "0.3 GB; lower workload.ep"),
+    ],
+)
+def test_too_little_memory_exits_3_and_names_the_keys_that_matter(epsim, monkeypatch, arguments, advice):
     def route(_):
         raise MemoryError
 
     monkeypatch.setattr("epsim.job.job.route_tokens", route)
-    status, _, err = epsim("run", "--topology", "h100-ib", "--model", "deepseek-v3", "--ep", 64, "--tokens", 131072)
+    status, _, err = epsim("run", "--topology", "h100-ib", "--model", "deepseek-v3", *arguments.split())
     assert status == 3
-    assert "64 ranks of 131072 tokens, which takes about 6.7 GB" in err
+    assert advice in err
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,10 @@ def test_a_newer_version_acts_as_2_5_with_one_warning(mode):
     resolved = job(library="deepep-v2", mode=mode, version="2.6.0", ep=8)
     assert str(resolved.stack.version) == "2.5.0"
     assert [warning.id for warning in resolved.warnings] == ["unknown-version"]
+
+
+def test_skew_loads_the_owners_by_zipfs_law():
+    keys = {"mode": "engram", "ep": 4, "tokens": 1024, "entries_per_token": 8, "skew": 1}
+    # The shares are 12, 6, 4 and 3 in 25.
+    assert job(**keys).routing.max_over_mean_load == pytest.approx(4 * 12 / 25, rel=0.03)
+    assert run(**keys).outcome == "ok"

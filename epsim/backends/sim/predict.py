@@ -8,6 +8,7 @@ from epsim._util.errors import InputError, UnavailableError, did_you_mean
 from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.evidence import assess_evidence
 from epsim.backends.sim.idle_start import starting_from_idle_gpu
+from epsim.backends.sim.memory_estimate import describe_lack_of_memory
 from epsim.backends.sim.nearest_measurements import describe_run
 from epsim.backends.sim.schedule_search import DEFAULT_EXHAUSTIVE_SCHEDULES, SearchResult, search_exhaustively
 from epsim.engine.scheduling.priorities import RandomScheduler
@@ -22,8 +23,6 @@ from epsim.job.job import AnyJob
 from epsim.libraries.library import AnyLibrary, ProtocolFactory
 from epsim.libraries.vendor import check_vendor_and_rules
 
-# A simulation takes about this much memory per selected expert, and per pair of ranks.
-_SELECTION_BYTES, _PAIR_BYTES = 100, 1000
 _EFFECTS_OF_RACES = ("program-raised", "wrong-tokens", "wrong-counts")
 """A timed run sees only these effects. A schedule can name their cause."""
 _MIN_SCHEDULES_FOR_GRAPH = 4
@@ -57,12 +56,7 @@ def predict_in_detail(
         return _predict(job, world, protocol, search or partial(failing_seed, protocol=protocol))
     except MemoryError:
         pass  # Leaving the handler frees the arrays that the traceback holds.
-    shape = job.workload
-    selections = shape.ep * shape.tokens * (shape.topk or shape.entries_per_token)
-    raise UnavailableError(
-        f"this machine has too little memory to simulate {shape.ep} ranks of {shape.tokens} tokens, which takes about"
-        f" {(selections * _SELECTION_BYTES + shape.ep**2 * _PAIR_BYTES) / 1e9:.1f} GB; lower workload.tokens or ep"
-    )
+    raise UnavailableError(describe_lack_of_memory(job))
 
 
 def _predict(

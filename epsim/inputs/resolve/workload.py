@@ -117,9 +117,10 @@ def resolve_shape(
     if workload.entries_per_token and mode != "engram":
         raise InputError(f'workload.entries_per_token is for mode = "engram", not "{mode}"')
     entries_per_token = (workload.entries_per_token or 1) if mode == "engram" else 0
-    if (num_selections := ep * max(tokens * (model.topk or entries_per_token), experts.num_physical)) > MAX_SELECTIONS:
+    if (num_selections := ep * tokens * (model.topk or entries_per_token)) > MAX_SELECTIONS:
+        key = "entries_per_token" if entries_per_token else "topk"
         raise InputError(
-            f"ep x tokens x topk is {num_selections}, and the limit is {MAX_SELECTIONS}; lower workload.tokens or ep"
+            f"workload.ep x tokens x {key} is {num_selections}, and the limit is {MAX_SELECTIONS}; lower one of them"
         )
     return WorkloadShape(
         mode=mode,

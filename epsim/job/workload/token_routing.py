@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.random import Generator
 
-from epsim._util.arrays import Floats, Ints
+from epsim._util.arrays import Floats, Ints, cache_sized_slices
 from epsim._util.units_and_rounding import ceil_div
 from epsim.job.workload.expert_balancing import logical_to_physical, rebalance_experts
 from epsim.job.workload.expert_sampling import select_by_rejection_sampling, select_by_score, select_by_weight
@@ -74,7 +74,12 @@ class TokenRouting:
 
 @lru_cache(maxsize=1)
 def route_tokens(shape: WorkloadShape) -> TokenRouting:
-    """Returns the routing of every rank's tokens. The experts must divide evenly among the ranks."""
+    """Returns the routing of every rank's tokens. The experts must divide evenly among the ranks.
+
+    In an Engram fetch, each rank's table takes the place of one expert.
+    """
+    if shape.entries_per_token:
+        return TokenRouting(_select_entry_owners(shape), 1)
     selected = _select_logical_experts(shape, shape.ep * shape.tokens).reshape(shape.ep, shape.tokens, shape.topk)
     if shape.slots or shape.balanced_over_nodes:
         selected = logical_to_physical(selected, _place_experts(shape))
@@ -120,14 +125,17 @@ def _place_experts(shape: WorkloadShape) -> Ints:
     )
 
 
-def select_entry_owners(shape: WorkloadShape) -> Ints:
-    """Returns the rank that owns each entry that an Engram fetch requests, as ranks x requests."""
+def _select_entry_owners(shape: WorkloadShape) -> ShortInts:
+    """Returns the rank that owns each entry that an Engram fetch requests, as ranks x tokens x entries."""
     rng = np.random.default_rng(shape.seed)
-    num_requests = shape.tokens * shape.entries_per_token
+    num_requests, sizes = shape.tokens * shape.entries_per_token, (shape.ep, shape.tokens, shape.entries_per_token)
     if shape.routing == "balanced":
-        return np.tile(np.arange(num_requests) % shape.ep, (shape.ep, 1))
+        return np.tile((np.arange(num_requests) % shape.ep).astype(np.int16), shape.ep).reshape(sizes)
     popularity = np.exp(_zipf_log_weights(shape.ep, shape.skew, rng))
-    return rng.choice(shape.ep, (shape.ep, num_requests), p=popularity / popularity.sum())
+    owners = np.empty(shape.ep * num_requests, np.int16)
+    for block in cache_sized_slices(len(owners)):
+        owners[block] = rng.choice(shape.ep, len(owners[block]), p=popularity / popularity.sum())
+    return owners.reshape(sizes)
 
 
 def _zipf_log_weights(count: int, skew: float, rng: Generator) -> Floats:

@@ -139,8 +139,8 @@ class LowLatencyPrograms:
         self._pending_receives = defaultdict[tuple[str, int], deque[Program]](deque)
         self._scenario_calls_hooks = any(name.endswith("_hook") for name in world.call_names or ())
 
-        selected_experts = job.routing.topk_idx.ravel()
-        self._qp_by_copy = selected_experts - self._copies.target * shape.local_experts
+        selected_experts = job.routing.selected.ravel()
+        self._qp_by_copy = selected_experts % shape.local_experts
         slots = sequence_numbers(self._copies.source * shape.experts + selected_experts)
         self._rings_doorbell = slots % PUTS_PER_DOORBELL == PUTS_PER_DOORBELL - 1
         self._rank_by_expert, self._qp_by_expert = np.divmod(experts, shape.local_experts)
@@ -238,7 +238,7 @@ class LowLatencyPrograms:
             self._qps,
             (self._copies.target if phase == "dispatch" else self._copies.source)[ids],
             size_bytes,
-            qp=self._qp_by_copy[ids],
+            qp=self._qp_by_copy[ids].astype(np.int64),
             ring=self._rings_doorbell[ids],
             source=staging.slots_of(ids) if staging else None,
             cargo=layout.receive[phase].payload(ids),

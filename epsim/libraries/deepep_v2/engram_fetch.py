@@ -5,11 +5,13 @@ NCCL's `flushAsync`, and a second kernel waits for the gets with no deadline. Ev
 to the rank itself.
 """
 
+from itertools import chain
+
 import numpy as np
 
-from epsim._util.arrays import Bools, Ints, sequence_numbers
+from epsim._util.arrays import Bools, Ints, sequence_numbers, stable_argsort, true_indices
 from epsim._util.units_and_rounding import ceil_div
-from epsim.job.workload.token_routing import select_entry_owners
+from epsim.job.workload.token_copies import ShortInts
 from epsim.libraries.deepep_v2 import engram_batches, kernel_config, scale_out
 from epsim.libraries.deepep_v2.options_and_features import V2Job
 from epsim.libraries.shared import nccl_gin
@@ -51,11 +53,11 @@ def ranks_per_peer(job: V2Job) -> int:
     return kernel_config.domain_size(job) if job.options.allow_hybrid_mode else 1
 
 
-def peers_by_request(job: V2Job) -> Ints:
+def peers_by_request(job: V2Job) -> ShortInts:
     """Returns the rank that each get reads from, with shape [ranks, requests]."""
     stride = ranks_per_peer(job)
-    rails = np.arange(job.workload.ep)[:, np.newaxis] % stride
-    return np.asarray(select_entry_owners(job.workload) // stride * stride + rails)
+    rails = np.arange(job.workload.ep, dtype=np.int16)[:, np.newaxis] % stride
+    return np.asarray(job.routing.selected.reshape(job.workload.ep, -1) // stride * stride + rails)
 
 
 class EngramFetchPrograms:
@@ -68,11 +70,8 @@ class EngramFetchPrograms:
         self._qps = world.queue_pairs(
             per_peer=num_active_contexts(job), depth=qp_depth(job), **scale_out.transport(job)
         )
-        name, readers = "fetched entries", np.arange(job.workload.ep).repeat(self._num_requests)
-        self._readers, self._fetched = (
-            readers,
-            packed_tensor(name, readers) if world.checks_races else TokenArea(Buffer(name)),
-        )
+        name, self._readers = "fetched entries", np.arange(job.workload.ep).repeat(self._num_requests)
+        self._fetched = packed_tensor(name, self._readers) if world.checks_races else TokenArea(Buffer(name))
 
     def call(self) -> Call:
         return Call("fetch", self.fetch, self._readers)
@@ -88,32 +87,38 @@ class EngramFetchPrograms:
         yield Launch("engram_fetch_wait", [self._wait_for_gets()], num_sms=wait_sms, main=True)
 
     def _post_gets(self, rank: int) -> Program:
+        """This is no generator, which would keep all its arrays while the rank waits for free slots."""
         contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
-        qp_ids = self._peers[rank] * self._num_contexts + contexts
+        qp_ids, features = self._qp_ids(rank, contexts), self._job.features
         sequence = sequence_numbers(qp_ids)
-        rings_doorbell = sequence % GETS_PER_DOORBELL == GETS_PER_DOORBELL - 1
-        first_gets, features = np.flatnonzero(sequence == 0), self._job.features
+        rings_doorbell, first_gets = sequence % GETS_PER_DOORBELL == GETS_PER_DOORBELL - 1, true_indices(sequence == 0)
         if features.ring_last_sequence_number:
-            rings_doorbell |= sequence_numbers(qp_ids[::-1])[::-1] == 0
+            rings_doorbell |= sequence == np.bincount(qp_ids)[qp_ids] - 1
         # A get's sequence number and its slot come from separate atomics, so warps can take slots out of order.
-        concurrent_gets = np.flatnonzero(sequence > 0) if features.ring_last_get else np.arange(self._num_requests)
-        yield self._make_get(rank, concurrent_gets, contexts, rings_doorbell[concurrent_gets], posters=WARPS_PER_BLOCK)
+        concurrent_gets = true_indices(sequence) if features.ring_last_get else np.arange(self._num_requests)
+        gets = [self._make_get(rank, concurrent_gets, contexts, rings_doorbell[concurrent_gets], WARPS_PER_BLOCK)]
         if features.ring_last_get:
-            yield self._make_get(rank, first_gets, contexts, True, posters=1)
-        yield from self._flush_async(rank, contexts)
+            gets.append(self._make_get(rank, first_gets, contexts, True, posters=1))
+        return chain(gets, self._flush_async(rank, first_gets, contexts))
 
     def _post_batches(self, rank: int) -> Program:
-        batches = engram_batches.divide_into_batches(self._job, self._peers[rank], self._num_contexts)
+        batches = engram_batches.divide_into_batches(self._job, self._peers_of(rank), self._num_contexts)
         # A warp posts its batches in order. The batches of different warps take their slots in any order.
-        for number in range(batches.batch_numbers.max() + 1):
-            gets = np.flatnonzero(batches.batch_numbers == number)
+        for gets in np.split(stable_argsort(batches.batch_numbers), np.bincount(batches.batch_numbers).cumsum()[:-1]):
             yield self._make_get(rank, gets, batches.contexts, batches.rings_doorbell[gets], posters=len(gets))
-        yield from self._flush_async(rank, batches.contexts)
+        first_gets = true_indices(sequence_numbers(self._qp_ids(rank, batches.contexts)) == 0)
+        yield from self._flush_async(rank, first_gets, batches.contexts)
 
-    def _make_get(self, rank: int, requests: Ints, contexts: Ints, asks_to_ring: Bools | bool, *, posters: int) -> Get:
+    def _peers_of(self, rank: int, requests: Ints | slice = slice(None)) -> Ints:
+        return self._peers[rank][requests].astype(np.int64)
+
+    def _qp_ids(self, rank: int, contexts: Ints) -> Ints:
+        return self._peers_of(rank) * self._num_contexts + contexts
+
+    def _make_get(self, rank: int, requests: Ints, contexts: Ints, asks_to_ring: Bools | bool, posters: int) -> Get:
         return Get(
             self._qps,
-            self._peers[rank, requests],
+            self._peers_of(rank, requests),
             self._job.workload.hidden_bytes,
             qp=contexts[requests],
             ring=asks_to_ring if nccl_gin.honours_aggregation(self._job) else True,
@@ -121,10 +126,9 @@ class EngramFetchPrograms:
             cargo=self._fetched.payload(rank * self._num_requests + requests),
         )
 
-    def _flush_async(self, rank: int, contexts: Ints) -> Program:
-        peers = self._peers[rank]
-        first_gets = np.flatnonzero(sequence_numbers(peers * self._num_contexts + contexts) == 0)
-        yield from nccl_gin.flush_async(self._job, self._qps, peers[first_gets], contexts[first_gets])
+    def _flush_async(self, rank: int, first_gets: Ints, contexts: Ints) -> Program:
+        """Flushes the QP of each of `first_gets`."""
+        return nccl_gin.flush_async(self._job, self._qps, self._peers_of(rank, first_gets), contexts[first_gets])
 
     def _wait_for_gets(self) -> Program:
         yield Flush(self._qps)

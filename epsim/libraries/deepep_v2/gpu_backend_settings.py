@@ -37,7 +37,7 @@ def _why_unsupported(job: V2Job) -> str | None:
 def _fetch_pattern(job: V2Job, orders_rdma_writes: bool) -> FetchPattern:
     batches = "it does not post in batches, as ring_last_batch does" if job.features.ring_last_batch else None
     return FetchPattern(
-        peers=engram_fetch.peers_by_request(job),
+        peers=engram_fetch.peers_by_request(job).astype(int),
         ranks_per_peer=engram_fetch.ranks_per_peer(job),
         num_contexts=engram_fetch.num_active_contexts(job),
         qp_depth=engram_fetch.qp_depth(job),
