@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
-
 from epsim.formats.calibration import Calibration, Errors
 from epsim.inputs.readers.measurement_table import Measurement
+from epsim.report.blocks import Table
 from epsim.report.console import printable, show, table
 from epsim.studies.calibrate.prediction_errors import RowPrediction, by_hardware, by_kernel, errors_by
 
@@ -55,7 +54,7 @@ def print_validation(predictions: Sequence[RowPrediction], calibration: Calibrat
         if prediction.range_us and prediction.row.measured_us is None:
             times = f"{prediction.predicted_us:.1f}", "{:.1f} to {:.1f}".format(*prediction.range_us)
             unmeasured.add_row(printable(prediction.row.id), *times, prediction.evidence)
-    if unmeasured.row_count:
+    if unmeasured.rows:
         show(unmeasured, "")
     _print_skipped(predictions)
     _print_held_out_errors(calibration)

@@ -6,7 +6,8 @@ from typing import Any
 from epsim.formats.calibration import Errors
 from epsim.job.compute.fitted_constants import shipped_compute_calibration
 from epsim.report.accuracy import ERROR_LEGEND, describe_held_ranges, error_table, skipped_lines
-from epsim.report.console import Block, format_number, heading, table_from_columns
+from epsim.report.blocks import Block
+from epsim.report.console import format_number, heading, table_from_columns
 from epsim.studies.validate_compute.predictions import ComputePrediction, errors_by_group
 
 

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from textwrap import shorten
 
-from rich.table import Table
-from rich.text import Text
-
 from epsim.engine.finding_text import format_ranks, truncate_lines
+from epsim.report.blocks import Table, Text
 from epsim.report.console import printable, show, table
 from epsim.studies.diagnose.diagnosis import Cause, ComparedFigure, Diagnosis, RuledOutCause, SecondaryError
 from epsim.studies.diagnose.failure_summary import first_clause

@@ -24,7 +24,7 @@ def print_exploration(explorer: CaseExplorer, *, verbose: bool) -> None:
 
 def print_replay_command(replay: Replay, protocol_name: str | None) -> None:
     arguments = [str(replay.path), *(("--protocol", protocol_name) if protocol_name else ())]
-    # The command bypasses rich, which would wrap a long path and so break copying it.
+    # The command bypasses `show`, which would wrap a long path and so break copying it.
     write_stdout(f"Replay it with: epsim run {printable(shlex.join(arguments))}")
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich.table import Table
-
+from epsim.report.blocks import Table
 from epsim.report.console import printable, table
 
 _MAX_ITEMS_SHOWN = 24

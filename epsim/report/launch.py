@@ -1,21 +1,19 @@
 """Prints what a launch line starts, and whether it works."""
 
-from rich.table import Table
-from rich.text import Text
-
 from epsim.backends.case_runner import UNNAMED
 from epsim.backends.launch_runner import LaunchRunner
 from epsim.formats.scenario import Scenario
 from epsim.inputs.launch import LaunchFile
 from epsim.inputs.launch.launch import LaunchedServer
+from epsim.report.blocks import Indented, Table, Text
 from epsim.report.console import heading, printable, show, table
-from epsim.report.run_result import OUTCOME_MEANINGS, add_findings, cases_table, indented, print_cases
+from epsim.report.run_result import OUTCOME_MEANINGS, add_findings, cases_table, print_cases
 
 
 def print_launch(launch: LaunchFile) -> None:
     """Prints what `epsim inspect` read."""
     for server in launch.servers:
-        show(heading(_title(server)), indented(_server_table(launch, server)))
+        show(heading(_title(server)), Indented(_server_table(launch, server)))
     show(printable(f"{launch.why_no_run}.") if launch.why_no_run else "`epsim run` also makes the library's checks.")
 
 
@@ -30,7 +28,7 @@ def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
         verdict = "ok, its dispatch and combine run" if outcome == "ok" else f"{outcome}, {OUTCOME_MEANINGS[outcome]}"
     show(Text(verdict, "green" if verdict.startswith("ok") else "red"))
     for server in launch.servers:
-        show("", heading(_title(server)), indented(_server_table(launch, server)))
+        show("", heading(_title(server)), Indented(_server_table(launch, server)))
     if verbose:
         show("")
         print_cases(runner, verbose=True)
@@ -38,13 +36,13 @@ def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
     only_phase = next(iter(launch.server_of(UNNAMED).calls_by_case))
     results = {case or only_phase: runner.result(case) for case in runner.chosen}
     if not launch.refusal:
-        show("", indented(cases_table(results)))
+        show("", Indented(cases_table(results)))
     shown = [finding for server in launch.servers for finding in server.deployment.findings]
     for case, result in results.items():
         if new := tuple(finding for finding in result.findings if finding not in shown):
             cases = [other for other, each in results.items() if set(new) <= set(each.findings)]
             add_findings(grid := table(), new)
-            show("", heading(" and ".join(cases) if len(cases) < 3 else case), indented(grid))
+            show("", heading(" and ".join(cases) if len(cases) < 3 else case), Indented(grid))
             shown += new
 
 

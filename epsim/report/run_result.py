@@ -3,15 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
-from rich.console import RenderableType
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
-
 from epsim.backends.case_runner import CaseRunner
 from epsim.engine.finding_text import MAX_LINES
 from epsim.formats.result import Finding, Phase, Result
 from epsim.inputs.resolve import resolve
+from epsim.report.blocks import Block, Indented, Table, Text
 from epsim.report.console import printable, show, table
 
 OUTCOME_MEANINGS = {
@@ -29,16 +25,16 @@ def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
         show(Text(printable(runner.title), "bold"))
     if len(runner.chosen) == 1 or verbose or runner.result(runner.chosen[0]).machine:
         for case in runner.chosen:
-            blocks: list[RenderableType] = list(result_tables(_without_unused_library(runner, case), verbose))
+            blocks: list[Block] = list(result_tables(_without_unused_library(runner, case), verbose))
             if verbose:
                 blocks[1:1] = _time_parts(runner, case)
-            show(_outcome_line(runner, case), *map(indented, blocks), *_unmet_lines(runner, case))
+            show(_outcome_line(runner, case), *map(Indented, blocks), *_unmet_lines(runner, case))
         return
     results = {case: runner.result(case) for case in runner.chosen}
-    show(indented(cases_table(results)))
+    show(Indented(cases_table(results)))
     for case, result in results.items():
         if result.findings or result.schedules or runner.unmet(case):
-            show("", _outcome_line(runner, case), indented(_findings_table(result)), *_unmet_lines(runner, case))
+            show("", _outcome_line(runner, case), Indented(_findings_table(result)), *_unmet_lines(runner, case))
 
 
 def _without_unused_library(runner: CaseRunner, case: str) -> Result:
@@ -48,10 +44,6 @@ def _without_unused_library(runner: CaseRunner, case: str) -> Result:
         return result
     filled_in = {key: value for key, value in result.filled_in.items() if not key.startswith("stack.")}
     return result.model_copy(update={"filled_in": filled_in})
-
-
-def indented(part: RenderableType) -> Padding:
-    return Padding(part, (0, 0, 0, 2), expand=False)
 
 
 def _outcome_line(runner: CaseRunner, case: str) -> Text:
@@ -140,7 +132,7 @@ def _measured_times_table(phases: dict[str, Phase], predicted: Result | None) ->
     return grid
 
 
-def _time_parts(runner: CaseRunner, case: str) -> list[RenderableType]:
+def _time_parts(runner: CaseRunner, case: str) -> list[Block]:
     """Returns the table that splits each predicted time into its parts, or nothing if the case has no such time."""
     from epsim.backends.sim.time_breakdown import time_breakdown
 

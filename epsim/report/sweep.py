@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich.table import Table
-
-from epsim.report.console import Block, heading, printable, table, table_from_columns
+from epsim.report.blocks import Block, Table
+from epsim.report.console import heading, printable, table, table_from_columns
 from epsim.studies.run_summary import RunSummary
 from epsim.studies.sweep import Overrides, Sweep, Variant, slowdown
 
@@ -190,7 +189,7 @@ def finding_blocks(group: Sequence[Variant]) -> Iterator[Block]:
                 kind = "warning" if finding in warnings else "failure"
                 where = f"{kind}, first at {describe_changes(variant, group[0])}"
                 grid.add_row(finding.id, printable(f"{where}: {finding.message}\nfix: {finding.fix}"))
-    if grid.row_count:
+    if grid.rows:
         yield heading("Failures and warnings")
         yield grid
 

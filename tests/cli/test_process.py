@@ -15,7 +15,18 @@ from epsim.cli import process
 
 RUN = ["run", "--topology=h800-ib", "--model=deepseek-v3", "--ep=16", "--tokens=32"]
 NOT_NEEDED = (
-    *("defusedxml", "jinja2", "matplotlib", "multiprocessing", "numpy.ma", "scipy", "torch", "tree_sitter", "yaml"),
+    *(
+        "defusedxml",
+        "jinja2",
+        "matplotlib",
+        "multiprocessing",
+        "numpy.ma",
+        "rich",
+        "scipy",
+        "torch",
+        "tree_sitter",
+        "yaml",
+    ),
     *("networkx.algorithms.flow", "networkx.generators", "networkx.readwrite"),
     *("epsim.backends.gpu", "epsim.cli.plan", "epsim.inputs.launch", "epsim.inputs.readers", "epsim.studies"),
     *("epsim.libraries.deepep_v2", "epsim.libraries.frameworks", "epsim.report.html"),

@@ -12,8 +12,9 @@ from epsim.inputs.resolve import resolve
 from epsim.job.job import AnyJob
 from epsim.libraries.library import ProtocolFactory
 from epsim.report.accuracy import error_table, error_tables
+from epsim.report.blocks import Block
 from epsim.report.compute_accuracy import compute_validation_blocks
-from epsim.report.console import Block, heading, printable
+from epsim.report.console import heading, printable
 from epsim.report.html.page import write_page
 from epsim.report.html.run_charts import run_charts
 from epsim.report.html.study_charts import accuracy_chart, sweep_chart

@@ -9,7 +9,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from epsim._util.write_output import write_text
-from epsim.report.console import Block, printable
+from epsim.report.blocks import Block
+from epsim.report.console import printable
 from epsim.report.html.svg_chart import Chart
 
 
@@ -20,7 +21,6 @@ def write_page(path: Path, title: str, headline: str, blocks: Sequence[Block | C
         title=printable(title),
         headline=headline,
         blocks=blocks,
-        table_rows=lambda grid: zip(*(column.cells for column in grid.columns), strict=True),
         version=version("epsim"),
         command=printable(shlex.join(["epsim", *sys.argv[1:]])),
     )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from epsim.report.console import Block, heading, printable
+from epsim.report.blocks import Block
+from epsim.report.console import heading, printable
 from epsim.report.html.command_pages import simulate_and_chart
 from epsim.report.html.page import write_page
 from epsim.report.html.svg_chart import COLOURS, DARK_GREY, Chart, set_log_axes, styled_figure

@@ -14,7 +14,8 @@ from epsim._util.arrays import Floats
 from epsim.engine.finding_text import format_ranks
 from epsim.engine.simulation import SimulationRecord
 from epsim.job.topology.rank_placement import Topology
-from epsim.report.console import Block, format_number, heading, printable, table_from_columns
+from epsim.report.blocks import Block
+from epsim.report.console import format_number, heading, printable, table_from_columns
 from epsim.report.exports import timeline_end_us
 from epsim.report.html.svg_chart import COLOURS, DARK_GREY, LIGHT_GREY, MID_GREY, Chart, styled_figure
 

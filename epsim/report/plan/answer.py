@@ -4,7 +4,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from epsim.report.console import Block, show_blocks
+from epsim.report.blocks import Block
+from epsim.report.console import show_blocks
 from epsim.report.exports import write_csv
 from epsim.report.plan.demand import demand_blocks, demand_detail_blocks, demand_headline
 from epsim.report.plan.layer_trace import write_layer_trace

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from epsim.libraries import BASELINE
-from epsim.report.console import Block, heading, table_from_columns
+from epsim.report.blocks import Block
+from epsim.report.console import heading, table_from_columns
 from epsim.report.plan.formatting import deployment_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan

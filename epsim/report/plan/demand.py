@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from epsim.report.console import Block, format_number, heading, printable
+from epsim.report.blocks import Block
+from epsim.report.console import format_number, heading, printable
 from epsim.report.plan.formatting import (
     count_of,
     format_cost,

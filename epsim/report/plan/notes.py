@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from epsim.report.console import Block, heading, printable
+from epsim.report.blocks import Block
+from epsim.report.console import heading, printable
 from epsim.report.plan.formatting import count_of, deployment_label, join_with_and, model_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.gpu_memory import UNKNOWN_RESERVE_FRACTION, WORKSPACE_FRACTION

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from epsim.report.console import Block, format_number, heading, table_from_columns
+from epsim.report.blocks import Block
+from epsim.report.console import format_number, heading, table_from_columns
 from epsim.report.plan import tables
 from epsim.report.plan.crossovers import baseline_blocks, overlap_blocks
 from epsim.report.plan.formatting import library_label, topology_label

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from rich.table import Table
-
 from epsim._util.units_and_rounding import GIB
+from epsim.report.blocks import Table
 from epsim.report.console import MIN_PIPED_WIDTH, format_number, table_from_columns
 from epsim.report.plan.formatting import (
     format_cost,
@@ -152,7 +151,7 @@ def compact_table(columns: dict[str, list[str]]) -> Table:
     grid = table_from_columns(columns, left=_LEFT_ALIGNED)
     lines_by_column = ([*str(column.header).split("\n"), *map(str, column.cells)] for column in grid.columns)
     if sum(max(map(len, lines)) + 2 for lines in lines_by_column) - 2 > MIN_PIPED_WIDTH:
-        grid.padding = (0, 1, 0, 0)
+        grid.gap = 1
     return grid
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from epsim.engine.known_failures import is_known_failure
 from epsim.formats.result import Finding
-from epsim.report.console import Block, heading, printable, table
+from epsim.report.blocks import Block
+from epsim.report.console import heading, printable, table
 from epsim.report.plan.formatting import join_with_and, library_label, topology_label
 from epsim.studies.plan.candidate import Candidate
 from epsim.studies.plan.planner import Plan
