@@ -1,15 +1,17 @@
 """The links that flows cross, and the sums and minima along them that the solver needs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from epsim._util.arrays import Bools, Floats, Ints, true_indices
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, true_indices
 
 NO_LINK = 0
 """The link index that pads short routes. Its capacity must be infinite."""
+_MIN_FLOWS_FOR_RUNS, _MIN_MEAN_RUN = 20_000, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +23,7 @@ class LinkGroups:
     """The real links, as hops x groups."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class FlowPaths:
     """The links that a set of flows cross. Both arrays are hops x flows."""
 
@@ -53,15 +55,13 @@ class FlowPaths:
         if self.weights is not None:
             np.add.at(load, self.links.ravel(), (self.weights if amounts is None else self.weights * amounts).ravel())
         else:
-            for hop in self.links:
-                np.add.at(load, hop, 1.0 if amounts is None else amounts)
+            self._accumulate(np.add, load, amounts)
         return self._pass_to_members(np.add, load)
 
     def largest_per_link(self, amounts: Floats, num_links: int) -> Floats:
         """Returns the largest amount of the flows that cross each link, whatever their weights."""
         largest = np.zeros(num_links)
-        for hop in self.links:
-            np.maximum.at(largest, hop, amounts)
+        self._accumulate(np.maximum, largest, amounts)
         return self._pass_to_members(np.maximum, largest)
 
     def reduce_per_flow(self, operation: np.ufunc, per_link: NDArray[Any]) -> NDArray[Any]:
@@ -69,6 +69,24 @@ class FlowPaths:
         if self.groups:
             per_link[self.groups.links] = operation.reduce(per_link.take(self.groups.members))
         return operation.reduce(per_link.take(self.links))
+
+    def _accumulate(self, operation: np.ufunc, per_link: Floats, amounts: Floats | None) -> None:
+        hops = self.links
+        if runs := self._first_hop_runs:
+            starts, lengths = runs
+            per_run = lengths.astype(float) if amounts is None else operation.reduceat(amounts, starts)
+            operation.at(per_link, hops[0].take(starts), per_run)
+            hops = hops[1:]
+        for hop in hops:
+            operation.at(per_link, hop, 1.0 if amounts is None else amounts)
+
+    @cached_property
+    def _first_hop_runs(self) -> tuple[Ints, Ints] | None:
+        """The runs of flows with the same first link, if they are long. Adding to one link again and again is slow."""
+        if (num_flows := self.links.shape[1]) < _MIN_FLOWS_FOR_RUNS:
+            return None
+        runs = find_equal_runs(self.links[0])
+        return runs if len(runs[0]) * _MIN_MEAN_RUN <= num_flows else None
 
     def _pass_to_members(self, operation: np.ufunc, per_link: Floats) -> Floats:
         if self.groups:

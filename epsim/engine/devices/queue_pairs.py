@@ -75,13 +75,13 @@ class QueuePairs(ABC):
         # Per queue, these count the requests that were posted, and those that a doorbell has announced.
         self._reserved, self.rung = np.zeros((2, self.completed.values.size), np.int64)
         # These hold the requests that were lost to a queue overrun, a miswired QP and a cut link.
-        self.overwritten = self.misdelivered = self.severed = wr.allocate(0)
+        self.overwritten = self.misdelivered = self.severed = wr.to_table([])
         self.cut_lines: dict[int, str] = {}
         """For each queue that a cut link has stopped, the line that reports it."""
         self._start()
 
     @abstractmethod
-    def post(self, requests: Ints, posting: Posting | None) -> None:
+    def post(self, requests: wr.Posted, posting: Posting | None) -> None:
         """Appends the work requests of one verb to their queues. `posting` is given only under a schedule."""
 
     @abstractmethod

@@ -7,7 +7,6 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from epsim._util.arrays import Ints
 from epsim._util.errors import InputError
 from epsim.engine.devices import work_requests as wr
 from epsim.engine.devices.pipeline_hops import PipelineHop, StarvedRing
@@ -91,7 +90,7 @@ class RingEndpoint:
         self.returned += num_freed
         return num_freed
 
-    def credit_request(self, num_freed: int, post_id: int) -> Ints:
+    def credit_request(self, num_freed: int, post_id: int) -> wr.Posted:
         """Returns the work request that adds credit to the stage's `Heads`."""
         heads, qp = self.hop.stage.heads, self.num_channels + self.channel
         assert heads
@@ -100,11 +99,14 @@ class RingEndpoint:
                 f"a ring's credits use QP {qp}, but there are only {heads.qps.per_peer} QPs per peer."
                 " Heads needs two QPs per channel"
             )
-        request = wr.allocate(1)
-        request[wr.QUEUE], request[wr.POST_ID] = heads.qps.queues(self.target, self.source, qp), post_id
-        request[wr.RINGS_DOORBELL], request[wr.FLAGS] = 1, heads.flags.number
-        request[wr.WORD], request[wr.ADDEND] = self.head_word, num_freed
-        return request
+        return {
+            wr.QUEUE: heads.qps.queues(self.target, self.source, qp).reshape(1),
+            wr.POST_ID: post_id,
+            wr.RINGS_DOORBELL: True,
+            wr.FLAGS: heads.flags.number,
+            wr.WORD: self.head_word,
+            wr.ADDEND: num_freed,
+        }
 
     def as_starved(self) -> StarvedRing | None:
         is_starved = self.sent < self.total and self.credited < self.credit_needed

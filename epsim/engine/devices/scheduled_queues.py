@@ -75,9 +75,9 @@ class ScheduledQueuePairs(QueuePairs):
         self._uncounted: list[PostedVerb] = []
         self._is_adaptive = self._devices.topology.hosts.network_routing == "adaptive"
 
-    def post(self, requests: Ints, posting: Posting | None) -> None:
+    def post(self, requests: wr.Posted, posting: Posting | None) -> None:
         assert posting
-        verb = PostedVerb(requests, posting)
+        verb = PostedVerb(wr.to_table([requests]), posting)
         self._uncounted.append(verb)
         columns_by_queue = defaultdict[int, list[int]](list)
         for column, number in enumerate(verb.rows[wr.QUEUE]):
@@ -99,7 +99,7 @@ class ScheduledQueuePairs(QueuePairs):
     @property
     def unsent(self) -> Ints:
         batches = (batch for queue in self._queues.values() for batch in queue.batches if not batch.landed)
-        return np.hstack([wr.allocate(0), *(batch.verb.requests[:, batch.columns] for batch in batches)])
+        return np.hstack([wr.to_table([]), *(batch.verb.requests[:, batch.columns] for batch in batches)])
 
     def completions(self, rank: int, words: Ints, counts: Ints) -> list[TraceEvent]:
         queues = (self._queues[rank * self.completed.num_words + word] for word in words.tolist())

@@ -12,7 +12,6 @@ from epsim._util.arrays import (
     Ints,
     find_equal_runs,
     narrowed,
-    sequence_numbers,
     stable_argsort,
     true_indices,
 )
@@ -27,6 +26,7 @@ from epsim.engine.devices.requests_in_flight import (
     split_by_part,
 )
 from epsim.engine.devices.trace import TraceEvent
+from epsim.engine.devices.unsent_requests import UnsentRequests
 from epsim.engine.simpy_events import EPSILON_US, NIC_PRIORITY, call_at
 from epsim.fabric.flow_paths import FlowPaths
 
@@ -36,25 +36,7 @@ _SIGNAL_BYTES = 1e-3
 """The size of a flow of signals alone where messages have a cost, since a flow needs a size above zero."""
 _PAIRS_PER_BLOCK = 2**15
 """The ranks are served in blocks with this many pairs of ranks, so that the arrays stay in the CPU's cache."""
-
-
-class _Backlog:
-    """The unsent requests of one block of ranks."""
-
-    def __init__(self) -> None:
-        self.numbered = wr.allocate(0)
-        self.newly_posted: list[Ints] = []
-        """Requests that are appended only when the backlog is read, because appending copies all of it."""
-
-    def read(self, reserved: Ints) -> Ints:
-        """Returns all requests, each with its index on its queue. `reserved` is the number posted on each queue."""
-        if self.newly_posted:
-            requests, self.newly_posted = np.concatenate([self.numbered, *self.newly_posted], axis=1), []
-            newest_first = requests[:, self.numbered.shape[1] :][:, ::-1]
-            queues = newest_first[wr.QUEUE].copy()
-            newest_first[wr.INDEX] = reserved.take(queues) - 1 - sequence_numbers(queues - queues.min())
-            self.numbered = requests
-        return self.numbered
+_PROGRAMS_ROWS = (wr.RINGS_DOORBELL, wr.SIZE_BYTES, wr.WORD, wr.ADDEND, wr.MESSAGES)
 
 
 class TimedQueuePairs(QueuePairs):
@@ -66,30 +48,31 @@ class TimedQueuePairs(QueuePairs):
 
     def _start(self) -> None:
         num_queues = len(self.rung)
-        self._issued, self._last_burst = np.zeros((2, num_queues), np.int64)
-        self._last_kind, self._first_unsent = np.zeros((2, num_queues), np.int32)
+        self._issued = np.zeros(num_queues, np.int64)
+        self._last_kind, self._last_burst, self._first_unsent = np.zeros((3, num_queues), np.int32)
         self._idle_from_us = np.zeros(num_queues)
         self._queues_per_block = max(_PAIRS_PER_BLOCK // self.num_ranks, 1) * self.num_ranks * self.per_peer
         self._has_blocks = self._queues_per_block < num_queues
-        self._backlogs = defaultdict[int, _Backlog](_Backlog)
+        self._unsent = defaultdict[int, UnsentRequests](UnsentRequests)
         """By block, for the blocks that have unsent requests."""
         self._unstarted: list[NewFlows] = []
         self._next_service_us = np.inf
 
-    def post(self, requests: Ints, posting: Posting | None) -> None:
+    def post(self, requests: wr.Posted, posting: Posting | None) -> None:
         queues = requests[wr.QUEUE]
         last_kinds = self._last_kind[queues]
-        if requests.item(wr.FLAGS, 0) == wr.NO_FLAGS:
-            kind = 2 * requests.item(wr.LIMIT_LINK, 0) + requests.item(wr.IS_GET, 0)
-            starts_burst = last_kinds != kind
-        else:
+        if wr.FLAGS in requests:
             # A signal cannot share the flow of a get, whose data travels in the other direction.
             kind, starts_burst = _SIGNAL_KIND, last_kinds & 1
+        else:
+            kind = 2 * requests[wr.LIMIT_LINK] + requests[wr.IS_GET]
+            starts_burst = last_kinds != kind
+        # A program may reuse its arrays before the NIC has read them.
+        requests |= {row: requests[row].copy() for row in _PROGRAMS_ROWS if isinstance(requests.get(row), np.ndarray)}
         requests[wr.BURST] = bursts = self._last_burst[queues] + starts_burst
         self._last_kind[queues], self._last_burst[queues] = kind, bursts
         np.add.at(self._reserved, queues, 1)
-        backlog = self._backlogs[queues.item(0) // self._queues_per_block]
-        backlog.newly_posted.append(narrowed(requests) if self._has_blocks else requests)
+        self._unsent[queues.item(0) // self._queues_per_block].append(requests)
         self._serve_at(self._devices.env.now)
 
     def ring(self, rank: int, event: TraceEvent | None) -> None:
@@ -108,7 +91,7 @@ class TimedQueuePairs(QueuePairs):
 
     @property
     def unsent(self) -> Ints:
-        return np.hstack([wr.allocate(0), *(each.read(self._reserved) for each in self._backlogs.values())])
+        return np.hstack([wr.to_table([]), *(each.read(self._reserved) for each in self._unsent.values())])
 
     def _serve_at(self, time_us: float) -> None:
         if time_us < self._next_service_us:
@@ -125,7 +108,7 @@ class TimedQueuePairs(QueuePairs):
         if due_us != self._next_service_us:  # An earlier service has replaced this one.
             return
         self._next_service_us, now_us = np.inf, self._devices.env.now
-        parts = [part for block in sorted(self._backlogs) if (part := self._serve_block(block))]
+        parts = [part for block in sorted(self._unsent) if (part := self._serve_block(block))]
         self._deliver(
             (each.in_flight, each.empty, np.full(len(each.empty), now_us)) for each in parts if len(each.empty)
         )
@@ -151,7 +134,7 @@ class TimedQueuePairs(QueuePairs):
         )
 
     def _serve_block(self, block: int) -> NewFlows | None:
-        requests = self._backlogs[block].read(self._reserved)
+        requests = self._unsent[block].read(self._reserved)
         queues, index = requests[wr.QUEUE], requests[wr.INDEX]
         ranks, peers, _ = self.ends(queues)
         via_nic, num_issued = self.via_nic(ranks, peers), self._issued.take(queues)
@@ -175,15 +158,13 @@ class TimedQueuePairs(QueuePairs):
             self.overwritten = np.hstack([self.overwritten, requests[:, overrun]])
             requests[wr.MESSAGE_ID, overrun], requests[wr.FLAGS, overrun] = wr.NO_TOKENS, wr.NO_FLAGS
         if ready.all():
-            del self._backlogs[block]
+            del self._unsent[block]
         else:
             self._serve_when_idle(self._idle_from_us[queues[~idle]])
             if not ready.any():
                 return None
-            self._backlogs[block].numbered, requests = (
-                requests.compress(~ready, axis=1),
-                requests.compress(ready, axis=1),
-            )
+            self._unsent[block].keep(requests.compress(~ready, axis=1))
+            requests = requests.compress(ready, axis=1)
             post_ids, ranks, peers, via_nic = post_ids[ready], ranks[ready], peers[ready], via_nic[ready]
         return self._issue(requests, post_ids, ranks, peers, via_nic)
 
@@ -271,7 +252,7 @@ class TimedQueuePairs(QueuePairs):
             queues, completed_us = requests.queues, sent_us + in_flight.round_trip_us.take(flows)
             completions.append((queues, completed_us.take(requests.flow_by_request)))
             self._idle_from_us[queues] = sent_us.take(requests.flow_by_request)
-            if self._backlogs:
+            if self._unsent:
                 self._serve_when_idle(sent_us)
         land_signals(devices.flags, signals)
         for queues, completed_us in completions:

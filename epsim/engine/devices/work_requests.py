@@ -4,6 +4,9 @@ Each request is a column of one integer array, so that moving a million requests
 here are the indices of its rows.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from epsim._util.arrays import Ints
@@ -40,9 +43,29 @@ _NUM_ROWS = 14
 NO_TOKENS = -1
 NO_FLAGS = -1
 
+_DEFAULTS = [{MESSAGE_ID: NO_TOKENS, FLAGS: NO_FLAGS, MESSAGES: 1}.get(row, 0) for row in range(_NUM_ROWS)]
 
-def allocate(num_requests: int) -> Ints:
-    """Returns a rows x requests array of requests that carry no tokens and no signal."""
-    requests = np.zeros((_NUM_ROWS, num_requests), np.int64)
-    requests[MESSAGE_ID], requests[FLAGS], requests[MESSAGES] = NO_TOKENS, NO_FLAGS, 1
-    return requests
+Posted = dict[int, Any]
+"""The requests of one verb, by row: an array, or one number for all. `QUEUE` is an array.
+
+Without the rows for them, the requests carry no tokens and no signal.
+"""
+
+
+def to_table(verbs: Sequence[Posted], *, after: Ints | None = None) -> Ints:
+    """Returns the verbs' requests as one array of rows x requests, which begins with those in `after`."""
+    end = 0 if after is None else after.shape[1]
+    table = np.empty((_NUM_ROWS, end + sum(len(verb[QUEUE]) for verb in verbs)), np.int64)
+    if end:
+        table[:, :end] = after
+    for verb in verbs:
+        start, end, numbers, arrays = end, end + len(verb[QUEUE]), _DEFAULTS.copy(), []
+        for row, values in verb.items():
+            if isinstance(values, np.ndarray):
+                arrays.append(row)
+            else:
+                numbers[row] = values
+        table[:, start:end].T[:] = numbers
+        for row in arrays:
+            table[row, start:end] = verb[row]
+    return table

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable
 
-from epsim._util.arrays import Ints, true_indices
+import numpy as np
+
+from epsim._util.arrays import true_indices
 from epsim.engine import verbs
 from epsim.engine.checkers.bounds import check_transfer_bounds
 from epsim.engine.devices import work_requests as wr
@@ -14,11 +16,11 @@ from epsim.engine.waits import CompletionWait
 
 
 def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
-    qps, num_requests = verb.qps, len(verb.peers)
-    if not num_requests:
+    qps = verb.qps
+    if not len(verb.peers):
         return
     yield from role.take_turn(lambda: _post_footprint(role.rank, verb))
-    requests = wr.allocate(num_requests)
+    requests: wr.Posted = {}
     requests[wr.QUEUE], requests[wr.RINGS_DOORBELL] = qps.queues(role.rank, verb.peers, verb.qp), verb.ring
     if qps.proxy:
         requests[wr.RINGS_DOORBELL] = True
@@ -73,7 +75,7 @@ def _post_footprint(rank: int, verb: verbs.Post) -> Footprint:
     return Footprint([(rank, "fences")] if isinstance(verb, verbs.Signal) and not verb.release else [], writes)
 
 
-def _describe_transfer(role: Role, verb: verbs.Transfer, requests: Ints) -> None:
+def _describe_transfer(role: Role, verb: verbs.Transfer, requests: wr.Posted) -> None:
     world, token_tag, is_get = role.world, role.instance.token_tag, isinstance(verb, verbs.Get)
     world.report(check_transfer_bounds(verb, role.origin))
     requests[wr.SIZE_BYTES], requests[wr.IS_GET] = verb.size_bytes, is_get
@@ -83,9 +85,9 @@ def _describe_transfer(role: Role, verb: verbs.Transfer, requests: Ints) -> None
         requests[wr.MESSAGE_ID] = world.ledger.record_write(
             token_tag, verb.cargo, senders, len(verb.peers), verb.late_us
         )
-    if is_get and isinstance(source := verb.source, Buffer) and not source.num_slots:
+    if verb.cargo and is_get and isinstance(source := verb.source, Buffer) and not source.num_slots:
         is_stale = [world.ledger.filled_in.get((source, peer)) != token_tag for peer in verb.peers.tolist()]
-        requests[wr.MESSAGE_ID, is_stale] = wr.NO_TOKENS
+        requests[wr.MESSAGE_ID] = np.where(is_stale, wr.NO_TOKENS, requests[wr.MESSAGE_ID])
 
 
 def _wait_for_completions(
