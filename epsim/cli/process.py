@@ -6,6 +6,7 @@ Nothing here has any effect on a program that calls epsim from Python.
 import dataclasses
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -23,9 +24,10 @@ class _Process:
 
 
 def claim_process() -> None:
-    """Declares that this process runs one command and then exits."""
-    _Process.is_claimed = True
-    keep_freed_memory()
+    """Declares that this process runs one command and then exits, unless another program is already using numpy."""
+    if "numpy" not in sys.modules:
+        _Process.is_claimed = True
+        keep_freed_memory()
 
 
 @contextmanager

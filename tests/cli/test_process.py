@@ -15,19 +15,8 @@ from epsim.cli import process
 
 RUN = ["run", "--topology=h800-ib", "--model=deepseek-v3", "--ep=16", "--tokens=32"]
 NOT_NEEDED = (
-    *(
-        "defusedxml",
-        "jinja2",
-        "matplotlib",
-        "multiprocessing",
-        "numpy.ma",
-        "rich",
-        "scipy",
-        "torch",
-        "tree_sitter",
-        "yaml",
-    ),
-    *("networkx.algorithms.flow", "networkx.generators", "networkx.readwrite"),
+    *("defusedxml", "jinja2", "matplotlib", "multiprocessing", "numpy.ma", "rich", "scipy", "torch", "tree_sitter"),
+    *("networkx.algorithms.flow", "networkx.generators", "networkx.readwrite", "yaml"),
     *("epsim.backends.gpu", "epsim.cli.plan", "epsim.inputs.launch", "epsim.inputs.readers", "epsim.studies"),
     *("epsim.libraries.deepep_v2", "epsim.libraries.frameworks", "epsim.report.html"),
 )
@@ -54,6 +43,16 @@ def test_a_plain_run_imports_only_what_it_needs(mode):
     modules = modules_after(*RUN, "--mode", mode)
     assert "simpy" in modules
     assert [name for name in modules if f"{name}.".startswith(tuple(f"{each}." for each in NOT_NEEDED))] == []
+
+
+def test_a_program_that_calls_epsim_keeps_its_garbage_collector_and_gets_all_of_networkx():
+    source = """
+        import gc, sys, epsim
+        frozen = gc.get_freeze_count()
+        epsim.run(epsim.Scenario(cluster={"topology": "h100-ib"}, workload={"model": "deepseek-v3", "tokens": 1}))
+        print(gc.isenabled(), gc.get_freeze_count() - frozen, "networkx.algorithms.flow" in sys.modules)
+    """
+    assert python(source) == ["True", "0", "True"]
 
 
 def test_help_imports_no_simulator():
