@@ -10,6 +10,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 _ELEMENTS_PER_SLICE = 2**19
+_MIN_SIZE_TO_NARROW = 2**14
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -68,9 +69,10 @@ def find_distinct_columns(table: Ints) -> tuple[Ints, Ints]:
 
 
 def narrowed(values: Ints) -> Ints:
-    """Returns the values in 32 bits if they fit, to save memory. Arithmetic on them must widen them first."""
-    fits = values.max(initial=0) < 2**31 and values.min(initial=0) >= -(2**31)
-    return values.astype(np.int32) if fits else values
+    """Returns a large array in as few bits as its values need, to save memory. Arithmetic must widen them first."""
+    if values.size < _MIN_SIZE_TO_NARROW:
+        return values
+    return values.astype(np.min_scalar_type(min(int(values.min()), -1 - int(values.max()), -1)))
 
 
 def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:

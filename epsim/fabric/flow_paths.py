@@ -14,13 +14,19 @@ NO_LINK = 0
 _MIN_FLOWS_FOR_RUNS, _MIN_MEAN_RUN = 20_000, 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class LinkGroups:
     """Links of infinite capacity that each stand for several real links, which many flows cross together."""
 
     links: Ints
     members: Ints
     """The real links, as hops x groups."""
+
+    @cached_property
+    def memberships(self) -> tuple[Ints, Ints]:
+        """Each member without the padding, and the link of its group."""
+        groups, hops = self.members.T.nonzero()
+        return self.members[hops, groups], self.links[groups]
 
 
 @dataclass(frozen=True)
@@ -90,9 +96,8 @@ class FlowPaths:
 
     def _pass_to_members(self, operation: np.ufunc, per_link: Floats) -> Floats:
         if self.groups:
-            per_group = per_link.take(self.groups.links)
-            for hop in self.groups.members:
-                operation.at(per_link, hop, per_group)
+            members, group_links = self.groups.memberships
+            operation.at(per_link, members, per_link.take(group_links))
         return per_link
 
     @staticmethod

@@ -169,7 +169,9 @@ class Network:
         """Starts one flow for each size, which must be above zero."""
         flows, send_id = np.arange(len(size_bytes)), next(self._send_ids)
         self._callbacks[send_id] = on_sent
-        self._new_flows.append(_ActiveFlows(self.shorten(paths), size_bytes, np.full(len(flows), send_id), flows))
+        self._new_flows.append(
+            _ActiveFlows(self.shorten(paths), size_bytes, np.full(len(flows), send_id, np.int32), flows)
+        )
         self._wake()
 
     def send_later(self, send: Callable[[], None]) -> None:
@@ -197,10 +199,11 @@ class Network:
     def collect_traffic(self) -> NetworkTraffic:
         """Returns the traffic since the last call, and zeroes the totals."""
         link_bytes, self._link_bytes = self._link_bytes, np.zeros_like(self._link_bytes)
-        pair_bytes, self._pair_bytes = self._pair_bytes, np.zeros_like(self._pair_bytes)
+        pair_bytes, self._pair_bytes = self._pair_bytes, np.zeros(self._pair_bytes.shape)
+        pair_bytes[0] += pair_bytes[1]
         self.used |= link_bytes[: len(self.used)] > 0
         bottleneck = self.names[(link_bytes / self.capacities).argmax()] if link_bytes.any() else None
-        return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes.sum(axis=0), pair_bytes[1], bottleneck)
+        return NetworkTraffic(link_bytes[: len(self.used)], pair_bytes[0], pair_bytes[1], bottleneck)
 
     def _wake(self) -> None:
         if not self._has_new_flows.triggered:

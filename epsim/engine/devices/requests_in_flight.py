@@ -13,7 +13,6 @@ from epsim.fabric.flow_paths import FlowPaths
 
 KEPT_ROWS = [wr.QUEUE, wr.MESSAGE_ID, wr.FLAGS, wr.WORD, wr.ADDEND, wr.POST_ID]
 """The rows of a request that are still needed once it has been issued."""
-_QUEUE, _MESSAGE_ID, _FLAGS, _WORD, _ADDEND, _POST_ID = range(len(KEPT_ROWS))
 
 Signals = tuple[int, Ints, Ints, Ints, Floats]
 """The number of some flags, and the addresses, addends, post ids and landing times of signals to them."""
@@ -21,9 +20,12 @@ Signals = tuple[int, Ints, Ints, Ints, Floats]
 
 @dataclass(frozen=True, slots=True)
 class RequestsInFlight:
-    """Requests that were issued together. The fields from `starts` on have one element per flow."""
+    """Requests that were issued together. The fields from `starts` on have one element per flow.
 
-    rows: Ints
+    Large arrays of integers are `narrowed`.
+    """
+
+    rows: dict[int, Ints]
     """The requests' `KEPT_ROWS`, sorted by flow. A flow has `lengths` requests, beginning at `starts`."""
     starts: Ints
     lengths: Ints
@@ -34,9 +36,9 @@ class RequestsInFlight:
     """The time for which the sender holds each flow's signals, if it waits for the data to complete."""
 
     def select(self, flows: Ints) -> "SelectedRequests":
-        lengths = self.lengths.take(flows)
-        columns = concatenate_ranges(self.starts.take(flows), lengths)
-        return SelectedRequests(self, columns, np.arange(len(flows)).repeat(lengths), self.landing_ranks.take(flows))
+        lengths, landing_ranks = _take(self.lengths, flows), _take(self.landing_ranks, flows)
+        columns = concatenate_ranges(_take(self.starts, flows), lengths)
+        return SelectedRequests(self, columns, np.arange(len(flows)).repeat(lengths), landing_ranks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,33 +52,37 @@ class SelectedRequests:
 
     @property
     def queues(self) -> Ints:
-        return self._take(_QUEUE, self.columns)
+        return self._take(wr.QUEUE, self.columns)
 
     def data(self, landing_us: Floats) -> tuple[Ints, Ints, Floats]:
         """Returns the id, the landing rank and the landing time of each message that carries tokens."""
-        message_ids = self.in_flight.rows[_MESSAGE_ID].take(self.columns)
+        message_ids = self._take(wr.MESSAGE_ID, self.columns)
         with_tokens = true_indices(message_ids != wr.NO_TOKENS)
         flows = self.flow_by_request.take(with_tokens)
         return message_ids.take(with_tokens), self.landing_ranks.take(flows), landing_us.take(flows)
 
     def signals(self, all_flags: Sequence[Flags], landing_us: Floats) -> Iterator[Signals]:
-        flag_numbers = self._take(_FLAGS, self.columns)
+        flag_numbers = self._take(wr.FLAGS, self.columns)
         for number in true_indices(np.bincount(flag_numbers + 1)[1:]).tolist():
             signals = true_indices(flag_numbers == number)
             columns, flows = self.columns.take(signals), self.flow_by_request.take(signals)
-            words, addends, post_ids = (self._take(row, columns) for row in (_WORD, _ADDEND, _POST_ID))
+            words, addends, post_ids = (self._take(row, columns) for row in (wr.WORD, wr.ADDEND, wr.POST_ID))
             addresses = (self.landing_ranks * all_flags[number].num_words).take(flows) + words
             yield number, addresses, addends, post_ids, landing_us.take(flows)
 
     def first_signal_post_id(self) -> int | None:
-        signals = self.columns[self._take(_FLAGS, self.columns) != wr.NO_FLAGS]
-        return self.in_flight.rows.item(_POST_ID, signals[0]) if len(signals) else None
+        signals = self.columns[self._take(wr.FLAGS, self.columns) != wr.NO_FLAGS]
+        return self.in_flight.rows[wr.POST_ID].item(signals[0]) if len(signals) else None
 
     def forget_signals(self) -> None:
-        self.in_flight.rows[_FLAGS, self.columns] = wr.NO_FLAGS
+        self.in_flight.rows[wr.FLAGS][self.columns] = wr.NO_FLAGS
 
     def _take(self, row: int, columns: Ints) -> Ints:
-        return self.in_flight.rows[row].take(columns).astype(np.int64, copy=False)
+        return _take(self.in_flight.rows[row], columns)
+
+
+def _take(narrow_values: Ints, indices: Ints) -> Ints:
+    return narrow_values.take(indices).astype(np.int64, copy=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +105,7 @@ class NewFlows:
         lengths = np.concatenate([one.lengths for one in each])
         signal_delays_us = [one.signal_delay_us for one in each if one.signal_delay_us is not None]
         in_flight = RequestsInFlight(
-            np.hstack([one.rows for one in each]),
+            {row: np.concatenate([one.rows[row] for one in each]) for row in KEPT_ROWS},
             lengths.cumsum() - lengths,
             lengths,
             np.concatenate([one.landing_ranks for one in each]),
@@ -108,7 +114,9 @@ class NewFlows:
             np.concatenate(signal_delays_us) if signal_delays_us else None,
         )
         first_flows = accumulate((len(one.lengths) for one in each[:-1]), initial=0)
-        with_data = np.concatenate([part.with_data + first for part, first in zip(parts, first_flows, strict=True)])
+        with_data = np.concatenate(
+            [part.with_data + np.int64(first) for part, first in zip(parts, first_flows, strict=True)]
+        )
         paths = FlowPaths.concatenate([part.paths for part in parts])
         return NewFlows(in_flight, with_data[:0], with_data, paths, np.concatenate([part.size_bytes for part in parts]))
 

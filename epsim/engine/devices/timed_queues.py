@@ -48,8 +48,7 @@ class TimedQueuePairs(QueuePairs):
 
     def _start(self) -> None:
         num_queues = len(self.rung)
-        self._issued = np.zeros(num_queues, np.int64)
-        self._last_kind, self._last_burst, self._first_unsent = np.zeros((3, num_queues), np.int32)
+        self._issued, self._last_kind, self._last_burst, self._first_unsent = np.zeros((4, num_queues), np.int32)
         self._idle_from_us = np.zeros(num_queues)
         self._queues_per_block = max(_PAIRS_PER_BLOCK // self.num_ranks, 1) * self.num_ranks * self.per_peer
         self._has_blocks = self._queues_per_block < num_queues
@@ -109,9 +108,8 @@ class TimedQueuePairs(QueuePairs):
             return
         self._next_service_us, now_us = np.inf, self._devices.env.now
         parts = [part for block in sorted(self._unsent) if (part := self._serve_block(block))]
-        self._deliver(
-            (each.in_flight, each.empty, np.full(len(each.empty), now_us)) for each in parts if len(each.empty)
-        )
+        empty = [(each.in_flight, each.empty, np.full(len(each.empty), now_us)) for each in parts if len(each.empty)]
+        self._deliver(empty)
         for part in (each for each in parts if len(each.with_data)):
             if not self._unstarted:
                 self._devices.network.send_later(self._start_flows)
@@ -128,7 +126,7 @@ class TimedQueuePairs(QueuePairs):
             FlowPaths.concatenate([part.paths for part in parts]),
             np.concatenate([part.size_bytes for part in parts]),
             lambda flows, sent_us: self._deliver(
-                (in_flight[part], flow_in_part.take(flows[own]), sent_us[own])
+                (in_flight[part], flow_in_part.take(flows[own]).astype(np.int64), sent_us[own])
                 for part, own in split_by_part(flows, ends)
             ),
         )
@@ -137,7 +135,7 @@ class TimedQueuePairs(QueuePairs):
         requests = self._unsent[block].read(self._reserved)
         queues, index = requests[wr.QUEUE], requests[wr.INDEX]
         ranks, peers, _ = self.ends(queues)
-        via_nic, num_issued = self.via_nic(ranks, peers), self._issued.take(queues)
+        via_nic, num_issued = self.via_nic(ranks, peers), self._issued.take(queues).astype(np.int64)
         idle = self._idle_from_us.take(queues) <= self._devices.env.now + EPSILON_US
         rings_doorbell = (requests[wr.RINGS_DOORBELL] > 0) & self._hears_doorbells
         if self.checks_credit:
@@ -151,12 +149,8 @@ class TimedQueuePairs(QueuePairs):
         first_on_queue = self._first_unsent.take(queues).astype(np.int64)
         bursts, post_ids = requests[wr.BURST], requests[wr.POST_ID].take(first_on_queue)
         ready = idle & (index < self.rung.take(queues)) & (bursts == bursts.take(first_on_queue))
-        if (
-            not self.checks_credit
-            and (overrun := ready & via_nic & (index + self.depth < self._reserved[queues])).any()
-        ):
-            self.overwritten = np.hstack([self.overwritten, requests[:, overrun]])
-            requests[wr.MESSAGE_ID, overrun], requests[wr.FLAGS, overrun] = wr.NO_TOKENS, wr.NO_FLAGS
+        if not self.checks_credit:
+            self._lose_overwritten(requests, ready & via_nic & (index + self.depth < self._reserved[queues]))
         if ready.all():
             del self._unsent[block]
         else:
@@ -168,13 +162,18 @@ class TimedQueuePairs(QueuePairs):
             post_ids, ranks, peers, via_nic = post_ids[ready], ranks[ready], peers[ready], via_nic[ready]
         return self._issue(requests, post_ids, ranks, peers, via_nic)
 
+    def _lose_overwritten(self, requests: Ints, is_overwritten: Bools) -> None:
+        if is_overwritten.any():
+            self.overwritten = np.hstack([self.overwritten, requests[:, is_overwritten]])
+            requests[wr.MESSAGE_ID, is_overwritten], requests[wr.FLAGS, is_overwritten] = wr.NO_TOKENS, wr.NO_FLAGS
+
     def _issue(self, requests: Ints, post_ids: Ints, ranks: Ints, peers: Ints, via_nic: Bools) -> NewFlows:
         """Groups the requests into flows.
 
         `post_ids` holds, for each request, the post id of the first request of its burst that was still unsent.
         """
         topology, queues = self._devices.topology, requests[wr.QUEUE]
-        np.add.at(self._issued, queues, 1)
+        np.add.at(self._issued, queues, np.int32(1))
         self._idle_from_us[queues] = np.inf
         if self._wiring is not None:
             intended_peers, peers = peers, self.connected_to(queues)
@@ -195,8 +194,10 @@ class TimedQueuePairs(QueuePairs):
         proxy_us = via_nic * self.proxy.latency_us if self.proxy else 0.0
         landing_us, round_trip_us = one_way_us * (1 + is_get) + proxy_us, 2 * one_way_us + proxy_us
         held_us = 2 * one_way_us * (via_nic & (size_bytes > 0)) if self._ordering == "sender" else None
-        rows = (narrowed(requests[KEPT_ROWS]) if self._has_blocks else requests[KEPT_ROWS]).take(order, axis=1)
-        in_flight = RequestsInFlight(rows, starts, lengths, targets, landing_us, round_trip_us, held_us)
+        rows = {row: narrowed(requests[row]).take(order) for row in KEPT_ROWS}
+        in_flight = RequestsInFlight(
+            rows, narrowed(starts), narrowed(lengths), narrowed(targets), landing_us, round_trip_us, held_us
+        )
         if self._is_unordered:
             self._land_signals_first(in_flight, true_indices(via_nic & (size_bytes > 0)))
         paths = FlowPaths(np.vstack([requests[wr.LIMIT_LINK].take(first), links]))
@@ -224,7 +225,8 @@ class TimedQueuePairs(QueuePairs):
         paths = paths if len(with_data) == len(size_bytes) else paths.select(with_data)
         if self._has_blocks:  # The whole routes of all blocks would take much memory.
             paths = self._devices.network.shorten(paths)
-        return NewFlows(in_flight, true_indices(size_bytes == 0), with_data, paths, size_bytes.take(with_data))
+        empty = true_indices(size_bytes == 0)
+        return NewFlows(in_flight, empty, narrowed(with_data), paths, size_bytes.take(with_data))
 
     def _land_signals_first(self, in_flight: RequestsInFlight, flows: Ints) -> None:
         """Lands the signals of these flows after one latency. Nothing holds them behind the slower data."""
