@@ -1,9 +1,12 @@
 """Holds the ways in which a large timed run saves work to a run that uses none of them."""
 
+import numpy as np
 import pytest
 
 import epsim
+from epsim._util import arrays
 from epsim.engine.devices import network, timed_queues
+from epsim.fabric import flow_paths
 from tests.helpers import scenario
 
 JOBS = [
@@ -19,11 +22,14 @@ JOBS = [
 
 
 @pytest.mark.parametrize("keys", JOBS, ids=lambda keys: "-".join(map(str, [*keys.values()][:3])))
-def test_blocks_of_ranks_and_halves_of_routes_change_no_result(keys, monkeypatch):
-    def run(pairs_per_block, min_flows):
+def test_blocks_halves_of_routes_runs_and_narrow_integers_change_no_result(keys, monkeypatch):
+    def run(pairs_per_block, threshold):
         monkeypatch.setattr(timed_queues, "_PAIRS_PER_BLOCK", pairs_per_block)
-        monkeypatch.setattr(network, "_MIN_FLOWS_TO_SHORTEN", min_flows)
-        return epsim.run(scenario(**keys, ep=16, tokens=20))
+        monkeypatch.setattr(network, "_MIN_FLOWS_TO_SHORTEN", threshold)
+        monkeypatch.setattr(flow_paths, "_MIN_FLOWS_FOR_RUNS", threshold)
+        monkeypatch.setattr(flow_paths, "_MIN_MEAN_RUN", threshold)
+        monkeypatch.setattr(arrays, "_MIN_SIZE_TO_NARROW", threshold)
+        return epsim.run(scenario(**keys, ep=16, tokens=40))
 
     plain, fast = run(10**9, 10**9), run(48, 1)
     assert (fast.outcome, fast.findings) == (plain.outcome, plain.findings)
@@ -31,3 +37,9 @@ def test_blocks_of_ranks_and_halves_of_routes_change_no_result(keys, monkeypatch
     for name, phase in plain.phases.items():
         assert fast.phases[name].time_us == pytest.approx(phase.time_us, rel=1e-9)
         assert fast.phases[name].bottleneck == phase.bottleneck
+
+
+@pytest.mark.parametrize(("value", "bits"), [(127, 8), (128, 16), (-128, 8), (-129, 16), (2**31 - 1, 32), (2**31, 64)])
+def test_a_narrowed_array_keeps_its_values_in_the_fewest_signed_bits(value, bits):
+    narrow = arrays.narrowed(np.full(2**14, value))
+    assert (narrow[0], narrow.dtype) == (value, np.dtype(f"int{bits}"))
