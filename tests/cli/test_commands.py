@@ -62,8 +62,8 @@ def test_no_gpu_exits_3(epsim, monkeypatch):
     [
         # 2^26 selections of 6 bytes.
         ("--ep 64 --tokens 131072", "64 ranks of 131072 tokens, which takes about 0.4 GB; lower workload.tokens, topk"),
-        # 13.1 million gets of 460 bytes.
-        ("--ep 16 --mode engram --tokens 4096 --set workload.entries_per_token=200", "6.0 GB; lower workload.entries_"),
+        # 13.1 million gets of 110 bytes.
+        ("--ep 16 --mode engram --tokens 4096 --set workload.entries_per_token=200", "1.4 GB; lower workload.entries_"),
         # 2^18 pairs of 1,000 bytes.
         ("--ep 512 --library nccl --mode normal --tokens 8 --set workload.experts=512", "0.3 GB; lower workload.ep"),
     ],

@@ -17,8 +17,8 @@ class _Bytes(NamedTuple):
 
 _BYTES_BY_MODE = {
     "normal": _Bytes(6, 0, 1000, 300),
-    "low_latency": _Bytes(400, 12, 700, 50, per_rank_and_expert=300),
-    "engram": _Bytes(460, 40, 3000, 0),
+    "low_latency": _Bytes(140, 12, 700, 50, per_rank_and_expert=300),
+    "engram": _Bytes(110, 40, 3000, 0),
 }
 
 

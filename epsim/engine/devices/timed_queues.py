@@ -36,6 +36,8 @@ _SIGNAL_BYTES = 1e-3
 """The size of a flow of signals alone where messages have a cost, since a flow needs a size above zero."""
 _PAIRS_PER_BLOCK = 2**15
 """The ranks are served in blocks with this many pairs of ranks, so that the arrays stay in the CPU's cache."""
+_REQUESTS_PER_BLOCK = 2**16
+"""A block has fewer ranks if they would together post more requests than this at once."""
 _PROGRAMS_ROWS = (wr.RINGS_DOORBELL, wr.SIZE_BYTES, wr.WORD, wr.ADDEND, wr.MESSAGES)
 
 
@@ -50,9 +52,10 @@ class TimedQueuePairs(QueuePairs):
         num_queues = len(self.rung)
         self._issued, self._last_kind, self._last_burst, self._first_unsent = np.zeros((4, num_queues), np.int32)
         self._idle_from_us = np.zeros(num_queues)
-        self._queues_per_block = max(_PAIRS_PER_BLOCK // self.num_ranks, 1) * self.num_ranks * self.per_peer
-        self._has_blocks = self._queues_per_block < num_queues
-        self._unsent = defaultdict[int, UnsentRequests](UnsentRequests)
+        self._queues_per_block, self._has_blocks = num_queues, False
+        self._unsent = defaultdict[int, UnsentRequests](
+            partial(UnsentRequests, self._reserved, self.depth, self._send_limit)
+        )
         """By block, for the blocks that have unsent requests."""
         self._unstarted: list[NewFlows] = []
         self._next_service_us = np.inf
@@ -71,6 +74,10 @@ class TimedQueuePairs(QueuePairs):
         requests[wr.BURST] = bursts = self._last_burst[queues] + starts_burst
         self._last_kind[queues], self._last_burst[queues] = kind, bursts
         np.add.at(self._reserved, queues, 1)
+        if not self._unsent:
+            num_ranks = max(min(_PAIRS_PER_BLOCK // self.num_ranks, _REQUESTS_PER_BLOCK // len(queues)), 1)
+            self._queues_per_block = num_ranks * self.num_ranks * self.per_peer
+            self._has_blocks = num_ranks < self.num_ranks
         self._unsent[queues.item(0) // self._queues_per_block].append(requests)
         self._serve_at(self._devices.env.now)
 
@@ -90,7 +97,13 @@ class TimedQueuePairs(QueuePairs):
 
     @property
     def unsent(self) -> Ints:
-        return np.hstack([wr.to_table([]), *(each.read(self._reserved) for each in self._unsent.values())])
+        return np.hstack([wr.to_table([]), *(each.read_all() for each in self._unsent.values())])
+
+    def _send_limit(self, queues: Ints) -> Ints:
+        """A request needs a free slot, unless a doorbell has announced it or its queue has no depth."""
+        has_depth = self.via_nic(*self.ends(queues)[:2]) & self.checks_credit
+        limits = np.maximum(self._issued.take(queues) + self.depth, self.rung.take(queues))
+        return np.where(has_depth, limits, self._reserved.take(queues))
 
     def _serve_at(self, time_us: float) -> None:
         if time_us < self._next_service_us:
@@ -118,7 +131,8 @@ class TimedQueuePairs(QueuePairs):
     def _start_flows(self) -> None:
         """Starts the flows that were issued since the network last took any. Those that end together land together."""
         parts, self._unstarted = self._unstarted, []
-        if sum(len(part.with_data) for part in parts) <= _PAIRS_PER_BLOCK:
+        num_requests = sum(len(part.in_flight.rows[wr.QUEUE]) for part in parts)
+        if sum(len(part.with_data) for part in parts) <= _PAIRS_PER_BLOCK and num_requests <= 2 * _REQUESTS_PER_BLOCK:
             parts = [NewFlows.concatenate(parts)]
         in_flight, ends = [part.in_flight for part in parts], np.cumsum([len(part.with_data) for part in parts])
         flow_in_part = np.concatenate([part.with_data for part in parts])
@@ -132,7 +146,7 @@ class TimedQueuePairs(QueuePairs):
         )
 
     def _serve_block(self, block: int) -> NewFlows | None:
-        requests = self._unsent[block].read(self._reserved)
+        requests = self._unsent[block].read()
         queues, index = requests[wr.QUEUE], requests[wr.INDEX]
         ranks, peers, _ = self.ends(queues)
         via_nic, num_issued = self.via_nic(ranks, peers), self._issued.take(queues).astype(np.int64)
@@ -151,7 +165,7 @@ class TimedQueuePairs(QueuePairs):
         ready = idle & (index < self.rung.take(queues)) & (bursts == bursts.take(first_on_queue))
         if not self.checks_credit:
             self._lose_overwritten(requests, ready & via_nic & (index + self.depth < self._reserved[queues]))
-        if ready.all():
+        if ready.all() and not self._unsent[block].parked:
             del self._unsent[block]
         else:
             self._serve_when_idle(self._idle_from_us[queues[~idle]])

@@ -40,6 +40,7 @@ def post(role: Role, verb: verbs.Put | verbs.Get | verbs.Signal) -> Events:
             posting.source, posting.target, posting.carriers = verb.source, verb.written, verb.carriers
             posting.is_late = verb.late_us > 0
     qps.post(requests, posting)
+    del requests  # The wait below would keep its arrays long after the queues have read them.
     if qps.checks_credit:
         # Stores into mapped memory have no queue depth.
         depth, num_posted = qps.max_outstanding, qps.reserved[role.rank]

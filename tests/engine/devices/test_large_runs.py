@@ -5,7 +5,7 @@ import pytest
 
 import epsim
 from epsim._util import arrays
-from epsim.engine.devices import network, timed_queues
+from epsim.engine.devices import network, timed_queues, unsent_requests
 from epsim.fabric import flow_paths
 from tests.helpers import scenario
 
@@ -43,3 +43,27 @@ def test_blocks_halves_of_routes_runs_and_narrow_integers_change_no_result(keys,
 def test_a_narrowed_array_keeps_its_values_in_the_fewest_signed_bits(value, bits):
     narrow = arrays.narrowed(np.full(2**14, value))
     assert (narrow[0], narrow.dtype) == (value, np.dtype(f"int{bits}"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"skew": 1},
+        {"features": {"ring_last_get": True}},
+        {"fault": [{"kind": "drop_doorbell", "rank": 1}]},
+    ],
+    ids=["uniform", "skewed", "two verbs", "stuck"],
+)
+def test_parking_the_requests_that_lack_a_slot_changes_no_result(keys, monkeypatch):
+    def run(requests_per_block):
+        monkeypatch.setattr(timed_queues, "_REQUESTS_PER_BLOCK", requests_per_block)
+        gets = {"mode": "engram", "version": "2.1.0", "ep": 4, "tokens": 512, "entries_per_token": 40}
+        return epsim.run(scenario(**gets, **keys, options={"num_qps": 1}))
+
+    fast = run(1)
+    monkeypatch.setattr(unsent_requests.UnsentRequests, "_park", lambda *_: None)
+    plain = run(10**9)
+    assert plain.outcome == ("hang" if "fault" in keys else "ok")
+    assert (fast.outcome, fast.findings, fast.blocked) == (plain.outcome, plain.findings, plain.blocked)
+    assert (fast.phases["fetch"].time_us or 0) == pytest.approx(plain.phases["fetch"].time_us or 0, rel=1e-9)
