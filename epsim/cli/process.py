@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from epsim._util.garbage_collection import paused_garbage_collection
@@ -17,6 +18,7 @@ from epsim.cli.freed_memory import keep_freed_memory
 from epsim.cli.networkx_core import import_networkx_core
 
 _BLAS_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS")
+_NUMPY_DOCSTRINGS = "numpy._core._add_newdocs"
 
 
 class _Process:
@@ -34,15 +36,14 @@ def claim_process() -> None:
 def loading_modules(*, runs_only_epsim: bool = False) -> Iterator[None]:
     """Use this around a command's imports, and before it imports any code of the user's.
 
-    Pass `runs_only_epsim` if the command will run no such code, which could want all of networkx.
+    Pass `runs_only_epsim` if the command will run no such code, which could want what `_leave_out_unused_parts` omits.
     """
     with ExitStack() as stack:
         if _Process.is_claimed:
             stack.enter_context(keeping_objects_until_exit())
             stack.enter_context(_single_threaded_blas())
             if runs_only_epsim:
-                with _without_plugins():
-                    import_networkx_core()
+                _leave_out_unused_parts()
         yield
 
 
@@ -76,13 +77,17 @@ def _single_threaded_blas() -> Iterator[None]:
         del os.environ["OPENBLAS_NUM_THREADS"]
 
 
-@contextmanager
-def _without_plugins() -> Iterator[None]:
-    """Keeps the modules that are imported in the block from searching every installed package for their plugins."""
+def _leave_out_unused_parts() -> None:
+    """Leaves out most of networkx, the docstrings of numpy's C functions, and the plugins of networkx and pydantic.
+
+    Looking for plugins reads a file of every installed package. A numpy without such a module is not affected.
+    """
     from importlib import metadata
 
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    sys.modules.setdefault(_NUMPY_DOCSTRINGS, ModuleType(_NUMPY_DOCSTRINGS))
     with _replaced(metadata, "entry_points", lambda **_: ()):
-        yield
+        import_networkx_core()
 
 
 @contextmanager

@@ -100,4 +100,4 @@ def error_group(library: str, mode: str, *, shares_gpu: bool) -> str:
 @cache
 def shipped_calibration() -> Calibration:
     """Returns the calibration that comes with epsim, which was fitted on published measurements."""
-    return Calibration.read(shipped_paths.CALIBRATION)
+    return Calibration.model_validate_json(shipped_paths.CALIBRATION.read_bytes())

@@ -63,12 +63,13 @@ def test_a_users_protocol_finds_an_ordinary_process_and_its_open_file_is_flushed
     (tmp_path / "mine.py").write_text(
         textwrap.dedent("""
             import dataclasses, gc, os, sys
+            import numpy
             from epsim import libraries
 
             log = open("log", "w")
             is_patched = getattr(dataclasses, "_create_fn", dataclasses.field).__module__ != "dataclasses"
-            has_networkx = "networkx.algorithms.flow" in sys.modules
-            print(has_networkx, gc.isenabled(), is_patched, os.environ.get("OPENBLAS_NUM_THREADS"), file=log)
+            is_complete = "networkx.algorithms.flow" in sys.modules and bool(numpy.zeros.__doc__)
+            print(is_complete, gc.isenabled(), is_patched, os.environ.get("OPENBLAS_NUM_THREADS"), file=log)
 
             def build(job, world):
                 return libraries.find("deepep-v1").protocols["low_latency"](job, world)

@@ -36,7 +36,7 @@ class Topology:
                 f"workload.ep = {num_ranks}, but the cluster has only {len(gpus)} GPUs; add nodes or lower ep"
             )
         self.graph, self.num_ranks, self.ranks_per_gpu = graph, num_ranks, ranks_per_gpu
-        self.hosts = ClusterAttributes(**graph.graph)
+        self.hosts = ClusterAttributes.model_construct(**graph.graph)  # They were checked when they were read.
         """The properties that hold for the whole cluster, such as the type of network."""
         self.gpu = self.hosts.gpu
         """The type of every GPU."""
@@ -87,7 +87,7 @@ class Topology:
     def network(self) -> NetworkProperties:
         """What that network can do."""
         usual = part_catalogue.load_link_parameters().networks[self.network_name]
-        stated = self.hosts.model_dump(include=_NETWORK_OVERRIDES, exclude_none=True)
+        stated = {key: value for key in _NETWORK_OVERRIDES if (value := getattr(self.hosts, key)) is not None}
         return usual.model_copy(update=stated) if usual.rdma else usual
 
     @cached_property
