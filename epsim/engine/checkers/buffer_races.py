@@ -5,19 +5,21 @@ and each must come before some read of that call, since a program may read the b
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 
 from epsim._util.arrays import Floats
-from epsim.engine.checkers.vector_clocks import VectorClocks
+from epsim.engine.checkers.vector_clocks import Horizon, VectorClocks
 from epsim.engine.devices.token_buffers import Buffer
 from epsim.engine.devices.trace import AccessKind, BufferAccess, Thread
 
 _READ, _WRITE = AccessKind.READ, AccessKind.WRITE
 _WHOLE = -1
 """Stands for the slot of a write that names none."""
+MIN_ACCESSES_TO_FORGET = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,31 +38,48 @@ class Race:
 class _History:
     """The accesses to one rank's copy of one buffer that a later access could still conflict with."""
 
+    aliases: list["_History"] = field(default_factory=list)
+    """The histories of the buffers that overlap this one."""
     last_writes: dict[int, BufferAccess] = field(default_factory=dict)
     """By slot."""
     whole_writes: dict[tuple[Thread, AccessKind], BufferAccess] = field(default_factory=dict)
+    whole_resets: dict[tuple[Thread, AccessKind], BufferAccess] = field(default_factory=dict)
+    """Those of `whole_writes` that an unplaced write can race with."""
     reads: dict[tuple[Thread, frozenset[int] | None], BufferAccess] = field(default_factory=dict)
     """A thread's last access stands for its earlier ones, since what comes after it comes after them."""
     unread: dict[int, BufferAccess] = field(default_factory=dict)
     """By slot, the last write if nothing has read it."""
     lost: dict[int, tuple[BufferAccess, BufferAccess]] = field(default_factory=dict)
     """By slot, a write that was never read, and the one that replaced it."""
+    max_length: int = MIN_ACCESSES_TO_FORGET
+    """The number of reads and whole writes at which `forget` is due."""
 
-    def candidates(self, slots: frozenset[int] | None, *, with_reads: bool) -> Iterator[BufferAccess]:
-        """Yields the accesses that touch any of the slots, in the same order in every run."""
-        writes = self.last_writes.values() if slots is None else map(self.last_writes.get, slots)
-        yield from filter(None, dict.fromkeys(writes))
-        yield from self.whole_writes.values()
-        if with_reads:
-            for read in self.reads.values():
-                if slots is None or read.slots is None or not slots.isdisjoint(read.slots):
-                    yield read
+    def candidates(
+        self, slots: frozenset[int] | None, *, with_reads: bool, with_whole_writes: bool = True
+    ) -> list[BufferAccess]:
+        """Returns the accesses that touch any of the slots, in the same order in every run."""
+        found: list[BufferAccess] = []
+        if last_writes := self.last_writes:
+            writes = last_writes.values() if slots is None else filter(None, map(last_writes.get, slots))
+            found += writes if slots and len(slots) == 1 else dict.fromkeys(writes)
+        if self.whole_writes:
+            found += (self.whole_writes if with_whole_writes else self.whole_resets).values()
+        if with_reads and self.reads:
+            found += [read for read in self.reads.values() if _share_slots(slots, read.slots)]
+        return found
+
+    def forget(self, horizon: Horizon, position: int) -> None:
+        """Drops the accesses that come before all from `position` on. Each call may bring new threads."""
+        for accesses in (self.reads, self.whole_writes, self.whole_resets):
+            for key in [key for key, access in accesses.items() if horizon.has_passed(access.event, position)]:
+                del accesses[key]
+        self.max_length = 2 * (len(self.reads) + len(self.whole_writes)) + MIN_ACCESSES_TO_FORGET
 
 
 def find_buffer_race(accesses: Sequence[BufferAccess], clocks: VectorClocks) -> Race | None:
     """Returns the first race in the trace, or else the first pair that may be one."""
-    checker = _Checker(clocks)
-    race = next(filter(None, map(checker.check, accesses)), None) or checker.check_unplaced(accesses)
+    checker = _Checker(clocks, Horizon(clocks, [access.starts_after[0] for access in accesses]))
+    race = next(filter(None, map(checker.check, count(), accesses)), None) or checker.check_unplaced(accesses)
     return race and checker.involve_the_reader(race, accesses)
 
 
@@ -76,7 +95,11 @@ def overlap_bytes(first: BufferAccess, second: BufferAccess) -> tuple[float, flo
 def _conflict(first: BufferAccess, second: BufferAccess) -> bool:
     if first.buffer is not second.buffer:
         return first.slots != frozenset() and overlap_bytes(first, second) is not None
-    return first.slots is None or second.slots is None or not first.slots.isdisjoint(second.slots)
+    return _share_slots(first.slots, second.slots)
+
+
+def _share_slots(first: frozenset[int] | None, second: frozenset[int] | None) -> bool:
+    return first is None or second is None or not first.isdisjoint(second)
 
 
 def _byte_ranges(access: BufferAccess) -> tuple[Floats, Floats]:
@@ -87,34 +110,37 @@ def _byte_ranges(access: BufferAccess) -> tuple[Floats, Floats]:
     return starts, starts + buffer.slot_bytes
 
 
-def _slots_of(access: BufferAccess, by_slot: Mapping[int, object]) -> list[int]:
+def _slots_of(access: BufferAccess, by_slot: Mapping[int, object]) -> Iterable[int]:
     """Returns the keys of `by_slot` that the access touches."""
-    return list(by_slot if access.slots is None or not by_slot else by_slot.keys() & access.slots)
+    return list(by_slot) if access.slots is None else by_slot.keys() & access.slots
 
 
 class _Checker:
-    def __init__(self, clocks: VectorClocks) -> None:
-        self._clocks = clocks
-        self._histories = defaultdict[tuple[Buffer, int], dict[Buffer, _History]](dict)
-        """By allocation and rank, the history of each buffer in it."""
+    def __init__(self, clocks: VectorClocks, horizon: Horizon) -> None:
+        self._clocks, self._horizon = clocks, horizon
+        self._histories: dict[tuple[Buffer, int], _History] = {}
+        """By buffer and rank."""
+        self._buffers = defaultdict[tuple[Buffer, int], list[Buffer]](list)
+        """By allocation and rank, the buffers in it that have a history."""
         self._fresh_slots: dict[BufferAccess, set[int]] = {}
         """For each read, the slots in which it found unread data of its call."""
         self._undecided: list[tuple[BufferAccess, BufferAccess]] = []
         """Unordered pairs of a write and a read of one call, which may be of different parts of a buffer."""
 
-    def check(self, access: BufferAccess) -> Race | None:
+    def check(self, position: int, access: BufferAccess) -> Race | None:
         if access.slots is not None and not access.slots:
             return None
-        buffer, is_write = access.buffer, access.kind is not _READ
-        histories = self._histories[buffer.allocation, access.rank]
-        history = histories.get(buffer) or histories.setdefault(buffer, _History())
-        for earlier in history.candidates(access.slots, with_reads=is_write):
-            is_safe = self._is_exempt(earlier, access) or self._is_ordered(earlier, access)
-            if not is_safe and (race := self._judge(history, earlier, access)):
+        history = self._histories.get((access.buffer, access.rank)) or self._start_history(access.buffer, access.rank)
+        is_write, is_unplaced_write = access.kind is not _READ, access.is_unplaced and access.kind is _WRITE
+        for earlier in history.candidates(access.slots, with_reads=is_write, with_whole_writes=not is_unplaced_write):
+            is_ordered = self._clocks.is_before_any(earlier.event, access.starts_after)
+            if not (is_ordered or self._is_exempt(earlier, access)) and (race := self._judge(history, earlier, access)):
                 return race
-        for other, other_history in histories.items():
-            if other is not buffer and other.overlaps(buffer) and (race := self._check_alias(other_history, access)):
+        for alias in history.aliases:
+            if race := self._check_alias(alias, access):
                 return race
+        if len(history.reads) + len(history.whole_writes) >= history.max_length:
+            history.forget(self._horizon, position)
         if not is_write:
             return self._record_read(history, access)
         self._record_write(history, access)
@@ -147,6 +173,15 @@ class _Checker:
                 if _conflict(read, overwrite) and not self._is_ordered(overwrite, read):
                     return Race(read, overwrite)
         return race
+
+    def _start_history(self, buffer: Buffer, rank: int) -> _History:
+        history = self._histories[buffer, rank] = _History()
+        neighbours = self._buffers[buffer.allocation, rank]
+        for alias in (self._histories[other, rank] for other in neighbours if other.overlaps(buffer)):
+            history.aliases.append(alias)
+            alias.aliases.append(history)
+        neighbours.append(buffer)
+        return history
 
     def _is_ordered(self, earlier: BufferAccess, later: BufferAccess) -> bool:
         return self._clocks.is_before_any(earlier.event, later.starts_after)
@@ -191,33 +226,38 @@ class _Checker:
     def _record_write(self, history: _History, write: BufferAccess) -> None:
         if write.slots is None:
             history.whole_writes[write.event.thread, write.kind] = write
+            if write.kind is not _WRITE:
+                history.whole_resets[write.event.thread, write.kind] = write
         else:
-            history.last_writes |= dict.fromkeys(write.slots, write)
+            history.last_writes |= (by_slot := dict.fromkeys(write.slots, write))
         # A role fills all of a buffer without slots. Where any other unplaced write goes is unknown, so none is lost.
         if write.is_unplaced and (write.posted or write.buffer.num_slots):
             history.unread[_WHOLE] = write
             return
-        for slot in _slots_of(write, history.lost):
+        for slot in _slots_of(write, history.lost) if history.lost else ():
             del history.lost[slot]
         for slot in _slots_of(write, history.unread):
             history.lost[slot] = history.unread.pop(slot), write
         if write.kind is _WRITE:
-            history.unread |= dict.fromkeys([_WHOLE] if write.slots is None else write.slots, write)
+            history.unread |= {_WHOLE: write} if write.slots is None else by_slot
 
     def _record_read(self, history: _History, read: BufferAccess) -> Race | None:
-        if lost := self._find_lost_write(history, read):
+        if history.lost and (lost := self._find_lost_write(history, read)):
             written, replacement = lost
             # A role may write its own memory twice. Its data is lost only if a request was posted in between.
             was_posted = read.posted and not self._clocks.is_before(replacement.event, read.posted)
             if replacement.buffer is not read.buffer or was_posted or (written.posted and not written.is_unplaced):
                 return Race(read, replacement, is_ordered=True)
         history.reads[read.event.thread, read.slots] = read
-        slots, unread = {*_slots_of(read, history.unread), *history.unread.keys() & {_WHOLE}}, history.unread
-        self._fresh_slots[read] = {slot for slot in slots if unread.pop(slot).token_tag == read.token_tag}
+        if unread := history.unread:
+            fresh = self._fresh_slots[read] = set()
+            for slot in list(unread) if read.slots is None else (_WHOLE, *read.slots):
+                if (write := unread.pop(slot, None)) and write.token_tag == read.token_tag:
+                    fresh.add(slot)
         return None
 
     @staticmethod
     def _find_lost_write(history: _History, read: BufferAccess) -> tuple[BufferAccess, BufferAccess] | None:
         """Returns a write of the read's call that was replaced before anything read it, and its replacement."""
-        pairs = (history.lost[slot] for slot in sorted(_slots_of(read, history.lost))) if history.lost else ()
+        pairs = (history.lost[slot] for slot in sorted(_slots_of(read, history.lost)))
         return next((pair for pair in pairs if pair[0].token_tag == read.token_tag), None)

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epsim.engine.checkers.vector_clocks import VectorClocks
+from epsim.engine.checkers.vector_clocks import Horizon, VectorClocks
 from epsim.engine.devices.flags import Flags
 from epsim.engine.devices.trace import AccessKind, Thread, WordAccess
 from epsim.engine.finding_text import RACE_FIXES
 from epsim.engine.known_failures import PEER_ATOMIC_LOST
 from epsim.formats.result import Finding
+
+MIN_ACCESSES_TO_FORGET = 64
+_WRITE = AccessKind.WRITE
 
 
 @dataclass(slots=True)
@@ -24,14 +27,25 @@ class _FlagHistory:
     reads: dict[Thread, WordAccess] = field(default_factory=dict)
     uncertain: dict[int, tuple[WordAccess, WordAccess]] = field(default_factory=dict)
     """By word, a signal and a reset that may come in either order. It matters only if the word is then used."""
+    max_length: int = MIN_ACCESSES_TO_FORGET
+    """The number of signals and reads at which `forget` is due."""
+
+    def forget(self, horizon: Horizon, position: int) -> None:
+        """Drops the accesses that come before all from `position` on. Each call may bring new threads."""
+        self.signals = {key: each for key, each in self.signals.items() if not horizon.has_passed(each.event, position)}
+        self.reads = {key: each for key, each in self.reads.items() if not horizon.has_passed(each.event, position)}
+        self.max_length = 2 * (len(self.signals) + len(self.reads)) + MIN_ACCESSES_TO_FORGET
 
 
 def find_flag_race(accesses: Sequence[WordAccess], clocks: VectorClocks) -> Finding | None:
     """Returns a finding for the first race in the trace."""
     histories = defaultdict[tuple[Flags, int], _FlagHistory](_FlagHistory)
-    for access in accesses:
-        check = _check_signal if access.kind is AccessKind.WRITE else _check_own_access
-        if finding := check(histories[access.flags, access.rank], access, clocks):
+    horizon = Horizon(clocks, [access.event for access in accesses])
+    for position, access in enumerate(accesses):
+        history = histories[access.flags, access.rank]
+        if len(history.signals) + len(history.reads) >= history.max_length:
+            history.forget(horizon, position)
+        if finding := (_check_signal if access.kind is _WRITE else _check_own_access)(history, access, clocks):
             return finding
     return None
 

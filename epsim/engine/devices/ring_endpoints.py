@@ -48,7 +48,8 @@ class RingEndpoint:
     @property
     def available(self) -> int:
         """The tokens that its producers have supplied so far. A leg's tokens are spread evenly through its lane."""
-        return min((each.landed * self.total // each.total for each in self.producers), default=self.total)
+        total = self.total
+        return min([each.landed * total // each.total for each in self.producers]) if self.producers else total
 
     @property
     def taken(self) -> int:

@@ -5,7 +5,7 @@ Its accesses to the rings' slots, to the tails and to the tokens' buffer go into
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -44,6 +44,11 @@ class _SteppedEndpoint(RingEndpoint):
     def stageable(self) -> int:
         """The tokens that an RDMA sender could have staged by now."""
         return min(self.available, self.sent + self.hop.stage.chunk) if self.hop.waits_for_full_chunk else 0
+
+    @property
+    def wake_key(self) -> Hashable:
+        """Only its neighbours can unblock it, unless its credits are signals, which wake their whole rank."""
+        return self.rank if self.hop.stage.heads and not self.hop.receives else self
 
     def has_credit(self) -> bool:
         heads = self.hop.stage.heads
@@ -115,7 +120,7 @@ class RingStepModel:
 
     def _submit(self, endpoint: _SteppedEndpoint) -> None:
         run, footprint = partial(self._step, endpoint), partial(self._footprint, endpoint)
-        self._scheduler.submit(Step(endpoint.thread, endpoint.rank, run, footprint, endpoint.can_step))
+        self._scheduler.submit(Step(endpoint.thread, endpoint.wake_key, run, footprint, endpoint.can_step))
 
     def _footprint(self, endpoint: _SteppedEndpoint) -> Footprint:
         """How many tokens a step moves depends on its lane's other endpoints. It may also post credits."""
@@ -137,7 +142,7 @@ class RingStepModel:
         for sender in (*endpoint.producers, endpoint):
             self._return_credit(sender, event)
         for other in (*endpoint.producers, *endpoint.consumers):
-            self._scheduler.wake(other.rank)
+            self._scheduler.wake(other.wake_key)
         if endpoint.sent < endpoint.total:
             self._submit(endpoint)
         elif all(each.sent == each.total for each in self._by_lane[endpoint.lane]):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
@@ -20,11 +20,11 @@ class _PriorityScheduler(Scheduler):
     def __init__(self) -> None:
         super().__init__()
         self._heap: list[_Entry] = []
-        self._parked = defaultdict[int, list[_Entry]](list)
+        self._parked = defaultdict[Hashable, list[_Entry]](list)
         self._sequence_numbers = count()
 
-    def wake(self, rank: int) -> None:
-        if parked := self._parked.pop(rank, None):
+    def wake(self, key: Hashable) -> None:
+        if parked := self._parked.pop(key, None):
             for entry in parked:
                 heappush(self._heap, entry)
             self._keep_running()
@@ -41,7 +41,7 @@ class _PriorityScheduler(Scheduler):
             step = (entry := heappop(self._heap))[-1]
             if step.is_enabled is None or step.is_enabled():
                 return step
-            self._parked[step.rank].append(entry)
+            self._parked[step.wake_key].append(entry)
         return None
 
 

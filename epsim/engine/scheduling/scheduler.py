@@ -45,8 +45,8 @@ class Step:
     """An actor's next step."""
 
     actor: Actor
-    rank: int
-    """While the step cannot run, it is tested again after each `wake` of this rank."""
+    wake_key: Hashable
+    """While the step cannot run, it is tested again after each `wake` with this key, which is usually its rank."""
     run: Callable[[], object]
     footprint: Callable[[], Footprint] = Footprint
     is_enabled: Callable[[], bool] | None = None
@@ -72,8 +72,8 @@ class Scheduler(ABC):
         if not self._is_running:
             self._keep_running()
 
-    def wake(self, rank: int) -> None:
-        """Says that a step of this rank may have become able to run."""
+    def wake(self, key: Hashable) -> None:
+        """Says that a step with this `wake_key` may have become able to run."""
         self._keep_running()
 
     def choose(self, deviation: str, num_options: int) -> int:

@@ -41,7 +41,7 @@ class StepGraphRunner:
     def __init__(self, graph: StepGraph) -> None:
         self._graph = graph
         self._actors = {step.actor: Actor(step.actor) for step in graph}
-        # A step's index takes the place of its rank, so that it is woken alone, and only once it can run.
+        # With its index as its wake key, a step is woken alone, and only once it can run.
         self._steps = [
             Step(self._actors[step.actor], index, partial(self._run_step, index, step))
             for index, step in enumerate(graph)
