@@ -56,6 +56,7 @@ def _check_verb(_: int, verb: verbs.Verb) -> verbs.Verb:
 class _SubmittedStep:
     step: Step
     index: int
+    has_condition: bool
     submitter: "_SubmittedStep | None"
     """The step that was running, if any."""
     footprint: Footprint = field(default_factory=Footprint)
@@ -74,7 +75,9 @@ class _Recorder(Scheduler):
         self.taken: list[_SubmittedStep] = []
 
     def _add(self, step: Step) -> None:
-        submitted = _SubmittedStep(step, self._num_submitted, self.taken[-1] if self.taken else None)
+        submitted = _SubmittedStep(
+            step, self._num_submitted, bool(step.is_enabled), self.taken[-1] if self.taken else None
+        )
         (self._of_roles if step.actor.is_role else self._of_queues).append(submitted)
         self._num_submitted += 1
 
@@ -156,8 +159,8 @@ def _build_graph(taken: list[_SubmittedStep], trace: Trace) -> StepGraph | None:
             needed |= sources
         elif submitted.submitter:
             needed.add(submitted.submitter.index)
-        awaited = take_sources(actor, step_number) - needed if submitted.step.is_enabled else set()
-        if submitted.step.is_enabled and step.conflicts:
+        awaited = take_sources(actor, step_number) - needed if submitted.has_condition else set()
+        if submitted.has_condition and step.conflicts:
             return None  # A signal can lower the awaited words, so the wait may end early in another order.
         step.num_needed, step.num_awaited = len(needed), len(awaited)
         for other in needed:
