@@ -51,8 +51,8 @@ class _History:
     """By slot, the last write if nothing has read it."""
     lost: dict[int, tuple[BufferAccess, BufferAccess]] = field(default_factory=dict)
     """By slot, a write that was never read, and the one that replaced it."""
-    max_length: int = MIN_ACCESSES_TO_FORGET
-    """The number of reads and whole writes at which `forget` is due."""
+    num_kept: int = 0
+    """The number of reads and whole writes that the last `forget` left."""
 
     def candidates(
         self, slots: frozenset[int] | None, *, with_reads: bool, with_whole_writes: bool = True
@@ -73,7 +73,7 @@ class _History:
         for accesses in (self.reads, self.whole_writes, self.whole_resets):
             for key in [key for key, access in accesses.items() if horizon.has_passed(access.event, position)]:
                 del accesses[key]
-        self.max_length = 2 * (len(self.reads) + len(self.whole_writes)) + MIN_ACCESSES_TO_FORGET
+        self.num_kept = len(self.reads) + len(self.whole_writes)
 
 
 def find_buffer_race(accesses: Sequence[BufferAccess], clocks: VectorClocks) -> Race | None:
@@ -139,7 +139,7 @@ class _Checker:
         for alias in history.aliases:
             if race := self._check_alias(alias, access):
                 return race
-        if len(history.reads) + len(history.whole_writes) >= history.max_length:
+        if len(history.reads) + len(history.whole_writes) >= 2 * history.num_kept + MIN_ACCESSES_TO_FORGET:
             history.forget(self._horizon, position)
         if not is_write:
             return self._record_read(history, access)

@@ -27,14 +27,14 @@ class _FlagHistory:
     reads: dict[Thread, WordAccess] = field(default_factory=dict)
     uncertain: dict[int, tuple[WordAccess, WordAccess]] = field(default_factory=dict)
     """By word, a signal and a reset that may come in either order. It matters only if the word is then used."""
-    max_length: int = MIN_ACCESSES_TO_FORGET
-    """The number of signals and reads at which `forget` is due."""
+    num_kept: int = 0
+    """The number of signals and reads that the last `forget` left."""
 
     def forget(self, horizon: Horizon, position: int) -> None:
         """Drops the accesses that come before all from `position` on. Each call may bring new threads."""
         self.signals = {key: each for key, each in self.signals.items() if not horizon.has_passed(each.event, position)}
         self.reads = {key: each for key, each in self.reads.items() if not horizon.has_passed(each.event, position)}
-        self.max_length = 2 * (len(self.signals) + len(self.reads)) + MIN_ACCESSES_TO_FORGET
+        self.num_kept = len(self.signals) + len(self.reads)
 
 
 def find_flag_race(accesses: Sequence[WordAccess], clocks: VectorClocks) -> Finding | None:
@@ -43,7 +43,7 @@ def find_flag_race(accesses: Sequence[WordAccess], clocks: VectorClocks) -> Find
     horizon = Horizon(clocks, [access.event for access in accesses])
     for position, access in enumerate(accesses):
         history = histories[access.flags, access.rank]
-        if len(history.signals) + len(history.reads) >= history.max_length:
+        if len(history.signals) + len(history.reads) >= 2 * history.num_kept + MIN_ACCESSES_TO_FORGET:
             history.forget(horizon, position)
         if finding := (_check_signal if access.kind is _WRITE else _check_own_access)(history, access, clocks):
             return finding

@@ -82,7 +82,9 @@ class VectorClocks:
         own = own.copy()
         for source in after:
             component = self._components[source.thread.number]
-            if source.index <= own.get(component, -1):
+            if source.index <= own.get(component, -1) or (
+                component < len(array) and source.index <= array.item(component)
+            ):
                 continue  # Whatever that event knew is known too.
             other_array, others = self._clocks[source.index]
             for other, index in others.items():
@@ -113,7 +115,9 @@ class VectorClocks:
     def _fold(self, array: _Array, own: dict[int, int]) -> _Clock:
         folded = np.full(self._num_components, -1, np.int32)
         folded[: len(array)] = array
-        np.maximum.at(folded, list(own), list(own.values()))
+        for component, index in own.items():
+            if index > folded.item(component):
+                folded[component] = index
         return folded, {}
 
     def _assign_component(self, first: TraceEvent, clock: _Clock) -> None:

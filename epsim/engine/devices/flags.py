@@ -10,8 +10,10 @@ import simpy
 
 from epsim._util.arrays import Bools, Floats, Ints
 from epsim.engine.devices.counters import Counters
-from epsim.engine.devices.trace import Origin, Thread, TraceEvent
+from epsim.engine.devices.trace import Origin, Thread, Trace, TraceEvent
 from epsim.engine.simpy_events import EPSILON_US
+
+MIN_SIGNALS_TO_MERGE = 16
 
 _Values = TypeVar("_Values", Ints, Ints | int)
 
@@ -32,6 +34,15 @@ class _SignalHistory:
     addends: list[int] = field(default_factory=list)
     events: list[TraceEvent] = field(default_factory=list)
     num_seen: dict[Thread, int] = field(default_factory=dict)
+    merging: Thread | None = None
+    """Its last event comes after the first `num_merged` signals, and after nothing else."""
+    num_merged: int = 0
+
+    def merge(self, end: int, trace: Trace) -> TraceEvent:
+        """Returns one event in place of the first `end` signals. A role of each call would otherwise list them all."""
+        self.merging = self.merging or trace.new_thread("earlier signals")
+        start, self.num_merged = self.num_merged, end
+        return trace.add_event(self.merging, self.events[end - 1].origin, self.events[start:end])
 
 
 class Flags(Counters):
@@ -133,7 +144,7 @@ class Flags(Counters):
         self._record_local_change(rank, LocalChange(words, origin, self._env.now, is_reset=True))
 
     def signals_behind(
-        self, rank: int, words: Sequence[int], surpluses: Sequence[int] | None, thread: Thread
+        self, rank: int, words: Sequence[int], surpluses: Sequence[int] | None, thread: Thread, trace: Trace
     ) -> list[TraceEvent]:
         """Returns the landings that a thread comes after when it sees the rank's words, apart from those it had seen.
 
@@ -147,7 +158,8 @@ class Flags(Counters):
             while end and 0 <= history.addends[end - 1] <= surplus:
                 end, surplus = end - 1, surplus - history.addends[end - 1]
             if end > (start := history.num_seen.get(thread, 0)):
-                events += history.events[start:end]
+                is_new_reader = history.num_seen and not start and end >= max(history.num_merged, MIN_SIGNALS_TO_MERGE)
+                events += [history.merge(end, trace)] if is_new_reader else history.events[start:end]
                 history.num_seen[thread] = end
         return events
 

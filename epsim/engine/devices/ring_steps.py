@@ -57,7 +57,17 @@ class _SteppedEndpoint(RingEndpoint):
         return self.credited >= self.credit_needed
 
     def can_step(self) -> bool:
+        if self.lacks_next_token():
+            return False
         return self.stageable > self.staged or (self.next_chunk > 0 and self.has_credit())
+
+    def lacks_next_token(self) -> bool:
+        """Returns whether some producer has not supplied the next token, which is why most tests fail."""
+        needed, total = self.sent + 1, self.total
+        for producer in self.producers:  # noqa: SIM110 - This runs many times per step, and `any` is twice as slow.
+            if producer.landed * total < needed * producer.total:
+                return True
+        return False
 
     def slots(self, positions: Iterable[int]) -> frozenset[int]:
         assert self.ring
@@ -154,7 +164,7 @@ class RingStepModel:
             return []
         if heads := sender.hop.stage.heads:
             surplus = sender.credited - int(sender.credit_needed)
-            return heads.flags.signals_behind(sender.source, [sender.head_word], [surplus], sender.thread)
+            return heads.flags.signals_behind(sender.source, [sender.head_word], [surplus], sender.thread, self._trace)
         return self._consumer_events(sender)
 
     def _consumer_events(self, sender: _SteppedEndpoint) -> list[TraceEvent]:

@@ -122,6 +122,6 @@ def _come_after_signals(role: Role, seen: FlagWait | LoadedWords, surpluses: Seq
     if role.thread:
         flags, words, trace = seen.flags, seen.word_list, role.world.trace
         event = trace.add_event(
-            role.thread, role.origin, flags.signals_behind(role.rank, words, surpluses, role.thread)
+            role.thread, role.origin, flags.signals_behind(role.rank, words, surpluses, role.thread, trace)
         )
         trace.word_accesses.append(WordAccess(AccessKind.WAIT, flags, role.rank, words, event))
