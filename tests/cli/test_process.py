@@ -33,9 +33,14 @@ def python(source, *arguments, cwd=None):
 
 
 def modules_after(*arguments):
-    return python(
-        "import atexit, sys, epsim.cli; atexit.register(lambda: print(*sys.modules)); epsim.cli.main()", *arguments
-    )
+    """Leaves out what typer itself imports, which in older versions includes rich."""
+    source = """
+        import atexit, sys, typer, epsim.cli
+        before = set(sys.modules)
+        atexit.register(lambda: print(*sys.modules.keys() - before))
+        epsim.cli.main()
+    """
+    return python(source, *arguments)
 
 
 @pytest.mark.parametrize("mode", ["low_latency", "normal"])
