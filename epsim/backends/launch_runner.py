@@ -37,6 +37,9 @@ class LaunchRunner(CaseRunner):
             return None
         if self._log_shows_failure:
             return "this log shows a failure that its arguments do not explain. `epsim diagnose` ranks the causes"
+        for server in self.launch.servers:
+            if why := server.deployment.why_not_loaded:
+                return f"the model is unlikely to load: {why} per GPU"
         return "epsim does not model every server" if self.launch.not_modelled else None
 
     def as_json(self) -> dict[str, Any]:

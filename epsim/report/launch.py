@@ -19,14 +19,8 @@ def print_launch(launch: LaunchFile) -> None:
 
 def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
     """Prints the verdict, then each server, and then what its phases add."""
-    launch, outcome = runner.launch, runner.worst_result.outcome
-    if launch.refusal:
-        verdict = "abort, it does not start"
-    elif runner.why_unknown:
-        verdict = f"unknown, {runner.why_unknown}"
-    else:
-        verdict = "ok, its dispatch and combine run" if outcome == "ok" else f"{outcome}, {OUTCOME_MEANINGS[outcome]}"
-    show(Text(verdict, "green" if verdict.startswith("ok") else "red"))
+    launch = runner.launch
+    show(_verdict(runner))
     for server in launch.servers:
         show("", heading(_title(server)), Indented(_server_table(launch, server)))
     if verbose:
@@ -44,6 +38,24 @@ def print_launch_results(runner: LaunchRunner, *, verbose: bool) -> None:
             add_findings(grid := table(), new)
             show("", heading(" and ".join(cases) if len(cases) < 3 else case), Indented(grid))
             shown += new
+
+
+def _verdict(runner: LaunchRunner) -> Text:
+    launch, outcome = runner.launch, runner.worst_result.outcome
+    if launch.refusal:
+        return Text("abort, it does not start", "red")
+    if runner.why_unknown:
+        return Text(f"unknown, {runner.why_unknown}", "red")
+    if outcome != "ok":
+        return Text(f"{outcome}, {OUTCOME_MEANINGS[outcome]}", "red")
+    findings = [finding for server in launch.servers for finding in server.deployment.findings]
+    findings += [finding for case in runner.chosen for finding in runner.result(case).findings]
+    if not (warnings := {finding for finding in findings if finding.severity == "warning"}):
+        return Text("ok, its dispatch and combine run", "green")
+    noun = "warning" if len(warnings) == 1 else "warnings"
+    if slip := next((slip for server in launch.servers for slip in server.slips), None):
+        return Text(f"ok, but it may not start as written: {printable(slip)}. Read the {noun}", "yellow")
+    return Text(f"ok, its dispatch and combine run, but read the {noun} below", "yellow")
 
 
 def _title(server: LaunchedServer) -> str:

@@ -81,3 +81,33 @@ def test_the_users_scenario_is_simulated_even_if_the_log_shows_a_launch_line(eps
     scenario = "--scenario", "doorbell/nccl_versions", "--case", "nccl_2.32.3"
     causes = json.loads(epsim("diagnose", log, *scenario, "--json")[1])["causes"]
     assert [cause["id"] for cause in causes] == ["doorbell-not-rung"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected_status", "first_line"),
+    [
+        # 58 layers x 256 experts x 3 x 7168 x 2048 bytes / 4 ranks are 152 GiB.
+        ("", 3, "unknown, the model is unlikely to load: the routed experts alone take 152 of 80 GiB per GPU"),
+        ("--cpu-offload-gb 0", 3, "unknown, the model is unlikely to load"),
+        ("--kv-offloading-size 100", 3, "unknown, the model is unlikely to load"),
+        ("--cpu-offload-gb 100", 0, "ok, its dispatch and combine run, but read the warning below"),
+    ],
+)
+def test_experts_that_exceed_the_memory_are_ok_only_if_offloaded(epsim, script, flags, expected_status, first_line):
+    script.write_text(f"vllm serve DeepSeek-V3 -dp 4 -ep --all2all-backend deepep_low_latency {flags}\n")
+    status, out, _ = epsim("run", script, "--topology", "h100-ib")
+    assert (status, out[: len(first_line)]) == (expected_status, first_line)
+
+
+@pytest.mark.parametrize(
+    ("written", "slip"),
+    [
+        ("--moe-a2a-backnd", "--moe-a2a-backnd looks misspelt"),
+        ("\\ \n --moe-a2a-backend", "a space follows the backslash on line 2"),
+    ],
+)
+def test_the_first_line_names_a_slip_that_would_stop_the_command(epsim, script, written, slip):
+    script.write_text("#!/bin/bash\n" + LINE.replace("--moe-a2a-backend", written))
+    status, out, _ = epsim("run", script, "--topology", "h200-ib", "--with", "--max-running-requests 16")
+    assert status == 0
+    assert out.startswith(f"ok, but it may not start as written: {slip}. Read the warning")

@@ -156,6 +156,7 @@ def _name_cases(deployments: Sequence[tuple[FrameworkSettings, str | None, AnyDe
             version=version,
             deployment=deployment,
             not_understood=settings.not_understood,
+            slips=settings.command.slips,
             calls_by_case=calls_by_case,
         )
         servers.append(server)

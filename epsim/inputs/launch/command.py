@@ -42,6 +42,14 @@ class LaunchCommand:
     sees_nodes: bool = True
     assumed: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    slips: list[str] = field(default_factory=list)
+    """The typing errors that epsim reads past, but that would stop the real command."""
+
+    @property
+    def offloads_weights(self) -> bool:
+        """A log prints such a flag even when it is off, as None, 0 or -1."""
+        values = (str(self.flags.get(name)) for name in self.framework.offloading_flags)
+        return any(not re.fullmatch(r"None|[0.]*|-1", value) for value in values)
 
     def set_flag(self, name: str, value: object) -> None:
         """Sets a flag under any of its spellings. A dotted name sets one key of a flag's JSON value."""

@@ -52,6 +52,7 @@ def deploy(settings: FrameworkSettings, version: str, stated: Scenario, folder: 
         is_logged=command.is_logged,
         sees_environment=command.sees_environment,
         sees_nodes=command.sees_nodes,
+        offloads_weights=command.offloads_weights,
         build_job=build_job,
         keys={f"stack.env.{name}": value for name, value in settings.library_env.items()},
         findings=list(settings.findings),

@@ -123,6 +123,8 @@ def _misspelt(command: LaunchCommand, names: list[str]) -> Iterator[Finding]:
     known = [framework.spell(name) for name in (*framework.flags.model_fields, *framework.variables.model_fields)]
     for name in names[:200]:
         if close := get_close_matches(name[:100], known, n=1, cutoff=0.94):
+            if name.startswith("-"):  # A framework refuses an unknown flag, and ignores an unknown variable.
+                command.slips.append(f"{name} looks misspelt")
             message = f"{name} is not understood, and the prediction ignores it"
             yield Finding(id="flag-misspelt", severity="warning", message=message, fix=f"Did you mean {close[0]}?")
 

@@ -19,6 +19,7 @@ class LaunchedServer:
     version: str | None
     deployment: AnyDeployment
     not_understood: list[str]
+    slips: list[str]
     calls_by_case: dict[str, PhaseCalls]
 
     def describe(self) -> dict[str, Any]:

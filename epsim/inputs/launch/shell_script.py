@@ -64,10 +64,10 @@ class ScriptReader:
         self.read_script(text)
         if text.startswith("#!") and (slip := re.search(r"^[^#\n]*\\[ \t]+$", text, re.MULTILINE)):
             line = text.count("\n", 0, slip.start()) + 1
-            message = (
-                f"a space follows the backslash on line {line}. A shell ends the command there, and epsim reads on"
-            )
+            what = f"a space follows the backslash on line {line}"
+            message = f"{what}. A shell ends the command there, and epsim reads on"
             for command in self.commands:
+                command.slips.append(what)
                 command.findings.append(
                     Finding(id="line-not-continued", severity="warning", message=message, fix="Remove it.")
                 )

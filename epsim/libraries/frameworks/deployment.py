@@ -65,6 +65,8 @@ class FrameworkDeployment(Generic[FlagsT, VariablesT]):
     """Whether the input shows all variables. A log does not, nor a script that sources another."""
     sees_nodes: bool
     """Whether the input shows on how many nodes the command runs."""
+    offloads_weights: bool
+    """Whether a flag keeps some of the weights in host memory."""
     build_job: Callable[[ScenarioKeys], AnyJob]
 
     keys: ScenarioKeys = field(default_factory=dict)
@@ -79,6 +81,8 @@ class FrameworkDeployment(Generic[FlagsT, VariablesT]):
     """Whether the launch line alone decides the library, and not the hardware or what is installed."""
     not_modelled: str = ""
     """Why there are no phases, if there are none."""
+    why_not_loaded: str = ""
+    """Why the model is unlikely to load, if it is."""
 
     def has_version(self, versions: str) -> bool:
         return SpecifierSet(versions).contains(self.version, prereleases=True)

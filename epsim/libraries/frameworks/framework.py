@@ -69,6 +69,8 @@ class Framework(Generic[FlagsT, VariablesT]):
     """Whether the YAML file of `CONFIG_FLAG` replaces the command's own flags."""
     unrelated_flags: str
     """A pattern for the flags that are known to have no effect on dispatch and combine."""
+    offloading_flags: Collection[str] = ()
+    """The flags that keep some of the weights in host memory."""
     variables: type[VariablesT]
     """Its own environment variables that decide its dispatch."""
     variable_prefixes: tuple[str, ...] = ()

@@ -96,3 +96,5 @@ def warn_if_experts_exceed_memory(deployment: AnyDeployment, ranks: int) -> None
         )
         fix = "Use more GPUs or a smaller format. `epsim plan` counts all weights and the KV cache."
         deployment.report("warning", "weights-exceed-memory", message, fix=fix)
+        if not deployment.offloads_weights:
+            deployment.why_not_loaded = f"the routed experts alone take {size_gib:,.0f} of {gpu.memory_gib:g} GiB"

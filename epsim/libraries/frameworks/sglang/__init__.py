@@ -19,6 +19,7 @@ FRAMEWORK = Framework(
     aliases=ALIASES,
     takes_abbreviations=True,
     unrelated_flags=UNRELATED_FLAGS,
+    offloading_flags=("cpu_offload_gb", "offload_group_size", "kt_weight_path", "kt_amx_weight_path"),
     variables=SglangVariables,
     variable_prefixes=("SGLANG_DEEPEP", "SGLANG_MORI", "SGLANG_MOE", "SGLANG_FLASHINFER", "SGLANG_TBO"),
     deploy=deploy,

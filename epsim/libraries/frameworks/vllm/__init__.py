@@ -37,6 +37,7 @@ FRAMEWORK = Framework(
     takes_abbreviations=True,
     optional_flags=("max_model_len",),
     unrelated_flags=UNRELATED_FLAGS,
+    offloading_flags=("cpu_offload_gb", "offload_group_size"),
     variables=VllmVariables,
     variable_prefixes=("VLLM_DEEPEP", "VLLM_MORI", "VLLM_MOE", "VLLM_DBO", "VLLM_ALL2ALL", "VLLM_USE_FLASHINFER_MOE"),
     deploy=deploy,
