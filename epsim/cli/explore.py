@@ -56,9 +56,10 @@ def explore(
         from epsim.formats.scenario_lookup_and_paths import find_scenario
         from epsim.formats.validation import error_context
         from epsim.inputs.import_protocol import import_protocol
-        from epsim.report.exploration import print_exploration, print_replay_command
+        from epsim.report.exploration import print_exploration, print_replay_command, warn_of_long_search
         from epsim.studies.explore.case_explorer import CaseExplorer
-        from epsim.studies.explore.shrinking import write_replay_file
+        from epsim.studies.explore.duration import estimate_duration
+    from epsim.studies.explore.shrinking import write_replay_file
 
     if not (scenario or protocol):
         raise InputError("give a scenario to explore, or a protocol of your own with --protocol module:function")
@@ -76,6 +77,8 @@ def explore(
         explorer = CaseExplorer(stated, output, only=case, protocol=factory)
         if trace and len(explorer.chosen) > 1:
             raise InputError(f"--trace needs a single run. Choose a --case: {', '.join(explorer.chosen)}")
+        for each in explorer.chosen:
+            warn_of_long_search(each, estimate_duration(explorer.cases[each], factory))
         unmet_expectations = [explorer.unmet(name) for name in explorer.chosen]
     if as_json:
         print_json(explorer.as_json())

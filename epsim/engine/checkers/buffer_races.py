@@ -70,9 +70,11 @@ class _History:
 
     def forget(self, horizon: Horizon, position: int) -> None:
         """Drops the accesses that come before all from `position` on. Each call may bring new threads."""
-        for accesses in (self.reads, self.whole_writes, self.whole_resets):
-            for key in [key for key, access in accesses.items() if horizon.has_passed(access.event, position)]:
-                del accesses[key]
+        self.reads, self.whole_writes = (
+            horizon.not_passed(self.reads, position),
+            horizon.not_passed(self.whole_writes, position),
+        )
+        self.whole_resets = horizon.not_passed(self.whole_resets, position)
         self.num_kept = len(self.reads) + len(self.whole_writes)
 
 

@@ -32,8 +32,7 @@ class _FlagHistory:
 
     def forget(self, horizon: Horizon, position: int) -> None:
         """Drops the accesses that come before all from `position` on. Each call may bring new threads."""
-        self.signals = {key: each for key, each in self.signals.items() if not horizon.has_passed(each.event, position)}
-        self.reads = {key: each for key, each in self.reads.items() if not horizon.has_passed(each.event, position)}
+        self.signals, self.reads = horizon.not_passed(self.signals, position), horizon.not_passed(self.reads, position)
         self.num_kept = len(self.signals) + len(self.reads)
 
 

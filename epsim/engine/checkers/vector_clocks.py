@@ -7,12 +7,15 @@ shared array with a few components of its own, because between two steps of a ro
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from epsim.engine.devices.trace import Trace, TraceEvent
+from epsim.engine.devices.trace import BufferAccess, Trace, TraceEvent, WordAccess
 
+_Key = TypeVar("_Key")
+_Access = TypeVar("_Access", BufferAccess, WordAccess)
 _Array = NDArray[np.int32]
 _Clock = tuple[_Array, dict[int, int]]
 """A component's value is the greater of that in the array and that in the dictionary, or -1 if neither has it."""
@@ -144,6 +147,9 @@ class Horizon:
     def has_passed(self, event: TraceEvent, position: int) -> bool:
         """If this returns True, the event comes before all those of the list from `position` on."""
         return self._clocks.is_in(event, self._pasts[position // EVENTS_PER_HORIZON])
+
+    def not_passed(self, accesses: dict[_Key, _Access], position: int) -> dict[_Key, _Access]:
+        return {key: access for key, access in accesses.items() if not self.has_passed(access.event, position)}
 
     @cached_property
     def _pasts(self) -> list[_Array]:

@@ -1,6 +1,7 @@
 """Tests exploring schedules, shrinking a failure, and the `epsim explore` command."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,9 @@ import epsim
 from epsim._util import shipped_paths
 from epsim.backends.expectations import unmet
 from epsim.formats.scenario import Expect
+from epsim.protocol import Call, Protocol, Put
+from epsim.studies.explore import case_explorer
+from epsim.studies.explore.duration import estimate_duration
 from epsim.studies.explore.shrinking import shrink, without_schedules, write_replay_file
 from tests.helpers import fatal, scenario
 from tests.libraries.cases import SMALL_JOBS
@@ -62,6 +66,26 @@ def test_the_command_writes_a_replay_and_never_says_safe(epsim, monkeypatch, tmp
     _, clean, _ = epsim("explore", "many_posters", "--case", "merged_fix", "--schedules", "12")
     assert "12 schedules were tried" in " ".join(clean.split())
     assert "safe" not in clean
+
+
+def test_a_large_case_says_how_long_it_will_take_before_its_first_schedule(epsim, monkeypatch, tmp_path):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(case_explorer, "explore", interrupt)
+    write_replay_file(scenario(mode="normal", ep=16, tokens=4096), path := tmp_path / "large.toml")
+    assert re.search(r"about \d+ s of CPU time, so 200 may take \d+ minutes", epsim("explore", path)[2])
+    assert "CPU time" not in epsim("explore", path, "--set", "workload.ep=2", "--set", "workload.tokens=16")[2]
+
+
+def test_the_estimate_of_a_schedule_counts_steps_and_requests():
+    def protocol(_, world):
+        qps = world.queue_pairs()
+        return Protocol([Call("call", lambda rank: iter([Put(qps, [1 - rank] * count, 8) for count in (16, 100)]))])
+
+    # On each of two ranks, 16 puts take a step each and 100 take one together: 17 x 30 us, and 116 x 3 us.
+    duration = estimate_duration(scenario(**TINY_MODEL, ep=2, tokens=4, schedules=7), protocol)
+    assert duration == (pytest.approx(2 * 858e-6), 7)
 
 
 @pytest.mark.parametrize("program", SMALL_JOBS)
