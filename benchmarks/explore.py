@@ -7,6 +7,7 @@ import sys
 import time
 
 import epsim
+from epsim import libraries
 from tests.helpers import scenario
 from tests.libraries.cases import SMALL_JOBS
 from tests.libraries.small_jobs import TINY_MODEL
@@ -23,13 +24,31 @@ OTHER_PATHS = {
 }
 
 
+def print_speed(name: str, num_schedules: int, protocol=None, **keys) -> None:
+    start_s = time.process_time()
+    result = epsim.run(scenario(**TINY_MODEL, **keys, ep=8, tokens=16, schedules=num_schedules), protocol=protocol)
+    schedules_per_s = result.schedules / (time.process_time() - start_s)
+    workload = f"low latency {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
+    print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")
+
+
+def print_cost_per_call(name: str) -> None:
+    times_ms = {}
+    for num_calls in (40, 400):
+        calls, start_s = ["dispatch", "combine"] * (num_calls // 2), time.process_time()
+        epsim.run(scenario(**SMALL_JOBS[name] | {"calls": calls}, schedule=0))
+        times_ms[num_calls] = 1e3 * (time.process_time() - start_s) / num_calls
+    print(f"{name} under a schedule: {times_ms[40]:.1f} ms per call of 40, and {times_ms[400]:.1f} ms per call of 400")
+
+
 def main() -> None:
-    for name, keys in (("NVLink", {}), ("RDMA", {"options": {"allow_nvlink_for_low_latency_mode": False}})):
-        start_s = time.process_time()
-        result = epsim.run(scenario(**TINY_MODEL, **keys, ep=8, tokens=16, schedules=200))
-        schedules_per_s = result.schedules / (time.process_time() - start_s)
-        workload = f"low latency over {name}, 8 ranks, 16 tokens per rank, 16 experts, top-2"
-        print(f"{workload}: {schedules_per_s:.0f} schedules/s per core")
+    epsim.run(scenario(**TINY_MODEL, ep=8, tokens=16))  # The first run imports the simulator.
+    print_speed("over NVLink", 200)
+    print_speed("over RDMA", 200, options={"allow_nvlink_for_low_latency_mode": False})
+    # Given as a user's protocol, the same programs get no step graph, and run on the engine in every schedule.
+    print_speed("as a user's protocol", 50, libraries.find("deepep-v1").protocols["low_latency"])
+    for name in ("v1-low-latency", "v2-hybrid"):
+        print_cost_per_call(name)
     for name, keys in (SMALL_JOBS | OTHER_PATHS).items():
         result = epsim.explore(scenario(**keys), schedules=int(sys.argv[1]) if len(sys.argv) > 1 else NUM_SCHEDULES)
         print(f"{name}: {result.outcome} after {result.schedules} schedules", flush=True)

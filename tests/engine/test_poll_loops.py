@@ -61,10 +61,11 @@ def test_a_loop_ends_within_one_turn_of_the_signal(loop, delay_us):
     assert delay_us + 2 <= time_us <= delay_us + 2 + 1.5
 
 
+@pytest.mark.parametrize("loop", [spins, counts_its_tries])
 @pytest.mark.parametrize("schedule", [None, 0])
-def test_a_loop_that_polls_forever_is_a_livelock(schedule):
+def test_a_loop_that_polls_forever_is_a_livelock(loop, schedule):
     world = toy_world(schedule=schedule)
-    record = play(world, *with_late_signal(spins, None)(world))
+    record = play(world, *with_late_signal(loop, None)(world))
     assert (record.outcome, record.findings[0].id) == ("hang", "livelock")
     assert "word 0 of 'flag' holds 0. Nothing has written it" in record.findings[0].message
 
