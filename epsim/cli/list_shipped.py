@@ -8,11 +8,10 @@ from epsim.cli.options import Json, print_json
 from epsim.cli.process import loading_modules
 
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print every library's options and rules as Markdown.")]
-Support = Annotated[bool, typer.Option("--support", help="Check which library runs on which topology.")]
 
 
-def list_shipped(as_json: Json = False, support: Support = False, markdown: Markdown = False) -> None:
-    """List the topologies, models, libraries and scenarios that come with epsim, or what runs where."""
+def list_shipped(as_json: Json = False, markdown: Markdown = False) -> None:
+    """List the topologies, models, libraries and scenarios that come with epsim, and what runs where."""
     with loading_modules(runs_only_epsim=True):
         from epsim import libraries
         from epsim._util.write_output import write_stdout
@@ -26,7 +25,6 @@ def list_shipped(as_json: Json = False, support: Support = False, markdown: Mark
         from epsim.report.library_reference import library_reference
 
         write_stdout(library_reference().removesuffix("\n"))
-    elif support:
-        print_support_matrix()
     else:
         print_catalogue()
+        print_support_matrix()  # This takes seconds, so it comes last.

@@ -57,10 +57,6 @@ def print_catalogue() -> None:
         for name, text in rows.items():
             grid.add_row(name, text)
         show(grid, "")
-    show(
-        "`epsim list --support` checks which library runs on which topology.",
-        "`epsim list --markdown` prints each library's options, and each rule with its source.",
-    )
 
 
 def print_support_matrix() -> None:
@@ -73,4 +69,4 @@ def print_support_matrix() -> None:
             labels = ("", "") if modes == previous_modes else (library.name, modes)
             grid.add_row(*labels, answer, ", ".join(topologies))
             previous_modes = modes
-    show(grid)
+    show(grid, "", "`epsim list --markdown` prints each library's options, and each rule with its source.")

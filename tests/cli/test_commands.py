@@ -99,7 +99,7 @@ def test_list_names_topologies_models_libraries_and_scenarios(epsim):
 
 def test_list_says_which_library_runs_where(epsim, monkeypatch):
     monkeypatch.setattr("epsim.report.list_shipped.list_topology_presets", lambda: {"a100-ib": ""})
-    assert "hybrid-ep normal, low_latency needs-sm90 a100-ib" in " ".join(epsim("list", "--support")[1].split())
+    assert "hybrid-ep normal, low_latency needs-sm90 a100-ib" in " ".join(epsim("list")[1].split())
 
 
 @pytest.mark.parametrize(

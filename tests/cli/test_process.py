@@ -145,3 +145,17 @@ def test_epsim_imports_networkx_only_in_the_way_that_works_while_it_is_incomplet
     pattern = re.compile(r"^ *((?:from|import) networkx\b.*)", re.MULTILINE)
     lines = {line for path in PACKAGE.rglob("*.py") for line in pattern.findall(path.read_text())}
     assert lines == {"import networkx as nx"}
+
+
+def test_a_report_names_the_users_own_line_for_the_first_verb_too(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from epsim.protocol import Call, Protocol, Wait\n"
+        "def stuck(job, world):\n"
+        "    flags = world.flags('ready', [0])\n"
+        "    def dispatch(rank):\n"
+        "        yield Wait(flags)\n"
+        "    return Protocol([Call('dispatch', dispatch)])\n"
+    )
+    command = [sys.executable, "-m", "epsim", "run", "demo/small_cluster", "--protocol", "mine:stuck", "-v"]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "at mine.py:5 (rank 0" in " ".join(out.split())
