@@ -11,6 +11,7 @@ Bools = NDArray[np.bool_]
 
 _ELEMENTS_PER_SLICE = 2**19
 _MIN_SIZE_TO_NARROW = 2**14
+_MAX_SIZE_FOR_ARGSORT = 400
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -30,11 +31,17 @@ def true_indices(mask: Bools | Ints) -> Ints:
 
 def stable_argsort(keys: Ints) -> Ints:
     """Returns the permutation that sorts non-negative `keys` and keeps equal keys in their original order."""
-    if keys.max(initial=0) < 2**16:  # On 16-bit keys numpy uses a radix sort, which is the fastest.
-        return np.argsort(keys.astype(np.uint16), kind="stable")
+    if len(keys) <= _MAX_SIZE_FOR_ARGSORT:
+        return keys.argsort(kind="stable")
     # Sorting key and position as one integer uses numpy's SIMD sort, which is several times faster than argsort.
-    position_bits = len(keys).bit_length()
-    return np.sort((keys << position_bits) | np.arange(len(keys))) & ((1 << position_bits) - 1)
+    position_bits, offsets = (len(keys) - 1).bit_length(), keys - keys.min()
+    dtype = np.uint32 if int(offsets.max()).bit_length() + position_bits <= 32 else np.uint64
+    packed = offsets.astype(dtype)
+    packed <<= position_bits
+    packed |= np.arange(len(keys), dtype=dtype)
+    packed.sort()
+    packed &= (1 << position_bits) - 1
+    return packed.astype(np.int64)
 
 
 def find_equal_runs(keys: Ints) -> tuple[Ints, Ints]:

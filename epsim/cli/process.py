@@ -92,7 +92,7 @@ def _leave_out_unused_parts() -> None:
 
 @contextmanager
 def _postponed_dataclass_methods() -> Iterator[None]:
-    """Has each method of a new dataclass but its constructor compiled when it is first called. Most never are.
+    """Has each method of a new dataclass compiled when it is first called. Most never are.
 
     Python 3.11 and 3.12 compile them one by one, which is a sixth of the time of a small run. Later versions compile
     them together, have no `_create_fn`, and are left alone.
@@ -102,7 +102,7 @@ def _postponed_dataclass_methods() -> Iterator[None]:
         return
 
     def postpone(name: str, *source: Any, **settings: Any) -> Callable[..., Any]:
-        if name == "__init__":  # A verb's constructor records the line that calls it.
+        if "__post_init__" in str(source):  # A verb records the line that calls its constructor.
             return compile_method(name, *source, **settings)
         compiled = cache(lambda: compile_method(name, *source, **settings))
 

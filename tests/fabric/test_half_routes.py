@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from epsim._util.arrays import IndicesByKey, find_distinct_columns
+from epsim._util.arrays import IndicesByKey, find_distinct_columns, stable_argsort
 from epsim.fabric.flow_paths import FlowPaths
 from epsim.fabric.half_routes import HalfRoutes
 from epsim.fabric.time_steps import busiest_link_time, solve_step
@@ -58,3 +58,9 @@ def test_distinct_columns_are_those_of_a_dictionary(seed):
 def test_indices_by_key_lists_each_key_in_turn():
     indices, counts = IndicesByKey(np.array([2, 0, 2, 3, 0]), 4).find(np.array([2, 1, 0]))
     assert (indices.tolist(), counts.tolist()) == ([0, 2, 1, 4], [2, 0, 2])
+
+
+@pytest.mark.parametrize(("size", "highest"), [(0, 5), (300, 9), (512, 2**23), (513, 2**23), (5000, 7), (5000, 2**40)])
+def test_the_packed_sort_is_numpys_stable_sort(size, highest):
+    keys = np.random.default_rng(size).integers(0, highest, size) + 3
+    assert stable_argsort(keys).tolist() == keys.argsort(kind="stable").tolist()

@@ -36,7 +36,7 @@ _SIGNAL_BYTES = 1e-3
 """The size of a flow of signals alone where messages have a cost, since a flow needs a size above zero."""
 _PAIRS_PER_BLOCK = 2**15
 """The ranks are served in blocks with this many pairs of ranks, so that the arrays stay in the CPU's cache."""
-_REQUESTS_PER_BLOCK = 2**16
+_REQUESTS_PER_BLOCK = 2**15
 """A block has fewer ranks if they would together post more requests than this at once."""
 _PROGRAMS_ROWS = (wr.RINGS_DOORBELL, wr.SIZE_BYTES, wr.WORD, wr.ADDEND, wr.MESSAGES)
 
@@ -132,7 +132,7 @@ class TimedQueuePairs(QueuePairs):
         """Starts the flows that were issued since the network last took any. Those that end together land together."""
         parts, self._unstarted = self._unstarted, []
         num_requests = sum(len(part.in_flight.rows[wr.QUEUE]) for part in parts)
-        if sum(len(part.with_data) for part in parts) <= _PAIRS_PER_BLOCK and num_requests <= 2 * _REQUESTS_PER_BLOCK:
+        if sum(len(part.with_data) for part in parts) <= _PAIRS_PER_BLOCK and num_requests <= 4 * _REQUESTS_PER_BLOCK:
             parts = [NewFlows.concatenate(parts)]
         in_flight, ends = [part.in_flight for part in parts], np.cumsum([len(part.with_data) for part in parts])
         flow_in_part = np.concatenate([part.with_data for part in parts])

@@ -71,7 +71,7 @@ class UnsentRequests:
             requests, self._newly_posted = wr.to_table(self._newly_posted, after=self._numbered), []
             newest_first = requests[:, self._numbered.shape[1] :][:, ::-1]
             queues = newest_first[wr.QUEUE].copy()
-            num_later = sequence_numbers(queues - queues.min())
+            num_later = sequence_numbers(queues)
             newest_first[wr.INDEX] = self._num_posted.take(queues) - 1 - num_later
             self._numbered = requests
             if len(queues) > self._depth and num_later.max() >= self._depth:

@@ -65,7 +65,7 @@ def to_table(verbs: Sequence[Posted], *, after: Ints | None = None) -> Ints:
                 arrays.append(row)
             else:
                 numbers[row] = values
-        table[:, start:end].T[:] = numbers
+        table[:, start:end] = np.array(numbers)[:, np.newaxis]
         for row in arrays:
             table[row, start:end] = verb[row]
     return table
