@@ -15,10 +15,11 @@ from statistics import median
 from typing import NamedTuple
 
 _RUN = "run --topology h800-ib --model deepseek-v3 --mode low_latency --tokens 128"
-_EXPLORE = (
-    "explore --topology h100-ib --mode low_latency --ep 8 --tokens 16 --set workload.experts=16"
-    " --set workload.topk=2 --set workload.hidden=2048 --schedules 1000"
-)
+_EXPLORE = "explore small.toml --schedules 2000"
+_SMALL_SCENARIO = """
+cluster = {topology = "h100-ib"}
+workload = {mode = "low_latency", ep = 8, tokens = 16, experts = 16, topk = 2, hidden = 2048}
+"""
 
 
 class Case(NamedTuple):
@@ -41,6 +42,7 @@ CASES = [
 def measure(checkout: Path, arguments: str) -> tuple[float, float]:
     """Runs a command of the checkout's epsim. Returns its CPU time in seconds, and its peak memory in MiB."""
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "small.toml").write_text(_SMALL_SCENARIO)
         variables = os.environ | {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": folder}
         command = [sys.executable, "-m", "epsim", *arguments.split()]
         process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
