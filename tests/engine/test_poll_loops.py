@@ -24,6 +24,12 @@ def counts_its_tries(flag):
         yield Compute(1)
 
 
+def counts_its_loads(flag):
+    loads = 0
+    while not (yield Load(flag, 0)):
+        loads += 1
+
+
 def polls_for_its_block(flag):
     is_set = []
 
@@ -61,7 +67,7 @@ def test_a_loop_ends_within_one_turn_of_the_signal(loop, delay_us):
     assert delay_us + 2 <= time_us <= delay_us + 2 + 1.5
 
 
-@pytest.mark.parametrize("loop", [spins, counts_its_tries])
+@pytest.mark.parametrize("loop", [spins, counts_its_loads])
 @pytest.mark.parametrize("schedule", [None, 0])
 def test_a_loop_that_polls_forever_is_a_livelock(loop, schedule):
     world = toy_world(schedule=schedule)
