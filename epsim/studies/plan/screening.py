@@ -1,7 +1,7 @@
-"""Simulates each deployment once, from the smallest EP size up, and skips those that cannot reach the shortlist.
+"""Simulates each deployment once, from the smallest EP size up, and skips those that cannot change the answer.
 
 Large EP sizes take most of a plan's time. With the same batch per GPU and even routing, a library communicates no
-faster among more ranks. So a deployment is first scored with the calls of a smaller one, which flatters it.
+faster among more ranks. So a deployment is first scored with the calls of a smaller one, which can only favour it.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,38 +23,61 @@ def screen_promising(
     """Returns the deployments that had to be simulated, in their order."""
     screened: list[Screened] = []
     for _, same_ep in sorted(group_by(deployments, lambda each: each.ep).items()):
-        guesses = {each: guess for each in same_ep if (guess := _guess(each, screened))}
+        smaller = {each: known for each in same_ep if (known := _find_smaller(each, screened))}
+        guesses = {each: _guess(each, known) for each, known in smaller.items()}
+        trailing = _find_trailing_topologies(screened)
+        # With as many experts per GPU as a smaller size, a deployment can at most tie with it.
+        for each in (each for each in smaller if each.topology in trailing):
+            if guesses[each].candidate.job.workload.local_experts == smaller[each].job.workload.local_experts:
+                del guesses[each]
         # The most promising go first, because their results rule out many of the others.
         leaders = choose_shortlist([*screened, *guesses.values()], keeps_every_ep=False)
-        first = [each for each in same_ep if each in leaders or each not in guesses]
-        screened += map(Screened, simulate(first))
-        rest = [each for each in same_ep if each not in first and _may_be_shortlisted(guesses[each], screened)]
+        screened += map(Screened, simulate([each for each in same_ep if each in leaders or each not in smaller]))
+        rest = [each for each in guesses if each not in leaders and _may_be_shortlisted(guesses[each], screened)]
         screened += map(Screened, simulate(rest))
     return sorted(screened, key=lambda each: deployments.index(each.candidate.deployment))
 
 
-def _guess(deployment: Deployment, screened: Sequence[Screened]) -> Screened | None:
-    """Returns the deployment with the calls of the largest smaller one, or None if those prove nothing about it."""
-    running = (each for each in reversed(screened) if each.runs)
-    smaller = next(
-        (each for each in running if replace(each.candidate.deployment, ep=deployment.ep) == deployment), None
-    )
-    if smaller is None:
-        return None
-    known, whole = smaller.candidate, smaller.candidate.step.whole
-    if known.may_not_run or known.step.is_floor or known.job.workload.is_uneven:
-        return None
+def _find_smaller(deployment: Deployment, screened: Sequence[Screened]) -> Candidate | None:
+    """Returns the deployment at the largest EP size so far, or None if its calls prove nothing about a larger one."""
+    for known in (each.candidate for each in reversed(screened) if each.runs):
+        if replace(known.deployment, ep=deployment.ep) == deployment:
+            # Without NVLink, a second node's NICs can be faster than the first node's PCIe.
+            is_typical = known.job.topology.has_full_nvlink and not known.job.workload.is_uneven
+            return known if is_typical and not (known.may_not_run or known.step.is_floor) else None
+    return None
+
+
+def _guess(deployment: Deployment, smaller: Candidate) -> Screened:
+    """Returns the deployment with the calls of a smaller one."""
+    whole = smaller.step.whole
     calls = {name: call.scale(_MIN_TIME_FACTOR) for name, call in whole.run.calls.items()}
     # Redundant experts can even out the load, so none of the smaller size's imbalance is kept.
     run = whole.run.model_copy(update={"calls": calls, "max_over_mean_load": 1.0})
-    setup = deployment.make_setup(known.request, known.tokens, known.shape.phase)
-    return Screened(Candidate(known.request, deployment, SimulatedStep(replace(whole, setup=setup, run=run))))
+    setup = deployment.make_setup(smaller.request, smaller.tokens, smaller.shape.phase)
+    return Screened(Candidate(smaller.request, deployment, SimulatedStep(replace(whole, setup=setup, run=run))))
+
+
+def _find_trailing_topologies(screened: Sequence[Screened]) -> set[str]:
+    """Returns the topologies that even a perfect overlap leaves behind another. The answer names none of their ties."""
+    working = [each for each in screened if _is_sure_to_work(each)]
+    best_cost = min(((each.candidate.price or 1) * each.plain[1] for each in working), default=0)
+    return {
+        topology
+        for topology, rivals in group_by(working, lambda each: each.candidate.topology).items()
+        if all((each.candidate.price or 1) * each.perfect[1] > best_cost for each in rivals)
+    }
 
 
 def _may_be_shortlisted(guess: Screened, screened: Sequence[Screened]) -> bool:
     """Only a simulation tells whether a deployment is calibrated, so it must lose to the best of either kind."""
     rivals = [each for each in screened if each.runs and each.candidate.topology == guess.candidate.topology]
-    better = (each.candidate for each in rivals if not each.plain[0] and each.plain < guess.plain)
-    if {each.run.result.evidence for each in better if not each.may_not_run} < {"calibrated", "extrapolated"}:
+    better = (each.candidate for each in rivals if _is_sure_to_work(each) and each.plain < guess.plain)
+    if {each.run.result.evidence for each in better} < {"calibrated", "extrapolated"}:
         return True
     return guess.candidate.deployment in choose_shortlist([*rivals, guess], keeps_every_ep=False)
+
+
+def _is_sure_to_work(screened: Screened) -> bool:
+    misses_at_every_batch = screened.runs and screened.plain[0]
+    return screened.runs and not (misses_at_every_batch or screened.candidate.may_not_run)
