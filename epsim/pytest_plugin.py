@@ -75,8 +75,10 @@ def epsim_check_kernels() -> Callable[..., "Result"]:
     The test fails with the report unless the result meets the scenario's `[expect]`, and skips if it cannot run here.
     """
     from epsim.backends.case_runner import UNNAMED, CaseRunner
+    from epsim.backends.run import check_arguments
 
     def check(kernels: str | type, scenario: "Scenario") -> "Result":
+        check_arguments(scenario)
         if scenario.cases():
             raise InputError("epsim_check_kernels takes one case. Pass each value of scenario.cases()")
         return _check_case(CaseRunner(scenario, "gpu", kernels=kernels), UNNAMED)
@@ -108,18 +110,21 @@ def pytest_report_collectionfinish(config: pytest.Config, items: Sequence[pytest
 
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator["ScenarioItem"]:
-        from epsim.backends.run import BACKENDS
+        from epsim.backends.run import BACKENDS, needed_protocol
         from epsim.formats.scenario import load
 
         try:
-            cases = list(load(self.path).cases())
+            scenario = load(self.path)
         except InputError as error:
             raise self.CollectError(str(error)) from None
-        for case in cases or [""]:
+        for case, stated in (scenario.cases() or {"": scenario}).items():
             for backend in BACKENDS:
                 name = f"{case or self.path.stem}[{backend}]"
                 item = ScenarioItem.from_parent(self, name=name, case=case, backend=backend)
                 item.add_marker(backend)
+                if protocol := needed_protocol(stated):
+                    reason = f"it needs a protocol of your own: epsim run {self.path.name} --protocol {protocol}"
+                    item.add_marker(pytest.mark.skip(reason=reason))
                 yield item
 
 

@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from tests.helpers import run
+import epsim
+from tests.helpers import run, scenario
 
 SCENARIO = """
 [cluster]
@@ -96,3 +98,19 @@ def test_foreign_files_load_nothing_heavy(tmp_path):
         "sys.exit(bool({'numpy', 'pydantic', 'networkx'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "deploy.toml"], check=False).returncode == 0
+
+
+def test_a_replay_that_needs_a_protocol_is_skipped_with_the_command(pytester, collect):
+    keys = {"new": 'needs_protocol = "mine:buggy"', "old": 'title = "Four ranks, with --protocol mine:buggy"'}
+    pytester.makefile(".toml", **{name: key + SCENARIO.partition("[[case]]")[0] for name, key in keys.items()})
+    outcome = collect("-rs")
+    outcome.assert_outcomes(skipped=4)
+    outcome.stdout.fnmatch_lines([f"SKIPPED*epsim run {name}.toml --protocol mine:buggy" for name in keys])
+
+
+def test_the_fixtures_and_functions_say_what_to_pass(epsim_check, epsim_check_kernels):
+    for call in epsim.run, epsim.explore, partial(epsim_check, print), partial(epsim_check_kernels, "epsim"):
+        with pytest.raises(epsim.InputError, match=r"expected an epsim\.Scenario\. Pass epsim\.load"):
+            call("demo/small_cluster")
+    with pytest.raises(epsim.InputError, match=r"protocol = 'mine:fixed': expected a function"):
+        epsim_check("mine:fixed", scenario())

@@ -80,6 +80,7 @@ def diagnose(
 ) -> None:
     """Rank the likely causes of a failure, or check a benchmark's speed against its hardware."""
     with loading_modules(runs_only_epsim=True):
+        from epsim.backends.run import check_arguments
         from epsim.formats.scenario import Scenario
         from epsim.report.diagnosis import print_diagnosis
         from epsim.studies.diagnose import diagnose as diagnose_logs
@@ -89,6 +90,7 @@ def diagnose(
     settings = scenario_keys(assignments, topology=topology, model=model, ep=ep, tokens=tokens, calibration=calibration)
     read = read_scenario_or_launch(scenario, settings, additions, framework_version)
     stated, launch = (read, None) if isinstance(read, Scenario) else (Scenario().override(settings), read)
+    check_arguments(stated)
     if case is not None and case not in (cases := stated.cases()):
         raise InputError(f"--case {case!r}: the scenario has no such case. {did_you_mean(case, cases)}")
     diagnosis = diagnose_logs(logs, stated.cases()[case] if case else stated, launch)

@@ -14,10 +14,12 @@ from epsim._util.user_paths import STANDARD_STREAM, expand_user, path_exists
 from epsim._util.write_output import check_writable, reserve_stdout, write_stdout
 
 if TYPE_CHECKING:
+    from epsim.backends.case_runner import CaseRunner
     from epsim.formats.scenario import Scenario
     from epsim.inputs.launch import LaunchFile
 
 _LAUNCH_FILE_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".yaml", ".yml", ".log", ".md")
+_KEYS_OF_JOB = {"cluster", "stack", "workload", "fault", "calibration"}
 _SCENARIO_KEY_BY_FLAG = {
     "topology": "cluster.topology",
     "library": "stack.library",
@@ -138,6 +140,27 @@ def plain_scenario(stated: "Scenario | LaunchFile") -> "Scenario":
         for note in filter(None, (*notes, server.deployment.not_modelled)):
             print(printable(f"epsim: {server.where}: {note}"), file=sys.stderr)
     return scenario
+
+
+def find_changed_cases(runner: "CaseRunner", name: str | None, protocol: str | None) -> list[str]:
+    """Returns the cases that miss the file's own `[expect]` after the command line has changed what they run."""
+    from epsim.backends.case_runner import UNNAMED
+    from epsim.backends.run import needed_protocol
+    from epsim.formats.scenario import Scenario
+
+    if not (missed := [case for case in runner.chosen if runner.cases[case].expect and runner.unmet(case)]):
+        return []
+    if not isinstance(file := read_scenario_or_launch(name, {}), Scenario):
+        return []
+    written_cases = file.cases() or {UNNAMED: file}
+
+    def is_changed(written: Scenario, stated: Scenario) -> bool:
+        if written.model_dump(include={"expect"}) != stated.model_dump(include={"expect"}):
+            return False
+        is_other_protocol = needed_protocol(written) not in (None, protocol)
+        return is_other_protocol or written.model_dump(include=_KEYS_OF_JOB) != stated.model_dump(include=_KEYS_OF_JOB)
+
+    return [case for case in missed if case in written_cases and is_changed(written_cases[case], runner.cases[case])]
 
 
 def check_outputs(*paths: Path | None, inputs: object = ()) -> None:

@@ -1,11 +1,13 @@
 """The `epsim plan` command."""
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import typer
 
 from epsim._util.errors import InputError, did_you_mean
+from epsim._util.user_paths import path_exists
 from epsim.cli import plan_options as flags
 from epsim.cli.options import (
     Assignments,
@@ -78,7 +80,7 @@ def plan(
         from epsim.studies.plan.demand import DEFAULT_MAX_EP, plan_demand
         from epsim.studies.plan.planner import make_plan
 
-    topologies, ep_sizes = list(dict.fromkeys(topology)), parse_counts("--ep", ep)
+    topologies, ep_sizes = _parse_topologies(topology), parse_counts("--ep", ep)
     batches = parse_counts("--tokens", tokens)
     conflicts: dict[str, object] = {
         "--context": context is not None,
@@ -94,6 +96,7 @@ def plan(
         raise InputError(f"--currency {currency!r:.80}: expected a symbol or a code, such as $ or EUR")
     stated_phase = "decode" if demand else _parse_phase(phase)
     per_topology = partial(inputs.parse_per_topology, topologies=topologies)
+    price, weights, kv_dtype, attention_tp = map(_split_assignments, (price, weights, kv_dtype, attention_tp))
     parse_profile = partial(inputs.parse_compute_profile, batches=batches or [inputs.default_batch(stated_phase, None)])
     is_complete = as_json or csv or all_libraries or memory
     is_detailed = verbose or report or demand or len(topologies) == 1
@@ -136,6 +139,28 @@ def plan(
             answer.show(verbose=verbose)
         answer.write_files(pool, csv=csv, report=report, trace=trace)
     raise typer.Exit(0 if answer.is_positive else 1)
+
+
+def _parse_topologies(arguments: list[str]) -> list[str]:
+    """Splits each argument at its commas, unless it names a file or none of its parts is a preset or a file."""
+    from epsim.inputs.load_topology import list_topology_presets
+
+    names = []
+    for argument in arguments:
+        parts = [part.strip() for part in argument.split(",") if part.strip()]
+        is_list = "," in argument and not path_exists(Path(argument))
+        is_list = is_list and any(part.lower() in list_topology_presets() or path_exists(Path(part)) for part in parts)
+        names += parts if is_list else [argument]
+    return list(dict.fromkeys(names))
+
+
+def _split_assignments(arguments: list[str] | None) -> list[str]:
+    """Splits `A=1,B=2` in two. Any other comma may belong to a file's name."""
+    split = []
+    for argument in arguments or ():
+        parts = [part.strip() for part in argument.split(",")]
+        split += parts if all("=" in part for part in parts) else [argument]
+    return split
 
 
 def _parse_phase(phase: str | None) -> "StepPhase | None":

@@ -13,7 +13,7 @@ _Output = partial(Option, rich_help_panel="What to show")
 _TIMES = "[TOPOLOGY=]US[@BATCH],..."
 
 Model = Annotated[str, _Search(help="A model preset, or a Hugging Face config.json.")]
-Topologies = Annotated[list[str], _Search(help="A topology preset or file. Repeat the flag to compare several.")]
+Topologies = Annotated[list[str], _Search(metavar="NAME,...", help="The topologies to compare, as presets or files.")]
 Gpus = Annotated[int | None, _Search(help="The GPU budget. The default is the largest --ep.")]
 Prices = Annotated[list[str] | None, _Search(metavar="[TOPOLOGY=]PRICE", help="The price per GPU-hour.")]
 Currency = Annotated[str, _Search(help="The symbol or the code of the prices' currency.")]

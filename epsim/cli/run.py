@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -18,6 +19,7 @@ from epsim.cli.options import (
     LaunchAdditions,
     ProtocolName,
     ReportFile,
+    find_changed_cases,
     plain_scenario,
     print_json,
     read_scenario_or_launch,
@@ -93,7 +95,9 @@ def run(
             unmet = {name: runner.unmet(name) for name in runner.chosen}
     if backend == "gpu":
         _exit_if_later_task(runner)
-    files.write(runner, lambda: print_json(runner.as_json()) if as_json else print_cases(runner, verbose=verbose))
+    changed = find_changed_cases(runner, scenario, protocol) if settings or protocol else []
+    print_text = partial(print_cases, runner, verbose=verbose, changed_cases=changed)
+    files.write(runner, lambda: print_json(runner.as_json()) if as_json else print_text())
     raise typer.Exit(1 if any(unmet.values()) else 0)
 
 

@@ -57,6 +57,7 @@ def sweep(
 ) -> None:
     """Vary keys of a scenario, and show how each change affects the time and the bottleneck."""
     with loading_modules():
+        from epsim.backends.run import check_arguments
         from epsim.formats.validation import error_context
         from epsim.report.console import show_blocks
         from epsim.report.exports import write_csv
@@ -71,6 +72,7 @@ def sweep(
     check_outputs(report, csv, inputs=(scenario, base.model_dump(), grid.vary, grid.by, grid.over))
     with resumable_simulation_pool(scheduler) as pool:
         with error_context(scenario):
+            check_arguments(base)
             result = run_sweep(base, grid, pool)
         if as_json:
             print_json(result.as_json())

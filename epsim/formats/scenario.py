@@ -3,6 +3,7 @@
 A field is `None` if the user left it out. `epsim.inputs.resolve` then chooses the default that its docstring gives.
 """
 
+import re
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
@@ -26,6 +27,7 @@ from epsim.formats.validation import (
     VersionString,
     error_context,
     one_of,
+    snake_case,
 )
 
 MAX_RANKS = 4096
@@ -35,6 +37,7 @@ MAX_SELECTIONS = 2**27
 """The limit on ranks x tokens x top-k, and on Engram's gets, which are the sizes of a simulation's largest arrays."""
 MAX_CALLS = 1000
 MAX_SCHEDULES = 10**6
+PROTOCOL_NAME = r"[\w.]+:\w+"
 
 
 def _check_name_or_path(value: object) -> object:
@@ -52,6 +55,12 @@ def _check_number_of_calls(value: object) -> object:
     return value
 
 
+def _check_protocol_name(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch(PROTOCOL_NAME, value):
+        raise ValueError("expected package.module:function")
+    return value
+
+
 def _to_env_string(value: object) -> object:
     """Converts a number or a boolean to the string that a user would export, such as "1" for true."""
     if isinstance(value, bool):
@@ -60,6 +69,7 @@ def _to_env_string(value: object) -> object:
 
 
 NameOrPath = Annotated[str, BeforeValidator(_check_name_or_path)]
+ProtocolReference = Annotated[str, BeforeValidator(_check_protocol_name)]
 Mode = Annotated[str, one_of("normal", "low_latency", "engram")]
 Dtype = Annotated[str, one_of("bf16", "fp8", "nvfp4")]
 RoutingKind = Annotated[str, one_of("uniform", "balanced", "group_limited", "skewed", "recorded")]
@@ -261,6 +271,8 @@ class Scenario(StrictModel):
     """Whether to search every order of events, in at most `schedules` schedules or else 10,000; by default false."""
     choices: tuple[Choice, ...] | None = None
     """One schedule to run under in place of `schedule`, as `epsim explore` writes it to a replay file."""
+    needs_protocol: ProtocolReference | None = None
+    """The `module:function` of a protocol that the user must pass with `--protocol`; this key imports nothing."""
     expect: Expect | None = None
     """What the result must show; by default only that the outcome is `ok`."""
     case: tuple[dict[str, Any], ...] = ()
@@ -305,10 +317,7 @@ class Scenario(StrictModel):
         """
         overrides: dict[str, Any] = {}
         for key, value in settings.items():
-            # Reports show keys without their table, so users often type them that way.
-            for name, table in (("cluster", Cluster), ("stack", Stack), ("workload", Workload)):
-                if key in table.model_fields:
-                    raise InputError(f"unknown key {key!r}. Did you mean '{name}.{key}'?")
+            _check_key_is_whole(key)
             for part in reversed(key.split(".")[1:]):
                 value = {part: value}
             overrides = _deep_merge(overrides, self.respell({key.split(".")[0]: value}))
@@ -316,6 +325,25 @@ class Scenario(StrictModel):
 
     def _with_overrides(self, overrides: Mapping[str, Any]) -> "Scenario":
         return Scenario.parse(_deep_merge(self.model_dump(exclude_unset=True), overrides))
+
+
+def _check_key_is_whole(key: str) -> None:
+    """Reports show keys without their table, so users often type them that way."""
+    first = key.partition(".")[0]
+    if (name := snake_case(first)) in Scenario.model_fields:
+        if re.fullmatch(r"stack\.[A-Z]+_[A-Z\d_]+", key) and key[6:].lower() not in Stack.model_fields:
+            raise InputError(f"unknown key {key!r}. Did you mean 'stack.env.{key[6:]}'?")
+        return
+    for table_name, table in (("cluster", Cluster), ("stack", Stack), ("workload", Workload)):
+        if name in table.model_fields:
+            raise InputError(f"unknown key {key!r}. Did you mean '{table_name}.{name}{key.removeprefix(first)}'?")
+    if re.fullmatch(r"[A-Z]+_[A-Z\d_]+", key):
+        raise InputError(f"unknown key {key!r}. Did you mean 'stack.env.{key}'?")
+    if first == key and key.isidentifier():
+        raise InputError(
+            f"unknown key {key!r}. {did_you_mean(name, Scenario.model_fields)} For a library's own setting, write"
+            f" stack.options.{key} or stack.features.{key}."
+        )
 
 
 def _deep_merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

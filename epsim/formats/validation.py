@@ -1,5 +1,6 @@
 """The base class and field types of every validated input. Their errors name the key, the value and the fix."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -48,7 +49,7 @@ def _check_format_version(value: object) -> object:
     return 1
 
 
-def _snake_case(name: object) -> str:
+def snake_case(name: object) -> str:
     return str(name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
@@ -57,7 +58,7 @@ def one_of(*choices: str) -> BeforeValidator:
     choice_by_spelling = {choice.replace("-", "_"): choice for choice in choices}
 
     def check(value: object) -> str:
-        spelling = _snake_case(value)
+        spelling = snake_case(value)
         if spelling not in choice_by_spelling and USUAL_NAMES.get(spelling) in choice_by_spelling:
             spelling = USUAL_NAMES[spelling]
         if spelling not in choice_by_spelling:
@@ -98,7 +99,7 @@ def respell_keys(table: Mapping[Any, Any], known: Collection[str]) -> dict[Any, 
     """Returns the table with `ep` for `EP` and `nic_gbit` for `nic-gbit`. Raises `InputError` if it has both."""
     respelled: dict[Any, Any] = {}
     for key, value in table.items():
-        name = key if key in known or _snake_case(key) not in known else _snake_case(key)
+        name = key if key in known or snake_case(key) not in known else snake_case(key)
         if name in respelled:
             raise InputError(f"the key {name!r} is given twice, in different spellings")
         respelled[name] = value
@@ -175,9 +176,19 @@ def _describe_problem(problem: ErrorDetails, under: tuple[str, ...]) -> str:
         return f"{key} is missing"
     if problem["type"] in ("model_type", "dict_type"):
         reason = "it should be a table of keys"
+    if problem["type"] in ("tuple_type", "list_type", "set_type", "frozen_set_type"):
+        reason = f"it should be a list{_example_list(problem['input'])}"
     if isinstance(problem["input"], Mapping):
         return f"{key}: {reason}" if key else reason
     return f"{key} = {problem['input']!r:.80}: {reason}"
+
+
+def _example_list(value: object) -> str:
+    """Shows the value as a list. A shell may have removed the quotes of one that was typed as a list."""
+    if isinstance(value, Mapping):
+        return " of tables, each of which has double brackets in TOML"
+    items = [item if item.isdigit() else f'"{item}"' for item in re.findall(r"""[^][,\s'"]+""", f"{value!s:.80}")]
+    return f", such as [{', '.join(items)}]. In a shell, put single quotes around it"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Prints the result of `epsim run`: the outcome, then the times or the causes, then how far to trust them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import astuple
 
 from epsim.backends.case_runner import CaseRunner
@@ -20,7 +20,15 @@ OUTCOME_MEANINGS = {
 _HEADLINE_DEFAULTS = ("library", "version", "mode", "ep", "tokens", "nodes", "dispatch_dtype", "routing")
 
 
-def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
+def print_cases(runner: CaseRunner, *, verbose: bool = False, changed_cases: Collection[str] = ()) -> None:
+    """`changed_cases` are those that the command line has changed, so that their `[expect]` may no longer apply."""
+
+    def unmet_lines(case: str) -> list[Text]:
+        result = runner.result(case)
+        lines = result.disagreements if case in changed_cases else runner.unmet(case)
+        has_expectation = runner.cases[case].expect or result.machine
+        return [Text(f"  FAILED: {printable(line)}", "bold red") for line in lines if has_expectation]
+
     if runner.title:
         show(Text(printable(runner.title), "bold"))
     if len(runner.chosen) == 1 or verbose or runner.result(runner.chosen[0]).machine:
@@ -28,13 +36,19 @@ def print_cases(runner: CaseRunner, *, verbose: bool = False) -> None:
             blocks: list[Block] = list(result_tables(_without_unused_library(runner, case), verbose))
             if verbose:
                 blocks[1:1] = _time_parts(runner, case)
-            show(_outcome_line(runner, case), *map(Indented, blocks), *_unmet_lines(runner, case))
-        return
-    results = {case: runner.result(case) for case in runner.chosen}
-    show(Indented(cases_table(results)))
-    for case, result in results.items():
-        if result.findings or result.schedules or runner.unmet(case):
-            show("", _outcome_line(runner, case), Indented(_findings_table(result)), *_unmet_lines(runner, case))
+            show(_outcome_line(runner, case), *map(Indented, blocks), *unmet_lines(case))
+    else:
+        results = {case: runner.result(case) for case in runner.chosen}
+        show(Indented(cases_table(results)))
+        for case, result in results.items():
+            if result.findings or result.schedules or unmet_lines(case):
+                show("", _outcome_line(runner, case), Indented(_findings_table(result)), *unmet_lines(case))
+    if outdated := [case for case in changed_cases if len(runner.unmet(case)) > len(unmet_lines(case))]:
+        which = printable(", ".join(outdated)) if len(runner.chosen) > 1 else "this run"
+        show(
+            f"The exit status is 1 because the file's expectation was written for the unchanged scenario, and does not"
+            f" hold for {which}."
+        )
 
 
 def _without_unused_library(runner: CaseRunner, case: str) -> Result:
@@ -64,11 +78,6 @@ def _describe_schedules(result: Result) -> str:
         noun = "schedule" if result.schedules == 1 else "schedules"
         return f"; every order of events was covered, in {result.schedules:,} {noun}"
     return f"; {result.schedules} schedules were tried and none failed, which is no proof" if result.schedules else ""
-
-
-def _unmet_lines(runner: CaseRunner, case: str) -> list[Text]:
-    has_expectation = runner.cases[case].expect or runner.result(case).machine
-    return [Text(f"  FAILED: {printable(line)}", "bold red") for line in runner.unmet(case) if has_expectation]
 
 
 def cases_table(results: dict[str, Result]) -> Table:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from epsim._util.errors import InputError, did_you_mean
+from epsim.backends.gpu.rank.load_adapter import check_adapter
 from epsim.backends.gpu.rank_messages import AdapterClass
 
 Kernels = Literal["epsim", "installed"] | AdapterClass
@@ -24,7 +25,9 @@ def parse_kernels(choice: str | type) -> Kernels:
     """
     import_path = (*filter(None, sys.path), str(Path.cwd()))
     if isinstance(choice, type):
-        return _locate_class(choice, import_path)
+        source = _locate_class(choice, import_path)
+        check_adapter(choice, source)
+        return source
     if not isinstance(choice, str):
         raise InputError(f"kernels = {choice!r}: expected a string, or an adapter's class and not an instance of it")
     match choice.strip().lower():

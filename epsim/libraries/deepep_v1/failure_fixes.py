@@ -7,9 +7,10 @@ from epsim.libraries.shared import nvshmem
 
 _FIXES = {
     "qp-miswired": "From 3.5.19, NVSHMEM fills its QP table in a different order from the one in which DeepEP reads it."
-    " Use NVSHMEM 3.4.5, or apply DeepEP PR 696 (features.follows_qp_table_layout).",
+    " Use NVSHMEM 3.4.5, or apply DeepEP PR 696 (stack.features.follows_qp_table_layout).",
     "peer-atomic-lost": 'DeepEP\'s normal kernels need NVLink. Use a plain NCCL all-to-all (library = "nccl").',
-    "ring-overrun": "Use DeepEP b65b22e or later, which drains its QPs before a reset (features.drains_before_reset).",
+    "ring-overrun": "Use DeepEP b65b22e or later, which drains its QPs before a reset"
+    " (stack.features.drains_before_reset).",
     "peer-died": "Restart the group. In low-latency mode on 2.1.0, you can set enable_shrink and read the mask.",
     "send-queue-overrun": "Set NVSHMEM_QP_DEPTH to at least 2 x (max_tokens + 1).",
 }
@@ -22,7 +23,7 @@ def fixes_by_finding(job: V1Job) -> dict[str, str]:
         fixes["doorbell-not-rung"] = (
             "DeepEP advances a counter that NVSHMEM's CPU handler does not read. Let the GPU ring the doorbell (the"
             " driver's PeerMappingOverride=1 and EnableStreamMemOPs=1), or apply PR 677"
-            " (features.publishes_to_cpu_handler)."
+            " (stack.features.publishes_to_cpu_handler)."
         )
     if kernel_path(job) == "intranode":
         config = chunk_config(job, "combine")
@@ -34,7 +35,7 @@ def fixes_by_finding(job: V1Job) -> dict[str, str]:
     if job.options.return_recv_hook:
         fixes["signal-erased"] = "Run each call's receive hook before the next call on the same buffer."
     if not job.features.atomic_signals:
-        fix = "Use DeepEP 2d0cf41 or later (features.atomic_signals), or static routing."
+        fix = "Use DeepEP 2d0cf41 or later (stack.features.atomic_signals), or static routing."
         fixes |= dict.fromkeys(("signal-overtakes-data", "tail-before-tokens", "wrong-tokens"), fix)
     if job.features.fills_new_tensors:
         fix = "Set torch.utils.deterministic.fill_uninitialized_memory = False."

@@ -24,8 +24,8 @@ WARPS_PER_BLOCK = 32
 
 FIXES = {
     "doorbell-not-rung": "Engram relies on NCCL's flushAsync to ring the doorbell, which it does only when it posts a"
-    " DUMP. From 2.32, NCCL posts none on this hardware. Apply DeepEP PR 752 (features.ring_last_get), set"
-    " NCCL_GDAKI_FORCE_MCST=1, or use NCCL 2.31."
+    " DUMP. From 2.32, NCCL posts none on this hardware. Apply DeepEP PR 752 (stack.features.ring_last_get=true),"
+    " force the DUMP (stack.env.NCCL_GDAKI_FORCE_MCST=1), or use NCCL 2.31."
 }
 
 

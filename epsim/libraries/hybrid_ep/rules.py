@@ -26,7 +26,8 @@ constructor.add_shared(gpu_rules.check_gpu_is_for_data_centres)
     verbatim,
     "CU error encountered at: file=<file> line=<line>, call='cuMemCreate(&handle, size, &fabric_prop_, 0)'"
     " Reason=operation not permitted.",
-    fix=f"{nvlink_rules.IMEX_FIX}, or use a484936 or later, which falls back to CUDA IPC (features.fabric_fallback).",
+    fix=f"{nvlink_rules.IMEX_FIX}, or use a484936 or later, which falls back to CUDA IPC"
+    " (stack.features.fabric_fallback).",
     source="DeepEP issue 487 and 861e8c2, csrc/hybrid_ep/allocator/allocator.cu; CUDA 13.0 cuda.h, cuMemCreate",
 )
 def check_fabric_handles_are_permitted(job: HybridJob) -> str | None:
@@ -131,7 +132,7 @@ gpu_rules.add_memory_rule(constructor, _allocation_error, buffer_bytes, gpu_rule
     "built-for-one-domain",
     verbatim,
     "",
-    fix="Build with HYBRID_EP_MULTINODE=1 (features.built_with_multinode), or keep to one NVLink domain.",
+    fix="Build with HYBRID_EP_MULTINODE=1 (stack.features.built_with_multinode), or keep to one NVLink domain.",
     source="DeepEP 94a9f8f, docs/Hybrid-EP_Implementation.md",
 )
 def check_build_has_multinode(job: HybridJob) -> str | None:

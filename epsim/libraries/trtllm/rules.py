@@ -45,7 +45,7 @@ rules.add_shared(workload_rules.check_tokens_are_at_most_max_tokens, inferred=Tr
     "too-many-ranks",
     verbatim,
     "params.ep_size > 0 && params.ep_size <= kMaxRanks",
-    fix="Lower ep, or use a build with a higher kMaxRanks (features.max_ranks).",
+    fix="Lower ep, or use a build with a higher kMaxRanks (stack.features.max_ranks).",
     source="TensorRT-LLM f264796 and FlashInfer 19055a6, moeAlltoAllKernels.h",
     inferred=True,
 )
@@ -59,7 +59,7 @@ def check_ep_is_at_most_max_ranks(job: TrtllmJob) -> str | None:
     "unsupported-topk",
     verbatim,
     "Unsupported top_k",
-    fix="Use a build that has a kernel for this top-k (features.compiled_topk), or another library.",
+    fix="Use a build that has a kernel for this top-k (stack.features.compiled_topk), or another library.",
     source="TensorRT-LLM 01f0021 and FlashInfer 19055a6, moeAlltoAllKernels.cu",
     inferred=True,
 )

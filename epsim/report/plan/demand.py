@@ -16,7 +16,7 @@ from epsim.report.plan.formatting import (
     topology_label,
 )
 from epsim.report.plan.notes import describe_assumptions
-from epsim.report.plan.recommendation import describe_margin, explain_missing_topologies
+from epsim.report.plan.recommendation import describe_margin, describe_memory_limit, explain_missing_topologies
 from epsim.report.plan.tables import compact_table, step_table
 from epsim.report.plan.warnings_and_failures import summarise_warnings
 from epsim.studies.plan.demand import DemandPlan, Pool, SizedCluster
@@ -67,7 +67,8 @@ def _describe_pool(name: str, pool: Pool) -> str:
         f"{name}: {count_of(pool.groups, 'group')} of EP{candidate.deployment.ep} with {library_label(candidate)}"
         f"{'' if schedule is NO_OVERLAP else f' and {schedule.title}'}, at a batch of {candidate.tokens:,}."
         f" The {latency_name(candidate.request)} is {format_likely(candidate.latency_ms, 'ms')}."
-    )
+        f" {describe_memory_limit(candidate)}"
+    ).strip()
 
 
 def _cluster_columns(clusters: list[SizedCluster]) -> dict[str, list[str]]:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from epsim._util.errors import InputError
+from epsim._util.units_and_rounding import GIB
+from epsim.job.compute.number_formats import FP8
 from epsim.report.console import format_number, printable
 from epsim.report.plan.formatting import (
     batch_label,
@@ -21,7 +24,7 @@ from epsim.report.plan.formatting import (
 from epsim.studies.plan import placement
 from epsim.studies.plan.batch_search import is_allowed
 from epsim.studies.plan.candidate import Candidate
-from epsim.studies.plan.gpu_memory import DOES_NOT_FIT
+from epsim.studies.plan.gpu_memory import DOES_NOT_FIT, count_memory
 from epsim.studies.plan.planner import Plan
 from epsim.studies.plan.request import PlanRequest
 from epsim.studies.plan.selection import Scored, are_tied, best_per, best_per_topology, topology_and_ep
@@ -90,14 +93,38 @@ def _describe_cluster(best: Candidate) -> Iterator[str]:
 def _describe_batch_limit(best: Candidate) -> str:
     request = best.request
     if not request.target_ms:
-        return "Give --target-ms to compare the candidates at their best batches."
+        advice = "Give --target-ms to compare the candidates at their best batches."
+        return f"{describe_memory_limit(best)} {advice}".strip()
     if best.tokens >= request.max_batch:
         return "The search stopped at this batch. A larger --max-batch lets it go on."
+    return f"{describe_memory_limit(best)} {_describe_other_limit(best, request.target_ms)}".strip()
+
+
+def describe_memory_limit(best: Candidate) -> str:
+    """Says so if the search for the batch ended because the next one does not fit in memory."""
+    if not (best.request.searches_batches and _is_limited_by_memory(best)):
+        return ""
+    sentence = f"Memory limits the batch: only {format_number(best.memory.free_bytes / GIB)} GiB per GPU is free."
+    if best.memory.kv_cache_bytes and best.shape.kv.size_bytes > FP8.size_bytes:
+        sentence += " With --kv-dtype fp8, the KV cache holds more requests."
+    return sentence
+
+
+def _is_limited_by_memory(best: Candidate) -> bool:
+    larger = math.ceil(best.tokens * 1.03)  # The search finds a batch to about 3%.
+    try:
+        setup = best.step.whole.setup.with_batch(larger)
+        return best.tokens < best.request.max_batch and count_memory(best.request, setup).free_bytes < 0
+    except InputError:  # The batch is past the limits of a simulation.
+        return False
+
+
+def _describe_other_limit(best: Candidate, target_ms: float) -> str:
     if best.cost_sensitivity > 1:
         return "A slower step would need a smaller batch, and the other ranges allow for that."
-    if not is_allowed(best, math.ceil(best.tokens * 1.05)):
+    if not (_is_limited_by_memory(best) or is_allowed(best, math.ceil(best.tokens * 1.05))):
         return "A larger batch does not fit in memory or in the library's limits."
-    return "It may miss the target." if best.latency_ms.high > request.target_ms else ""
+    return "It may miss the target." if best.latency_ms.high > target_ms else ""
 
 
 def describe_margin(request: PlanRequest, choices: Mapping[str, Scored]) -> Iterator[str]:

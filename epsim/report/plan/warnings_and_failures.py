@@ -29,7 +29,10 @@ def summarise_warnings(shown: Sequence[Candidate]) -> Iterator[str]:
 def finding_blocks(plan: Plan, shown: Sequence[Candidate]) -> Iterator[Block]:
     """Yields the warnings of the candidates that the tables show, and then the failures of all candidates."""
     yield from _section("Warnings", plan, shown, lambda each: each.warnings)
-    yield from _section("What does not work", plan, plan.candidates, lambda each: filter(None, [each.failure]))
+    # The user did not ask for the batch at which the search starts, so a failure that a smaller one avoids is no news.
+    works = set() if plan.request.stated_batches else {each.deployment for each in plan.at_largest_batch}
+    others = [each for each in plan.candidates if each.deployment not in works]
+    yield from _section("What does not work", plan, others, lambda each: filter(None, [each.failure]))
 
 
 def _section(
@@ -60,7 +63,7 @@ def _name_candidates(plan: Plan, candidates: Sequence[Candidate]) -> str:
     ep_sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
     for (library, ep), group in group_by(candidates, lambda each: (library_label(each), each.deployment.ep)).items():
         batches = ""
-        if len(group) < len(plan.request.batches):
+        if len(group) < len(plan.request.batches) or (plan.request.searches_batches and group[0].failure):
             batches = f" with {join_with_and(str(each.tokens) for each in group)} tokens per GPU"
         ep_sizes[library, batches].append(ep)
     libraries: dict[str, list[str]] = defaultdict(list)

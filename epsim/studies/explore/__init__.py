@@ -3,6 +3,7 @@
 from contextlib import closing
 from functools import partial
 
+from epsim.backends.run import check_arguments
 from epsim.backends.sim.predict import first_failing_seed, predict, record_library_steps
 from epsim.engine.scheduling.step_graph import StepGraph
 from epsim.formats.result import Result
@@ -36,6 +37,7 @@ def explore(
     to run in place of the library's. Only a library's random schedules run on all cores.
     Raises `InputError` if the scenario is invalid.
     """
+    check_arguments(scenario, protocol)
     if exhaustive:
         scenario = scenario.override({"exhaustive": True})
     if schedules is not None or not (scenario.schedules or scenario.exhaustive):

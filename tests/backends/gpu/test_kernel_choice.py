@@ -8,12 +8,18 @@ import pytest
 
 import epsim
 from epsim._util.errors import InputError
+from epsim.adapter import Adapter
 from epsim.backends.gpu.kernel_choice import parse_kernels
 from tests.helpers import scenario
 
 
-class TopLevel:
-    pass
+class Misspelt(Adapter):
+    def dispach(self, tokens): ...
+    def combine(self, y, dispatched, tokens): ...
+
+
+class TopLevel(Misspelt):
+    def dispatch(self, tokens): ...
 
 
 def local_class():
@@ -45,7 +51,9 @@ def test_a_class_outside_a_package_is_found_by_its_file():
 def test_a_class_in_a_package_is_imported_by_name(tmp_path, monkeypatch):
     (tmp_path / "my_package").mkdir()
     (tmp_path / "my_package/__init__.py").touch()
-    (tmp_path / "my_package/kernels.py").write_text("class Mine: pass")
+    (tmp_path / "my_package/kernels.py").write_text(
+        "from epsim.adapter import Adapter\nclass Mine(Adapter): dispatch = combine = print"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     adapter = parse_kernels(importlib.import_module("my_package.kernels").Mine)
     del sys.modules["my_package"], sys.modules["my_package.kernels"]
@@ -63,9 +71,11 @@ def test_a_class_in_a_package_is_imported_by_name(tmp_path, monkeypatch):
         ("folder/kernels.py:Mine", r"as package\.module:Name\.$"),
         ("kernels.py:Mine", "without .py, as in kernels:Mine"),
         ("no_such_package.kernels:Mine", "no module 'no_such_package' here. Install it, or set PYTHONPATH"),
-        (TopLevel(), "not an instance"),
+        (TopLevel(None), "not an instance"),
         (None, "expected a string"),
         (local_class(), "Define it at the top level of a file"),
+        (Misspelt, r"Misspelt does not define dispatch\. Is 'dispach' misspelt"),
+        (InputError, "is not a subclass of epsim.adapter.Adapter"),
         (int, "cannot import int"),
     ],
 )

@@ -216,3 +216,21 @@ def test_two_batch_overlap_breaks_even_where_sglang_reports_it(screen):
     """SGLang's post of 2025-05-05 finds that it loses at 32 requests per H100, and breaks even between 64 and 128."""
     out = screen(f"{V3} --topology h100-ib --ep 72 --library deepep-v1 --mode low_latency --tokens 32,128 -v")
     assert 64 < int(re.search(r"overlap is faster at a batch above about (\d+)", out)[1]) < 128
+
+
+def test_the_summary_says_that_memory_limits_the_batch_and_lists_no_failure_of_a_larger_one(screen):
+    command = f"{V3} --topology h200-ib --ep 8 --library trtllm --target-ms 999 --context 8192 -v"
+    out = screen(command)
+    assert re.search(r"Memory limits the batch: only 0\.\d+ GiB per GPU is free\. With --kv-dtype fp8", out)
+    assert "does-not-fit" not in out
+    out = screen(command, "--kv-dtype", "fp8", "--tokens", 128)
+    assert ("Memory limits the batch" in out, "With --kv-dtype fp8" in out) == (True, False)
+    assert "at EP8 with 128 tokens per GPU (does-not-fit)" in out
+    assert "Memory limits" not in screen(f"{SMALL} --target-ms 15")
+
+
+def test_commas_separate_topologies_and_prices_but_not_the_name_of_a_file(plan, tmp_path):
+    (path := tmp_path / "h100-ib,b.toml").write_text('base = "h100-ib"')
+    prices = "--price", "h200-ib=3,b200-ib=5", "--price", f"{path}=2"
+    rows = plan(f"{SMALL},b200-ib --tokens 8", "--topology", path, *prices)["recommendation"]
+    assert {each["topology"]: each["cost_per_hour"] for each in rows} == {"h200-ib": 24, "b200-ib": 40, str(path): 16}

@@ -1,9 +1,10 @@
-"""Imports an adapter's class in a rank process."""
+"""Imports an adapter's class in a rank process, and checks that it is complete."""
 
 import functools
 import importlib
 import importlib.util
 import sys
+from difflib import get_close_matches
 from types import ModuleType
 
 from epsim._util.errors import InputError, did_you_mean
@@ -21,10 +22,18 @@ def load_adapter(source: AdapterClass) -> type[Adapter]:
     except AttributeError:
         classes = [name for name, value in vars(module).items() if isinstance(value, type)]
         raise InputError(f"{source.module} has no {source.name}. {did_you_mean(source.name, classes)}") from None
+    return check_adapter(found, source)
+
+
+def check_adapter(found: object, source: AdapterClass) -> type[Adapter]:
+    """Returns the class, or raises `InputError` if it is no complete adapter."""
     if not (isinstance(found, type) and issubclass(found, Adapter)):
         raise InputError(f"{source} is not a subclass of epsim.adapter.Adapter.")
     if missing := sorted(found.__abstractmethods__):
-        raise InputError(f"{source} does not define {' or '.join(missing)}.")
+        own = [name for name in dir(found) if not hasattr(Adapter, name)]
+        close = [each for name in missing for each in get_close_matches(name, own, n=1, cutoff=0.8)]
+        hint = f" Is {close[0]!r} misspelt?" if close else ""
+        raise InputError(f"{source} does not define {' or '.join(missing)}.{hint}")
     return found
 
 

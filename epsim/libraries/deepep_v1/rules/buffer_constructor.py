@@ -14,7 +14,9 @@ from epsim.libraries.shared.deepep_errors import bare_python_assert, cuda_driver
 rules = Rules[V1Job]("Buffer", source="DeepEP dd758ca, csrc/legacy/buffer.hpp")
 
 _SMALLER_BUFFER_FIX = "Lower max_tokens in low-latency mode, or lower num_sms or the ring sizes in normal mode."
-_FABRIC_FIX = "Set use_fabric, which needs DeepEP 9249c25 or later (features.has_use_fabric), or run 8 ranks per host."
+_FABRIC_FIX = (
+    "Set use_fabric, which needs DeepEP 9249c25 or later (stack.features.has_use_fabric), or run 8 ranks per host."
+)
 
 
 @rules.add(
@@ -34,7 +36,7 @@ def check_torch_does_not_fill_new_tensors(job: V1Job) -> str | None:
     "shrink-unknown",
     verbatim,
     "unexpected keyword argument 'enable_shrink'",
-    fix="Use DeepEP c475ec6 or later (features.low_latency_timeout).",
+    fix="Use DeepEP c475ec6 or later (stack.features.low_latency_timeout).",
     source="DeepEP c475ec6",
     inferred=True,
 )
@@ -48,7 +50,7 @@ def check_build_has_enable_shrink(job: V1Job) -> str | None:
     "use-fabric-unknown",
     verbatim,
     "unexpected keyword argument 'use_fabric'",
-    fix="Use DeepEP 9249c25 or later (features.has_use_fabric).",
+    fix="Use DeepEP 9249c25 or later (stack.features.has_use_fabric).",
     source="DeepEP 9249c25",
     inferred=True,
 )

@@ -62,7 +62,8 @@ def check_kernels_fit_shared_memory(job: V1Job) -> str | None:
     "unsupported-dtype",
     verbatim,
     "",
-    fix="Dispatch FP8 or BF16. For NVFP4, use low-latency mode of SGLang's wheel (features.sglang_wheel), or trtllm.",
+    fix="Dispatch FP8 or BF16. For NVFP4, use low-latency mode of SGLang's wheel"
+    " (stack.features.sglang_wheel), or trtllm.",
     source="DeepEP dd758ca and the wheel sgl-deep-ep 0.1.2.post1, buffers/legacy.py",
 )
 def check_nvfp4_has_a_kernel(job: V1Job) -> str | None:

@@ -166,8 +166,8 @@ def _experts_per_sm_problem(job: V1Job, limit: int) -> str | None:
     "topk-too-large",
     host_assert,
     "num_topk <= kNumMaxTopK",
-    fix="Use SGLang's wheel (features.sglang_wheel) up to top-16, rebuild with a higher kNumMaxTopK"
-    " (features.max_topk), or use normal mode.",
+    fix="Use SGLang's wheel (stack.features.sglang_wheel) up to top-16, rebuild with a higher kNumMaxTopK"
+    " (stack.features.max_topk), or use normal mode.",
 )
 def check_topk_is_at_most_max_topk(job: V1Job) -> str | None:
     """`topk` is at most `max_topk`, which is 11 by default and 16 in SGLang's wheel."""
@@ -191,7 +191,7 @@ def check_ue8m0_has_round_scale_without_fp8(job: V1Job) -> str | None:
     host_assert,
     'false and "Unsupported hidden"',
     fix="Pad the hidden size to the next supported one (2880 to 3072, on 2.1.0), or use normal mode. For 3584, use"
-    " SGLang's wheel (features.sglang_wheel).",
+    " SGLang's wheel (stack.features.sglang_wheel).",
     source="DeepEP dd758ca, launch.cuh",
 )
 def check_hidden_has_kernel(job: V1Job) -> str | None:
@@ -207,7 +207,7 @@ def check_hidden_has_kernel(job: V1Job) -> str | None:
     "cooperative-grid-exceeds-sms",
     cuda_error,
     "too many blocks in cooperative launch",
-    fix="Use DeepEP 1b92be8 or later (features.fits_grid_to_sms).",
+    fix="Use DeepEP 1b92be8 or later (stack.features.fits_grid_to_sms).",
     source="DeepEP issue 77 and 1b92be8",
 )
 def check_cooperative_grid_fits_sms(job: V1Job) -> str | None:
@@ -235,7 +235,7 @@ def _fails_qp_check(job: V1Job) -> bool:
     device_assert,
     _QP_CHECK,
     fix="Use NVSHMEM 3.5 or earlier (torch 2.15 brings 3.7.2), give NVSHMEM a NIC, or apply DeepEP PR 695"
-    " (features.skip_qp_check_without_rdma).",
+    " (stack.features.skip_qp_check_without_rdma).",
     source="DeepEP issue 774 and PR 695; NVSHMEM 04bf9aa, src/host/init/init.cu. Dating it to 3.6 is inferred",
     inferred=True,
 )

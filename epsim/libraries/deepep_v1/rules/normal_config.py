@@ -141,7 +141,7 @@ def _hint_throws(job: V1Job) -> bool:
     "rdma-hint-without-nvshmem",
     host_assert,
     _HINT_ERROR,
-    fix=f"{_HINT_FIX} For an Ampere build, testing is_sm90_compiled() is enough (features.caller_checks_sm90).",
+    fix=f"{_HINT_FIX} For an Ampere build, testing is_sm90_compiled() is enough (stack.features.caller_checks_sm90).",
     source="DeepEP v1.2.1, csrc/config.hpp; NeMo Automodel PR 1275",
     versions="<2",
 )

@@ -92,7 +92,7 @@ def _lacks_transport(job: V1Job) -> bool:
     lambda job, _: _NO_TRANSPORT_LINE,
     "",
     fix="Use uccl-ep, which has the same interface, or stay within one node. On EFA you can also build AWS's patch"
-    " (features.efa_patch), with NVSHMEM_REMOTE_TRANSPORT=libfabric.",
+    " (stack.features.efa_patch), with NVSHMEM_REMOTE_TRANSPORT=libfabric.",
     source=f"NVSHMEM v3.4.5-0, ibgda.cpp; {_EFA_PATCH_SOURCE}",
     inferred=True,
 )

@@ -25,7 +25,7 @@ def _requires_gin(job: V2Job) -> bool:
     host_assert,
     _NO_GIN,
     fix="Give every rank an RDMA NIC on one network. In one NVLink domain, set EP_DISABLE_GIN=1 instead, with DeepEP"
-    " 5616959 or later (features.honours_disable_gin).",
+    " 5616959 or later (stack.features.honours_disable_gin).",
     source="DeepEP dd758ca, backend/nccl.cu; issue 629",
 )
 def check_gin_is_available(job: V2Job) -> str | None:
@@ -94,7 +94,7 @@ def check_gin_type_exists(job: V2Job) -> str | None:
     host_assert,
     '... and "NCCL GDAKI is unavailable for this communicator."',
     fix="Use ConnectX NICs and leave NCCL_GIN_TYPE unset, or on EFA use whn09/DeepEP's branch amazon-v2.5"
-    " (features.unordered_kernels). In one NVLink domain, you can set EP_DISABLE_GIN=1 instead.",
+    " (stack.features.unordered_kernels). In one NVLink domain, you can set EP_DISABLE_GIN=1 instead.",
     source="sgl-deep-ep-v25 0.1.0rc0, csrc/kernels/comm/context.cpp",
 )
 def check_gdaki_is_available(job: V2Job) -> str | None:
@@ -140,7 +140,7 @@ def check_gin_is_enabled_for_rdma(job: V2Job) -> str | None:
     verbatim,
     "",
     fix="On ConnectX NICs, leave NCCL_GIN_TYPE unset. On EFA, dispatch and combine with amazon-contributing/DeepEP"
-    " (features.unordered_kernels).",
+    " (stack.features.unordered_kernels).",
     source="DeepEP dd758ca, common/comm.cuh",
     severity="warning",
     inferred=True,

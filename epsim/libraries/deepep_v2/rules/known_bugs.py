@@ -39,7 +39,7 @@ def check_direct_mode_has_one_kind_of_link(job: V2Job) -> str | None:
     " rejects that, so the first dispatch fails to compile",
     feature="has_64_bit_bulk_size",
     line="Arguments mismatch for instruction 'mov'",
-    fix="Use nvcc 13.1 or later (features.nvcc_version), apply PR 692, or turn do_zero_padding off.",
+    fix="Use nvcc 13.1 or later (stack.features.nvcc_version), apply PR 692, or turn do_zero_padding off.",
     source="DeepEP PR 692 (747ea8e). The wheel sgl-deep-ep-v25 0.1.0rc0 lacks it too",
     in_logs=LogEvidence(
         explains="Arguments mismatch for instruction 'mov'",

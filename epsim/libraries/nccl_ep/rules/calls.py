@@ -15,7 +15,7 @@ _LOW_LATENCY_SOURCE = "NCCL 5067397, contrib/nccl_ep/device/low_latency.cu"
 _KERNEL_SOURCE = "NCCL 5067397, contrib/nccl_ep/device/hybrid_ep.cuh and hybridep_adapter.cu"
 _BUILT_HIDDEN_SIZES = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
 _SHARED_MEMORY_BYTES = 227 * 1024
-_SHARED_MEMORY_FIX = "Use NCCL EP 70aa291 or later (features.fits_shared_memory), or low-latency mode."
+_SHARED_MEMORY_FIX = "Use NCCL EP 70aa291 or later (stack.features.fits_shared_memory), or low-latency mode."
 _MAX_DOMAINS = 33
 
 handle = Rules[NcclEpJob]("Handle", source=SOURCE)
@@ -37,7 +37,8 @@ handle.add_shared(workload_rules.check_dtype_is_bf16_or_fp8)
     "token-slots-not-multiple-of-4",
     c_assert,
     "(ep_group->config.max_dispatch_tokens_per_rank * ep_group->num_local_experts) % 4 == 0",
-    fix="Round max_tokens up to a multiple of 4, or use NCCL EP dd8c389 or later (features.allows_any_token_count).",
+    fix="Round max_tokens up to a multiple of 4, or use NCCL EP dd8c389 or later"
+    " (stack.features.allows_any_token_count).",
 )
 def check_token_slots_are_multiple_of_4(job: NcclEpJob) -> str | None:
     """`max_tokens` times the experts per rank is a multiple of 4, unless the build allows any count."""
@@ -63,7 +64,7 @@ def check_rdma_buffer_holds_the_layout(job: NcclEpJob) -> str | None:
     "topk-too-large",
     host_assert,
     "numTopk <= kNumMaxTopK",
-    fix="Use normal mode. NCCL EP ea81c51 and later take up to 32 (features.allows_topk_32).",
+    fix="Use normal mode. NCCL EP ea81c51 and later take up to 32 (stack.features.allows_topk_32).",
     source=f"{_LOW_LATENCY_SOURCE}; nccl-extensions ea81c51",
 )
 def check_topk_fits_the_kernel(job: NcclEpJob) -> str | None:
@@ -184,7 +185,7 @@ def check_domains_are_at_most_33(job: NcclEpJob) -> str | None:
     "repeated-call-not-guarded",
     verbatim,
     "",
-    fix="Alternate dispatch and combine, or use NCCL EP e3a8588 or later (features.guards_buffers).",
+    fix="Alternate dispatch and combine, or use NCCL EP e3a8588 or later (stack.features.guards_buffers).",
     source="nccl-extensions 0271aed and e3a8588",
     severity="warning",
 )

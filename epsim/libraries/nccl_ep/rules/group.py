@@ -51,7 +51,7 @@ rules.add_shared(nvlink_rules.check_nccl_has_imex_channel)
     "max-tokens-above-8192",
     c_assert,
     "HT max_dispatch_tokens_per_rank exceeds build-time MAX_SUPPORTED_TOKENS_PER_RANK",
-    fix="Split the batch, or use NCCL EP 0d22cfa or later (features.sized_at_run_time).",
+    fix="Split the batch, or use NCCL EP 0d22cfa or later (stack.features.sized_at_run_time).",
 )
 def check_max_tokens_fit_the_build(job: NcclEpJob) -> str | None:
     """In normal mode, `max_tokens` is at most 8192, unless the kernels are sized at run time."""

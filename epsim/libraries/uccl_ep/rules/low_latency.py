@@ -17,7 +17,7 @@ rules = Rules[UcclJob](
 )
 
 _HIDDEN_SIZES = (2048, 2560, 4096, 5120, 6144, 7168, 8192)
-_AMD_FIX = "On AMD GPUs, build from before PR 1016 (features.max_topk = 9), or use normal mode."
+_AMD_FIX = "On AMD GPUs, build from before PR 1016 (stack.features.max_topk = 9), or use normal mode."
 
 rules.add_shared(
     workload_rules.check_tokens_are_at_most_max_tokens, host_assert, "x_rows <= num_max_dispatch_tokens_per_rank"
@@ -64,7 +64,8 @@ def check_amd_build_is_stated(job: UcclJob) -> str | None:
     "topk-too-large",
     host_assert,
     "num_topk <= kNumMaxTopK",
-    fix="Rebuild with a higher kNumMaxTopK (features.max_topk), which on AMD GPUs is at most 15, or use normal mode.",
+    fix="Rebuild with a higher kNumMaxTopK"
+    " (stack.features.max_topk), which on AMD GPUs is at most 15, or use normal mode.",
 )
 def check_topk_is_at_most_max_topk(job: UcclJob) -> str | None:
     """`topk` is at most `max_topk`."""
@@ -106,7 +107,7 @@ def check_expert_fits_command(job: UcclJob) -> str | None:
     "expert-overflows-immediate",
     verbatim,
     "exceeds 9-bit limit (max 511)",
-    fix="Use a build with PR 1021 (features.has_10_bit_expert_index), or normal mode.",
+    fix="Use a build with PR 1021 (stack.features.has_10_bit_expert_index), or normal mode.",
     source="uccl 828a8d3",
 )
 def check_expert_fits_immediate(job: UcclJob) -> str | None:

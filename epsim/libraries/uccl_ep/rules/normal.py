@@ -121,7 +121,8 @@ keep(internode_rules, normal_internode.check_node_has_at_most_512_experts)
     "token-exceeds-tma-buffer",
     device_assert,
     "num_bytes_per_token + sizeof(uint64_t) <= kNumTMABytesPer",
-    fix="Use a build with PR 1020 (features.has_large_tma_buffer), which fits hidden size 8192, or low-latency mode.",
+    fix="Use a build with PR 1020"
+    " (stack.features.has_large_tma_buffer), which fits hidden size 8192, or low-latency mode.",
     source="uccl 822a8fc",
 )
 def check_token_fits_tma_buffer(job: UcclJob) -> str | None:
@@ -155,7 +156,7 @@ def check_rdma_rings_fit_buffer(job: UcclJob) -> str | None:
     # DeepEP V1's timeout formats find this line in a log.
     lambda job, _: "DeepEP RDMA sender coordinator timeout, channel: ...",
     "",
-    fix="Use a build with PR 903 (features.yields_in_sender_lock).",
+    fix="Use a build with PR 903 (stack.features.yields_in_sender_lock).",
     source="uccl PR 903 (605e8f2). The bound on the tokens and the line that is printed are inferred",
     inferred=True,
 )
