@@ -13,6 +13,7 @@ from epsim.cli.options import (
     Json,
     ProtocolName,
     check_outputs,
+    find_changed_cases,
     print_json,
     scenario_from_arguments,
 )
@@ -68,10 +69,11 @@ def explore(
     stated = scenario_from_arguments(
         scenario or _SCENARIO_FOR_PROTOCOLS, assignments, schedules=schedules, calibration=calibration
     )
-    if protocol:  # The replay file takes this title, and does not work without the protocol.
-        stated = stated.override({"title": f"{stated.title or path.stem}, with --protocol {protocol}"})
     name = path.stem if scenario or not protocol else protocol.rpartition(":")[2]
     factory, output = import_protocol(protocol) if protocol else None, output or Path(f"{name}.replay.toml")
+    if protocol:  # The replay file takes these keys.
+        title = f"{(stated.title or path.stem).partition(', with --protocol ')[0]}, with --protocol {protocol}"
+        stated = stated.override({"title": title, "needs_protocol": protocol.strip()})
     check_outputs(output, trace, inputs=(path, stated.model_dump()))
     with error_context(scenario):
         explorer = CaseExplorer(stated, output, only=case, protocol=factory)
@@ -83,7 +85,8 @@ def explore(
     if as_json:
         print_json(explorer.as_json())
     else:
-        print_exploration(explorer, verbose=verbose)
+        changed = find_changed_cases(explorer, scenario or _SCENARIO_FOR_PROTOCOLS, protocol)
+        print_exploration(explorer, verbose=verbose, changed_cases=changed)
     for replay in explorer.replays.values():
         write_replay_file(replay.scenario, replay.path)
         if not as_json:

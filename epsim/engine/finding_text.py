@@ -37,7 +37,7 @@ RACE_FIXES = {
     "overwrite-before-read": "Return a credit only after the read, and wait for it before writing the slot again.",
     "source-reused": "Flush, or poll for the request's completion, before its source is written again.",
     "missing-release": "Make the signal a release, or put a Fence before it.",
-    "signal-overtakes-data": "Make the signal an atomic, Flush before it, or use static routing.",
+    "signal-overtakes-data": "Make the signal an atomic, let its sender Flush before it, or use static routing.",
     "layouts-overlap": "Give the buffers separate ranges, or pass a barrier between the last use of one and the first"
     " use of the other.",
     "counter-wrapped": FIXES["counter-wrapped"],

@@ -37,8 +37,8 @@ def _format_duration(time_s: float) -> str:
     return f"{value:.1f} {unit}" if value < 1 else f"{value:,.0f} {unit}"
 
 
-def print_exploration(explorer: CaseExplorer, *, verbose: bool) -> None:
-    print_cases(explorer, verbose=verbose)
+def print_exploration(explorer: CaseExplorer, *, verbose: bool, changed_cases: Sequence[str]) -> None:
+    print_cases(explorer, verbose=verbose, changed_cases=changed_cases)
     for replay in explorer.replays.values():
         first_line = printable(replay.result.findings[0].message.splitlines()[0])
         show("", f"The failure was shrunk to {_describe_size(replay)}: {first_line}")

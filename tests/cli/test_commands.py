@@ -30,7 +30,7 @@ def test_an_expected_hang_exits_0_and_an_unexpected_pass_exits_1(epsim):
     assert (status, [case["outcome"] for case in json.loads(out)["cases"]]) == (0, ["ok", "ok", "hang", "hang"])
     status, out, _ = epsim("run", "nccl_versions", "--set", "stack.features.ring_last_get=true")
     assert status == 1
-    assert "expected hang, got ok" in out
+    assert "written for the unchanged scenario" in out
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from epsim.engine.finding_text import RACE_FIXES
 from epsim.formats.result import Finding
 
 _VERBS = {AccessKind.READ: "read", AccessKind.WRITE: "write", AccessKind.RESET: "reset"}
+_ONLY_OWN_REQUESTS = "A Flush on the peer does not help, since it completes only that rank's own requests."
 
 
 def report_possible_race(race: Race) -> Finding:
@@ -30,25 +31,19 @@ def report_buffer_race(race: Race, trace: Trace, clocks: VectorClocks) -> Findin
         lines.append(f"The {_VERBS[second.kind]} always comes between the read and the write that it is meant to see.")
     else:
         heading = f"race on {_describe_place(first, second)}: nothing orders the first of these before the second"
-        cause, explanation = _MissingOrder(race, trace, clocks).explain()
+        missing = _MissingOrder(race, trace, clocks)
+        cause, explanation = missing.explain()
         finding_id, lines = cause or finding_id, [*lines, *explanation]
         if not (cause or first.buffer.finding_ids or finding_id == "layouts-overlap"):
-            fix = _choose_fix(race, clocks)
+            fix = missing.fix_for_request() or _choose_fix(race)
     finding_id = first.buffer.finding_ids.get(finding_id, finding_id)
     return Finding(id=finding_id, message="\n".join([heading, *lines]), fix=fix or RACE_FIXES[finding_id])
 
 
-def _choose_fix(race: Race, clocks: VectorClocks) -> str | None:
+def _choose_fix(race: Race) -> str | None:
     """Returns a fix if the finding's usual one, which is for two ranks that hand data over, does not fit."""
     first, second = race.first, race.second
-    is_one_rank = first.event.origin.rank == second.event.origin.rank
-    if first.posted and clocks.is_before_any(first.posted, second.starts_after):
-        if is_one_rank:
-            return "Flush, or poll for the request's completion, before the second access."
-        return (
-            "Follow the request with a signal on its own QP, or complete it first with a Flush or, if mapped, a Fence."
-        )
-    if is_one_rank:
+    if first.event.origin.rank == second.event.origin.rank:
         return "Order the two roles with a SyncRoles, an Event, or one lock that both take."
     if first.kind is AccessKind.RESET:
         return "Pass a barrier, or signal the peers, after the reset and before they write."
@@ -80,6 +75,10 @@ def _describe_access(access: BufferAccess) -> str:
     return f"  {_VERBS[access.kind]}: {access.event.origin}"
 
 
+def _name_step(origin: Origin) -> str:
+    return f"`{origin.step}` at {origin.location}"
+
+
 class _MissingOrder:
     """Looks in the trace for the step that was meant to order a race's first access before its second."""
 
@@ -109,11 +108,43 @@ class _MissingOrder:
             ]
         is_in_flight = self._first.posted and self._is_before_second(self._first.posted)
         if is_in_flight and not (needed and wait and needed.event.thread is self._first.event.thread):
-            return None, [f"The `{origin.step}` was posted in time, but nothing waits for it to complete."]
+            sentence = f"The `{origin.step}` was posted in time, but nothing waits for it to complete."
+            if found := self._find_signal_on_other_qp():
+                other, own_qp, other_qp = found
+                sentence += f" It is on QP {own_qp}, so {_name_step(other)}, on QP {other_qp}, can land first."
+            return None, [sentence]
         early = None if is_in_flight else self._find_early_signal()
         sentences = [*self._describe_signals(noun, early, needed, wait)]
         waiter = self._second.event.origin.role
         return None, sentences or [f"Before its access, {waiter} waits for nothing that follows the {noun}."]
+
+    def fix_for_request(self) -> str | None:
+        """Says who must complete the first access and when, if it is a request that was posted in time."""
+        if not (self._first.posted and self._is_before_second(self._first.posted)):
+            return None
+        request, second = self._first.event.origin, self._second.event.origin
+        flush = f"rank {request.rank}, which posts {_name_step(request)}, Flush after it and before"
+        if found := self._find_signal_on_other_qp():
+            signal, own_qp, _ = found
+            return f"Post {_name_step(signal)} on QP {own_qp} too. Or let {flush} that signal. {_ONLY_OWN_REQUESTS}"
+        if request.rank == second.rank:
+            return f"Let {flush} {_name_step(second)}. A Poll for its completion also works."
+        return (
+            f"Follow the request with a signal on its own QP. Or let {flush} the signal or barrier that rank"
+            f" {second.rank} waits for. If the peer is mapped, a Fence also works. {_ONLY_OWN_REQUESTS}"
+        )
+
+    def _find_signal_on_other_qp(self) -> tuple[Origin, int, int] | None:
+        """Returns a signal to the request's peer that is posted between the accesses, and the QP of each."""
+        if not (own := self._first.event.thread.queue_ends):
+            return None
+        for event in (signal.event for signal in self._signals):
+            ends = event.thread.queue_ends
+            if not ends or ends[:2] != own[:2] or ends == own:
+                continue
+            if self._clocks.is_before(self._issued, event) and self._is_before_second(event):
+                return event.origin, own[2], ends[2]
+        return None
 
     def _is_before_second(self, event: TraceEvent) -> bool:
         return self._clocks.is_before_any(event, self._second.starts_after)

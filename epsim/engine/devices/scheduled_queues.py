@@ -95,6 +95,7 @@ class ScheduledQueuePairs(QueuePairs):
         via_nic = self._mapped is None or self._mapped.item(rank) != self._mapped.item(peer)
         real_peer = self._wiring.item(peer, qp) if via_nic and self._wiring is not None else peer
         thread = self._trace.new_thread(f"rank {rank}, QP {qp} to rank {peer}")
+        thread.queue_ends = rank, peer, qp
         queue = SendQueue(number, rank, real_peer, thread, is_miswired=real_peer != peer, via_nic=via_nic)
         queue.step = Step(thread, rank, partial(self._execute, queue), lambda: self._footprint(queue, queue.batches[0]))
         self._queues[number] = queue
@@ -139,6 +140,7 @@ class ScheduledQueuePairs(QueuePairs):
             return
         while queue.overtaking and (doorbell := queue.doorbell_for(batch := queue.overtaking[0])):
             thread = self._trace.new_thread(f"{queue.thread.name}, request {queue.overtaking.popleft().end}")
+            thread.queue_ends = queue.thread.queue_ends
             run = partial(self._land_out_of_order, queue, batch, thread, doorbell)
             self._scheduler.submit(Step(thread, queue.rank, run, partial(self._footprint, queue, batch)))
         if not queue.submitted_by and (doorbell := queue.doorbell_for(batch := queue.batches[0])):

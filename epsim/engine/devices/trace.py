@@ -43,6 +43,8 @@ class Thread(Actor):
 
     number: int = 0
     last: "TraceEvent | None" = None
+    queue_ends: tuple[int, int, int] | None = None
+    """If it serves a send queue, that queue's rank, peer and QP."""
 
 
 @dataclass(slots=True, eq=False)

@@ -1,5 +1,7 @@
 """Each row of the manual's table of what orders two accesses, with the cases just beside it that are races."""
 
+import re
+
 import pytest
 
 import epsim
@@ -67,6 +69,23 @@ HANDOFFS = {
 def test_what_publishes_a_put(name):
     build, expected = HANDOFFS[name]
     assert causes(build, schedules=SEEDS) == {expected}
+
+
+def test_a_race_names_both_qps_and_the_rank_that_must_flush():
+    def race(build):
+        world = toy_world(2, schedule=0)
+        return play(world, *build(world)).findings[0]
+
+    def with_barrier(world):
+        qps, inbox, barrier = world.queue_pairs(), Buffer("inbox"), Barrier("all", range(2))
+        return [barrier, Consume(inbox)], [Put(qps, 0, 8, target=inbox), barrier]
+
+    finding = race(handoff(lambda qps: [], qp=1))
+    assert re.search(r"It is on QP 0, so `signal ready` at \S+, on QP 1, can land first", finding.message)
+    assert re.search(r"on QP 0 too\. Or let rank 0, which posts `put` .* before that signal", finding.fix)
+    finding = race(with_barrier)
+    assert "QP" not in finding.message
+    assert re.search(r"let rank 1, .* Flush after it and before the signal or barrier that rank 0", finding.fix)
 
 
 @pytest.mark.parametrize(("flushes", "expected"), [(False, "data-race"), (True, "ok")])

@@ -66,6 +66,23 @@ def test_a_failure_shrinks_to_the_one_choice_that_matters_and_replays(epsim, sea
     assert (replayed["outcome"], replayed["findings"][0]["id"], replayed["unmet"]) == ("abort", "program-raised", [])
 
 
+def test_a_replay_file_asks_for_its_protocol_and_imports_nothing(epsim, tmp_path):
+    epsim("explore", "--protocol", "my_kernel:resets_late", "-o", "new.toml")
+    lines = (tmp_path / "new.toml").read_text().splitlines()
+    lines.remove('needs_protocol = "my_kernel:resets_late"')
+    (tmp_path / "old.toml").write_text("\n".join(lines))
+    del sys.modules["my_kernel"]
+    for name in "new.toml", "old.toml":
+        for command in ["run"], ["explore"], ["sweep", "--vary", "workload.tokens=1,2"]:
+            status, _, error = epsim(*command, name)
+            assert (status, "Add --protocol my_kernel:resets_late" in error) == (2, True)
+    assert "my_kernel" not in sys.modules
+    assert epsim("run", "old.toml", "--protocol", "my_kernel:resets_late")[0] == 0
+    for command in "run", "explore":
+        status, out, _ = epsim(command, "new.toml", "--protocol", "my_kernel:fixed")
+        assert (status, "FAILED" in out, "written for the unchanged scenario" in out) == (1, False, True)
+
+
 def test_the_trace_shows_the_failing_steps_with_their_source_lines(epsim, tmp_path):
     epsim("explore", "--protocol", "my_kernel:resets_late", "--trace", "steps.json")
     names = [event["name"] for event in json.loads((tmp_path / "steps.json").read_text())["traceEvents"]]

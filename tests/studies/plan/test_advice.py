@@ -196,7 +196,7 @@ def test_decode_in_normal_mode_is_not_recommended_in_any_output_where_low_latenc
             "a batch of 2,000, for the reasons in the details. Only the details show prefill",
         ),
         ("--ep 8 --gpus 16 --tokens 8 --set cluster.nodes=2", "only 8 GPUs, so this takes copies of it"),
-        ("--ep 8 --target-ms 999 --context 99999", "A larger batch does not fit in memory"),
+        ("--ep 8 --target-ms 999 --context 99999", "Memory limits the batch"),
         ("--ep 8 --target-ms 999 --max-batch 4", "A larger --max-batch lets it go on"),
         ("--ep 8 --context 9999999", "Not even one request fits"),
     ],
