@@ -73,7 +73,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Recommend hardware, a library, an EP size and a batch for a model, from its config.json and your prices."""
-    with announce("Planning"), loading_modules():
+    with announce("Planning"), loading_modules(runs_only_epsim=not (scheduler or report)):
         from epsim.job.compute.number_formats import KV_FORMATS, find_format
         from epsim.report.plan.answer import PlanAnswer
         from epsim.studies.plan import request as inputs

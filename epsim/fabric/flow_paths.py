@@ -74,6 +74,8 @@ class FlowPaths:
         """Returns, for each flow, such as the minimum of a value over its links. The groups' values are overwritten."""
         if self.groups:
             per_link[self.groups.links] = operation.reduce(per_link.take(self.groups.members))
+        if len(self.links) == 2:  # Large sets of flows have two hops, and this needs less memory.
+            return operation(first := per_link.take(self.links[0]), per_link.take(self.links[1]), out=first)
         return operation.reduce(per_link.take(self.links))
 
     def _accumulate(self, operation: np.ufunc, per_link: Floats, amounts: Floats | None) -> None:

@@ -3,6 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
+from epsim._util.garbage_collection import paused_garbage_collection
 from epsim.backends.sim.predict import predict_in_detail
 from epsim.engine.verbs import Launch, Verb
 from epsim.engine.world import World
@@ -64,6 +65,7 @@ class RunSummary(FrozenModel):
         return [finding for finding in warnings if finding.id != "cluster-key-ignored"]
 
 
+@paused_garbage_collection()
 def simulate_and_summarise(job: AnyJob) -> RunSummary:
     """Simulates a job once. Worker processes call this, so its argument and its result can be pickled."""
     kernels: dict[str, Launch] = {}

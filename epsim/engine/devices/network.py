@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import simpy
 
-from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, true_indices
+from epsim._util.arrays import Bools, Floats, Ints, find_equal_runs, narrowed, true_indices
 from epsim.engine.argument_checks import check_number
 from epsim.engine.simpy_events import EPSILON_US, NETWORK_PRIORITY, TimedEvent
 from epsim.fabric.flow_paths import NO_LINK, FlowPaths
@@ -167,7 +167,7 @@ class Network:
 
     def send(self, paths: FlowPaths, size_bytes: Floats, on_sent: OnSent) -> None:
         """Starts one flow for each size, which must be above zero."""
-        flows, send_id = np.arange(len(size_bytes)), next(self._send_ids)
+        flows, send_id = narrowed(np.arange(len(size_bytes))), next(self._send_ids)
         self._callbacks[send_id] = on_sent
         self._new_flows.append(
             _ActiveFlows(self.shorten(paths), size_bytes, np.full(len(flows), send_id, np.int32), flows)
@@ -262,7 +262,7 @@ class Network:
         finishing = true_indices(np.isfinite(finish_us) & (flows.send_id != _ALREADY_NOTIFIED))
         send_ids = flows.send_id.take(finishing)
         flows.send_id[finishing] = _ALREADY_NOTIFIED
-        indices, times_us = flows.index_in_send.take(finishing), finish_us.take(finishing)
+        indices, times_us = flows.index_in_send.take(finishing).astype(np.int64), finish_us.take(finishing)
         starts, lengths = find_equal_runs(send_ids)
         for start, end in zip(starts.tolist(), (starts + lengths).tolist(), strict=True):
             self._callbacks[send_ids.item(start)](indices[start:end], times_us[start:end])

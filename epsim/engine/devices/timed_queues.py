@@ -38,7 +38,6 @@ _PAIRS_PER_BLOCK = 2**15
 """The ranks are served in blocks with this many pairs of ranks, so that the arrays stay in the CPU's cache."""
 _REQUESTS_PER_BLOCK = 2**15
 """A block has fewer ranks if they would together post more requests than this at once."""
-_PROGRAMS_ROWS = (wr.RINGS_DOORBELL, wr.SIZE_BYTES, wr.WORD, wr.ADDEND, wr.MESSAGES)
 
 
 class TimedQueuePairs(QueuePairs):
@@ -69,8 +68,7 @@ class TimedQueuePairs(QueuePairs):
         else:
             kind = 2 * requests[wr.LIMIT_LINK] + requests[wr.IS_GET]
             starts_burst = last_kinds != kind
-        # A program may reuse its arrays before the NIC has read them.
-        requests |= {row: requests[row].copy() for row in _PROGRAMS_ROWS if isinstance(requests.get(row), np.ndarray)}
+        requests = wr.stored(requests, len(self.rung))
         requests[wr.BURST] = bursts = self._last_burst[queues] + starts_burst
         self._last_kind[queues], self._last_burst[queues] = kind, bursts
         np.add.at(self._reserved, queues, 1)

@@ -52,6 +52,16 @@ Without the rows for them, the requests carry no tokens and no signal.
 """
 
 
+def stored(verb: Posted, num_queues: int) -> Posted:
+    """Returns a copy in little memory. A program may reuse its own arrays before a NIC has read the requests."""
+    narrow_rows = (WORD, QUEUE) if num_queues <= 2**31 else (WORD,)
+    return verb | {
+        row: values.astype(np.int32 if row in narrow_rows else values.dtype)
+        for row, values in verb.items()
+        if isinstance(values, np.ndarray) and row != MESSAGE_ID
+    }
+
+
 def to_table(verbs: Sequence[Posted], *, after: Ints | None = None) -> Ints:
     """Returns the verbs' requests as one array of rows x requests, which begins with those in `after`."""
     end = 0 if after is None else after.shape[1]

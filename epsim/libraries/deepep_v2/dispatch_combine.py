@@ -41,12 +41,12 @@ _HYBRID_TIMEOUT_LINES = {
     "dispatch": "DeepEP hybrid dispatch (forwarding) timeout",
     "combine": "DeepEP combine (scale-out wait all) timeout",
 }
-_STRICT_ORDERING_FIX = "Use DeepEP 099d5f2 or later, which asks for strict ordering (features.strict_ordering)."
+_STRICT_ORDERING_FIX = "Use DeepEP 099d5f2 or later, which asks for strict ordering (stack.features.strict_ordering)."
 _UNORDERED_FIX = (
-    "Use the unordered kernels of amazon-contributing/DeepEP (features.unordered_kernels), or GIN's CPU proxy"
+    "Use the unordered kernels of amazon-contributing/DeepEP (stack.features.unordered_kernels), or GIN's CPU proxy"
     " (NCCL_GIN_TYPE=2), which keeps the order."
 )
-_FENCE_FIX = "Use DeepEP 2.5 or later, whose barrier fences NVLink stores (features.fences_direct_barrier)."
+_FENCE_FIX = "Use DeepEP 2.5 or later, whose barrier fences NVLink stores (stack.features.fences_direct_barrier)."
 
 START_US = Constant("deepep-v2.start_us", "Fixed delay at the start of the kernel", "us", 8, (2, 30), empirical=True)
 CPU_SYNC_US = Constant(

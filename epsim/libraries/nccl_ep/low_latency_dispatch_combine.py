@@ -54,7 +54,9 @@ GIN_US = per_phase(
 )
 
 _FIXES = {
-    "reset-race": "Alternate dispatch and combine, or use NCCL EP 33c183a or later (features.alternates_signals).",
+    "reset-race": (
+        "Alternate dispatch and combine, or use NCCL EP 33c183a or later (stack.features.alternates_signals)."
+    ),
 }
 
 

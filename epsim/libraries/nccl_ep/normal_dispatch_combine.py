@@ -57,7 +57,7 @@ EMPTY_TOKEN_US = per_phase(
 
 _FIXES = dict.fromkeys(
     ("data-race", "overwrite-before-read", "wrong-tokens"),
-    "Alternate dispatch and combine, or use NCCL EP e3a8588 or later (features.guards_buffers).",
+    "Alternate dispatch and combine, or use NCCL EP e3a8588 or later (stack.features.guards_buffers).",
 )
 
 

@@ -81,10 +81,11 @@ def _suggest_fix(setup: StepSetup, memory: RankMemory) -> str:
     spare_bytes = memory.free_bytes + memory.buffer_bytes + (memory.kv_cache_bytes or 0)
     if memory.reserve_bytes > UNKNOWN_RESERVE_FRACTION * memory.total_bytes:
         return "Use a smaller --reserve-gib"
+    fp8_cache = ", --kv-dtype fp8" if setup.shape.kv.size_bytes > 1 else ""
     if 0 < spare_bytes < (memory.kv_cache_bytes or 0) / max(setup.shape.requests, 1):
-        return "Not even one request fits. Use a shorter --context, --kv-dtype fp8 or a larger EP size"
+        return f"Not even one request fits. Use a shorter --context{fp8_cache} or a larger EP size"
     if spare_bytes > 0:
-        shorter = ", a shorter --context, --kv-dtype fp8" if memory.kv_cache_bytes else ""
+        shorter = f", a shorter --context{fp8_cache}" if memory.kv_cache_bytes else ""
         return f"Use a smaller batch{shorter} or a larger EP size"
     # Only the weights are counted here, because the buffers change with the EP size.
     model, local_experts = setup.model, setup.job.workload.local_experts

@@ -7,6 +7,7 @@ import epsim
 from epsim._util import arrays
 from epsim.engine.devices import network, timed_queues, unsent_requests
 from epsim.fabric import flow_paths
+from epsim.protocol import Call, Protocol, Signal, Wait
 from tests.helpers import scenario
 
 JOBS = [
@@ -67,3 +68,18 @@ def test_parking_the_requests_that_lack_a_slot_changes_no_result(keys, monkeypat
     assert plain.outcome == ("hang" if "fault" in keys else "ok")
     assert (fast.outcome, fast.findings, fast.blocked) == (plain.outcome, plain.findings, plain.blocked)
     assert (fast.phases["fetch"].time_us or 0) == pytest.approx(plain.phases["fetch"].time_us or 0, rel=1e-9)
+
+
+def test_a_program_may_change_its_array_as_soon_as_it_has_posted_it():
+    def protocol(job, world):
+        qps, flags = world.queue_pairs(), world.flags("ready", writers=[0, 1])
+
+        def dispatch(rank):
+            words = np.array([rank, rank])
+            yield Signal(qps, np.array([0, 1]), flags, words)
+            words[:] = 0
+            yield Wait(flags)
+
+        return Protocol([Call("dispatch", dispatch)])
+
+    assert epsim.run(scenario(ep=2, tokens=1), protocol=protocol).outcome == "ok"
