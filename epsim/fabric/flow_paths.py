@@ -71,7 +71,7 @@ class FlowPaths:
         return self._pass_to_members(np.maximum, largest)
 
     def reduce_per_flow(self, operation: np.ufunc, per_link: NDArray[Any]) -> NDArray[Any]:
-        """Returns, for each flow, such as the minimum of a value over its links. The groups' values are overwritten."""
+        """Reduces `per_link` over each flow's links, for example to the minimum. It overwrites the groups' values."""
         if self.groups:
             per_link[self.groups.links] = operation.reduce(per_link.take(self.groups.members))
         if len(self.links) == 2:  # Large sets of flows have two hops, and this needs less memory.
@@ -104,7 +104,10 @@ class FlowPaths:
 
     @staticmethod
     def concatenate(parts: "list[FlowPaths]") -> "FlowPaths":
-        """Returns the flows of all parts in order, padded to the longest route. The most groups must include all."""
+        """Returns the flows of all parts in order, padded to the longest route.
+
+        The part with the most groups must have those of all other parts, as it does if one `HalfRoutes` made them.
+        """
         if len(parts) == 1:
             return parts[0]
         shape = max(len(part.links) for part in parts), sum(part.links.shape[1] for part in parts)

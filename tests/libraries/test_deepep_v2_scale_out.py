@@ -97,3 +97,8 @@ def test_from_an_idle_gpu_the_host_makes_its_call_while_a_small_cast_runs():
     host_us["dispatch"] += resolved.constant(idle_start.CAST_CALL_US)
     for phase, expected_us in host_us.items():
         assert idle[phase].time_us - queued[phase].time_us == pytest.approx(expected_us, abs=5)
+
+
+def test_hybrid_kernels_without_a_channel_are_refused_if_their_rule_is_switched_off():
+    with pytest.raises(epsim.InputError, match="unless two tokens fit shared memory"):
+        run(**V2, hidden=65536, tokens=1, unchecked=["token-exceeds-shared-memory"])

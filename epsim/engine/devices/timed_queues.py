@@ -51,7 +51,8 @@ class TimedQueuePairs(QueuePairs):
         num_queues = len(self.rung)
         self._issued, self._last_kind, self._last_burst, self._first_unsent = np.zeros((4, num_queues), np.int32)
         self._idle_from_us = np.zeros(num_queues)
-        self._queues_per_block, self._has_blocks = num_queues, False
+        self._queues_per_block = num_queues
+        """A *block* is a range of ranks that are served together. Its size changes only while nothing is unsent."""
         self._unsent = defaultdict[int, UnsentRequests](
             partial(UnsentRequests, self._reserved, self.depth, self._send_limit)
         )
@@ -75,7 +76,6 @@ class TimedQueuePairs(QueuePairs):
         if not self._unsent:
             num_ranks = max(min(_PAIRS_PER_BLOCK // self.num_ranks, _REQUESTS_PER_BLOCK // len(queues)), 1)
             self._queues_per_block = num_ranks * self.num_ranks * self.per_peer
-            self._has_blocks = num_ranks < self.num_ranks
         self._unsent[queues.item(0) // self._queues_per_block].append(requests)
         self._serve_at(self._devices.env.now)
 
@@ -98,7 +98,10 @@ class TimedQueuePairs(QueuePairs):
         return np.hstack([wr.to_table([]), *(each.read_all() for each in self._unsent.values())])
 
     def _send_limit(self, queues: Ints) -> Ints:
-        """A request needs a free slot, unless a doorbell has announced it or its queue has no depth."""
+        """Returns the index of each queue's first request that has no slot yet.
+
+        A request needs none if a doorbell has announced it or its queue has no depth.
+        """
         has_depth = self.via_nic(*self.ends(queues)[:2]) & self.checks_credit
         limits = np.maximum(self._issued.take(queues) + self.depth, self.rung.take(queues))
         return np.where(has_depth, limits, self._reserved.take(queues))
@@ -144,6 +147,7 @@ class TimedQueuePairs(QueuePairs):
         )
 
     def _serve_block(self, block: int) -> NewFlows | None:
+        """Issues the requests of one block of ranks that are ready, if there are any."""
         requests = self._unsent[block].read()
         queues, index = requests[wr.QUEUE], requests[wr.INDEX]
         ranks, peers, _ = self.ends(queues)
@@ -235,7 +239,7 @@ class TimedQueuePairs(QueuePairs):
             size_bytes[flow] = -1  # A negative size keeps the flow from being delivered or sent.
         with_data = true_indices(size_bytes > 0)
         paths = paths if len(with_data) == len(size_bytes) else paths.select(with_data)
-        if self._has_blocks:  # The whole routes of all blocks would take much memory.
+        if self._queues_per_block < len(self.rung):  # The whole routes of all blocks would take much memory.
             paths = self._devices.network.shorten(paths)
         empty = true_indices(size_bytes == 0)
         return NewFlows(in_flight, empty, narrowed(with_data), paths, size_bytes.take(with_data))

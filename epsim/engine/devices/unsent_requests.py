@@ -30,9 +30,11 @@ class _Parked:
         )
 
     def peek(self, counts: Ints) -> Ints:
+        """Returns the next `counts` requests of each queue."""
         return self._requests.take(concatenate_ranges(self._next, counts), axis=1)
 
     def release(self, send_limit: SendLimit) -> Ints:
+        """Removes and returns the requests that now have a slot."""
         counts = np.clip(send_limit(self._queues) - self._next_index, 0, self.num_left)
         requests = self.peek(counts)
         self._next, self._next_index, self.num_left = (
@@ -79,6 +81,7 @@ class UnsentRequests:
         return self._numbered
 
     def read_all(self) -> Ints:
+        """Returns the table with the parked requests too."""
         return np.hstack([self.read(), *(each.peek(each.num_left) for each in self.parked)])
 
     def keep(self, requests: Ints) -> None:

@@ -53,7 +53,7 @@ Without the rows for them, the requests carry no tokens and no signal.
 
 
 def stored(verb: Posted, num_queues: int) -> Posted:
-    """Returns a copy in little memory. A program may reuse its own arrays before a NIC has read the requests."""
+    """Returns a compact copy, because a program may reuse its own arrays before a NIC has read the requests."""
     narrow_rows = (WORD, QUEUE) if num_queues <= 2**31 else (WORD,)
     return verb | {
         row: values.astype(np.int32 if row in narrow_rows else values.dtype)

@@ -14,7 +14,10 @@ ShortInts = NDArray[np.int16]
 
 @dataclass(frozen=True, eq=False)
 class TokenCopies:
-    """The copies of tokens that all ranks send, ordered by source rank. A copy's id is its index in that order."""
+    """The copies of tokens that all ranks send, ordered by source rank. A copy's id is its index in that order.
+
+    With `tokens_per_id`, several copies share an id. Only `counts` then counts copies, and the rest is by id.
+    """
 
     num_sent: Ints
     """The number of ids that each rank sends, including those to itself."""

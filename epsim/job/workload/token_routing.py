@@ -37,7 +37,7 @@ class TokenRouting:
 
     @cached_property
     def topk_idx(self) -> Ints:
-        """`selected` in 64 bits."""
+        """`selected` in 64 bits. Users' protocols read this one, since arithmetic on 16 bits would overflow."""
         return self.selected.astype(np.int64)
 
     @cached_property

@@ -87,7 +87,7 @@ class EngramFetchPrograms:
         yield Launch("engram_fetch_wait", [self._wait_for_gets()], num_sms=wait_sms, main=True)
 
     def _post_gets(self, rank: int) -> Program:
-        """This is no generator, which would keep all its arrays while the rank waits for free slots."""
+        """Returns ready-made verbs, since a generator would keep all its arrays while the rank waits for free slots."""
         contexts = np.arange(self._num_requests) // WARPS_PER_BLOCK % self._num_contexts
         qp_ids, features = self._qp_ids(rank, contexts), self._job.features
         sequence = sequence_numbers(qp_ids)

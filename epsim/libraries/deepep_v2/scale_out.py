@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
+from epsim._util.errors import InputError
 from epsim.job.time_model_constants import Constant
 from epsim.libraries.deepep_v2 import kernel_config
 from epsim.libraries.deepep_v2.options_and_features import V2Job
@@ -54,7 +55,9 @@ def stage(job: V2Job, phase: str, legs: Legs, token_bytes: int) -> Stage:
         in_order=job.features.strict_ordering or phase == "combine",
         **transport(job),
     )
-    ring_tokens = max(float(legs.tokens.mean()) / kernel_config.num_channels(job), 1.0)
+    if not (num_channels := kernel_config.num_channels(job)):
+        raise InputError("stack.unchecked: the hybrid kernels cannot be simulated unless two tokens fit shared memory")
+    ring_tokens = max(float(legs.tokens.mean()) / num_channels, 1.0)
     if not job.features.unordered_kernels:
         return replace(upstream, messages_per_chunk=ring_tokens / ceil(ring_tokens / chunk) + 1)
     if phase == "combine":

@@ -24,12 +24,11 @@ def screen_promising(
     screened: list[Screened] = []
     for _, same_ep in sorted(group_by(deployments, lambda each: each.ep).items()):
         smaller = {each: known for each in same_ep if (known := _find_smaller(each, screened))}
-        guesses = {each: _guess(each, known) for each, known in smaller.items()}
-        trailing = _find_trailing_topologies(screened)
-        # With as many experts per GPU as a smaller size, a deployment can at most tie with it.
-        for each in (each for each in smaller if each.topology in trailing):
-            if guesses[each].candidate.job.workload.local_experts == smaller[each].job.workload.local_experts:
-                del guesses[each]
+        trailing, guesses = _find_trailing_topologies(screened), {}
+        for deployment, known in smaller.items():
+            guess = _guess(deployment, known)
+            if not (deployment.topology in trailing and _can_at_most_tie(guess.candidate, known)):
+                guesses[deployment] = guess
         # The most promising go first, because their results rule out many of the others.
         leaders = choose_shortlist([*screened, *guesses.values()], keeps_every_ep=False)
         screened += map(Screened, simulate([each for each in same_ep if each in leaders or each not in smaller]))
@@ -58,14 +57,19 @@ def _guess(deployment: Deployment, smaller: Candidate) -> Screened:
     return Screened(Candidate(smaller.request, deployment, SimulatedStep(replace(whole, setup=setup, run=run))))
 
 
+def _can_at_most_tie(larger: Candidate, smaller: Candidate) -> bool:
+    """A larger EP size gains only by putting fewer experts on each GPU."""
+    return larger.job.workload.local_experts == smaller.job.workload.local_experts
+
+
 def _find_trailing_topologies(screened: Sequence[Screened]) -> set[str]:
     """Returns the topologies that even a perfect overlap leaves behind another. The answer names none of their ties."""
     working = [each for each in screened if _is_sure_to_work(each)]
-    best_cost = min(((each.candidate.price or 1) * each.plain[1] for each in working), default=0)
+    best_cost = min(((each.candidate.price or 1) * each.plain.ms_per_token for each in working), default=0)
     return {
         topology
         for topology, rivals in group_by(working, lambda each: each.candidate.topology).items()
-        if all((each.candidate.price or 1) * each.perfect[1] > best_cost for each in rivals)
+        if all((each.candidate.price or 1) * each.perfect.ms_per_token > best_cost for each in rivals)
     }
 
 
@@ -73,11 +77,10 @@ def _may_be_shortlisted(guess: Screened, screened: Sequence[Screened]) -> bool:
     """Only a simulation tells whether a deployment is calibrated, so it must lose to the best of either kind."""
     rivals = [each for each in screened if each.runs and each.candidate.topology == guess.candidate.topology]
     better = (each.candidate for each in rivals if _is_sure_to_work(each) and each.plain < guess.plain)
-    if {each.run.result.evidence for each in better} < {"calibrated", "extrapolated"}:
+    if not {each.run.result.evidence for each in better}.issuperset(("calibrated", "extrapolated")):
         return True
     return guess.candidate.deployment in choose_shortlist([*rivals, guess], keeps_every_ep=False)
 
 
 def _is_sure_to_work(screened: Screened) -> bool:
-    misses_at_every_batch = screened.runs and screened.plain[0]
-    return screened.runs and not (misses_at_every_batch or screened.candidate.may_not_run)
+    return screened.runs and not (screened.plain.misses_at_every_batch or screened.candidate.may_not_run)

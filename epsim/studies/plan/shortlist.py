@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from epsim.job.compute.memory import kv_cache_bytes
 from epsim.studies.plan.batch_search import last_that
@@ -15,7 +16,14 @@ _MARGIN = 1.1
 _TIE_FACTOR = 1.05
 """Two libraries on the same GPUs whose estimates are this close are both searched."""
 
-_Score = tuple[bool, float]
+
+class _Score(NamedTuple):
+    """The lower score is the better one."""
+
+    misses_at_every_batch: bool
+    """Whether every batch seems to miss the target or not to fit."""
+    ms_per_token: float
+    """The estimate at the best batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +71,6 @@ def choose_shortlist(screened: Sequence[Screened], *, keeps_every_ep: bool) -> s
 
 
 def _estimate_score(candidate: Candidate, *, splits: bool) -> _Score:
-    """Returns whether every batch seems to miss the target or not to fit, and the time per token at the best one."""
     request, memory, step_ms = candidate.request, candidate.memory, partial(_estimate_step_ms, candidate, splits=splits)
 
     def works(batch: int) -> bool:
@@ -73,7 +80,7 @@ def _estimate_score(candidate: Candidate, *, splits: bool) -> _Score:
         return growth_bytes <= memory.free_bytes and meets_target
 
     batch = last_that(works, range(request.min_batch, request.max_batch + 1))
-    return batch is None, step_ms(batch or request.min_batch) / (batch or request.min_batch)
+    return _Score(batch is None, step_ms(batch or request.min_batch) / (batch or request.min_batch))
 
 
 def _estimate_step_ms(candidate: Candidate, batch: int, *, splits: bool) -> float:

@@ -7,7 +7,7 @@ from epsim._util import arrays
 from epsim.job.workload.expert_balancing import logical_to_physical
 from epsim.job.workload.token_copies import TokenCopies, make_deduplicated_copies
 from epsim.libraries.mori import buffer_layout
-from tests.helpers import run
+from tests.helpers import job, run
 
 
 @pytest.mark.parametrize("elements_per_slice", [7, 70, 700])
@@ -57,3 +57,11 @@ def test_shared_ids_give_the_result_of_an_id_per_copy(monkeypatch, keys, outcome
     monkeypatch.setattr(buffer_layout, "needs_slots", lambda *_: True)
     assert shared == run(**keys)
     assert shared.outcome == outcome
+
+
+def test_a_users_protocol_gets_64_bit_arrays_in_which_its_products_cannot_overflow():
+    routing = job(ep=2, tokens=8, experts=16384, groups=1).routing
+    given = [routing.topk_idx, routing.expert_ranks, routing.node_counts(2)]
+    for copies in (routing.per_selection, routing.per_rank):
+        given += [copies.source, copies.target, copies.ids, copies.counts, *copies.sent_by, *copies.held_by]
+    assert {array.dtype for array in given} == {np.dtype(np.int64)}
