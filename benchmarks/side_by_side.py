@@ -15,7 +15,7 @@ from statistics import median
 from typing import NamedTuple
 
 _RUN = "run --topology h800-ib --model deepseek-v3 --mode low_latency --tokens 128"
-_EXPLORE = "explore small.toml --schedules 2000"
+_EXPLORE = "explore small.toml --schedules 1000"
 _SMALL_SCENARIO = """
 cluster = {topology = "h100-ib"}
 workload = {mode = "low_latency", ep = 8, tokens = 16, experts = 16, topk = 2, hidden = 2048}

@@ -1,7 +1,8 @@
 """Places ranks on a cluster's GPUs, and says which ranks can reach each other and over which links."""
 
+import pickle
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import networkx as nx
@@ -54,6 +55,15 @@ class Topology:
             variant._variants, variant._link_tables = self._variants, self._link_tables
             self._variants[paths] = variant
         return self._variants[paths]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process then builds the graph and its routes once, for all the jobs that have this placement."""
+        original = next(iter(self._variants.values()))
+        return _restore, (original._pickled_placement, self.paths)
+
+    @cached_property
+    def _pickled_placement(self) -> bytes:
+        return pickle.dumps((self.cluster, self.num_ranks, self.ranks_per_gpu))
 
     @cached_property
     def links(self) -> LinkTable:
@@ -314,3 +324,13 @@ class Topology:
     def _shared_memory_routes(self) -> SharedMemoryRoutes:
         assert self.paths.p2p_reach
         return SharedMemoryRoutes(self.graph, self.links, self.gpus, self.paths.p2p_reach, self._pcie_routes.component)
+
+
+def _restore(pickled_placement: bytes, paths: PathChoice) -> Topology:
+    return _load_placement(pickled_placement).using(**vars(paths))
+
+
+@lru_cache(maxsize=8)
+def _load_placement(pickled_placement: bytes) -> Topology:
+    cluster, num_ranks, ranks_per_gpu = pickle.loads(pickled_placement)
+    return Topology(cluster, num_ranks, ranks_per_gpu=ranks_per_gpu)

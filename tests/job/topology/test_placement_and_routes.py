@@ -1,5 +1,7 @@
 """Tests where ranks are placed, which NICs they use, and which links their traffic crosses."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -106,3 +108,18 @@ def test_choices_of_paths_share_their_placements_and_links():
     first_nic = topology.using(nic_choice="first")
     assert first_nic.links is topology.links
     assert first_nic.using(nic_choice=topology.paths.nic_choice) is topology
+
+
+def test_jobs_that_reach_a_worker_share_their_placement_and_keep_their_own_paths():
+    direct = job(ep=16).topology
+    over_tcp = direct.using(over_tcp=True)
+    first, again, other = (pickle.loads(pickle.dumps(each)) for each in (direct, direct, over_tcp))
+    assert first is again
+    assert other.cluster is first.cluster
+    sources, targets, via_nic = np.array([0, 3]), np.array([9, 12]), np.array([True, True])
+    for restored, original in ((first, direct), (other, over_tcp)):
+        assert restored.paths == original.paths
+        assert restored.links.names == original.links.names
+        assert (
+            restored.routes(sources, targets, via_nic).tolist() == original.routes(sources, targets, via_nic).tolist()
+        )
