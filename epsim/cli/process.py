@@ -30,6 +30,7 @@ def claim_process() -> None:
     if "numpy" not in sys.modules:
         _Process.is_claimed = True
         keep_freed_memory()
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # Looking for them reads a file of every package.
 
 
 @contextmanager
@@ -78,13 +79,12 @@ def _single_threaded_blas() -> Iterator[None]:
 
 
 def _leave_out_unused_parts() -> None:
-    """Leaves out most of networkx, the docstrings of numpy's C functions, and the plugins of networkx and pydantic.
+    """Leaves out most of networkx, its search for plugins, and the docstrings of numpy's C functions.
 
-    Looking for plugins reads a file of every installed package. A numpy without such a module is not affected.
+    A numpy without such a module is not affected.
     """
     from importlib import metadata
 
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     sys.modules.setdefault(_NUMPY_DOCSTRINGS, ModuleType(_NUMPY_DOCSTRINGS))
     with _replaced(metadata, "entry_points", lambda **_: ()):
         import_networkx_core()
