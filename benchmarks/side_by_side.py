@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("run at EP64", f"{_RUN} --ep 64", 15, 2),
+    Case("run at EP64", f"{_RUN} --ep 64", 41, 2),
     Case("run at EP1024", f"{_RUN} --ep 1024 --set workload.experts=1024", 5, 4, 0.5),
     Case("plan", "plan --model deepseek-v3 --topology nvl72 --topology h200-ib --topology b200-ib --gpus 144", 3, 2),
     Case("explore over NVLink", _EXPLORE, 3, 4),

@@ -27,7 +27,7 @@ def screen_promising(
         trailing, guesses = _find_trailing_topologies(screened), {}
         for deployment, known in smaller.items():
             guess = _guess(deployment, known)
-            if not (deployment.topology in trailing and _can_at_most_tie(guess.candidate, known)):
+            if not (deployment.topology in trailing and _can_at_most_tie(guess, known, screened)):
                 guesses[deployment] = guess
         # The most promising go first, because their results rule out many of the others.
         leaders = choose_shortlist([*screened, *guesses.values()], keeps_every_ep=False)
@@ -57,9 +57,17 @@ def _guess(deployment: Deployment, smaller: Candidate) -> Screened:
     return Screened(Candidate(smaller.request, deployment, SimulatedStep(replace(whole, setup=setup, run=run))))
 
 
-def _can_at_most_tie(larger: Candidate, smaller: Candidate) -> bool:
-    """A larger EP size gains only by putting fewer experts on each GPU."""
-    return larger.job.workload.local_experts == smaller.job.workload.local_experts
+def _can_at_most_tie(guess: Screened, smaller: Candidate, screened: Sequence[Screened]) -> bool:
+    """Returns whether another deployment of the topology is sure to be at least as good.
+
+    A larger EP size gains only by putting fewer experts on each GPU. Without a target, a deployment that fits keeps the
+    batch at which it was simulated, so its score needs no margin.
+    """
+    if guess.candidate.job.workload.local_experts == smaller.job.workload.local_experts:
+        return True
+    rivals = (each for each in screened if each.candidate.topology == smaller.topology and _is_sure_to_work(each))
+    known = (each for each in rivals if not (each.candidate.failure or each.candidate.deployment_reasons))
+    return not smaller.request.target_ms and any(each.plain <= guess.perfect for each in known)
 
 
 def _find_trailing_topologies(screened: Sequence[Screened]) -> set[str]:
