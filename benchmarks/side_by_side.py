@@ -1,4 +1,4 @@
-"""Compares the CPU time and the memory of four commands with those of another checkout.
+"""Compares the CPU time and the memory of some commands with those of another checkout.
 
 Run it with `python benchmarks/side_by_side.py OTHER_CHECKOUT [WORD]`. The targets are against release d80147d. The two
 checkouts take turns, and each ratio is the median over those pairs, so that a busy host slows both alike. CPU time is
@@ -33,7 +33,7 @@ class Case(NamedTuple):
 CASES = [
     Case("run at EP64", f"{_RUN} --ep 64", 41, 2),
     Case("run at EP1024", f"{_RUN} --ep 1024 --set workload.experts=1024", 5, 4, 0.5),
-    Case("plan", "plan --model deepseek-v3 --topology nvl72 --topology h200-ib --topology b200-ib --gpus 144", 3, 2),
+    Case("plan", "plan --model deepseek-v3 --topology nvl72 --topology h200-ib --topology b200-ib --gpus 144", 7, 2),
     Case("explore over NVLink", _EXPLORE, 3, 4),
     Case("explore over RDMA", f"{_EXPLORE} --set stack.options.allow_nvlink_for_low_latency_mode=false", 3, 4),
 ]

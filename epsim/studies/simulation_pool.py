@@ -9,6 +9,7 @@ from dataclasses import astuple
 from functools import cache, lru_cache
 from pathlib import Path
 
+import networkx as nx
 from pydantic import ValidationError
 
 from epsim._util import shipped_paths
@@ -16,7 +17,6 @@ from epsim._util.cache_dir import cache_dir
 from epsim._util.errors import InputError
 from epsim._util.write_output import write_text
 from epsim.job.job import AnyJob
-from epsim.job.topology.rank_placement import Topology
 from epsim.studies.parallel import map_unordered, open_executor
 from epsim.studies.run_summary import RunSummary, simulate_and_summarise
 
@@ -86,12 +86,11 @@ def simulation_pool(scheduler: str | None = None) -> Iterator[SimulationPool]:
 def _cache_key(job: AnyJob) -> str:
     """Hashes the contents of the job's inputs and epsim's source, so that no result is reused after either changes."""
     parts = job.stated, astuple(job.workload), job.stack, job.options, job.features, job.calibration.model_dump_json()
-    return _digest(_source_digest(), _topology_digest(job.topology), parts)
+    return _digest(_source_digest(), _graph_digest(job.topology.graph), parts)
 
 
 @lru_cache(maxsize=32)
-def _topology_digest(topology: Topology) -> str:
-    graph = topology.graph
+def _graph_digest(graph: nx.DiGraph) -> str:
     return _digest(graph.graph, list(graph.nodes(data=True)), list(graph.edges(data=True)))
 
 
